@@ -1,0 +1,42 @@
+"""Principal component analysis for data larger than memory."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from streampca.errors import AccuracyError, AccuracyWarning, InputError, NotFittedError
+
+if TYPE_CHECKING:
+    from streampca import plot
+    from streampca.eigensystem import Eigensystem
+    from streampca.models import PCA, load, merge
+    from streampca.readers import open
+
+__version__ = "0.1.0"
+__all__ = [
+    "PCA",
+    "AccuracyError",
+    "AccuracyWarning",
+    "Eigensystem",
+    "InputError",
+    "NotFittedError",
+    "load",
+    "merge",
+    "open",
+    "plot",
+]
+
+_HOMES = {"open": "readers", "Eigensystem": "eigensystem"}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `streampca --help` loads neither xarray nor Dask.
+    if name == "plot":
+        return import_module("streampca.plot")
+    if name not in __all__:
+        raise AttributeError(f"module 'streampca' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"streampca.{_HOMES.get(name, 'models')}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

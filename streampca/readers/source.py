@@ -1,0 +1,79 @@
+"""What every reader returns: unread arrays and their labels.
+
+A source is a matrix. Its rows are the sample dimensions, flattened in C order. Its columns are the
+fields in turn, each with its other dimensions flattened in C order as the field has them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import prod
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+Kind: TypeAlias = Literal["path", "dataset", "dataarray", "dataframe", "dask", "array"]
+Grain: TypeAlias = tuple[int | tuple[int, ...], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """One variable.
+
+    Attributes:
+        array: a NumPy array, a Dask array of NumPy blocks, or a picklable, thread-safe object with
+            `shape` and `dtype` that a tuple of slices turns into a NumPy array. Values are decoded,
+            real and in native byte order, with NaN where missing.
+        grain: the smallest box worth reading alone. For each axis, one length, or every length in turn.
+    """
+
+    name: str
+    dims: tuple[str, ...]
+    array: Any
+    grain: Grain
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(zip(self.dims, self.array.shape, strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """The variables to analyse.
+
+    Attributes:
+        labels: coordinates, grid mappings, bounds and cell measures; None for bare arrays.
+        kind: what the caller gave, and so what results are returned as.
+        paths: the files and stores behind the data, which no output may replace.
+        options: the reader options that were not at their defaults. Never credentials.
+        notes: counts for the report, such as absent chunks and repeated times.
+        gap_hint: a sentence for the error about gaps, where the reader may have caused them.
+    """
+
+    fields: tuple[Field, ...]
+    sample_dims: tuple[str, ...]
+    labels: xr.Dataset | None
+    kind: Kind
+    paths: tuple[str, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    notes: Mapping[str, int] = field(default_factory=dict)
+    gap_hint: str = ""
+
+    @property
+    def sample_shape(self) -> tuple[int, ...]:
+        sizes = self.fields[0].sizes
+        return tuple(sizes[dim] for dim in self.sample_dims)
+
+    @property
+    def n_samples(self) -> int:
+        return prod(self.sample_shape)
+
+    def feature_sizes(self, variable: Field) -> dict[str, int]:
+        return {dim: size for dim, size in variable.sizes.items() if dim not in self.sample_dims}
+
+    @property
+    def n_features(self) -> int:
+        return sum(prod(self.feature_sizes(variable).values()) for variable in self.fields)
