@@ -1,0 +1,80 @@
+"""Names, attributes and labels in forms that NetCDF and Zarr can hold."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import cftime
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+_LONGEST_NAME = 48  # at four bytes a character this leaves room under NetCDF's 256
+
+
+def legal_names(names: Iterable[Hashable], reserved: str = "(?!)") -> dict[Any, str]:
+    """A distinct, legal name for each. Those that match the pattern `reserved` are moved aside."""
+    legal: dict[Any, str] = {}
+    taken: set[str] = set()
+    wanted = {
+        name: re.sub(r"[^\w-]", "_", unicodedata.normalize("NFC", str(name)))[:_LONGEST_NAME]
+        for name in names
+    }
+    for name in sorted(wanted, key=lambda name: wanted[name] != name):
+        stem = wanted[name]
+        if not re.match(r"(?!__)\w", stem) or re.match(reserved, stem):
+            stem = f"data_{stem}"
+        candidate, count = stem, 1
+        while candidate in taken:
+            count += 1
+            candidate = f"{stem}_{count}"
+        taken.add(candidate)
+        legal[name] = candidate
+    return legal
+
+
+def plain(value: Any) -> Any:
+    """A value made of what JSON has."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "mM":
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def legal_attrs(attrs: Mapping[Any, Any]) -> dict[str, Any]:
+    """Numbers and text stay as they are; anything else becomes text. Names with a leading _ are reserved."""
+    kept = {}
+    for key, value in attrs.items():
+        if value is not None and re.fullmatch(r"[^\W_][^/\x00-\x1f]*(?<! )", str(key)):
+            simple = plain(value)
+            items = simple if isinstance(simple, list) else [simple]
+            numeric = items and all(type(item) in (int, float) for item in items)
+            kept[str(key)] = value if numeric else str(simple)
+    return kept
+
+
+def as_text(values: NDArray[Any]) -> NDArray[np.object_]:
+    """Each label as a string, with "" for a missing one."""
+    text = [str(plain(value)) for value in values.flat]
+    return np.where(pd.isna(values), "", np.array(text, dtype=object).reshape(values.shape))
+
+
+def is_text(values: NDArray[Any]) -> bool:
+    return bool(pd.api.types.infer_dtype(values.ravel(), skipna=False) == "string")
+
+
+def legal_values(values: NDArray[Any]) -> NDArray[Any]:
+    """Numbers and dates stay as they are; anything else becomes text."""
+    if values.dtype == np.float16:
+        return values.astype(np.float32)
+    if values.dtype.kind in "biufmM" or (values.size and isinstance(values.flat[0], cftime.datetime)):
+        return values
+    return values.astype(object) if is_text(values) else as_text(values)

@@ -1,0 +1,158 @@
+"""When each sample was taken, and which group of a climatology it falls in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import cftime
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import NDArray
+
+from streampca.errors import InputError
+from streampca.layout.labels import Label, holds_dates
+from streampca.layout.samples import sample_sizes
+from streampca.readers.source import Source
+
+_MONTHS = (
+    *("January", "February", "March", "April", "May", "June"),
+    *("July", "August", "September", "October", "November", "December"),
+)
+# Every date of every calendar has its own place: the 360-day calendar has a 30 February.
+_MONTH_LENGTHS = (31, 30, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
+_MONTH_STARTS = np.cumsum((0, *_MONTH_LENGTHS))
+_DAYS = tuple(
+    f"{day + 1} {month}" for month, days in zip(_MONTHS, _MONTH_LENGTHS, strict=True) for day in range(days)
+)
+_CALENDARS = {"gregorian": "standard", "proleptic_gregorian": "standard"}
+_TIME_NAMES = {"time", "times", "t", "date", "datetime", "timestamp", "year"}
+
+
+@dataclass(frozen=True)
+class _Climatology:
+    labels: tuple[str, ...]
+    group: Callable[[Any], Any]
+
+
+_CLIMATOLOGIES = {
+    "month": _Climatology(_MONTHS, lambda dates: dates.month - 1),
+    "season": _Climatology(("DJF", "MAM", "JJA", "SON"), lambda dates: dates.month % 12 // 3),
+    "quarter": _Climatology(("Q1", "Q2", "Q3", "Q4"), lambda dates: (dates.month - 1) // 3),
+    "dayofyear": _Climatology(_DAYS, lambda dates: _MONTH_STARTS[dates.month - 1] + dates.day - 1),
+    "dayofweek": _Climatology(
+        ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"),
+        lambda dates: dates.dayofweek,
+    ),
+    "hour": _Climatology(tuple(f"hour {hour}" for hour in range(24)), lambda dates: dates.hour),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Times:
+    """Seconds since 1970 in `calendar`, or plain numbers where `calendar` is ""."""
+
+    values: NDArray[np.float64]
+    calendar: str
+
+
+def _rank(name: str, variable: xr.Variable, source: Source) -> tuple[bool, ...] | None:
+    """How good a claim a coordinate has to be the time of the samples; None for no claim."""
+    attrs, dates = variable.attrs, holds_dates(variable)
+    standard = attrs.get("standard_name") == "time" or name == "valid_time"
+    named = name.lower() in _TIME_NAMES or attrs.get("axis") == "T" or " since " in str(attrs.get("units"))
+    axis = name in source.sample_dims
+    if not variable.dims and source.n_samples > 1 and not (standard or named):
+        return None
+    sole_axis = source.sample_dims == (name,) and name != "sample"
+    if not dates and not (variable.dtype.kind in "iufm" and (standard or named or sole_axis)):
+        return None
+    varies = variable.size > 1
+    return (varies and (dates or standard or named), dates, standard, axis, named)
+
+
+def _time_coordinate(source: Source) -> tuple[str, xr.Variable] | None:
+    if source.labels is None:
+        return None
+    dims, variables = set(source.sample_dims), source.labels.variables
+    ranks = {
+        str(name): rank
+        for name, variable in variables.items()
+        if dims.issuperset(variable.dims) and (rank := _rank(str(name), variable, source))
+    }
+    if not ranks:
+        return None
+    first, *others = (name for name, rank in ranks.items() if rank == max(ranks.values()))
+    if others:
+        raise InputError(
+            f"both {first!r} and {others[0]!r} could be the time of the samples: "
+            "name the right one 'time', or drop the other"
+        )
+    if (absent := int(np.count_nonzero(pd.isna(variables[first].values)))) > 0:
+        raise InputError(f"{first!r} has {absent} missing values: give those samples a time, or drop them")
+    return first, variables[first]
+
+
+def _dates(variable: xr.Variable) -> pd.DatetimeIndex | xr.CFTimeIndex:
+    values = variable.values.ravel()
+    if isinstance(variable.dtype, pd.DatetimeTZDtype):
+        return pd.DatetimeIndex(variable.to_index())
+    if isinstance(values[0], cftime.datetime):
+        return xr.CFTimeIndex(values)
+    if isinstance(values[0], pd.Period):
+        return pd.PeriodIndex(values).to_timestamp()
+    return pd.DatetimeIndex(values)
+
+
+def _per_sample(source: Source, variable: xr.Variable, values: Any, dtype: type) -> NDArray[Any]:
+    label = Label(tuple(map(str, variable.dims)), np.array(values, dtype=dtype).reshape(variable.shape))
+    return label.spread(sample_sizes(source))
+
+
+def sample_times(source: Source) -> Times | None:
+    """The time of each sample, or None where no coordinate gives it."""
+    if (found := _time_coordinate(source)) is None:
+        return None
+    variable, calendar = found[1], ""
+    values: Any = variable.values
+    if holds_dates(variable):
+        dates = _dates(variable)
+        if isinstance(dates, xr.CFTimeIndex):
+            calendar = dates[0].calendar
+            values = cftime.date2num(values.ravel(), "seconds since 1970-01-01", calendar)
+        else:
+            calendar = "standard"
+            values = (dates.values - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+    elif variable.dtype.kind == "m":
+        values = values / np.timedelta64(1, "s")
+    return Times(_per_sample(source, variable, values, np.float64), _CALENDARS.get(calendar, calendar))
+
+
+def _climatology(name: str) -> _Climatology:
+    if not isinstance(name, str) or name not in _CLIMATOLOGIES:
+        raise InputError(
+            f"climatology={name!r} is unknown: use one of {', '.join(map(repr, _CLIMATOLOGIES))}"
+        )
+    return _CLIMATOLOGIES[name]
+
+
+def sample_groups(source: Source, climatology: str) -> tuple[NDArray[np.intp], int]:
+    """Each sample's group, and how many groups there can be. The numbering does not depend on the data."""
+    scheme, found = _climatology(climatology), _time_coordinate(source)
+    if found is None or not holds_dates(found[1]):
+        fault = f"{found[0]!r} holds plain numbers" if found else "the samples have none"
+        raise InputError(
+            f"climatology={climatology!r} needs dates, but {fault}: give the samples a date coordinate"
+        )
+    return _per_sample(source, found[1], scheme.group(_dates(found[1])), np.intp), len(scheme.labels)
+
+
+def group_label(climatology: str, group: int) -> str:
+    return _climatology(climatology).labels[group]
+
+
+def substitute_groups(climatology: str) -> dict[int, int]:
+    """The group to use in place of one that a fit never saw."""
+    return {_DAYS.index("29 February"): _DAYS.index("28 February")} if climatology == "dayofyear" else {}

@@ -1,0 +1,200 @@
+"""Weights of features and of samples, as flat vectors in the order of the matrix."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import NDArray
+
+from streampca.errors import InputError
+from streampca.layout.align import locate, take
+from streampca.layout.labels import Label, feature_labels, in_radians, is_axis, labels_along, show
+from streampca.layout.samples import sample_sizes
+from streampca.readers.source import Field, Source
+
+Vector = NDArray[np.float64]
+
+_MEASURES = ("cell_area", "ocean_volume")
+
+
+def _numbers(values: Any, option: str) -> Vector:
+    try:
+        array = np.ma.asarray(values)
+        if array.dtype.kind in "biufO":
+            return np.array(array.astype(np.float64).filled(np.nan))
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"{option} must be real numbers, but this {type(values).__name__} holds something else")
+
+
+def _aligned(
+    given: xr.DataArray | pd.Series, sizes: Mapping[str, int], labels: Mapping[str, Label], option: str
+) -> Vector:
+    """Labelled weights at each point. They may lack dimensions, and may cover more than the data."""
+    if isinstance(given, pd.Series):
+        if len(sizes) != 1:
+            raise InputError(f"a Series cannot give {option} along {tuple(sizes)}: pass a DataArray")
+        (dim,) = sizes
+        weights = Label((dim,), _numbers(given.to_numpy(), option))
+        known = {dim: Label((dim,), given.index.to_numpy())}
+    else:
+        given = given.squeeze([dim for dim, size in given.sizes.items() if size == 1 and dim not in sizes])
+        if stray := [dim for dim in given.dims if dim not in sizes]:
+            raise InputError(
+                f"{option} has the dimension {stray[0]!r}, but may only vary along {tuple(sizes)}: "
+                "select or rename it"
+            )
+        weights = Label(tuple(map(str, given.dims)), _numbers(given.values, option))
+        known = labels_along(given.coords, weights.dims)
+    known_sizes = dict(zip(weights.dims, weights.values.shape, strict=True))
+    moves = locate(sizes, labels, known_sizes, known, option, "give a weight for every label of the data")
+    return take(weights, moves).spread(sizes)
+
+
+def _positional(given: Any, sizes: Mapping[str, int], option: str) -> Vector:
+    values, shape = _numbers(given, option), tuple(sizes.values())
+    if values.shape == (prod(shape),):
+        return values
+    # Fewer axes are refused: on a square grid NumPy would lay weights for latitude along longitude.
+    if values.ndim and not (
+        values.ndim == len(shape) and all(n in (1, size) for n, size in zip(values.shape, shape, strict=True))
+    ):
+        raise InputError(
+            f"{option} has shape {values.shape}, but the data needs {shape}: "
+            "give every axis, with length 1 where the weights do not vary"
+        )
+    return np.broadcast_to(values, shape).flatten()
+
+
+def _coslat(field: Field, sizes: Mapping[str, int], labels: Mapping[str, Label]) -> Vector:
+    found = {name: label for name, label in labels.items() if is_axis("latitude", name, label.attrs)} or {
+        name: label for name, label in labels.items() if label.attrs.get("standard_name") == "grid_latitude"
+    }
+    if not found:
+        raise InputError(
+            f"weights='coslat' needs a latitude among the features of {field.name!r}: name that coordinate "
+            "'lat', give it units='degrees_north', or pass an array of weights"
+        )
+    declared = str(field.attrs.get("coordinates", "")).split()
+    ranks = {name: (name in sizes, name in declared, len(label.dims)) for name, label in found.items()}
+    name, *others = (name for name, rank in ranks.items() if rank == max(ranks.values()))
+    latitude = _numbers(found[name].spread(sizes), repr(name))
+    for other in others:
+        if not np.array_equal(found[other].spread(sizes), latitude, equal_nan=True):
+            raise InputError(
+                f"both {name!r} and {other!r} could be the latitude of {field.name!r}: drop the wrong one"
+            )
+    degrees = np.rad2deg(latitude) if in_radians(found[name].attrs) else latitude
+    if (beyond := np.abs(degrees) > 90.001).any():
+        raise InputError(
+            f"{name!r} reaches {show(degrees[beyond][0])}, which is no latitude: "
+            "correct it, or pass an array of weights"
+        )
+    return np.asarray(np.sqrt(np.cos(np.deg2rad(degrees.clip(-90, 90)))))
+
+
+def _declared_measure(field: Field) -> str | None:
+    declared = re.search(r"area:\s*(\S+)", str(field.attrs.get("cell_measures", "")))
+    return declared[1] if declared else None
+
+
+def _cell_measure(field: Field, sizes: Mapping[str, int], labels: Mapping[str, Label]) -> Vector | None:
+    names = [name for name, label in labels.items() if label.attrs.get("standard_name") == "cell_area"]
+    if (declared := _declared_measure(field)) is not None and declared in labels:
+        names = [declared]
+    return _numbers(labels[names[0]].spread(sizes), repr(names[0])) if len(names) == 1 else None
+
+
+def _area(field: Field, sizes: Mapping[str, int], labels: Mapping[str, Label]) -> Vector:
+    if (area := _cell_measure(field, sizes, labels)) is None:
+        raise InputError(
+            f"weights='area' needs the cell measure {_declared_measure(field) or 'cell_area'!r} of "
+            f"{field.name!r}: add it as a coordinate with standard_name='cell_area', or use 'coslat'"
+        )
+    return np.sqrt(_checked(area, "the cell areas"))
+
+
+def _refuse_measure(given: Any, weights: Vector, area: Vector | None) -> None:
+    """Weights multiply the anomalies, so an area given as one would count twice."""
+    hint = ""
+    if area is not None and not np.allclose(area, np.sqrt(np.abs(area)), atol=0, equal_nan=True):
+        is_measure = np.allclose(np.nan_to_num(weights), np.nan_to_num(area), rtol=1e-6, atol=0)
+    else:
+        is_measure = isinstance(given, xr.DataArray) and given.attrs.get("standard_name") in _MEASURES
+        hint = " with .drop_attrs()"
+    if is_measure:
+        raise InputError(
+            f"weights is a cell measure, which would count twice: use weights='area', or its square root{hint}"
+        )
+
+
+def _field_weights(spec: Any, field: Field, source: Source) -> Vector:
+    sizes = source.feature_sizes(field)
+    labels = {} if source.labels is None else feature_labels(source.labels, sizes, source.sample_dims)
+    if isinstance(spec, str):
+        if spec not in ("coslat", "area"):
+            raise InputError(f"weights={spec!r} is unknown: use 'coslat', 'area' or an array")
+        return (_coslat if spec == "coslat" else _area)(field, sizes, labels)
+    if source.labels is not None and isinstance(spec, xr.DataArray | pd.Series):
+        weights = _aligned(spec, sizes, labels, "weights")
+    else:
+        weights = _positional(1.0 if spec is None else spec, sizes, "weights")
+    _refuse_measure(spec, weights, _cell_measure(field, sizes, labels))
+    return weights
+
+
+def _checked(weights: Vector, option: str) -> Vector:
+    if (faulty := (weights < 0) | np.isinf(weights)).any():
+        raise InputError(f"{option} must be finite and not negative, but one is {show(weights[faulty][0])}")
+    if not (weights > 0).any():
+        raise InputError(f"{option} must have at least one value above zero, but all are zero or missing")
+    return weights
+
+
+def _per_variable(spec: Mapping[Any, Any], source: Source) -> list[Any]:
+    names = [field.name for field in source.fields]
+    if len(names) == 1 and names[0] not in spec:
+        if isinstance(spec, xr.Dataset) and len(spec) == 1:
+            return list(spec.values())
+        if len(source.feature_sizes(source.fields[0])) == 1 and not isinstance(spec, xr.Dataset):
+            return [pd.Series(spec)]  # the keys are a table's columns
+    if absent := [name for name in names if name not in spec]:
+        raise InputError(f"weights has no entry for {absent[0]!r}: give one for each of {names}")
+    return [spec[name] for name in names]
+
+
+def feature_weights(spec: Any, source: Source) -> Vector | None:
+    """The multiplier of each column. It is NaN where the weights or their coordinates are missing."""
+    if spec is None:
+        return None
+    if isinstance(spec, Mapping):
+        specs = _per_variable(spec, source)
+    elif len(source.fields) > 1 and not isinstance(spec, str | xr.DataArray | pd.Series):
+        values = _numbers(spec, "weights")
+        if values.shape == (source.n_features,):
+            return _checked(values, "weights")
+        specs = [values] * len(source.fields)
+    else:
+        specs = [spec] * len(source.fields)
+    parts = [_field_weights(each, field, source) for each, field in zip(specs, source.fields, strict=True)]
+    return _checked(np.concatenate(parts), "weights")
+
+
+def sample_weights(spec: Any, source: Source) -> Vector | None:
+    """The weight of each row."""
+    if spec is None:
+        return None
+    sizes = sample_sizes(source)
+    if source.labels is not None and isinstance(spec, xr.DataArray | pd.Series):
+        weights = _aligned(spec, sizes, labels_along(source.labels, sizes), "sample_weight")
+    else:
+        weights = _positional(spec, sizes, "sample_weight")
+    if np.isnan(weights).any():
+        raise InputError("sample_weight has missing values: use 0 for a sample that should not count")
+    return _checked(weights, "sample_weight")
