@@ -1,0 +1,1 @@
+"""Races between streampca and its peers. Run `python -m benchmarks --help`."""

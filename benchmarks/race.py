@@ -1,0 +1,51 @@
+"""What a race is.
+
+A contender is a function of a `Job`. It imports and prepares whatever it needs, and returns the function to
+time. Where that returns a model, the model's `explained_variance_` is read inside the timing and checked.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from benchmarks import reference
+from benchmarks.workloads import Workload
+
+
+@dataclass(frozen=True)
+class Job:
+    """The data, an empty folder for output, and the options of `streampca.PCA`."""
+
+    path: Path | None
+    scratch: Path
+    options: Mapping[str, Any]
+
+    @property
+    def k(self):
+        return self.options["n_components"]
+
+
+@dataclass(frozen=True)
+class Race:
+    """One table of results.
+
+    Attributes:
+        name: "group/race". Either half selects it on the command line.
+        contenders: by name. Ratios are to the first.
+        options: for `streampca.PCA`, over the defaults of 20 modes in 512 MB.
+        reference: the true eigenvalues, as a function of the data's path and the number of modes.
+        loops: for short calls, how many to average over, after one that is not timed.
+        cold: the data is too large to cache or to keep.
+    """
+
+    name: str
+    workload: Workload | None
+    contenders: Mapping[str, Callable[[Job], Callable[[], Any]]]
+    options: Mapping[str, Any] = field(default_factory=dict)
+    reference: Callable = reference.eigenvalues
+    loops: int = 1
+    cold: bool = False
+
+    def job(self, path, scratch):
+        return Job(path, scratch, {"n_components": 20, "memory": "512MB", "progress": False, **self.options})

@@ -1,0 +1,215 @@
+"""Every race. To add one, add a row."""
+
+import subprocess
+import sys
+from functools import partial
+from types import SimpleNamespace
+
+import streampca as sp
+from benchmarks import floors, loading, ours, oversized, peers, reference
+from benchmarks.race import Race
+from benchmarks.workloads import SQUARE, TALL, WIDE_NETCDF, WIDE_ZARR, Workload
+
+
+def python(*arguments):
+    return lambda job: lambda: subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+
+
+def unchecked(contender):
+    """For a contender that solves another problem than the race's: keep its report, drop its eigenvalues."""
+
+    def prepare(job):
+        run = contender(job)
+        return lambda: SimpleNamespace(report_=run().report_)
+
+    return prepare
+
+
+def on_cluster(contender, workers=2):
+    def clustered(job):
+        from distributed import Client
+
+        client = Client(n_workers=workers, threads_per_worker=1, memory_limit="1GB", dashboard_address=None)
+        client.run(exec, "import dask.array, xarray, zarr, streampca.models", {})
+        run = contender(job)
+
+        def timed():
+            with client.as_current():
+                return run()
+
+        return timed
+
+    return clustered
+
+
+OURS = {"streampca": ours.fit()}
+IN_MEMORY = {"scikit-learn": peers.scikit_learn()}
+DASK_ML = {"dask-ml": peers.dask_ml()}
+ONEDAL = {"oneDAL": peers.onedal}
+INCREMENTAL = {"IncrementalPCA": peers.incremental_pca}
+READ = {"read only": floors.read}
+FLOOR = READ | {"products only": floors.products}
+EVERYONE = OURS | IN_MEMORY | ONEDAL | DASK_ML | INCREMENTAL | {"xeofs": peers.xeofs} | READ
+
+HEADLINE = {"tall": TALL, "wide-zarr": WIDE_ZARR, "wide-netcdf": WIDE_NETCDF, "square": SQUARE}
+
+# From here on, about 0.5 GB each.
+ROWS = Workload((250_000, 512), (20_000,))
+ROWS_NPY = Workload(ROWS.shape, ROWS.chunks, "npy")
+MAPS = (480, 360, 720)
+SMALL_FILES = Workload((2000, 180, 360), (1,), "files")
+YEARLY_FILES = Workload(MAPS, (12,), "files")
+
+
+def solver_grid():
+    shapes = {
+        "tall": (ROWS, ["covariance", "tsqr", "randomized"]),
+        "tall-by-columns": (Workload(ROWS.shape, (125_000, 32)), ["covariance", "tsqr", "randomized"]),
+        "broad": (Workload((50_000, 2500), (2000,)), ["covariance", "randomized"]),
+        "both-large": (Workload((12_000, 10_000), (800,)), ["randomized"]),
+        "long-record": (Workload((2500, 50_000), (100,)), ["gram", "randomized"]),
+        "wide": (Workload(MAPS, (30,)), ["gram", "randomized"]),
+        "wide-by-space": (Workload(MAPS, (480, 90, 90)), ["gram", "randomized"]),
+    }
+    for name, (workload, solvers) in shapes.items():
+        contenders = {"auto": ours.fit()} | {solver: ours.fit(solver=solver) for solver in solvers}
+        for memory in ("256MB", "2GB"):
+            yield Race(f"solvers/{name}-{memory}", workload, contenders, {"memory": memory})
+
+
+def stream(name, shape, rows):
+    contenders = {
+        "streampca": ours.stream(rows),
+        "streampca, labelled": ours.stream(rows, loading.loaded),
+        "IncrementalPCA": peers.incremental_stream(rows),
+    }
+    return Race(f"streaming/{name}", Workload(shape, (min(shape[0], 2**23 // shape[1]),)), contenders)
+
+
+def sweep(name, workload, **options):
+    # oneDAL forms the covariance of the features, which wide data has no room for.
+    tall = workload.shape[0] > 10 * workload.shape[1] and len(workload.shape) == 2
+    contenders = OURS | IN_MEMORY | (ONEDAL if tall else {}) | DASK_ML | FLOOR
+    return Race(f"sweep/{name}", workload, contenders, options)
+
+
+def in_memory(name, workload, source, loops=1, **options):
+    contenders = {
+        "streampca": ours.fit(source, preload=True),
+        "scikit-learn": peers.scikit_learn(source, preload=True),
+    }
+    floor = {"products only": floors.products} if loops == 1 else {}
+    return Race(name, workload, contenders | floor, options, loops=loops)
+
+
+def interface(name, workload, contender):
+    return Race(f"interfaces/{name}", workload, {"streampca": contender} | IN_MEMORY | DASK_ML | FLOOR)
+
+
+def operation(name, contender, workload=ROWS, others=READ):
+    return Race(f"operations/{name}", workload, {"streampca": contender} | others)
+
+
+def npy(*shape, dtype="float64"):
+    return Workload(shape, shape[:1], "npy", dtype)
+
+
+RACES = [
+    *(Race(f"headline/{name}", workload, EVERYONE) for name, workload in HEADLINE.items()),
+    Race("solvers/tsqr", TALL, {"streampca": ours.fit(solver="tsqr"), "dask-ml": peers.dask_ml("full")}),
+    *solver_grid(),
+    Race("scaling/100000-rows", Workload((100_000, 512), TALL.chunks), OURS),
+    Race("scaling/1000000-rows", TALL, OURS),
+    stream("single-rows", (5000, 256), 1),
+    stream("batches-of-32", (64_000, 256), 32),
+    stream("batches-of-1000", (200_000, 256), 1000),
+    stream("wide-stream", (1800, 100_000), 30),
+    Race("streaming/update", WIDE_ZARR, {"streampca": ours.update(30), "refit": ours.refit}),
+    Race(
+        "workflow/anomalies",
+        WIDE_ZARR,
+        {
+            "streampca": ours.fit(weights="coslat", climatology="month", detrend=1),
+            "plain fit": unchecked(ours.fit()),
+        },
+        reference=partial(reference.eigenvalues, prepare=reference.anomalies),
+    ),
+    *(
+        Race(
+            f"workflow/{kind}", Workload((650_000, 768), (10_000,), kind), OURS | ONEDAL | INCREMENTAL | READ
+        )
+        for kind in ("parquet", "npy")
+    ),
+    operation(
+        "transform",
+        ours.fitted(lambda pca, job: pca.transform(job.path, out=job.scratch / "scores.zarr")),
+        TALL,
+        {"dask-ml": peers.dask_ml_transform, "read and write only": floors.read_and_write},
+    ),
+    operation("inverse-transform", ours.inverse_transform),
+    operation("monitor", ours.fitted(lambda pca, job: pca.monitor(job.path, out=job.scratch / "out.zarr"))),
+    operation("merge", ours.merge, others={}),
+    operation("save", ours.fitted(lambda pca, job: pca.save(job.scratch / "copy.nc")), WIDE_ZARR, {}),
+    operation("load", ours.fitted(lambda pca, job: sp.load(job.scratch / "model.nc")), WIDE_ZARR, {}),
+    in_memory("small/150x4", npy(150, 4), loading.matrix, loops=500, n_components=2, memory=None),
+    in_memory("small/1000x50", npy(1000, 50), loading.matrix, loops=200, n_components=10, memory=None),
+    Race(
+        "small/one-row",
+        npy(1000, 50),
+        {"streampca": ours.transform_row, "scikit-learn": peers.scikit_learn_row},
+        loops=2000,
+    ),
+    Race(
+        "small/help",
+        None,
+        {
+            "streampca": python("-m", "streampca", "--help"),
+            "import xarray, dask.array": python("-c", "import xarray, dask.array"),
+        },
+        loops=3,
+    ),
+    sweep("8-features", Workload((16_000_000, 8), (1_000_000,)), n_components=4),
+    sweep("4000-features", Workload((32_000, 4000), (2000,))),
+    sweep("200-modes", Workload((64_000, 2000), (4000,)), n_components=200),
+    sweep("float64", Workload((125_000, 512), (10_000,), dtype="float64")),
+    sweep("packed-int16", Workload(MAPS, (1,), "nc", "int16")),
+    sweep("blosc", Workload(ROWS.shape, ROWS.chunks, "blosc.zarr")),
+    sweep("shards", Workload(ROWS.shape, (1000,), "sharded.zarr")),
+    sweep("chunks-by-space", Workload(MAPS, (480, 90, 90))),
+    sweep("100kB-chunks", Workload(ROWS.shape, (50,))),
+    sweep("one-chunk", Workload(ROWS.shape, ROWS.shape), memory="2GB"),
+    sweep("2000-files", SMALL_FILES),
+    in_memory("interfaces/numpy", ROWS_NPY, loading.matrix),
+    in_memory("interfaces/dataframe", ROWS_NPY, loading.frame),
+    interface("memmap", ROWS_NPY, ours.fit(loading.memmap)),
+    interface("dask", ROWS, ours.fit(loading.lazy_matrix)),
+    interface("open-zarr", Workload(MAPS, (30,)), ours.fit(loading.open_zarr)),
+    interface("command-line", ROWS, ours.command),
+    Race(
+        "interfaces/open-mfdataset",
+        YEARLY_FILES,
+        {"streampca": ours.fit(loading.tropics), "scikit-learn": peers.scikit_learn(loading.tropics_matrix)},
+        reference=partial(reference.eigenvalues, source=loading.tropics_matrix),
+    ),
+    *(
+        Race(
+            f"cluster/{name}-on-workers",
+            HEADLINE[name],
+            {
+                "streampca": on_cluster(ours.fit(memory=None)),
+                "one worker": on_cluster(ours.fit(memory=None), workers=1),
+                "threads": ours.fit(),
+                "dask-ml": on_cluster(peers.dask_ml()),
+                "xeofs": on_cluster(peers.xeofs),
+            },
+        )
+        for name in ("tall", "wide-zarr", "square")
+    ),
+    Race(
+        "oversized/larger-than-memory",
+        oversized.Oversized.for_this_machine(),
+        OURS | READ,
+        reference=oversized.eigenvalues,
+        cold=True,
+    ),
+]

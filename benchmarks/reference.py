@@ -1,0 +1,40 @@
+"""Eigenvalues of the stored values in float64, computed without streampca and kept beside the data."""
+
+import json
+
+import numpy as np
+from scipy.sparse.linalg import LinearOperator, eigsh
+
+from benchmarks import loading
+
+
+def anomalies(values, path):
+    """Remove a monthly climatology and a linear trend, then weight by the root of cos(latitude)."""
+    data = loading.labelled(path)
+    days = (data.time - data.time[0]).values / np.timedelta64(1, "D")
+    design = np.linalg.qr(np.c_[np.eye(12)[data.time.dt.month - 1], days / days[-1]]).Q
+    values -= design @ (design.T @ values)
+    first = data[0].compute()
+    weights = np.sqrt(np.cos(np.radians(first.lat))).broadcast_like(first)
+    values *= weights.values[first.notnull().values]
+
+
+def eigenvalues(path, k, source=loading.matrix, prepare=None):
+    variant = prepare.__name__ if prepare else "centred" if source is loading.matrix else source.__name__
+    cache = path.with_name(f"{path.name}.{variant}-{k}.json")
+    if not cache.exists():
+        values = source(path).astype(np.float64)
+        values -= values.mean(axis=0)
+        if prepare:
+            prepare(values, path)
+        cache.write_text(json.dumps((_leading(values, k) / (len(values) - 1)).tolist()))
+    return np.array(json.loads(cache.read_text()))
+
+
+def _leading(values, k):
+    tall = values if len(values) >= values.shape[1] else values.T
+    side = tall.shape[1]
+    if side <= 4096:
+        return np.linalg.eigvalsh(tall.T @ tall)[::-1][:k]
+    gram = LinearOperator((side, side), lambda vector: (tall @ vector) @ tall, dtype=np.float64)
+    return np.sort(eigsh(gram, k, tol=1e-11, v0=np.ones(side), return_eigenvectors=False))[::-1]

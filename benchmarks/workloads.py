@@ -1,0 +1,178 @@
+"""Synthetic data, written once in the layouts that people keep it in."""
+
+import shutil
+from dataclasses import dataclass, replace
+from math import ceil, prod
+from pathlib import Path
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xarray as xr
+from zarr.codecs import BloscCodec
+
+RANK = 200
+NOISE = 0.5
+LAND_FRACTION = 0.3
+VARIABLE = "x"
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A signal of rank 200 whose eigenvalues fall as 1/i, plus white noise.
+
+    Attributes:
+        shape: (sample, feature), or (time, lat, lon) for a monthly field around 285 K with 30% land.
+        chunks: the stored chunks; trailing axes that are left out are whole.
+        format: a key of `WRITERS`.
+        dtype: as stored; an integer type is packed with a scale and an offset.
+    """
+
+    shape: tuple[int, ...]
+    chunks: tuple[int, ...]
+    format: str = "zarr"
+    dtype: str = "float32"
+
+    @property
+    def dims(self):
+        return ("sample", "feature") if len(self.shape) == 2 else ("time", "lat", "lon")
+
+    @property
+    def full_chunks(self):
+        return (*self.chunks, *self.shape[len(self.chunks) :])
+
+    @property
+    def filename(self):
+        shape, chunks = ("x".join(map(str, sizes)) for sizes in (self.shape, self.chunks))
+        return f"{shape}-by-{chunks}-{self.dtype}.{self.format}"
+
+    def scaled(self, scale):
+        """About `scale` times the values. Only long sides shrink, so that tall data stays tall."""
+        floors = [min(size, 64) for size in self.shape]
+        long = [size >= max(self.shape) / 10 for size in self.shape]
+        factor = scale ** (1 / sum(long))
+        shape = tuple(
+            max(floor, round(size * factor)) if shrinks else size
+            for size, floor, shrinks in zip(self.shape, floors, long, strict=True)
+        )
+        return replace(self, shape=shape, chunks=tuple(map(min, self.chunks, shape)))
+
+    def make(self, folder):
+        """The path of the data, which is written unless it is there."""
+        path = Path(folder) / self.filename
+        if not path.exists():
+            unfinished = path.parent / "unfinished"
+            shutil.rmtree(unfinished, ignore_errors=True)
+            unfinished.mkdir(parents=True)
+            WRITERS[self.format](self.generate(), unfinished / path.name, self)
+            (unfinished / path.name).rename(path)
+            unfinished.rmdir()
+        return path
+
+    def generate(self):
+        p = prod(self.shape[1:])
+        dtype = np.dtype("float64" if self.dtype == "float64" else "float32")
+        rng = np.random.default_rng(0)
+        basis = rng.standard_normal((min(RANK, p), p), dtype)
+        basis = np.linalg.inv(np.linalg.cholesky(basis @ basis.T)) @ basis
+        basis *= np.sqrt(p / np.arange(1, len(basis) + 1, dtype=dtype))[:, None]
+        mean, coords = rng.standard_normal(p, dtype), {}
+        if len(self.shape) == 3:
+            mean, coords = _surface(self.shape, dtype)
+
+        def block(block_info):
+            start, stop = block_info[None]["array-location"][0]
+            rng = np.random.default_rng([1, start])
+            values = rng.standard_normal((stop - start, p), dtype)
+            values *= NOISE
+            values += rng.standard_normal((stop - start, len(basis)), dtype) @ basis
+            values += mean
+            return values.reshape(-1, *self.shape[1:])
+
+        rows = da.core.normalize_chunks((ceil(2**23 / p), *self.shape[1:]), self.shape)
+        values = da.map_blocks(
+            block, chunks=rows, meta=np.empty((0,) * len(self.shape), dtype), name="signal"
+        )
+        return xr.DataArray(values, coords, self.dims, VARIABLE)
+
+
+def _surface(shape, dtype):
+    """The mean temperature with NaN on continents, and the coordinates of a global monthly grid."""
+    lat = (np.arange(shape[1]) + 0.5) * 180 / shape[1] - 90
+    lon = (np.arange(shape[2]) + 0.5) * 360 / shape[2]
+    y, x = np.meshgrid(np.radians(lat), np.radians(lon), indexing="ij")
+    height = np.sin(3 * x + 1) * np.cos(2 * y) + 0.6 * np.sin(5 * x + 4 * y) + 0.3 * np.cos(11 * x - 7 * y)
+    mean = np.where(height > np.quantile(height, 1 - LAND_FRACTION), np.nan, 285 + 12 * np.cos(2 * y))
+    coords = {
+        "time": pd.date_range("1850-01-01", periods=shape[0], freq="MS", unit="s"),
+        "lat": ("lat", lat, {"units": "degrees_north", "standard_name": "latitude"}),
+        "lon": ("lon", lon, {"units": "degrees_east", "standard_name": "longitude"}),
+    }
+    return mean.ravel().astype(dtype), coords
+
+
+def _encoding(workload, **storage):
+    packing = {"scale_factor": np.float32(0.002), "add_offset": np.float32(285), "_FillValue": -32768}
+    return {VARIABLE: {"dtype": workload.dtype, **(packing if workload.dtype == "int16" else {}), **storage}}
+
+
+def _write_zarr(data, path, workload, **storage):
+    unit = storage.get("shards", workload.full_chunks)
+    encoding = _encoding(workload, chunks=workload.full_chunks, **storage)
+    data.chunk(dict(zip(data.dims, unit, strict=True))).to_zarr(path, encoding=encoding, consolidated=False)
+
+
+def _write_blosc(data, path, workload):
+    _write_zarr(data, path, workload, compressors=[BloscCodec(cname="lz4", shuffle="shuffle")])
+
+
+def _write_shards(data, path, workload):
+    rows, *rest = workload.full_chunks
+    _write_zarr(data, path, workload, shards=(32 * rows, *rest))
+
+
+def _write_netcdf(data, path, workload):
+    encoding = _encoding(workload, chunksizes=workload.full_chunks, zlib=True, shuffle=True, complevel=1)
+    data.to_netcdf(path, engine="netcdf4", encoding=encoding)
+
+
+def _slabs(data, workload):
+    data, rows = data.compute(), workload.chunks[0]
+    return (data[start : start + rows] for start in range(0, len(data), rows))
+
+
+def _write_files(data, path, workload):
+    path.mkdir()
+    for index, slab in enumerate(_slabs(data, workload)):
+        _write_netcdf(slab, path / f"{index:05}.nc", replace(workload, chunks=(1,)))
+
+
+def _write_npy(data, path, workload):
+    np.save(path, data.values)
+
+
+def _write_parquet(data, path, workload):
+    kind = pa.list_(pa.from_numpy_dtype(data.dtype), data.shape[1])
+    with pq.ParquetWriter(path, pa.schema({VARIABLE: kind}), use_dictionary=False) as writer:
+        for slab in _slabs(data, workload):
+            writer.write(
+                pa.table({VARIABLE: pa.FixedSizeListArray.from_arrays(slab.values.ravel(), type=kind)})
+            )
+
+
+WRITERS = {
+    "zarr": _write_zarr,
+    "blosc.zarr": _write_blosc,
+    "sharded.zarr": _write_shards,
+    "nc": _write_netcdf,
+    "files": _write_files,
+    "npy": _write_npy,
+    "parquet": _write_parquet,
+}
+
+TALL = Workload((1_000_000, 512), (20_000,))
+WIDE_ZARR = Workload((1800, 360, 720), (30,))
+WIDE_NETCDF = Workload((1800, 360, 720), (1,), "nc")
+SQUARE = Workload((24_000, 20_000), (800,))
