@@ -134,7 +134,7 @@ def locate(
                 fault = "not in" if found[first] == -1 else "repeated in"
                 raise InputError(
                     f"the data's {dim}={show(labels[dim].values[first])} is {fault} {owner} "
-                    f"({np.count_nonzero(found < 0)} of {len(found)} values of {dim!r} do not match): {remedy}"
+                    f"({np.count_nonzero(found < 0)} of {len(found)} values of {dim!r} differ): {remedy}"
                 )
             if not np.array_equal(found, np.arange(size)):
                 moves[dim] = found

@@ -105,7 +105,7 @@ def holds_dates(variable: xr.Variable) -> bool:
     dtype = variable.dtype
     if dtype.kind == "M" or isinstance(dtype, pd.PeriodDtype):
         return True
-    if dtype != object or not variable.size:
+    if dtype.kind != "O" or not variable.size:
         return False
     return isinstance(variable.values.flat[0], cftime.datetime | dt.date | pd.Period)
 

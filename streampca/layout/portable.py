@@ -12,17 +12,15 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-_LONGEST_NAME = 48  # at four bytes a character this leaves room under NetCDF's 256
 
-
-def legal_names(names: Iterable[Hashable], reserved: str = "(?!)") -> dict[Any, str]:
-    """A distinct, legal name for each. Those that match the pattern `reserved` are moved aside."""
+def legal_names(names: Iterable[Hashable], reserved: str = "(?!)", longest: int = 120) -> dict[Any, str]:
+    """A distinct, legal name for each, cut to about `longest` bytes. Any that match `reserved` move aside."""
     legal: dict[Any, str] = {}
     taken: set[str] = set()
-    wanted = {
-        name: re.sub(r"[^\w-]", "_", unicodedata.normalize("NFC", str(name)))[:_LONGEST_NAME]
-        for name in names
-    }
+    wanted = {}
+    for name in names:
+        text = re.sub(r"[^\w.@+-]", "_", unicodedata.normalize("NFC", str(name)))
+        wanted[name] = text.encode()[:longest].decode(errors="ignore")
     for name in sorted(wanted, key=lambda name: wanted[name] != name):
         stem = wanted[name]
         if not re.match(r"(?!__)\w", stem) or re.match(reserved, stem):
@@ -57,7 +55,8 @@ def legal_attrs(attrs: Mapping[Any, Any]) -> dict[str, Any]:
             simple = plain(value)
             items = simple if isinstance(simple, list) else [simple]
             numeric = items and all(type(item) in (int, float) for item in items)
-            kept[str(key)] = value if numeric else str(simple)
+            words = items and all(type(item) is str for item in items)
+            kept[str(key)] = value if numeric else simple if words else str(simple)
     return kept
 
 

@@ -19,7 +19,7 @@ from streampca.layout.labels import (
 )
 from streampca.readers.source import Source
 
-_UNNAMED = "sample"  # what the readers call rows that have no name
+UNNAMED = "sample"  # what the readers call rows that have no name
 
 
 def sample_sizes(source: Source) -> dict[str, int]:
@@ -47,7 +47,7 @@ def sample_index(source: Source) -> pd.Index | None:
     if source.labels is None or dim not in source.labels.xindexes:
         return None
     index = source.labels.indexes[dim]
-    return index.rename(None) if index.name == _UNNAMED else index
+    return index.rename(None) if index.name == UNNAMED else index
 
 
 def describe_sample(source: Source, row: int) -> str:

@@ -130,7 +130,7 @@ def _refuse_measure(given: Any, weights: Vector, area: Vector | None) -> None:
         hint = " with .drop_attrs()"
     if is_measure:
         raise InputError(
-            f"weights is a cell measure, which would count twice: use weights='area', or its square root{hint}"
+            f"weights is a cell measure, and would count twice: use weights='area', or its square root{hint}"
         )
 
 
