@@ -1,0 +1,139 @@
+"""Anything that holds numbers, as unread arrays with labels.
+
+Format libraries are imported when their format is met, so that a NumPy array needs none of them.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from streampca.readers.arrays import check_features, is_a, read_array
+from streampca.readers.lazy import each
+from streampca.readers.request import Request, as_names
+from streampca.readers.source import Field, Part, Source
+from streampca.readers.storage import locate
+from streampca.readers.subset import take
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+__all__ = ["Field", "Part", "Source", "open", "read", "read_stored", "take"]
+
+
+def read(
+    data: Any,
+    variables: Any = None,
+    *,
+    dim: Any = None,
+    group: str | None = None,
+    duplicates: str = "raise",
+    valid_range: bool = True,
+    absent_chunks: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    feature_dims: Sequence[str] | None = None,
+) -> Source:
+    """Describe `data` without reading its values. The options are those of `open`.
+
+    Args:
+        feature_dims: a fitted model's feature dimensions. Where labelled data has them all, its other
+            dimensions are the sample dimensions.
+    """
+    if isinstance(data, Source):
+        return data
+    features = None if feature_dims is None else tuple(feature_dims)
+    request = Request(
+        as_names(variables, "variables"),
+        as_names(dim, "dim"),
+        features,
+        group,
+        duplicates,
+        valid_range,
+        absent_chunks,
+    )
+    request.check()
+    if type(data) is np.ndarray:
+        return read_array(data, request)
+    items = data if isinstance(data, list | tuple) and data else [data]
+    if all(isinstance(item, str | os.PathLike) for item in items):
+        source = _read_paths(items, request, storage_options)
+    elif is_a(data, "xarray", "Dataset") or is_a(data, "xarray", "DataArray"):
+        from streampca.readers.labelled import read_xarray
+
+        source = read_xarray(data, request)
+    elif is_a(data, "pandas", "DataFrame"):
+        from streampca.readers.frames import read_frame
+
+        source = read_frame(data, request)
+    else:
+        return read_array(data, request)
+    for field in source.fields:
+        check_features(field.array.shape, source.feature_sizes(field).values())
+    return source
+
+
+def _read_paths(paths: Sequence[Any], request: Request, storage_options: Mapping[str, Any] | None) -> Source:
+    files = locate(paths, storage_options)
+    kinds = each(lambda file: file.format(), files, files[0].remote)
+    if set(kinds) <= {"text", "parquet"}:
+        from streampca.readers.tables import read_tables
+
+        return read_tables(files, kinds, request)
+    from streampca.readers.joining import read_arrays
+
+    return read_arrays(files, kinds, request)
+
+
+def open(
+    source: Any,
+    variables: Any = None,
+    *,
+    dim: Any = None,
+    group: str | None = None,
+    duplicates: str = "raise",
+    valid_range: bool = True,
+    absent_chunks: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> xr.Dataset:
+    """Open data as a lazy, Dask-backed dataset.
+
+    Args:
+        source: a path, URL, glob, folder or list of paths to NetCDF, HDF5, Zarr, .npy, Parquet, CSV or
+            TSV data; or an array, DataFrame or xarray object.
+        variables: the variables, or a table's columns. None: the one data variable, or all numeric columns.
+        dim: the sample dimension(s), along which files are joined. None: the time axis, else the first.
+        group: a group within each NetCDF4, HDF5 or Zarr file.
+        duplicates: for a time that appears twice with different values: "raise", "first", "last" or "keep".
+        valid_range: whether values outside a variable's `valid_range` are missing.
+        absent_chunks: what an absent Zarr chunk holds: "fill" (its `fill_value`) or "missing".
+        storage_options: passed to fsspec, for URLs.
+
+    Example:
+        >>> import numpy as np, streampca as sp
+        >>> sp.open(np.zeros((5, 3)))["data"].dims
+        ('sample', 'feature')
+    """
+    from streampca.readers.labelled import to_dataset
+
+    return to_dataset(
+        read(
+            source,
+            variables,
+            dim=dim,
+            group=group,
+            duplicates=duplicates,
+            valid_range=valid_range,
+            absent_chunks=absent_chunks,
+            storage_options=storage_options,
+        )
+    )
+
+
+def read_stored(path: Any, storage_options: Mapping[str, Any] | None = None) -> xr.Dataset:
+    """Load a small NetCDF file or Zarr store whole, decoded by xarray, and close it."""
+    from streampca.readers.whole import load_whole
+
+    return load_whole(path, storage_options)

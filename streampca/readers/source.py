@@ -40,6 +40,22 @@ class Field:
         return dict(zip(self.dims, self.array.shape, strict=True))
 
 
+@dataclass(frozen=True)
+class Part:
+    """One file or store, and the range `start:stop` of the first sample dimension that it supplies.
+
+    Attributes:
+        size: bytes in a file; bytes in the decoded variables of a Zarr store.
+        stamp: changes when the file, or a store's array metadata, is written again.
+    """
+
+    path: str
+    size: int
+    stamp: str
+    start: int
+    stop: int
+
+
 @dataclass(frozen=True, eq=False)
 class Source:
     """The variables to analyse.
@@ -51,6 +67,7 @@ class Source:
         options: the reader options that were not at their defaults. Never credentials.
         notes: counts for the report, such as absent chunks and repeated times.
         gap_hint: a sentence for the error about gaps, where the reader may have caused them.
+        parts: for path inputs, each file or store in sample order.
     """
 
     fields: tuple[Field, ...]
@@ -61,6 +78,7 @@ class Source:
     options: Mapping[str, Any] = field(default_factory=dict)
     notes: Mapping[str, int] = field(default_factory=dict)
     gap_hint: str = ""
+    parts: tuple[Part, ...] = ()
 
     @property
     def sample_shape(self) -> tuple[int, ...]:

@@ -1,0 +1,140 @@
+"""Arrays that the caller holds: NumPy, Dask, sparse, Zarr and h5py."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+import numpy as np
+
+from streampca.errors import InputError
+from streampca.readers.decoding import check_real, float_type
+from streampca.readers.lazy import Array, Box, LazyArray
+from streampca.readers.request import Request, listing
+from streampca.readers.source import Field, Grain, Source
+from streampca.readers.stored import bare_dims
+
+
+def is_a(data: Any, module: str, name: str) -> bool:
+    """`isinstance` that imports nothing: no instance exists before its library is loaded."""
+    return isinstance(data, getattr(sys.modules.get(module), name, ()))
+
+
+def is_dask(data: Any) -> bool:
+    return hasattr(data, "__dask_graph__") and hasattr(data, "chunks")
+
+
+def _is_sparse(data: Any) -> bool:
+    return hasattr(data, "nnz")
+
+
+def _is_ready(array: Any) -> bool:
+    dtype = array.dtype
+    return type(array) is np.ndarray and dtype.isnative and (dtype.kind in "iu" or dtype.char in "fd")
+
+
+def _value_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(np.float64) if dtype.kind == "O" else float_type(dtype)
+
+
+def _to_values(block: Any) -> Array:
+    """A block of any kind as floats, with NaN where it is masked."""
+    dtype = _value_type(block.dtype)
+    if _is_sparse(block):
+        return np.asarray(block.astype(dtype).todense())
+    try:
+        return np.asarray(np.ma.filled(block.astype(dtype, copy=False), np.nan))
+    except ValueError as error:
+        raise InputError(f"the data holds text, not only numbers ({error}): convert or remove it") from None
+
+
+class _Converted(LazyArray):
+    """An array in memory whose blocks need converting."""
+
+    def __init__(self, array: Any) -> None:
+        self.array, self.shape, self.dtype = array, array.shape, _value_type(array.dtype)
+
+    def read(self, box: Box) -> Array:
+        return _to_values(self.array[box])
+
+    def read_into(self, box: Box, out: Array) -> None:
+        out[...] = self.read(box)
+
+
+def as_values(array: Any, what: str) -> tuple[Any, Grain]:
+    """A NumPy, sparse or Dask array as a field's array, and its grain."""
+    ones = (1,) * array.ndim
+    if _is_ready(array):
+        return array, ones
+    if array.dtype.kind != "O":
+        check_real(array.dtype, what)
+    if is_dask(array):
+        if np.isnan(array.shape).any():
+            raise InputError(f"{what} has chunks of unknown size: call compute_chunk_sizes() on it first")
+        from dask.array.utils import meta_from_array
+
+        if not _is_ready(meta_from_array(array)):
+            dtype = _value_type(array.dtype)
+            array = array.map_blocks(_to_values, dtype=dtype, meta=np.empty((0,) * array.ndim, dtype))
+        return array, array.chunks
+    if getattr(array, "format", None) in ("coo", "dia", "dok", "lil", "bsr") and hasattr(array, "tocsr"):
+        array = array.tocsr()  # the others cannot be sliced, or only slowly
+    return _Converted(array), ones
+
+
+def check_bare_shape(shape: tuple[int, ...]) -> None:
+    if len(shape) < 2:
+        raise InputError(
+            f"expected samples by features, got a {len(shape)}-D array of shape {shape}. Reshape your data "
+            "with array.reshape(-1, 1) if it is one feature, or array.reshape(1, -1) if it is one sample"
+        )
+    check_features(shape, shape[1:])
+
+
+def check_features(shape: tuple[int, ...], feature_shape: Any) -> None:
+    if 0 in feature_shape:
+        raise InputError(f"found data with 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
+
+
+def bare_sample_dims(dims: tuple[str, ...], request: Request) -> tuple[str, ...]:
+    if request.feature_dims is not None:  # the model matches a bare array by its shape
+        return request.dims if request.dims and set(request.dims) <= set(dims) else dims[:1]
+    if request.variables not in (None, ("data",)):
+        raise InputError(f"a bare array has no variable {request.variables}: leave out variables=")
+    for dim in request.dims or ():
+        if dim not in dims:
+            raise InputError(f"a bare array has no dimension {dim!r}: set dim= to one of {listing(dims)}")
+    return request.dims or dims[:1]
+
+
+def read_array(data: Any, request: Request) -> Source:
+    paths: tuple[str, ...] = ()
+    kind: Any = "array"
+    if type(data) is not np.ndarray:
+        if is_a(data, "zarr", "Array") or is_a(data, "h5py", "Dataset"):
+            from streampca.readers.handles import read_handle
+
+            return read_handle(data, request)
+        if isinstance(data, np.memmap) and data.filename:
+            paths = (os.fspath(data.filename),)
+        if is_dask(data):
+            kind = "dask"
+        elif not _is_sparse(data) and not np.ma.isMaskedArray(data):
+            data = _to_numpy(data)
+    check_bare_shape(data.shape)
+    dims = bare_dims(data.ndim)
+    field = Field("data", dims, *as_values(data, "the array"))
+    return Source((field,), bare_sample_dims(dims, request), None, kind, paths)
+
+
+def _to_numpy(data: Any) -> Array:
+    try:
+        array = np.asarray(data)
+    except ValueError:
+        raise InputError("the rows differ in length: give every sample the same features") from None
+    if array.dtype.kind == "O" and not array.ndim:
+        raise InputError(
+            f"cannot read a {type(data).__name__}: pass a path, an array, a table or xarray data"
+        )
+    return array

@@ -1,0 +1,85 @@
+"""Deflated HDF5 chunks, found by HDF5's own index and decoded outside its lock."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+import deflate
+import h5py
+import numpy as np
+from h5py.h5z import FILTER_DEFLATE, FILTER_SHUFFLE
+
+from streampca.readers.lazy import Array, Box, LazyArray, chunk_overlaps
+from streampca.readers.storage import Fetch, File
+
+_PIPELINES = ((), (FILTER_DEFLATE,), (FILTER_SHUFFLE,), (FILTER_SHUFFLE, FILTER_DEFLATE))
+_SMALLEST_CHUNK = 8 << 10  # below this, HDF5's loop over chunks beats Python's
+
+
+def is_plain(dataset: Any) -> bool:
+    """Whether the bytes are NumPy's own, at offsets counted from the start of this file."""
+    return bool(
+        dataset.dtype.kind in "fiu"
+        and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
+        and not dataset.file.userblock_size
+    )
+
+
+def filters(dataset: Any) -> tuple[int, ...]:
+    plist = dataset.id.get_create_plist()
+    return tuple(plist.get_filter(i)[0] for i in range(plist.get_nfilters()))
+
+
+def unshuffle(data: Any, out: Array) -> None:
+    """Interleave the byte planes of `data` into the contiguous array `out`."""
+    planes = np.frombuffer(data, np.uint8).reshape(out.itemsize, -1)
+    target = out.reshape(-1).view(np.uint8).reshape(-1, out.itemsize)
+    for byte, plane in enumerate(planes):
+        target[:, byte] = plane
+
+
+class DeflatedChunks(LazyArray):
+    @staticmethod
+    def suits(dataset: Any) -> bool:
+        if dataset.chunks is None or filters(dataset) not in _PIPELINES:
+            return False
+        few = prod(dataset.shape) <= 8 * prod(dataset.chunks)
+        return few or prod(dataset.chunks) * dataset.dtype.itemsize >= _SMALLEST_CHUNK
+
+    def __init__(self, file: File, dataset: Any) -> None:
+        self.file, self.remote, self.filters = file, file.remote, filters(dataset)
+        self.shape, self.chunks, self.stored = dataset.shape, dataset.chunks, dataset.dtype
+        self.dtype, self.fill = self.stored.newbyteorder("="), dataset.fillvalue
+        # For each chunk: offset, size (0 if never written) and the filters that it skipped.
+        grid = [-(-size // chunk) for size, chunk in zip(self.shape, self.chunks, strict=True)]
+        self.index = np.zeros((*grid, 3), np.int64)
+        rows: list[tuple[int, ...]] = []
+        dataset.id.chunk_iter(lambda c: rows.append((*c.chunk_offset, c.byte_offset, c.size, c.filter_mask)))
+        table = np.array(rows, np.int64).reshape(-1, self.ndim + 3)
+        table = table[(table[:, :-3] < self.shape).all(axis=1)]
+        self.index[tuple((table[:, :-3] // self.chunks).T)] = table[:, -3:]
+
+    def read_into(self, box: Box, out: Array) -> None:
+        def read_chunk(fetch: Fetch, overlap: tuple[tuple[int, ...], Box, Box]) -> None:
+            position, inside, target = overlap
+            offset, size, skipped = self.index[position].tolist()
+            if size:
+                self._decode(fetch(offset, size), skipped, inside, out[target])
+            else:
+                out[target] = self.fill
+
+        self.file.read_ranges(read_chunk, chunk_overlaps(box, self.chunks))
+
+    def _decode(self, data: Any, skipped: int, inside: Box, out: Array) -> None:
+        applied = [code for bit, code in enumerate(self.filters) if not skipped >> bit & 1]
+        if FILTER_DEFLATE in applied:
+            data = deflate.zlib_decompress(data, prod(self.chunks) * self.stored.itemsize)
+        if FILTER_SHUFFLE not in applied:
+            out[...] = np.frombuffer(data, self.stored).reshape(self.chunks)[inside]
+        elif out.shape == self.chunks and out.flags.c_contiguous and self.stored.isnative:
+            unshuffle(data, out)
+        else:
+            chunk = np.empty(self.chunks, self.stored)
+            unshuffle(data, chunk)
+            out[...] = chunk[inside]

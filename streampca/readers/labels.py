@@ -1,0 +1,122 @@
+"""Coordinates and other labels: loaded from a file, decoded, compared and joined."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from streampca.errors import InputError
+from streampca.readers.conventions import has_time_units, links
+from streampca.readers.decoding import coding_of, plain_attrs
+from streampca.readers.lazy import Array
+from streampca.readers.stored import Stored
+
+_TIME_ATTRS = ("units", "calendar")
+
+
+class Label(NamedTuple):
+    """Values are unpacked and masked, but times are still numbers."""
+
+    dims: tuple[str, ...]
+    values: Array
+    attrs: dict[str, Any]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.values.dtype
+
+    @property
+    def clock(self) -> tuple[Any, ...]:
+        return tuple(str(self.attrs.get(name)) for name in _TIME_ATTRS)
+
+
+def _load(variable: Stored, brief: bool) -> Label:
+    dims, values, attrs = variable.dims, variable.load(), variable.attrs
+    if values.dtype.kind == "S":
+        if values.dtype.itemsize == 1 and values.size and dims:
+            dims, values = dims[:-1], np.ascontiguousarray(values).view(f"S{values.shape[-1]}")[..., 0]
+        values = np.asarray(np.char.decode(values, "utf-8", "replace"))
+    elif values.dtype.kind in "fiu":
+        coding = coding_of(values.dtype, attrs, variable.what, valid_range=False)
+        values = values.astype(values.dtype.newbyteorder("="), copy=False)
+        if values.size and (coding.packed or np.any(coding.missing(values))):
+            values = coding.decoded(values)
+    kept = {name: attrs[name] for name in _TIME_ATTRS if name in attrs} if brief else plain_attrs(attrs)
+    return Label(dims, values, kept)
+
+
+def load_labels(variables: Mapping[str, Stored], names: Sequence[str], brief: bool) -> dict[str, Label]:
+    """`brief` keeps only the attributes that give the values their meaning."""
+    labels = {name: _load(variables[name], brief) for name in names}
+    for name, label in labels.items():
+        if has_time_units(label):
+            for bounds in labels.keys() & links(variables[name], ("bounds", "climatology")):
+                for attribute in label.attrs.keys() & _TIME_ATTRS:
+                    labels[bounds].attrs.setdefault(attribute, label.attrs[attribute])
+    return labels
+
+
+def decode(label: Label, use_cftime: bool | None = None) -> xr.Variable:
+    """Times that cannot be decoded stay numbers."""
+    variable = xr.Variable(*label)
+    if not has_time_units(label) or label.values.dtype.kind not in "fiu":
+        return variable
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            dates = xr.coders.CFDatetimeCoder(use_cftime=use_cftime).decode(variable)
+            return xr.Variable(dates.dims, dates.values, dates.attrs, dates.encoding)
+    except (ValueError, OverflowError, TypeError):
+        return variable
+
+
+def join(name: str, pieces: Sequence[Label], dim: str, files: Sequence[str]) -> xr.Variable:
+    """One label from several files, end to end. Files that count time alike are decoded together."""
+    axis = pieces[0].dims.index(dim)
+    runs, starts = [], []
+    for _, numbers in groupby(range(len(pieces)), lambda number: pieces[number].clock):
+        run = list(numbers)
+        starts.append(files[run[0]])
+        runs.append(pieces[run[0]]._replace(values=np.concatenate([pieces[i].values for i in run], axis)))
+    decoded = [decode(run) for run in runs]
+    if len({variable.dtype.kind for variable in decoded}) > 1:
+        decoded = [decode(run, use_cftime=True) for run in runs]
+
+    def meaning(variable: xr.Variable) -> Any:
+        if variable.dtype.kind == "O" and variable.size:
+            return getattr(variable.values.flat[0], "calendar", None)
+        return variable.attrs.get("units") if has_time_units(variable) else variable.dtype.kind == "M"
+
+    for variable, run, file in zip(decoded, runs, starts, strict=True):
+        if meaning(variable) != meaning(decoded[0]):
+            raise InputError(
+                f"{name!r} is counted as {runs[0].clock} in {starts[0]} but as {run.clock} in {file}, "
+                "and the two cannot be compared: convert the files to one calendar and origin"
+            )
+    values = np.concatenate([variable.values for variable in decoded], axis)
+    encoding = decoded[0].encoding if len(runs) == 1 else {}
+    return xr.Variable(pieces[0].dims, values, decoded[0].attrs, encoding)
+
+
+def same(first: Label, second: Label) -> bool:
+    """Equal, but for float32 rounding that is small beside the spacing of the values."""
+    ours, theirs = first.values, second.values
+    if ours.shape != theirs.shape or first.dims != second.dims:
+        return False
+    if has_time_units(first) and first.clock != second.clock:
+        return bool(np.array_equal(decode(first).values, decode(second).values))
+    if np.array_equal(ours, theirs):
+        return True
+    kinds = {ours.dtype.kind, theirs.dtype.kind}
+    if "f" not in kinds or not kinds <= set("fiu"):
+        return False
+    distinct = np.unique(ours[np.isfinite(ours)]).astype(np.float64)
+    tolerance = 1e-6 * np.abs(distinct).max(initial=0)
+    if ours.ndim == 1 and distinct.size > 1:
+        tolerance = min(tolerance, np.median(np.diff(distinct)) / 10)
+    return bool(np.allclose(ours, theirs, rtol=0, atol=tolerance, equal_nan=True))

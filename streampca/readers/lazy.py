@@ -1,0 +1,201 @@
+"""Arrays that are read one box at a time, and the ways to combine them."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, pairwise, product
+from math import prod
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Box: TypeAlias = tuple[slice, ...]
+Array: TypeAlias = NDArray[Any]
+T = TypeVar("T")
+R = TypeVar("R")
+
+SCRATCH_BYTES = 4 << 20
+_REQUESTS_IN_FLIGHT = 16
+
+
+class LazyArray:
+    """Subclasses set `shape` and `dtype`, and fill a box that is in bounds, not empty and has no steps."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    remote = False
+
+    def read_into(self, box: Box, out: Array) -> None:
+        raise NotImplementedError
+
+    def read(self, box: Box) -> Array:
+        out = np.empty(extent(box), self.dtype)
+        if out.size:
+            self.read_into(box, out)
+        return out
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __getitem__(self, key: Any) -> Array:
+        key = key if isinstance(key, tuple) else () if key is Ellipsis else (key,)
+        key += (slice(None),) * (self.ndim - len(key))
+        box, within = [], list[Any]()
+        for item, size in zip(key, self.shape, strict=True):
+            picked = range(size)[item]
+            if isinstance(picked, range):
+                low, high = sorted((picked[0], picked[-1])) if picked else (0, -1)
+                within.append(slice(None, None, picked.step))
+            else:
+                low = high = picked
+                within.append(0)
+            box.append(slice(low, high + 1))
+        return self.read(tuple(box))[(*within, ...)]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self[...], dtype)
+
+
+class Sliced(LazyArray):
+    """Another library's array, read by slicing it."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+        self.shape = tuple(array.shape)
+        self.dtype = np.dtype(array.dtype).newbyteorder("=")
+
+    def read(self, box: Box) -> Array:
+        return np.asarray(self.array[box], self.dtype)
+
+    def read_into(self, box: Box, out: Array) -> None:
+        out[...] = self.read(box)
+
+
+class Joined(LazyArray):
+    """Arrays end to end along one axis."""
+
+    def __init__(self, pieces: Sequence[LazyArray], axis: int) -> None:
+        self.pieces, self.axis = pieces, axis
+        self.edges = [0, *accumulate(piece.shape[axis] for piece in pieces)]
+        self.shape = swap(pieces[0].shape, axis, self.edges[-1])
+        self.dtype = np.result_type(*{piece.dtype for piece in pieces})
+        self.remote = pieces[0].remote
+
+    def read_into(self, box: Box, out: Array) -> None:
+        def read_piece(overlap: tuple[int, slice, slice]) -> None:
+            number, inside, target = overlap
+            piece, view = self.pieces[number], out[along(self.axis, target)]
+            if piece.dtype == out.dtype:
+                piece.read_into(swap(box, self.axis, inside), view)
+            else:
+                view[...] = piece.read(swap(box, self.axis, inside))
+
+        each(read_piece, edge_overlaps(box[self.axis], self.edges), self.remote)
+
+
+class Stacked(LazyArray):
+    """An array with a new first axis of length one."""
+
+    def __init__(self, array: LazyArray) -> None:
+        self.array = array
+        self.shape, self.dtype, self.remote = (1, *array.shape), array.dtype, array.remote
+
+    def read_into(self, box: Box, out: Array) -> None:
+        self.array.read_into(box[1:], out[0, ...])
+
+
+class Taken(LazyArray):
+    """Ascending positions along one axis of an array whose grain there is `grain`."""
+
+    def __init__(self, array: LazyArray, axis: int, index: Array, grain: int | tuple[int, ...]) -> None:
+        self.array, self.axis, self.index, self.grain = array, axis, index, grain
+        self.shape, self.dtype, self.remote = swap(array.shape, axis, len(index)), array.dtype, array.remote
+
+    def read_into(self, box: Box, out: Array) -> None:
+        index = self.index[box[self.axis]]
+        if np.all(np.diff(index) == 1):
+            self.array.read_into(swap(box, self.axis, slice(int(index[0]), int(index[-1]) + 1)), out)
+            return
+        step = max(1, SCRATCH_BYTES // (out.nbytes // len(index)))
+        start = 0
+        for count in grain_counts(index, step if self.grain == 1 else self.grain):
+            group = index[start : start + count]
+            cover = self.array.read(swap(box, self.axis, slice(int(group[0]), int(group[-1]) + 1)))
+            out[along(self.axis, slice(start, start + count))] = cover.take(group - group[0], self.axis)
+            start += count
+
+
+def as_lazy(array: Any) -> LazyArray:
+    return array if isinstance(array, LazyArray) else Sliced(array)
+
+
+def grain_counts(index: Array, grain: int | tuple[int, ...]) -> tuple[int, ...]:
+    """How many of the ascending positions fall in each grain that holds any."""
+    cells = index // grain if isinstance(grain, int) else np.searchsorted(np.cumsum(grain), index, "right")
+    return tuple(np.unique(cells, return_counts=True)[1].tolist())
+
+
+def lengths(grain: int | tuple[int, ...], size: int) -> tuple[int, ...]:
+    """The length of every grain along an axis."""
+    if isinstance(grain, tuple):
+        return grain
+    return tuple(stop - start for start, stop in pairwise([*range(0, size, grain), size]))
+
+
+def extent(box: Box) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in box)
+
+
+def swap(items: tuple[T, ...], axis: int, item: T) -> tuple[T, ...]:
+    return (*items[:axis], item, *items[axis + 1 :])
+
+
+def along(axis: int, part: Any) -> tuple[Any, ...]:
+    return (*[slice(None)] * axis, part)
+
+
+def _overlap(part: slice, number: int, start: int, stop: int) -> tuple[int, slice, slice]:
+    low, high = max(part.start, start), min(part.stop, stop)
+    return number, slice(low - start, high - start), slice(low - part.start, high - part.start)
+
+
+def edge_overlaps(part: slice, edges: Sequence[int]) -> Iterator[tuple[int, slice, slice]]:
+    """For each cell between `edges` that `part` meets: its number, the span in it, the span in `part`."""
+    for number in range(bisect_right(edges, part.start) - 1, bisect_right(edges, part.stop - 1)):
+        if edges[number] < edges[number + 1]:
+            yield _overlap(part, number, edges[number], edges[number + 1])
+
+
+def chunk_overlaps(box: Box, chunks: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Box, Box]]:
+    """For each chunk that `box` meets: its position, the box in it, and the box in `box`."""
+    axes = [
+        [_overlap(part, i, i * n, (i + 1) * n) for i in range(part.start // n, -(-part.stop // n))]
+        for part, n in zip(box, chunks, strict=True)
+    ]
+    for cell in product(*axes):
+        position, inside, target = zip(*cell, strict=True)
+        yield position, inside, target
+
+
+def slabs(shape: tuple[int, ...], limit: int) -> Iterator[tuple[Any, ...]]:
+    """Keys that cut an array of this shape into views of at most `limit` values."""
+    row = prod(shape[1:])
+    if prod(shape) <= limit:
+        yield (...,)
+    elif row <= limit:
+        yield from ((slice(start, start + limit // row),) for start in range(0, shape[0], limit // row))
+    else:
+        yield from ((first, *rest) for first in range(shape[0]) for rest in slabs(shape[1:], limit))
+
+
+def each(function: Callable[[T], R], items: Iterable[T], concurrently: bool) -> list[R]:
+    """Map `function`, in threads where it waits on a network."""
+    items = list(items)
+    if not concurrently or len(items) < 2:
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(_REQUESTS_IN_FLIGHT) as pool:
+        return list(pool.map(function, items))

@@ -1,0 +1,51 @@
+"""What the caller asked of a reader, checked once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from streampca.errors import InputError
+
+_CHOICES: dict[str, tuple[Any, ...]] = {  # each with its default first
+    "duplicates": ("raise", "first", "last", "keep"),
+    "valid_range": (True, False),
+    "absent_chunks": (None, "fill", "missing"),
+}
+
+
+class Request(NamedTuple):
+    variables: tuple[Any, ...] | None
+    dims: tuple[Any, ...] | None
+    feature_dims: tuple[Any, ...] | None
+    group: str | None
+    duplicates: str
+    valid_range: bool
+    absent_chunks: str | None
+
+    def check(self) -> None:
+        for option, choices in _CHOICES.items():
+            if (value := getattr(self, option)) not in choices:
+                raise InputError(f"{option}={value!r} is not known: use one of {listing(choices)}")
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        """The reader options that are not at their defaults."""
+        defaults = {"group": None} | {option: choices[0] for option, choices in _CHOICES.items()}
+        return {name: getattr(self, name) for name in defaults if getattr(self, name) != defaults[name]}
+
+
+def as_names(value: Any, option: str) -> tuple[Any, ...] | None:
+    """One name or several, as a tuple."""
+    if value is None:
+        return None
+    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not names or len(set(names)) < len(names):
+        raise InputError(f"{option}={value!r} is empty or repeats a name: give each name once")
+    return names
+
+
+def listing(names: Iterable[Any], limit: int = 30) -> str:
+    shown = [repr(name) for name in names]
+    rest = f" and {len(shown) - limit} more" if len(shown) > limit else ""
+    return ", ".join(shown[:limit]) + rest or "none"

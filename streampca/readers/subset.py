@@ -1,0 +1,56 @@
+"""Some of a source's samples, still unread."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from streampca.readers.arrays import is_dask
+from streampca.readers.lazy import Array, Taken, along, as_lazy, grain_counts, swap
+from streampca.readers.source import Field, Source
+
+
+def take(source: Source, index: slice | Any) -> Source:
+    """The samples at a slice, or at ascending positions, of the first sample dimension.
+
+    Parts that supply nothing are dropped. `paths` keeps them, for they are still inputs.
+    """
+    size = source.sample_shape[0]
+    positions = np.arange(*index.indices(size)) if isinstance(index, slice) else np.asarray(index, np.intp)
+    if positions.size and (positions[0] < 0 or positions[-1] >= size or np.any(np.diff(positions) < 0)):
+        raise IndexError(f"positions must ascend and lie in 0..{size - 1}")
+    taken = take_along(source, source.sample_dims[0], positions)
+    return replace(taken, parts=tuple(part for part in taken.parts if part.start < part.stop))
+
+
+def take_along(source: Source, dim: str, positions: Array) -> Source:
+    index: Any = positions
+    if np.all(np.diff(positions) == 1):
+        index = slice(int(positions[0]), int(positions[-1]) + 1) if positions.size else slice(0, 0)
+    parts = source.parts
+    if dim == source.sample_dims[0]:
+        spans = np.searchsorted(positions, [(part.start, part.stop) for part in parts]).tolist()
+        parts = tuple(
+            replace(p, start=start, stop=stop) for p, (start, stop) in zip(parts, spans, strict=True)
+        )
+    return replace(
+        source,
+        fields=tuple(_take_field(field, field.dims.index(dim), positions, index) for field in source.fields),
+        labels=None if source.labels is None else source.labels.isel({dim: index}, missing_dims="ignore"),
+        parts=parts,
+    )
+
+
+def _take_field(field: Field, axis: int, positions: Array, index: Any) -> Field:
+    grain = field.grain[axis]
+    if is_dask(field.array):
+        array = field.array[along(axis, index)]
+        return replace(field, array=array, grain=array.chunks)
+    if isinstance(field.array, np.ndarray) and isinstance(index, slice):
+        array = field.array[along(axis, index)]
+    else:
+        array = Taken(as_lazy(field.array), axis, positions, grain)
+    grain = 1 if grain == 1 or not positions.size else grain_counts(positions, grain)
+    return replace(field, array=array, grain=swap(field.grain, axis, grain))
