@@ -48,7 +48,7 @@ class Label:
             index = variable.to_index()
             if isinstance(index, pd.MultiIndex):
                 return cls(dims, index.to_numpy(), attrs, tuple(map(str, index.names)))
-        return cls(dims, variable.values, attrs)
+        return cls(dims, values_of(variable), attrs)
 
     def to_index(self) -> pd.Index:
         if self.levels:
@@ -74,6 +74,13 @@ class Grid:
     @property
     def sizes(self) -> dict[str, int]:
         return dict(zip(self.dims, self.shape, strict=True))
+
+
+def values_of(variable: xr.Variable) -> NDArray[Any]:
+    """A coordinate as a NumPy array. Times with a zone are given in UTC."""
+    if isinstance(variable.dtype, pd.DatetimeTZDtype):
+        return np.asarray(variable.to_index().tz_convert(None))
+    return variable.values
 
 
 def without_storage(attrs: Mapping[Any, Any]) -> dict[str, Any]:

@@ -55,7 +55,12 @@ def _tag(value: Any) -> Any:
         return ["bytes", value.hex()]
     if isinstance(value, cftime.datetime):
         fields = ("year", "month", "day", "hour", "minute", "second", "microsecond")
-        return ["cftime", [getattr(value, field) for field in fields], value.calendar, value.has_year_zero]
+        return [
+            "cftime",
+            {field: getattr(value, field) for field in fields},
+            value.calendar,
+            value.has_year_zero,
+        ]
     if value is pd.NaT or value is pd.NA:
         return None
     if isinstance(value, dt.datetime | np.datetime64):
@@ -78,7 +83,7 @@ def _untag(tagged: Any) -> Any:
         case ["bytes", digits]:
             return bytes.fromhex(digits)
         case ["cftime", fields, calendar, year_zero]:
-            date = cftime.datetime(*fields, calendar=calendar, has_year_zero=year_zero)
+            date = cftime.datetime(**fields, calendar=calendar, has_year_zero=year_zero)
             # xarray indexes only the subclass for each calendar, which num2date gives.
             units = f"microseconds since {date.year:04}-01-01"
             return cftime.num2date(cftime.date2num(date, units), units, calendar, has_year_zero=year_zero)

@@ -13,7 +13,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from streampca.errors import InputError
-from streampca.layout.labels import Label, holds_dates
+from streampca.layout.labels import Label, holds_dates, values_of
 from streampca.layout.samples import sample_sizes
 from streampca.readers.source import Source
 
@@ -44,7 +44,7 @@ _CLIMATOLOGIES = {
     "dayofyear": _Climatology(_DAYS, lambda dates: _MONTH_STARTS[dates.month - 1] + dates.day - 1),
     "dayofweek": _Climatology(
         ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"),
-        lambda dates: dates.dayofweek,
+        lambda dates: dates.dayofweek if isinstance(dates, xr.CFTimeIndex) else dates.day_of_week,
     ),
     "hour": _Climatology(tuple(f"hour {hour}" for hour in range(24)), lambda dates: dates.hour),
 }
@@ -90,17 +90,17 @@ def _time_coordinate(source: Source) -> tuple[str, xr.Variable] | None:
             f"both {first!r} and {others[0]!r} could be the time of the samples: "
             "name the right one 'time', or drop the other"
         )
-    if (absent := int(np.count_nonzero(pd.isna(variables[first].values)))) > 0:
+    if (absent := int(np.count_nonzero(pd.isna(values_of(variables[first]))))) > 0:
         raise InputError(f"{first!r} has {absent} missing values: give those samples a time, or drop them")
     return first, variables[first]
 
 
 def _dates(variable: xr.Variable) -> pd.DatetimeIndex | xr.CFTimeIndex:
-    values = variable.values.ravel()
+    values = values_of(variable).ravel()
     if isinstance(variable.dtype, pd.DatetimeTZDtype):
         return pd.DatetimeIndex(variable.to_index())
     if isinstance(values[0], cftime.datetime):
-        return xr.CFTimeIndex(values)
+        return xr.CFTimeIndex(values)  # type: ignore[no-untyped-call]
     if isinstance(values[0], pd.Period):
         return pd.PeriodIndex(values).to_timestamp()
     return pd.DatetimeIndex(values)
@@ -116,7 +116,7 @@ def sample_times(source: Source) -> Times | None:
     if (found := _time_coordinate(source)) is None:
         return None
     variable, calendar = found[1], ""
-    values: Any = variable.values
+    values: Any = values_of(variable)
     if holds_dates(variable):
         dates = _dates(variable)
         if isinstance(dates, xr.CFTimeIndex):
@@ -124,7 +124,9 @@ def sample_times(source: Source) -> Times | None:
             values = cftime.date2num(values.ravel(), "seconds since 1970-01-01", calendar)
         else:
             calendar = "standard"
-            values = (dates.values - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+            values = (
+                np.asarray(dates.tz_convert(None) if dates.tz else dates) - np.datetime64(0, "s")
+            ) / np.timedelta64(1, "s")
     elif variable.dtype.kind == "m":
         values = values / np.timedelta64(1, "s")
     return Times(_per_sample(source, variable, values, np.float64), _CALENDARS.get(calendar, calendar))

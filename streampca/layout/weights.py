@@ -27,7 +27,7 @@ def _numbers(values: Any, option: str) -> Vector:
     try:
         array = np.ma.asarray(values)
         if array.dtype.kind in "biufO":
-            return np.array(array.astype(np.float64).filled(np.nan))
+            return np.array(np.ma.filled(array.astype(np.float64), np.nan))
     except (TypeError, ValueError):
         pass
     raise InputError(f"{option} must be real numbers, but this {type(values).__name__} holds something else")

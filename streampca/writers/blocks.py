@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import dask
 import numpy as np
 from dask.base import get_scheduler
-from dask.core import get_dependencies
+from dask.core import flatten, get_dependencies
 from dask.system import CPU_COUNT
 from dask.task_spec import DataNode
 from numpy.typing import NDArray
@@ -37,9 +37,9 @@ def boxes(chunks: Sequence[Sequence[int]]) -> Iterator[tuple[tuple[int, ...], Bo
 def _windows(arrays: Sequence[Any], threads: int) -> list[list[tuple[int, Box, Any]]]:
     """Runs of (array, box, key), each enough to keep the threads busy. The arrays advance together."""
     blocks = [
-        (which, box, (array.name, *index))
+        (which, box, key)
         for which, array in enumerate(arrays)
-        for index, box in boxes(array.chunks)
+        for (_, box), key in zip(boxes(array.chunks), flatten(array.__dask_keys__()), strict=True)
     ]
     blocks.sort(key=lambda block: [part.start for part in block[1]])
     windows: list[list[tuple[int, Box, Any]]] = [[]]
@@ -64,7 +64,7 @@ def _divide(graph: dict[Any, Any], wanted: list[list[Any]]) -> tuple[list[list[A
             key = pending.pop()
             if key not in last_use:
                 tasks[-1].append(key)
-                pending.extend(get_dependencies(graph, key))
+                pending.extend(needed for needed in get_dependencies(graph, key) if needed in graph)
             last_use[key] = window
     return tasks, last_use
 
@@ -80,7 +80,7 @@ def stream(arrays: Sequence[Any]) -> Iterator[tuple[int, Box, NDArray[Any]]]:
     get = get_scheduler(collections=arrays)
     client = getattr(get, "__self__", None)
     threads = sum(client.nthreads().values()) if client else dask.config.get("num_workers", None) or CPU_COUNT
-    arrays = dask.optimize(*arrays)
+    # Left unfused: fusing each array's graph would copy the tasks that the arrays share.
     graph: dict[Any, Any] = {}
     for array in arrays:
         graph.update(array.__dask_graph__())

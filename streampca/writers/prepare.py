@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from streampca.layout.labels import holds_dates, without_storage
+from streampca.layout.labels import holds_dates, values_of, without_storage
 from streampca.layout.portable import legal_attrs, legal_names, legal_values
 
 
@@ -42,7 +42,7 @@ def _portable(variable: xr.Variable, names: dict[Any, str], is_bulk: bool) -> xr
         dtype = np.dtype(np.float32) if variable.dtype == np.float16 else variable.dtype.newbyteorder("=")
         data = variable.data if variable.dtype == dtype else variable.data.astype(dtype)
     else:
-        data = legal_values(variable.values)
+        data = legal_values(values_of(variable))
         if variable.dtype.kind == "m" or holds_dates(variable):  # xarray chooses how to encode these
             attrs = {key: value for key, value in attrs.items() if key not in ("units", "calendar", "dtype")}
     return xr.Variable([names[dim] for dim in variable.dims], data, attrs)

@@ -16,7 +16,7 @@ from dask.array.core import normalize_chunks
 from numpy.typing import NDArray
 
 from streampca.errors import InputError, require
-from streampca.layout.labels import Label, holds_dates
+from streampca.layout.labels import Label, holds_dates, values_of
 from streampca.layout.portable import as_text
 from streampca.layout.samples import UNNAMED
 from streampca.writers.blocks import Box, boxes, slab_shape, stream
@@ -47,6 +47,10 @@ def _headers(name: Any, variable: xr.Variable, table: _Table, alone: bool) -> li
         axes.append([label if isinstance(label, str) else f"{dim}_{_joined(label)}" for label in labels])
     prefix = () if alone and dims else (str(name),)
     return ["_".join((*prefix, *parts)) for parts in product(*axes)]
+
+
+def _repeated(scalar: xr.Variable, sizes: dict[Any, int]) -> xr.Variable:
+    return xr.Variable(tuple(sizes), np.broadcast_to(scalar.values, tuple(sizes.values())))
 
 
 def _joined(label: Any) -> str:
@@ -83,8 +87,7 @@ class _Table:
         variables = data_variables(result)
         self.sizes = {dim: result.sizes[dim] for dim in _row_dims(list(variables.values()))}
         self.variables = [
-            variable if variable.ndim else variable.compute().set_dims(self.sizes)
-            for variable in variables.values()
+            variable if variable.ndim else _repeated(variable, self.sizes) for variable in variables.values()
         ]
         self.width = sum(prod(variable.shape[len(self.sizes) :]) for variable in self.variables)
         if self.width > _MOST_COLUMNS:
@@ -116,7 +119,7 @@ class _Table:
     def _row_chunks(self, lazy: Sequence[Any]) -> tuple[tuple[int, ...], ...]:
         """Runs of whole rows, cut where the lazy arrays are already cut."""
         shape = tuple(self.sizes.values())
-        cells = max(_PIECE_CELLS, *(prod(array.chunksize) for array in lazy))
+        cells = max(_PIECE_CELLS, *(prod(map(max, array.chunks)) for array in lazy))
         slab = slab_shape(shape, cells // self.width)
         chunks = list(normalize_chunks(slab, shape))
         axis = next((axis for axis, size in enumerate(shape) if slab[axis + 1 :] == shape[axis + 1 :]), None)
@@ -143,7 +146,7 @@ class _Table:
         parts: list[Any] = []
         for label in self.labels.values():
             piece = label[tuple(spans[dim] for dim in label.dims)]
-            parts.append(_column(Label(piece.dims, piece.values).spread(sizes), label.dtype))  # type: ignore[arg-type]
+            parts.append(_column(Label.of(piece).spread(sizes), label.dtype))
         for block in blocks:
             values = block.reshape(prod(sizes.values()), prod(block.shape[len(box) :]))
             parts.append(pd.DataFrame(values, copy=False))
@@ -159,7 +162,7 @@ class _Table:
                 within = tuple(
                     slice(a.start + b.start, a.start + b.stop) for a, b in zip(box, inner, strict=True)
                 )
-                yield self._frame(within, [block[(*inner, ...)] for block in blocks])
+                yield self._frame(within, [np.asarray(block[inner]) for block in blocks])
 
 
 def _column(values: NDArray[Any], dtype: Any) -> pd.Series:
@@ -180,7 +183,7 @@ def write_text(result: xr.DataArray | xr.Dataset, path: Path, separator: str) ->
     table = _Table(result)
     header: list[str] | bool = [_inert(name) for name in table.headers]
     # Left alone, pandas drops the time of day from any piece that has only midnights.
-    stamps = [label.values for label in table.labels.values() if label.dtype.kind == "M"]
+    stamps = [values_of(label) for label in table.labels.values() if label.dtype.kind == "M"]
     formats = {"D": "%Y-%m-%d", "s": "%Y-%m-%d %H:%M:%S", "us": "%Y-%m-%d %H:%M:%S.%f"}
     exact = (form for unit, form in formats.items() if all(_whole(each, unit) for each in stamps))
     zoned = any(isinstance(label.dtype, pd.DatetimeTZDtype) for label in table.labels.values())

@@ -110,7 +110,7 @@ class Target:
     def check_apart_from(self, inputs: Iterable[Location]) -> None:
         ours = Path(self.path) if self.remote is None else PurePosixPath(self.path)
         on_disk = self.remote is None and os.path.exists(ours)
-        for location in map(os.fspath, inputs):
+        for location in (os.fspath(each) for each in inputs):
             for theirs in self._spellings(location):
                 if ours == theirs or (on_disk and os.path.exists(theirs) and os.path.samefile(ours, theirs)):
                     relation = "is also"

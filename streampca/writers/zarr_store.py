@@ -19,9 +19,10 @@ import numpy as np
 import xarray as xr
 import zarr
 from dask.array.core import normalize_chunks
-from dask.base import get_scheduler
+from dask.base import compute, get_scheduler
 from dask.system import CPU_COUNT
 from numpy.typing import NDArray
+from zarr.codecs import BytesCodec, ZstdCodec
 
 from streampca.errors import InputError
 from streampca.layout.portable import plain
@@ -75,7 +76,7 @@ def _describe(contents: Contents) -> dict[str, bytes]:
     """Every key of the store but the chunks of the bulk."""
     keys: dict[str, Any] = {}
     store = zarr.storage.MemoryStore(keys)
-    contents.frame.to_zarr(store, zarr_format=3, consolidated=False)  # type: ignore[call-overload]
+    contents.frame.to_zarr(store, zarr_format=3, consolidated=False)
     for name, variable in contents.bulk.items():
         zarr.create_array(
             store,
@@ -83,9 +84,9 @@ def _describe(contents: Contents) -> dict[str, bytes]:
             shape=variable.shape,
             dtype=variable.dtype,
             chunks=_chunk_shape(variable),
-            serializer=zarr.codecs.BytesCodec(endian="little"),
+            serializer=BytesCodec(endian="little"),
             filters=None,
-            compressors=zarr.codecs.ZstdCodec(level=_LEVEL),
+            compressors=ZstdCodec(level=_LEVEL),
             fill_value=np.nan if variable.dtype.kind == "f" else 0,
             chunk_key_encoding={"name": "default", "separator": "."},
             dimension_names=[str(dim) for dim in variable.dims],
@@ -100,11 +101,11 @@ def _describe(contents: Contents) -> dict[str, bytes]:
 
 def _compute(receipts: list[Any]) -> None:
     if get_scheduler(collections=receipts) is not dask.threaded.get or dask.config.get("pool", None):
-        dask.compute(*receipts)
+        compute(*receipts)
         return
     # Leaving a pool of our own waits for its tasks, so none writes after a failure is cleaned up.
     with ThreadPoolExecutor(dask.config.get("num_workers", None) or CPU_COUNT) as pool:
-        dask.compute(*receipts, pool=pool)
+        compute(*receipts, pool=pool)
 
 
 def _write_chunks(contents: Contents, store: Target) -> None:
