@@ -8,7 +8,8 @@ import numpy as np
 from scipy.special import gammaln
 
 from streampca.eigensystem import Array, Eigensystem
-from streampca.selection.shape import MoreModesNeeded, degrees_of_freedom, rank, shares, sides
+from streampca.selection.truncation import MoreModesNeeded
+from streampca.spectra import degrees_of_freedom, rank, shares, sides
 
 
 def aic(system: Eigensystem) -> int:
@@ -41,7 +42,7 @@ def _best_rank(system: Eigensystem, score: Callable[[Array, float], Array]) -> i
 
 
 def _noise(values: Array) -> Array:
-    return np.cumsum(values[::-1])[::-1] / np.arange(len(values), 0, -1)
+    return np.asarray(np.cumsum(values[::-1])[::-1] / np.arange(len(values), 0, -1))
 
 
 def _before(terms: Array) -> Array:

@@ -9,7 +9,8 @@ from scipy.special import bdtr
 
 from streampca.eigensystem import Array, Eigensystem
 from streampca.errors import InputError
-from streampca.selection.shape import degrees_of_freedom, leading_run, rank, shares, sides
+from streampca.selection.truncation import leading_run
+from streampca.spectra import degrees_of_freedom, rank, shares, sides
 
 _TRACY_WIDOM_99 = 2.0234
 _MAX_BARTLETT_FEATURES = 64

@@ -8,6 +8,8 @@ from typing import Any
 from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
 from streampca.selection import likelihood, noise, scree
+from streampca.selection.cross_validation import cross_validate
+from streampca.sums import RunPass
 
 _FROM_SPECTRUM: dict[str, Callable[..., int]] = {
     "cumulative": scree.cumulative,
@@ -31,7 +33,7 @@ def check_rule(name: str) -> None:
         raise InputError(f"unknown rule {name!r}: choose one of {', '.join(RULES)}")
 
 
-def check_options(name: str, rule: Callable[..., int], options: dict[str, Any]) -> None:
+def _check_options(name: str, rule: Callable[..., int], options: dict[str, Any]) -> None:
     accepted = rule.__kwdefaults__ or {}
     if unknown := options.keys() - accepted:
         raise InputError(
@@ -39,14 +41,18 @@ def check_options(name: str, rule: Callable[..., int], options: dict[str, Any]) 
         )
 
 
-def select(system: Eigensystem, rule: str, **options: Any) -> int:
+def select(system: Eigensystem, rule: str, run: RunPass | None = None, /, **options: Any) -> int:
     """The number of modes that `rule` keeps, which is 0 where it finds only noise.
+
+    `run` makes a pass over the samples, for the rules that need them.
 
     Raises:
         MoreModesNeeded: the answer depends on eigenvalues that `system` lacks.
     """
     check_rule(rule)
-    if rule in NEED_DATA:
+    function = _FROM_SPECTRUM.get(rule, cross_validate)
+    _check_options(rule, function, options)
+    if rule in NEED_DATA and run is None:
         raise InputError(f"the rule {rule!r} reads the samples again: call select({rule!r}, data)")
-    check_options(rule, _FROM_SPECTRUM[rule], options)
-    return _FROM_SPECTRUM[rule](system, **options) if system.n_varying else 0
+    arguments = (system, run) if rule in NEED_DATA else (system,)
+    return function(*arguments, **options) if system.n_varying else 0

@@ -6,7 +6,8 @@ import numpy as np
 
 from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
-from streampca.selection.shape import leading_run, more_modes_needed, shares, sides
+from streampca.selection.truncation import leading_run, more_modes_needed
+from streampca.spectra import shares, sides
 
 _ROUNDING = 1e-12
 

@@ -1,0 +1,71 @@
+"""Rotations of loadings towards simple structure.
+
+Each takes (k, p) loadings and returns the (k, k) matrix T for which `T @ loadings` are the rotated ones.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from streampca.eigensystem import Array, orientation
+from streampca.errors import InputError
+
+_MAX_STEPS = 5000
+
+
+def rotation(loadings: Array, method: str, power: float = 4) -> Array:
+    """The rotation named `method`, with its modes oriented and in descending order of variance."""
+    if method not in ("varimax", "promax"):
+        raise InputError(f"unknown rotation {method!r}: choose varimax or promax")
+    loadings = loadings / np.abs(loadings).max()
+    matrix = varimax(loadings) if method == "varimax" else promax(loadings, power)
+    rotated = matrix @ loadings
+    order = np.argsort(-np.vecdot(rotated, rotated), kind="stable")
+    return np.asarray((matrix * orientation(rotated)[:, None])[order])
+
+
+def varimax(loadings: Array) -> Array:
+    """Kaiser's varimax, with each feature normalised by its communality."""
+    lengths = np.linalg.norm(loadings, axis=0)
+    loaded = lengths > lengths.max() * 1e-12
+    unit = loadings[:, loaded] / lengths[loaded]
+    # A full step can jump between two rotations for ever. Leaning on the last one damps that.
+    matrix, damping, reached = _pair_sweep(unit), 0.0, -np.inf
+    for _ in range(_MAX_STEPS):
+        rotated = matrix @ unit
+        spread = rotated * rotated
+        spread -= spread.mean(1, keepdims=True)
+        criterion = np.vdot(spread, spread)
+        spread *= rotated
+        gradient = spread @ rotated.T
+        if np.abs(gradient - gradient.T).max() <= 1e-10 * max(np.abs(gradient).max(), 1e-3):
+            return matrix
+        if criterion < reached * (1 - 1e-13):
+            damping = max(2 * damping, criterion / len(matrix) / 4)
+        left, _, right = np.linalg.svd(gradient + damping * np.eye(len(matrix)))
+        matrix, reached = left @ right @ matrix, criterion
+    raise InputError(f"varimax did not settle in {_MAX_STEPS} steps: truncate to fewer modes, then rotate")
+
+
+def _pair_sweep(unit: Array) -> Array:
+    """Turn each pair of modes to its best angle, which leaves the saddles where a gradient is stuck."""
+    rotated, matrix = unit.copy(), np.eye(len(unit))
+    for pair in map(list, zip(*np.triu_indices(len(unit), 1), strict=True)):
+        squares = (rotated[pair[0]] + 1j * rotated[pair[1]]) ** 2
+        angle = np.angle(squares @ squares - squares.sum() ** 2 / len(squares)) / 4
+        turn = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
+        rotated[pair], matrix[pair] = turn @ rotated[pair], turn @ matrix[pair]
+    return matrix
+
+
+def promax(loadings: Array, power: float) -> Array:
+    """Hendrickson and White's oblique fit to the varimax loadings raised to `power`."""
+    if not power >= 1:
+        raise InputError(f"promax needs a power of at least 1, not {power}")
+    orthogonal = varimax(loadings)
+    rotated = orthogonal @ loadings
+    target = rotated / np.abs(rotated).max(1, keepdims=True)
+    target *= np.abs(target) ** (power - 1)
+    oblique = np.linalg.lstsq(rotated.T, target.T)[0].T
+    unit_score_variance = np.linalg.norm(np.linalg.inv(oblique), axis=0)
+    return np.asarray(unit_score_variance[:, None] * oblique @ orthogonal)

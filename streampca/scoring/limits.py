@@ -1,0 +1,126 @@
+"""Control limits for T² and Q that hold for fresh samples, at any ratio of samples to features.
+
+Given the eigenvalues of Gaussian data, one sample's coordinates on the eigenvectors are the root
+eigenvalues times a random unit vector. So leave-one-out distances can be drawn without the data:
+draw a sample, remove it from the diagonal scatter matrix, and score it against what is left.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import betaincinv, chdtri, fdtri
+
+from streampca.eigensystem import Array, Eigensystem
+from streampca.errors import InputError
+from streampca.spectra import degrees_of_freedom, rank, sides
+
+_DRAWS = 2**14
+_RAREST_DRAWN = 0.005
+_SPARE_SAMPLES = 5
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The values that fresh samples exceed at rate alpha. Where one is NaN, `reason` says why."""
+
+    t2: float
+    q: float
+    reason: str = ""
+
+
+def control_limits(system: Eigensystem, alpha: float) -> Limits:
+    if not 0 < alpha < 1:
+        raise InputError(f"alpha is a rate of false alarms between 0 and 1, not {alpha}")
+    dof, k = degrees_of_freedom(system), system.n_modes
+    found = rank(system) if system.complete else sides(system)[0]
+    if not found or dof < min(k, found) + _SPARE_SAMPLES:
+        reason = f"{dof} degrees of freedom are too few to set limits for {k} modes: keep fewer modes"
+        return Limits(np.nan, np.nan, reason)
+    # A fresh anomaly also carries the error of the fitted mean, and of the fitted scale.
+    inflation = 1 + system.n_regressors / system.n_effective
+    if k >= found:
+        reason = "the kept modes hold all of the variance, so Q has no limit: keep fewer modes"
+        return Limits(inflation * _hotelling(system, found, alpha), np.nan, reason)
+    spectrum = system.values[:found] if system.complete else _with_tail(system, found)
+    if spectrum is None:
+        reason = "the spread of the discarded eigenvalues is not known: refine the model to get limits"
+        return Limits(np.nan, np.nan, reason)
+    t2, q = leave_one_out(spectrum, k, dof)
+    t2 *= _divisor(system) * (dof - 1) / dof
+    q *= _divisor(system) * (dof / (dof - 2) if system.standardized else 1)
+    # Where the draws cannot tell Hotelling's limit from the truth, it is the less noisy of the two.
+    textbook_holds = 0.008 < np.mean(t2 > _hotelling(system, k, 0.01)) < 0.012
+    t2_limit = _hotelling(system, k, alpha) if textbook_holds else _upper_quantile(t2, alpha)
+    # The draws for modes inside the noise hang on chance gaps, but no leading mode is far below the rest.
+    quietest = 0.9 * system.discarded(k)[0] / (system.n_varying - k) * dof / (dof - k)
+    t2_limit = max(t2_limit, quietest * np.mean(1 / spectrum[:k]) * chdtri(k, alpha))
+    return Limits(inflation * t2_limit, inflation * _upper_quantile(q, alpha))
+
+
+def _divisor(system: Eigensystem) -> float:
+    return system.n_effective * (1 - system.ddof / system.n_samples)
+
+
+def _hotelling(system: Eigensystem, k: int, alpha: float) -> float:
+    spare = degrees_of_freedom(system) - k + 1
+    return float(_divisor(system) * k / spare / fdtri(spare, k, alpha))
+
+
+def _upper_quantile(draws: Array, alpha: float) -> float:
+    """Beyond the reach of the draws the tail is taken as exponential, as a sum of squares' is."""
+    reached = max(alpha, _RAREST_DRAWN)
+    start = np.quantile(draws, 1 - reached)
+    return float(start + (draws[draws >= start].mean() - start) * np.log(reached / alpha))
+
+
+def _with_tail(system: Eigensystem, count: int) -> Array | None:
+    """The known eigenvalues, then unknown ones below the last that have the tail's sum and spread."""
+    known = system.values[:count]
+    unknown, top = count - len(known), known[-1]
+    if unknown <= 1:
+        return np.append(known, np.full(unknown, system.tail_sum))
+    mean = system.tail_sum / unknown
+    variance = system.tail_squares / unknown - mean**2
+    if variance <= 0:
+        return None
+    top = max(top, mean + 1.05 * variance / mean)
+    concentration = mean * (top - mean) / variance - 1
+    levels = (np.arange(unknown, 0, -1) - 0.5) / unknown
+    tail = betaincinv(concentration * mean / top, concentration * (1 - mean / top), levels)
+    tail = mean + (tail - tail.mean()) * np.sqrt(variance) / tail.std()
+    return np.sort(np.append(known, np.maximum(tail, mean * 1e-9)))[::-1]
+
+
+def leave_one_out(spectrum: Array, k: int, dof: int) -> tuple[Array, Array]:
+    """Draws of T² and Q of a left-out sample, for a scatter matrix with eigenvalues `spectrum`."""
+    radius = float(spectrum[k])
+    values, counts = _binned(spectrum / radius)
+    rng = np.random.default_rng(0)
+    squares = rng.standard_gamma(counts[:, None] / 2, (len(counts), _DRAWS))
+    squares /= squares.sum(0) + rng.standard_gamma((dof - len(spectrum)) / 2, _DRAWS)
+    t2, q = downdated_distances(values, squares * values[:, None])
+    return t2, q * radius
+
+
+def _binned(values: Array) -> tuple[Array, Array]:
+    """Pool eigenvalues that are close, relative to their distance from 1, to bound the cost."""
+    distance = np.log(values)
+    keys = np.sign(distance) * np.ceil(np.log1p(np.abs(distance) * 1e3) / 0.15)
+    _, bins, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    return np.bincount(bins, values) / counts, counts
+
+
+def downdated_distances(values: Array, squares: Array) -> tuple[Array, Array]:
+    """T² and Q of each sample x against the modes above 1 of diag(values) - x x'.
+
+    One of `values` is 1, so by interlacing the unit circle parts the kept modes from the rest, and
+    both distances are means over it of x' (diag(values) - x x' - z)^-1 x. `squares` holds x**2 in columns.
+    """
+    step = 0.7
+    nodes = np.arange(-14, 14, step)  # The angle is 2 atan(exp(node)): dense near the poles around 1.
+    circle, weights = np.exp(2j * np.arctan(np.exp(nodes))), step / np.pi / np.cosh(nodes)
+    resolvent = (squares.T @ (1 / (values[:, None] - circle)).view(float)).view(complex)
+    resolvent /= 1 - resolvent
+    return (resolvent @ weights).real, -(resolvent @ (weights * circle)).real
