@@ -14,7 +14,7 @@ import xarray as xr
 from benchmarks.races import RACES
 
 # Libraries that load on first use, which would otherwise happen inside the timing.
-LATE_IMPORTS = ("scipy.linalg", "netCDF4", "h5py", "cftime", "numcodecs", "fsspec.implementations.local")
+LATE_IMPORTS = ("distributed", "scipy.linalg", "netCDF4", "h5py", "cftime", "fsspec.implementations.local")
 
 
 def resident_bytes(counter):

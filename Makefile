@@ -1,0 +1,26 @@
+# Each target makes its own virtual environment, and remakes it when pyproject.toml changes.
+PYTHON ?= python3
+ARGS ?=
+
+.PHONY: test lint demo benchmark
+
+test: .venv-dev/installed
+	.venv-dev/bin/python -m pytest -n 2 $(ARGS)
+
+lint: .venv-dev/installed
+	.venv-dev/bin/ruff check .
+	.venv-dev/bin/ruff format --check .
+	.venv-dev/bin/mypy
+	.venv-dev/bin/lint-imports
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python examples/demo.py
+	.venv-demo/bin/streampca plot demo-output/model.nc -o demo-output/summary.png --overwrite
+
+benchmark: .venv-benchmark/installed
+	.venv-benchmark/bin/python -m benchmarks $(ARGS)
+
+.venv-%/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	touch $@

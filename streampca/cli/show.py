@@ -1,0 +1,127 @@
+"""Results as tables for people and as JSON for programs."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from streampca import PCA
+
+TABLE_MODES = 20
+COLUMNS = {
+    "explained_variance": ("variance", "{:.6g}"),
+    "explained_variance_ratio": ("fraction", "{:.6f}"),
+    "cumulative_ratio": ("cumulative", "{:.6f}"),
+    "solver_error": ("solver error", "{:.0e}"),
+}
+
+
+def model(pca: PCA, path: str, as_json: bool) -> None:
+    """What a model was fitted to, how, and the variance of its modes."""
+    spectrum = pca.spectrum().isel(mode=slice(pca.n_components_))
+    sizes = {
+        "model": path,
+        "n_samples": pca.n_samples_seen_,
+        "n_features": pca.n_features_in_,
+        "n_components": pca.n_components_,
+    }
+    report = asdict(pca.report_)
+    options = {name: _plain(value) for name, value in pca.get_params().items()}
+    columns = {name: spectrum[name].values.tolist() for name in COLUMNS}
+    if as_json:
+        print_json({**sizes, **report, "options": options, **columns})
+        return
+    defaults = type(pca)().get_params()
+    chosen = {name: value for name, value in options.items() if value != defaults[name]}
+    chosen = {name: str(value) for name, value in chosen.items() if name not in ("n_components", "progress")}
+    facts(sizes | chosen | {name: value for name, value in report.items() if value})
+    _modes(columns, pca.n_components_)
+
+
+def plan(values: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(values)
+        return
+    from rich.filesize import decimal
+
+    sizes = {name: decimal(values[name]) for name in ("memory", "scratch")}
+    facts({name: value for name, value in {**values, **sizes}.items() if value is not None})
+
+
+def facts(values: Mapping[str, Any]) -> None:
+    from rich.table import Table
+
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for name, value in values.items():
+        table.add_row(_heading(name), _text(value))
+    _console().print(table)
+
+
+def written(path: str, as_json: bool) -> None:
+    if as_json:
+        print_json({"output": path})
+    else:
+        click.echo(f"Wrote {path}")
+
+
+def print_json(values: Mapping[str, Any]) -> None:
+    # JSON has no NaN or infinity, so they become null.
+    finite = json.loads(json.dumps(values, default=_plain), parse_constant=lambda _: None)
+    click.echo(json.dumps(finite, indent=2))
+
+
+def _modes(columns: Mapping[str, list[float]], count: int) -> None:
+    from rich import box
+    from rich.table import Table
+
+    table = Table(box=box.SIMPLE_HEAD)
+    for heading in ("mode", *(heading for heading, _ in COLUMNS.values())):
+        table.add_column(heading, justify="right", overflow="fold")
+    for index in range(min(count, TABLE_MODES)):
+        table.add_row(
+            str(index + 1), *(form.format(columns[name][index]) for name, (_, form) in COLUMNS.items())
+        )
+    if count > TABLE_MODES:
+        table.caption = f"The first {TABLE_MODES} of {count} modes; --json lists all."
+    _console().print(table)
+
+
+def _console() -> Console:
+    from rich.console import Console
+
+    # Paths and labels are the user's text: "[red]" and ":star:" must print as they are.
+    return Console(markup=False, emoji=False, highlight=False)
+
+
+def _heading(name: str) -> str:
+    return name.removeprefix("n_").replace("_", " ")
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "\n".join(f"{_heading(name)}: {_text(item)}" for name, item in value.items())
+    if isinstance(value, list | tuple):
+        return "\n".join(map(_text, value))
+    return f"{value:,.12g}" if type(value) in (int, float) else str(value)
+
+
+def _plain(value: Any) -> Any:
+    """A value that JSON can hold. Arrays of weights are named, not listed."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value] if all(isinstance(item, str) for item in value) else "array"
+    if isinstance(value, Mapping):
+        return {str(name): _plain(item) for name, item in value.items()}
+    if hasattr(value, "ndim"):
+        return "array" if value.ndim else value.item()
+    return str(value)
