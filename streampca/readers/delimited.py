@@ -1,0 +1,186 @@
+"""CSV and TSV, parsed by pandas one block of lines at a time.
+
+Opening parses the file once, to check it, count its rows and keep its labels.
+"""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import IO, Any
+
+import numpy as np
+import pandas as pd
+
+from streampca.errors import InputError
+from streampca.readers.frames import Table, check_label, check_some, holds_numbers, in_order, wanted_columns
+from streampca.readers.lazy import Array, Box, LazyArray, edge_overlaps
+from streampca.readers.request import Request
+from streampca.readers.storage import Fetch, File
+
+BLOCK_BYTES = 4 << 20
+_LONGEST_RECORD = 64 << 20
+_INDEX = ""
+
+
+def _blocks(handle: IO[bytes], name: str) -> Iterator[tuple[int, bytes]]:
+    """Runs of whole records, each with its offset. A line break inside quotes ends no record."""
+    while True:
+        offset, data = handle.tell(), bytearray(handle.read(BLOCK_BYTES))
+        if not data:
+            return
+        quotes = data.count(b'"')
+        while (quotes % 2 or not data.endswith(b"\n")) and (line := handle.readline()):
+            data += line
+            quotes += line.count(b'"')
+            if len(data) > _LONGEST_RECORD:
+                raise InputError(
+                    f"{name} has a quote or a line that never ends: close it, or save the file again"
+                )
+        yield offset, bytes(data)
+
+
+def _header(file: File, handle: IO[bytes]) -> dict[str, Any]:
+    """Read the header line, and return the options that parse the lines under it."""
+    line = ""
+    while not line.strip(" \t\r\n,;"):
+        if not (raw := handle.readline()):
+            raise InputError(f"{file.name} is empty: give a file with a header line and rows of numbers")
+        while raw.count(b'"') % 2 and len(raw) < BLOCK_BYTES and (more := handle.readline()):
+            raw += more
+        line = raw.decode("utf-8-sig")
+    if "\r" in line.rstrip("\r\n").replace("\r\n", ""):
+        raise InputError(f"{file.name} ends its lines with bare carriage returns: save it as CSV UTF-8")
+    start = handle.tell()
+    below = [handle.readline().decode() for _ in range(20)]
+    handle.seek(start)
+    try:
+        sniffer = csv.Sniffer()
+        sniffer.preferred = ["\t", ";", "|", ","]
+        separator = sniffer.sniff(re.sub(r'"[^"]*"', "", line).strip("\r\n"), ",;\t|").delimiter
+    except csv.Error:  # a single column
+        separator = ","
+    names = [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+    rows = [row for row in csv.reader(below, delimiter=separator) if any(row)]
+    if len(names) > 1 and rows and all(len(row) == len(names) + 1 and row[-1].strip() for row in rows):
+        names.insert(0, _INDEX)  # R names no column of row names
+    if rows and len(rows[0]) > len(names) and any(rows[0][len(names) :]):
+        raise InputError(
+            f"the first line of {file.name}, {line.strip()[:40]!r}, has fewer fields than the next: "
+            "remove any title above the header"
+        )
+    cells = "\n".join(cell for row in rows for cell in row)
+    decimal = "," if separator == ";" and re.search(r"^-?\d+,\d+$", cells, re.MULTILINE) else "."
+    _check_names(file, names)
+    names = [name or (f"unnamed {i + 1}" if i else _INDEX) for i, name in enumerate(names)]
+    return {"sep": separator, "decimal": decimal, "names": names}
+
+
+def _check_names(file: File, names: list[str]) -> None:
+    numbers = [name for name in names if re.fullmatch(r"[+-]?[\d.,]*\d\.?(e[+-]?\d+)?", name, re.IGNORECASE)]
+    counted = numbers in ([str(i + first) for i in range(len(numbers))] for first in (0, 1))
+    if names[0] != _INDEX and not counted and 2 * len(numbers) >= len(names):
+        raise InputError(
+            f"the first line of {file.name} holds numbers, so it may be data or a header: "
+            "add a line of column names, or start each name with a letter"
+        )
+
+
+def _parse(data: bytes, options: dict[str, Any]) -> pd.DataFrame:
+    frame = pd.read_csv(
+        io.BytesIO(data), header=None, index_col=False, skipinitialspace=True, low_memory=False, **options
+    )
+    return frame.dropna(how="all")
+
+
+class _Lines(LazyArray):
+    def __init__(
+        self,
+        file: File,
+        options: dict[str, Any],
+        features: list[str],
+        spans: list[tuple[int, int]],
+        rows: list[int],
+    ) -> None:
+        self.file, self.options, self.features, self.spans = file, options, features, spans
+        self.edges = [0, *accumulate(rows)]
+        self.shape, self.dtype, self.remote = (
+            (self.edges[-1], len(features)),
+            np.dtype(np.float64),
+            file.remote,
+        )
+
+    def read_into(self, box: Box, out: Array) -> None:
+        def read_block(fetch: Fetch, overlap: tuple[int, slice, slice]) -> None:
+            number, inside, target = overlap
+            frame = _parse(fetch(*self.spans[number]), self.options)
+            out[target] = frame[self.features[box[1]]].iloc[inside].to_numpy(np.float64)
+
+        self.file.read_ranges(read_block, edge_overlaps(box[0], self.edges))
+
+
+def _scan(file: File, request: Request, order: Sequence[Any] | None) -> Table:
+    with file.open() as handle:
+        options = _header(file, handle)
+        names = [name for name in options["names"] if name != _INDEX]
+        wanted = wanted_columns(names, request, file.name)
+        spans, rows, labels = [], list[int](), []
+        numeric: set[str] = set()
+        textual: dict[str, None] = {}
+        for offset, data in _blocks(handle, file.name):
+            frame = _parse(data, options)
+            for name in frame.columns[frame.notna().any()].drop(_INDEX, errors="ignore"):
+                if holds_numbers(frame[name]):
+                    numeric.add(name)
+                    continue
+                if name.startswith("unnamed "):
+                    raise InputError(
+                        f"{file.name} has text in a column with no name: remove any title above the header, "
+                        "or name the column"
+                    )
+                if wanted is None or name in wanted:
+                    check_label(frame[name], file.name, sum(rows), wanted is not None or name in numeric)
+                textual[name] = None
+            spans.append((offset, len(data)))
+            rows.append(len(frame))
+            labels.append(frame[[name for name in frame if name in textual or name == _INDEX]])
+    if not sum(rows):
+        raise InputError(
+            f"{file.name} has no rows under its first line: give a header line and rows of numbers"
+        )
+    if wanted is None and (mixed := [name for name in textual if name in numeric]):
+        raise InputError(
+            f"column {mixed[0]!r} of {file.name} starts with text and goes on with numbers: correct it, "
+            "or name the numeric columns in variables="
+        )
+    empty_and_unnamed = {name for name in names if name.startswith("unnamed ") and name not in numeric}
+    features = in_order(
+        wanted or [n for n in names if n not in textual and n not in empty_and_unnamed], order
+    )
+    check_some(features, sum(rows), file.name)
+    kept = pd.concat(labels, ignore_index=True)
+    if _INDEX in kept:
+        index = kept.pop(_INDEX)
+        kept = kept.set_axis(pd.Index(index.to_numpy())) if index.notna().any() else kept
+    return Table(_Lines(file, options, features, spans, rows), rows, features, kept)
+
+
+def open_delimited(file: File, request: Request, order: Sequence[Any] | None) -> Table:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", pd.errors.ParserWarning)  # a line with too many fields
+            return _scan(file, request, order)
+    except UnicodeDecodeError:
+        raise InputError(
+            f"{file.name} is not NetCDF, HDF5, Zarr, .npy or Parquet, nor text in UTF-8: "
+            "unpack it if it is compressed, or save it as CSV UTF-8"
+        ) from None
+    except (pd.errors.ParserError, pd.errors.ParserWarning, csv.Error) as error:
+        raise InputError(
+            f"{file.name} has a line that does not fit its header ({' '.join(str(error).split())}): "
+            "give every line the same fields, and remove any title above the header"
+        ) from None

@@ -1,0 +1,168 @@
+"""DataFrames, and the rules that every table shares: which columns are features and which are labels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from pandas.api.types import infer_dtype, is_numeric_dtype
+
+from streampca.errors import InputError
+from streampca.readers.decoding import check_real, float_type
+from streampca.readers.lazy import Array, Box, LazyArray
+from streampca.readers.request import Request, listing
+from streampca.readers.source import Field, Grain, Source
+
+_NUMBER_KINDS = ("integer", "floating", "mixed-integer-float", "decimal", "boolean")
+# A number as people dress it: with a sign, currency, thousands separators, a per cent sign or a unit.
+_DRESSED_NUMBER = (
+    "(?i)[\\s\u00a0'=\"(<>~+\u2212\u2013$€£¥-]*([a-z]{3} )?"
+    "(\\d{1,3}([,.'\u2019 \u00a0\u202f]\\d{2,3})*[,.'\u2019 \u00a0\u202f]\\d{3}|\\d*)([.,]?\\d+)?(e[+-]?\\d+)?"
+    '([ \u00a0][a-z°µ/]{1,4})?[\\s\u00a0\u202f"%)*$€£¥-]*'
+)
+_RESERVED = ("feature", "data", "mode", "scores")
+
+
+class Table(NamedTuple):
+    """One table file. `rows` are the lengths of the blocks that can be read alone."""
+
+    array: LazyArray
+    rows: Sequence[int]
+    features: Sequence[Any]
+    labels: pd.DataFrame
+
+
+def in_order(features: list[Any], order: Sequence[Any] | None) -> list[Any]:
+    """The same columns as an earlier file has are taken in that file's order."""
+    return list(order) if order is not None and set(order) == set(features) else features
+
+
+def holds_numbers(column: pd.Series[Any]) -> bool:
+    if is_numeric_dtype(column.dtype):
+        return True
+    return column.dtype == object and infer_dtype(column, skipna=True) in _NUMBER_KINDS
+
+
+def check_label(column: pd.Series[Any], where: str, first_row: int = 0, wanted: bool = False) -> None:
+    """Refuse a text column that was `wanted` as a feature, or that is meant to hold numbers."""
+    is_text = column.dtype.kind in "OU" and not isinstance(column.dtype, pd.CategoricalDtype)
+    if not is_text and not wanted:
+        return
+    present = column.reset_index(drop=True).dropna().astype(str)
+    text = present.drop_duplicates()
+    numeric = text[text.str.fullmatch(_DRESSED_NUMBER) & text.str.contains(r"\d")]
+    if numeric.empty and not wanted:
+        return
+    words = text.drop(numeric.index)
+    if words.empty:
+        words = text[pd.to_numeric(text, errors="coerce").isna()]
+    found = (
+        "numbers stored as text" if words.empty else f"{words.iloc[0][:40]!r}, which is not a plain number,"
+    )
+    row = first_row + 1 + int(next(iter(words.index), 0))
+    raise InputError(
+        f"column {column.name!r} of {where} has {found} in data row {row}: correct it (a gap is an empty "
+        "cell or NA), or name the numeric columns in variables="
+    )
+
+
+def wanted_columns(columns: Sequence[Any], request: Request, where: str) -> list[Any] | None:
+    """The columns asked for by name, or None for every numeric one."""
+    names = pd.Index(columns)
+    if names.has_duplicates:
+        raise InputError(f"{where} has two columns named {names[names.duplicated()][0]!r}: rename one")
+    if request.variables is None or (request.variables == ("data",) and "data" not in names):
+        return None
+    for name in request.variables:
+        if name not in names:
+            raise InputError(f"{where} has no column {name!r}: its columns are {listing(names)}")
+    return list(request.variables)
+
+
+def check_some(features: Sequence[Any], n_rows: int, where: str) -> None:
+    if not len(features):
+        raise InputError(
+            f"{where} has no numeric column: found 0 feature(s) (shape=({n_rows}, 0)) "
+            "while a minimum of 1 is required."
+        )
+
+
+def common_type(dtypes: Any) -> np.dtype[Any]:
+    plain = (getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype)) for dtype in set(dtypes))
+    return np.result_type(np.float32, *(np.float64 if d.kind == "O" else float_type(d) for d in plain))
+
+
+def _coordinates(index: pd.Index[Any], dim: str) -> xr.Coordinates:
+    if isinstance(index, pd.MultiIndex):
+        return xr.Coordinates.from_pandas_multiindex(index, dim)
+    return xr.Coordinates({dim: (dim, index)})
+
+
+def table_source(
+    array: Any,
+    grain: Grain,
+    features: pd.Index[Any],
+    index: pd.Index[Any] | None,
+    others: Mapping[Any, Any],
+    request: Request,
+    kind: Any,
+) -> Source:
+    """One field of samples by features, with `index` and the `others` as labels along the samples."""
+    name = None if index is None else index.name
+    dim = "sample" if name is None or name in _RESERVED else str(name)
+    if request.dims not in (None, (dim,)) and request.feature_dims is None:
+        if len(request.dims) > 1 or (request.dims[0] not in others and request.dims != ("sample",)):
+            raise InputError(
+                f"the table has no dimension {listing(request.dims)}: its rows are the samples, so leave out dim="
+            )
+        dim = request.dims[0]
+    labels = xr.Dataset(coords=_coordinates(features, "feature"))
+    if index is not None and (dim == name or dim not in others or not isinstance(index, pd.RangeIndex)):
+        labels = labels.assign_coords(_coordinates(index, dim))
+    taken = {*_RESERVED, *labels.coords}
+    extra = {
+        f"{n}_label" if n in taken else str(n): (dim, np.asarray(values)) for n, values in others.items()
+    }
+    labels = labels.assign_coords(extra) if extra else labels
+    return Source((Field("data", (dim, "feature"), array, grain),), (dim,), labels, kind)
+
+
+class _FrameColumns(LazyArray):
+    def __init__(self, frame: pd.DataFrame, positions: Array, dtype: np.dtype[Any]) -> None:
+        self.frame, self.positions, self.dtype = frame, positions, dtype
+        self.shape = (len(frame), len(positions))
+
+    def read(self, box: Box) -> Array:
+        whole = len(self.positions) == self.frame.shape[1] and np.all(np.diff(self.positions) == 1)
+        block = self.frame.iloc[box[0]].iloc[:, box[1] if whole else self.positions[box[1]]]
+        if any(dtype.kind == "O" for dtype in set(block.dtypes)):
+            block = block.where(block.notna(), np.nan)  # None and pd.NA are not floats
+        values: Array = block.astype(self.dtype).to_numpy()
+        return values
+
+    def read_into(self, box: Box, out: Array) -> None:
+        out[...] = self.read(box)
+
+
+def read_frame(frame: pd.DataFrame, request: Request) -> Source:
+    where = "the DataFrame"
+    wanted = wanted_columns(frame.columns, request, where)
+    dtypes = list(frame.dtypes)
+    numeric = {dtype: is_numeric_dtype(dtype) for dtype in set(dtypes)}
+    is_feature = np.array([numeric[d] or holds_numbers(frame.iloc[:, i]) for i, d in enumerate(dtypes)], bool)
+    others = {}
+    for position in np.flatnonzero(~is_feature):
+        column = frame.iloc[:, position]
+        if wanted is None or column.name in wanted:
+            check_label(column, where, wanted=wanted is not None)
+        others[column.name] = column
+    positions = np.flatnonzero(is_feature) if wanted is None else frame.columns.get_indexer(wanted)
+    check_some(positions, len(frame), where)
+    used = {dtypes[position] for position in positions}
+    if any(dtype.kind == "c" for dtype in used):
+        check_real(np.dtype(complex), where)
+    array = _FrameColumns(frame, positions, common_type(used))
+    return table_source(array, (1, 1), frame.columns[positions], frame.index, others, request, "dataframe")

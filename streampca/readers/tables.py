@@ -1,0 +1,58 @@
+"""Table files into one source: rows end to end, columns matched by name."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from streampca.errors import InputError
+from streampca.readers.delimited import open_delimited
+from streampca.readers.frames import Table, table_source
+from streampca.readers.lazy import Joined, each
+from streampca.readers.parquet import open_parquet
+from streampca.readers.request import Request, listing
+from streampca.readers.source import Part, Source
+from streampca.readers.storage import File, blame
+
+
+def _open(file: File, kind: str, request: Request, order: Sequence[Any] | None = None) -> Table:
+    with blame(file.name):
+        return (open_parquet if kind == "parquet" else open_delimited)(file, request, order)
+
+
+def _with_dates(values: Any) -> Any:
+    """ISO 8601 is the one spelling of a date that cannot be misread. Any other stays text."""
+    if values.dtype.kind == "O" and pd.Series(values).astype(str).str.match(r"\d{4}-\d\d(-\d\d|$)").all():
+        with suppress(ValueError):
+            dates = pd.DatetimeIndex(pd.to_datetime(values, format="ISO8601", utc=True)).tz_localize(None)
+            return dates.rename(values.name)
+    return values
+
+
+def read_tables(files: Sequence[File], kinds: Sequence[str], request: Request) -> Source:
+    first = _open(files[0], kinds[0], request)
+    rest = zip(files[1:], kinds[1:], strict=True)
+    tables = [first, *each(lambda pair: _open(*pair, request, first.features), rest, files[0].remote)]
+    for file, table in zip(files, tables, strict=True):
+        if odd := set(first.features) ^ set(table.features):
+            raise InputError(
+                f"{files[0].name} and {file.name} differ in the numeric columns {listing(sorted(odd, key=str))}: "
+                "name those that they share in variables="
+            )
+    array = Joined([table.array for table in tables], 0)
+    labels = pd.concat([table.labels for table in tables])
+    index = None if any(isinstance(t.labels.index, pd.RangeIndex) for t in tables) else labels.index
+    if index is not None and index.nlevels == 1:
+        index = _with_dates(index)
+    others = {name: _with_dates(column) for name, column in labels.items()}
+    grain = (tuple(rows for table in tables for rows in table.rows if rows) or 1, array.shape[1])
+    spans = zip(files, array.edges, array.edges[1:], strict=False)
+    return replace(
+        table_source(array, grain, pd.Index(first.features), index, others, request, "path"),
+        paths=tuple(file.name for file in files),
+        parts=tuple(Part(file.name, file.size, file.stamp, start, stop) for file, start, stop in spans),
+    )
