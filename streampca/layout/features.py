@@ -26,7 +26,7 @@ from streampca.layout.labels import (
     to_coordinates,
     without_storage,
 )
-from streampca.layout.samples import sample_coordinates, sample_index
+from streampca.layout.samples import sample_coordinates, sample_index, without_default_names
 from streampca.readers.source import Kind, Source
 
 
@@ -184,7 +184,7 @@ class Layout:
             return np.asarray(arrays[0]) if source.kind == "array" else arrays[0]
         if as_kind and source.kind == "dataframe" and [len(grid.dims) for grid in self.grids] == [1]:
             columns = self._columns()
-            header = None if columns is None else columns.to_index()
+            header = None if columns is None else without_default_names(columns.to_index(), columns.dims[0])
             return pd.DataFrame(np.asarray(arrays[0]), sample_index(source), header, copy=False)
         # Scalars such as `member` tell of the samples at hand, so the fitted data's do not carry over.
         labels = {

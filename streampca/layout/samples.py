@@ -41,13 +41,18 @@ def sample_coordinates(source: Source, without: Collection[str] = ()) -> xr.Coor
     return xr.Coordinates(variables, {name: indexes[name] for name in variables if name in indexes})
 
 
+def without_default_names(index: pd.Index, dim: str) -> pd.Index:
+    """Drop the names that xarray makes up for an index, or a level, that had none."""
+    made_up = {dim, *(f"{dim}_level_{level}" for level in range(index.nlevels))}
+    return index.set_names([None if name in made_up else name for name in index.names])
+
+
 def sample_index(source: Source) -> pd.Index | None:
     """The index of the DataFrame that the source was made from."""
     (dim,) = source.sample_dims
     if source.labels is None or dim not in source.labels.xindexes:
         return None
-    index = source.labels.indexes[dim]
-    return index.rename(None) if index.name == UNNAMED else index
+    return without_default_names(source.labels.indexes[dim], UNNAMED)
 
 
 def describe_sample(source: Source, row: int) -> str:

@@ -7,26 +7,22 @@ import posixpath
 import secrets
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import dask
-import dask.threaded
 import numcodecs
 import numpy as np
 import xarray as xr
 import zarr
 from dask.array.core import normalize_chunks
-from dask.base import compute, get_scheduler
-from dask.system import CPU_COUNT
+from dask.base import compute
 from numpy.typing import NDArray
 from zarr.codecs import BytesCodec, ZstdCodec
 
 from streampca.errors import InputError
 from streampca.layout.portable import plain
-from streampca.writers.blocks import boxes, slab_shape
+from streampca.writers.blocks import boxes, own_threads, slab_shape
 from streampca.writers.prepare import Contents, prepare
 from streampca.writers.staging import hidden_name, stage
 from streampca.writers.target import Target
@@ -99,15 +95,6 @@ def _describe(contents: Contents) -> dict[str, bytes]:
     return {key: buffer.to_bytes() for key, buffer in keys.items()}
 
 
-def _compute(receipts: list[Any]) -> None:
-    if get_scheduler(collections=receipts) is not dask.threaded.get or dask.config.get("pool", None):
-        compute(*receipts)
-        return
-    # Leaving a pool of our own waits for its tasks, so none writes after a failure is cleaned up.
-    with ThreadPoolExecutor(dask.config.get("num_workers", None) or CPU_COUNT) as pool:
-        compute(*receipts, pool=pool)
-
-
 def _write_chunks(contents: Contents, store: Target) -> None:
     receipts = []
     for name, variable in contents.bulk.items():
@@ -127,7 +114,8 @@ def _write_chunks(contents: Contents, store: Target) -> None:
             )
         )
     if receipts:
-        _compute(receipts)
+        with own_threads(receipts) as options:
+            compute(*receipts, **options)
 
 
 def _make_folder(remote: Any, path: str) -> None:

@@ -140,5 +140,5 @@ def test_labels_stay_text_in_a_spreadsheet(tmp_path):
 def test_operands_that_are_already_computed(suffix, scheduler, tmp_path):
     lazy = scores(20, (2, 3))
     shift = da.ones(3, dtype="f4").persist()
-    write(lazy.persist() + shift, tmp_path / f"out{suffix}")
+    write((lazy.persist() + shift).rename("scores"), tmp_path / f"out{suffix}")
     np.testing.assert_array_equal(read_scores(tmp_path / f"out{suffix}"), scores(20) + 1)

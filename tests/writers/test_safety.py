@@ -125,3 +125,22 @@ def test_a_full_disk_is_an_error_and_the_old_output_stays(tmp_path):
     assert sorted(tmp_path.iterdir()) == sorted(paths)
     for path in paths:
         np.testing.assert_array_equal(read_scores(path), scores())
+
+
+KILLED = """
+import os, signal, sys, dask.array as da, numpy as np, xarray as xr
+from streampca.writers import write
+data = da.ones((4, 3)).map_blocks(lambda block: os.kill(os.getpid(), signal.SIGKILL), meta=np.empty((0, 0)))
+write(xr.DataArray(data, name="scores"), sys.argv[1], overwrite=True)
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+@pytest.mark.parametrize("suffix", [".nc", ".zarr"])
+def test_a_killed_write_leaves_the_old_output_and_nothing_that_a_glob_finds(suffix, tmp_path):
+    path = tmp_path / f"out{suffix}"
+    write(scores(), path)
+    assert subprocess.run([sys.executable, "-c", KILLED, path]).returncode == -9
+    np.testing.assert_array_equal(read_scores(path), scores())
+    assert len(list(tmp_path.iterdir())) == 2
+    assert list(tmp_path.rglob(f"*{suffix}")) == [path]
