@@ -14,6 +14,7 @@ from streampca.readers.lazy import Array, Box, LazyArray, chunk_overlaps
 from streampca.readers.storage import Fetch, File
 
 _PIPELINES = ((), (FILTER_DEFLATE,), (FILTER_SHUFFLE,), (FILTER_SHUFFLE, FILTER_DEFLATE))
+_CACHED_VALUES = 1 << 16
 _SMALLEST_CHUNK = 8 << 10  # below this, HDF5's loop over chunks beats Python's
 
 
@@ -21,6 +22,7 @@ def is_plain(dataset: Any) -> bool:
     """Whether the bytes are NumPy's own, at offsets counted from the start of this file."""
     return bool(
         dataset.dtype.kind in "fiu"
+        and dataset.dtype.itemsize <= 8
         and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
         and not dataset.file.userblock_size
     )
@@ -31,12 +33,28 @@ def filters(dataset: Any) -> tuple[int, ...]:
     return tuple(plist.get_filter(i)[0] for i in range(plist.get_nfilters()))
 
 
+def _interleave(planes: Array, out: Array) -> Array:
+    """Shifts and ors are vectorised, where copying byte by byte is not."""
+    half = len(planes) // 2
+    if not half:
+        out[...] = planes[0]
+        return out
+    low, high = (
+        part[0] if half == 1 else _interleave(part, np.empty(len(out), f"<u{half}"))
+        for part in (planes[:half], planes[half:])
+    )
+    out[...] = high
+    out <<= 8 * half
+    out |= low
+    return out
+
+
 def unshuffle(data: Any, out: Array) -> None:
     """Interleave the byte planes of `data` into the contiguous array `out`."""
-    planes = np.frombuffer(data, np.uint8).reshape(out.itemsize, -1)
-    target = out.reshape(-1).view(np.uint8).reshape(-1, out.itemsize)
-    for byte, plane in enumerate(planes):
-        target[:, byte] = plane
+    planes = np.frombuffer(data, np.uint8).reshape(out.itemsize, out.size)
+    words = out.reshape(-1).view(f"<u{out.itemsize}")
+    for start in range(0, out.size, _CACHED_VALUES):
+        _interleave(planes[:, start : start + _CACHED_VALUES], words[start : start + _CACHED_VALUES])
 
 
 class DeflatedChunks(LazyArray):

@@ -1,0 +1,146 @@
+"""Every reader of raw bytes against the format's own library, on random layouts and boxes."""
+
+import pickle
+
+import h5py
+import netCDF4
+import numcodecs
+import numpy as np
+import pytest
+import zarr
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+from zarr import codecs
+
+from streampca.readers import contiguous, read, take
+
+DTYPES = ["<f4", ">f4", "<f8", ">f8", "<f2", "<i2", ">i4", "u1"]
+V3_LAYOUTS = [
+    {},
+    {"compressors": None},
+    {"compressors": codecs.BloscCodec()},
+    {"compressors": codecs.GzipCodec()},
+    {"compressors": [codecs.ZstdCodec(), codecs.Crc32cCodec()]},
+    {"serializer": codecs.BytesCodec(endian="big")},
+    {"chunk_key_encoding": {"name": "v2", "separator": "."}},
+]
+V2_LAYOUTS = [
+    {},
+    {"compressors": numcodecs.Blosc("lz4")},
+    {"compressors": numcodecs.Zlib()},
+    {"compressors": numcodecs.LZ4()},
+    {"order": "F"},
+    {"filters": [numcodecs.Shuffle(1)]},
+]
+
+
+@st.composite
+def cases(draw, dtypes=DTYPES):
+    shape = draw(st.lists(st.integers(1, 7), min_size=2, max_size=3))
+    chunks = tuple(draw(st.integers((size + 2) // 3, size)) for size in shape)
+    starts = [draw(st.integers(0, size - 1)) for size in shape]
+    box = tuple(slice(a, draw(st.integers(a + 1, size))) for a, size in zip(starts, shape, strict=True))
+    data = np.random.default_rng(draw(st.integers(0, 9))).uniform(1, 200, shape)
+    return data.astype(draw(st.sampled_from(dtypes))), chunks, box
+
+
+def check(source, expected, box):
+    array = pickle.loads(pickle.dumps(source.fields[0].array))
+    assert array.dtype.isnative and array.dtype != np.float16
+    assert array[box].dtype == array.dtype
+    assert_array_equal(array[box], expected[box])
+    assert_array_equal(array[...], expected)
+
+
+@pytest.mark.parametrize("version, sharded", [(2, False), (3, False), (3, True)])
+@given(case=cases(), data=st.data())
+def test_zarr(tmp_path_factory, version, sharded, case, data):
+    values, chunks, box = case
+    layout = dict(data.draw(st.sampled_from(V2_LAYOUTS if version == 2 else V3_LAYOUTS)))
+    if sharded:
+        shape = tuple(2 * size for size in chunks)
+        layout["shards"] = {"shape": shape, "index_location": data.draw(st.sampled_from(["start", "end"]))}
+    path = tmp_path_factory.mktemp("zarr") / "a"
+    dtype = values.dtype if version == 2 else values.dtype.newbyteorder("=")
+    array = zarr.create_array(
+        path, shape=values.shape, dtype=dtype, chunks=chunks, zarr_format=version, fill_value=7, **layout
+    )
+    first = data.draw(st.integers(0, len(values) - 1))
+    array[first:] = values[first:]
+    check(read(path), array[...], box)
+    assert read(array).fields[0].grain == chunks
+    absent = first // chunks[0] * np.prod(np.ceil(np.divide(values.shape, chunks))[1:])
+    assert read(path).notes.get("absent_chunks", 0) >= absent
+
+
+@pytest.mark.parametrize("compression", [None, "gzip", "lzf"])
+@given(
+    case=cases(),
+    chunked=st.booleans(),
+    shuffle=st.booleans(),
+    checksum=st.booleans(),
+    first=st.integers(0, 3),
+)
+def test_hdf5(tmp_path_factory, compression, case, chunked, shuffle, checksum, first):
+    values, chunks, box = case
+    path = tmp_path_factory.mktemp("h5") / "a"
+    layout = {"chunks": chunks, "shuffle": shuffle, "fletcher32": checksum, "compression": compression}
+    with h5py.File(path, "w") as file:
+        dataset = file.create_dataset(
+            "a", values.shape, values.dtype, fillvalue=7, **(layout if chunked else {})
+        )
+        dataset[first:] = values[first:]
+        expected = dataset[...]
+    check(read(path), expected, box)
+
+
+@pytest.mark.parametrize(
+    "model", ["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA", "NETCDF4"]
+)
+@given(case=cases(["f4", "f8", "i2", "i4"]), unlimited=st.booleans(), neighbour=st.booleans())
+def test_netcdf(tmp_path_factory, model, case, unlimited, neighbour):
+    values, chunks, box = case
+    path = tmp_path_factory.mktemp("nc") / "a"
+    dims = ("step", "y", "x")[: values.ndim]
+    with netCDF4.Dataset(path, "w", format=model) as file:
+        for dim, size in zip(dims, values.shape, strict=True):
+            file.createDimension(dim, None if unlimited and dim == "step" else size)
+        if neighbour:
+            file.createVariable("flag", "i1", "step")[: len(values)] = 1
+        layout = {"zlib": True, "chunksizes": chunks} if model == "NETCDF4" else {}
+        file.createVariable("a", values.dtype, dims, **layout)[:] = values
+    assert read(path).fields[0].dims == dims
+    check(read(path), values, box)
+
+
+@given(case=cases(), order=st.sampled_from("CF"), scratch=st.sampled_from([8, 64, 1 << 20]))
+def test_npy(tmp_path_factory, case, order, scratch):
+    values, _, box = case
+    path = tmp_path_factory.mktemp("npy") / "a.npy"
+    np.save(path, np.asarray(values, order=order))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(contiguous, "SCRATCH_BYTES", scratch)
+        check(read(path), values, box)
+
+
+def test_chunks_larger_than_the_cache(tmp_path):
+    values = np.random.default_rng(0).normal(size=(2, 400, 401)).astype("f4")
+    values[:, ::7] = -999
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("a", data=values, chunks=(1, 400, 401), shuffle=True, compression=1)
+        dataset.attrs["_FillValue"] = -999
+    check(read(tmp_path / "a.h5"), np.where(values == -999, np.nan, values), (slice(1, 2), slice(3, 90)))
+
+
+@given(case=cases(["f4"]), data=st.data())
+def test_take_keeps_values_and_grain(tmp_path_factory, case, data):
+    values, chunks, _ = case
+    array = zarr.create_array(tmp_path_factory.mktemp("take") / "a", data=values, chunks=chunks)
+    index = np.array(sorted(data.draw(st.sets(st.integers(0, len(values) - 1), min_size=1))))
+    for source in read(values), read(array):
+        assert_array_equal(take(source, index).fields[0].array[...], values[index])
+        assert_array_equal(take(source, slice(1, None)).fields[0].array[...], values[1:])
+    if chunks[0] > 1:
+        counts = np.bincount(index // chunks[0])
+        assert take(read(array), index).fields[0].grain[0] == tuple(counts[counts > 0])

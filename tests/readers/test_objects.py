@@ -1,0 +1,141 @@
+import pickle
+
+import dask
+import dask.array as da
+import h5py
+import numpy as np
+import pytest
+import scipy.sparse
+import xarray as xr
+import zarr
+from numpy.testing import assert_array_equal
+
+import streampca as sp
+from streampca.readers import read, take
+
+MATRIX = np.arange(12.0).reshape(4, 3)
+
+
+def test_a_plain_array_is_not_copied():
+    source = read(MATRIX)
+    assert source.fields[0].array is MATRIX
+    assert (source.labels, source.sample_dims, source.kind) == (None, ("sample",), "array")
+    assert read(source) is source
+    assert read(np.ones((0, 2, 3))).fields[0].dims == ("sample", "feature_0", "feature_1")
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        np.ndarray.tolist,
+        lambda a: a.astype(object),
+        lambda a: a.astype(">f4"),
+        lambda a: a.astype("f2"),
+        scipy.sparse.coo_matrix,
+        scipy.sparse.csc_array,
+        lambda a: da.from_array(a, 2),
+        lambda a: da.from_array(a, 2).map_blocks(scipy.sparse.csr_array),
+        lambda a: zarr.array(a, chunks=(2, 2)),
+    ],
+)
+def test_containers(convert, values):
+    source = read(convert(MATRIX))
+    assert values(source).dtype in (np.float32, np.float64)
+    assert_array_equal(values(source), MATRIX)
+    assert_array_equal(values(take(source, [0, 1, 3])), MATRIX[[0, 1, 3]])
+
+
+def test_masked_values_are_missing(values):
+    masked = np.ma.masked_equal(MATRIX.astype(int), 4)
+    for data in masked, da.ma.masked_equal(da.from_array(MATRIX, 2), 4):
+        assert_array_equal(values(read(data)), np.where(MATRIX == 4, np.nan, MATRIX))
+    assert masked.data[1, 1] == 4
+
+
+def test_open_handles_report_their_files(tmp_path):
+    np.save(tmp_path / "a.npy", MATRIX)
+    assert read(np.load(tmp_path / "a.npy", mmap_mode="r")).paths == (str(tmp_path / "a.npy"),)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["a"] = MATRIX
+        assert_array_equal(read(file["a"]).fields[0].array[:], MATRIX)
+    with h5py.File(tmp_path / "a.h5") as file:
+        source = read(file["a"])
+    assert source.paths == (str(tmp_path / "a.h5"),)
+    assert_array_equal(pickle.loads(pickle.dumps(source.fields[0].array))[:], MATRIX)
+
+
+@pytest.mark.parametrize(
+    "data, message",
+    [
+        (np.ones(3), "Reshape your data"),
+        ([], "Reshape your data"),
+        (np.ones((12, 0)), r"0 feature\(s\) \(shape=\(12, 0\)\) while a minimum of 1 is required\."),
+        (MATRIX + 1j, "Complex data not supported"),
+        (xr.DataArray(MATRIX + 1j), "Complex data not supported"),
+        (MATRIX.astype(str), "text"),
+        (np.array([[1, "two"]], object), "text"),
+        ([[1, 2], [3]], "differ in length"),
+        (None, "cannot read a NoneType"),
+        (xr.Dataset(), "no numeric data variable"),
+    ],
+)
+def test_bad_input(data, message, values):
+    with pytest.raises(sp.InputError, match=message):
+        values(read(data))
+
+
+def test_xarray_in_memory(cube):
+    data = cube().transpose("lat", "time", "lon").assign(ice=lambda d: d.sst * 2).assign_attrs(title="t")
+    before = data.copy(deep=True)
+    source = read(data)
+    assert ([f.name for f in source.fields], source.sample_dims) == (["sst", "ice"], ("time",))
+    assert np.shares_memory(source.fields[0].array, data.sst.values)
+    assert (source.kind, read(data.sst).kind) == ("dataset", "dataarray")
+    xr.testing.assert_identical(data, before)
+
+
+def test_feature_dims_decide_the_sample_dims(cube):
+    field, options = cube().sst, {"dim": "time", "feature_dims": ("lat", "lon")}
+    assert read(field[0], **options).sample_dims == ()
+    assert read(field.expand_dims(member=2), **options).sample_dims == ("member", "time")
+    assert read(field.rename(time="lead"), **options).sample_dims == ("lead",)
+    assert read(field.values, "sst", **options).sample_dims == ("sample",)
+
+
+@pytest.mark.parametrize("options", [{}, {"chunks": {"time": 2}}, {"mask_and_scale": False}])
+def test_files_that_xarray_opened(cube, tmp_path, values, options):
+    data = cube()
+    data.sst[0, 0, :2] = [np.nan, 9.969209968386869e36]
+    data.to_netcdf(tmp_path / "a.nc", encoding={"sst": {"_FillValue": -999}})
+    with xr.open_dataset(tmp_path / "a.nc", **options) as opened:
+        source = read(opened.sst)
+        assert not isinstance(source.fields[0].array, np.ndarray)
+        assert_array_equal(values(source), data.sst.where(data.sst < 1e30))
+    assert source.paths == (str(tmp_path / "a.nc"),)
+
+
+def test_an_opened_dataset_is_unwrapped(cube, tmp_path, values):
+    for year in "2000", "2001":
+        data = cube(start=year)
+        data.sst.attrs["valid_max"] = 400
+        data.to_netcdf(tmp_path / f"{year}.nc")
+    direct, opened = read(tmp_path, duplicates="keep"), sp.open(tmp_path, duplicates="keep")
+    assert dask.is_dask_collection(opened)
+    assert_array_equal(opened.sst[::-5, 1], values(direct)[::-5, 1])
+    for same in opened, opened.sst:
+        source = read(same)
+        assert not dask.is_dask_collection(source.fields[0].array)
+        for name in "paths", "parts", "options", "gap_hint":
+            assert getattr(source, name) == getattr(direct, name) != ()
+    changed = read(opened.sst.sel(time="2001") * 2)
+    assert (changed.paths, changed.parts) == (direct.paths, ())
+    assert_array_equal(values(changed), 2 * cube().sst)
+    opened.sst[0] = 0
+    assert not values(read(opened))[0].any()
+
+
+def test_worker_processes_can_read(cube, tmp_path):
+    cube().to_netcdf(tmp_path / "a.nc", encoding={"sst": {"zlib": True}})
+    assert_array_equal(
+        sp.open(tmp_path / "a.nc").sst.compute(scheduler="processes", num_workers=1), cube().sst
+    )
