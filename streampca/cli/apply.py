@@ -12,6 +12,7 @@ from streampca.cli import files, options, show
 @options.inputs
 @options.output("The scores to write: .zarr, .nc, .parquet, .csv or .tsv.")
 @options.reader
+@options.storage
 @options.resources
 @options.as_json
 def transform(
@@ -21,11 +22,10 @@ def transform(
 
     Each INPUT is a file, a Zarr store, a folder, a quoted glob or a URL.
     """
-    reader = options.take_reader(settings)
-    storage_options = reader.get("storage_options")
+    reader, storage_options = options.take_reader(settings), settings.pop("storage_options")
     files.check_output(out, overwrite, [model], storage_options)
     pca = files.load(model, storage_options, **settings)
-    data = files.data_for(pca, inputs, reader)
+    data = files.data_for(pca, inputs, reader, storage_options)
     pca.transform(data, out=out, overwrite=overwrite, storage_options=storage_options)
     show.written(files.shown(out, storage_options), as_json)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import streampca as sp
@@ -10,6 +11,8 @@ from streampca.cli.options import given
 
 if TYPE_CHECKING:
     from streampca import PCA
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq")
 
 
 def one_or_many(inputs: Sequence[str]) -> str | list[str]:
@@ -24,15 +27,20 @@ def shown(path: str, storage_options: dict[str, Any] | None) -> str:
 
 
 def load(model: str, storage_options: dict[str, Any] | None, memory: Any, progress: bool | None) -> PCA:
-    pca = sp.load(model, storage_options=storage_options)
+    pca: PCA = sp.load(model, storage_options=storage_options)
     pca.set_params(progress=progress, **given({"memory": memory}))
     return pca
 
 
-def data_for(pca: PCA, inputs: Sequence[str], reader: dict[str, Any]) -> Any:
-    """A model reads paths with the reader options that it was fitted with, unless others are given."""
+def data_for(
+    pca: PCA, inputs: Sequence[str], reader: dict[str, Any], storage_options: dict[str, Any] | None
+) -> Any:
+    """A model reads paths with the reader options of its fit, which flags override one by one."""
     paths = one_or_many(inputs)
-    return sp.open(paths, pca.variables, dim=pca.dim, **reader) if reader else paths
+    if not reader:
+        return paths
+    fitted = pca._fitted.inputs
+    return replace(fitted, reader={**fitted.reader, **reader}).open(paths, storage_options)[0]
 
 
 def check_output(
@@ -46,8 +54,12 @@ def check_output(
 def check_model_output(
     out: str, overwrite: bool, inputs: Iterable[str], storage_options: dict[str, Any] | None
 ) -> None:
-    from streampca.writers import check_output
+    from streampca import writers
+    from streampca.models.storage import _check_replaceable
 
-    check_output(
+    writers.check_output(
         out, overwrite=overwrite, inputs=inputs, storage_options=storage_options, default_format="netcdf"
     )
+    if out.lower().endswith(TABLE_SUFFIXES):
+        raise sp.InputError(f"{shown(out, storage_options)} names a table: end a model in .nc or .zarr")
+    _check_replaceable(out, storage_options)

@@ -1,6 +1,5 @@
 """`streampca fit`."""
 
-from dataclasses import asdict
 from typing import Any
 
 import click
@@ -94,6 +93,7 @@ analysis = options.together(
 @options.output("The model to write: NetCDF, or Zarr if it ends in .zarr.", required=False)
 @analysis
 @options.reader
+@options.storage
 @options.resources
 @options.state
 @click.option("--dry-run", is_flag=True, help="Show the plan, without reading the data or writing a model.")
@@ -115,9 +115,14 @@ def fit(
         raise click.UsageError("Missing option '-o' / '--out'.")
     from streampca.readers import read
 
-    reader = options.take_reader(settings)
-    storage_options = reader.get("storage_options")
-    source = read(files.one_or_many(inputs), variables=settings["variables"], dim=settings["dim"], **reader)
+    reader, storage_options = options.take_reader(settings), settings.pop("storage_options")
+    source = read(
+        files.one_or_many(inputs),
+        settings["variables"],
+        dim=settings["dim"],
+        storage_options=storage_options,
+        **reader,
+    )
     paths = source.paths
     if settings["weights"] not in (None, *NAMED_WEIGHTS):
         paths += (settings["weights"],)
@@ -126,7 +131,7 @@ def fit(
         files.check_model_output(out, overwrite, paths, storage_options)
     pca = sp.PCA(**options.given(settings))
     if out is None or dry_run:
-        show.plan(asdict(pca.plan(source)), as_json)
+        show.plan(pca.plan(source), as_json)
         return
     pca.fit(source).save(out, state=state, storage_options=storage_options)
     show.model(pca, files.shown(out, storage_options), as_json)

@@ -16,6 +16,7 @@ from streampca.cli import files, options, show
 @options.model
 @options.inputs
 @options.reader
+@options.storage
 @options.resources
 @options.as_json
 def update(model: str, inputs: tuple[str, ...], as_json: bool, **settings: Any) -> None:
@@ -23,11 +24,10 @@ def update(model: str, inputs: tuple[str, ...], as_json: bool, **settings: Any) 
 
     The model is replaced atomically. A second update of the same model waits for the first.
     """
-    reader = options.take_reader(settings)
-    storage_options = reader.get("storage_options")
+    reader, storage_options = options.take_reader(settings), settings.pop("storage_options")
     with _locked(model, storage_options):
         pca = files.load(model, storage_options, **settings)
-        pca.update(files.data_for(pca, inputs, reader))
+        pca.update(files.data_for(pca, inputs, reader, storage_options), storage_options=storage_options)
         pca.save(model, storage_options=storage_options)
     show.model(pca, files.shown(model, storage_options), as_json)
 

@@ -107,11 +107,10 @@ reader = together(
         type=click.Choice(["fill", "missing"]),
         help="What an unwritten Zarr chunk holds, where the store leaves that unclear.",
     ),
-    storage,
 )
 
 
 def take_reader(options: dict[str, Any]) -> dict[str, Any]:
     """Remove the values of the `reader` options from `options`, and return those that were set."""
-    keys = ("group", "duplicates", "valid_range", "absent_chunks", "storage_options")
+    keys = ("group", "duplicates", "valid_range", "absent_chunks")
     return given({key: options.pop(key) for key in keys})

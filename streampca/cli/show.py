@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
     from streampca import PCA
+    from streampca.solvers import Plan
 
 TABLE_MODES = 20
 COLUMNS = {
@@ -25,7 +26,7 @@ COLUMNS = {
 
 def model(pca: PCA, path: str, as_json: bool) -> None:
     """What a model was fitted to, how, and the variance of its modes."""
-    spectrum = pca.spectrum().isel(mode=slice(pca.n_components_))
+    spectrum = pca.spectrum()
     sizes = {
         "model": path,
         "n_samples": pca.n_samples_seen_,
@@ -45,14 +46,14 @@ def model(pca: PCA, path: str, as_json: bool) -> None:
     _modes(columns, pca.n_components_)
 
 
-def plan(values: Mapping[str, Any], as_json: bool) -> None:
-    if as_json:
-        print_json(values)
-        return
+def plan(chosen: Plan, as_json: bool) -> None:
     from rich.filesize import decimal
 
-    sizes = {name: decimal(values[name]) for name in ("memory", "scratch")}
-    facts({name: value for name, value in {**values, **sizes}.items() if value is not None})
+    values = {name: getattr(chosen, name) for name in ("solver", "precision", "passes", "memory", "scratch")}
+    if as_json:
+        print_json(values)
+    else:
+        facts(values | {"memory": decimal(chosen.memory), "scratch": decimal(chosen.scratch)})
 
 
 def facts(values: Mapping[str, Any]) -> None:
