@@ -21,7 +21,7 @@ from streampca.readers.subset import take
 if TYPE_CHECKING:
     import xarray as xr
 
-__all__ = ["Field", "Part", "Source", "open", "read", "read_stored", "take"]
+__all__ = ["Field", "Part", "Source", "open", "read", "read_attributes", "read_stored", "take"]
 
 
 def read(
@@ -134,6 +134,15 @@ def open(
 
 def read_stored(path: Any, storage_options: Mapping[str, Any] | None = None) -> xr.Dataset:
     """Load a small NetCDF file or Zarr store whole, decoded by xarray, and close it."""
-    from streampca.readers.whole import load_whole
+    from streampca.readers.whole import opened_whole
 
-    return load_whole(path, storage_options)
+    with opened_whole(path, storage_options) as dataset:
+        return dataset.load()
+
+
+def read_attributes(path: Any, storage_options: Mapping[str, Any] | None = None) -> dict[Any, Any]:
+    """The global attributes of a NetCDF file or Zarr store."""
+    from streampca.readers.whole import opened_whole
+
+    with opened_whole(path, storage_options, decode_cf=False) as dataset:
+        return dict(dataset.attrs)

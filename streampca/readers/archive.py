@@ -49,14 +49,15 @@ def _variables(file: File, kind: str, group: str | None) -> Iterator[Mapping[str
     elif kind == "npy":
         yield {"data": NpyVariable(file)}
     else:
-        raise InputError(
-            f"{file.name} is not a NetCDF, HDF5, Zarr or .npy file like the others: replace it or leave it out"
-        )
+        raise InputError(f"{file.name} is not a NetCDF, HDF5, Zarr or .npy file: replace it or leave it out")
 
 
 def _gap_hint(name: str, coding: Coding) -> str:
     if coding.low is None and coding.high is None:
-        return ""
+        zero_fill = (
+            f"The fill value of {name!r} is 0, so its zeros count as missing: if they are data, change it."
+        )
+        return zero_fill if 0 in coding.fills else ""
     low, high = (
         open_end if bound is None else bound * coding.scale + coding.offset
         for bound, open_end in ((coding.low, -float("inf")), (coding.high, float("inf")))

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import os
 import sys
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from streampca.errors import InputError
 from streampca.readers.decoding import check_real, float_type
-from streampca.readers.lazy import Array, Box, LazyArray
+from streampca.readers.lazy import Array, Box, LazyArray, lengths
 from streampca.readers.request import Request, listing
 from streampca.readers.source import Field, Grain, Source
 from streampca.readers.stored import bare_dims
+
+
+DENSE_BLOCK_BYTES = 16 << 20
 
 
 def is_a(data: Any, module: str, name: str) -> bool:
@@ -62,6 +66,22 @@ class _Converted(LazyArray):
         out[...] = self.read(box)
 
 
+def _sliceable(array: Any) -> Any:
+    """Of SciPy's sparse formats, only the compressed ones slice quickly."""
+    slow = hasattr(array, "tocsr") and array.ndim == 2 and array.format not in ("csr", "csc")
+    return array.tocsr() if slow else array
+
+
+def _in_bounded_blocks(array: Any, meta: Any) -> Any:
+    """Split sparse blocks into runs of rows that are small even when dense."""
+    row_bytes = _value_type(array.dtype).itemsize * prod(array.chunksize[1:])
+    step = max(1, DENSE_BLOCK_BYTES // max(1, row_bytes))
+    if array.chunksize[0] <= step:
+        return array
+    rows = tuple(length for block in array.chunks[0] for length in lengths(step, block))
+    return array.map_blocks(_sliceable, meta=_sliceable(meta)).rechunk({0: rows}, method="tasks")
+
+
 def as_values(array: Any, what: str) -> tuple[Any, Grain]:
     """A NumPy, sparse or Dask array as a field's array, and its grain."""
     ones = (1,) * array.ndim
@@ -74,13 +94,14 @@ def as_values(array: Any, what: str) -> tuple[Any, Grain]:
             raise InputError(f"{what} has chunks of unknown size: call compute_chunk_sizes() on it first")
         from dask.array.utils import meta_from_array
 
-        if not _is_ready(meta_from_array(array)):
+        blocks = meta_from_array(array)
+        if _is_sparse(blocks):
+            array = _in_bounded_blocks(array, blocks)
+        if not _is_ready(blocks):
             dtype = _value_type(array.dtype)
             array = array.map_blocks(_to_values, dtype=dtype, meta=np.empty((0,) * array.ndim, dtype))
         return array, array.chunks
-    if getattr(array, "format", None) in ("coo", "dia", "dok", "lil", "bsr") and hasattr(array, "tocsr"):
-        array = array.tocsr()  # the others cannot be sliced, or only slowly
-    return _Converted(array), ones
+    return _Converted(_sliceable(array)), ones
 
 
 def check_bare_shape(shape: tuple[int, ...]) -> None:

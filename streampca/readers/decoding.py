@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from streampca.errors import InputError
-from streampca.readers.lazy import Array, Box, LazyArray, slabs
+from streampca.readers.lazy import Array, Box, LazyArray, Sliced, slabs
 
-_STORAGE_ATTRS = frozenset(
-    ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned", "coordinates", "_Encoding")
-) | {"valid_range", "valid_min", "valid_max"}
+CODING_ATTRS = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
+_STORAGE_ATTRS = {*CODING_ATTRS, "valid_range", "valid_min", "valid_max", "coordinates", "_Encoding"}
 _DEFAULT_FLOAT_FILL = 9.969209968386869e36
 _DEFAULT_INTEGER_FILLS = {
     "i2": -32767,
@@ -166,6 +165,11 @@ class Decoded(LazyArray):
     def __init__(self, raw: LazyArray, coding: Coding) -> None:
         self.raw, self.coding = raw, coding
         self.shape, self.dtype, self.remote = raw.shape, coding.dtype, raw.remote
+
+    def read(self, box: Box) -> Array:
+        if isinstance(self.raw, Sliced):  # it makes its own array, which seldom needs a copy
+            return self.coding.decoded(self.raw.read(box))
+        return super().read(box)
 
     def read_into(self, box: Box, out: Array) -> None:
         if self.raw.dtype == out.dtype:

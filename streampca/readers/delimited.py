@@ -75,6 +75,8 @@ def _header(file: File, handle: IO[bytes]) -> dict[str, Any]:
         )
     cells = "\n".join(cell for row in rows for cell in row)
     decimal = "," if separator == ";" and re.search(r"^-?\d+,\d+$", cells, re.MULTILINE) else "."
+    if names[0] == "Unnamed: 0":  # an index that went through pandas twice
+        names[0] = _INDEX
     _check_names(file, names)
     names = [name or (f"unnamed {i + 1}" if i else _INDEX) for i, name in enumerate(names)]
     return {"sep": separator, "decimal": decimal, "names": names}
@@ -123,13 +125,25 @@ class _Lines(LazyArray):
         self.file.read_ranges(read_block, edge_overlaps(box[0], self.edges))
 
 
+def _check_no_totals(file: File, last_row: pd.Series[float], totals: pd.Series[float]) -> None:
+    """A spreadsheet's row of totals would pass for a sample, and become the leading mode."""
+    above = totals[last_row.index] - last_row
+    if np.count_nonzero(last_row) > 1 and np.allclose(last_row, above, rtol=1e-3, atol=0):
+        raise InputError(
+            f"the last row of {file.name} is the total of the rows above it: remove it, "
+            "or pass a DataFrame if it is a sample"
+        )
+
+
 def _scan(file: File, request: Request, order: Sequence[Any] | None) -> Table:
     with file.open() as handle:
         options = _header(file, handle)
         names = [name for name in options["names"] if name != _INDEX]
+        unnamed = {name for name in names if name.startswith("unnamed ")}
         wanted = wanted_columns(names, request, file.name)
         spans, rows, labels = [], list[int](), []
         numeric: set[str] = set()
+        totals = last_row = pd.Series(dtype=float)
         textual: dict[str, None] = {}
         for offset, data in _blocks(handle, file.name):
             frame = _parse(data, options)
@@ -137,7 +151,7 @@ def _scan(file: File, request: Request, order: Sequence[Any] | None) -> Table:
                 if holds_numbers(frame[name]):
                     numeric.add(name)
                     continue
-                if name.startswith("unnamed "):
+                if name in unnamed and len(unnamed) > 1:
                     raise InputError(
                         f"{file.name} has text in a column with no name: remove any title above the header, "
                         "or name the column"
@@ -145,6 +159,9 @@ def _scan(file: File, request: Request, order: Sequence[Any] | None) -> Table:
                 if wanted is None or name in wanted:
                     check_label(frame[name], file.name, sum(rows), wanted is not None or name in numeric)
                 textual[name] = None
+            if len(frame):
+                numbers = frame[[name for name in wanted or names if name in numeric]]
+                totals, last_row = totals.add(numbers.sum().astype(float), fill_value=0), numbers.iloc[-1]
             spans.append((offset, len(data)))
             rows.append(len(frame))
             labels.append(frame[[name for name in frame if name in textual or name == _INDEX]])
@@ -157,11 +174,13 @@ def _scan(file: File, request: Request, order: Sequence[Any] | None) -> Table:
             f"column {mixed[0]!r} of {file.name} starts with text and goes on with numbers: correct it, "
             "or name the numeric columns in variables="
         )
-    empty_and_unnamed = {name for name in names if name.startswith("unnamed ") and name not in numeric}
+    empty_and_unnamed = unnamed - numeric
     features = in_order(
         wanted or [n for n in names if n not in textual and n not in empty_and_unnamed], order
     )
     check_some(features, sum(rows), file.name)
+    if sum(rows) > 4:
+        _check_no_totals(file, last_row.astype(float).dropna(), totals)
     kept = pd.concat(labels, ignore_index=True)
     if _INDEX in kept:
         index = kept.pop(_INDEX)

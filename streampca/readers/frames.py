@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,8 @@ _NUMBER_KINDS = ("integer", "floating", "mixed-integer-float", "decimal", "boole
 # A number as people dress it: with a sign, currency, thousands separators, a per cent sign or a unit.
 _DRESSED_NUMBER = (
     "(?i)[\\s\u00a0'=\"(<>~+\u2212\u2013$€£¥-]*([a-z]{3} )?"
-    "(\\d{1,3}([,.'\u2019 \u00a0\u202f]\\d{2,3})*[,.'\u2019 \u00a0\u202f]\\d{3}|\\d*)([.,]?\\d+)?(e[+-]?\\d+)?"
+    "(\\d{1,3}([,.'\u2019 \u00a0\u202f]\\d{2,3})*[,.'\u2019 \u00a0\u202f]\\d{3}|\\d*)"
+    "([.,]?\\d+)?(e[+-]?\\d+)?"
     '([ \u00a0][a-z°µ/]{1,4})?[\\s\u00a0\u202f"%)*$€£¥-]*'
 )
 _RESERVED = ("feature", "data", "mode", "scores")
@@ -82,7 +83,7 @@ def wanted_columns(columns: Sequence[Any], request: Request, where: str) -> list
     return list(request.variables)
 
 
-def check_some(features: Sequence[Any], n_rows: int, where: str) -> None:
+def check_some(features: Sized, n_rows: int, where: str) -> None:
     if not len(features):
         raise InputError(
             f"{where} has no numeric column: found 0 feature(s) (shape=({n_rows}, 0)) "
@@ -115,9 +116,7 @@ def table_source(
     dim = "sample" if name is None or name in _RESERVED else str(name)
     if request.dims not in (None, (dim,)) and request.feature_dims is None:
         if len(request.dims) > 1 or (request.dims[0] not in others and request.dims != ("sample",)):
-            raise InputError(
-                f"the table has no dimension {listing(request.dims)}: its rows are the samples, so leave out dim="
-            )
+            raise InputError(f"the table has no dimension {listing(request.dims)}: leave out dim=")
         dim = request.dims[0]
     labels = xr.Dataset(coords=_coordinates(features, "feature"))
     if index is not None and (dim == name or dim not in others or not isinstance(index, pd.RangeIndex)):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -25,11 +27,32 @@ _RENAMED = "_nc4_non_coord_"
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 
 
+_REMOTE_LOCK = threading.RLock()
+
+
+@contextmanager
+def _waiting_on_network() -> Iterator[None]:
+    """h5py holds its lock while fsspec's thread fetches bytes. If the garbage collector ran in that
+    thread and met any h5py object, it would wait for the same lock for ever."""
+    with _REMOTE_LOCK:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
+
+
 @contextmanager
 def _open(file: File, by_name: bool = False) -> Iterator[Any]:
     # Through a Python handle HDF5 takes no lock, and shares no state with the caller's own handles.
-    with file.open() as handle, h5py.File(file.path if by_name else handle, "r") as root:
-        yield root
+    with file.open() as handle:
+        if file.remote:
+            handle.read(1)  # fetches the first block, where most metadata lies, outside the lock
+        guard = _waiting_on_network() if file.remote else nullcontext()
+        with guard, h5py.File(file.path if by_name else handle, "r") as root:
+            yield root
 
 
 class Attributes(Mapping[str, Any]):
@@ -213,3 +236,4 @@ def hdf5_variables(file: File, group: str | None) -> Iterator[Mapping[str, Store
             problem = f"no group {group!r}" if variables is None else "its data in groups"
             raise InputError(f"{file.name} has {problem}: set group= to one of {listing(_group_names(root))}")
         yield variables
+        variables.opened.clear()  # each refers back: h5py closes files slowly while dead objects linger

@@ -13,14 +13,13 @@ import xarray as xr
 
 from streampca.readers import conventions
 from streampca.readers.arrays import as_values, is_dask
-from streampca.readers.decoding import Decoded, check_real, coding_of, plain_attrs
+from streampca.readers.decoding import CODING_ATTRS, Decoded, check_real, coding_of, plain_attrs
 from streampca.readers.lazy import Array, Box, LazyArray, Sliced, as_lazy, lengths
 from streampca.readers.request import Request
 from streampca.readers.source import Field, Grain, Source
 from streampca.readers.storage import redact
 
 _CHUNK_BYTES = 32 << 20
-_CODING_ATTRS = {"_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned"}
 _LINK_ENCODINGS = ("grid_mapping", "cell_measures")
 
 
@@ -89,7 +88,7 @@ def _field(name: str, variable: xr.Variable) -> Field:
     what, dims = repr(name), tuple(map(str, variable.dims))
     attrs = {key: variable.encoding[key] for key in _LINK_ENCODINGS if key in variable.encoding}
     attrs |= plain_attrs(variable.attrs)
-    undecoded = bool(_CODING_ATTRS & variable.attrs.keys())
+    undecoded = not variable.attrs.keys().isdisjoint(CODING_ATTRS)
     if variable.chunks is not None and not undecoded and (origin := _origin(variable.data.name)):
         return replace(origin[1], name=name, dims=dims, attrs=attrs)
     # xarray has no public way to ask whether `.data` would load a file.
@@ -126,7 +125,8 @@ def read_xarray(data: xr.Dataset | xr.DataArray, request: Request) -> Source:
         )
     fields = tuple(_field(str(name), variables[name]) for name in chosen)
 
-    untouched, related = [], []
+    untouched: list[tuple[Source, Field] | None] = []
+    related = untouched.copy()
     for name in chosen:
         encodings.append(variables[name].encoding)
         if variables[name].chunks is not None:

@@ -80,9 +80,9 @@ def join(name: str, pieces: Sequence[Label], dim: str, files: Sequence[str]) -> 
     axis = pieces[0].dims.index(dim)
     runs, starts = [], []
     for _, numbers in groupby(range(len(pieces)), lambda number: pieces[number].clock):
-        run = list(numbers)
-        starts.append(files[run[0]])
-        runs.append(pieces[run[0]]._replace(values=np.concatenate([pieces[i].values for i in run], axis)))
+        alike = list(numbers)
+        starts.append(files[alike[0]])
+        runs.append(pieces[alike[0]]._replace(values=np.concatenate([pieces[i].values for i in alike], axis)))
     decoded = [decode(run) for run in runs]
     if len({variable.dtype.kind for variable in decoded}) > 1:
         decoded = [decode(run, use_cftime=True) for run in runs]

@@ -68,9 +68,8 @@ def _load_labels(parquet: Any, names: list[str], index: list[str]) -> pd.DataFra
 def open_parquet(file: File, request: Request, order: Sequence[Any] | None) -> Table:
     with open_file(file) as parquet:
         schema = parquet.schema_arrow
-        index = [
-            name for name in (schema.pandas_metadata or {}).get("index_columns", ()) if isinstance(name, str)
-        ]
+        stored_index = (schema.pandas_metadata or {}).get("index_columns", ())
+        index = [name for name in stored_index if isinstance(name, str) and name in schema.names]
         wanted = wanted_columns([name for name in schema.names if name not in index], request, file.name)
         types = {field.name: field.type for field in schema if field.name not in index}
         columns = in_order(_choose(types, wanted, file.name), order)
@@ -86,6 +85,11 @@ def open_parquet(file: File, request: Request, order: Sequence[Any] | None) -> T
                 )
         others = [n for n in types if n not in columns and (is_vector or not _is_number(types[n]))]
         labels = _load_labels(parquet, others, index)
+        for entry in stored_index:  # pandas stores an evenly spaced index as its range
+            if isinstance(entry, dict) and len(
+                span := range(entry["start"], entry["stop"], entry["step"])
+            ) == len(labels):
+                labels.index = pd.RangeIndex.from_range(span, name=entry["name"])
         if wanted is None and not is_vector:
             for _, column in labels.items():
                 check_label(column, file.name)

@@ -46,15 +46,22 @@ class _Cursor:
         with self.lock:
             if self.scratch is not None and key in self.saved:
                 self.scratch.seek(self.saved[key])
-                return np.lib.format.read_array(self.scratch)
+                tile = np.lib.format.read_array(self.scratch)
+                if not self.rereading:
+                    del self.saved[key]
+                if not self.saved:
+                    self.scratch.close()
+                    self.scratch = None
+                return tile
             # Where tiles are asked for twice, keep them all: starting again each time is quadratic.
-            self.rereading |= key in self.passed and self.tiles is not None and len(self.passed) > 1
+            midway = self.tiles is not None or key == last or bool(self.saved)
+            self.rereading |= key in self.passed and midway and len(self.passed) > 1
             if self.tiles is None or key in self.passed:
                 self.tiles, self.passed = start(), set()
             tiles, self.tiles = self.tiles, None
             for found, tile in tiles:
                 self.passed.add(found)
-                if found not in self.saved and (found != key or self.rereading or found == last):
+                if found not in self.saved and (found != key or self.rereading):
                     self._save(found, tile)
                 if found == key:
                     self.tiles = None if found == last else tiles

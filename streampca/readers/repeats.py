@@ -38,7 +38,7 @@ def drop_repeats(source: Source, time: str, dim: str, edges: Sequence[int], dupl
         one, other = (source.paths[bisect_right(edges, position) - 1] for position in clash)
         where = f"twice in {one}" if one == other else f"in both {one} and {other}"
         raise InputError(
-            f"{time} {source.labels[time].to_index()[clash[0]]} is {where}, with different values: "
+            f"{time} {pd.Index(label.values)[clash[0]]} is {where}, with different values: "
             "choose with duplicates='first', 'last' or 'keep'"
         )
     if duplicates == "last":

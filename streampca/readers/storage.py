@@ -97,8 +97,8 @@ class File:
                     for item in items:
                         work(partial(_fetch_local, handle), item)
                 return
-            jobs = [self._check_remote, *(partial(work, self._fetch_remote, item) for item in items)]
-            each(lambda job: job(), jobs, True)
+            jobs: list[Callable[[], None]] = [partial(work, self._fetch_remote, item) for item in items]
+            each(lambda job: job(), [self._check_remote, *jobs], True)
 
     def _check_remote(self) -> None:
         self.fs.invalidate_cache(self.path)

@@ -24,6 +24,10 @@ def _open(file: File, kind: str, request: Request, order: Sequence[Any] | None =
         return (open_parquet if kind == "parquet" else open_delimited)(file, request, order)
 
 
+def _is_row_count(index: pd.Index[Any]) -> bool:
+    return isinstance(index, pd.RangeIndex) and (index.start, index.step, index.name) == (0, 1, None)
+
+
 def _with_dates(values: Any) -> Any:
     """ISO 8601 is the one spelling of a date that cannot be misread. Any other stays text."""
     if values.dtype.kind == "O" and pd.Series(values).astype(str).str.match(r"\d{4}-\d\d(-\d\d|$)").all():
@@ -40,12 +44,12 @@ def read_tables(files: Sequence[File], kinds: Sequence[str], request: Request) -
     for file, table in zip(files, tables, strict=True):
         if odd := set(first.features) ^ set(table.features):
             raise InputError(
-                f"{files[0].name} and {file.name} differ in the numeric columns {listing(sorted(odd, key=str))}: "
-                "name those that they share in variables="
+                f"{files[0].name} and {file.name} differ in the numeric columns "
+                f"{listing(sorted(odd, key=str))}: name those that they share in variables="
             )
     array = Joined([table.array for table in tables], 0)
     labels = pd.concat([table.labels for table in tables])
-    index = None if any(isinstance(t.labels.index, pd.RangeIndex) for t in tables) else labels.index
+    index = None if any(_is_row_count(table.labels.index) for table in tables) else labels.index
     if index is not None and index.nlevels == 1:
         index = _with_dates(index)
     others = {name: _with_dates(column) for name, column in labels.items()}

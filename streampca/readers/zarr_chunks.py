@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import product
 from math import prod
 from typing import Any
@@ -13,7 +15,7 @@ import numcodecs
 import numpy as np
 
 from streampca.errors import InputError
-from streampca.readers.decoding import Coding
+from streampca.readers.decoding import CODING_ATTRS, Coding
 from streampca.readers.lazy import Array, Box, LazyArray, chunk_overlaps, each, extent
 from streampca.readers.storage import File, blame
 
@@ -69,6 +71,22 @@ class ZarrChunks(LazyArray):
                 self.chunks, codecs = array.chunks, sharding["codecs"]
         self.per_file = tuple(size // chunk for size, chunk in zip(self.files, self.chunks, strict=True))
         self.layout = _plain_layout(array, codecs)
+        self.metadata = self._stored_metadata()
+
+    def _stored_metadata(self) -> str | None:
+        """The array's metadata but for its shape, which an append may change without harm."""
+        text = self.folder.key(".zarray" if self.array.metadata.zarr_format == 2 else "zarr.json")
+        if text is None:
+            return None
+        stored = json.loads(text)
+        stored.pop("shape", None)
+        attrs = stored.pop("attributes", {})
+        return json.dumps([stored, [attrs.get(name) for name in CODING_ATTRS]], sort_keys=True)
+
+    def _check_unchanged(self) -> None:
+        # Otherwise a store that was moved or deleted would read as absent chunks.
+        if self._stored_metadata() != self.metadata:
+            raise InputError(f"{self.folder.name} has changed or is no longer there: open it again")
 
     def _key(self, position: tuple[int, ...]) -> str:
         key: str = self.array.metadata.encode_chunk_key(position)
@@ -112,12 +130,10 @@ class ZarrChunks(LazyArray):
                         inner = tuple(i % n for i, n in zip(overlap[0], self.per_file, strict=True))
                         span = [_ABSENT, 0] if index is None else index[inner].tolist()
                         places.append((overlap, self._key(shard), span))
-            found = each(lambda place: self._read_chunk(out, *place), places, self.remote)
-            # A store that was moved or deleted has no chunks either.
-            if not all(found) and not (self.folder.key("zarr.json") or self.folder.key(".zarray")):
-                raise InputError(f"{self.folder.name} is no longer there: open it again")
+            jobs: list[Callable[[], None]] = [partial(self._read_chunk, out, *place) for place in places]
+            each(lambda job: job(), [self._check_unchanged, *jobs], self.remote)
 
-    def _read_chunk(self, out: Array, overlap: _Overlap, key: str, span: list[int] | None) -> bool:
+    def _read_chunk(self, out: Array, overlap: _Overlap, key: str, span: list[int] | None) -> None:
         position, inside, target = overlap
         out = out[target]
         with blame(f"chunk {key} of {self.folder.name}"):
@@ -135,7 +151,6 @@ class ZarrChunks(LazyArray):
                 self._decode_values(self.array[region], out)
             else:
                 self._decode_bytes(data, inside, out, *self.layout)
-        return data is not None
 
     def _decode_values(self, raw: Array, out: Array) -> None:
         self.coding.decode(raw.astype(raw.dtype.newbyteorder("="), copy=False), out)

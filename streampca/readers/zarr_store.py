@@ -36,7 +36,7 @@ class ZarrVariable(Stored):
         self.array, self.folder, self.what = array, folder, what
         self.shape, self.dtype, self.chunks = array.shape, array.dtype, array.chunks
         attrs = dict(array.attrs)
-        names = attrs.pop("_ARRAY_DIMENSIONS", None) or getattr(array.metadata, "dimension_names", None)
+        names: Any = attrs.pop("_ARRAY_DIMENSIONS", None) or getattr(array.metadata, "dimension_names", None)
         self.named = bool(names) and all(names)
         self.dims = tuple(names) if self.named else bare_dims(array.ndim)
         if isinstance(fill := attrs.get("_FillValue"), str) and self.dtype.kind == "f" and fill.endswith("="):

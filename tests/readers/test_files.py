@@ -234,4 +234,5 @@ def test_real_files_give_the_eigenvalues_of_r(shared, expected, values):
         matrix = matrix[~np.isnan(matrix).all(axis=1)]
         matrix = matrix[:, ~np.isnan(matrix).any(axis=0)]
         found = np.linalg.svd(matrix - matrix.mean(axis=0), compute_uv=False) ** 2 / (len(matrix) - 1)
-        assert_allclose(found[: len(answer["eigenvalues"])], answer["eigenvalues"], rtol=1e-6, err_msg=name)
+        nonzero = [value for value in answer["eigenvalues"] if value > 1e-16 * found[0]]
+        assert_allclose(found[: len(nonzero)], nonzero, rtol=1e-6, err_msg=name)

@@ -11,7 +11,7 @@ import zarr
 from numpy.testing import assert_array_equal
 
 import streampca as sp
-from streampca.readers import read, take
+from streampca.readers import arrays, read, take
 
 MATRIX = np.arange(12.0).reshape(4, 3)
 
@@ -43,6 +43,14 @@ def test_containers(convert, values):
     assert values(source).dtype in (np.float32, np.float64)
     assert_array_equal(values(source), MATRIX)
     assert_array_equal(values(take(source, [0, 1, 3])), MATRIX[[0, 1, 3]])
+
+
+@pytest.mark.parametrize("kind", [scipy.sparse.coo_matrix, scipy.sparse.csr_array])
+def test_sparse_dask_blocks_are_split_before_they_are_made_dense(kind, values, monkeypatch):
+    monkeypatch.setattr(arrays, "DENSE_BLOCK_BYTES", 48)
+    source = read(da.from_array(MATRIX, 3).map_blocks(kind))
+    assert source.fields[0].grain == ((2, 1, 1), (3,))
+    assert_array_equal(values(source), MATRIX)
 
 
 def test_masked_values_are_missing(values):

@@ -88,6 +88,7 @@ def test_tables_as_people_save_them(table, values, monkeypatch, text, block):
         (CLEAN.replace("2.25", "2,25"), "does not fit"),
         (CLEAN.replace("sun", "rain"), "two columns"),
         (CLEAN.encode("utf-16"), "UTF-8"),
+        (CLEAN + "Deal,1,10\nAll,1.75,100\n", "total"),
         ("a,b\n", "no rows"),
         ("", "empty"),
     ],
