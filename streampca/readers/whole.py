@@ -14,7 +14,9 @@ from streampca.readers.storage import blame, locate, redact
 
 
 @contextmanager
-def opened_whole(path: Any, storage_options: Mapping[str, Any] | None, **options: Any) -> Iterator[xr.Dataset]:
+def opened_whole(
+    path: Any, storage_options: Mapping[str, Any] | None, **options: Any
+) -> Iterator[xr.Dataset]:
     files = locate([path], storage_options)
     if len(files) > 1:
         raise InputError(f"{redact(str(path))} names {len(files)} files: give one NetCDF file or Zarr store")

@@ -1,0 +1,23 @@
+"""One pass over the data as one Dask graph, inside a memory budget."""
+
+from streampca.graph.fold import fold
+from streampca.graph.resources import Resources
+from streampca.graph.rowmap import RowJob, in_memory, map_rows, row_resources
+from streampca.graph.tiling import Cut, Load, Side, cut, smallest_strip
+from streampca.graph.turn import scratch_space, turned
+
+__all__ = [
+    "Cut",
+    "Load",
+    "Resources",
+    "RowJob",
+    "Side",
+    "cut",
+    "fold",
+    "in_memory",
+    "map_rows",
+    "row_resources",
+    "scratch_space",
+    "smallest_strip",
+    "turned",
+]

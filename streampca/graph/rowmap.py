@@ -1,0 +1,106 @@
+"""A function of each sample, over any chunking: as a lazy Dask array, or at once for data in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from math import prod
+from typing import Any, Protocol
+from uuid import uuid4
+
+import numpy as np
+
+from streampca.eigensystem import Array
+from streampca.graph.fold import add_constant, add_tree, fold
+from streampca.graph.resources import Resources
+from streampca.graph.tiling import cut, smallest_strip
+from streampca.preprocess import Block
+from streampca.readers import Source
+
+_STRIP_BYTES = 32 << 20
+_SMALL_ELEMENTS = 1 << 18
+_STRIPS_HELD = 6  # by a lane: the input, its decoding, the output, its encoding, and temporaries
+
+
+class RowJob(Protocol):
+    """Attributes:
+    shape: of each sample's result.
+    additive: whether `step` takes tiles with only some of the columns, into a state that has `merge`.
+        Otherwise it is called once, with whole rows.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    additive: bool
+
+    def step(self, state: Any, block: Block) -> Any: ...
+
+    def finish(self, state: Any) -> Array:
+        """(rows, *shape), or flat."""
+
+
+def in_memory(source: Source) -> bool:
+    return all(isinstance(field.array, np.ndarray) for field in source.fields)
+
+
+def _step(job: RowJob) -> Any:
+    return job.step
+
+
+def _finish(shape: tuple[int, ...], job: RowJob, state: Any) -> Array:
+    return job.finish(state).reshape(shape)
+
+
+def _fill(job: RowJob, out: Array, _: None, block: Block) -> None:
+    out[block.rows] = job.finish(job.step(None, block)).reshape(-1, out.shape[1])
+
+
+def row_resources(source: Source, job: RowJob, resources: Resources) -> Resources:
+    """As many lanes as the budget allows, given the chunks that must be read."""
+    chunk = 8 * max(smallest_strip(source, None) // 2, prod(job.shape), 1)
+    return replace(resources, lanes=max(1, min(resources.cores, resources.memory // (3 * chunk))))
+
+
+def map_rows(source: Source, job: RowJob, resources: Resources, label: str, *, lazy: bool) -> Any:
+    """The job's results, shaped (*sample shape, *job.shape). Only data in memory may be mapped at once."""
+    shape, width = (*source.sample_shape, *job.shape), prod(job.shape)
+    if not source.n_samples:
+        return np.empty(shape, job.dtype)
+    first = source.fields[0]
+    small = source.n_samples * max(width, source.n_features) <= _SMALL_ELEMENTS
+    if (
+        not lazy
+        and small
+        and len(source.fields) == 1
+        and first.dims[: len(source.sample_dims)] == source.sample_dims
+    ):
+        return _finish(shape, job, job.step(None, Block.whole(first.array.reshape(source.n_samples, -1))))
+    resources = row_resources(source, job, resources)
+    allowed = resources.memory // (resources.lanes * _STRIPS_HELD)
+    itemsize = max(field.array.dtype.itemsize for field in source.fields)
+    elements = max(1, min(allowed, _STRIP_BYTES if lazy else _STRIP_BYTES // 4) // max(itemsize, 4))
+    split = lazy and job.additive and smallest_strip(source, "rows") * itemsize > allowed
+    row_bytes = width * job.dtype.itemsize + (0 if job.additive else source.n_features * itemsize)
+    limit = max(1, min(allowed, 4 * _STRIP_BYTES) // max(row_bytes, 1))
+    tiling = cut(source, "rows", elements, whole=not split, max_rows=limit)
+    if not lazy:
+        out = np.empty((source.n_samples, width), job.dtype)
+        fold(tiling.strips, {}, partial(_fill, job, out), replace(resources, client=None), label)
+        return out.reshape(shape)
+
+    import dask.array
+
+    name, graph = f"{label}-{uuid4().hex}", tiling.graph
+    from_dask = bool(graph)
+    operands, step = add_constant(graph, name, job), f"prepare-{name}"
+    graph[step] = (_step, operands)
+    places = product(*(enumerate(lengths) for lengths in tiling.lengths))
+    for strip, place in zip(tiling.strips, places, strict=True):
+        groups = [[strip]] if not split else [[tile] for tile in strip.tiles] if from_dask else [strip.tiles]
+        key: Hashable = (name, *(number for number, _ in place), *(0 for _ in job.shape))
+        finish = partial(_finish, (*(length for _, length in place), *job.shape))
+        graph[key] = (finish, operands, add_tree(graph, f"read-{name}", groups, step))
+    chunks = (*tiling.lengths, *((size,) for size in job.shape))
+    return dask.array.Array(graph, name, chunks, meta=np.empty((0,) * len(shape), job.dtype))

@@ -1,0 +1,179 @@
+"""Turning data that is chunked the wrong way, through memory or a scratch folder, in one read."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+import dask
+import numpy as np
+import psutil
+
+from streampca.eigensystem import Array
+from streampca.graph.fold import fold
+from streampca.graph.resources import Resources
+from streampca.graph.tiling import Cut, Side, cut
+from streampca.preprocess import Block, Index, positions
+from streampca.preprocess.gaps import empty_columns
+from streampca.readers import Source
+
+
+def _scratch_root() -> Path:
+    return Path(dask.config.get("temporary-directory", None) or tempfile.gettempdir()).resolve()
+
+
+def scratch_space() -> int:
+    """Free bytes for scratch files. A RAM disk has none, as it would spend memory outside the budget."""
+    folder = next(path for path in (_scratch_root(), *_scratch_root().parents) if path.exists())
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
+    if mounts and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in ("tmpfs", "ramfs"):
+        return 0
+    return shutil.disk_usage(folder).free
+
+
+@dataclass(frozen=True, eq=False)
+class _Shelved:
+    """A tile cut into one piece for each new strip, without its empty lines.
+
+    Attributes:
+        along, across: the tile's place in the direction that is joined, and in the one that is cut.
+        present: packed bits for the lines across that have values.
+        store: the pieces, or the file that holds them one after another.
+    """
+
+    along: Index
+    across: Index
+    length: int
+    dtype: np.dtype[Any]
+    present: bytes
+    offsets: Array
+    store: list[Array] | Path
+
+    def read(self, number: int, out: Array) -> None:
+        if isinstance(self.store, list):
+            out[...] = self.store[number]
+            return
+        with self.store.open("rb") as file:
+            file.seek(int(self.offsets[number]) * self.length * self.dtype.itemsize)
+            if file.readinto(out) != out.nbytes:
+                raise OSError(f"the scratch file {self.store} was cut short")
+
+
+@dataclass(frozen=True)
+class _Shelf:
+    tiles: list[_Shelved]
+
+    def merge(self, other: _Shelf) -> _Shelf:
+        return _Shelf(self.tiles + other.tiles)
+
+
+def _shelve(side: Side, width: int, folder: Path | None, shelf: _Shelf | None, block: Block) -> _Shelf:
+    values, along, across = block.values, block.rows, block.columns
+    if side == "rows":
+        values, along, across = values.T, across, along
+    present = ~empty_columns(values)
+    lines = np.flatnonzero(present)
+    offsets = np.searchsorted(lines, np.arange(0, len(present) + width, width))
+
+    def pieces() -> Iterator[Array]:
+        for number, (low, high) in enumerate(pairwise(offsets)):
+            part = values[:, number * width : (number + 1) * width]
+            if high - low == part.shape[1]:
+                yield np.array(part, order="C")
+            else:
+                yield part.take(lines[low:high] - number * width, axis=1, mode="wrap")
+
+    store: list[Array] | Path
+    if folder is None:
+        store = list(pieces())
+    else:
+        store = folder / uuid4().hex
+        with store.open("wb") as file:
+            file.writelines(pieces())
+    shelf = shelf or _Shelf([])
+    shelf.tiles.append(
+        _Shelved(along, across, len(values), values.dtype, np.packbits(present).tobytes(), offsets, store)
+    )
+    return shelf
+
+
+@dataclass(frozen=True, eq=False)
+class _TurnedStrip:
+    side: Side
+    tiles: list[_Shelved]
+    along: Array
+    across: Array
+    number: int
+    width: int
+    first_column: int
+    keys: tuple[Hashable, ...] = ()
+
+    def __call__(self, *chunks: Array) -> Block:
+        span = slice(self.number * self.width // 8, (self.number + 1) * self.width // 8)
+        masks = [tile.present[span] for tile in self.tiles]
+        unpacked = {mask: np.unpackbits(np.frombuffer(mask, np.uint8)).view(bool) for mask in set(masks)}
+        union = np.logical_or.reduce(list(unpacked.values()))
+        dtype = np.result_type(*{tile.dtype for tile in self.tiles})
+        values = np.empty((len(self.along), np.count_nonzero(union)), dtype)
+        start = 0
+        for tile, mask in zip(self.tiles, masks, strict=True):
+            target = values[start : start + tile.length]
+            start += tile.length
+            if len(unpacked) == 1 and tile.dtype == dtype:
+                tile.read(self.number, target)
+                continue
+            piece = np.empty((tile.length, np.count_nonzero(unpacked[mask])), tile.dtype)
+            tile.read(self.number, piece)
+            if piece.shape != target.shape:
+                target.fill(np.nan)
+            target[:, unpacked[mask][union]] = piece
+        across = self.across[self.number * self.width + np.flatnonzero(union)]
+        along = self.along
+        if (np.diff(along) < 0).any():
+            order = np.argsort(along)
+            values, along = values[order], along[order]
+        return Block(values.T, across, along) if self.side == "rows" else Block(values, along, across)
+
+
+def _start(index: Index) -> int:
+    return int(index.start if isinstance(index, slice) else index[0])
+
+
+@contextmanager
+def turned(
+    source: Source, side: Side, elements: int, resources: Resources, *, on_disk: bool
+) -> Iterator[Cut]:
+    """Strips of about `elements` values that can be read any number of times without touching the source."""
+    tiling = cut(source, side, elements, whole=False)
+    length = source.n_features if side == "rows" else source.n_samples
+    width = max(8, elements // length // 8 * 8)
+    with ExitStack() as stack:
+        folder = None
+        if on_disk:
+            _scratch_root().mkdir(parents=True, exist_ok=True)
+            folder = Path(
+                stack.enter_context(tempfile.TemporaryDirectory(prefix="streampca-", dir=_scratch_root()))
+            )
+        loads = [tile for strip in tiling.strips for tile in strip.tiles]
+        shelf = fold(loads, tiling.graph, partial(_shelve, side, width, folder), resources, "read")
+        assert shelf is not None
+        groups: dict[int, list[_Shelved]] = {}
+        for tile in sorted(shelf.tiles, key=lambda tile: (_start(tile.across), _start(tile.along))):
+            groups.setdefault(_start(tile.across), []).append(tile)
+        strips = []
+        for original, tiles in zip(tiling.strips, groups.values(), strict=True):
+            along, across = (
+                np.concatenate([positions(tile.along) for tile in tiles]),
+                positions(tiles[0].across),
+            )
+            for number in range(len(tiles[0].offsets) - 1):
+                strips.append(_TurnedStrip(side, tiles, along, across, number, width, original.first_column))
+        yield Cut(strips, {})

@@ -1,0 +1,95 @@
+"""In-place BLAS and LAPACK calls that release the GIL, which SciPy's Python wrappers hold."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.linalg import cython_blas, cython_lapack
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_QR_TILE_ROWS = 256  # keeps a tile and a panel of reflectors in the cache
+
+
+@cache
+def _routine(name: str) -> Callable[..., None]:
+    capsule = (cython_blas.__pyx_capi__ | cython_lapack.__pyx_capi__)[name]
+    return ctypes.CFUNCTYPE(None)(_capsule_pointer(capsule, _capsule_name(capsule)))
+
+
+def _call(name: str, dtype: np.dtype[Any], *arguments: bytes | int | float | NDArray[Any]) -> None:
+    prefix, real = ("s", ctypes.c_float) if dtype == np.float32 else ("d", ctypes.c_double)
+    pointers: list[Any] = []
+    for argument in arguments:
+        if isinstance(argument, np.ndarray):
+            if argument.dtype != dtype or not argument.flags.forc:
+                raise TypeError(f"{name} needs contiguous {dtype} arrays")
+            pointers.append(ctypes.c_void_p(argument.ctypes.data))
+        elif isinstance(argument, bytes):
+            pointers.append(argument)
+        else:
+            pointers.append(
+                ctypes.byref(ctypes.c_int(argument) if isinstance(argument, int) else real(argument))
+            )
+    _routine(prefix + name)(*pointers)
+
+
+def add_cross_product(total: NDArray[Any], rows: NDArray[Any]) -> None:
+    """Add `rows.T @ rows` to the lower triangle of the C-ordered `total`."""
+    count, size = rows.shape
+    if rows.size:
+        mode, stride = (b"N", size) if rows.flags.c_contiguous else (b"T", count)
+        _call("syrk", total.dtype, b"U", mode, size, count, 1.0, rows, stride, 1.0, total, size)
+
+
+def subtract_product(target: NDArray[Any], left: NDArray[Any], right: NDArray[Any]) -> None:
+    """Subtract `left @ right` from the C-ordered `target`, with no temporary of its size."""
+    (count, size), inner = target.shape, len(right)
+    if target.size and inner:
+        left, right = (np.ascontiguousarray(factor, target.dtype) for factor in (left, right))
+        _call(
+            "gemm",
+            target.dtype,
+            b"N",
+            b"N",
+            size,
+            count,
+            inner,
+            -1.0,
+            right,
+            size,
+            left,
+            inner,
+            1.0,
+            target,
+            size,
+        )
+
+
+def absorb_rows(triangle: NDArray[Any], rows: NDArray[Any], *, triangular: bool = False) -> None:
+    """Replace the Fortran-ordered R factor `triangle` by that of itself stacked on `rows`."""
+    size = len(triangle)
+    panel = min(size, 16 if size <= 1024 else 32)
+    reflectors, work = np.empty(panel * size), np.empty(panel * size)
+    step = size if triangular else _QR_TILE_ROWS
+    for start in range(0, len(rows), step):
+        tile = np.array(rows[start : start + step], np.float64, order="F")
+        count = len(tile)
+        shape = (count, size, size if triangular else 0, panel)
+        _call("tpqrt", tile.dtype, *shape, triangle, size, tile, count, reflectors, panel, work, 0)
+
+
+def apply_tridiagonal_reflectors(packed: NDArray[Any], tau: NDArray[Any], rows: NDArray[Any]) -> None:
+    """Turn eigenvectors of the tridiagonal form from `dsytrd(lower=0)` into those of the matrix, in place."""
+    count, size = rows.shape
+    work = np.empty(64 * count + 8192)
+    _call(
+        "ormtr", rows.dtype, b"L", b"U", b"N", size, count, packed, size, tau, rows, size, work, len(work), 0
+    )

@@ -1,0 +1,7 @@
+"""The estimators and the model file."""
+
+from streampca.models.merging import merge
+from streampca.models.pca import PCA
+from streampca.models.storage import load
+
+__all__ = ["PCA", "load", "merge"]

@@ -1,0 +1,53 @@
+"""scikit-learn's estimator protocol, without depending on scikit-learn."""
+
+from __future__ import annotations
+
+import inspect
+from functools import cache
+from typing import Any, Self
+
+from streampca.errors import InputError
+
+
+@cache
+def defaults(kind: type) -> dict[str, Any]:
+    return {name: parameter.default for name, parameter in inspect.signature(kind).parameters.items()}
+
+
+def _shown(value: Any) -> str:
+    return f"<{type(value).__name__}>" if getattr(value, "ndim", 0) or hasattr(value, "keys") else repr(value)
+
+
+class Estimator:
+    """Options are stored as they are given, and checked when the model is fitted."""
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in defaults(self.__class__)}
+
+    def set_params(self, **params: Any) -> Self:
+        for name, value in params.items():
+            if name not in (known := defaults(self.__class__)):
+                raise InputError(
+                    f"Invalid parameter {name!r} for {type(self).__name__}: it has {', '.join(known)}"
+                )
+            setattr(self, name, value)
+        return self
+
+    def __repr__(self) -> str:
+        usual = defaults(self.__class__)
+        changed = [
+            f"{name}={_shown(value)}"
+            for name, value in self.get_params().items()
+            if _shown(value) != repr(usual[name])
+        ]
+        return f"{type(self).__name__}({', '.join(changed)})"
+
+    def __sklearn_tags__(self) -> Any:
+        from sklearn.utils import InputTags, Tags, TargetTags, TransformerTags
+
+        return Tags(
+            estimator_type=None,
+            target_tags=TargetTags(required=False),
+            transformer_tags=TransformerTags(preserves_dtype=["float64", "float32"]),
+            input_tags=InputTags(sparse=True, allow_nan=getattr(self, "missing", None) != "raise"),
+        )

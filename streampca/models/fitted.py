@@ -1,0 +1,136 @@
+"""What a fitted model knows, and how new data is matched to it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from streampca.eigensystem import Array, Eigensystem
+from streampca.errors import InputError
+from streampca.layout import Layout, group_label, substitute_groups
+from streampca.models.options import Clock
+from streampca.preprocess import Preprocessor, Samples
+from streampca.readers import Source, read
+
+
+@dataclass(frozen=True)
+class Report:
+    """How a fit went.
+
+    Attributes:
+        solver, precision: the method that gave the result, and the arithmetic of its large products.
+        passes: how many times the data was read.
+        masked_features: features left out, because they are always missing or by `missing`.
+        skipped_samples: samples left out, because they are wholly missing, weigh nothing, or by `missing`.
+        filled_gaps: values filled under `missing="mean"`.
+        constant_features: features with no variance, or with none beyond rounding under `standardize`.
+        swapped_modes: modes that the last update or refinement moved to another place.
+        notes: counts from the reader, such as absent chunks and repeated times.
+    """
+
+    solver: str
+    precision: str = "float64"
+    passes: int = 1
+    masked_features: int = 0
+    skipped_samples: int = 0
+    filled_gaps: int = 0
+    constant_features: int = 0
+    swapped_modes: tuple[int, ...] = ()
+    notes: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """How a model's data is opened and matched.
+
+    Attributes:
+        variables: the variables or table columns that were fitted, for picking them out of new data.
+        reader: the reader options of the first data, which new paths take too.
+    """
+
+    layout: Layout
+    clock: Clock
+    variables: tuple[str, ...] | None = None
+    reader: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def _feature_dims(self) -> tuple[str, ...] | None:
+        return self.layout.feature_dims if self.layout.labelled else None
+
+    def open(
+        self, data: Any, storage_options: Mapping[str, Any] | None = None
+    ) -> tuple[Source, Array | None]:
+        """The data, and the model's feature for each of its columns; None where they are in order."""
+        if isinstance(data, np.ndarray) and len(self.layout.sample_dims) == 1:
+            source = read(data)
+        else:
+            source = self._open_labelled(data, storage_options)
+        return source, self.layout.match(source)
+
+    def _open_labelled(self, data: Any, storage_options: Mapping[str, Any] | None) -> Source:
+        options = {**self.reader, "storage_options": storage_options, "feature_dims": self._feature_dims}
+        if self.variables is not None and not hasattr(data, "dtype"):
+            try:
+                return read(data, list(self.variables), **options)
+            except InputError:
+                # A lone variable may go by another name. Any other fault shows again below.
+                if len(self.variables) > 1:
+                    raise
+        return read(data, **options)
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    """The result, with the options that apply to new data as they stood at the fit."""
+
+    inputs: Inputs
+    preprocessor: Preprocessor
+    eigensystem: Eigensystem
+    report: Report
+    missing: str = "raise"
+    whiten: bool = False
+
+    @property
+    def layout(self) -> Layout:
+        return self.inputs.layout
+
+    @cached_property
+    def score_scale(self) -> Array:
+        """What each mode's projection is multiplied by. Modes with no variance whiten to zero."""
+        values = self.eigensystem.values[: self.eigensystem.n_modes]
+        if not self.whiten:
+            return np.ones(len(values))
+        return np.divide(1, np.sqrt(values), out=np.zeros(len(values)), where=values > 0)
+
+    @cached_property
+    def cache(self) -> dict[Any, Any]:
+        """Operands that are worth keeping between calls on small data."""
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "cache"}
+
+    def spread(self, values: Array) -> Array:
+        """(..., p) over all the features, with NaN where masked."""
+        return self.preprocessor.spread(values, self.layout.n_features)
+
+    def samples(self, source: Source) -> Samples:
+        """The groups and times of new data, whose climatology must be known."""
+        clock, seen = self.inputs.clock, self.preprocessor.groups_seen
+        samples = clock.samples(source)
+        if samples.groups is None or clock.climatology is None or seen[samples.groups].all():
+            return samples
+        groups = samples.groups.copy()
+        for group, substitute in substitute_groups(clock.climatology).items():
+            if not seen[group]:
+                groups[groups == group] = substitute
+        if not seen[groups].all():
+            label = group_label(clock.climatology, samples.groups[np.argmin(seen[groups])])
+            raise InputError(
+                f"the fit saw no sample of {label}, so its climatology is unknown: fit data that has some"
+            )
+        return replace(samples, groups=groups)

@@ -1,0 +1,238 @@
+"""What `transform` and `inverse_transform` do to each block."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from streampca.eigensystem import Array
+from streampca.errors import InputError
+from streampca.layout import Layout
+from streampca.models.fitted import Fitted
+from streampca.preprocess import Block, Design, Index, Samples, positions
+from streampca.preprocess.regression import subtract_row
+
+_TILE = 1 << 19
+
+
+def result_dtype(dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
+    """float32 in gives float32 out."""
+    single = all(dtype.kind == "f" and dtype.itemsize <= 4 for dtype in dtypes)
+    return np.dtype(np.float32 if single else np.float64)
+
+
+def model_places(fitted: Fitted, order: Array | None) -> Array | None:
+    """For each column of new data, its place among the unmasked features, or -1. None where that is its own."""
+    columns, count = fitted.preprocessor.columns, fitted.layout.n_features
+    if order is None and len(columns) == count:
+        return None
+    places = np.full(count, -1)
+    places[columns] = np.arange(len(columns))
+    return places if order is None else places[order]
+
+
+@dataclass(eq=False)
+class Projections:
+    """Sums over some columns, for some rows.
+
+    Attributes:
+        absent: how many of those columns each row lacks.
+        example: for each row with a gap, one feature that it lacks.
+        overlap: for such rows, `V @ V.T` over the features that they lack.
+    """
+
+    rows: Index
+    values: Array
+    absent: Array | None = None
+    example: Array | None = None
+    overlap: Array | None = None
+
+    def merge(self, other: Projections) -> Projections:
+        def joined(first: Array | None, second: Array | None, how: Any = np.add) -> Array | None:
+            return second if first is None else first if second is None else how(first, second)
+
+        return Projections(
+            self.rows,
+            self.values + other.values,
+            joined(self.absent, other.absent),
+            joined(self.example, other.example, np.maximum),
+            joined(self.overlap, other.overlap),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Project:
+    """Scores. Mean, climatology and trend are mostly taken off afterwards, where there are only k columns.
+
+    Attributes:
+        matrix: (p, k) multipliers times eigenvectors, in the dtype of the work.
+        baseline: (design width, p) what `origin` leaves to be taken off, and `offsets` its projection.
+    """
+
+    layout: Layout
+    columns: Array
+    places: Array | None
+    origin: Array
+    matrix: Array
+    vectors: Array
+    baseline: Array
+    offsets: Array
+    scale: Array | None
+    design: Design
+    samples: Samples
+    missing: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    additive: bool = True
+
+    @classmethod
+    def of(cls, fitted: Fitted, order: Array | None, samples: Samples, dtype: np.dtype[Any]) -> Project:
+        if (job := fitted.cache.get((cls, dtype))) is None:
+            job = fitted.cache[cls, dtype] = cls._build(fitted, dtype)
+        if order is None and not (job.design.n_groups or job.design.degree):
+            return job  # type: ignore[no-any-return]
+        return replace(job, places=model_places(fitted, order), samples=samples)  # type: ignore[no-any-return]
+
+    @classmethod
+    def _build(cls, fitted: Fitted, dtype: np.dtype[Any]) -> Project:
+        pre, system = fitted.preprocessor, fitted.eigensystem
+        matrix = (system.vectors * pre.multiplier).T
+        kept = system.values[: system.n_modes]
+        # float32 sums carry the rounding of the largest mode into the smallest.
+        spread_out = len(kept) > 0 and kept[0] > 1e6 * kept[kept > 0].min(initial=np.inf)
+        work = np.dtype(np.float64) if spread_out else dtype
+        origin, baseline = pre.mean.astype(work), pre.coefficients.copy()
+        baseline[:1] += pre.origin - origin
+        return cls(
+            fitted.layout, pre.columns, model_places(fitted, None), origin, np.ascontiguousarray(matrix, work),
+            system.vectors, baseline, baseline @ matrix, fitted.score_scale if fitted.whiten else None,
+            pre.design, Samples(), fitted.missing, (system.n_modes,), dtype,
+        )  # fmt: skip
+
+    def step(self, state: Projections | None, block: Block) -> Projections:
+        places: Index = block.columns
+        used = None
+        if self.places is not None:
+            places = self.places[block.columns]
+            used = np.flatnonzero(places >= 0)
+            places, used = places[used], None if len(used) == len(places) else used
+        origin, matrix = self.origin[places], self.matrix[places]
+        result = Projections(block.rows, np.empty((len(block.values), matrix.shape[1]), matrix.dtype))
+        count = max(_TILE // max(len(origin), 1), min(32, (16 * _TILE) // max(len(origin), 1)), 1)
+        for start in range(0, len(block.values), count):
+            part = slice(start, start + count)
+            values = (
+                block.values[part] if used is None else block.values[part].take(used, axis=1, mode="wrap")
+            )
+            anomalies = subtract_row(values, origin)
+            with np.errstate(invalid="ignore", over="ignore"):
+                scores = np.matmul(anomalies, matrix, out=result.values[part])
+            if not np.isfinite(scores).all():
+                self._mend(result, part, anomalies, positions(places))
+        return result if state is None else state.merge(result)
+
+    def _mend(self, result: Projections, part: slice, anomalies: Array, places: Array) -> None:
+        """Project again with each gap at its baseline, and record the gaps."""
+        if (infinite := np.isinf(anomalies).any(axis=0)).any():
+            where = self.layout.describe(int(self.columns[places[infinite.argmax()]]))
+            raise InputError(
+                f"the data holds an infinite value (inf) in {where}: replace it, with NaN if it is missing"
+            )
+        count, modes = result.values.shape
+        if result.absent is None or result.example is None:
+            result.absent, result.example = np.zeros(count, int), np.zeros(count, int)
+        missing = np.isnan(anomalies)
+        result.absent[part] = missing.sum(axis=1)
+        result.example[part] = places[missing.argmax(axis=1)] * missing.any(axis=1)
+        design = self.design.columns(self.samples.take(positions(result.rows)[part]), len(missing))
+        np.copyto(anomalies, design @ self.baseline[:, places], where=missing, casting="same_kind")
+        result.values[part] = anomalies @ self.matrix[places]
+        if self.missing not in ("mean", "drop_features"):
+            return
+        if result.overlap is None:
+            result.overlap = np.zeros((count, modes, modes))
+        vectors, presence = self.vectors[:, places], missing.astype(np.float64)
+        for mode, vector in enumerate(vectors):
+            result.overlap[part, mode] = presence @ (vectors * vector).T
+
+    def finish(self, state: Projections) -> Array:
+        scores = state.values
+        if self.design.width > 1:
+            scores = scores - self.design.columns(self.samples.take(state.rows), len(scores)) @ self.offsets
+        elif self.design.width:
+            scores = scores - self.offsets.astype(scores.dtype)
+        if state.absent is not None:
+            scores = self._with_gaps(scores.astype(np.float64), state)
+        if self.scale is not None:
+            scores = scores * self.scale
+        return scores.astype(self.dtype, copy=False)
+
+    def _with_gaps(self, scores: Array, state: Projections) -> Array:
+        assert state.absent is not None and state.example is not None
+        gappy = (state.absent > 0) & (state.absent < len(self.columns))
+        if state.overlap is not None:
+            normal = np.eye(scores.shape[1]) - state.overlap[gappy]
+            strengths, directions = np.linalg.eigh(normal)
+            inverse = np.divide(1, strengths, out=np.zeros_like(strengths), where=strengths > 1e-9)
+            along = np.einsum("nij,ni->nj", directions, scores[gappy]) * inverse
+            scores[gappy] = np.einsum("nij,nj->ni", directions, along)
+        elif gappy.any() and self.missing == "raise":
+            row = int(gappy.argmax())
+            raise InputError(
+                f"sample {positions(state.rows)[row]} has {state.absent[row]} gap(s) (NaN), such as "
+                f"{self.layout.describe(int(self.columns[state.example[row]]))}: fill them, or fit with "
+                "missing='mean' to score such samples on the values that they have"
+            )
+        else:
+            scores[gappy] = np.nan
+        scores[state.absent == len(self.columns)] = np.nan
+        return scores
+
+
+@dataclass(frozen=True, eq=False)
+class Reconstruct:
+    """One variable's values from scores: `origin + [scores, design columns] @ matrix`, NaN where masked."""
+
+    origin: Array
+    matrix: Array
+    design: Design
+    samples: Samples
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    additive: bool = False
+
+    @classmethod
+    def each(cls, fitted: Fitted, modes: Array, samples: Samples, dtype: np.dtype[Any]) -> list[Reconstruct]:
+        """One job for each variable, for scores of the given modes (from 0)."""
+        pre, system = fitted.preprocessor, fitted.eigensystem
+        patterns = system.vectors[modes] * pre.divisor()
+        if fitted.whiten:
+            patterns *= np.sqrt(system.values[modes])[:, None]
+        origin, baseline = pre.mean.astype(dtype), pre.coefficients.copy()
+        baseline[:1] += pre.origin - origin
+        matrix, origin = (
+            fitted.spread(np.concatenate([patterns, baseline], dtype=dtype)),
+            fitted.spread(origin),
+        )
+        return [
+            cls(
+                origin[segment],
+                np.ascontiguousarray(matrix[:, segment]),
+                pre.design,
+                samples,
+                grid.shape,
+                dtype,
+            )
+            for segment, grid in zip(fitted.layout.segments, fitted.layout.grids, strict=True)
+        ]
+
+    def step(self, state: None, block: Block) -> Array:
+        design = self.design.columns(self.samples.take(block.rows), len(block.values))
+        values: Array = np.concatenate([block.values, design], axis=1, dtype=self.dtype) @ self.matrix
+        values += self.origin
+        return values
+
+    def finish(self, state: Array) -> Array:
+        return state

@@ -1,0 +1,72 @@
+"""Models whose scores map linearly back to the data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from streampca.eigensystem import Array
+from streampca.errors import InputError
+from streampca.models.jobs import Reconstruct
+from streampca.models.model import Location, Model, StorageOptions, source_dtype
+from streampca.readers import Source, read
+from streampca.writers import check_output
+
+
+class LinearModel(Model):
+    def _open_scores(self, scores: Any, storage_options: StorageOptions) -> tuple[Source, Array]:
+        """The scores, and the mode (from 0) of each of their columns."""
+        source = read(scores, feature_dims=("mode",), storage_options=storage_options)
+        known, (field, *others) = self.n_components_, source.fields
+        dims = list(source.feature_sizes(field))
+        labels = source.labels
+        if others or len(dims) != 1:
+            raise InputError(
+                f"scores have one dimension besides the samples, `mode`, but these have {field.dims}"
+            )
+        if (
+            labels is not None
+            and dims[0] in labels.coords
+            and (dims == ["mode"] or source.kind != "dataframe" or labels[dims[0]].values[0])
+        ):
+            names = [str(name).removeprefix("mode").strip("_ ") for name in labels[dims[0]].values]
+            if all(name.isdigit() for name in names):
+                modes = np.array([int(name) for name in names])
+                if modes.min() < 1 or modes.max() > known:
+                    raise InputError(
+                        f"the scores hold modes {modes.min()} to {modes.max()}, but the model has 1 to {known}"
+                    )
+                return source, modes - 1
+        if source.n_features != known:
+            raise InputError(
+                f"the scores have {source.n_features} columns, but the model has {known} modes: label them"
+            )
+        return source, np.arange(known)
+
+    def _reconstruction_jobs(self, source: Source, modes: Array) -> list[Reconstruct]:
+        fitted = self._fitted
+        return Reconstruct.each(fitted, modes, fitted.samples(source), source_dtype(source))
+
+    def inverse_transform(
+        self,
+        scores: Any,
+        *,
+        out: Location | None = None,
+        overwrite: bool = False,
+        storage_options: StorageOptions = None,
+    ) -> Any:
+        """The data that scores stand for, in its own units and on its own grid. Labelled scores may omit modes.
+
+        Paths and lazy scores give a lazy result. With `out`, it is written there instead, in bounded memory.
+        """
+        source, modes = self._open_scores(scores, storage_options)
+        if out is not None:
+            check_output(out, overwrite=overwrite, inputs=source.paths, storage_options=storage_options)
+        jobs = self._reconstruction_jobs(source, modes)
+        arrays = [self._map(source, job, "reconstruct", out) for job in jobs]
+        result = self._fitted.layout.fields_like(source, arrays, as_kind=out is None)
+        if out is None:
+            return result
+        self._write(result, source, jobs[0], out, overwrite, storage_options)
+        return None

@@ -1,0 +1,225 @@
+"""What every fitted model offers: results by label and by position, scores, and saving."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from os import PathLike
+from typing import Any, TypeAlias
+
+import numpy as np
+import xarray as xr
+
+from streampca.eigensystem import Array, Eigensystem
+from streampca.errors import InputError, NotFittedError
+from streampca.graph import Resources, RowJob, in_memory, map_rows, row_resources
+from streampca.layout import Layout, label_samples, scores_like
+from streampca.models.estimator import Estimator
+from streampca.models.fitted import Fitted, Inputs, Report
+from streampca.models.jobs import Project, result_dtype
+from streampca.models.options import resolve
+from streampca.readers import Source, read
+from streampca.solvers import Problem, Solution
+from streampca.writers import check_output, write
+
+Location: TypeAlias = str | PathLike[str]
+StorageOptions: TypeAlias = Mapping[str, Any] | None
+
+
+def source_dtype(source: Source) -> np.dtype[Any]:
+    return result_dtype([field.array.dtype for field in source.fields])
+
+
+class Model(Estimator):
+    """A subclass sets `_result` when it is fitted."""
+
+    dim: Any
+    variables: Any
+    memory: int | str | None
+    progress: bool | None
+    _result: Fitted | None = None
+
+    @property
+    def _fitted(self) -> Fitted:
+        if self._result is None:
+            raise NotFittedError(f"this {type(self).__name__} is not fitted yet: call `fit` first")
+        return self._result
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return self._result is not None
+
+    def _resources(self, source: Source | None = None) -> Resources:
+        return Resources.detect(self.memory, self.progress, local=source is None or in_memory(source))
+
+    def _open_first(
+        self, data: Any, storage_options: StorageOptions = None
+    ) -> tuple[Source, Inputs, Problem]:
+        """Open the data that defines the model's features, and resolve the options against it."""
+        source = read(data, self.variables, dim=self.dim, storage_options=storage_options)
+        layout = Layout.of(source)
+        problem, clock = resolve(self.get_params(), source, layout)
+        names = layout.variables if source.kind in ("path", "dataset") else None
+        if layout.feature_dims == ("feature",) and source.kind in ("path", "dataframe"):
+            names = None if self.variables is None else tuple(np.atleast_1d(self.variables).tolist())
+        reader = {name: value for name, value in source.options.items() if name not in ("dim", "variables")}
+        if layout.labelled and self.dim is not None:
+            reader["dim"] = source.sample_dims
+        return source, Inputs(layout, clock, names, reader), problem
+
+    def _describe(self, inputs: Inputs, solution: Solution, offered: int, notes: Mapping[str, int]) -> Fitted:
+        system = solution.eigensystem
+        report = Report(
+            solution.solver,
+            solution.precision,
+            solution.passes,
+            inputs.layout.n_features - system.n_features,
+            offered - solution.summary.counts.rows,
+            solution.filled_gaps,
+            system.n_features - system.n_varying,
+            notes=dict(notes),
+        )
+        options = getattr(self, "missing", "raise"), bool(getattr(self, "whiten", False))
+        return Fitted(inputs, solution.preprocessor, system, report, *options)
+
+    def _map(self, source: Source, job: RowJob, label: str, out: Location | None) -> Any:
+        """Data in memory is mapped at once, unless the result goes to a file."""
+        return map_rows(source, job, self._resources(), label, lazy=out is not None or not in_memory(source))
+
+    def _write(
+        self,
+        result: Any,
+        source: Source,
+        job: RowJob,
+        out: Location,
+        overwrite: bool,
+        storage_options: StorageOptions,
+    ) -> None:
+        with row_resources(source, job, self._resources(source)).computing("write"):
+            write(result, out, overwrite=overwrite, inputs=source.paths, storage_options=storage_options)
+
+    def _score_job(self, source: Source, order: Array | None) -> RowJob:
+        fitted = self._fitted
+        return Project.of(fitted, order, fitted.samples(source), source_dtype(source))
+
+    def transform(
+        self,
+        data: Any,
+        *,
+        out: Location | None = None,
+        overwrite: bool = False,
+        storage_options: StorageOptions = None,
+    ) -> Any:
+        """Scores, shaped (*sample dims, mode), as the kind of thing that `data` is.
+
+        Paths and lazy data give lazy scores. With `out`, they are written there instead, in bounded memory.
+        """
+        source, order = self._fitted.inputs.open(data, storage_options)
+        if out is not None:
+            check_output(out, overwrite=overwrite, inputs=source.paths, storage_options=storage_options)
+        job = self._score_job(source, order)
+        scores = self._map(source, job, "transform", out)
+        if out is None:
+            return scores_like(source, scores)
+        labelled = label_samples(source, scores, {"mode": self._modes}, "scores")
+        self._write(labelled, source, job, out, overwrite, storage_options)
+        return None
+
+    def save(self, path: Location, *, state: bool = True, storage_options: StorageOptions = None) -> None:
+        """Write the model as NetCDF, or as Zarr for a `.zarr` path. Only an earlier model is ever replaced.
+
+        `state=False` leaves out what only updates need.
+        """
+        from streampca.models.storage import save
+
+        save(self, path, state, storage_options)
+
+    def _contents(self, state: bool) -> dict[str, Any]:
+        """The private attributes that a model file holds besides the options and the result."""
+        return {}
+
+    @property
+    def _modes(self) -> Array:
+        return np.arange(1, self.n_components_ + 1)
+
+    def components(self) -> xr.DataArray | xr.Dataset:
+        """The modes as (mode, *feature dims), NaN where masked. A Dataset where there are several variables."""
+        return self._fitted.layout.unflatten(
+            self.components_.copy(), {"mode": self._modes}, name="components"
+        )
+
+    def spectrum(self) -> xr.Dataset:
+        """Each mode's variance, its share of the total, the running share, and the solver's relative error."""
+        ratio = self.explained_variance_ratio_
+        columns = {
+            "explained_variance": self.explained_variance_,
+            "explained_variance_ratio": ratio,
+            "cumulative_ratio": np.cumsum(ratio),
+            "solver_error": self.eigensystem_.errors[: len(ratio)].copy(),
+        }
+        return xr.Dataset({name: ("mode", values) for name, values in columns.items()}, {"mode": self._modes})
+
+    def get_feature_names_out(self, input_features: Any = None) -> Array:
+        if input_features is not None and len(input_features) != self.n_features_in_:
+            raise InputError(
+                f"input_features should have length equal to {self.n_features_in_}, the number fitted"
+            )
+        return np.array(
+            [f"{type(self).__name__.lower()}{mode}" for mode in range(self.n_components_)], object
+        )
+
+    @property
+    def eigensystem_(self) -> Eigensystem:
+        return self._fitted.eigensystem
+
+    @property
+    def report_(self) -> Report:
+        return self._fitted.report
+
+    @property
+    def components_(self) -> Array:
+        return self._fitted.spread(self.eigensystem_.vectors)
+
+    @property
+    def explained_variance_(self) -> Array:
+        return self.eigensystem_.values[: self.n_components_].copy()
+
+    @property
+    def explained_variance_ratio_(self) -> Array:
+        return self.explained_variance_ / (self.eigensystem_.total_variance or 1.0)
+
+    @property
+    def mean_(self) -> Array:
+        return self._fitted.spread(self._fitted.preprocessor.mean)
+
+    @property
+    def scale_(self) -> Array:
+        return self._fitted.spread(self._fitted.preprocessor.scale)
+
+    @property
+    def n_components_(self) -> int:
+        return self.eigensystem_.n_modes
+
+    @property
+    def n_features_in_(self) -> int:
+        return self._fitted.layout.n_features
+
+    @property
+    def n_samples_seen_(self) -> float:
+        """The samples that count, or their total weight."""
+        count = self.eigensystem_.n_samples
+        return int(count) if count == int(count) else count
+
+    @property
+    def feature_names_in_(self) -> Array:
+        if (names := self._fitted.layout.feature_names()) is None:
+            raise AttributeError("the fitted features have no names")
+        return names
+
+    def __repr__(self) -> str:
+        if self._result is None:
+            return super().__repr__()
+        report = self.report_
+        return (
+            f"{super().__repr__()}\n  {self.n_components_} modes hold {self.explained_variance_ratio_.sum():.1%} of the "
+            f"variance of {self.n_samples_seen_:,} samples by {self.eigensystem_.n_features:,} features "
+            f"({report.solver}, {report.passes} pass{'es' * (report.passes != 1)})"
+        )

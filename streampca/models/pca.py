@@ -1,0 +1,184 @@
+"""Principal component analysis."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from copy import copy
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from streampca.eigensystem import Array
+from streampca.errors import InputError
+from streampca.models.covariance import fit_covariance
+from streampca.models.fitted import Inputs
+from streampca.models.linear import LinearModel
+from streampca.models.model import StorageOptions
+from streampca.models.streaming import Streaming
+from streampca.readers import Source
+from streampca.solvers import Data, Plan, Problem, Window, first_plan, solve
+from streampca.solvers.stepping import check_before_reading
+
+
+class PCA(Streaming, LinearModel):
+    """Principal component analysis, exact to `tol` and inside `memory`, of data of any size.
+
+    Args:
+        n_components: a count, a fraction of the variance, or a rule's name. None keeps every mode.
+        dim: the sample dimension or dimensions. None takes the time axis, or else the first.
+        variables: the variables or table columns to analyse.
+        center: remove each feature's mean.
+        standardize: True scales each feature to unit variance; "variable" gives each variable an equal share.
+        weights: "coslat", "area", or an array that multiplies the anomalies.
+        climatology: remove the mean of each "month", "dayofyear", "hour" and so on.
+        detrend: the degree of the polynomial in time to remove.
+        missing: what to do about scattered gaps: "raise", "drop_features", "drop_samples" or "mean".
+        whiten: scale the scores to unit variance.
+        ddof: variances are divided by the number of samples less this.
+        half_life, window: forget old samples, gradually or at once; in samples, or a duration such as "30D".
+        solver: "auto", "covariance", "gram", "tsqr", "randomized" or "incremental".
+        tol: the relative error allowed in each eigenvalue.
+        memory: what the process may grow by, such as "2GB". None takes a quarter of the machine's.
+        random_state: the seed of the randomized solver.
+        progress: show a progress bar. None shows it on a terminal.
+
+    Example:
+        >>> data = np.random.default_rng(0).normal(size=(1000, 5)) * [5, 2, 1, 1, 1]
+        >>> pca = PCA(n_components=2).fit(data)
+        >>> pca.transform(data).shape
+        (1000, 2)
+    """
+
+    def __init__(
+        self,
+        n_components: int | float | str | None = None,
+        *,
+        dim: str | Sequence[str] | None = None,
+        variables: str | Sequence[str] | None = None,
+        center: bool = True,
+        standardize: bool | Literal["variable"] = False,
+        weights: Any = None,
+        climatology: str | None = None,
+        detrend: int = 0,
+        missing: str = "raise",
+        whiten: bool = False,
+        ddof: float = 1,
+        half_life: Any = None,
+        window: Any = None,
+        solver: str = "auto",
+        tol: float = 1e-6,
+        memory: int | str | None = None,
+        random_state: Any = 0,
+        progress: bool | None = None,
+    ) -> None:
+        self.n_components = n_components
+        self.dim = dim
+        self.variables = variables
+        self.center = center
+        self.standardize = standardize
+        self.weights = weights
+        self.climatology = climatology
+        self.detrend = detrend
+        self.missing = missing
+        self.whiten = whiten
+        self.ddof = ddof
+        self.half_life = half_life
+        self.window = window
+        self.solver = solver
+        self.tol = tol
+        self.memory = memory
+        self.random_state = random_state
+        self.progress = progress
+
+    def fit(
+        self, data: Any, y: Any = None, *, sample_weight: Any = None, storage_options: StorageOptions = None
+    ) -> Self:
+        """Fit afresh. `sample_weight` counts how many times each sample occurs. A fit that fails changes nothing."""
+        fresh = copy(self)
+        fresh._reset()
+        if isinstance(data, Iterator):
+            if sample_weight is not None:
+                raise InputError(
+                    "`sample_weight` cannot follow an iterator: call `partial_fit` with each batch's"
+                )
+            for batch in data:
+                fresh.partial_fit(batch)
+            fresh._check_stream_fit()
+        else:
+            fresh._fit_source(*self._open_first(data, storage_options), sample_weight)
+        vars(self).update(vars(fresh))
+        return self
+
+    def _fit_source(
+        self, source: Source, inputs: Inputs, problem: Problem, weights: Any, start: Array | None = None
+    ) -> None:
+        stream, resources = self._new_stream(problem), self._resources(source)
+        data = Data(source, inputs.clock.samples(source, weights))
+        if isinstance(stream, Window):
+            self._add(source, None, inputs, stream, weights)
+            self._check_stream_fit()
+            return
+        samples, stream.now = stream.aged(data.samples, stream.moments(data))
+        solution = solve(Data(source, samples), problem, resources, start)
+        stream.summary, stream.columns, stream.offered = (
+            solution.summary,
+            solution.summary.columns,
+            source.n_samples,
+        )
+        self._stream, self._inputs, self._notes = stream, inputs, dict(source.notes)
+        self._result = self._describe(inputs, solution, source.n_samples, source.notes)
+
+    def fit_transform(
+        self, data: Any, y: Any = None, *, sample_weight: Any = None, storage_options: StorageOptions = None
+    ) -> Any:
+        """`fit`, then `transform` of the same data."""
+        if isinstance(data, Iterator):
+            raise InputError("an iterator can be read only once: `fit` it, then `transform` each batch")
+        self.fit(data, sample_weight=sample_weight, storage_options=storage_options)
+        return self.transform(data, storage_options=storage_options)
+
+    def fit_covariance(self, matrix: Any, n_samples: float) -> Self:
+        """Fit from a covariance or correlation matrix of `n_samples` samples. The mean is taken as zero."""
+        fitted = fit_covariance(self, matrix, n_samples)
+        self._reset()
+        self._result = fitted
+        return self
+
+    def plan(self, data: Any, *, storage_options: StorageOptions = None) -> Plan:
+        """The solver, passes, memory and scratch space that `fit` would start with. No values are read."""
+        source, inputs, problem = self._open_first(data, storage_options)
+        check_before_reading(Data(source, inputs.clock.samples(source)), problem)
+        return first_plan(source, problem, self._resources(source))
+
+    @property
+    def singular_values_(self) -> Array:
+        system = self.eigensystem_
+        return np.asarray(np.sqrt(self.explained_variance_ * max(system.n_samples - system.ddof, 0)))
+
+    @property
+    def noise_variance_(self) -> float:
+        """The mean of the discarded eigenvalues, of which there are min(samples, features) in all."""
+        system = self.eigensystem_
+        rest = min(system.n_samples, system.n_features) - system.n_modes
+        return system.discarded(system.n_modes)[0] / rest if rest > 0 else 0.0
+
+    def _with_flat_tail(self, values: Array, tail: float) -> Array:
+        vectors = self.eigensystem_.vectors
+        size = self.n_features_in_
+        if 16 * size**2 > self._resources().memory:
+            raise InputError(f"a matrix of {size} by {size} features does not fit the budget: raise `memory`")
+        matrix = (vectors.T * (values - tail)) @ vectors
+        matrix[np.diag_indices_from(matrix)] += tail
+        return self._fitted.spread(self._fitted.spread(matrix).T)
+
+    def get_covariance(self) -> Array:
+        """The preprocessed features' covariance under the model: the kept modes, and `noise_variance_` elsewhere."""
+        return self._with_flat_tail(self.eigensystem_.values[: self.n_components_], self.noise_variance_)
+
+    def get_precision(self) -> Array:
+        """The inverse of `get_covariance()`."""
+        system, noise = self.eigensystem_, self.noise_variance_
+        values = system.values[: system.n_modes]
+        if not values.all() or (not noise and system.n_modes < system.n_features):
+            raise InputError("the model's covariance is singular: keep fewer modes than the rank of the data")
+        return self._with_flat_tail(1 / values, 1 / noise if noise else 0.0)

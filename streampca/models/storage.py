@@ -1,0 +1,149 @@
+"""The model file: ordinary NetCDF or Zarr, readable with xarray alone."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+import fsspec
+import numpy as np
+import xarray as xr
+
+import streampca
+from streampca.eigensystem import Eigensystem
+from streampca.errors import InputError
+from streampca.layout import Layout
+from streampca.models.fitted import Fitted, Inputs, Report
+from streampca.models.model import Location, Model, StorageOptions
+from streampca.models.options import Clock
+from streampca.packing import Packer, unpack
+from streampca.preprocess import Design, Preprocessor, Regression, Samples, Scaling
+from streampca.readers import read_attributes, read_stored
+from streampca.solvers import Problem, Stream, Window
+from streampca.updaters import Counts, Covariance, LowRank, Summary, Triangle
+from streampca.writers import write
+
+FORMAT_VERSION = 1
+# The names of these classes and of their fields are part of the format.
+STORED: list[type] = [
+    *(Fitted, Inputs, Report, Clock, Eigensystem, Preprocessor, Design, Scaling, Samples, Regression),
+    *(Problem, Stream, Window, Summary, Counts, Covariance, Triangle, LowRank),
+]
+
+
+def _options(model: Model) -> dict[str, Any]:
+    """The options as plain values."""
+    options = model.get_params()
+    for name, value in options.items():
+        if isinstance(value, timedelta | np.timedelta64):
+            options[name] = f"{np.timedelta64(value) / np.timedelta64(1, 's')}s"
+        elif isinstance(value, np.random.Generator | np.random.RandomState):
+            options[name] = None
+        elif name == "weights" and not isinstance(value, str | None):
+            pre = model._fitted.preprocessor
+            problem = getattr(getattr(model, "_stream", None), "problem", None)
+            options[name] = (
+                model._fitted.spread(pre.multiplier * pre.scale)
+                if problem is None
+                else problem.scaling.weights
+            )
+        elif hasattr(value, "tolist"):
+            options[name] = value.tolist()
+    return options
+
+
+def _is_model(attrs: Mapping[Any, Any]) -> bool:
+    return "streampca_model" in attrs
+
+
+def _check_replaceable(path: Location, storage_options: StorageOptions) -> None:
+    filesystem, inner = fsspec.url_to_fs(str(path), **(storage_options or {}))
+    if not filesystem.exists(inner) or (filesystem.isfile(inner) and not filesystem.size(inner)):
+        return
+    try:
+        replaceable = _is_model(read_attributes(path, storage_options))
+    except InputError:
+        replaceable = False
+    if not replaceable:
+        raise InputError(
+            f"{path} exists and is not a streampca model, so it is not replaced: choose another path"
+        )
+
+
+def save(model: Model, path: Location, state: bool, storage_options: StorageOptions) -> None:
+    fitted = model._fitted
+    layout, vectors = fitted.layout, fitted.eigensystem.vectors
+    _check_replaceable(path, storage_options)
+    dataset = layout.to_dataset()
+    spectrum = model.spectrum()
+    dataset = dataset.assign(spectrum.data_vars)
+    outside: dict[str, Any] = {"layout": layout}
+    if hasattr(model, "components_"):
+        components = model.components_
+        dataset = dataset.assign(layout.store("components", components, "mode"))
+        if type(model).components_ is Model.components_ and len(vectors):
+            outside["vectors"] = vectors
+    contents = {"_result": fitted, **model._contents(state)}
+    packer = Packer(outside)
+    description = {
+        "options": packer.pack(_options(model), "streampca_options"),
+        "contents": {name: packer.pack(value, f"streampca{name}") for name, value in contents.items()},
+        "columns": packer.pack(fitted.preprocessor.columns, "streampca_columns"),
+    }
+    arrays = {
+        name: ([f"{name}_axis{axis}" for axis in range(array.ndim)], array)
+        for name, array in packer.arrays.items()
+    }
+    dataset = dataset.assign(arrays).assign_attrs(
+        format_version=FORMAT_VERSION,
+        streampca_version=streampca.__version__,
+        streampca_model=type(model).__name__,
+        streampca_contents=json.dumps(description),
+    )
+    write(dataset, path, overwrite=True, storage_options=storage_options, default_format="netcdf")
+
+
+def load(path: Location, *, storage_options: StorageOptions = None) -> Any:
+    """A model that `save` wrote. The file holds only numbers and text: loading it runs no code from it."""
+    if not _is_model(header := read_attributes(path, storage_options)):
+        raise InputError(f"{path} is not a streampca model: give a file written by `save` or `streampca fit`")
+    if header.get("format_version") != FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format_version {header.get('format_version')}: upgrade streampca to read it"
+        )
+    dataset = read_stored(path, storage_options)
+    try:
+        return _rebuild(dataset)
+    except (KeyError, TypeError, IndexError, AttributeError, json.JSONDecodeError) as error:
+        raise InputError(
+            f"the model file {path} is damaged ({error!r}): save it again, or restore a copy"
+        ) from error
+
+
+def _rebuild(dataset: xr.Dataset) -> Model:
+    kind = getattr(streampca, dataset.attrs["streampca_model"])
+    if not issubclass(kind, Model):
+        raise TypeError(f"{kind.__name__} is no model")
+    description, layout = json.loads(dataset.attrs["streampca_contents"]), Layout.from_dataset(dataset)
+    outside: dict[str, Any] = {"layout": layout}
+
+    def rebuilt(packed: Any) -> Any:
+        return unpack(packed, lambda name: dataset.variables[name].values, outside, STORED)
+
+    if any(str(name).startswith("components") for name in dataset.data_vars):
+        outside["vectors"] = layout.restore(dataset, "components").take(
+            rebuilt(description["columns"]), axis=1
+        )
+    options = rebuilt(description["options"])
+    if isinstance(options.get("weights"), np.ndarray) and layout.labelled and layout.kind != "dataframe":
+        options["weights"] = layout.unflatten(options["weights"], {})
+    model: Model = kind(**options)
+    for name, packed in description["contents"].items():
+        if not hasattr(kind, name) or callable(getattr(kind, name)):
+            raise KeyError(name)
+        setattr(model, name, rebuilt(packed))
+    if hasattr(kind, "_inputs"):
+        vars(model)["_inputs"] = model._fitted.inputs
+    return model

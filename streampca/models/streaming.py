@@ -1,0 +1,154 @@
+"""Adding data to a fitted model."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from streampca.errors import AccuracyWarning, InputError, NotFittedError
+from streampca.graph import Resources, in_memory
+from streampca.models.fitted import Fitted, Inputs
+from streampca.models.model import Model, StorageOptions
+from streampca.models.options import checked_modes, checked_span
+from streampca.readers import Source
+from streampca.solvers import Data, MaskChanged, Problem, Stream, Window
+from streampca.solvers.spectrum import check_counts, worst_error
+
+
+def keep_orientation(fitted: Fitted, previous: Fitted) -> Fitted:
+    """Give each mode the sign of the earlier mode that it most resembles, and report those that moved."""
+    new, old = fitted.eigensystem.vectors, previous.eigensystem.vectors
+    if not len(new) or not len(old):
+        return fitted
+    if not np.array_equal(fitted.preprocessor.columns, previous.preprocessor.columns):
+        old = np.nan_to_num(previous.spread(old)[:, fitted.preprocessor.columns])
+    overlap = new @ old.T
+    nearest = np.abs(overlap).argmax(axis=1)
+    modes = np.arange(len(new))
+    new[overlap[modes, nearest] < 0] *= -1
+    moved = (nearest != modes) | (np.abs(overlap[modes, nearest]) < 0.5)
+    moved &= (modes < len(old)) & (fitted.eigensystem.values[: len(new)] > 0)
+    return replace(fitted, report=replace(fitted.report, swapped_modes=tuple((modes[moved] + 1).tolist())))
+
+
+def mask_error(error: MaskChanged, inputs: Inputs, new: str) -> InputError:
+    feature, lacking = error.args
+    fault = (
+        f"is missing (NaN) in {new}, but was fitted" if lacking else f"has values in {new}, but was masked"
+    )
+    return InputError(
+        f"the mask changed: {inputs.layout.describe(feature)} {fault}. "
+        "Mend the data, or start again with missing='drop_features'"
+    )
+
+
+class Streaming(Model):
+    """`_result` is None while `_stream` holds samples that have not been solved for."""
+
+    n_components: Any
+    _stream: Stream | Window | None = None
+    _inputs: Inputs | None = None
+    _notes: dict[str, int] | None = None
+    _oriented_by: Fitted | None = None
+    _warned: bool = False
+
+    @property
+    def _fitted(self) -> Fitted:
+        if self._result is None and self._stream is not None:
+            self._solve_stream(self._stream)
+        return super()._fitted
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return self._result is not None or self._stream is not None
+
+    def _solve_stream(self, stream: Stream | Window) -> None:
+        assert self._inputs is not None
+        if (solution := stream.solution(self._resources())) is None:
+            raise NotFittedError("the model has seen no sample with values yet: add some first")
+        offered = stream.held if isinstance(stream, Window) else stream.offered
+        fitted = self._describe(self._inputs, solution, offered, self._notes or {})
+        self._result = fitted if self._oriented_by is None else keep_orientation(fitted, self._oriented_by)
+        self._oriented_by = None
+        system = fitted.eigensystem
+        if (error := worst_error(system, system.n_modes)) > stream.problem.tol and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"the updated eigenvalues may be off by up to {error:.1g} of their size (see solver_error), as no "
+                "exact state could be kept: `refine(data)` reads the data again and reaches `tol`",
+                AccuracyWarning,
+                stacklevel=4,
+            )
+
+    def _new_stream(self, problem: Problem) -> Stream | Window:
+        length, timed = checked_span("window", getattr(self, "window", None))
+        if length is not None:
+            return Window(problem, length, timed)
+        return Stream(problem, *checked_span("half_life", getattr(self, "half_life", None)))
+
+    def _check_stream_fit(self) -> None:
+        """A `fit` that went through a stream must have what any other would."""
+        if self._stream is None:
+            raise InputError(
+                "the data has no samples (n_samples=0): check the selection, or that the iterator is fresh"
+            )
+        system = self.eigensystem_
+        rows = (
+            self._stream.offered - self.report_.skipped_samples
+            if isinstance(self._stream, Stream)
+            else self._stream.held
+        )
+        check_counts(self._stream.problem, rows, system.n_samples, system.n_features, system.n_regressors)
+
+    def _reset(self) -> None:
+        self._result = self._stream = self._inputs = self._notes = self._oriented_by = None
+        self._warned = False
+
+    def _add(self, source: Source, order: Any, inputs: Inputs, stream: Stream | Window, weights: Any) -> None:
+        """Add a batch, and adopt `stream` only if that worked."""
+        samples = inputs.clock.samples(source, weights, stream.offered)
+        resources = Resources.detect(self.memory, self.progress, local=in_memory(source))
+        try:
+            stream.add(Data(source, samples), order, resources)
+        except MaskChanged as error:
+            raise mask_error(error, inputs, "the new data") from None
+        if self.n_components != stream.problem.n_components:
+            stream.problem = replace(stream.problem, n_components=checked_modes(self.n_components))
+        if source.notes:
+            earlier = self._notes or {}
+            self._notes = earlier | {
+                name: earlier.get(name, 0) + count for name, count in source.notes.items()
+            }
+        self._stream, self._inputs, self._result = stream, inputs, None
+
+    def _open_batch(
+        self, batch: Any, storage_options: StorageOptions = None
+    ) -> tuple[Source, Any, Inputs, Stream | Window]:
+        if self._stream is not None and self._inputs is not None:
+            return *self._inputs.open(batch, storage_options), self._inputs, self._stream
+        if self._result is not None:
+            raise InputError(
+                "this model holds no state to update, as it was saved with state=False, derived from another "
+                "model, or fitted from a covariance: update the full model, or fit again"
+            )
+        source, inputs, problem = self._open_first(batch, storage_options)
+        if isinstance(problem.n_components, int) and problem.n_components > source.n_features:
+            raise InputError(
+                f"n_components={problem.n_components} is too many for n_features={source.n_features}"
+            )
+        return source, None, inputs, self._new_stream(problem)
+
+    def partial_fit(self, batch: Any, y: Any = None, *, sample_weight: Any = None) -> Self:
+        """Add exactly this batch, of any size. A batch that is refused leaves the model as it was."""
+        source, order, inputs, stream = self._open_batch(batch)
+        if source.n_samples:
+            self._add(source, order, inputs, stream, sample_weight)
+        return self
+
+    def _contents(self, state: bool) -> dict[str, Any]:
+        if not state or self._stream is None:
+            return {}
+        self._stream.flush(self._resources())
+        return {"_stream": self._stream, "_notes": self._notes}

@@ -1,0 +1,26 @@
+"""The one reversible transform of a block: mask, regress, scale, weight."""
+
+from streampca.preprocess.block import Block, Index, positions
+from streampca.preprocess.design import Design, Samples
+from streampca.preprocess.gaps import GapsFound, InfinityFound, Repair, screen
+from streampca.preprocess.preprocessor import Preprocessor
+from streampca.preprocess.regression import Regression, Residuals, column_squares, regress
+from streampca.preprocess.scaling import Scaling
+
+__all__ = [
+    "Block",
+    "Design",
+    "GapsFound",
+    "Index",
+    "InfinityFound",
+    "Preprocessor",
+    "Regression",
+    "Repair",
+    "Residuals",
+    "Samples",
+    "Scaling",
+    "column_squares",
+    "positions",
+    "regress",
+    "screen",
+]

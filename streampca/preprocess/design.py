@@ -1,0 +1,84 @@
+"""The columns that are regressed out: ones, one for each climatology group, and powers of time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import comb
+
+import numpy as np
+
+from streampca.eigensystem import Array
+from streampca.preprocess.block import Index
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """What is known of each sample besides its values. `weights` include any `decay` from forgetting."""
+
+    groups: Array | None = None
+    times: Array | None = None
+    weights: Array | None = None
+    decay: Array | None = None
+
+    def take(self, rows: Index) -> Samples:
+        return Samples(*[None if part is None else part[rows] for part in vars(self).values()])
+
+    def forgetting(self, ages: Array) -> Samples:
+        """With each weight halved once for each unit of age."""
+        decay = np.exp2(-ages)
+        return Samples(
+            self.groups, self.times, decay if self.weights is None else self.weights * decay, decay
+        )
+
+    @staticmethod
+    def join(parts: Sequence[Samples], counts: Sequence[int]) -> Samples:
+        """Weights that some parts lack are ones."""
+        joined: list[Array | None] = []
+        for arrays in zip(*(vars(part).values() for part in parts), strict=True):
+            pairs = zip(arrays, counts, strict=True)
+            absent = all(array is None for array in arrays)
+            joined.append(
+                None if absent else np.concatenate([np.ones(n) if a is None else a for a, n in pairs])
+            )
+        return Samples(*joined)
+
+
+@dataclass(frozen=True)
+class Design:
+    """Time enters as `(time - origin) / unit`, so that its powers stay well conditioned."""
+
+    center: bool = True
+    n_groups: int = 0
+    degree: int = 0
+    origin: float = 0.0
+    unit: float = 1.0
+
+    @property
+    def width(self) -> int:
+        return self.center + self.n_groups + self.degree
+
+    def columns(self, samples: Samples, count: int) -> Array:
+        """(count, width), unweighted."""
+        columns = np.zeros((count, self.width))
+        columns[:, :1] = 1
+        if self.n_groups:
+            assert samples.groups is not None
+            columns[np.arange(count), 1 + samples.groups] = 1
+        if self.degree:
+            assert samples.times is not None
+            elapsed = (samples.times - self.origin) / self.unit
+            columns[:, -self.degree :] = np.vander(elapsed, self.degree + 1, increasing=True)[:, 1:]
+        return columns
+
+    def conversion_to(self, other: Design) -> Array:
+        """The matrix that turns these columns into those of a design with another time origin."""
+        matrix = np.eye(self.width)
+        stretch, shift = self.unit / other.unit, (self.origin - other.origin) / other.unit
+        column = [0, *range(self.width - self.degree, self.width)]
+        for power in range(1, self.degree + 1):
+            for lower in range(power + 1):
+                matrix[column[lower], column[power]] = (
+                    comb(power, lower) * stretch**lower * shift ** (power - lower)
+                )
+        return matrix

@@ -1,0 +1,78 @@
+"""Finding what is missing in a block: masked features, empty samples, gaps and infinities."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from streampca.eigensystem import Array
+from streampca.errors import InputError
+from streampca.preprocess.block import Block, positions
+from streampca.preprocess.design import Design, Samples
+
+
+class GapsFound(InputError):
+    """Some feature is missing in some samples only. Whoever knows the labels says where."""
+
+
+class InfinityFound(InputError):
+    """Raised with the row and the column of an infinite value."""
+
+
+def refuse_infinity(block: Block) -> None:
+    infinite = np.isinf(block.values)
+    if infinite.any():
+        row, column = np.unravel_index(infinite.argmax(), infinite.shape)
+        raise InfinityFound(int(positions(block.rows)[row]), int(positions(block.columns)[column]))
+
+
+def empty_columns(values: Array) -> Array:
+    if values.dtype.kind != "f" or not np.isnan(values[:1]).any():
+        return np.zeros(values.shape[1], bool)
+    return np.asarray(np.isnan(np.fmax.reduce(values, axis=0)))
+
+
+@dataclass(frozen=True, eq=False)
+class Repair:
+    """A gap policy, worked out for the whole matrix.
+
+    Attributes:
+        rows, columns: which of them stay.
+        fill: (design width, p) coefficients whose prediction stands in for each gap.
+    """
+
+    rows: Array
+    columns: Array
+    design: Design
+    fill: Array | None = None
+
+    def apply(self, block: Block, samples: Samples) -> Block:
+        block = block.keep_rows(self.rows[block.rows]).keep_columns(self.columns[block.columns])
+        if self.fill is None or not (missing := np.isnan(block.values)).any():
+            return block
+        values = self.design.columns(samples.take(block.rows), len(missing)) @ self.fill[:, block.columns]
+        np.copyto(values, block.values, where=~missing)
+        return Block(values, block.rows, block.columns)
+
+
+def screen(block: Block, samples: Samples, repair: Repair | None = None) -> Block:
+    """The block without its empty columns, empty rows and rows of zero weight. What is left is finite."""
+    if samples.weights is not None:
+        block = block.keep_rows(samples.weights[block.rows] > 0)
+    if repair is not None:
+        block = repair.apply(block, samples)
+    if block.values.dtype.kind != "f":
+        return block
+    block = block.keep_columns(~empty_columns(block.values))
+    values = block.values
+    with np.errstate(all="ignore"):
+        # A product with ones is the quickest way to see every value.
+        if np.isfinite(np.ones(len(values), values.dtype) @ values).all():
+            return block
+    refuse_infinity(block)
+    missing = np.isnan(values)
+    present = ~missing.all(axis=1)
+    if (missing.any(axis=1) & present).any():
+        raise GapsFound
+    return block.keep_rows(present)

@@ -1,0 +1,167 @@
+"""Removing mean, climatology and trend as one least-squares fit that merges across blocks.
+
+An orthogonal transform turns the rows `[design | data]` of a block into a few rows that carry all of
+the design, and residuals that carry none. Two blocks merge by doing the same to their few rows, which
+for the column of ones is the pairwise formula of Chan, Golub and LeVeque.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from streampca.eigensystem import Array
+from streampca.errors import InputError
+from streampca.lapack import subtract_product
+
+_RANK_TOLERANCE = 1e-11
+SINGLE_RANGE = (1e-28, 1e32)  # sums of squares that float32 holds, with room to add more
+_SINGLE_CANCELLATION = 1e3  # float32 may remove this many times the variance that it leaves
+_RUN = 32  # float32 sums this short have no bias that matters
+
+
+class Basis(NamedTuple):
+    """`design = vectors @ rows`, with orthonormal `vectors` and as many rows as its rank."""
+
+    vectors: Array
+    rows: Array
+
+    @classmethod
+    def of(cls, design: Array) -> Basis:
+        norms = np.sqrt(np.einsum("ij,ij->j", design, design))
+        used = norms > 0
+        vectors = design[:, used] / norms[used]
+        if vectors.shape[1] > 1:
+            vectors, strengths, _ = np.linalg.svd(vectors, full_matrices=False)
+            vectors = vectors[:, strengths > _RANK_TOLERANCE * strengths[0]]
+        return cls(vectors, vectors.T @ design)
+
+
+@dataclass(frozen=True, eq=False)
+class Regression:
+    """The rows that carry the design. `data` is relative to `origin`, so that a large mean costs no digits."""
+
+    origin: Array
+    design: Array
+    data: Array
+
+    def coefficients(self) -> Array:
+        """(design width, p), relative to `origin`."""
+        if self.design.shape == (1, 1):
+            return np.asarray(self.data / self.design)
+        norms = np.linalg.norm(self.design, axis=0)
+        norms[norms == 0] = 1
+        return np.asarray((np.linalg.pinv(self.design / norms) / norms[:, None]) @ self.data)
+
+    def mean(self) -> Array:
+        if not self.design.size:
+            return self.origin
+        ones = self.design[:, 0]
+        return np.asarray(self.origin + ones @ self.data / (ones @ ones))
+
+    def select(self, columns: Array) -> Regression:
+        return Regression(self.origin[columns], self.design, self.data[:, columns])
+
+    def scaled(self, factor: float) -> Regression:
+        return Regression(self.origin, self.design * factor, self.data * factor)
+
+    @staticmethod
+    def combine(parts: Sequence[Regression]) -> tuple[Regression, Array]:
+        """The joint fit, and the residual rows that joining adds."""
+        origin = parts[0].origin
+        if len(parts) == 1 or not parts[0].design.size:
+            return parts[0], np.empty((0, len(origin)))
+        data = np.concatenate([part.data + part.design[:, :1] * (part.origin - origin) for part in parts])
+        basis = Basis.of(np.concatenate([part.design for part in parts]))
+        fitted = _remove(data, basis)
+        return Regression(origin, basis.rows, fitted), data
+
+
+class Residuals(NamedTuple):
+    values: Array
+    squares: Array
+    regression: Regression
+
+
+def column_squares(values: Array) -> Array:
+    """Each column's sum of squares, in float64."""
+    if not values.flags.c_contiguous:
+        return np.asarray(np.vecdot(values.T, values.T), np.float64)
+    whole = len(values) // _RUN * _RUN if values.dtype == np.float32 or values.shape[1] < _RUN else 0
+    squares = np.einsum("ij,ij->j", values[whole:], values[whole:]).astype(np.float64, copy=False)
+    if whole:
+        runs = values[:whole].reshape(_RUN, -1)
+        squares += (
+            np.einsum("ij,ij->j", runs, runs).reshape(-1, values.shape[1]).sum(axis=0, dtype=np.float64)
+        )
+    return np.asarray(squares)
+
+
+def weighted_basis(design: Array, weights: Array | None) -> Basis:
+    return Basis.of(design if weights is None else design * np.sqrt(weights)[:, None])
+
+
+def regress(values: Array, basis: Basis, weights: Array | None, *, single: bool) -> Residuals:
+    """Residuals of finite `values`, times root weights, in a new C-ordered array.
+
+    `single` allows float32, which is used where the values fit it and it loses nothing that matters.
+    """
+    with np.errstate(all="ignore"):
+        if single and np.can_cast(values.dtype, np.float32):
+            result = _regress(values, basis, weights, np.float32)
+            if _single_suffices(result):
+                return result
+        result = _regress(values, basis, weights, np.float64)
+    largest = result.squares.max(initial=0)
+    if not largest < 1e150 or (largest < 1e-150 and result.values.any()):
+        raise InputError("the values vary by more than 1e70 or less than 1e-70: change their units")
+    return result
+
+
+def _regress(values: Array, basis: Basis, weights: Array | None, dtype: type[np.floating]) -> Residuals:
+    origin = np.zeros(values.shape[1], dtype)
+    if basis.rows.size:
+        # Measured from the first row, so that a constant column becomes exactly zero.
+        first = values[0].astype(dtype)
+        some = values[:: len(values) // 8 + 1] - first
+        origin = first + some.sum(axis=0) / len(some)
+    residuals = subtract_row(values, origin)
+    if weights is not None:
+        residuals *= np.sqrt(weights).astype(dtype)[:, None]
+    fitted = _remove(residuals, basis)
+    regression = Regression(origin.astype(np.float64), basis.rows, fitted.astype(np.float64, copy=False))
+    return Residuals(residuals, column_squares(residuals), regression)
+
+
+def subtract_row(values: Array, row: Array) -> Array:
+    """`values - row` in a new C-ordered array of the row's dtype."""
+    result = np.empty(values.shape, row.dtype)
+    whole = 0
+    if len(row) < _RUN < len(values) // _RUN and values.flags.c_contiguous:
+        # NumPy pays for each row, so narrow ones are taken many at a time.
+        whole, width = len(values) // _RUN * _RUN, _RUN * len(row)
+        np.subtract(
+            values[:whole].reshape(-1, width), np.tile(row, _RUN), out=result[:whole].reshape(-1, width)
+        )
+    np.subtract(values[whole:], row, out=result[whole:], casting="same_kind")
+    return result
+
+
+def _remove(values: Array, basis: Basis) -> Array:
+    vectors = basis.vectors.astype(values.dtype, copy=False)
+    fitted = np.asarray(vectors.T @ values)
+    subtract_product(values, vectors, fitted)
+    return fitted
+
+
+def _single_suffices(result: Residuals) -> bool:
+    low, high = SINGLE_RANGE
+    squares, fitted = result.squares, result.regression.data
+    if not squares.max(initial=0) < high:
+        return False
+    if (tiny := squares < low).any() and result.values[:, tiny].any():
+        return False
+    return len(fitted) < 2 or bool((column_squares(fitted) <= _SINGLE_CANCELLATION * squares).all())

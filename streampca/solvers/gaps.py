@@ -1,0 +1,93 @@
+"""The pass that counts gaps, for a policy or for the error."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from streampca.eigensystem import Array
+from streampca.errors import InputError
+from streampca.graph import Resources, cut, fold, smallest_strip
+from streampca.layout import Layout, describe_sample
+from streampca.preprocess import Block, Design, InfinityFound, Repair, Samples, positions
+from streampca.readers import Source
+from streampca.solvers.problem import Data, Problem
+from streampca.updaters import Survey
+
+_TILE = 1 << 20
+
+
+def _count(
+    shape: tuple[int, int], design: Design | None, samples: Samples, state: Survey | None, block: Block
+) -> Survey:
+    state = state or Survey.empty(shape, design)
+    for tile in block.tiles(_TILE):
+        state.update(tile, design or Design(), samples)
+    return state
+
+
+def survey(data: Data, resources: Resources, fill: Design | None = None, row: int | None = None) -> Survey:
+    """Of all the data, or only of the tiles that hold `row`. With `fill`, it also fits that design."""
+    source = data.source
+    lanes = max(1, min(resources.cores, resources.memory // (24 * smallest_strip(source, None))))
+    tiling = cut(source, "rows", min(4 * _TILE, resources.memory // (64 * lanes)), whole=False)
+    tiles = [
+        tile for strip in tiling.strips for tile in strip.tiles if row is None or row in positions(tile.rows)
+    ]
+    samples = data.samples
+    if row is not None:
+        samples = Samples(weights=np.arange(source.n_samples) == row)
+    step = partial(_count, (source.n_samples, source.n_features), fill, samples)
+    result = fold(tiles, tiling.graph, step, replace(resources, lanes=lanes), "count gaps")
+    assert result is not None
+    return result
+
+
+def describe_value(source: Source, row: int, column: int) -> str:
+    return f"{Layout.of(source).describe(column)}, {describe_sample(source, row)}"
+
+
+@contextmanager
+def naming_infinities(source: Source, order: Array | None = None) -> Iterator[None]:
+    """`order` gives each of the source's columns its place in the blocks that are screened."""
+    try:
+        yield
+    except InfinityFound as error:
+        row, column = error.args
+        if order is not None:
+            column = int(np.argmax(order == column))
+        raise InputError(
+            f"the data holds an infinite value (inf) in {describe_value(source, row, column)}: "
+            "replace it, with NaN if it stands for a missing value"
+        ) from None
+
+
+def gap_error(data: Data, resources: Resources) -> InputError:
+    found = survey(data, resources)
+    if not found.gaps:
+        return InputError("the data changed while it was being read: fit again once it is at rest")
+    row = int(found.gappy_rows.argmax())
+    column = int((found.gappy_columns & (survey(data, resources, row=row).in_column == 0)).argmax())
+    return InputError(
+        f"the data has {found.gaps} gap{'s' * (found.gaps > 1)} (NaN), in {found.gappy_rows.sum()} samples and "
+        f"{found.gappy_columns.sum()} features, such as {describe_value(data.source, row, column)}. "
+        f"{data.source.gap_hint + ' ' if data.source.gap_hint else ''}"
+        "Choose missing='drop_features', 'drop_samples' or 'mean', or model the gaps with ProbabilisticPCA"
+    )
+
+
+def plan_repair(data: Data, problem: Problem, resources: Resources) -> tuple[Repair, Survey]:
+    # With nothing regressed out, a gap still takes its feature's mean.
+    design = problem.design if problem.design.center else Design()
+    found = survey(data, resources, design if problem.missing == "mean" else None)
+    repair = found.repair(problem.missing, design)
+    if found.gaps and not (repair.rows.any() and repair.columns.any()):
+        raise InputError(
+            f"missing={problem.missing!r} leaves nothing, as every one has a gap: "
+            "choose missing='mean', or model the gaps with ProbabilisticPCA"
+        )
+    return repair, found

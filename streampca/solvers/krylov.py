@@ -1,0 +1,319 @@
+"""Randomized block Krylov iteration that stops on a two-sided bound.
+
+After each pass the operator is known on a basis Q. Its Nystrom approximation gives a lower bound on every
+eigenvalue. What that approximation misses is positive semidefinite and orthogonal to Q, so adding its norm
+to the directions outside Q gives an upper bound.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from streampca.eigensystem import Array
+from streampca.errors import InputError
+from streampca.lapack import subtract_product
+from streampca.selection import MoreModesNeeded
+from streampca.solvers.planner import USABLE, block_size, enough_memory
+from streampca.solvers.sides import Gathered, Passes
+from streampca.solvers.spectrum import count_modes, spectrum_of, with_errors, worst_error
+from streampca.updaters import Decomposition, Product, Restriction, Triangle
+from streampca.updaters.accumulator import EPSILON, SINGLE_EPSILON, orthonormalize
+
+_PROBES = 8  # random vectors that estimate the sum of the squared eigenvalues that are not found
+_GLANCE_SHARE = 20  # each of the two first looks reads one strip in this many
+_COLUMNS = 8192
+
+
+class Stalled(Exception):
+    """Raised with the error at which the iteration gave up."""
+
+
+def _product(vectors: Array, known: Array, axis: Array) -> Product:
+    """`vectors` run over `known`, which holds `axis` unless the data has gaps that the pass will report."""
+    if len(known) != len(axis):
+        vectors = vectors[:, np.searchsorted(known, axis).clip(max=len(known) - 1)]
+    return Product.of(vectors)
+
+
+def _restriction(vectors: Array, multiplier: Array, axis: Array) -> Restriction:
+    return Restriction(vectors, multiplier, Triangle.empty(len(vectors)))
+
+
+def _rotate(rows: Array, mixing: Array) -> Array:
+    """`mixing @ rows` in the memory of `rows`."""
+    for start in range(0, rows.shape[1], _COLUMNS):
+        rows[: len(mixing), start : start + _COLUMNS] = mixing @ rows[:, start : start + _COLUMNS]
+    return rows[: len(mixing)]
+
+
+@dataclass(frozen=True, eq=False)
+class _Bounds:
+    """Attributes:
+    ritz: the Ritz vectors, as combinations of the basis, by falling value.
+    weights: the Nystrom vectors, as combinations of the shifted images.
+    truncation, rounding: the two parts of each lower bound's error.
+    missed: an upper estimate of the norm of what the Nystrom approximation lacks.
+    """
+
+    ritz: Array
+    values: Array
+    weights: Array
+    shift: float
+    truncation: Array
+    rounding: Array
+    missed: float
+
+
+class Krylov:
+    def __init__(self, passes: Passes) -> None:
+        self.passes, self.problem = passes, passes.reader.problem
+        self.random = np.random.default_rng(self.problem.seed)
+        self.axis = np.arange(passes.shape[passes.by_rows])
+        self.pending = np.ones(len(self.axis))
+        self.basis = self.image = np.empty((0, 0))
+        self.used = 0
+        self.noise = 0.0
+        self.probes: tuple[Array, Array] | None = None
+
+    def _apply(
+        self, vectors: Array, part: slice | None = None
+    ) -> tuple[Gathered[Product], Array, Array] | None:
+        """The vectors that were in effect multiplied, which differ once mask and scale are learnt, and their image."""
+        unit = self.pending.max() or 1.0
+        start = partial(_product, vectors * (self.pending / unit), self.axis)
+        gathered = self.passes.gather(start) if part is None else self.passes.glance(start, part)
+        if gathered is None:
+            return None
+        product, pending = gathered.summary.residuals, gathered.pending
+        if not np.isfinite(product.image).all():
+            raise Stalled(np.inf)
+        if len(gathered.axis) != len(self.axis) or not np.allclose(pending, self.pending, rtol=1e-15, atol=0):
+            vectors = product.vectors * np.divide(
+                unit, pending, out=np.zeros(len(pending)), where=pending > 0
+            )
+        twice = np.vecdot(product.vectors, product.image)
+        if part is None and product.energy.any():
+            large = product.energy > 1e-4 * product.energy.max()
+            self.noise = max(self.noise, float(np.abs(twice[large] / product.energy[large] - 1).max()))
+        self.axis, self.pending = gathered.axis, pending
+        product.image *= pending * unit
+        return gathered, vectors, product.image
+
+    def _fresh(self, vectors: Array, count: int) -> Array:
+        """`count` orthonormal directions outside the basis: those of `vectors`, and random ones where they run out."""
+        size = len(self.axis)
+        vectors = vectors[:count]
+        norms = np.sqrt(np.vecdot(vectors, vectors))
+        vectors = vectors[norms > 0] / norms[norms > 0, None]
+        vectors = np.concatenate([vectors, self.random.standard_normal((count - len(vectors), size))])
+        basis = self.basis[: self.used].reshape(self.used, size)
+        for _ in range(8):
+            subtract_product(vectors, vectors @ basis.T, basis)
+            overlap = np.linalg.eigh(vectors @ vectors.T)
+            strong = overlap.eigenvalues > 1e-13 * max(overlap.eigenvalues[-1], 1)
+            vectors = _rotate(
+                vectors, (overlap.eigenvectors[:, strong] / np.sqrt(overlap.eigenvalues[strong])).T
+            )
+            if not strong.all():
+                vectors = np.concatenate([vectors, self.random.standard_normal((count - len(vectors), size))])
+            elif overlap.eigenvalues[0] > 0.5 and overlap.eigenvalues[-1] < 2:
+                break
+        return vectors
+
+    def _first_block(self, count: int, start: Array | None) -> Array:
+        """The given modes, or what two power steps on a few strips make of random vectors."""
+        if start is not None:
+            return self._fresh(np.nan_to_num(start), count)
+        vectors = self.random.standard_normal((count, len(self.axis))) / np.sqrt(len(self.axis))
+        if len(self.passes.tiling.strips) >= _GLANCE_SHARE // 2:
+            for first in (1, _GLANCE_SHARE // 2 - 1):
+                if (applied := self._apply(vectors, slice(first, None, _GLANCE_SHARE))) is not None:
+                    vectors = self._fresh(applied[2], min(count, len(self.axis)))
+        return vectors
+
+    def _extend(self, block: Array) -> tuple[Gathered[Any], Array | None]:
+        """One pass. Returns also a block to start again from, if what was learnt spoilt this one."""
+        probing = self.probes is None and self.passes.made > 0
+        count = len(block)
+        if probing:
+            block = np.concatenate([block, self.random.standard_normal((_PROBES, block.shape[1]))])
+        applied = self._apply(block)
+        assert applied is not None
+        gathered, vectors, image = applied
+        if probing:
+            self.probes = vectors[count:].copy(), image[count:].copy()
+        vectors, image = vectors[:count], image[:count]
+        if not self.used:
+            strengths, directions = np.linalg.eigh(vectors @ vectors.T)
+            if not strengths[0] > 1e-2 * strengths[-1]:
+                return gathered, self._fresh(image, min(count, len(self.axis)))
+            mixing = (directions / np.sqrt(strengths)).T
+            vectors, image = _rotate(vectors, mixing), _rotate(image, mixing)
+        self._reserve(count)
+        self.basis[self.used : self.used + count], self.image[self.used : self.used + count] = vectors, image
+        self.used += count
+        product = gathered.summary.residuals
+        product.vectors = product.image = product.rounded = np.empty(0)
+        return gathered, None
+
+    def _reserve(self, count: int) -> None:
+        size = len(self.axis)
+        capacity = min(size, self.passes.plan.basis_blocks * count)
+        if capacity <= len(self.basis):
+            return
+        needed = 8 * size * (2 * capacity + 8 * count) / USABLE
+        if self.used and needed > self.passes.resources.memory:
+            raise InputError(
+                f"n_components={self.problem.n_components!r} needs more modes than the budget holds: "
+                f"set memory={enough_memory(2 * needed)}, or ask for fewer"
+            )
+        for name in ("basis", "image"):
+            grown = np.empty((capacity, size))
+            grown[: self.used] = getattr(self, name)[: self.used].reshape(self.used, size)
+            setattr(self, name, grown)
+
+    def _bounds(self, block: int, trace: float) -> _Bounds:
+        basis, image = self.basis[: self.used], self.image[: self.used]
+        small = image @ basis.T
+        outer = np.zeros_like(small)
+        for start in range(0, basis.shape[1], _COLUMNS):
+            residual = image[:, start : start + _COLUMNS] - small @ basis[:, start : start + _COLUMNS]
+            outer += residual @ residual.T
+        theta, ritz = np.linalg.eigh((small + small.T) / 2)
+        theta, ritz = np.maximum(theta[::-1], 0), ritz.T[::-1]
+        outer = ritz @ outer @ ritz.T
+
+        # The operator is symmetric, so the asymmetry that was measured is rounding.
+        single = self.passes.plan.single
+        asymmetry = np.abs(ritz @ (small - small.T) @ ritz.T)
+        floor = 64 * EPSILON * theta[0]
+        near = np.abs(theta[:, None] - theta) <= 0.75 * np.maximum(theta[:, None], theta)
+        rounding = floor + 4 * np.sqrt((asymmetry**2 * near).sum(axis=1)) + 2 * self.noise * theta
+        rounding += single * (SINGLE_EPSILON * theta + SINGLE_EPSILON / 32 * np.sqrt(theta * theta[0]))
+        shift = float(4 * asymmetry.max() + floor) or 1.0
+
+        root = np.sqrt(theta + shift)
+        values, mixing = np.linalg.eigh(np.diag(root**2) + outer / root / root[:, None])
+        values, mixing = np.maximum(values[::-1] - shift, 0), mixing.T[::-1]
+        weights = (mixing / root / np.sqrt(values + shift)[:, None]) @ ritz
+        # Where the basis is still far from a mode, the Nystrom value magnifies the rounding in it.
+        share = (mixing / root) ** 2
+        magnified = share @ rounding + 4 * np.sqrt(np.vecdot(share @ asymmetry**2, share))
+        rounding = np.maximum(rounding, (values + shift) * magnified)
+
+        # An eigenvalue that a block has missed is hardly larger than the last one that it holds.
+        last = min(block, self.used) - 1
+        missed = min(
+            values[last] + np.sqrt(max(outer[last, last], 0)), max(trace - values.sum(), 0) + rounding.sum()
+        )
+        if self.used == basis.shape[1]:
+            missed = 0.0
+        strengths, directions = np.linalg.eigh(outer)
+        coupling = (directions * np.sqrt(np.maximum(strengths, 0)))[:, -min(self.used, 2 * block) :]
+        beyond = (coupling.T / root**2) @ coupling + (missed + shift) * np.eye(coupling.shape[1])
+        upper = (
+            np.linalg.eigvalsh(np.block([[np.diag(root**2), coupling], [coupling.T, beyond]]))[::-1] - shift
+        )
+        return _Bounds(
+            ritz, values, weights, shift, np.maximum(upper[: self.used] - values, 0), rounding, float(missed)
+        )
+
+    def _vectors(self, bounds: _Bounds, count: int) -> Array:
+        weights = bounds.weights[:count]
+        vectors = weights @ self.image[: self.used]
+        subtract_product(vectors, -bounds.shift * weights, self.basis[: self.used])
+        return orthonormalize(vectors)
+
+    def _tail_squares(self, bounds: _Bounds, known: int) -> float:
+        if self.probes is None:
+            return 0.0
+        probes, image = self.probes
+        vectors = self._vectors(bounds, known)
+        rest = image - (probes @ vectors.T * bounds.values[:known]) @ vectors
+        return float(np.vdot(rest, rest)) / _PROBES
+
+    def _decomposition(self, bounds: _Bounds, known: int, tail_squares: float = 0.0) -> Decomposition:
+        errors = (bounds.truncation + bounds.rounding)[:known]
+        return Decomposition(
+            bounds.values[:known], partial(self._vectors, bounds), lambda _: errors, tail_squares
+        )
+
+    def _resolve_small(self, gathered: Gathered[Any], bounds: _Bounds, known: int) -> Decomposition:
+        """One more pass that squares nothing, which certifies modes too small for the products."""
+        # Small modes' vectors are noise, which would take the place of the true ones in the span.
+        vectors = orthonormalize(bounds.ritz @ self.image[: self.used])
+        state = self.passes.gather(partial(_restriction, vectors, gathered.pending)).summary.residuals
+        inside = state.inside.decompose(np.ones(len(vectors)), precise=True)
+        errors = (inside.errors(vectors) + state.outside)[:known]
+        return Decomposition(
+            inside.values[:known], lambda count: inside.vectors(count) @ vectors, lambda _: errors, 0.0
+        )
+
+    def run(
+        self, limit: int, start: Array | None
+    ) -> tuple[Gathered[Any], Decomposition, Decomposition, float]:
+        """Iterate for at most `limit` passes.
+
+        Returns:
+            The last pass, the modes that are known, all the modes of the basis, and the norm of what those miss.
+        """
+        problem = self.problem
+        modes = problem.expected_modes(min(self.passes.shape))
+        block = self._first_block(block_size(modes, len(self.axis)), start)
+        error, stuck = np.inf, 0
+        while self.passes.made < limit:
+            gathered, again = self._extend(block)
+            if again is not None:
+                block = again
+                continue
+            summary, size = gathered.summary, len(self.axis)
+            width = block_size(modes, size)
+            bounds = self._bounds(width, float(summary.squares @ gathered.multiplier**2))
+            found = self._decomposition(bounds, known := min(modes, self.used))
+            if isinstance(problem.n_components, str):
+                found = self._decomposition(bounds, known, self._tail_squares(bounds, known))
+            system = spectrum_of(problem, summary, gathered.multiplier, found)
+            try:
+                count = count_modes(problem, system)
+            except MoreModesNeeded:
+                # The first pass's values are too low to say how many are needed.
+                modes = min(size, modes * (2 if self.used > width or self.used == size else 1))
+            else:
+                decisive = known if isinstance(problem.n_components, str) else count
+                system = with_errors(problem, summary, system, found.errors(block))
+                error = worst_error(system, min(decisive, count + 1))
+                everything = self._decomposition(bounds, self.used)
+                if error <= problem.tol and (
+                    self.probes is not None or bounds.missed <= bounds.rounding.sum()
+                ):
+                    tail = self._tail_squares(bounds, known)
+                    return gathered, found._replace(tail_squares=tail), everything, bounds.missed
+                settled = (
+                    bounds.truncation <= np.maximum(problem.tol * bounds.values / 4, bounds.rounding.sum())
+                )[:count]
+                stuck = stuck + 1 if settled.all() and error > problem.tol else 0
+                if stuck > 1 or self.used == size:
+                    if self.passes.plan.single:
+                        break
+                    found = self._resolve_small(gathered, bounds, known)
+                    return gathered, found, everything, bounds.missed
+            block = self._next_block(bounds, block_size(modes, size))
+        raise Stalled(error)
+
+    def _next_block(self, bounds: _Bounds, width: int) -> Array:
+        """The leading Ritz vectors' residuals. A full basis first shrinks to its best part."""
+        size = len(self.axis)
+        self._reserve(width)
+        block = bounds.ritz[:width] @ self.image[: self.used]
+        if self.used + width > len(self.basis) and len(self.basis) < size:
+            keep = bounds.ritz[: max(len(self.basis) - 2 * width, 2 * width)]
+            _rotate(self.basis[: self.used], keep)
+            _rotate(self.image[: self.used], keep)
+            self.used = len(keep)
+        basis = self.basis[: self.used]
+        subtract_product(block, block @ basis.T, basis)
+        return self._fresh(block, min(width, size - self.used))

@@ -1,0 +1,85 @@
+"""What a solver is asked, and what it answers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from streampca.eigensystem import Array, Eigensystem
+from streampca.preprocess import Design, Preprocessor, Regression, Samples, Scaling
+from streampca.readers import Source
+from streampca.updaters import Counts, Summary
+
+SOLVERS = ("auto", "covariance", "tsqr", "gram", "randomized", "incremental")
+GAP_POLICIES = ("raise", "drop_features", "drop_samples", "mean")
+
+
+@dataclass(frozen=True, eq=False)
+class Data:
+    source: Source
+    samples: Samples
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """The options of a fit, checked and resolved against the data's labels."""
+
+    n_components: int | float | str | None
+    design: Design
+    scaling: Scaling
+    missing: str = "raise"
+    ddof: float = 1
+    solver: str = "auto"
+    tol: float = 1e-6
+    seed: int = 0
+
+    def expected_modes(self, available: int) -> int:
+        """The modes to plan for. A fraction or a rule starts from a guess."""
+        if self.n_components is None:
+            return available
+        return min(available, self.n_components if isinstance(self.n_components, int) else 16)
+
+    def divisor(self, counts: Counts) -> float:
+        """Where no degree of freedom is left, every variance is zero."""
+        return counts.weight - self.ddof if counts.weight > self.ddof else np.inf
+
+    def factors(
+        self, columns: Array, regression: Regression, squares: Array, counts: Counts
+    ) -> tuple[Array, Array]:
+        """Each feature's scale and multiplier."""
+        return self.scaling.factors(columns, regression, squares / self.divisor(counts), counts.weight)
+
+    def factors_of(self, summary: Summary[Any]) -> tuple[Array, Array]:
+        return self.factors(summary.columns, summary.regression, summary.squares, summary.counts)
+
+    def preprocessor(self, summary: Summary[Any]) -> Preprocessor:
+        fit, design = summary.regression, self.design
+        seen = fit.design[:, 1 : 1 + design.n_groups].any(axis=0)
+        return Preprocessor(
+            summary.columns,
+            design,
+            fit.origin,
+            fit.coefficients(),
+            fit.mean(),
+            *self.factors_of(summary),
+            seen,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """Attributes:
+    summary: the state from which a stream can go on.
+    precision: the arithmetic of the large products.
+    passes: how many times the source was read.
+    """
+
+    eigensystem: Eigensystem
+    preprocessor: Preprocessor
+    summary: Summary[Any]
+    solver: str
+    precision: str = "float64"
+    passes: int = 1
+    filled_gaps: int = 0

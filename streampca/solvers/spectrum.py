@@ -1,0 +1,112 @@
+"""From a decomposition to an eigensystem: how many modes, which are zero, and whether `tol` is met."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from streampca.eigensystem import Array, Eigensystem
+from streampca.errors import InputError
+from streampca.selection import MoreModesNeeded, select
+from streampca.solvers.problem import Problem
+from streampca.updaters import Decomposition, Summary
+
+_BOUND_BY_TOL = 0.999e-16  # of the largest eigenvalue: singular values down to 1e-8 of the largest
+_ZERO = 1e-26
+
+
+def check_counts(problem: Problem, rows: int, weight: float, features: int, regressors: int) -> None:
+    """Refuse what no solver can do. Called before reading, and again once masks are known."""
+    if not rows or not features:
+        raise InputError(
+            "the data has no samples with values (n_samples=0): check the selection and the missing values"
+        )
+    if rows == 1:
+        raise InputError("a single sample (n_samples=1) has no variance: fit at least two, or check `dim`")
+    if weight <= problem.ddof:
+        raise InputError(
+            f"the samples' total weight is {weight:g}, and ddof={problem.ddof:g} leaves no degrees of freedom: "
+            "`sample_weight` counts repeats, so scale it up or set ddof=0"
+        )
+    if rows <= regressors:
+        raise InputError(
+            f"mean, climatology and trend take all {rows} samples' degrees of freedom: "
+            "fit a longer record, or a coarser `climatology` or lower `detrend`"
+        )
+    if isinstance(problem.n_components, int) and problem.n_components > min(rows, features):
+        raise InputError(
+            f"n_components={problem.n_components} is too many: with n_samples={rows} and n_features={features} "
+            f"there are at most {min(rows, features)} modes"
+        )
+
+
+def spectrum_of(
+    problem: Problem, summary: Summary[Any], multiplier: Array, found: Decomposition
+) -> Eigensystem:
+    """The eigenvalues, as yet with no vectors or errors."""
+    counts, regressors = summary.counts, len(summary.regression.design)
+    divisor = problem.divisor(counts)
+    variance = summary.squares * multiplier**2 / divisor
+    values = found.values[: min(counts.rows, len(variance))] / divisor
+    rank = max(0, min(counts.rows - regressors, np.count_nonzero(variance)))
+    values[rank:] = 0
+    tail_sum = tail_squares = 0.0
+    if found.tail_squares is not None and len(values) < rank:
+        tail_sum = max(float(variance.sum() - values.sum()), 0.0)
+        # The squares lie between those of a flat tail and of one as steep as the last known value allows.
+        flat = tail_sum**2 / (rank - len(values))
+        tail_squares = max(min(found.tail_squares / divisor**2, tail_sum**2), flat)
+    standardized = problem.scaling.standardize is True and problem.scaling.weights is None
+    vectors = np.empty((0, len(variance)))
+    return Eigensystem(
+        values, np.zeros(len(values)), vectors, variance, counts.weight, counts.effective,
+        regressors, problem.ddof, tail_sum, tail_squares, standardized,
+    )  # fmt: skip
+
+
+def count_modes(problem: Problem, system: Eigensystem) -> int:
+    """Raises MoreModesNeeded where the answer lies beyond the known values."""
+    wanted, known = problem.n_components, len(system.values)
+    if isinstance(wanted, str):
+        return max(1, select(system, wanted))
+    if isinstance(wanted, float):
+        return max(1, select(system, "cumulative", threshold=wanted))
+    if not system.complete and (wanted is None or wanted > known):
+        raise MoreModesNeeded(
+            f"only {known} modes were kept: ask for no more, or raise `memory` and fit again"
+        )
+    return known if wanted is None else min(wanted, known)
+
+
+def with_errors(problem: Problem, summary: Summary[Any], system: Eigensystem, absolute: Array) -> Eigensystem:
+    """With relative errors, and with zero for the values that are certainly negligible."""
+    values = system.values.copy()
+    absolute = absolute[: len(values)] / problem.divisor(summary.counts)
+    absolute[max(0, min(summary.counts.rows - system.n_regressors, system.n_varying)) :] = 0
+    zero = (absolute == 0) & (values == 0) | (np.maximum(values, absolute) <= _ZERO * values[0])
+    with np.errstate(divide="ignore", invalid="ignore"):
+        errors = absolute / np.maximum(values - absolute, 0)
+    values[zero] = errors[zero] = 0
+    return replace(system, values=values, errors=errors)
+
+
+def worst_error(system: Eigensystem, count: int) -> float:
+    """The largest error among the first `count` modes that `tol` binds."""
+    values, errors = system.values[:count], system.errors[:count]
+    if not count:
+        return 0.0
+    with np.errstate(invalid="ignore"):
+        exempt = values * (1 + errors) < _BOUND_BY_TOL * values[0]
+    return float(errors[~exempt].max(initial=0))
+
+
+def extract(
+    problem: Problem, summary: Summary[Any], multiplier: Array, found: Decomposition
+) -> tuple[Eigensystem, int, Array]:
+    """The eigenvalues with their errors, the count of modes, and that many of `found`'s vectors."""
+    system = spectrum_of(problem, summary, multiplier, found)
+    count = count_modes(problem, system)
+    vectors = found.vectors(count)
+    return with_errors(problem, summary, system, found.errors(vectors)), count, vectors

@@ -1,0 +1,155 @@
+"""A sliding window. It keeps its rows and fits them afresh, so no rounding builds up however long it runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from streampca.eigensystem import Array
+from streampca.errors import InputError
+from streampca.graph import Resources, cut, fold
+from streampca.preprocess import Block, GapsFound, Samples, positions, screen
+from streampca.preprocess.gaps import refuse_infinity
+from streampca.readers import read
+from streampca.solvers.fitting import solve
+from streampca.solvers.gaps import gap_error, naming_infinities
+from streampca.solvers.planner import enough_memory
+from streampca.solvers.problem import Data, Problem, Solution
+from streampca.solvers.stream import MaskChanged, Stream, reorder, small_batch
+
+_COPIES = 4  # the rows, those about to be dropped, their joined copy, and the fit
+
+
+@dataclass(frozen=True)
+class _Collected:
+    blocks: list[Block]
+
+    def merge(self, other: _Collected) -> _Collected:
+        return _Collected(self.blocks + other.blocks)
+
+
+def _collect(wanted: Array, state: _Collected | None, block: Block) -> _Collected:
+    return _Collected([*(state.blocks if state else ()), block.keep_rows(wanted[block.rows])])
+
+
+@dataclass(eq=False)
+class Window:
+    """Attributes:
+    length: in samples, or in the unit of the samples' times if `timed`.
+    pieces: rows over all the features, with their moments. Some may have left the window already.
+    """
+
+    problem: Problem
+    length: float
+    timed: bool
+    offered: int = 0
+    now: float | None = None
+    columns: Array | None = None
+    pieces: list[tuple[Array, Samples, Array]] = field(default_factory=list)
+    held: int = 0
+    held_after_trim: int = 0
+
+    def add(self, data: Data, order: Array | None, resources: Resources) -> None:
+        """Add a batch whose column j is feature `order[j]`. A batch that is refused changes nothing."""
+        source = data.source
+        if not source.n_samples:
+            return
+        moments = (
+            data.samples.times if self.timed else self.offered + np.arange(source.n_samples, dtype=float)
+        )
+        assert moments is not None
+        now = float(moments.max(initial=-np.inf if self.now is None else self.now))
+        wanted = moments > now - self.length
+        self._check_room(data, int(wanted.sum()), now, resources)
+        block = small_batch(data)
+        block = reorder(
+            self._read(data, wanted, resources) if block is None else block.keep_rows(wanted), order
+        )
+        with naming_infinities(source, order):
+            try:
+                self._check_gaps(block, data.samples)
+            except GapsFound:
+                raise gap_error(data, resources) from None
+        values = np.array(block.values, np.result_type(block.values, np.float32))
+        self.pieces.append((values, data.samples.take(block.rows), moments[block.rows]))
+        self.offered, self.now, self.held = self.offered + source.n_samples, now, self.held + len(values)
+        if self.held > 1.25 * self.held_after_trim + 16:
+            self.flush(resources)
+
+    def _check_room(self, data: Data, new: int, now: float, resources: Resources) -> None:
+        source = data.source
+        row = _COPIES * (source.n_features * max(4, source.fields[0].array.dtype.itemsize) + 32)
+        rows = self.held + new if self.timed else int(self.length)
+        if self.timed and rows * row > resources.memory:
+            rows = new + sum(int((moments > now - self.length).sum()) for *_, moments in self.pieces)
+        if rows * row > resources.memory:
+            raise InputError(
+                f"a window of {rows} samples by {source.n_features} features does not fit the budget: "
+                f"set memory={enough_memory(rows * row)}, shorten `window`, or forget with `half_life`"
+            )
+
+    @staticmethod
+    def _read(data: Data, wanted: Array, resources: Resources) -> Block:
+        features = data.source.n_features
+        limit = max(1, resources.memory // (64 * features))
+        tiling = cut(data.source, "rows", limit * features, max_rows=limit)
+        strips = [strip for strip in tiling.strips if wanted[strip.tiles[0].rows].any()]
+        found = fold(strips, tiling.graph, partial(_collect, wanted), replace(resources, lanes=1), "update")
+        rows = np.flatnonzero(wanted)
+        values = np.empty(
+            (len(rows), features), np.result_type(*(field.array.dtype for field in data.source.fields))
+        )
+        for block in found.blocks if found else ():
+            values[np.searchsorted(rows, positions(block.rows))] = block.values
+        return Block(values, rows, slice(0, features))
+
+    def _check_gaps(self, block: Block, samples: Samples) -> None:
+        if self.problem.missing != "raise":
+            refuse_infinity(block)
+            return
+        block = screen(block, samples)
+        if block.values.size:
+            columns = positions(block.columns)
+            MaskChanged.check(self.columns, columns)
+            self.columns = columns
+
+    def flush(self, resources: Resources) -> None:
+        """Drop the rows that have left, and join the rest."""
+        if not self.pieces or self.now is None:
+            return
+        arrays, samples, moments = zip(*self.pieces, strict=True)
+        joined = np.concatenate(moments)
+        inside = joined > self.now - self.length
+        ends = np.cumsum([len(array) for array in arrays])
+        kept = [
+            array if keep.all() else array[keep]
+            for array, keep in zip(arrays, np.split(inside, ends[:-1]), strict=True)
+        ]
+        described = Samples.join(samples, [len(array) for array in arrays]).take(inside)
+        self.pieces = [(kept[0] if len(kept) == 1 else np.concatenate(kept), described, joined[inside])]
+        self.held = self.held_after_trim = int(inside.sum())
+
+    def solution(self, resources: Resources) -> Solution | None:
+        self.flush(resources)
+        if not self.pieces or np.isnan(self.pieces[0][0]).all():
+            return None
+        values, samples, _ = self.pieces[0]
+        data, problem = Data(read(values), samples), self.problem
+        if problem.design.degree and samples.times is not None:
+            # A window drifts away from any fixed origin, where powers of time would lose their digits.
+            problem = replace(problem, design=replace(problem.design, origin=float(samples.times.mean())))
+        resources = replace(resources, memory=resources.memory - values.nbytes, client=None)
+        present = int(np.count_nonzero(~np.isnan(values).all(axis=1)))
+        if (
+            present
+            > problem.expected_modes(1 << 30 if problem.n_components else 1)
+            + problem.design.width
+            + problem.ddof
+        ):
+            return solve(data, problem, resources)
+        # A window that is still filling offers the modes that it has.
+        stream = Stream(problem)
+        stream.add(data, None, resources)
+        return stream.solution(resources)

@@ -1,0 +1,112 @@
+"""The cross-product matrix: the quickest exact state, at half the digits of a QR factor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from streampca.eigensystem import Array
+from streampca.lapack import add_cross_product
+from streampca.preprocess import column_squares
+from streampca.updaters.accumulator import SINGLE_EPSILON, Decomposition, symmetric_decomposition
+
+_SINGLE_ROWS = 8192  # rows summed in float32 before their sum moves to float64
+
+
+@dataclass(eq=False)
+class Covariance:
+    """The lower triangle of `rows.T @ rows`.
+
+    float32 rows are multiplied in float32. Their diagonal is also summed in a safer way, and the
+    difference measures the rounding that this data really suffers, biased or not.
+
+    Attributes:
+        single: the part of the diagonal that came from float32 rows, summed safely.
+        drift: the same part from the float32 products, less `single`.
+    """
+
+    total: Array
+    single: Array
+    drift: Array
+    partial: Array | None = None
+    partial_rows: int = 0
+
+    @classmethod
+    def empty(cls, size: int) -> Covariance:
+        return cls(np.zeros((size, size)), np.zeros(size), np.zeros(size))
+
+    def add(self, rows: Array, squares: Array | None = None) -> None:
+        if rows.dtype != np.float32:
+            add_cross_product(self.total, rows)
+            return
+        if self.partial is None:
+            self.partial = np.zeros(self.total.shape, np.float32)
+        add_cross_product(self.partial, rows)
+        squares = column_squares(rows) if squares is None else squares
+        self.single += squares
+        self.drift -= squares
+        self.partial_rows += len(rows)
+        if self.partial_rows >= _SINGLE_ROWS:
+            self._take(self.partial)
+            self.partial.fill(0)
+            self.partial_rows = 0
+
+    def _take(self, partial: Array | None) -> None:
+        if partial is not None:
+            self.total += partial
+            self.drift += partial.diagonal()
+
+    def settle(self) -> None:
+        """Move everything into `total`, and free the float32 matrix."""
+        self._take(self.partial)
+        self.partial, self.partial_rows = None, 0
+
+    def merge(self, other: Covariance) -> Covariance:
+        merged = Covariance(self.total + other.total, self.single + other.single, self.drift + other.drift)
+        merged._take(self.partial)
+        merged._take(other.partial)
+        return merged
+
+    def rescale(self, factor: float) -> None:
+        self.settle()
+        for part in (self.total, self.single, self.drift):
+            part *= factor**2
+
+    def select(self, columns: Array) -> Covariance:
+        self.settle()
+        lower = self.total[np.ix_(columns, columns)]
+        if (np.diff(columns) < 0).any():
+            lower = np.tril(lower + lower.T - np.diag(lower.diagonal()))
+        return Covariance(lower, self.single[columns], self.drift[columns])
+
+    def decompose(self, multiplier: Array, precise: bool = False) -> Decomposition:
+        self.settle()
+        matrix = self.total * multiplier
+        matrix *= multiplier[:, None]
+        exact = symmetric_decomposition(matrix)
+        diagonal = self.single * multiplier**2
+        if not diagonal.any():
+            return exact
+        used = diagonal > 0
+        rounding = float(np.abs(self.drift[used] / self.single[used]).max()) + SINGLE_EPSILON / 4
+        # Copies of a column round alike, so their errors add up where those of others cancel.
+        copies = np.unique(np.frexp(self.single[used])[0], return_counts=True)[1].max()
+
+        def errors(vectors: Array) -> Array:
+            return np.asarray(
+                exact.errors(vectors) + _rounding_errors(exact.values, vectors, diagonal, rounding, copies)
+            )
+
+        return exact._replace(errors=errors)
+
+
+def _rounding_errors(values: Array, vectors: Array, diagonal: Array, rounding: float, copies: int) -> Array:
+    """How far eigenvalues move when each entry is off by `rounding` of its size, in no common direction."""
+    largest = diagonal.max()
+    norm = rounding * (largest * copies + 2 * np.sqrt(values[0] * largest * copies))
+    own = np.full(len(values), largest)
+    own[: len(vectors)] = np.einsum("ij,ij,j->i", vectors, vectors, diagonal)
+    steps = np.concatenate([[np.inf], -np.diff(values), [np.inf]])
+    gaps = np.maximum(np.minimum(steps[:-1], steps[1:]), norm)
+    return np.asarray(2 * rounding * (values + own * copies) + norm**2 / gaps)

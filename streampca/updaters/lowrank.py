@@ -1,0 +1,126 @@
+"""The incremental SVD: rows that stand in for all the rows, exactly until some are discarded."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from streampca.eigensystem import Array
+from streampca.updaters.accumulator import (
+    SINGLE_EPSILON,
+    Decomposition,
+    orthonormalize,
+    singular_decomposition,
+    symmetric_decomposition,
+)
+
+_PANEL = 4096  # columns scaled at a time
+
+
+@dataclass(eq=False)
+class LowRank:
+    """Unscaled rows whose cross-product falls short of the true one by a positive semidefinite part.
+
+    Attributes:
+        parts: the rows, in any number of arrays, which are never changed in place.
+        lost: an upper bound on the largest eigenvalue of the discarded part, under `multiplier`.
+        lost_sum, lost_squares: the sum of its eigenvalues, and an estimate of the sum of their squares.
+        rounded: whether some rows were computed in float32.
+    """
+
+    parts: list[Array] = field(default_factory=list)
+    multiplier: Array | None = None
+    lost: float = 0.0
+    lost_sum: float = 0.0
+    lost_squares: float = 0.0
+    rounded: bool = False
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    def add(self, rows: Array, squares: Array | None = None) -> None:
+        if len(rows):
+            self.parts.append(rows)
+
+    def merge(self, other: LowRank) -> LowRank:
+        merged = replace(self, parts=self.parts + other.parts, rounded=self.rounded or other.rounded)
+        if other.multiplier is not None:
+            merged._lose(other.multiplier, other.lost, other.lost_sum, other.lost_squares)
+        return merged
+
+    def rescale(self, factor: float) -> None:
+        self.parts = [np.multiply(part, factor, dtype=np.float64) for part in self.parts]
+        self.lost *= factor**2
+        self.lost_sum *= factor**2
+        self.lost_squares *= factor**4
+
+    def select(self, columns: Array) -> LowRank:
+        multiplier = None if self.multiplier is None else self.multiplier[columns]
+        return replace(self, parts=[part[:, columns] for part in self.parts], multiplier=multiplier)
+
+    def _stretch(self, multiplier: Array) -> tuple[float, float]:
+        """The greatest and the typical growth of a variance, from the stored multiplier to this one."""
+        if self.multiplier is None or not (used := self.multiplier > 0).any():
+            return 1.0, 1.0
+        ratios = (multiplier[used] / self.multiplier[used]) ** 2
+        return float(ratios.max()), float(ratios.mean())
+
+    def _lose(self, multiplier: Array, largest: float, total: float, squares: float) -> None:
+        greatest, typical = self._stretch(multiplier)
+        earlier = self.lost_sum * typical
+        # Parts discarded at different times overlap as random directions would.
+        self.lost_squares = self.lost_squares * typical**2 + squares + 2 * earlier * total / len(multiplier)
+        self.lost, self.lost_sum, self.multiplier = (
+            self.lost * greatest + largest,
+            earlier + total,
+            multiplier,
+        )
+
+    def _panel(self, start: int) -> Array:
+        return np.concatenate([part[:, start : start + _PANEL] for part in self.parts], dtype=np.float64)
+
+    def _gram(self, multiplier: Array) -> Decomposition:
+        gram = np.zeros((len(self), len(self)))
+        for start in range(0, len(multiplier), _PANEL):
+            panel, scale = self._panel(start), multiplier[start : start + _PANEL]
+            if (scale != 1).any():
+                panel *= scale
+            gram += panel @ panel.T
+        return symmetric_decomposition(gram)
+
+    def _mix(self, mixing: Array, dtype: type[np.floating] = np.float64) -> Array:
+        rows = np.empty((len(mixing), self.parts[0].shape[1]), dtype)
+        for start in range(0, rows.shape[1], _PANEL):
+            rows[:, start : start + _PANEL] = mixing @ self._panel(start)
+        return rows
+
+    def truncate(self, rank: int, multiplier: Array) -> None:
+        """Keep the `rank` directions of most variance under `multiplier`."""
+        if len(self) <= rank:
+            return
+        gram = self._gram(multiplier)
+        rest = gram.values[rank:]
+        slack = float(gram.errors(rest[:0])[0])
+        self.parts = [self._mix(gram.vectors(rank), np.float32 if self.rounded else np.float64)]
+        self._lose(multiplier, float(rest[0]) + slack, float(rest.sum()), float(rest @ rest))
+
+    def decompose(self, multiplier: Array, precise: bool = False) -> Decomposition:
+        if precise:
+            result = singular_decomposition(np.concatenate(self.parts) * multiplier)
+        else:
+            gram = self._gram(multiplier)
+
+            def vectors(count: int) -> Array:
+                rows = self._mix(gram.vectors(count))
+                rows *= multiplier
+                return orthonormalize(rows)
+
+            result = gram._replace(vectors=vectors)
+        greatest, typical = self._stretch(multiplier)
+        lost = self.lost * greatest
+        rounding = self.rounded * 2 * SINGLE_EPSILON * np.sqrt(result.values[0] * result.values)
+        return result._replace(
+            errors=lambda vectors: result.errors(vectors) + lost + rounding,
+            tail_squares=self.lost_squares * typical**2 if self.lost else None,
+        )

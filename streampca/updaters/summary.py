@@ -1,0 +1,132 @@
+"""Everything that a fit needs to know about the samples seen so far."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from streampca.eigensystem import Array
+from streampca.preprocess import (
+    Block,
+    Design,
+    GapsFound,
+    Regression,
+    Samples,
+    column_squares,
+    positions,
+    regress,
+)
+from streampca.preprocess.regression import weighted_basis
+from streampca.updaters.accumulator import Accumulator
+
+A = TypeVar("A", bound=Accumulator)
+
+
+@dataclass(frozen=True)
+class Counts:
+    """How many rows, their total weight, and the sum of weight times decay, which gives the effective count."""
+
+    rows: int = 0
+    weight: float = 0.0
+    decayed: float = 0.0
+
+    @classmethod
+    def of(cls, rows: int, samples: Samples) -> Counts:
+        if samples.weights is None:
+            return cls(rows, float(rows), float(rows))
+        weight = float(samples.weights.sum())
+        return cls(rows, weight, weight if samples.decay is None else float(samples.weights @ samples.decay))
+
+    def __add__(self, other: Counts) -> Counts:
+        return Counts(self.rows + other.rows, self.weight + other.weight, self.decayed + other.decayed)
+
+    @property
+    def effective(self) -> float:
+        return self.weight * (self.weight / self.decayed)
+
+
+@dataclass(eq=False)
+class Summary(Generic[A]):
+    """The regression on the design, and the residuals' cross-product in some form.
+
+    Attributes:
+        columns: the unmasked features, which every block must share.
+        squares: each feature's residual sum of squares, exact whatever `residuals` discards.
+    """
+
+    columns: Array
+    counts: Counts
+    regression: Regression
+    squares: Array
+    residuals: A
+
+    @staticmethod
+    def absorb(
+        summary: Summary[A] | None,
+        blocks: Iterable[Block],
+        design: Design,
+        samples: Samples,
+        start: Callable[[Array], A],
+        *,
+        single: bool = False,
+    ) -> Summary[A] | None:
+        """Add screened blocks of whole rows, in place. `start` makes the accumulator once the columns are known."""
+        fits = [] if summary is None else [summary.regression]
+        for block in blocks:
+            if not block.values.size:
+                continue
+            columns, own = positions(block.columns), samples.take(block.rows)
+            basis = weighted_basis(design.columns(own, len(block.values)), own.weights)
+            values, squares, fit = regress(block.values, basis, own.weights, single=single)
+            if summary is None:
+                summary = Summary(columns, Counts(), fit, np.zeros(len(columns)), start(columns))
+            elif not np.array_equal(columns, summary.columns):
+                raise GapsFound
+            summary.counts += Counts.of(len(values), own)
+            summary.squares += squares
+            summary.residuals.add(values, squares)
+            del values
+            fits.append(fit)
+            if sum(len(part.data) for part in fits) * len(columns) > block.values.size // 4:
+                fits = [summary._join(fits)]
+        if summary is not None:
+            summary._join(fits)
+        return summary
+
+    def _join(self, fits: list[Regression]) -> Regression:
+        self.regression, extra = Regression.combine(fits)
+        if len(extra):
+            self.squares += column_squares(extra)
+            self.residuals.add(extra)
+        return self.regression
+
+    def merge(self, other: Summary[Any]) -> Summary[A]:
+        if not np.array_equal(self.columns, other.columns):
+            raise GapsFound
+        residuals = self.residuals.merge(other.residuals)
+        merged = Summary(
+            self.columns, self.counts + other.counts, self.regression, self.squares + other.squares, residuals
+        )
+        merged._join([self.regression, other.regression])
+        return merged
+
+    def forget(self, decay: float) -> None:
+        """Multiply every weight so far by `decay`."""
+        root = decay**0.5
+        self.counts = Counts(self.counts.rows, self.counts.weight * decay, self.counts.decayed * decay**2)
+        self.regression = self.regression.scaled(root)
+        self.squares = self.squares * decay
+        self.residuals.rescale(root)
+
+    def select(self: Summary[Any], kept: Array, columns: Array) -> Summary[Any]:
+        """Only the features at positions `kept`, in that order, now known as `columns`."""
+        return Summary(
+            columns,
+            self.counts,
+            self.regression.select(kept),
+            self.squares[kept],
+            self.residuals.select(kept),
+        )

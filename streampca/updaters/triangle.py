@@ -1,0 +1,91 @@
+"""The R factor of a tall-skinny QR: an exact state that keeps the digits of small eigenvalues."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import lapack
+
+from streampca.eigensystem import Array
+from streampca.lapack import absorb_rows, add_cross_product
+from streampca.updaters.accumulator import (
+    EPSILON,
+    Decomposition,
+    singular_decomposition,
+    symmetric_decomposition,
+)
+
+_SAFE_CONDITION = 1e5  # of a correlation matrix whose Cholesky factor may stand in for the R factor
+
+
+@dataclass(eq=False)
+class Triangle:
+    """An upper triangle, in Fortran order, with `factor.T @ factor == rows.T @ rows`.
+
+    Attributes:
+        rounding: the relative error that Cholesky factors have brought to every eigenvalue.
+        hard: whether some rows were too ill-conditioned for a Cholesky factor, as later ones then will be.
+    """
+
+    factor: Array
+    rounding: float = 0.0
+    hard: bool = False
+
+    def __post_init__(self) -> None:
+        self.factor = np.asfortranarray(self.factor)
+
+    @classmethod
+    def empty(cls, size: int) -> Triangle:
+        return cls(np.zeros((size, size), order="F"))
+
+    def add(self, rows: Array, squares: Array | None = None) -> None:
+        rows = rows.astype(np.float64, copy=False)
+        if not self.hard and len(rows) >= max(3 * len(self.factor), 256):
+            factor = self._cholesky(rows)
+            if factor is not None:
+                absorb_rows(self.factor, factor, triangular=True)
+                return
+            self.hard = True
+        absorb_rows(self.factor, rows)
+
+    def _cholesky(self, rows: Array) -> Array | None:
+        """The R factor at a third of the cost, where that is as good.
+
+        Rounding moves every eigenvalue of a cross-product by a share that depends only on the condition
+        of its correlation matrix (Demmel and Veselic, 1992), so this holds under any later scaling.
+        """
+        product = np.zeros(self.factor.shape)
+        add_cross_product(product, rows)
+        norms = np.sqrt(product.diagonal())
+        divisor = np.where(norms > 0, norms, 1)
+        product /= divisor
+        product /= divisor[:, None]
+        np.fill_diagonal(product, 1)
+        factor, failed = lapack.dpotrf(product.T, overwrite_a=1)
+        if failed:
+            return None
+        reciprocal = lapack.dpocon(factor, 1.0)[0]
+        if not reciprocal * _SAFE_CONDITION > 1:
+            return None
+        self.rounding = max(self.rounding, 32 * EPSILON / reciprocal)
+        factor *= norms
+        return np.asarray(factor)
+
+    def merge(self, other: Triangle) -> Triangle:
+        factor = self.factor.copy(order="F")
+        absorb_rows(factor, other.factor, triangular=True)
+        return Triangle(factor, max(self.rounding, other.rounding), self.hard or other.hard)
+
+    def rescale(self, factor: float) -> None:
+        self.factor *= factor
+
+    def select(self, columns: Array) -> Triangle:
+        factor = np.zeros((len(columns), len(columns)), order="F")
+        absorb_rows(factor, self.factor[:, columns])
+        return Triangle(factor, self.rounding, self.hard)
+
+    def decompose(self, multiplier: Array, precise: bool = False) -> Decomposition:
+        scaled = self.factor * multiplier
+        result = singular_decomposition(scaled) if precise else symmetric_decomposition(scaled.T @ scaled)
+        return result._replace(errors=lambda vectors: result.errors(vectors) + self.rounding * result.values)
