@@ -108,6 +108,11 @@ def open_member(file: File, kind: str, request: Request, like: Member | None = N
         names = conventions.choose_data(variables, request, file.name, several=False)
         for name in names:
             add_field(member, name, variables[name], request, brief=like is not None)
+        if len(names) > 1 and not member.named:  # unnamed axes of different arrays are not one dimension
+            member.fields = [
+                replace(f, dims=(*f.dims[:1], *(f"{f.name}_{dim}" for dim in f.dims[1:])))
+                for f in member.fields
+            ]
         if like is None:
             labels = conventions.label_names(variables, names, _unlinked_labels(variables, names))
         else:

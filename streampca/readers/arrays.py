@@ -16,7 +16,6 @@ from streampca.readers.request import Request, listing
 from streampca.readers.source import Field, Grain, Source
 from streampca.readers.stored import bare_dims
 
-
 DENSE_BLOCK_BYTES = 16 << 20
 
 

@@ -147,14 +147,15 @@ def _scan(file: File, request: Request, order: Sequence[Any] | None) -> Table:
         textual: dict[str, None] = {}
         for offset, data in _blocks(handle, file.name):
             frame = _parse(data, options)
-            for name in frame.columns[frame.notna().any()].drop(_INDEX, errors="ignore"):
+            filled = frame.columns[frame.notna().any()].drop(_INDEX, errors="ignore")
+            for name in sorted(filled, key=lambda name: name not in unnamed):  # a title explains the rest
                 if holds_numbers(frame[name]):
                     numeric.add(name)
                     continue
                 if name in unnamed and len(unnamed) > 1:
                     raise InputError(
-                        f"{file.name} has text in a column with no name: remove any title above the header, "
-                        "or name the column"
+                        f"{file.name} has text in columns with no name: remove any title above the header, "
+                        "or name the columns"
                     )
                 if wanted is None or name in wanted:
                     check_label(frame[name], file.name, sum(rows), wanted is not None or name in numeric)

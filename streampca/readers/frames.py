@@ -18,11 +18,11 @@ from streampca.readers.source import Field, Grain, Source
 
 _NUMBER_KINDS = ("integer", "floating", "mixed-integer-float", "decimal", "boolean")
 # A number as people dress it: with a sign, currency, thousands separators, a per cent sign or a unit.
+_GROUPING = "[,.'\u2019 \u00a0\u202f]"
 _DRESSED_NUMBER = (
-    "(?i)[\\s\u00a0'=\"(<>~+\u2212\u2013$€£¥-]*([a-z]{3} )?"
-    "(\\d{1,3}([,.'\u2019 \u00a0\u202f]\\d{2,3})*[,.'\u2019 \u00a0\u202f]\\d{3}|\\d*)"
-    "([.,]?\\d+)?(e[+-]?\\d+)?"
-    '([ \u00a0][a-z°µ/]{1,4})?[\\s\u00a0\u202f"%)*$€£¥-]*'
+    "[\\s\u00a0'=\"(<>~+\u2212\u2013$€£¥-]*((USD|EUR|GBP|CHF|JPY) ?)?"
+    f"(\\d{{1,3}}({_GROUPING}\\d{{2,3}})*{_GROUPING}\\d{{3}}([.,]\\d+)?|\\d+([.,]\\d*)?|[.,]\\d+)([eE][+-]?\\d+)?"
+    '([ \u00a0][a-zA-Z°µ/]{1,4})?[\\s\u00a0\u202f"%)*$€£¥-]*'
 )
 _RESERVED = ("feature", "data", "mode", "scores")
 
@@ -54,7 +54,7 @@ def check_label(column: pd.Series[Any], where: str, first_row: int = 0, wanted: 
         return
     present = column.reset_index(drop=True).dropna().astype(str)
     text = present.drop_duplicates()
-    numeric = text[text.str.fullmatch(_DRESSED_NUMBER) & text.str.contains(r"\d")]
+    numeric = text[text.str.fullmatch(_DRESSED_NUMBER)]
     if numeric.empty and not wanted:
         return
     words = text.drop(numeric.index)

@@ -53,7 +53,7 @@ def read_arrays(files: Sequence[File], kinds: Sequence[str], request: Request) -
     source = Source(
         tuple(_joined_field(members, number, dim, first) for number in range(len(first.fields))),
         dims,
-        xr.Dataset(coords=coords) if first.named or coords else None,
+        xr.Dataset(coords=coords) if first.named or coords or len(first.fields) > 1 else None,
         "path",
         paths=tuple(member.file.name for member in members),
         options=request.options,

@@ -192,6 +192,14 @@ def test_groups(cube, tmp_path, values, method, options):
     assert_array_equal(values(read(tmp_path / "a", group="ocean")), cube().sst)
 
 
+def test_plain_hdf5_datasets_of_different_widths(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["x"], file["y"], file["target"] = np.ones((4, 2)), np.ones((4, 3)), np.ones(4)
+    with pytest.raises(InputError, match="choose from 'x', 'y' with"):
+        read(tmp_path / "a.h5")
+    assert read(tmp_path / "a.h5", ["x", "y"]).n_features == 5
+
+
 def test_a_filter_that_only_netcdf_has(cube, tmp_path, values):
     if not netCDF4.__has_zstandard_support__:
         pytest.skip("this NetCDF library has no zstd")

@@ -45,7 +45,7 @@ def test_containers(convert, values):
     assert_array_equal(values(take(source, [0, 1, 3])), MATRIX[[0, 1, 3]])
 
 
-@pytest.mark.parametrize("kind", [scipy.sparse.coo_matrix, scipy.sparse.csr_array])
+@pytest.mark.parametrize("kind", [scipy.sparse.coo_array, scipy.sparse.csr_matrix])
 def test_sparse_dask_blocks_are_split_before_they_are_made_dense(kind, values, monkeypatch):
     monkeypatch.setattr(arrays, "DENSE_BLOCK_BYTES", 48)
     source = read(da.from_array(MATRIX, 3).map_blocks(kind))

@@ -100,6 +100,19 @@ def test_tables_that_are_refused(table, monkeypatch, text, message, block):
         read(table(text))
 
 
+@pytest.mark.parametrize(
+    "label", ["01.02.2024", "1/2/24", "Jan 2020", "Run 1", "E1", "12:30", "2020-Q1", "4b"]
+)
+def test_labels_with_digits_are_labels(table, label):
+    assert read(table(f"a,b\n{label},1\n")).labels.a.item() == label
+
+
+@pytest.mark.parametrize("number", ["1,234.5", "1.234,5", "1 234", "$3", "(3.5)", "12 kg", "<0.1", "\u22123"])
+def test_dressed_numbers_are_not_labels(table, number):
+    with pytest.raises(InputError, match="not a plain number"):
+        read(table(f'a,b\n"{number}",1\n'))
+
+
 def test_several_tables_are_matched_by_column_name(table, tmp_path, values):
     table("day,a,b\n2000-01-01,1,2\n", "t2.csv")
     table("b,a,day\n4,3,2000-01-02\n", "t10.csv")
