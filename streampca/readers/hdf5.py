@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -94,6 +95,11 @@ class _ThroughLibrary(LazyArray):
         self.is_virtual = dataset.is_virtual
         if self.is_virtual and file.remote:
             raise InputError(f"{file.name} points to other files: download them and open it from disk")
+        for source in dataset.virtual_sources() if self.is_virtual else ():
+            # HDF5 would read the fill value in its place.
+            beside = os.path.join(os.path.dirname(file.path), source.file_name)
+            if not os.path.exists(beside) and not os.path.exists(source.file_name):
+                raise InputError(f"{file.name} points to {source.file_name}, which is absent: restore it")
         self.needs_plugin = not all(map(h5py.h5z.filter_avail, filters(dataset)))
 
     def read_into(self, box: Box, out: Array) -> None:

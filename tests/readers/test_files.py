@@ -200,6 +200,18 @@ def test_plain_hdf5_datasets_of_different_widths(tmp_path):
     assert read(tmp_path / "a.h5", ["x", "y"]).n_features == 5
 
 
+def test_virtual_datasets_need_their_sources(tmp_path, values):
+    with h5py.File(tmp_path / "part.h5", "w") as part, h5py.File(tmp_path / "all.h5", "w") as whole:
+        part["a"] = np.eye(2)
+        layout = h5py.VirtualLayout((2, 2), "f8")
+        layout[:] = h5py.VirtualSource("part.h5", "a", (2, 2))
+        whole.create_virtual_dataset("a", layout)
+    assert_array_equal(values(read(tmp_path / "all.h5")), np.eye(2))
+    (tmp_path / "part.h5").unlink()
+    with pytest.raises(InputError, match=r"part\.h5, which is absent"):
+        read(tmp_path / "all.h5")
+
+
 def test_a_filter_that_only_netcdf_has(cube, tmp_path, values):
     if not netCDF4.__has_zstandard_support__:
         pytest.skip("this NetCDF library has no zstd")

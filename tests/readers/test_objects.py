@@ -122,6 +122,18 @@ def test_files_that_xarray_opened(cube, tmp_path, values, options):
     assert source.paths == (str(tmp_path / "a.nc"),)
 
 
+def test_every_file_behind_xarray_data_is_reported(cube, tmp_path):
+    files = [str(tmp_path / f"{year}.nc") for year in (2000, 2001)]
+    for year, file in enumerate(files, 2000):
+        cube(start=str(year)).to_netcdf(file)
+    with xr.open_mfdataset(files) as opened:
+        assert sorted(read(opened.sst * 2).paths) == files
+    cube().to_zarr(tmp_path / "a.zarr", consolidated=False)
+    for chunks in None, {}:
+        opened = xr.open_zarr(tmp_path / "a.zarr", consolidated=False, chunks=chunks)
+        assert read(opened.sst[1:]).paths == (str(tmp_path / "a.zarr"),)
+
+
 def test_an_opened_dataset_is_unwrapped(cube, tmp_path, values):
     for year in "2000", "2001":
         data = cube(start=year)
