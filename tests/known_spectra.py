@@ -62,3 +62,10 @@ def passes_over(data, size, weights=None):
         return total
 
     return run
+
+
+def distances(system, anomalies):
+    """T² and Q by their definitions."""
+    scores = anomalies @ system.vectors.T
+    residual = anomalies - scores @ system.vectors
+    return (scores**2 / system.values[: system.n_modes]).sum(1), (residual**2).sum(1)

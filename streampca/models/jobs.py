@@ -130,10 +130,10 @@ class Project:
             with np.errstate(invalid="ignore", over="ignore"):
                 scores = np.matmul(anomalies, matrix, out=result.values[part])
             if not np.isfinite(scores).all():
-                self._mend(result, part, anomalies, positions(places))
+                self.mend(result, part, anomalies, positions(places))
         return result if state is None else state.merge(result)
 
-    def _mend(self, result: Projections, part: slice, anomalies: Array, places: Array) -> None:
+    def mend(self, result: Projections, part: slice, anomalies: Array, places: Array) -> None:
         """Project again with each gap at its baseline, and record the gaps."""
         if (infinite := np.isinf(anomalies).any(axis=0)).any():
             where = self.layout.describe(int(self.columns[places[infinite.argmax()]]))

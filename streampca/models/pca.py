@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from copy import copy
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -11,16 +12,16 @@ import numpy as np
 from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.models.covariance import fit_covariance
+from streampca.models.decisions import Deciding
 from streampca.models.fitted import Inputs
 from streampca.models.linear import LinearModel
 from streampca.models.model import StorageOptions
-from streampca.models.streaming import Streaming
 from streampca.readers import Source
 from streampca.solvers import Data, Plan, Problem, Window, first_plan, solve
 from streampca.solvers.stepping import check_before_reading
 
 
-class PCA(Streaming, LinearModel):
+class PCA(Deciding, LinearModel):
     """Principal component analysis, exact to `tol` and inside `memory`, of data of any size.
 
     Args:
@@ -112,6 +113,13 @@ class PCA(Streaming, LinearModel):
     def _fit_source(
         self, source: Source, inputs: Inputs, problem: Problem, weights: Any, start: Array | None = None
     ) -> None:
+        if problem.n_components == "cv":
+            self._fit_source(source, inputs, replace(problem, n_components=1), weights)
+            count, passes = self._cross_validate(source, weights)
+            self._fit_source(source, inputs, replace(problem, n_components=count), weights)
+            report = replace(self.report_, passes=passes + self.report_.passes)
+            self._result = replace(self._fitted, report=report)
+            return
         stream, resources = self._new_stream(problem), self._resources(source)
         data = Data(source, inputs.clock.samples(source, weights))
         if isinstance(stream, Window):

@@ -114,7 +114,7 @@ class Streaming(Model):
             stream.add(Data(source, samples), order, resources)
         except MaskChanged as error:
             raise mask_error(error, inputs, "the new data") from None
-        if self.n_components != stream.problem.n_components:
+        if self.n_components not in (stream.problem.n_components, "cv"):  # "cv" keeps the fit's count
             stream.problem = replace(stream.problem, n_components=checked_modes(self.n_components))
         if source.notes:
             earlier = self._notes or {}

@@ -10,7 +10,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import betaincinv, chdtri, fdtri
+from scipy.optimize import brentq
+from scipy.special import chdtri, expit, fdtri, ndtri
 
 from streampca.eigensystem import Array, Eigensystem
 from streampca.errors import InputError
@@ -83,14 +84,31 @@ def _with_tail(system: Eigensystem, count: int) -> Array | None:
         return np.append(known, np.full(unknown, system.tail_sum))
     mean = system.tail_sum / unknown
     variance = system.tail_squares / unknown - mean**2
-    if variance <= 0:
-        return None
-    top = max(top, mean + 1.05 * variance / mean)
-    concentration = mean * (top - mean) / variance - 1
-    levels = (np.arange(unknown, 0, -1) - 0.5) / unknown
-    tail = betaincinv(concentration * mean / top, concentration * (1 - mean / top), levels)
-    tail = mean + (tail - tail.mean()) * np.sqrt(variance) / tail.std()
-    return np.sort(np.append(known, np.maximum(tail, mean * 1e-9)))[::-1]
+    # Sampling spreads even equal variances by this much.
+    least = mean**2 * unknown / sides(system)[1] / 2
+    if variance <= 1e-9 * mean**2:
+        # A flat tail is an estimate that failed. That is harmless only if the known values outweigh it.
+        variance = mean * (top - mean) / 2
+        if unknown * variance > 0.25 * system.discarded(system.n_modes)[1]:
+            return None
+    tail = _log_normal_below(top, mean, max(variance, least), unknown)
+    return np.sort(np.append(known, tail))[::-1]
+
+
+def _log_normal_below(top: float, mean: float, variance: float, count: int) -> Array:
+    """Log-normal quantiles, softly capped, with this mean and variance: spectra have long upper tails."""
+    normal = ndtri((np.arange(count) + 0.5) / count)
+    top = max(top, mean + 1.2 * variance / mean)
+
+    def shaped(width: float) -> Array:
+        shift = brentq(lambda shift: top * expit(shift + width * normal).mean() - mean, -700, 700)
+        return np.asarray(top * expit(shift + width * normal))
+
+    low, high = 1e-4, 60.0
+    for _ in range(16):
+        width = np.sqrt(low * high)
+        low, high = (width, high) if shaped(width).var() < variance else (low, width)
+    return np.maximum(shaped(high), mean * 1e-9)
 
 
 def leave_one_out(spectrum: Array, k: int, dof: int) -> tuple[Array, Array]:

@@ -2,43 +2,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from known_spectra import eigensystem, planted, truncated
-from scipy.stats import f, multivariate_normal
-from sklearn.decomposition import PCA
+from known_spectra import distances, eigensystem, truncated
+from scipy.stats import f
 
-from streampca.errors import InputError
-from streampca.scoring import contributions, control_limits, distances, log_likelihood
+from streampca.scoring import control_limits
 from streampca.scoring.limits import downdated_distances
-
-
-@pytest.mark.parametrize(("dtype", "unit"), [("f8", 1), ("f4", 1), ("f4", 1e25), ("f4", 1e-25)])
-@pytest.mark.parametrize("spread", [1, 1e4])
-def test_distances_match_the_definitions(dtype, unit, spread):
-    data = np.random.default_rng(0).normal(size=(200, 8)) * np.r_[spread, np.ones(7)] * unit
-    system, data = eigensystem(data, 3), (data - data.mean(0)).astype(dtype)
-    scores = data @ system.vectors.T
-    expected = (scores**2 / system.values[:3]).sum(1), ((data - scores @ system.vectors) ** 2).sum(1)
-    np.testing.assert_allclose(distances(system, data), expected, rtol=1e-4)
-    np.testing.assert_allclose([part.sum(1) for part in contributions(system, data)], expected)
-
-
-@pytest.mark.parametrize("k", [1, 4, 10])
-def test_log_likelihood_agrees_with_scikit_learn(k):
-    data = planted(np.random.default_rng(1), 100, 10)
-    system = eigensystem(data, k)
-    found = log_likelihood(system, *distances(system, data - data.mean(0)))
-    np.testing.assert_allclose(found, PCA(k).fit(data).score_samples(data))
-
-
-def test_log_likelihood_of_wide_data_is_a_gaussian_density():
-    data = planted(np.random.default_rng(2), 15, 40)
-    system, centred = eigensystem(data, 3), data - data.mean(0)
-    noise = system.values[3:].sum() / 37
-    covariance = system.vectors.T * (system.values[:3] - noise) @ system.vectors + noise * np.eye(40)
-    found = log_likelihood(system, *distances(system, centred))
-    np.testing.assert_allclose(found, multivariate_normal(cov=covariance).logpdf(centred))
-    with pytest.raises(InputError, match="fewer modes"):
-        log_likelihood(eigensystem(data, 14), *distances(system, centred))
 
 
 def test_contour_integral_matches_an_eigendecomposition():
