@@ -2,6 +2,7 @@
 
 import gc
 import json
+import pkgutil
 import re
 import sys
 import time
@@ -11,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import xarray as xr
 
+import streampca
 from benchmarks.races import RACES
 
 # Libraries that load on first use, which would otherwise happen inside the timing.
@@ -43,7 +45,8 @@ def measure(run, loops):
 
 
 def main(name, contender, scratch, path=None):
-    for module in LATE_IMPORTS:
+    ours = [module.name for module in pkgutil.walk_packages(streampca.__path__, "streampca.")]
+    for module in (*LATE_IMPORTS, *(name for name in ours if name.split(".")[1] not in ("plot", "__main__"))):
         import_module(module)
     xr.backends.list_engines()
     race = next(race for race in RACES if race.name == name)

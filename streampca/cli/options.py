@@ -84,7 +84,7 @@ resources = together(
         "--memory",
         type=number_or_word,
         metavar="SIZE",
-        help="The budget, such as 2GB. [default: a quarter of the machine's]",
+        help="The budget, such as 2GB. [default: the model's, else a quarter of the machine's]",
     ),
     click.option(
         "--progress/--no-progress", default=None, help="Show a progress bar. [default: on a terminal]"
