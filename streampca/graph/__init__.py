@@ -3,6 +3,7 @@
 from streampca.graph.fold import fold
 from streampca.graph.resources import Resources
 from streampca.graph.rowmap import RowJob, in_memory, map_rows, row_resources
+from streampca.graph.shuffle import shuffled
 from streampca.graph.tiling import Cut, Load, Side, cut, smallest_strip
 from streampca.graph.turn import scratch_space, turned
 
@@ -18,6 +19,7 @@ __all__ = [
     "map_rows",
     "row_resources",
     "scratch_space",
+    "shuffled",
     "smallest_strip",
     "turned",
 ]

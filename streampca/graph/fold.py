@@ -2,107 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Generator, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
+from math import ceil
 from threading import Event
-from typing import Any, TypeAlias, TypeVar
+from time import monotonic
+from typing import Any
 from uuid import uuid4
 
 import dask.threaded
 from dask.optimization import cull
 
-from streampca.eigensystem import Array
+from streampca.graph.cluster import on_workers
+from streampca.graph.detach import detach
 from streampca.graph.progress import progress_bar
 from streampca.graph.resources import Resources
+from streampca.graph.tasks import State, Step, add_constant, add_tree, chunk_keys, merge, run_loads
 from streampca.graph.tiling import Load
-from streampca.preprocess import Block
 
-State = TypeVar("State")
-Step: TypeAlias = Callable[[State | None, Block], State | None]
-Graph: TypeAlias = dict[Hashable, Any]
+_FEWEST_ROUNDS = 16
+_ROUND_SECONDS = 30
 
 
-def run_loads(
-    loads: Sequence[Load], go_on: Callable[[], bool] | None, step: Step[State], *chunks: Array
-) -> State | None:
-    """A task changes only the state that it made, so it can safely run twice."""
-    state = None
-    remaining = iter(chunks)
-    for load in loads:
-        state = step(state, load(*(next(remaining) for _ in load.keys)))
-        if go_on is not None and not go_on():
-            break
-    return state
-
-
-def _merge(first: Any, second: Any) -> Any:
-    if first is None or second is None:
-        return second if first is None else first
-    return first.merge(second)
-
-
-def add_tree(
-    graph: Graph,
-    name: str,
-    groups: Sequence[Sequence[Load]],
-    step: Hashable,
-    go_on: Callable[[], bool] | None = None,
-) -> Hashable:
-    """Add a task for each group of loads and a tree of merges. Returns the key of the root."""
-    level: list[Hashable] = []
-    for group in groups:
-        level.append((name, len(graph)))
-        graph[level[-1]] = (
-            partial(run_loads, group, go_on),
-            step,
-            *(key for load in group for key in load.keys),
-        )
-    while len(level) > 1:
-        pairs, level = zip(level[::2], level[1::2], strict=False), level[len(level) // 2 * 2 :]
-        merged: list[Hashable] = []
-        for pair in pairs:
-            merged.append((f"merge-{name}", len(graph)))
-            graph[merged[-1]] = (_merge, *pair)
-        level = merged + level
-    return level[0]
-
-
-def _identity(value: Any) -> Any:
-    return value
-
-
-def add_constant(graph: Graph, name: str, value: Any) -> Hashable:
-    """A task of its own, so that a large operand travels to each worker once."""
-    graph[f"operands-{name}"] = (partial(_identity, value),)
-    return f"operands-{name}"
-
-
-def fold(
-    loads: Sequence[Load], inputs: Mapping[Hashable, Any], step: Step[State], resources: Resources, label: str
-) -> State | None:
-    """Run `step(state, block)` over every load, starting from None, and `merge` the states.
-
-    Which blocks meet in which order is fixed beforehand, so every run gives the same bits.
-
-    Args:
-        inputs: the Dask graph that holds the loads' keys.
-    """
-    if not loads:
-        return None
-    if len(loads) == 1 and not inputs and resources.client is None and not resources.progress:
-        return step(None, loads[0]())
-    name = f"{label.replace(' ', '-')}-{uuid4().hex}"
-    graph = dict(inputs)
-    operands = add_constant(graph, name, step)
-    state: State | None
-    if resources.client is not None:
-        root = add_tree(graph, name, [[load] for load in loads], operands)
-        state = resources.client.get(cull(graph, [root])[0], root)
-        return state
-    # Loads that read for themselves share one state a lane. Dask's chunks come one task at a time.
-    lanes = len(loads) if inputs else min(resources.lanes, len(loads))
-    stopped = Event()
+def _in_threads(
+    loads: Sequence[Load], inputs: Mapping[Hashable, Any], step: Any, resources: Resources, label: str
+) -> Generator[tuple[Any, int]]:
+    """The state and the length of each run of loads. Only a checkpoint needs more than one run."""
+    name, stopped = f"{label.replace(' ', '-')}-{uuid4().hex}", Event()
     with (
         progress_bar(resources.progress, label, len(loads)) as update,
         resources.running(),
@@ -113,9 +41,62 @@ def fold(
             update(advance=1)
             return not stopped.is_set()
 
-        root = add_tree(graph, name, [loads[lane::lanes] for lane in range(lanes)], operands, go_on)
+        def run(part: Sequence[Load]) -> Any:
+            # Loads that read for themselves share one state a lane. Dask's chunks come one task at a time.
+            lanes = len(part) if inputs else min(resources.lanes, len(part))
+            graph = dict(inputs)
+            operands = add_constant(graph, name, step)
+            leaves = [
+                (partial(run_loads, group, resources.lane_spare, go_on), operands, *chunk_keys(group))
+                for group in (part[lane::lanes] for lane in range(lanes))
+            ]
+            root = add_tree(graph, name, leaves)
+            return dask.threaded.get(cull(graph, [root])[0], root, pool=pool)
+
+        # Each round would compute again whatever Dask's chunks share, so those take few.
+        most = ceil(len(loads) / _FEWEST_ROUNDS) if resources.checkpoint else len(loads)
+        done, length = 0, 1 if resources.checkpoint and not inputs else most
         try:
-            state = dask.threaded.get(cull(graph, [root])[0], root, pool=pool)
+            while part := loads[done : done + ceil(length / resources.lanes) * resources.lanes]:
+                began = monotonic()
+                yield run(part), len(part)
+                done += len(part)
+                if not inputs:
+                    length = min(most, ceil(len(part) * _ROUND_SECONDS / (monotonic() - began + 1e-3)))
         finally:
             stopped.set()
+
+
+def fold(
+    loads: Sequence[Load], inputs: Mapping[Hashable, Any], step: Step[State], resources: Resources, label: str
+) -> State | None:
+    """Run `step(state, block)` over every load, starting from None, and `merge` the states.
+
+    Which blocks meet in which order depends only on the lanes and workers, so like runs give the same bits.
+
+    Args:
+        inputs: the Dask graph that holds the loads' keys.
+    """
+    if not loads:
+        return None
+    local = resources.client is None
+    if len(loads) == 1 and not inputs and local and not resources.progress and not resources.checkpoint:
+        return step(None, loads[0]())
+    entry = resources.checkpoint and resources.checkpoint.entry(loads, step)
+    state: State | None
+    state, done = entry.restore() if entry else (None, 0)
+    if not (rest := loads[done:]):
+        return state
+    if inputs and len(loads) >= resources.lanes * resources.workers and (apart := detach(rest, inputs)):
+        rest, inputs = apart, {}
+    try:
+        with closing((_in_threads if local else on_workers)(rest, inputs, step, resources, label)) as rounds:
+            for part, count in rounds:
+                state, done = merge(state, part), done + count
+                del part
+                if entry and entry.due():
+                    entry.save(state, done)
+    finally:
+        if entry:
+            entry.save(state, done)
     return state

@@ -10,10 +10,14 @@ from typing import Any
 from dask.callbacks import Callback
 
 
+def _shown(show: bool | None) -> bool:
+    return sys.stderr.isatty() if show is None else show
+
+
 @contextmanager
 def progress_bar(show: bool | None, label: str, total: int | None) -> Iterator[Callable[..., None]]:
-    """Yields a call that takes `advance`, `completed` or `total`. `show=None` shows the bar on a terminal only."""
-    if not (sys.stderr.isatty() if show is None else show):
+    """Yields a call that takes `advance`, `completed` or `total`. `show=None` means on a terminal only."""
+    if not _shown(show):
         yield lambda **_: None
         return
     from rich.console import Console
@@ -37,3 +41,31 @@ def task_progress(show: bool | None, label: str) -> Iterator[None]:
 
         with Callback(posttask=count):
             yield
+
+
+def progress_topic(client: Any) -> str:
+    return f"streampca-{client.id}"
+
+
+@contextmanager
+def cluster_progress(client: Any, show: bool | None, label: str) -> Iterator[None]:
+    """A bar over the loads that workers report meanwhile. A task that runs twice counts once."""
+    if not _shown(show):
+        yield
+        return
+    totals: dict[str, int] = {}
+    done: dict[tuple[str, int], int] = {}
+    with progress_bar(show, label, None) as update:
+
+        def count(event: tuple[float, Any]) -> None:
+            name, totals[name], first, loads = event[1]
+            update(advance=loads - done.get((name, first), 0), total=sum(totals.values()))
+            done[name, first] = loads
+
+        client.subscribe_topic(progress_topic(client), count)
+        try:
+            yield
+            update(completed=1, total=1)  # the last reports may still be on their way
+        finally:
+            if client.status == "running":
+                client.unsubscribe_topic(progress_topic(client))

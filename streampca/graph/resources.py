@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
+from uuid import uuid4
 
 import dask
 import psutil
@@ -17,7 +18,7 @@ from dask.utils import parse_bytes
 from threadpoolctl import ThreadpoolController
 
 from streampca.errors import InputError
-from streampca.graph.progress import task_progress
+from streampca.graph.progress import cluster_progress, task_progress
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -36,6 +37,13 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController()
 
 
+@contextmanager
+def blas_threads(count: int) -> Iterator[None]:
+    """The limit holds for the whole process."""
+    with _blas().limit(limits=max(1, count), user_api="blas"):
+        yield
+
+
 def parse_memory(memory: int | float | str) -> int:
     with suppress(ValueError, TypeError, OverflowError):
         if not isinstance(memory, bool) and (size := parse_bytes(memory)) > 0:
@@ -51,6 +59,27 @@ def _active_client() -> Any:
     return None
 
 
+def _workers(client: Any) -> list[dict[str, Any]]:
+    """A cluster with none yet is given a task, which makes an adaptive one start some."""
+    while not (workers := client.scheduler_info(n_workers=-1)["workers"]):
+        client.submit(int, key=f"wait-for-a-worker-{uuid4().hex}").result()
+    return list(workers.values())
+
+
+class Entry(Protocol):
+    """One pass's place in a checkpoint: the state of its first so many loads."""
+
+    def restore(self) -> tuple[Any, int]: ...
+
+    def due(self) -> bool: ...
+
+    def save(self, state: Any, done: int) -> None: ...
+
+
+class Journal(Protocol):
+    def entry(self, loads: Sequence[Any], step: Any) -> Entry: ...
+
+
 @dataclass(frozen=True)
 class Resources:
     """Attributes:
@@ -58,6 +87,9 @@ class Resources:
     cores: the threads that share this memory.
     lanes: how many of them hold data at once. The others serve as BLAS threads.
     client: the `distributed.Client` that runs the graphs, or None for threads.
+    workers: how many processes have such memory and cores.
+    spare: the part of `memory` that a pass leaves for reading ahead. None takes an eighth.
+    checkpoint: where passes keep their progress.
     """
 
     memory: int
@@ -65,37 +97,46 @@ class Resources:
     lanes: int
     progress: bool | None = None
     client: Any = None
+    workers: int = 1
+    spare: int | None = None
+    checkpoint: Journal | None = None
 
     @classmethod
     def detect(
         cls, memory: int | float | str | None, progress: bool | None, *, local: bool = False
     ) -> Resources:
         """`local` keeps the work in this process, where data in memory already is."""
-        client = None if local else _active_client()
+        client, count = None if local else _active_client(), 1
         if client is not None:
-            workers = client.scheduler_info(n_workers=-1)["workers"].values()
-            limit = min(
-                (worker["memory_limit"] or machine_memory() for worker in workers), default=machine_memory()
-            )
-            cores = max((worker["nthreads"] for worker in workers), default=1)
+            workers = _workers(client)
+            limit = min(worker["memory_limit"] or machine_memory() for worker in workers)
+            cores, count = max(worker["nthreads"] for worker in workers), len(workers)
         else:
             limit = machine_memory()
             serial = dask.config.config.get("scheduler") in ("sync", "synchronous", "single-threaded")
             cores = 1 if serial else dask.config.config.get("num_workers") or CPU_COUNT
-        return cls(limit // 4 if memory is None else parse_memory(memory), cores, cores, progress, client)
+        budget = limit // 4 if memory is None else parse_memory(memory)
+        return cls(budget, cores, cores, progress, client, count)
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """Share the cores between lanes and BLAS, whose limits are process-wide."""
-        if self.client is not None:
-            yield
-            return
-        blas = _blas().limit(limits=max(1, self.cores // self.lanes), user_api="blas")
-        with blas:
-            yield
+    @property
+    def own_memory(self) -> int:
+        """The budget of this process. A cluster's client has one apart from the workers'."""
+        return self.memory if self.client is None else max(self.memory, machine_memory() // 4)
+
+    @property
+    def lane_spare(self) -> int:
+        return (self.memory // 8 if self.spare is None else self.spare) // self.lanes
+
+    def running(self) -> AbstractContextManager[Any]:
+        """Share the cores between lanes and BLAS. Workers see to that themselves."""
+        return blas_threads(self.cores // self.lanes) if self.client is None else nullcontext()
 
     @contextmanager
     def computing(self, label: str) -> Iterator[None]:
         """For Dask collections that are computed inside: these lanes, and a progress bar."""
+        if self.client is not None:
+            with cluster_progress(self.client, self.progress, label):
+                yield
+            return
         with self.running(), dask.config.set(num_workers=self.lanes), task_progress(self.progress, label):
             yield

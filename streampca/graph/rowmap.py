@@ -13,8 +13,10 @@ from uuid import uuid4
 import numpy as np
 
 from streampca.eigensystem import Array
-from streampca.graph.fold import add_constant, add_tree, fold
+from streampca.graph.cluster import leaf_maker
+from streampca.graph.fold import fold
 from streampca.graph.resources import Resources
+from streampca.graph.tasks import add_constant, add_tree
 from streampca.graph.tiling import cut, smallest_strip
 from streampca.preprocess import Block
 from streampca.readers import Source
@@ -96,11 +98,12 @@ def map_rows(source: Source, job: RowJob, resources: Resources, label: str, *, l
     from_dask = bool(graph)
     operands, step = add_constant(graph, name, job), f"prepare-{name}"
     graph[step] = (_step, operands)
+    leaf = leaf_maker(graph, name, tiling.strips, step, resources)
     places = product(*(enumerate(lengths) for lengths in tiling.lengths))
     for strip, place in zip(tiling.strips, places, strict=True):
         groups = [[strip]] if not split else [[tile] for tile in strip.tiles] if from_dask else [strip.tiles]
         key: Hashable = (name, *(number for number, _ in place), *(0 for _ in job.shape))
         finish = partial(_finish, (*(length for _, length in place), *job.shape))
-        graph[key] = (finish, operands, add_tree(graph, f"read-{name}", groups, step))
+        graph[key] = (finish, operands, add_tree(graph, f"read-{name}", [leaf(group) for group in groups]))
     chunks = (*tiling.lengths, *((size,) for size in job.shape))
     return dask.array.Array(graph, name, chunks, meta=np.empty((0,) * len(shape), job.dtype))

@@ -1,0 +1,143 @@
+"""One pass on the workers of a `distributed.Client`.
+
+A pass goes in rounds, each a tree whose root comes to the client. The next round is submitted before this one
+ends, so workers never wait; the scheduler holds two rounds whatever the size of the data; a lost worker costs
+part of a round; and a new worker is counted in from the next.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import count, pairwise
+from math import ceil
+from typing import Any
+from uuid import uuid4
+
+import dask
+from dask.optimization import cull
+
+from streampca.eigensystem import Array
+from streampca.errors import InputError
+from streampca.graph.detach import sources
+from streampca.graph.parcel import Parcel, Shared
+from streampca.graph.progress import cluster_progress
+from streampca.graph.resources import Resources
+from streampca.graph.tasks import Graph, add_constant, add_tree, chunk_keys, merge, run_loads
+from streampca.graph.tiling import Load, Strip
+from streampca.graph.worker import Lanes
+
+# With more than two tasks a thread, the scheduler queues them and hands each to the next free worker.
+_TASKS_A_THREAD = 4
+_LOADS_A_TASK = 32
+_FEWEST_SAVES = 4
+
+
+def _read(lanes: Lanes, tick: tuple[int, int], group: Parcel, operands: Parcel, *chunks: Array) -> Parcel:
+    step, origins = operands.contents
+    with lanes.one(*tick):
+        state = run_loads(group.open(origins), lanes.spare, None, step, *chunks)
+    return Parcel(state, Shared(operands.arrays))
+
+
+def _merge(operands: Parcel, first: Parcel, second: Parcel) -> Parcel:
+    shared = Shared(operands.arrays)
+    return Parcel(merge(first.open(shared), second.open(shared)), shared)
+
+
+def _read_rows(
+    lanes: Lanes, tick: tuple[int, int], group: Parcel, step: Any, origins: Parcel, *chunks: Array
+) -> Any:
+    with lanes.one(*tick):
+        return run_loads(group.open(origins.contents), lanes.spare, None, step, *chunks)
+
+
+def leaf_maker(
+    graph: Graph, name: str, strips: Sequence[Strip], step: Hashable, resources: Resources
+) -> Callable[[Sequence[Load]], tuple[Any, ...]]:
+    """For the graph of a lazy result: makes the task that folds some of the strips, or of their tiles."""
+    if resources.client is None:
+        return lambda group: (partial(run_loads, group, 0, None), step, *chunk_keys(group))
+    origins, numbers = Shared(sources(strips)), count()
+    lanes = Lanes.of(resources, name, sum(len(strip.tiles) for strip in strips))
+    key = add_constant(graph, f"read-{name}", Parcel(origins))
+
+    def leaf(group: Sequence[Load]) -> tuple[Any, ...]:
+        tick = next(numbers), sum(len(load.tiles) if isinstance(load, Strip) else 1 for load in group)
+        return partial(_read_rows, lanes, tick, Parcel(group, origins)), step, key, *chunk_keys(group)
+
+    return leaf
+
+
+def _rounds(total: int, resources: Resources, longest: int) -> Iterator[list[range]]:
+    """Each round's groups of loads, all of about one length, for the workers that there are by then."""
+    start, saves = 0, _FEWEST_SAVES if resources.checkpoint else 1
+    while start < total:
+        tasks = _TASKS_A_THREAD * max(1, sum(resources.client.nthreads().values()))
+        left = total - start
+        size = min(left, max(tasks, min(tasks * longest, ceil(total / saves))))
+        size = ceil(left / ceil(left / size))
+        tasks = min(tasks, size)
+        yield [range(*ends) for ends in pairwise(start + size * task // tasks for task in range(tasks + 1))]
+        start += size
+
+
+def on_workers(
+    loads: Sequence[Load], inputs: Mapping[Hashable, Any], step: Any, resources: Resources, label: str
+) -> Generator[tuple[Any, int]]:
+    """The state and the length of each run of loads, in order."""
+    from distributed import KilledWorker
+
+    client, name = resources.client, f"{label.replace(' ', '-')}-{uuid4().hex}"
+    origins, lanes = Shared(sources(loads)), Lanes.of(resources, name, len(loads))
+    operands = Parcel((step, origins))
+    pending: deque[tuple[Any, int]] = deque()
+
+    def submit(graph: Graph, keys: list[Hashable]) -> list[Any]:
+        # Operands ride in the graph, not by `scatter`, so that they outlive any worker.
+        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1TB"}):
+            futures: list[Any] = client.get(cull(graph, keys)[0], keys, sync=False)
+        return futures
+
+    def add_round(graph: Graph, groups: list[range]) -> tuple[Hashable, int]:
+        leaves = []
+        for group in groups:
+            part = loads[group.start : group.stop]
+            task = partial(_read, lanes, (group.start, len(group)), Parcel(part, origins))
+            leaves.append((task, key, *chunk_keys(part)))
+        return add_tree(graph, name, leaves, (_merge, key), 2 * groups[0].start), sum(map(len, groups))
+
+    def oldest() -> tuple[Any, int]:
+        future, length = pending[0]
+        try:
+            state = future.result().open(Shared(operands.arrays))
+        except KilledWorker:
+            raise InputError(
+                f"workers kept dying in the pass '{label}', most likely for want of memory: "
+                "lower `memory`, or give the workers more"
+            ) from None
+        pending.popleft()
+        return state, length
+
+    graph = dict(inputs)
+    key = add_constant(graph, name, operands)
+    try:
+        with cluster_progress(client, resources.progress, label):
+            if inputs:
+                # Chunks that share tasks go in one graph, or each round would run those again.
+                rounds = [add_round(graph, groups) for groups in _rounds(len(loads), resources, 1)]
+                roots, counts = zip(*rounds, strict=True)
+                pending.extend(zip(submit(graph, list(roots)), counts, strict=True))
+            else:
+                (held,) = submit(graph, [key])
+                for groups in _rounds(len(loads), resources, _LOADS_A_TASK):
+                    root, length = add_round(graph := {key: held}, groups)
+                    pending.append((submit(graph, [root])[0], length))
+                    if len(pending) > 1:
+                        yield oldest()
+            while pending:
+                yield oldest()
+    finally:
+        if pending and client.status == "running":
+            client.cancel([future for future, _ in pending])

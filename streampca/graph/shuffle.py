@@ -1,0 +1,41 @@
+"""Turning data that is chunked the wrong way on a cluster, by Dask's peer-to-peer rechunk."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import groupby
+from uuid import uuid4
+
+import numpy as np
+
+from streampca.graph.tiling import Cut, Side, cut
+from streampca.readers import Source
+
+
+def _chunks(tiling: Cut) -> list[tuple[tuple[int, ...], ...]]:
+    """Each variable's tiles, as Dask's chunks."""
+    tiles = sorted((tile for strip in tiling.strips for tile in strip.tiles), key=lambda t: t.first_column)
+    return [
+        tuple(
+            tuple(np.diff([0, *sorted({part.stop for part in axis})]).tolist())
+            for axis in zip(*(tile.slices for tile in group), strict=True)
+        )
+        for _, group in groupby(tiles, lambda tile: tile.first_column)
+    ]
+
+
+def shuffled(source: Source, side: Side, elements: int) -> Cut:
+    """Strips of about `elements` values. Each pass over them reads the source once, and turns it anew."""
+    import dask.array
+
+    stored = _chunks(cut(source, "rows" if side == "columns" else "columns", elements, whole=False))
+    free = tuple(replace(field, grain=(1,) * len(field.dims)) for field in source.fields)
+    wanted = _chunks(cut(replace(source, fields=free), side, elements))
+    fields = []
+    for field, before, after in zip(source.fields, stored, wanted, strict=True):
+        array = field.array
+        if not dask.is_dask_collection(array):
+            meta = np.empty((0,) * len(field.dims), array.dtype)
+            array = dask.array.from_array(array, before, name=f"read-{uuid4().hex}", fancy=False, meta=meta)
+        fields.append(replace(field, array=array.rechunk(after, method="p2p"), grain=after))
+    return cut(replace(source, fields=tuple(fields)), side, elements)

@@ -1,0 +1,60 @@
+"""What a task observes on a worker: its share of the memory and of the BLAS threads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from threading import Condition
+from typing import Any
+
+from streampca.graph.progress import progress_topic
+from streampca.graph.resources import Resources, blas_threads
+
+_changed = Condition()
+_at_work: list[Any] = []  # the worker of each task that holds a lane; one process may run several workers
+_blas = ExitStack()
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """Attributes:
+    count: how many of a worker's threads may hold data at once.
+    spare: bytes for each to read ahead with.
+    topic, name, total: where progress is told, the pass, and its loads.
+    """
+
+    count: int
+    spare: int
+    topic: str
+    name: str
+    total: int
+
+    @classmethod
+    def of(cls, resources: Resources, name: str, total: int) -> Lanes:
+        return cls(resources.lanes, resources.lane_spare, progress_topic(resources.client), name, total)
+
+    @contextmanager
+    def one(self, first: int, loads: int) -> Iterator[None]:
+        """Wait for a lane, and report these loads once they are done."""
+        from distributed import get_worker
+
+        try:
+            worker = get_worker()
+        except ValueError:  # a lazy result may be computed by threads after all
+            yield
+            return
+        with _changed:
+            _changed.wait_for(lambda: _at_work.count(worker) < self.count)
+            if not _at_work:
+                _blas.enter_context(blas_threads(worker.state.nthreads // self.count))
+            _at_work.append(worker)
+        try:
+            yield
+        finally:
+            with _changed:
+                _at_work.remove(worker)
+                if not _at_work:
+                    _blas.close()
+                _changed.notify_all()
+        worker.log_event(self.topic, [self.name, self.total, first, loads])
