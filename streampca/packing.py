@@ -43,6 +43,9 @@ class Packer:
                 for field in fields(value)
             }
             return {type(value).__name__: members}
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            members = {key: self.pack(getattr(value, key), f"{name}_{key}") for key in value._fields}
+            return {type(value).__name__: members}
         if isinstance(value, Mapping):
             return {
                 "dict": {

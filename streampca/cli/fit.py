@@ -96,6 +96,7 @@ analysis = options.together(
 @options.storage
 @options.resources
 @options.state
+@click.option("--checkpoint", metavar="FOLDER", help="Keep progress here, and resume from it if it exists.")
 @click.option("--dry-run", is_flag=True, help="Show the plan, without reading the data or writing a model.")
 @options.as_json
 def fit(
@@ -103,6 +104,7 @@ def fit(
     out: str | None,
     overwrite: bool,
     state: bool,
+    checkpoint: str | None,
     dry_run: bool,
     as_json: bool,
     **settings: Any,
@@ -133,7 +135,8 @@ def fit(
     if out is None or dry_run:
         show.plan(pca.plan(source), as_json)
         return
-    pca.fit(source).save(out, state=state, storage_options=storage_options)
+    pca.fit(source, checkpoint=checkpoint, storage_options=storage_options)
+    pca.save(out, state=state, storage_options=storage_options)
     show.model(pca, files.shown(out, storage_options), as_json)
 
 

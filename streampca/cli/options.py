@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 
 import click
 
+from streampca.cli.cluster import clustered
+
 Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
@@ -89,6 +91,7 @@ resources = together(
     click.option(
         "--progress/--no-progress", default=None, help="Show a progress bar. [default: on a terminal]"
     ),
+    clustered,
 )
 reader = together(
     click.option("--group", metavar="NAME", help="The group inside a NetCDF, HDF5 or Zarr input."),

@@ -82,7 +82,8 @@ class Model(Estimator):
 
     def _map(self, source: Source, job: RowJob, label: str, out: Location | None) -> Any:
         """Data in memory is mapped at once, unless the result goes to a file."""
-        return map_rows(source, job, self._resources(), label, lazy=out is not None or not in_memory(source))
+        lazy = out is not None or not in_memory(source)
+        return map_rows(source, job, self._resources(source), label, lazy=lazy)
 
     def _write(
         self,

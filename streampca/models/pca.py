@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from copy import copy
 from dataclasses import replace
 from typing import Any, Literal, Self
@@ -11,17 +12,21 @@ import numpy as np
 
 from streampca.eigensystem import Array
 from streampca.errors import InputError
+from streampca.graph import Resources
 from streampca.models.covariance import fit_covariance
 from streampca.models.decisions import Deciding
 from streampca.models.fitted import Inputs
+from streampca.models.growing import Growing
 from streampca.models.linear import LinearModel
-from streampca.models.model import StorageOptions
+from streampca.models.model import Location, StorageOptions
+from streampca.models.record import View, seen_rows
 from streampca.readers import Source
 from streampca.solvers import Data, Plan, Problem, Window, first_plan, solve
+from streampca.solvers.checkpoint import checkpointing
 from streampca.solvers.stepping import check_before_reading
 
 
-class PCA(Deciding, LinearModel):
+class PCA(Deciding, Growing, LinearModel):
     """Principal component analysis, exact to `tol` and inside `memory`, of data of any size.
 
     Args:
@@ -92,9 +97,22 @@ class PCA(Deciding, LinearModel):
         self.progress = progress
 
     def fit(
-        self, data: Any, y: Any = None, *, sample_weight: Any = None, storage_options: StorageOptions = None
+        self,
+        data: Any,
+        y: Any = None,
+        *,
+        sample_weight: Any = None,
+        checkpoint: Location | None = None,
+        storage_options: StorageOptions = None,
     ) -> Self:
-        """Fit afresh. `sample_weight` counts how many times each sample occurs. A fit that fails changes nothing."""
+        """Fit afresh. A fit that fails changes nothing.
+
+        Args:
+            sample_weight: how many times each sample occurs.
+            checkpoint: a folder, or its URL, from which the same call resumes. Success removes it.
+        """
+        if checkpoint is not None and (isinstance(data, Iterator) or self.window is not None):
+            raise InputError("a fit of an iterator, or with `window`, cannot resume: leave out `checkpoint`")
         fresh = copy(self)
         fresh._reset()
         if isinstance(data, Iterator):
@@ -106,34 +124,46 @@ class PCA(Deciding, LinearModel):
                 fresh.partial_fit(batch)
             fresh._check_stream_fit()
         else:
-            fresh._fit_source(*self._open_first(data, storage_options), sample_weight)
+            source, inputs, problem = self._open_first(data, storage_options)
+            resources = self._resources(source)
+            with ExitStack() as stack:
+                if checkpoint is not None:
+                    options = problem, inputs.clock.samples(source, sample_weight), self.half_life
+                    kept = checkpointing(checkpoint, storage_options, source, options, resources)
+                    resources = stack.enter_context(kept)
+                fresh._fit_source(source, inputs, problem, sample_weight, resources)
         vars(self).update(vars(fresh))
         return self
 
     def _fit_source(
-        self, source: Source, inputs: Inputs, problem: Problem, weights: Any, start: Array | None = None
+        self, source: Source, inputs: Inputs, problem: Problem, weights: Any, resources: Resources
     ) -> None:
         if problem.n_components == "cv":
-            self._fit_source(source, inputs, replace(problem, n_components=1), weights)
+            self._fit_source(source, inputs, replace(problem, n_components=1), weights, resources)
             count, passes = self._cross_validate(source, weights)
-            self._fit_source(source, inputs, replace(problem, n_components=count), weights)
+            self._fit_source(source, inputs, replace(problem, n_components=count), weights, resources)
             report = replace(self.report_, passes=passes + self.report_.passes)
             self._result = replace(self._fitted, report=report)
             return
-        stream, resources = self._new_stream(problem), self._resources(source)
+        stream = self._new_stream(problem)
         data = Data(source, inputs.clock.samples(source, weights))
         if isinstance(stream, Window):
-            self._add(source, None, inputs, stream, weights)
+            self._add_whole(source, None, inputs, stream, weights)
             self._check_stream_fit()
             return
+        view = None if source.labels is None and not source.paths else View(source)
         samples, stream.now = stream.aged(data.samples, stream.moments(data))
-        solution = solve(Data(source, samples), problem, resources, start)
+        solution = solve(Data(source, samples), problem, resources)
         stream.summary, stream.columns, stream.offered = (
             solution.summary,
             solution.summary.columns,
             source.n_samples,
         )
-        self._stream, self._inputs, self._notes = stream, inputs, dict(source.notes)
+        record, self._notes = self._start(stream, inputs), dict(source.notes)
+        record.weighted = weights is not None
+        if view is not None:
+            record.note(view, seen_rows(solution.summary, source.n_samples, samples.weights))
+        solution.summary.taken = []
         self._result = self._describe(inputs, solution, source.n_samples, source.notes)
 
     def fit_transform(

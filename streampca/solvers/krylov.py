@@ -7,6 +7,7 @@ to the directions outside Q gives an upper bound.
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,6 +26,7 @@ from streampca.updaters.accumulator import EPSILON, SINGLE_EPSILON, orthonormali
 
 _PROBES = 8  # random vectors that estimate the sum of the squared eigenvalues that are not found
 _GLANCE_SHARE = 20  # each of the two first looks reads one strip in this many
+_KEPT_RANDOM = 4
 _COLUMNS = 8192
 
 
@@ -32,14 +34,18 @@ class Stalled(Exception):
     """Raised with the error at which the iteration gave up."""
 
 
-def _product(vectors: Array, known: Array, axis: Array) -> Product:
+def _narrowed(vectors: Array, known: Array, axis: Array) -> Array:
     """`vectors` run over `known`, which holds `axis` unless the data has gaps that the pass will report."""
-    if len(known) != len(axis):
-        vectors = vectors[:, np.searchsorted(known, axis).clip(max=len(known) - 1)]
-    return Product.of(vectors)
+    if len(known) == len(axis):
+        return vectors
+    return vectors.take(np.searchsorted(known, axis), axis=1, mode="clip")
 
 
-def _restriction(vectors: Array, multiplier: Array, axis: Array) -> Restriction:
+def _product(vectors: Array, known: Array, axis: Array) -> Product:
+    return Product.of(_narrowed(vectors, known, axis))
+
+
+def _restriction(vectors: Array, multiplier: Array) -> Restriction:
     return Restriction(vectors, multiplier, Triangle.empty(len(vectors)))
 
 
@@ -75,27 +81,35 @@ class Krylov:
         self.axis = np.arange(passes.shape[passes.by_rows])
         self.pending = np.ones(len(self.axis))
         self.basis = self.image = np.empty((0, 0))
+        self.gathered: Gathered[Any] | None = None
         self.used = 0
         self.noise = 0.0
         self.probes: tuple[Array, Array] | None = None
 
     def _apply(
         self, vectors: Array, part: slice | None = None
-    ) -> tuple[Gathered[Product], Array, Array] | None:
+    ) -> tuple[Gathered[Any], Array, Array] | None:
         """The vectors that were in effect multiplied, which differ once mask and scale are learnt, and their image."""
         unit = self.pending.max() or 1.0
-        start = partial(_product, vectors * (self.pending / unit), self.axis)
-        gathered = self.passes.gather(start) if part is None else self.passes.glance(start, part)
-        if gathered is None:
-            return None
-        product, pending = gathered.summary.residuals, gathered.pending
+        operand = vectors * (self.pending / unit)
+        if (gathered := self.gathered) is not None:
+            product = self.passes.again(gathered, partial(Product.of, operand), single=self.passes.plan.single)
+        else:
+            start = partial(_product, operand, self.axis)
+            gathered = self.passes.gather(start) if part is None else self.passes.glance(start, part)
+            if gathered is None:
+                return None
+            product, gathered.summary.residuals = gathered.summary.residuals, None
+            self.gathered = gathered if part is None else None
+            operand = _narrowed(operand, self.axis, gathered.axis)
+        pending = gathered.pending
         if not np.isfinite(product.image).all():
             raise Stalled(np.inf)
         if len(gathered.axis) != len(self.axis) or not np.allclose(pending, self.pending, rtol=1e-15, atol=0):
-            vectors = product.vectors * np.divide(
+            vectors = operand * np.divide(
                 unit, pending, out=np.zeros(len(pending)), where=pending > 0
             )
-        twice = np.vecdot(product.vectors, product.image)
+        twice = np.vecdot(operand, product.image)
         if part is None and product.energy.any():
             large = product.energy > 1e-4 * product.energy.max()
             self.noise = max(self.noise, float(np.abs(twice[large] / product.energy[large] - 1).max()))
@@ -125,14 +139,17 @@ class Krylov:
         return vectors
 
     def _first_block(self, count: int, start: Array | None) -> Array:
-        """The given modes, or what two power steps on a few strips make of random vectors."""
+        """The given modes, or what two power steps on a few strips make of random vectors.
+
+        Some stay random, or a mode that lives only in other strips could never be found.
+        """
         if start is not None:
             return self._fresh(np.nan_to_num(start), count)
         vectors = self.random.standard_normal((count, len(self.axis))) / np.sqrt(len(self.axis))
         if len(self.passes.tiling.strips) >= _GLANCE_SHARE // 2:
-            for first in (1, _GLANCE_SHARE // 2 - 1):
+            for first in eval(os.environ.get("G", "(1, 9)")):
                 if (applied := self._apply(vectors, slice(first, None, _GLANCE_SHARE))) is not None:
-                    vectors = self._fresh(applied[2], min(count, len(self.axis)))
+                    vectors = self._fresh(applied[2][: count - _KEPT_RANDOM], min(count, len(self.axis)))
         return vectors
 
     def _extend(self, block: Array) -> tuple[Gathered[Any], Array | None]:
@@ -156,8 +173,6 @@ class Krylov:
         self._reserve(count)
         self.basis[self.used : self.used + count], self.image[self.used : self.used + count] = vectors, image
         self.used += count
-        product = gathered.summary.residuals
-        product.vectors = product.image = product.rounded = np.empty(0)
         return gathered, None
 
     def _reserve(self, count: int) -> None:
@@ -166,7 +181,7 @@ class Krylov:
         if capacity <= len(self.basis):
             return
         needed = 8 * size * (2 * capacity + 8 * count) / USABLE
-        if self.used and needed > self.passes.resources.memory:
+        if self.used and needed > self.passes.resources.own_memory:
             raise InputError(
                 f"n_components={self.problem.n_components!r} needs more modes than the budget holds: "
                 f"set memory={enough_memory(2 * needed)}, or ask for fewer"
@@ -246,7 +261,7 @@ class Krylov:
         """One more pass that squares nothing, which certifies modes too small for the products."""
         # Small modes' vectors are noise, which would take the place of the true ones in the span.
         vectors = orthonormalize(bounds.ritz @ self.image[: self.used])
-        state = self.passes.gather(partial(_restriction, vectors, gathered.pending)).summary.residuals
+        state = self.passes.again(gathered, partial(_restriction, vectors, gathered.pending), single=False)
         inside = state.inside.decompose(np.ones(len(vectors)), precise=True)
         errors = (inside.errors(vectors) + state.outside)[:known]
         return Decomposition(
@@ -301,6 +316,7 @@ class Krylov:
                         break
                     found = self._resolve_small(gathered, bounds, known)
                     return gathered, found, everything, bounds.missed
+            if os.environ.get("DBG"): print(self.passes.made, error, bounds.missed/bounds.values[modes-1], bounds.values[modes-1]/summary.counts.rows)
             block = self._next_block(bounds, block_size(modes, size))
         raise Stalled(error)
 

@@ -18,18 +18,20 @@ from streampca.readers import Source
 from streampca.selection import NEED_ALL_MODES
 from streampca.solvers.problem import Problem
 
-Turn = Literal["memory", "disk"] | None
+Turn = Literal["memory", "disk", "workers"] | None
 Method = tuple[str, bool]  # a solver, and whether its products are float32
 
 USABLE = 0.88  # the rest covers the allocator, BLAS buffers and Python objects
 SMALL = 1 << 18  # values that one thread takes in one piece
 _RANDOMIZED_PASSES = 4
 _RANDOMIZED_RISK = 1.4  # its passes depend on a spectrum that is not known yet
+_LOST_SCRATCH_RISK = 10  # a fit that resumes must fill its scratch again
 
 # Rough rates of one core, a second. Only their ratios matter.
-_DECODED_BYTES, _SPILLED_BYTES, _COPIED_BYTES = 1.1e9, 1.5e9, 7e9
+_DECODED_BYTES, _SPILLED_BYTES, _COPIED_BYTES = 1.6e9, 0.7e9, 9e9
 _SINGLE_FLOPS, _QR_FLOPS, _EIGEN_FLOPS = 1.7e11, 4e10, 2.5e10
 _TILE_SECONDS = 3e-4
+_SHUFFLED_BYTES, _SENT_BYTES, _SHARD_SECONDS, _ROUND_SECONDS = 4e8, 5e8, 1e-4, 0.05  # on a cluster
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Plan:
         passes: reads of the source. For `randomized` this is typical, not certain.
         memory, scratch: bytes of growth in memory, and of scratch files.
         side: whether it reads strips of whole rows or of whole columns.
-        turn: where data that is chunked the other way is kept meanwhile.
+        turn: where data that is chunked the other way is kept meanwhile. "workers" turn it in each pass.
         lanes: strips in work at once.
         strip, tile: values read, and values multiplied, at a time.
         basis_blocks: how many blocks `randomized` keeps before it restarts.
@@ -65,6 +67,11 @@ class Plan:
     def single(self) -> bool:
         return self.precision == "float32"
 
+    @property
+    def rereads(self) -> bool:
+        """Whether each pass reads the source."""
+        return self.turn in (None, "workers")
+
     def __str__(self) -> str:
         return (
             f"{self.solver} in {self.precision}: {self.passes} pass{'es' * (self.passes != 1)}, "
@@ -74,6 +81,8 @@ class Plan:
 
 def block_size(modes: int, size: int) -> int:
     """Vectors a Krylov pass: enough beyond the wanted ones to open a gap, in whole SIMD registers."""
+    if b := __import__("os").environ.get("B"):
+        return int(b)
     return min(size, -(-(modes + max(16, min(modes, 64)) + 4) // 16) * 16)
 
 
@@ -133,14 +142,19 @@ class _Estimator:
         size = p if side == "rows" else n
         wanted = min(max(size * (8192 if solver == "tsqr" else 2048), 1 << 20), 1 << 23)
         if solver == "randomized":
-            wanted = min(max(size * 200, 1 << 20), 1 << 23)
+            wanted = min(max(size * 128, 1 << 20), 1 << 23)
         turns: list[Turn] = [None]
-        if not self.held and resources.client is None:
+        if resources.client is not None:
+            turns.append("workers")
+        elif not self.held:
             turns += (
                 ["memory", "disk"] if n * p * self.dtype.itemsize < 0.9 * self.free_scratch else ["memory"]
             )
         counts = [1] if n * p <= SMALL else {max(1, resources.cores >> shift) for shift in range(10)}
+        direct = False
         for turn in turns:
+            if turn == "disk" and direct:
+                break  # the speed of a scratch disk is unknown, so it is not used merely to save decoding
             for lanes in counts:
                 tile, blocks = min(wanted, n * p, max(SMALL, n * p // (2 * lanes))), 6
                 while True:
@@ -149,6 +163,7 @@ class _Estimator:
                         break
                     tile, blocks = max(size, tile * 2 // 3), max(3, blocks - 1)
                 yield plan
+                direct = direct or (turn is None and lanes == max(counts) and plan.memory <= resources.memory)
 
     def estimate(
         self, solver: str, side: Side, single: bool, turn: Turn, lanes: int, tile: int, blocks: int
@@ -158,12 +173,13 @@ class _Estimator:
         modes, regressors = problem.expected_modes(min(n, p)), problem.design.width
         block, total = block_size(modes, size), n * p * item
         tile = max(tile, size)
-        strip = tile if turn or self.held else min(2 * tile, n * p)
+        kept = turn in ("memory", "disk")
+        strip = tile if kept or self.held else min(2 * tile, n * p)
 
         # Memory: a strip is held beside its encoded or transposed self; a tile, masked and as residuals.
         read = max(strip, self.least[None if turn else side]) * item * (1 if self.held else 2)
         gaps = 2 * 8 * (problem.missing != "raise") + 2
-        lane = (strip * item if turn else read) + tile * (item + real + gaps) + tile // size * regressors * 32
+        lane = (strip * item if kept else read * (1.5 if turn else 1)) + tile * (item + real + gaps) + tile // size * regressors * 32
         if side == "rows":
             lane += p * 8 * (6 * regressors + 8)
         if solver == "randomized":
@@ -179,20 +195,26 @@ class _Estimator:
             many = modes > size // 8 or size <= 256
             final, finish = 8 * size**2 * (5 if many else 2), (4 if many else 1.4) * size**3 / _EIGEN_FLOPS
         waiting = ceil(log2(max(2, total / read))) if self.from_dask and not turn else 0
-        states = lanes + waiting + (lanes + waiting > 1) * 2 / 3
+        states = lanes + waiting + (lanes + waiting > 1) * 2 / 3 + 2 * bool(self.resources.checkpoint)
         results = 8 * p * (2 * modes + 3 * regressors + 12) + (side == "columns") * 2 * modes * p * real
         standing += n * 8 * 3 * (regressors > 1) + (total if turn == "memory" else 0)
         # What the lanes have freed is seldom given back at once.
         peak = max(
             lanes * lane + states * state, lanes * lane / 2 + max(final, state + results), lanes * read
         )
+        if self.resources.client is not None:
+            # The client holds the basis and the results. It binds only where it passes its own budget.
+            own = standing + 2 * state + max(final, results)
+            pieces = (side == "columns") * 2 * modes * p * real
+            standing, peak = 0, max(lanes * lane + (lanes + 1) * state, 3 * state, pieces)
+            peak = max(peak, own) if own > USABLE * self.resources.own_memory else peak
 
         # Time, in which threads that are not lanes still help with the products.
         sweeps = (_RANDOMIZED_PASSES if solver == "randomized" else 1) + (side == "columns")
         decode = 0 if self.held else total / _DECODED_BYTES
         reading = (
-            decode + total / (_SPILLED_BYTES if turn == "disk" else 2 * _SPILLED_BYTES)
-            if turn
+            decode + total / (_SPILLED_BYTES if turn == "disk" else 3 * _SPILLED_BYTES)
+            if kept
             else sweeps * decode
         )
         handling = n * p * real * (2 + bool(turn)) / _COPIED_BYTES + n * p / tile * _TILE_SECONDS
@@ -205,10 +227,19 @@ class _Estimator:
         products = n * p * flops / rate * (_RANDOMIZED_PASSES if solver == "randomized" else 1)
         helpers = lanes * (self.resources.cores / lanes) ** 0.8
         cost = (reading + sweeps * handling) / lanes + (products + finish) / helpers
+        if self.resources.client is not None:
+            busy = min(self.resources.workers, ceil(n * p / strip / lanes))
+            sweep = _ROUND_SECONDS + (log2(busy * lanes) + 3) * state / _SENT_BYTES
+            if turn:
+                shards = n * p / strip * (total / read * _SHARD_SECONDS + state / _SENT_BYTES / 4)
+                sweep += (total / _SHUFFLED_BYTES + shards) / (busy * lanes)
+            cost = (cost - finish / helpers) / busy + finish + sweeps * sweep
+        elif turn == "disk" and self.resources.checkpoint:
+            cost *= _LOST_SCRATCH_RISK
         return Plan(
             solver,
             "float32" if single else "float64",
-            (1 if turn else sweeps) + (problem.missing != "raise"),
+            (1 if kept else sweeps) + (problem.missing != "raise"),
             ceil((standing + peak) / USABLE),
             total if turn == "disk" else 0,
             side, turn, lanes, strip, tile, blocks,

@@ -10,7 +10,7 @@ import numpy as np
 
 from streampca.eigensystem import Array, Eigensystem, orientation
 from streampca.errors import AccuracyError, InputError
-from streampca.graph import Cut, Resources, cut, turned
+from streampca.graph import Cut, Resources, cut, shuffled, turned
 from streampca.preprocess import GapsFound, Repair
 from streampca.solvers.gaps import gap_error, naming_infinities, plan_repair
 from streampca.solvers.krylov import Krylov, Stalled
@@ -95,7 +95,7 @@ def _check_room(passes: Passes, gathered: Gathered[Any], found: Decomposition) -
     if isinstance(problem.n_components, float | str):
         count = count_modes(problem, spectrum_of(problem, summary, gathered.multiplier, found))
         needed = 8 * (3 * count * len(summary.columns) + 2 * len(found.values) ** 2) / USABLE
-        if needed > passes.resources.memory:
+        if needed > passes.resources.own_memory:
             raise InputError(
                 f"n_components={problem.n_components!r} takes {count} modes, which the budget cannot hold: "
                 f"set memory={enough_memory(1.5 * needed)}, or ask for fewer"
@@ -107,7 +107,9 @@ def _attempt(passes: Passes, limit: int, start: Array | None) -> Solution:
     plan, problem = passes.plan, passes.reader.problem
     gathered: Gathered[Any]
     if plan.solver == "randomized":
-        gathered, found, everything, missed = Krylov(passes).run(limit, start if passes.by_rows else None)
+        # Between passes, idle BLAS threads would spin on the cores that the next pass needs.
+        with passes.resources.running():
+            gathered, found, everything, missed = Krylov(passes).run(limit, start if passes.by_rows else None)
     else:
         gathered = passes.gather(_triangle if plan.solver == "tsqr" else _covariance)
         found = everything = gathered.summary.residuals.decompose(gathered.pending, precise=True)
@@ -156,6 +158,9 @@ class _Fit:
             self.stack.close()
         if plan.turn is None:
             return cut(self.data.source, plan.side, plan.strip)
+        if plan.turn == "workers":
+            return shuffled(self.data.source, plan.side, plan.strip)
+        resources = replace(resources, checkpoint=None)
         turn = turned(self.data.source, plan.side, plan.strip, resources, on_disk=plan.turn == "disk")
         self.turned = plan, self.stack.enter_context(turn)
         self.reads += 1
@@ -176,7 +181,7 @@ class _Fit:
     def run(self, plan: Plan, start: Array | None) -> Solution:
         source = self.data.source
         while True:
-            resources = replace(self.resources, lanes=plan.lanes)
+            resources = replace(self.resources, lanes=plan.lanes, spare=self.resources.memory - plan.memory)
             reader = Reader(self.problem, self.data.samples, self.repair, plan.tile, plan.single)
             passes = Passes(
                 plan, self._tiling(plan, resources), reader, resources, (source.n_samples, source.n_features)
@@ -187,8 +192,8 @@ class _Fit:
             except Stalled as stalled:
                 error = stalled.args[0]
             else:
-                return replace(solution, passes=self.reads + passes.made * (plan.turn is None))
-            self.reads += passes.made * (plan.turn is None)
+                return replace(solution, passes=self.reads + passes.made * plan.rereads)
+            self.reads += passes.made * plan.rereads
             plan = self._step_up(plan, error, too_slow=0 < limit <= passes.made)
 
     def _step_up(self, plan: Plan, error: float, *, too_slow: bool) -> Plan:
@@ -217,6 +222,20 @@ class _Fit:
         )
 
 
+def run_plan(
+    data: Data,
+    problem: Problem,
+    resources: Resources,
+    plan: Plan,
+    repair: Repair | None = None,
+    start: Array | None = None,
+) -> Solution:
+    """Raises GapsFound at the first gap that `repair` leaves."""
+    fit = _Fit(data, problem, resources, repair)
+    with fit.stack:
+        return fit.run(plan, start)
+
+
 def solve_by_passes(
     data: Data, problem: Problem, resources: Resources, start: Array | None = None
 ) -> Solution:
@@ -225,10 +244,8 @@ def solve_by_passes(
     plan = choose_plan(data.source, problem, resources)
     with naming_infinities(data.source):
         repair, census = (None, None) if problem.missing == "raise" else plan_repair(data, problem, resources)
-        fit = _Fit(data, problem, resources, repair)
         try:
-            with fit.stack:
-                solution = fit.run(plan, start)
+            solution = run_plan(data, problem, resources, plan, repair, start)
         except GapsFound:
             raise gap_error(data, resources) from None
     if census is None:

@@ -17,7 +17,7 @@ class Product:
     """`vectors @ rows.T @ rows`, both halves from one read.
 
     Attributes:
-        vectors: what to multiply, one a row. A merged state, which takes float64 rows only, shares them.
+        vectors: what to multiply, one a row.
         energy: each vector's `|rows @ vector|**2`: the same number by another road, to measure rounding.
     """
 
@@ -30,15 +30,18 @@ class Product:
     def of(cls, vectors: Array) -> Product:
         return cls(vectors, np.zeros(vectors.shape), np.zeros(len(vectors)))
 
+    def __getstate__(self) -> dict[str, Array | None]:
+        return vars(self) | {"rounded": None}  # cheaper to make again than to send
+
     def add(self, rows: Array, squares: Array | None = None) -> None:
         if not len(rows):
             return
-        vectors = self.vectors
+        operand = self.vectors.T
         if rows.dtype == np.float32:
             if self.rounded is None:
-                self.rounded = vectors.astype(np.float32)
-            vectors = self.rounded
-        scores = rows @ vectors.T
+                self.rounded = np.ascontiguousarray(operand, np.float32)
+            operand = self.rounded
+        scores = rows @ operand
         self.energy += column_squares(scores.astype(np.float64))
         self.image += scores.T @ rows
 
