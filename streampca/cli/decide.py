@@ -26,6 +26,7 @@ _PICTURES = ("png", "pdf", "svg")
 @click.option("--alpha", default=0.01, show_default=True, help="Each limit's rate of false alarms.")
 @click.option("--contributions", is_flag=True, help="Also write each feature's part of T² and Q.")
 @options.reader
+@options.storage
 @options.resources
 @options.as_json
 def monitor(
@@ -72,6 +73,7 @@ def monitor(
 @click.argument("inputs", nargs=-1, metavar="[INPUT...]")
 @options.output("The picture to write: .png, .pdf or .svg.")
 @options.reader
+@options.storage
 @options.resources
 @options.as_json
 def plot(
