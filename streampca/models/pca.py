@@ -22,7 +22,6 @@ from streampca.models.model import Location, StorageOptions
 from streampca.models.record import View, seen_rows
 from streampca.readers import Source
 from streampca.solvers import Data, Plan, Problem, Window, first_plan, solve
-from streampca.solvers.checkpoint import checkpointing
 from streampca.solvers.stepping import check_before_reading
 
 
@@ -128,6 +127,8 @@ class PCA(Deciding, Growing, LinearModel):
             resources = self._resources(source)
             with ExitStack() as stack:
                 if checkpoint is not None:
+                    from streampca.solvers.checkpoint import checkpointing
+
                     options = problem, inputs.clock.samples(source, sample_weight), self.half_life
                     kept = checkpointing(checkpoint, storage_options, source, options, resources)
                     resources = stack.enter_context(kept)
