@@ -1,9 +1,5 @@
 """`streampca update` and `streampca merge`."""
 
-import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import click
@@ -24,11 +20,20 @@ def update(model: str, inputs: tuple[str, ...], as_json: bool, **settings: Any) 
 
     The model is replaced atomically. A second update of the same model waits for the first.
     """
+    from streampca.models.locking import locked, remove_leftovers
+    from streampca.writers.target import Target
+
     reader, storage_options = options.take_reader(settings), settings.pop("storage_options")
-    with _locked(model, storage_options):
+    target = Target.of(model, storage_options)
+    with locked(target, lambda: click.echo(f"Waiting for another update of {target.shown}", err=True)):
+        remove_leftovers(target)
         pca = files.load(model, storage_options, **settings)
+        if not isinstance(pca, sp.PCA):
+            raise sp.InputError(f"a {type(pca).__name__} cannot be updated: fit it again on all the data")
+        before = pca._record
         pca.update(files.data_for(pca, inputs, reader, storage_options), storage_options=storage_options)
-        pca.save(model, storage_options=storage_options)
+        if pca._record is not before:
+            pca.save(model, storage_options=storage_options)
     show.model(pca, files.shown(model, storage_options), as_json)
 
 
@@ -51,32 +56,3 @@ def merge(
     pca = sp.merge([sp.load(model, storage_options=storage_options) for model in models])
     pca.save(out, state=state, storage_options=storage_options)
     show.model(pca, files.shown(out, storage_options), as_json)
-
-
-@contextmanager
-def _locked(model: str, storage_options: dict[str, Any] | None) -> Iterator[None]:
-    from filelock import FileLock, Timeout
-
-    from streampca.writers.target import Target
-
-    target = Target.of(model, storage_options)
-    if target.remote is None:
-        path = Path(f"{target.path}.lock")
-        # A Zarr model is briefly absent while another update swaps it, but then the lock file is there.
-        if not (target.exists() or path.exists()):
-            raise sp.InputError(f"there is no model {target.shown}: make it with streampca fit")
-    else:
-        # Object stores have no locks, so this orders only the updates of one user on one machine.
-        path = Path(
-            click.get_app_dir("streampca"), f"{hashlib.sha256(target.shown.encode()).hexdigest()}.lock"
-        )
-    lock = FileLock(path)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        click.echo(f"Waiting for another update of {target.shown}", err=True)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()

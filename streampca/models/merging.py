@@ -10,6 +10,8 @@ import numpy as np
 
 from streampca.eigensystem import Array
 from streampca.errors import InputError
+from streampca.models.overlap import merged_record
+from streampca.models.record import Record
 from streampca.models.streaming import Streaming, mask_error
 from streampca.solvers import MaskChanged, Stream
 
@@ -82,6 +84,7 @@ def merge(models: Iterable[S]) -> S:
     resources = first._resources()
     assert first._inputs is not None
     stream = stream.merged(Stream(stream.problem), None, resources)
+    first._check_options()
     notes = dict(first._notes or {})
     for other in models[1:]:
         try:
@@ -89,7 +92,10 @@ def merge(models: Iterable[S]) -> S:
         except MaskChanged as error:
             raise mask_error(error, first._inputs, "a later model") from None
         notes |= {name: notes.get(name, 0) + count for name, count in (other._notes or {}).items()}
+    records = [model._record or Record() for model in models]
+    record = merged_record(records, [_stream_of(model).summary for model in models])
     merged = copy(first)
     merged._reset()
+    merged._record, merged._fixed = record, first._fixed
     merged._stream, merged._inputs, merged._notes = stream, first._inputs, notes
     return merged

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import json
 from collections.abc import Mapping
 from datetime import timedelta
@@ -16,20 +17,28 @@ from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
 from streampca.layout import Layout
 from streampca.models.fitted import Fitted, Inputs, Report
+from streampca.models.keys import Keys
+from streampca.models.locking import version_of
 from streampca.models.model import Location, Model, StorageOptions
 from streampca.models.options import Clock
+from streampca.models.record import Group, Piece, Record
 from streampca.packing import Packer, unpack
 from streampca.preprocess import Design, Preprocessor, Regression, Samples, Scaling
 from streampca.readers import read_attributes, read_stored
 from streampca.solvers import Problem, Stream, Window
+from streampca.solvers.probabilistic import Generative
 from streampca.updaters import Counts, Covariance, LowRank, Summary, Triangle
+from streampca.updaters.latent import Latent
 from streampca.writers import write
+from streampca.writers.target import Target
 
 FORMAT_VERSION = 1
 # The names of these classes and of their fields are part of the format.
 STORED: list[type] = [
     *(Fitted, Inputs, Report, Clock, Eigensystem, Preprocessor, Design, Scaling, Samples, Regression),
+    *(Generative, Latent),
     *(Problem, Stream, Window, Summary, Counts, Covariance, Triangle, LowRank),
+    *(Record, Piece, Group, Keys),
 ]
 
 
@@ -115,11 +124,14 @@ def load(path: Location, *, storage_options: StorageOptions = None) -> Any:
         )
     dataset = read_stored(path, storage_options)
     try:
-        return _rebuild(dataset)
+        model = _rebuild(dataset)
     except (KeyError, TypeError, IndexError, AttributeError, json.JSONDecodeError) as error:
         raise InputError(
             f"the model file {path} is damaged ({error!r}): save it again, or restore a copy"
         ) from error
+    if getattr(model, "_stream", None) is not None and not glob.has_magic(str(path)):
+        vars(model)["_loaded"] = Target.of(path, storage_options).path, version_of(dataset.attrs)
+    return model
 
 
 def _rebuild(dataset: xr.Dataset) -> Model:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import replace
+from operator import attrgetter, is_
 from typing import Any, Self
 
 import numpy as np
@@ -13,9 +14,24 @@ from streampca.graph import Resources, in_memory
 from streampca.models.fitted import Fitted, Inputs
 from streampca.models.model import Model, StorageOptions
 from streampca.models.options import checked_modes, checked_span
+from streampca.models.record import Record, View
 from streampca.readers import Source
 from streampca.solvers import Data, MaskChanged, Problem, Stream, Window
 from streampca.solvers.spectrum import check_counts, worst_error
+
+# The options that shape the state. The others may change between batches.
+_FIXED = (
+    "center",
+    "standardize",
+    "weights",
+    "climatology",
+    "detrend",
+    "missing",
+    "ddof",
+    "half_life",
+    "window",
+)
+_fixed_values = attrgetter(*_FIXED)
 
 
 def keep_orientation(fitted: Fitted, previous: Fitted) -> Fitted:
@@ -54,6 +70,10 @@ class Streaming(Model):
     _notes: dict[str, int] | None = None
     _oriented_by: Fitted | None = None
     _warned: bool = False
+    _record: Record | None = None
+    _fixed: dict[str, Any] | None = None
+    _checked: tuple[Any, ...] = ()
+    _loaded: tuple[str, str] | None = None  # the path and version of the file that the model came from
 
     @property
     def _fitted(self) -> Fitted:
@@ -68,7 +88,8 @@ class Streaming(Model):
         assert self._inputs is not None
         if (solution := stream.solution(self._resources())) is None:
             raise NotFittedError("the model has seen no sample with values yet: add some first")
-        offered = stream.held if isinstance(stream, Window) else stream.offered
+        recounted = self._record.recounted if self._record else 0
+        offered = stream.held if isinstance(stream, Window) else stream.offered - recounted
         fitted = self._describe(self._inputs, solution, offered, self._notes or {})
         self._result = fitted if self._oriented_by is None else keep_orientation(fitted, self._oriented_by)
         self._oriented_by = None
@@ -104,29 +125,75 @@ class Streaming(Model):
 
     def _reset(self) -> None:
         self._result = self._stream = self._inputs = self._notes = self._oriented_by = None
-        self._warned = False
+        self._record = self._fixed = self._loaded = None
+        self._warned, self._checked = False, ()
+
+    def _plain_options(self) -> dict[str, Any]:
+        plain = {}
+        for name, value in zip(_FIXED, _fixed_values(self), strict=True):
+            if name in ("half_life", "window"):
+                value = checked_span(name, value)
+            elif name == "weights" and not isinstance(value, str | None):
+                value = "an array"
+            plain[name] = value
+        return plain
+
+    def _check_options(self) -> None:
+        values = _fixed_values(self)
+        if self._checked and all(map(is_, values, self._checked)):
+            return
+        for name, value in self._plain_options().items():
+            if self._fixed is not None and value != self._fixed[name]:
+                raise InputError(
+                    f"`{name}` was changed after the model's first samples, to which it cannot apply: "
+                    "set it back, or `fit` afresh"
+                )
+        self._checked = values
+
+    def _follow_options(self, stream: Stream | Window) -> None:
+        """Take up the options that only the solve depends on."""
+        problem = stream.problem
+        if self.n_components not in (problem.n_components, "cv"):  # "cv" keeps the fit's count
+            stream.problem = replace(problem, n_components=checked_modes(self.n_components))
+
+    def _start(self, stream: Stream | Window, inputs: Inputs) -> Record:
+        self._stream, self._inputs, self._fixed = stream, inputs, self._plain_options()
+        self._record = Record()
+        return self._record
 
     def _add(self, source: Source, order: Any, inputs: Inputs, stream: Stream | Window, weights: Any) -> None:
         """Add a batch, and adopt `stream` only if that worked."""
         samples = inputs.clock.samples(source, weights, stream.offered)
         resources = Resources.detect(self.memory, self.progress, local=in_memory(source))
+        self._follow_options(stream)
         try:
             stream.add(Data(source, samples), order, resources)
         except MaskChanged as error:
             raise mask_error(error, inputs, "the new data") from None
-        if self.n_components not in (stream.problem.n_components, "cv"):  # "cv" keeps the fit's count
-            stream.problem = replace(stream.problem, n_components=checked_modes(self.n_components))
         if source.notes:
             earlier = self._notes or {}
             self._notes = earlier | {
                 name: earlier.get(name, 0) + count for name, count in source.notes.items()
             }
-        self._stream, self._inputs, self._result = stream, inputs, None
+        if self._stream is None:
+            self._start(stream, inputs)
+        self._result = None
+
+    def _add_whole(
+        self, source: Source, order: Any, inputs: Inputs, stream: Stream | Window, weights: Any
+    ) -> None:
+        view = None if source.labels is None and not source.paths else View(source)
+        self._add(source, order, inputs, stream, weights)
+        assert self._record is not None
+        self._record.weighted |= weights is not None
+        if view is not None:
+            self._record.note(view)
 
     def _open_batch(
         self, batch: Any, storage_options: StorageOptions = None
     ) -> tuple[Source, Any, Inputs, Stream | Window]:
         if self._stream is not None and self._inputs is not None:
+            self._check_options()
             return *self._inputs.open(batch, storage_options), self._inputs, self._stream
         if self._result is not None:
             raise InputError(
@@ -144,11 +211,13 @@ class Streaming(Model):
         """Add exactly this batch, of any size. A batch that is refused leaves the model as it was."""
         source, order, inputs, stream = self._open_batch(batch)
         if source.n_samples:
-            self._add(source, order, inputs, stream, sample_weight)
+            self._add_whole(source, order, inputs, stream, sample_weight)
         return self
 
     def _contents(self, state: bool) -> dict[str, Any]:
         if not state or self._stream is None:
             return {}
         self._stream.flush(self._resources())
-        return {"_stream": self._stream, "_notes": self._notes}
+        self._check_options()
+        record = self._record and self._record.flushed()
+        return {"_stream": self._stream, "_notes": self._notes, "_record": record, "_fixed": self._fixed}

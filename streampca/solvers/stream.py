@@ -10,147 +10,32 @@ import numpy as np
 
 from streampca.eigensystem import Array
 from streampca.errors import InputError
-from streampca.graph import Resources, cut, fold
+from streampca.graph import Resources, fold
 from streampca.preprocess import Block, GapsFound, Repair, Samples, positions, screen
+from streampca.solvers.batches import SMALL_BATCH, MaskChanged, reorder, row_strips, small_batch
+from streampca.solvers.forms import Policy
 from streampca.solvers.gaps import gap_error, naming_infinities, survey
-from streampca.solvers.planner import USABLE, enough_memory
 from streampca.solvers.problem import Data, Problem, Solution
 from streampca.solvers.spectrum import extract, worst_error
 from streampca.solvers.stepping import exact_state_fits, finished
-from streampca.updaters import Covariance, LowRank, Summary, Triangle
+from streampca.updaters import Covariance, LowRank, Summary
 
-_BUFFERED_VALUES = 1 << 20
-_LARGEST_SQUARES = 1e140
-_ROWS_HELD = 4  # times the kept rank: the kept rows, as many new ones, their mix, and a batch in work
-
-
-class MaskChanged(InputError):
-    """Raised with a feature, and whether it is the batch that lacks it."""
-
-    @classmethod
-    def check(cls, known: Array | None, columns: Array) -> None:
-        if known is not None and not np.array_equal(columns, known):
-            feature = int(np.setxor1d(columns, known)[0])
-            raise cls(feature, feature not in columns)
-
-
-@dataclass(frozen=True, eq=False)
-class _Policy:
-    """Which form the state takes, given the budget."""
-
-    problem: Problem
-    memory: int
-
-    def rank(self, features: int) -> int:
-        """The rank to keep where no exact state fits."""
-        wanted = self.problem.n_components
-        room = int(self.memory * USABLE / (8 * features) - 16 - 6 * self.problem.design.width) // _ROWS_HELD
-        modes = wanted if isinstance(wanted, int) else 32
-        if room < min(modes + 2, features):
-            needed = (
-                8 * features * (_ROWS_HELD * 2 * (modes + 2) + 16 + 6 * self.problem.design.width) / USABLE
-            )
-            raise InputError(
-                f"a stream of {features} features cannot keep {modes} modes inside its budget: "
-                f"set memory={enough_memory(needed)}, or ask for fewer modes"
-            )
-        return room if wanted is None else min(room, max(8 * modes, modes + 64), modes + 400)
-
-    def exact(self, features: int) -> bool:
-        return self.problem.solver != "incremental" and exact_state_fits(features, self.memory)
-
-    def start(self, columns: Array) -> Covariance | LowRank:
-        if self.problem.solver == "covariance" and self.exact(len(columns)):
-            return Covariance.empty(len(columns))
-        if not self.exact(len(columns)):
-            self.rank(len(columns))
-        return LowRank()
-
-    def compact(self, summary: Summary[Any], *, fully: bool = False) -> None:
-        """Rows are kept as they are while they are few. Then they become an R factor, or are truncated."""
-        state, features = summary.residuals, len(summary.columns)
-        if not isinstance(state, LowRank):
-            return
-        if self.exact(features) and not state.lost:
-            if len(state) > features:
-                summary.residuals = _added(Triangle.empty(features), state)
-        elif len(state) > (rank := self.rank(features)) * (1 if fully else 2):
-            state.truncate(rank, self.problem.factors_of(summary)[1])
-
-    def absorb(
-        self, summary: Summary[Any] | None, block: Block, samples: Samples, repair: Repair | None
-    ) -> Summary[Any] | None:
-        width = block.values.shape[1]
-        step = min(max(_BUFFERED_VALUES, 64 * width), max(width, self.memory // 200))
-        for tile in block.tiles(step):
-            summary = Summary.absorb(
-                summary, [screen(tile, samples, repair)], self.problem.design, samples, self.start
-            )
-            if summary is not None:
-                self.compact(summary)
-        return summary
-
-    def merge(self, first: Summary[Any], second: Summary[Any]) -> Summary[Any]:
-        form = _common_form(first.residuals, second.residuals)
-        merged = replace(first, residuals=_as(form, first)).merge(
-            replace(second, residuals=_as(form, second))
-        )
-        self.compact(merged)
-        return merged
-
-
-def _added(state: Any, rows: LowRank) -> Any:
-    for part in rows.parts:
-        state.add(part.astype(np.float64, copy=False))
-    return state
-
-
-def _common_form(*states: Any) -> type:
-    """The most exact form that can hold them all."""
-    if any(isinstance(state, LowRank) and state.lost for state in states):
-        return LowRank
-    return next(
-        form for form in (Covariance, Triangle, LowRank) if any(isinstance(state, form) for state in states)
-    )
-
-
-def _as(form: Any, summary: Summary[Any]) -> Any:
-    state, size = summary.residuals, len(summary.columns)
-    if isinstance(state, form):
-        return state
-    if isinstance(state, Triangle):
-        state = LowRank([np.ascontiguousarray(state.factor)])
-    elif isinstance(state, Covariance):
-        spread = np.sqrt(np.where(summary.squares > 0, summary.squares, 1))
-        found = state.decompose(1 / spread)
-        state = LowRank(
-            [found.vectors(size) * np.sqrt(found.values)[:, None] * spread], rounded=bool(state.single.any())
-        )
-    return state if form is LowRank else _added(form.empty(size), state)
+_SQUARES = (1e-120, 1e140)  # the range in which a small batch's sum of squares is sure to be usable
 
 
 @dataclass(frozen=True, eq=False)
 class _Part:
     """The state of some strips of a large batch."""
 
-    policy: _Policy
+    policy: Policy
     summary: Summary[Any]
 
     def merge(self, other: _Part) -> _Part:
         return _Part(self.policy, self.policy.merge(self.summary, other.summary))
 
 
-def reorder(block: Block, order: Array | None) -> Block:
-    """A block of whole rows with its columns as the model has them."""
-    return (
-        block
-        if order is None
-        else Block(block.values[:, np.argsort(order)], block.rows, slice(0, len(order)))
-    )
-
-
 def _absorb_strip(
-    policy: _Policy,
+    policy: Policy,
     samples: Samples,
     repair: Repair | None,
     order: Array | None,
@@ -159,21 +44,6 @@ def _absorb_strip(
 ) -> _Part | None:
     summary = policy.absorb(None if part is None else part.summary, reorder(block, order), samples, repair)
     return None if summary is None else _Part(policy, summary)
-
-
-def small_batch(data: Data) -> Block | None:
-    """The batch as one block, if it is small and in memory already."""
-    source = data.source
-    first = source.fields[0]
-    if (
-        len(source.fields) > 1
-        or not isinstance(first.array, np.ndarray)
-        or first.array.size > _BUFFERED_VALUES
-    ):
-        return None
-    if first.dims[: len(source.sample_dims)] != source.sample_dims:
-        return None
-    return Block.whole(first.array.reshape(source.n_samples, -1))
 
 
 @dataclass(eq=False)
@@ -195,6 +65,9 @@ class Stream:
     columns: Array | None = None
     buffer: list[tuple[Array, Samples, Array | None]] = field(default_factory=list)
     buffered: int = 0
+
+    def policy(self, resources: Resources) -> Policy:
+        return Policy(self.problem, resources.memory)
 
     def moments(self, data: Data) -> Array | None:
         if self.half_life is None:
@@ -235,7 +108,7 @@ class Stream:
                 except GapsFound:
                     raise gap_error(data, resources) from None
         self.offered += data.source.n_samples
-        if self.buffered * 64 >= min(64 * _BUFFERED_VALUES, resources.memory):
+        if self.buffered * 64 >= min(64 * SMALL_BATCH, resources.memory):
             self.flush(resources)
 
     def _add_clean(self, block: Block, data: Data) -> bool:
@@ -243,7 +116,7 @@ class Stream:
         if self.columns is None or len(self.columns) != block.values.shape[1]:
             return False
         values = np.array(block.values, np.float64, order="C")
-        if not np.vdot(values, values) < _LARGEST_SQUARES:
+        if not _SQUARES[0] < np.vdot(values, values) < _SQUARES[1]:
             return False
         self.buffer.append((values, data.samples, self.moments(data)))
         self.buffered += values.size + 32
@@ -254,13 +127,11 @@ class Stream:
         if not block.values.size:
             return
         values, columns = np.array(block.values, np.float64, order="C"), positions(block.columns)
-        if not np.vdot(values, values) < _LARGEST_SQUARES:
-            raise InputError("the values exceed 1e70: change their units")
+        if values.any() and not _SQUARES[0] < np.vdot(values, values) < _SQUARES[1]:
+            raise InputError("the values are above 1e70 or below 1e-60: change their units")
         MaskChanged.check(self.columns, columns)
-        if self.columns is None and not (policy := _Policy(self.problem, resources.memory)).exact(
-            len(columns)
-        ):
-            policy.rank(len(columns))
+        if self.columns is None:
+            self.policy(resources).admit(columns)
         moments = self.moments(data)
         self.columns = columns
         self.buffer.append(
@@ -290,24 +161,20 @@ class Stream:
         return replace(repair, rows=found.in_row == len(self.columns), columns=known)
 
     def _add_large(self, data: Data, order: Array | None, resources: Resources) -> None:
-        source, policy = data.source, _Policy(self.problem, resources.memory)
+        source, policy = data.source, self.policy(resources)
         self.flush(resources)
         repair = self._repair(data, order, resources)
         samples, now = self.aged(data.samples, self.moments(data))
         features = source.n_features
         roomy = policy.exact(features) and exact_state_fits(features, resources.memory // resources.cores)
         resources = replace(resources, lanes=resources.cores if roomy else 1)
-        allowed = resources.memory // (48 * resources.lanes)
-        tiling = cut(
-            source, "rows", min(4 * _BUFFERED_VALUES, allowed), max_rows=max(1, 2 * allowed // features)
+        if self.summary is not None and not roomy and source.n_samples > 64:
+            policy.compact(self.summary, fully=True)  # makes room for the batch's own state
+        tiling = row_strips(source, resources)
+        step = partial(
+            _absorb_strip, replace(policy, single=policy.coarse(self.summary)), samples, repair, order
         )
-        part = fold(
-            tiling.strips,
-            tiling.graph,
-            partial(_absorb_strip, policy, samples, repair, order),
-            resources,
-            "update",
-        )
+        part = fold(tiling.strips, tiling.graph, step, resources, "update")
         if part is None:
             return
         new = part.summary
@@ -338,10 +205,9 @@ class Stream:
         self._advance(now)
         block = Block(values, slice(0, len(values)), self.columns)
         # Products this small lose more by waking BLAS threads than they gain.
-        with replace(
-            resources, client=None, lanes=resources.cores if len(self.columns) < 1024 else 1
-        ).running():
-            self.summary = _Policy(self.problem, resources.memory).absorb(self.summary, block, joined, None)
+        lanes = resources.cores if len(self.columns) < 1024 else 1
+        with replace(resources, client=None, lanes=lanes).running():
+            self.summary = self.policy(resources).absorb(self.summary, block, joined, None)
 
     def merged(self, other: Stream, order: Array | None, resources: Resources) -> Stream:
         """A new stream of both, whose options have been found to agree. `other`'s feature j is `order[j]` here."""
@@ -373,7 +239,7 @@ class Stream:
             )
             first.columns = common
         MaskChanged.check(first.columns, theirs.columns)
-        first.summary = _Policy(self.problem, resources.memory).merge(ours, theirs)
+        first.summary = self.policy(resources).merge(ours, theirs)
         return first
 
     def solution(self, resources: Resources) -> Solution | None:
@@ -382,11 +248,10 @@ class Stream:
         if (summary := self.summary) is None:
             return None
         problem = self.problem
-        _Policy(problem, resources.memory).compact(summary, fully=True)
+        self.policy(resources).compact(summary, fully=True)
         state = summary.residuals
-        rank = max(summary.counts.rows - len(summary.regression.design), 0) * (
-            summary.counts.weight > problem.ddof
-        )
+        counts = summary.counts
+        rank = max(counts.rows - len(summary.regression.design), 0) * (counts.weight > problem.ddof)
         if not rank or (isinstance(problem.n_components, int) and rank < problem.n_components):
             problem = replace(problem, n_components=rank)
         multiplier = problem.factors_of(summary)[1]

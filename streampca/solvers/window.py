@@ -9,15 +9,16 @@ import numpy as np
 
 from streampca.eigensystem import Array
 from streampca.errors import InputError
-from streampca.graph import Resources, cut, fold
+from streampca.graph import Resources, fold
 from streampca.preprocess import Block, GapsFound, Samples, positions, screen
 from streampca.preprocess.gaps import refuse_infinity
 from streampca.readers import read
+from streampca.solvers.batches import MaskChanged, reorder, row_strips, small_batch
 from streampca.solvers.fitting import solve
 from streampca.solvers.gaps import gap_error, naming_infinities
 from streampca.solvers.planner import enough_memory
 from streampca.solvers.problem import Data, Problem, Solution
-from streampca.solvers.stream import MaskChanged, Stream, reorder, small_batch
+from streampca.solvers.stream import Stream
 
 _COPIES = 4  # the rows, those about to be dropped, their joined copy, and the fit
 
@@ -92,11 +93,10 @@ class Window:
 
     @staticmethod
     def _read(data: Data, wanted: Array, resources: Resources) -> Block:
-        features = data.source.n_features
-        limit = max(1, resources.memory // (64 * features))
-        tiling = cut(data.source, "rows", limit * features, max_rows=limit)
+        features, resources = data.source.n_features, replace(resources, lanes=1)
+        tiling = row_strips(data.source, resources)
         strips = [strip for strip in tiling.strips if wanted[strip.tiles[0].rows].any()]
-        found = fold(strips, tiling.graph, partial(_collect, wanted), replace(resources, lanes=1), "update")
+        found = fold(strips, tiling.graph, partial(_collect, wanted), resources, "update")
         rows = np.flatnonzero(wanted)
         values = np.empty(
             (len(rows), features), np.result_type(*(field.array.dtype for field in data.source.fields))
@@ -142,12 +142,8 @@ class Window:
             problem = replace(problem, design=replace(problem.design, origin=float(samples.times.mean())))
         resources = replace(resources, memory=resources.memory - values.nbytes, client=None)
         present = int(np.count_nonzero(~np.isnan(values).all(axis=1)))
-        if (
-            present
-            > problem.expected_modes(1 << 30 if problem.n_components else 1)
-            + problem.design.width
-            + problem.ddof
-        ):
+        modes = problem.n_components if isinstance(problem.n_components, int) else 1
+        if present > modes + problem.design.width + problem.ddof:
             return solve(data, problem, resources)
         # A window that is still filling offers the modes that it has.
         stream = Stream(problem)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -15,7 +16,7 @@ from streampca.updaters.accumulator import (
     symmetric_decomposition,
 )
 
-_PANEL = 4096  # columns scaled at a time
+_PANEL = 1 << 19  # values scaled at a time
 
 
 @dataclass(eq=False)
@@ -42,6 +43,7 @@ class LowRank:
     def add(self, rows: Array, squares: Array | None = None) -> None:
         if len(rows):
             self.parts.append(rows)
+            self.rounded |= rows.dtype == np.float32
 
     def merge(self, other: LowRank) -> LowRank:
         merged = replace(self, parts=self.parts + other.parts, rounded=self.rounded or other.rounded)
@@ -50,6 +52,8 @@ class LowRank:
         return merged
 
     def rescale(self, factor: float) -> None:
+        if factor == 1:
+            return
         self.parts = [np.multiply(part, factor, dtype=np.float64) for part in self.parts]
         self.lost *= factor**2
         self.lost_sum *= factor**2
@@ -77,32 +81,37 @@ class LowRank:
             multiplier,
         )
 
-    def _panel(self, start: int) -> Array:
-        return np.concatenate([part[:, start : start + _PANEL] for part in self.parts], dtype=np.float64)
+    def _panels(self, dtype: type[np.floating]) -> Iterator[tuple[slice, Array]]:
+        """Runs of columns, in one buffer that stays in the cache."""
+        count, size = len(self), self.parts[0].shape[1]
+        step = max(256, _PANEL // count)
+        buffer = np.empty(count * min(step, size), dtype)
+        for start in range(0, size, step):
+            columns = slice(start, min(start + step, size))
+            panel = buffer[: count * (columns.stop - start)].reshape(count, -1)
+            yield columns, np.concatenate([part[:, columns] for part in self.parts], out=panel)
 
-    def _gram(self, multiplier: Array) -> Decomposition:
-        gram = np.zeros((len(self), len(self)))
-        for start in range(0, len(multiplier), _PANEL):
-            panel, scale = self._panel(start), multiplier[start : start + _PANEL]
-            if (scale != 1).any():
-                panel *= scale
+    def _gram(self, multiplier: Array, dtype: type[np.floating] = np.float64) -> Decomposition:
+        gram, scaled = np.zeros((len(self), len(self))), (multiplier != 1).any()
+        for columns, panel in self._panels(dtype):
+            if scaled:
+                panel *= multiplier[columns].astype(dtype)
             gram += panel @ panel.T
         return symmetric_decomposition(gram)
 
     def _mix(self, mixing: Array, dtype: type[np.floating] = np.float64) -> Array:
-        rows = np.empty((len(mixing), self.parts[0].shape[1]), dtype)
-        for start in range(0, rows.shape[1], _PANEL):
-            rows[:, start : start + _PANEL] = mixing @ self._panel(start)
+        rows, mixing = np.empty((len(mixing), self.parts[0].shape[1]), dtype), mixing.astype(dtype)
+        for columns, panel in self._panels(dtype):
+            np.matmul(mixing, panel, out=rows[:, columns])
         return rows
 
-    def truncate(self, rank: int, multiplier: Array) -> None:
-        """Keep the `rank` directions of most variance under `multiplier`."""
-        if len(self) <= rank:
-            return
-        gram = self._gram(multiplier)
+    def truncate(self, rank: int, multiplier: Array, *, single: bool = False) -> None:
+        """Keep the `rank` directions of most variance under `multiplier`. `single` works in float32."""
+        dtype = np.float32 if single else np.float64
+        gram = self._gram(multiplier, dtype)
         rest = gram.values[rank:]
-        slack = float(gram.errors(rest[:0])[0])
-        self.parts = [self._mix(gram.vectors(rank), np.float32 if self.rounded else np.float64)]
+        slack = float(gram.errors(rest[:0])[0] + single * 8 * SINGLE_EPSILON * gram.values[0])
+        self.parts, self.rounded = [self._mix(gram.vectors(rank), dtype)], self.rounded or single
         self._lose(multiplier, float(rest[0]) + slack, float(rest.sum()), float(rest @ rest))
 
     def decompose(self, multiplier: Array, precise: bool = False) -> Decomposition:

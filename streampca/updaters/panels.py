@@ -11,7 +11,7 @@ import numpy as np
 from streampca.eigensystem import Array
 from streampca.preprocess import Block, Design, GapsFound, Regression, Samples, positions, regress
 from streampca.preprocess.regression import SINGLE_RANGE, Basis, weighted_basis
-from streampca.updaters.summary import A, Counts, Summary
+from streampca.updaters.summary import A, Counts, Summary, runs
 
 Multiplier = Callable[[Array, Regression, Array, Counts], Array]
 
@@ -78,4 +78,5 @@ class Panels(Generic[A]):
             np.concatenate([fit.data for fit in fits], axis=1),
         )
         regression = Regression(origin, self.basis.rows, data).select(order)
-        return Summary(joined[order], self.counts, regression, np.concatenate(squares)[order], self.gram)
+        squared = np.concatenate(squares)[order]
+        return Summary(joined[order], self.counts, regression, squared, self.gram, [runs(self.rows)])

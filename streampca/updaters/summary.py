@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from streampca.preprocess import (
     Design,
     GapsFound,
     Regression,
+    Index,
     Samples,
     column_squares,
     positions,
@@ -23,6 +24,13 @@ from streampca.preprocess.regression import weighted_basis
 from streampca.updaters.accumulator import Accumulator
 
 A = TypeVar("A", bound=Accumulator)
+
+
+def runs(rows: Index) -> Array:
+    if isinstance(rows, slice):
+        return np.array([[rows.start, rows.stop]])
+    breaks = np.flatnonzero(np.diff(rows) != 1)
+    return np.column_stack([rows[np.append(0, breaks + 1)], rows[np.append(breaks, -1)] + 1])
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,7 @@ class Summary(Generic[A]):
     Attributes:
         columns: the unmasked features, which every block must share.
         squares: each feature's residual sum of squares, exact whatever `residuals` discards.
+        taken: the (start, stop) of each run of rows that a pass has absorbed.
     """
 
     columns: Array
@@ -62,6 +71,7 @@ class Summary(Generic[A]):
     regression: Regression
     squares: Array
     residuals: A
+    taken: list[Array] = field(default_factory=list)
 
     @staticmethod
     def absorb(
@@ -86,6 +96,7 @@ class Summary(Generic[A]):
             elif not np.array_equal(columns, summary.columns):
                 raise GapsFound
             summary.counts += Counts.of(len(values), own)
+            summary.taken.append(runs(block.rows))
             summary.squares += squares
             summary.residuals.add(values, squares)
             del values
@@ -110,6 +121,7 @@ class Summary(Generic[A]):
         merged = Summary(
             self.columns, self.counts + other.counts, self.regression, self.squares + other.squares, residuals
         )
+        merged.taken = self.taken + other.taken
         merged._join([self.regression, other.regression])
         return merged
 

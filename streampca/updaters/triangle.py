@@ -26,11 +26,13 @@ class Triangle:
     Attributes:
         rounding: the relative error that Cholesky factors have brought to every eigenvalue.
         hard: whether some rows were too ill-conditioned for a Cholesky factor, as later ones then will be.
+        floor: where the factor began as a covariance, each feature's share of that one's absolute error.
     """
 
     factor: Array
     rounding: float = 0.0
     hard: bool = False
+    floor: Array | float = 0.0
 
     def __post_init__(self) -> None:
         self.factor = np.asfortranarray(self.factor)
@@ -38,6 +40,20 @@ class Triangle:
     @classmethod
     def empty(cls, size: int) -> Triangle:
         return cls(np.zeros((size, size), order="F"))
+
+    @classmethod
+    def of_product(cls, lower: Array) -> Triangle:
+        """From the lower triangle of `rows.T @ rows`, by a pivoted Cholesky factor of the correlations."""
+        size, squares = len(lower), lower.diagonal()
+        norms = np.sqrt(np.where(squares > 0, squares, 1))
+        factor, pivots, rank, _ = lapack.dpstrf(
+            (lower / norms / norms[:, None]).T, tol=EPSILON, overwrite_a=1
+        )
+        rows = np.triu(factor[:rank])[:, np.argsort(pivots)] * norms
+        triangle = cls.empty(size)
+        absorb_rows(triangle.factor, rows)
+        triangle.floor = (16 + 2 * np.sqrt(size)) * EPSILON * squares
+        return triangle
 
     def add(self, rows: Array, squares: Array | None = None) -> None:
         rows = rows.astype(np.float64, copy=False)
@@ -75,17 +91,21 @@ class Triangle:
     def merge(self, other: Triangle) -> Triangle:
         factor = self.factor.copy(order="F")
         absorb_rows(factor, other.factor, triangular=True)
-        return Triangle(factor, max(self.rounding, other.rounding), self.hard or other.hard)
+        rounding = max(self.rounding, other.rounding)
+        return Triangle(factor, rounding, self.hard or other.hard, self.floor + other.floor)
 
     def rescale(self, factor: float) -> None:
         self.factor *= factor
+        self.floor = self.floor * factor**2
 
     def select(self, columns: Array) -> Triangle:
         factor = np.zeros((len(columns), len(columns)), order="F")
         absorb_rows(factor, self.factor[:, columns])
-        return Triangle(factor, self.rounding, self.hard)
+        floor = np.broadcast_to(self.floor, len(self.factor))[columns]
+        return Triangle(factor, self.rounding, self.hard, floor)
 
     def decompose(self, multiplier: Array, precise: bool = False) -> Decomposition:
         scaled = self.factor * multiplier
         result = singular_decomposition(scaled) if precise else symmetric_decomposition(scaled.T @ scaled)
-        return result._replace(errors=lambda vectors: result.errors(vectors) + self.rounding * result.values)
+        inherited = self.rounding * result.values + np.sum(self.floor * multiplier**2)
+        return result._replace(errors=lambda vectors: result.errors(vectors) + inherited)

@@ -1,0 +1,100 @@
+"""What files tell without being read through: whether they were written again, or are copies."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from streampca.readers.arrays import is_a
+from streampca.readers.lazy import Array, Joined, LazyArray, Stacked
+from streampca.readers.source import Part, Source
+from streampca.readers.storage import _remote_stamp, blame
+
+_GLIMPSE_BYTES = 8192
+
+
+@dataclass(frozen=True, eq=False)
+class StoredChunks:
+    """One variable of one store.
+
+    Attributes:
+        fill: the value of whatever has not been written.
+        length: the steps that one file holds.
+        stamps: for each count of file lengths from the start, a digest of those files' sizes and times.
+        sizes: the same of their sizes alone, which a copy keeps.
+        listed: False where the server lists no files, so that `stamps` tell only of the metadata.
+    """
+
+    field: int
+    fill: float
+    length: int
+    stamps: list[int]
+    sizes: list[int]
+    listed: bool
+
+
+def _leaves(array: Any, axis: int) -> Iterator[tuple[Any, int]]:
+    if is_a(array, "streampca.readers.zarr_chunks", "ZarrChunks"):
+        yield array, axis
+    elif isinstance(array, Joined):
+        for piece in array.pieces:
+            yield from _leaves(piece, axis)
+    elif isinstance(array, LazyArray) and hasattr(array, "array"):
+        yield from _leaves(array.array, axis - isinstance(array, Stacked))
+
+
+def _stamps(chunks: Any, axis: int, listed: bool) -> tuple[list[int], list[int]]:
+    folder = chunks.folder
+    listing = folder.fs.find(folder.path, detail=True) if folder.remote and listed else {}
+    grid = [-(-size // step) for size, step in zip(chunks.shape, chunks.files, strict=True)]
+    found: list[list[Any]] = [[] for _ in range(grid[axis] if axis >= 0 else 1)]
+    for position in product(*map(range, grid)):
+        path = f"{folder.path}/{chunks.array.metadata.encode_chunk_key(position)}"
+        stamps = found[position[axis] if axis >= 0 else 0]
+        if path in listing:
+            stamps.append((position, listing[path]["size"], _remote_stamp(listing[path])))
+        elif not folder.remote:
+            with suppress(FileNotFoundError):
+                status = os.stat(path)
+                stamps.append((position, status.st_size, status.st_mtime_ns))
+    digests = [zlib.crc32(str(chunks.metadata).encode())]
+    sizes = digests.copy()
+    for stamps in found:
+        digests.append(zlib.crc32(repr(stamps).encode(), digests[-1]))
+        sizes.append(zlib.crc32(repr([stamp[:2] for stamp in stamps]).encode(), sizes[-1]))
+    return digests, sizes
+
+
+def glimpse(part: Part) -> str:
+    """A digest of a local file's size, start, middle and end. Empty for a store or a URL."""
+    if not os.path.isfile(part.path):
+        return ""
+    digest = hashlib.blake2b(str(part.size).encode(), digest_size=8)
+    with blame(part.path), open(part.path, "rb", buffering=0) as handle:
+        for start in (0, part.size // 2, max(0, part.size - _GLIMPSE_BYTES)):
+            handle.seek(start)
+            digest.update(handle.read(_GLIMPSE_BYTES))
+    return digest.hexdigest()
+
+
+def stored_chunks(source: Source, dim: str) -> dict[str, list[StoredChunks]]:
+    """For each Zarr store behind the source, its variables as they are cut along `dim`."""
+    stores = defaultdict(list)
+    for number, field in enumerate(source.fields):
+        for chunks, axis in _leaves(field.array, field.dims.index(dim)):
+            raw: Array = np.array([chunks.array.fill_value or 0], chunks.array.dtype.newbyteorder("="))
+            listed = not chunks.remote or "http" not in chunks.folder.fs.protocol
+            with blame(chunks.folder.name):
+                stamps = _stamps(chunks, axis, listed)
+            fill, length = float(chunks.coding.decoded(raw)[0]), chunks.files[axis] if axis >= 0 else 1
+            stores[chunks.folder.name].append(StoredChunks(number, fill, length, *stamps, listed))
+    return dict(stores)

@@ -1,0 +1,143 @@
+"""The form that a stream's state takes under a budget: its rows, an R factor, or their leading directions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from streampca.eigensystem import Array
+from streampca.errors import InputError
+from streampca.preprocess import Block, Repair, Samples, screen
+from streampca.solvers.batches import SMALL_BATCH
+from streampca.solvers.planner import USABLE, enough_memory
+from streampca.solvers.problem import Problem
+from streampca.solvers.stepping import exact_state_fits
+from streampca.updaters import Covariance, LowRank, Summary, Triangle
+
+_ROWS_HELD = 5  # times the kept rank: the kept rows, twice as many from a batch, their mix, and tiles in work
+_RANK_FOR_A_RULE = 512
+_COARSE = 1e-5  # a state that may have lost this share of the variance has no use for float64
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    """Attributes:
+    single: whether new rows may be worked on in float32.
+    """
+
+    problem: Problem
+    memory: int
+    single: bool = False
+
+    def exact(self, features: int) -> bool:
+        return self.problem.solver != "incremental" and exact_state_fits(features, self.memory)
+
+    def rank(self, features: int) -> int:
+        """The rank to keep where no exact state fits."""
+        wanted = self.problem.n_components
+        modes = wanted if isinstance(wanted, int) else 32
+        others = 16 + 6 * self.problem.design.width
+        room = int(self.memory * USABLE / (8 * features) - others) // _ROWS_HELD
+        if room < min(modes + 2, features):
+            needed = 8 * features * (_ROWS_HELD * 2 * (modes + 2) + others) / USABLE
+            raise InputError(
+                f"a stream of {features} features cannot keep {modes} modes inside its budget: "
+                f"set memory={enough_memory(needed)}, or ask for fewer modes"
+            )
+        if isinstance(wanted, int):
+            return min(room, max(8 * modes, modes + 64), modes + 400)
+        return room if wanted is None else min(room, _RANK_FOR_A_RULE)
+
+    def admit(self, columns: Array) -> None:
+        """Refuse features that could not be weighted or held."""
+        self.problem.scaling.weights_of(columns)
+        if not self.exact(len(columns)):
+            self.rank(len(columns))
+
+    def start(self, columns: Array) -> Covariance | LowRank:
+        self.admit(columns)
+        if self.problem.solver == "covariance" and self.exact(len(columns)):
+            return Covariance.empty(len(columns))
+        return LowRank()
+
+    def coarse(self, summary: Summary[Any] | None) -> bool:
+        """Whether float32 rounding is small beside what the state has lost, and its numbers are in range."""
+        if summary is None or not isinstance(state := summary.residuals, LowRank) or not state.lost:
+            return False
+        assert state.multiplier is not None
+        total, used = summary.squares @ state.multiplier**2, summary.squares[summary.squares > 0]
+        in_range = 1e-20 < min(total, used.min(initial=1)) and max(total, used.max(initial=1)) < 1e25
+        return bool(in_range and state.lost > _COARSE * total)
+
+    def compact(self, summary: Summary[Any], *, fully: bool = False) -> None:
+        """Rows are kept as they are while they are few. Then they become an R factor, or are truncated."""
+        state, features = summary.residuals, len(summary.columns)
+        summary.taken = []
+        if not isinstance(state, LowRank):
+            return
+        if self.exact(features) and not state.lost:
+            if len(state) > features:
+                summary.residuals = _added(Triangle.empty(features), state)
+        elif len(state) > (rank := self.rank(features)) * (1 if fully else 2):
+            state.truncate(rank, self.problem.factors_of(summary)[1], single=self.coarse(summary))
+
+    def continued(self, summary: Summary[Any]) -> Summary[Any]:
+        """A fit's covariance becomes an R factor, so that later rows cannot drown its small eigenvalues."""
+        state = summary.residuals
+        if not isinstance(state, Covariance) or state.single.any() or self.problem.solver == "covariance":
+            return summary
+        if not self.exact(len(summary.columns)):
+            return summary
+        return replace(summary, residuals=Triangle.of_product(state.total))
+
+    def absorb(
+        self, summary: Summary[Any] | None, block: Block, samples: Samples, repair: Repair | None
+    ) -> Summary[Any] | None:
+        width = block.values.shape[1]
+        step = min(max(SMALL_BATCH, 64 * width), max(width, self.memory // 100))
+        if summary is not None:
+            summary = self.continued(summary)
+        for tile in block.tiles(step):
+            tiles, single = [screen(tile, samples, repair)], self.single or self.coarse(summary)
+            summary = Summary.absorb(summary, tiles, self.problem.design, samples, self.start, single=single)
+            if summary is not None:
+                self.compact(summary)
+        return summary
+
+    def merge(self, first: Summary[Any], second: Summary[Any]) -> Summary[Any]:
+        first, second = self.continued(first), self.continued(second)
+        form = _common_form(first.residuals, second.residuals)
+        first, second = (replace(each, residuals=_as(form, each)) for each in (first, second))
+        merged = first.merge(second)
+        self.compact(merged)
+        return merged
+
+
+def _added(state: Any, rows: LowRank) -> Any:
+    for part in rows.parts:
+        state.add(part.astype(np.float64, copy=False))
+    return state
+
+
+def _common_form(*states: Any) -> type:
+    """The most exact form that can hold them all."""
+    if any(isinstance(state, LowRank) and (state.lost or state.rounded) for state in states):
+        return LowRank
+    return next(
+        form for form in (Covariance, Triangle, LowRank) if any(isinstance(state, form) for state in states)
+    )
+
+
+def _as(form: Any, summary: Summary[Any]) -> Any:
+    state, size = summary.residuals, len(summary.columns)
+    if isinstance(state, form):
+        return state
+    if isinstance(state, Covariance):
+        state.settle()
+        rows = Triangle.of_product(state.total).factor
+        state = LowRank([np.ascontiguousarray(rows)], rounded=bool(state.single.any()))
+    elif isinstance(state, Triangle):
+        state = LowRank([np.array(state.factor, order="C")])
+    return state if form is LowRank else _added(form.empty(size), state)

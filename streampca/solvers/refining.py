@@ -1,0 +1,94 @@
+"""Reading a stream's samples again: to see that they are the same, or to solve for them exactly."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from streampca.eigensystem import Array
+from streampca.errors import InputError
+from streampca.graph import Resources
+from streampca.layout import Layout
+from streampca.solvers.fitting import solve
+from streampca.solvers.forms import Policy
+from streampca.solvers.problem import Data, Solution
+from streampca.solvers.stream import Stream
+from streampca.updaters import LowRank, Summary
+
+_AGREEMENT = 1e-5  # of a feature's spread; above the rounding of a float32 fit
+
+
+class _Moments(Policy):
+    def start(self, columns: Array) -> LowRank:
+        return LowRank()
+
+    def compact(self, summary: Summary[Any], *, fully: bool = False) -> None:
+        summary.residuals, summary.taken = LowRank(), []
+
+
+class _Tally(Stream):
+    """Keeps each feature's mean and variance, and no more."""
+
+    def policy(self, resources: Resources) -> Policy:
+        return _Moments(self.problem, resources.memory)
+
+
+def same_samples(known: Summary[Any], found: Summary[Any] | None) -> bool:
+    """Whether two summaries agree in their weight, and in every feature's mean and spread."""
+    if found is None or not np.array_equal(known.columns, found.columns):
+        return False
+    weight, mean = known.counts.weight, known.regression.mean()
+    spread, other = (np.sqrt(summary.squares / weight) for summary in (known, found))
+    allowed = _AGREEMENT * spread + 1e-12 * np.abs(mean)
+    differences = np.maximum(np.abs(found.regression.mean() - mean), np.abs(other - spread))
+    return bool(abs(found.counts.weight / weight - 1) < 1e-9 and (differences <= allowed).all())
+
+
+def holds_same_samples(stream: Stream, data: Data, order: Array | None, resources: Resources) -> bool:
+    """Read `data` once, and compare it with what the stream has absorbed."""
+    stream.flush(resources)
+    tally = _Tally(stream.problem, stream.half_life, stream.timed)
+    tally.add(data, order, resources)
+    tally.flush(resources)
+    return stream.summary is not None and same_samples(stream.summary, tally.summary)
+
+
+def refine(
+    stream: Stream, data: Data, order: Array | None, resources: Resources, start: Array | None
+) -> tuple[Stream, Solution]:
+    """A new stream, and its solution within `tol`. `start` holds approximate modes over all the features."""
+    stream.flush(resources)
+    problem, count = stream.problem, data.source.n_samples
+    refined = Stream(problem, stream.half_life, stream.timed)
+    samples, refined.now = refined.aged(data.samples, refined.moments(data))
+    if order is not None:
+        scaling = problem.scaling
+        ends = np.array([segment.stop for segment in Layout.of(data.source).segments])
+        weights = None if scaling.weights is None else scaling.weights[order]
+        epsilons = scaling.epsilons[np.searchsorted(scaling.ends, order[ends - 1], "right")]
+        problem = replace(problem, scaling=replace(scaling, weights=weights, ends=ends, epsilons=epsilons))
+        start = None if start is None else start[:, order]
+    if problem.solver == "incremental":
+        problem = replace(problem, solver="auto")
+    solution = solve(Data(data.source, samples), problem, resources, start)
+    summary = solution.summary
+    if order is not None:
+        kept = np.argsort(order[summary.columns])
+        summary, system = summary.select(kept, order[summary.columns][kept]), solution.eigensystem
+        system = replace(
+            system, vectors=system.vectors[:, kept], feature_variance=system.feature_variance[kept]
+        )
+        solution = Solution(
+            system, stream.problem.preprocessor(summary), summary, solution.solver, solution.precision,
+            solution.passes,
+        )  # fmt: skip
+    if stream.summary is None or not same_samples(stream.summary, summary):
+        raise InputError(
+            f"these {count} samples are not those that the model has absorbed, as their count, means or "
+            "variances differ: give `refine` the same data and `sample_weight`, or `fit` afresh"
+        )
+    summary.taken = []
+    refined.summary, refined.columns, refined.offered = summary, summary.columns, stream.offered
+    return refined, solution
