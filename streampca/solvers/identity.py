@@ -16,7 +16,7 @@ from streampca.eigensystem import Array
 from streampca.graph import Resources, cut, fold
 from streampca.preprocess import Block, positions
 from streampca.readers import Source
-from streampca.readers.chunk_stamps import stored_chunks
+from streampca.readers.stamps import stored_chunks
 
 _PROBED_TILES = 3
 _TILE_VALUES = 1 << 20
