@@ -2,6 +2,8 @@
 
 from streampca.models.merging import merge
 from streampca.models.pca import PCA
+from streampca.models.probabilistic import ProbabilisticPCA
+from streampca.models.sparse import SparsePCA
 from streampca.models.storage import load
 
-__all__ = ["PCA", "load", "merge"]
+__all__ = ["PCA", "ProbabilisticPCA", "SparsePCA", "load", "merge"]

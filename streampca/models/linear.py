@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,21 @@ from streampca.models.jobs import Reconstruct
 from streampca.models.model import Location, Model, StorageOptions, source_dtype
 from streampca.readers import Source, read
 from streampca.writers import check_output
+
+
+class FitTransform(Model):
+    """For a model whose `fit` takes iterators and `sample_weight`."""
+
+    fit: Callable[..., Any]
+
+    def fit_transform(
+        self, data: Any, y: Any = None, *, sample_weight: Any = None, storage_options: StorageOptions = None
+    ) -> Any:
+        """`fit`, then `transform` of the same data."""
+        if isinstance(data, Iterator):
+            raise InputError("an iterator can be read only once: `fit` it, then `transform` each batch")
+        self.fit(data, sample_weight=sample_weight, storage_options=storage_options)
+        return self.transform(data, storage_options=storage_options)
 
 
 class LinearModel(Model):

@@ -38,6 +38,16 @@ def _one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
     return choices[choices.index(value)]
 
 
+def checked_count(name: str, value: Any) -> int:
+    _require(
+        name,
+        value,
+        _is_number(value) and isinstance(value, Integral) and int(value) >= 1,
+        "a count of at least 1",
+    )
+    return int(value)
+
+
 def checked_modes(value: Any) -> int | float | str | None:
     if isinstance(value, str):
         check_rule(value)

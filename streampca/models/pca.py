@@ -17,15 +17,15 @@ from streampca.models.covariance import fit_covariance
 from streampca.models.decisions import Deciding
 from streampca.models.fitted import Inputs
 from streampca.models.growing import Growing
-from streampca.models.linear import LinearModel
+from streampca.models.linear import FitTransform, LinearModel
 from streampca.models.model import Location, StorageOptions
-from streampca.models.record import View, seen_rows
+from streampca.models.record import View
 from streampca.readers import Source
 from streampca.solvers import Data, Plan, Problem, Window, first_plan, solve
 from streampca.solvers.stepping import check_before_reading
 
 
-class PCA(Deciding, Growing, LinearModel):
+class PCA(Deciding, Growing, LinearModel, FitTransform):
     """Principal component analysis, exact to `tol` and inside `memory`, of data of any size.
 
     Args:
@@ -115,13 +115,7 @@ class PCA(Deciding, Growing, LinearModel):
         fresh = copy(self)
         fresh._reset()
         if isinstance(data, Iterator):
-            if sample_weight is not None:
-                raise InputError(
-                    "`sample_weight` cannot follow an iterator: call `partial_fit` with each batch's"
-                )
-            for batch in data:
-                fresh.partial_fit(batch)
-            fresh._check_stream_fit()
+            fresh._fit_batches(data, sample_weight)
         else:
             source, inputs, problem = self._open_first(data, storage_options)
             resources = self._resources(source)
@@ -155,26 +149,8 @@ class PCA(Deciding, Growing, LinearModel):
         view = None if source.labels is None and not source.paths else View(source)
         samples, stream.now = stream.aged(data.samples, stream.moments(data))
         solution = solve(Data(source, samples), problem, resources)
-        stream.summary, stream.columns, stream.offered = (
-            solution.summary,
-            solution.summary.columns,
-            source.n_samples,
-        )
-        record, self._notes = self._start(stream, inputs), dict(source.notes)
-        record.weighted = weights is not None
-        if view is not None:
-            record.note(view, seen_rows(solution.summary, source.n_samples, samples.weights))
-        solution.summary.taken = []
+        self._adopt(stream, solution, inputs, Data(source, samples), view, weighted=weights is not None)
         self._result = self._describe(inputs, solution, source.n_samples, source.notes)
-
-    def fit_transform(
-        self, data: Any, y: Any = None, *, sample_weight: Any = None, storage_options: StorageOptions = None
-    ) -> Any:
-        """`fit`, then `transform` of the same data."""
-        if isinstance(data, Iterator):
-            raise InputError("an iterator can be read only once: `fit` it, then `transform` each batch")
-        self.fit(data, sample_weight=sample_weight, storage_options=storage_options)
-        return self.transform(data, storage_options=storage_options)
 
     def fit_covariance(self, matrix: Any, n_samples: float) -> Self:
         """Fit from a covariance or correlation matrix of `n_samples` samples. The mean is taken as zero."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from operator import attrgetter, is_
 from typing import Any, Self
@@ -14,9 +15,9 @@ from streampca.graph import Resources, in_memory
 from streampca.models.fitted import Fitted, Inputs
 from streampca.models.model import Model, StorageOptions
 from streampca.models.options import checked_modes, checked_span
-from streampca.models.record import Record, View
+from streampca.models.record import Record, View, seen_rows
 from streampca.readers import Source
-from streampca.solvers import Data, MaskChanged, Problem, Stream, Window
+from streampca.solvers import Data, MaskChanged, Problem, Solution, Stream, Window
 from streampca.solvers.spectrum import check_counts, worst_error
 
 # The options that shape the state. The others may change between batches.
@@ -160,6 +161,34 @@ class Streaming(Model):
         self._stream, self._inputs, self._fixed = stream, inputs, self._plain_options()
         self._record = Record()
         return self._record
+
+    def _adopt(
+        self,
+        stream: Stream,
+        solution: Solution,
+        inputs: Inputs,
+        data: Data,
+        view: View | None,
+        *,
+        weighted: bool,
+    ) -> None:
+        """Go on from the state that a fit of `data` left."""
+        summary, count = solution.summary, data.source.n_samples
+        stream.summary, stream.columns, stream.offered = summary, summary.columns, count
+        record, self._notes = self._start(stream, inputs), dict(data.source.notes)
+        record.weighted = weighted
+        if view is not None:
+            record.note(view, seen_rows(summary, count, data.samples.weights))
+        summary.taken = []
+
+    def _fit_batches(self, batches: Iterator[Any], weights: Any) -> None:
+        if weights is not None:
+            raise InputError(
+                "`sample_weight` cannot follow an iterator: call `partial_fit` with each batch's"
+            )
+        for batch in batches:
+            self.partial_fit(batch)
+        self._check_stream_fit()
 
     def _add(self, source: Source, order: Any, inputs: Inputs, stream: Stream | Window, weights: Any) -> None:
         """Add a batch, and adopt `stream` only if that worked."""
