@@ -69,5 +69,5 @@ def _relative_errors(sums: Array) -> Array:
         totals = np.tensordot(counts, sums, 1)
         scale = np.sqrt(np.where(totals[:, -1] > 0, totals[:, -1], np.inf))
         values = np.linalg.eigvalsh(totals[:, :-1] / scale[:, None] / scale[..., None])[:, ::-1]
-        logs.append(np.log(np.maximum(values, values[:, :1] * 1e-15)))
+        logs.append(np.log(np.maximum(values, values[:, :1] * 1e-15 + np.finfo(float).tiny)))
     return np.asarray(np.concatenate(logs).std(0, ddof=1))

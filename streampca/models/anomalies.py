@@ -112,7 +112,9 @@ class Passes:
         tiling = cut(source, "rows", elements, max_rows=1 + room // source.n_features)
         step = partial(_add_block, self.anomalies, self.missing, new_state)
         self.count += 1
-        state = fold(tiling.strips, tiling.graph, step, replace(self.resources, lanes=lanes), "read samples")
+        state: GroupSums | None = fold(
+            tiling.strips, tiling.graph, step, replace(self.resources, lanes=lanes), "read samples"
+        )
         if state is None or not state.count:
             raise InputError(
                 "the data has no samples with values: pass the data that the model was fitted to"

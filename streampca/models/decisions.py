@@ -166,7 +166,7 @@ class Deciding(Derivable):
             arrays = [part[(*(slice(None) for _ in source.sample_shape), index)] for part in parts]
             result.update(_named(fitted.layout.fields_like(source, arrays, as_kind=False), name))
         if out is None:
-            return result
+            return result.compute() if source.kind in ("array", "dataframe") else result
         self._write(result, source, jobs[0] if jobs else job, out, overwrite, storage_options)
         return None
 

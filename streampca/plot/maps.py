@@ -10,6 +10,7 @@ import xarray as xr
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
+from scipy.spatial import KDTree
 
 from streampca.eigensystem import Array
 from streampca.errors import InputError
@@ -33,7 +34,8 @@ if TYPE_CHECKING:
 
 _MAX_BARS = 40
 _MAX_CELLS_A_SIDE = 1000
-_MAX_POINTS = 200_000
+_MAX_POINTS = 1_000_000
+_MAX_STATIONS = 1000
 _MAX_VARIABLES = 4
 _SCALE = colormaps["RdBu_r"].with_extremes(bad=LAND)
 
@@ -71,13 +73,22 @@ class Patterns:
             for mode in modes
             for name, field in fields.items()
         ]
-        self.columns = len(fields) if several else min(2, len(modes))
+        strip = not several and _is_strip(self.panels[0][0])
+        self.columns = (
+            len(fields) if several else 1 if strip else 3 if len(modes) == 3 else min(2, len(modes))
+        )
         self.rows = -(-len(self.panels) // self.columns)
-        self.height = 2.7 * self.rows
+        self.height = (1.7 if strip else 2.7) * self.rows
 
     def draw(self, figure: Figure | SubFigure) -> None:
         for index, content in enumerate(self.panels, 1):
             _draw(figure.add_subplot(self.rows, self.columns, index), *content)
+
+
+def _is_strip(field: xr.DataArray) -> bool:
+    """Whether a map is so much wider than high that it wants the whole width."""
+    x, y = _position(field, "longitude"), _position(field, "latitude")
+    return x is not None and y is not None and bool(x.max() - x.min() > 4 * (y.max() - y.min()))
 
 
 def _fields(model: PCA) -> dict[str, xr.DataArray]:
@@ -111,7 +122,7 @@ def _draw(ax: Axes, field: xr.DataArray, title: str, variable: str) -> None:
         x, y = field[field.dims[1]], field[field.dims[0]]
     artist = _draw_cells(ax, field, x, y, colours)
     ax.set(xlabel=axis_label(x), ylabel=axis_label(y))
-    ax.figure.colorbar(artist, ax=ax, pad=0.02, aspect=15)
+    ax.figure.colorbar(artist, ax=ax, pad=0.015, fraction=0.05, aspect=12)
 
 
 def _position(field: xr.DataArray, axis: str) -> xr.DataArray | None:
@@ -135,26 +146,37 @@ def _draw_profile(ax: Axes, field: xr.DataArray) -> None:
 def _draw_cells(
     ax: Axes, field: xr.DataArray, x: xr.DataArray, y: xr.DataArray, colours: dict[str, Any]
 ) -> Any:
-    longest = _MAX_CELLS_A_SIDE if field.ndim == 2 else _MAX_POINTS
-    steps = {dim: slice(None, None, -(-size // longest)) for dim, size in field.sizes.items()}
-    field, x, y = (array.isel(steps, missing_dims="ignore") for array in (field, x, y))
     if field.ndim == 2 and x.ndim == y.ndim == 1:
-        across, up = _ordered(x), _ordered(y)
-        return ax.pcolormesh(
-            across, up, field.transpose(*y.dims, *x.dims).values, shading="nearest", **colours
-        )
-    across, up = (_spread(axis, field) for axis in (x, y))
-    if field.ndim == 2:
-        across = np.unwrap(np.unwrap(across, period=360), period=360, axis=0)
-        if _is_smooth(across) and _is_smooth(up):
-            return ax.pcolormesh(across, up, field.values, shading="gouraud", **colours)
-        across = _spread(x, field)
-    # Stations, meshes, and grids that fold over a pole have no cells that are simple in the plane.
-    size = float(np.clip(60_000 / field.size, 1, 80))
-    ax.set_facecolor(LAND if field.ndim == 2 else "white")
-    return ax.scatter(
-        across, up, size, field.values, marker="s", lw=0, plotnonfinite=field.ndim == 1, **colours
+        steps = {dim: slice(None, None, -(-size // _MAX_CELLS_A_SIDE)) for dim, size in field.sizes.items()}
+        field, x, y = (array.isel(steps, missing_dims="ignore") for array in (field, x, y))
+        cells = field.transpose(*y.dims, *x.dims).values
+        return ax.pcolormesh(_ordered(x), _ordered(y), cells, shading="nearest", **colours)
+    across, up, values = _spread(x, field).ravel(), _spread(y, field).ravel(), field.values.ravel()
+    if field.ndim == 1 and field.size <= _MAX_STATIONS:
+        return ax.scatter(across, up, 40, values, edgecolors=GREY, lw=0.3, plotnonfinite=True, **colours)
+    return ax.pcolormesh(*_resampled(across, up, values), shading="nearest", **colours)
+
+
+def _resampled(longitude: Array, latitude: Array, values: Array) -> tuple[Array, Array, Array]:
+    """The nearest value at each point of a regular grid, which suits any mesh and has no seam or fold."""
+    placed = np.flatnonzero((np.abs(latitude) <= 90) & (np.abs(longitude) <= 720))
+    placed = placed[:: -(-len(placed) // _MAX_POINTS)]
+    longitude, latitude, values = longitude[placed], latitude[placed], values[placed]
+    longitude = min(
+        longitude, longitude % 360, (longitude + 180) % 360 - 180, key=lambda each: round(np.ptp(each), -1)
     )
+    across = np.linspace(longitude.min(), longitude.max(), 720)
+    up = np.linspace(latitude.min(), latitude.max(), 360)
+    tree = KDTree(_on_sphere(longitude, latitude))
+    spacing = tree.query(tree.data[:: 1 + len(values) // 2000], [min(5, len(values))])[0]
+    reach = 1.2 * np.quantile(spacing, 0.95)
+    nearest = tree.query(_on_sphere(*np.meshgrid(across, up)), distance_upper_bound=reach)[1]
+    return across, up, np.append(values, np.nan)[nearest]
+
+
+def _on_sphere(longitude: Array, latitude: Array) -> Array:
+    east, north = np.deg2rad(longitude), np.deg2rad(latitude)
+    return np.stack([np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)], axis=-1)
 
 
 def _spread(axis: xr.DataArray, field: xr.DataArray) -> Array:
@@ -170,8 +192,3 @@ def _ordered(axis: xr.DataArray) -> Array:
         if (np.diff(values) > 0).all() or (np.diff(values) < 0).all():
             return values
     return np.arange(axis.size)
-
-
-def _is_smooth(coordinate: Array) -> bool:
-    jump = max(np.abs(np.diff(coordinate, axis=axis)).max() for axis in (0, 1))
-    return bool(jump < 20)

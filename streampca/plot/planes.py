@@ -50,14 +50,15 @@ def biplot(model: PCA, scores: Any, modes: tuple[int, int] = (1, 2), *, ax: Axes
 
 
 def correlation_circle(model: PCA, modes: tuple[int, int] = (1, 2), *, ax: Axes | None = None) -> Figure:
-    """Each variable's correlation with two modes' scores. The 15 longest are named arrows."""
+    """Each variable's correlation with two modes' scores. Of named variables, the 15 longest are arrows."""
     figure, ax = _plane(model, modes, ax)
     loadings = model.loadings("correlation").sel(mode=list(modes))
     fields = loadings.values() if isinstance(loadings, xr.Dataset) else [loadings]
     arrows = np.concatenate([field.values.reshape(2, -1) for field in fields], axis=1).T
     if len(arrows) > _MAX_ARROWS:
         _draw_points(ax, arrows)
-    _draw_arrows(ax, model, arrows)
+    if len(arrows) <= _MAX_ARROWS or hasattr(model, "feature_names_in_"):
+        _draw_arrows(ax, model, arrows)
     ax.plot(*_CIRCLE, color=GREY, lw=0.8)
     ax.set(xlim=(-1.25, 1.25), ylim=(-1.25, 1.25), aspect="equal")
     return figure
@@ -108,7 +109,7 @@ def _draw_arrows(ax: Axes, model: PCA, arrows: Array) -> None:
             continue
         placed.append(tip)
         ax.annotate(
-            text(layout.describe(feature) if names is None else names[feature], 28),
+            text(layout.describe(feature) if names is None else names[feature], 45),
             tuple(tip),
             tuple(3 * tip / lengths[feature]),
             textcoords="offset points",

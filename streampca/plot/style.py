@@ -40,7 +40,8 @@ def text(label: object, longest: int = 40) -> str:
 
 
 def axis_label(coordinate: xr.DataArray) -> str:
-    units = str(coordinate.attrs.get("units", "")).replace("_", " ")
+    units = str(coordinate.attrs.get("units", ""))
+    units = {"degrees_north": "°N", "degrees_east": "°E"}.get(units, units)
     return text(coordinate.name) + (f" ({text(units)})" if units else "")
 
 

@@ -54,7 +54,7 @@ def scree(
     for count in choices:
         ax.axvline(count + 0.5, color=GREY, lw=0.8, ls=":")
     if choices:
-        lines = [f"{', '.join(names)}: {count}" for count, names in sorted(choices.items())]
+        lines = [f"{', '.join(names).replace('_', ' ')}: {count}" for count, names in sorted(choices.items())]
         ax.plot([], [], color=GREY, lw=0.8, ls=":", label="\n".join(lines))
     ax.set(xlabel="mode", ylabel="share of variance", xlim=(0.4, len(share) + 0.6), ylim=(0, None))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

@@ -19,7 +19,7 @@ def precisions(system: Eigensystem) -> Array:
 def contributions(system: Eigensystem, anomalies: Array, scores: Array) -> Array:
     """(rows, 2, p): each feature's non-negative part of T² and of Q."""
     whitened = (scores * np.sqrt(precisions(system))) @ system.vectors
-    return np.stack([whitened, anomalies - scores @ system.vectors], axis=1) ** 2
+    return np.asarray(np.stack([whitened, anomalies - scores @ system.vectors], axis=1) ** 2)
 
 
 def log_density(system: Eigensystem) -> tuple[float, float]:

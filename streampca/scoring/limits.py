@@ -7,10 +7,11 @@ draw a sample, remove it from the diagonal scatter matrix, and score it against 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-from scipy.optimize import brentq
 from scipy.special import chdtri, expit, fdtri, ndtri
 
 from streampca.eigensystem import Array, Eigensystem
@@ -51,13 +52,12 @@ def control_limits(system: Eigensystem, alpha: float) -> Limits:
     t2, q = leave_one_out(spectrum, k, dof)
     t2 *= _divisor(system) * (dof - 1) / dof
     q *= _divisor(system) * (dof / (dof - 2) if system.standardized else 1)
-    # Where the draws cannot tell Hotelling's limit from the truth, it is the less noisy of the two.
-    textbook_holds = 0.008 < np.mean(t2 > _hotelling(system, k, 0.01)) < 0.012
-    t2_limit = _hotelling(system, k, alpha) if textbook_holds else _upper_quantile(t2, alpha)
+    t2_limit = _limit(t2, partial(_hotelling, system, k), alpha)
+    q_limit = _limit(q, partial(_three_moments, spectrum[k:]), alpha)
     # The draws for modes inside the noise hang on chance gaps, but no leading mode is far below the rest.
     quietest = 0.9 * system.discarded(k)[0] / (system.n_varying - k) * dof / (dof - k)
     t2_limit = max(t2_limit, quietest * np.mean(1 / spectrum[:k]) * chdtri(k, alpha))
-    return Limits(inflation * t2_limit, inflation * _upper_quantile(q, alpha))
+    return Limits(inflation * t2_limit, inflation * q_limit)
 
 
 def _divisor(system: Eigensystem) -> float:
@@ -69,8 +69,18 @@ def _hotelling(system: Eigensystem, k: int, alpha: float) -> float:
     return float(_divisor(system) * k / spare / fdtri(spare, k, alpha))
 
 
-def _upper_quantile(draws: Array, alpha: float) -> float:
-    """Beyond the reach of the draws the tail is taken as exponential, as a sum of squares' is."""
+def _three_moments(discarded: Array, alpha: float) -> float:
+    """Pearson's chi-squared fit to a sum of squared normals with these variances."""
+    first, second, third = (np.sum((discarded / discarded[0]) ** power) for power in (1, 2, 3))
+    dof = second**3 / third**2
+    return float(discarded[0] * (first + third / second * (chdtri(dof, alpha) - dof)))
+
+
+def _limit(draws: Array, textbook: Callable[[float], float], alpha: float) -> float:
+    """The textbook limit where the draws cannot fault it, as it has no noise, and else their quantile."""
+    if 0.0075 < np.mean(draws > textbook(0.01)) < 0.0125:
+        return textbook(alpha)
+    # Beyond the reach of the draws the tail is taken as exponential, as a sum of squares' is.
     reached = max(alpha, _RAREST_DRAWN)
     start = np.quantile(draws, 1 - reached)
     return float(start + (draws[draws >= start].mean() - start) * np.log(reached / alpha))
@@ -97,6 +107,8 @@ def _with_tail(system: Eigensystem, count: int) -> Array | None:
 
 def _log_normal_below(top: float, mean: float, variance: float, count: int) -> Array:
     """Log-normal quantiles, softly capped, with this mean and variance: spectra have long upper tails."""
+    from scipy.optimize import brentq  # slow to import, and only truncated models need it
+
     normal = ndtri((np.arange(count) + 0.5) / count)
     top = max(top, mean + 1.2 * variance / mean)
 
