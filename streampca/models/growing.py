@@ -7,8 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-import numpy as np
-
 from streampca.eigensystem import Array
 from streampca.errors import InputError, NotFittedError
 from streampca.models.fitted import Fitted, Inputs

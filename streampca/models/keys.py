@@ -22,6 +22,7 @@ from streampca.readers.conventions import is_time
 
 _MEMBER_NAMES = {"member", "member_id", "realization", "number", "ensemble", "ens", "run", "variant_label"}
 _TICKS = 1e6  # in a second, or in a unit of plain time
+_EPOCH, _SECOND = np.datetime64(0, "s"), np.timedelta64(1, "s")
 
 
 def tag(text: str) -> int:
@@ -31,7 +32,7 @@ def tag(text: str) -> int:
 
 @dataclass(frozen=True)
 class Keys:
-    """A set of keys, as text: the steps between them, run-length coded, so that a regular axis takes bytes."""
+    """A set of keys as text: the steps between them, run-length coded, so a regular axis takes bytes."""
 
     text: str = ""
     count: int = 0
@@ -91,6 +92,19 @@ class Dated:
     axis: int
 
 
+def _ticks(times: Array) -> Array:
+    return np.asarray(np.fmod(np.rint(times * _TICKS), 2.0**62), np.int64)
+
+
+def date_keys(dates: Array) -> Array | None:
+    """None unless these are NumPy dates that ascend."""
+    if dates.dtype.kind != "M" or dates.ndim != 1:
+        return None
+    seconds = (dates - _EPOCH) / _SECOND
+    ascending = seconds[0] == seconds[0] if len(seconds) == 1 else (seconds[1:] > seconds[:-1]).all()
+    return _ticks(seconds) if ascending else None
+
+
 def _series(source: Source, timed: set[str]) -> Array | int:
     """What tells apart samples of one time: the member, and the place on the other sample dimensions."""
     assert source.labels is not None
@@ -133,7 +147,7 @@ def dated(source: Source) -> Dated | None:
         return None
     if times is None:
         return None
-    ticks = np.fmod(np.rint(times.values * _TICKS), 2.0**62).astype(np.int64)
+    ticks = _ticks(times.values)
     axis, shape = 0, source.sample_shape
     if len(shape) > 1:
         grid = ticks.reshape(shape)

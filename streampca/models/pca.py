@@ -146,8 +146,8 @@ class PCA(Deciding, Growing, LinearModel, FitTransform):
             self._add_whole(source, None, inputs, stream, weights)
             self._check_stream_fit()
             return
-        view = None if source.labels is None and not source.paths else View(source)
-        samples, stream.now = stream.aged(data.samples, stream.moments(data))
+        view = View.of(source)
+        samples, stream.now = stream.aged(data)
         solution = solve(Data(source, samples), problem, resources)
         self._adopt(stream, solution, inputs, Data(source, samples), view, weighted=weights is not None)
         self._result = self._describe(inputs, solution, source.n_samples, source.notes)

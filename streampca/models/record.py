@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import secrets
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from streampca.eigensystem import Array
-from streampca.models.keys import Dated, Keys, dated, numbered, part_rows, tag
+from streampca.models.keys import Keys, dated, numbered, part_rows, tag
 from streampca.readers import Part, Source
 from streampca.readers.stamps import StoredChunks, glimpse, stored_chunks
-from streampca.updaters import Summary
 
 _RECENT_BATCHES = 4096
+_NO_KEYS = Keys()
 
 
 @dataclass(frozen=True)
@@ -52,13 +51,18 @@ def settled_stamps(chunks: list[StoredChunks], steps: int) -> tuple[int, str, st
 
 
 class View:
-    """What identifies a source's samples and files. It is taken before they are read, as a writer may go on."""
+    """What identifies a source's samples and files, taken before they are read, as a writer may go on."""
 
     def __init__(self, source: Source) -> None:
         self.source, self.dated, self.rows = source, dated(source), part_rows(source)
         self.axis = self.dated.axis if self.dated else 0
         self.stores = stored_chunks(source, source.sample_dims[self.axis]) if source.parts else {}
         self.firsts = [0 if self.dated else tag(part.path) for part in source.parts]
+
+    @classmethod
+    def of(cls, source: Source) -> View | None:
+        """None for a bare array, whose samples have nothing to be known by."""
+        return None if source.labels is None and not source.paths else cls(source)
 
     def glimpse(self, number: int) -> str:
         return glimpse(self.source.parts[number])
@@ -106,7 +110,7 @@ class Record:
     calendar: of the samples that had times; None if none had.
     times: their keys. Those of other samples are in `pieces` alone.
     paths: files that supplied samples in some way that `pieces` cannot tell.
-    skipped: samples that a fit left out as empty or gappy, and that a writer may yet fill.
+    skipped: samples that `fit` or `partial_fit` left out as empty or gappy, and that a writer may yet fill.
     waiting: samples that the last update found unwritten.
     recounted: how many of the samples offered to the stream had been offered before.
     weighted: whether `sample_weight` was ever given.
@@ -115,12 +119,12 @@ class Record:
 
     origins: list[str] = field(default_factory=lambda: [secrets.token_hex(8)])
     calendar: str | None = None
-    times: Keys = Keys()
+    times: Keys = _NO_KEYS
     pieces: list[Piece] = field(default_factory=list)
     paths: list[str] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
-    skipped: Keys = Keys()
-    waiting: Keys = Keys()
+    skipped: Keys = _NO_KEYS
+    waiting: Keys = _NO_KEYS
     recounted: int = 0
     weighted: bool = False
     recent: list[Array] = field(default_factory=list)
@@ -130,9 +134,7 @@ class Record:
             self.times, self.recent = self.times.with_keys(np.concatenate(self.recent)), []
         return self
 
-    def note_times(self, found: Dated, keys: Array) -> None:
-        if self.calendar is None:
-            self.calendar = found.calendar
+    def note_times(self, keys: Array) -> None:
         self.recent.append(keys)
         if len(self.recent) >= _RECENT_BATCHES or len(keys) >= _RECENT_BATCHES:
             self.flushed()
@@ -154,20 +156,10 @@ class Record:
         if keys is not None and seen is not None:
             self.skipped = self.skipped.with_keys(keys[~seen])
         if keys is not None and view.dated:
-            self.note_times(view.dated, keys if seen is None else keys[seen])
+            self.calendar = view.dated.calendar if self.calendar is None else self.calendar
+            self.note_times(keys if seen is None else keys[seen])
 
     def all_keys(self) -> Keys:
         undated = [piece.keys.array() for piece in self.pieces if piece.first]
         times = self.flushed().times
         return times.with_keys(np.concatenate(undated)) if undated else times
-
-
-def seen_rows(summary: Summary[Any], count: int, weights: Array | None) -> Array | None:
-    """The samples that a fit has dealt with for good; None for all."""
-    if summary.counts.rows == count or not summary.taken:
-        return None
-    edges, spans = np.zeros(count + 1, np.int8), np.concatenate(summary.taken)
-    edges[spans[:, 0]] += 1
-    edges[spans[:, 1]] -= 1
-    seen = np.cumsum(edges[:-1], dtype=np.int8) > 0
-    return seen if weights is None else seen | (weights == 0)

@@ -139,7 +139,7 @@ class SparsePCA(Streaming, LinearModel, FitTransform):
             fresh._fit_batches(data, sample_weight)
         else:
             source, inputs, problem = self._open_first(data, storage_options)
-            view = None if source.labels is None and not source.paths else View(source)
+            view = View.of(source)
             rows = Data(source, inputs.clock.samples(source, sample_weight))
             solution = solve_sparse(rows, problem, sparsity, self._resources(source))
             fresh._adopt(Stream(problem), solution, inputs, rows, view, weighted=sample_weight is not None)

@@ -12,12 +12,15 @@ import numpy as np
 
 from streampca.errors import AccuracyWarning, InputError, NotFittedError
 from streampca.graph import Resources, in_memory
+from streampca.models.express import Express
 from streampca.models.fitted import Fitted, Inputs
 from streampca.models.model import Model, StorageOptions
 from streampca.models.options import checked_modes, checked_span
-from streampca.models.record import Record, View, seen_rows
+from streampca.models.record import Record, View
+from streampca.preprocess import Samples
 from streampca.readers import Source
 from streampca.solvers import Data, MaskChanged, Problem, Solution, Stream, Window
+from streampca.solvers.batches import dealt_with
 from streampca.solvers.spectrum import check_counts, worst_error
 
 # The options that shape the state. The others may change between batches.
@@ -33,6 +36,7 @@ _FIXED = (
     "window",
 )
 _fixed_values = attrgetter(*_FIXED)
+_PLAIN = Samples()
 
 
 def keep_orientation(fitted: Fitted, previous: Fitted) -> Fitted:
@@ -74,6 +78,7 @@ class Streaming(Model):
     _record: Record | None = None
     _fixed: dict[str, Any] | None = None
     _checked: tuple[Any, ...] = ()
+    _express: tuple[Express, Resources] | None = None
     _loaded: tuple[str, str] | None = None  # the path and version of the file that the model came from
 
     @property
@@ -87,6 +92,7 @@ class Streaming(Model):
 
     def _solve_stream(self, stream: Stream | Window) -> None:
         assert self._inputs is not None
+        self._follow_options(stream)
         if (solution := stream.solution(self._resources())) is None:
             raise NotFittedError("the model has seen no sample with values yet: add some first")
         recounted = self._record.recounted if self._record else 0
@@ -98,8 +104,8 @@ class Streaming(Model):
         if (error := worst_error(system, system.n_modes)) > stream.problem.tol and not self._warned:
             self._warned = True
             warnings.warn(
-                f"the updated eigenvalues may be off by up to {error:.1g} of their size (see solver_error), as no "
-                "exact state could be kept: `refine(data)` reads the data again and reaches `tol`",
+                f"the eigenvalues may be off by up to {error:.1g} of their size (see solver_error), as "
+                "no exact state could be kept: `refine(data)` reads the data again and reaches `tol`",
                 AccuracyWarning,
                 stacklevel=4,
             )
@@ -126,7 +132,7 @@ class Streaming(Model):
 
     def _reset(self) -> None:
         self._result = self._stream = self._inputs = self._notes = self._oriented_by = None
-        self._record = self._fixed = self._loaded = None
+        self._record = self._fixed = self._loaded = self._express = None
         self._warned, self._checked = False, ()
 
     def _plain_options(self) -> dict[str, Any]:
@@ -178,7 +184,7 @@ class Streaming(Model):
         record, self._notes = self._start(stream, inputs), dict(data.source.notes)
         record.weighted = weighted
         if view is not None:
-            record.note(view, seen_rows(summary, count, data.samples.weights))
+            record.note(view, dealt_with(summary.taken or None, data))
         summary.taken = []
 
     def _fit_batches(self, batches: Iterator[Any], weights: Any) -> None:
@@ -190,13 +196,18 @@ class Streaming(Model):
             self.partial_fit(batch)
         self._check_stream_fit()
 
-    def _add(self, source: Source, order: Any, inputs: Inputs, stream: Stream | Window, weights: Any) -> None:
-        """Add a batch, and adopt `stream` only if that worked."""
+    def _add(
+        self, source: Source, order: Any, inputs: Inputs, stream: Stream | Window, weights: Any
+    ) -> Array | None:
+        """Add a batch, and adopt `stream` only if that worked. Returns the rows dealt with; None for all."""
         samples = inputs.clock.samples(source, weights, stream.offered)
+        if samples.weights is not None:  # the caller may reuse its array while this one is buffered
+            samples = replace(samples, weights=samples.weights.copy())
+        data = Data(source, samples)
         resources = Resources.detect(self.memory, self.progress, local=in_memory(source))
         self._follow_options(stream)
         try:
-            stream.add(Data(source, samples), order, resources)
+            taken = stream.add(data, order, resources)
         except MaskChanged as error:
             raise mask_error(error, inputs, "the new data") from None
         if source.notes:
@@ -207,16 +218,32 @@ class Streaming(Model):
         if self._stream is None:
             self._start(stream, inputs)
         self._result = None
+        return dealt_with(taken, data)
 
     def _add_whole(
         self, source: Source, order: Any, inputs: Inputs, stream: Stream | Window, weights: Any
-    ) -> None:
-        view = None if source.labels is None and not source.paths else View(source)
-        self._add(source, order, inputs, stream, weights)
+    ) -> View | None:
+        view = View.of(source)
+        seen = self._add(source, order, inputs, stream, weights)
         assert self._record is not None
         self._record.weighted |= weights is not None
         if view is not None:
-            self._record.note(view)
+            self._record.note(view, seen)
+        return view
+
+    def _add_express(self, batch: Any, express: Express, resources: Resources) -> bool:
+        stream, found = self._stream, express.rows(batch)
+        if found is None or not isinstance(stream, Stream) or self._record is None:
+            return False
+        self._check_options()
+        if not stream.add_clean(found[0], _PLAIN):
+            return False
+        if found[1] is not None:
+            self._record.note_times(found[1])
+        self._result = None
+        if stream.full(resources.memory):
+            stream.flush(self._resources())
+        return True
 
     def _open_batch(
         self, batch: Any, storage_options: StorageOptions = None
@@ -238,9 +265,17 @@ class Streaming(Model):
 
     def partial_fit(self, batch: Any, y: Any = None, *, sample_weight: Any = None) -> Self:
         """Add exactly this batch, of any size. A batch that is refused leaves the model as it was."""
+        if self._express is not None and sample_weight is None and self._add_express(batch, *self._express):
+            return self
         source, order, inputs, stream = self._open_batch(batch)
-        if source.n_samples:
-            self._add_whole(source, order, inputs, stream, sample_weight)
+        if not source.n_samples:
+            return self
+        view, clock = self._add_whole(source, order, inputs, stream, sample_weight), inputs.clock
+        if order is None and stream.problem.missing == "raise" and not (clock.climatology or clock.purpose):
+            express = (
+                Express.after(batch, source, view and view.dated) if isinstance(stream, Stream) else None
+            )
+            self._express = express and (express, self._resources())
         return self
 
     def _contents(self, state: bool) -> dict[str, Any]:

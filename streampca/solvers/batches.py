@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import prod
+
 import numpy as np
 
 from streampca.eigensystem import Array
@@ -9,6 +11,7 @@ from streampca.errors import InputError
 from streampca.graph import Cut, Resources, cut
 from streampca.preprocess import Block
 from streampca.readers import Source
+from streampca.readers.arrays import is_dask
 from streampca.solvers.problem import Data
 
 SMALL_BATCH = 1 << 20  # values
@@ -32,14 +35,28 @@ def reorder(block: Block, order: Array | None) -> Block:
 
 
 def small_batch(data: Data) -> Block | None:
-    """The batch as one block, if it is small and in memory already."""
+    """The batch as one block, if it is small and needs no graph."""
     source = data.source
-    first = source.fields[0]
-    if len(source.fields) > 1 or not isinstance(first.array, np.ndarray) or first.array.size > SMALL_BATCH:
+    array, dims = source.fields[0].array, source.fields[0].dims
+    if len(source.fields) > 1 or prod(array.shape) > SMALL_BATCH or is_dask(array):
         return None
-    if first.dims[: len(source.sample_dims)] != source.sample_dims:
+    if dims[: len(source.sample_dims)] != source.sample_dims:
         return None
-    return Block.whole(first.array.reshape(source.n_samples, -1))
+    values = array[tuple(slice(0, size) for size in array.shape)]
+    return Block.whole(values.reshape(source.n_samples, -1))
+
+
+def dealt_with(taken: list[Array] | None, data: Data) -> Array | None:
+    """The samples that are in the runs `taken`, or weigh nothing; None for all."""
+    count, weights = data.source.n_samples, data.samples.weights
+    if taken is None or sum(int((spans[:, 1] - spans[:, 0]).sum()) for spans in taken) == count:
+        return None
+    edges = np.zeros(count + 1, np.int8)
+    for spans in taken:
+        edges[spans[:, 0]] += 1
+        edges[spans[:, 1]] -= 1
+    seen = np.cumsum(edges[:-1], dtype=np.int8) > 0
+    return seen if weights is None else seen | (weights == 0)
 
 
 def row_strips(source: Source, resources: Resources) -> Cut:

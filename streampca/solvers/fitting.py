@@ -17,7 +17,7 @@ from streampca.solvers.stream import Stream
 
 
 def first_plan(source: Source, problem: Problem, resources: Resources) -> Plan:
-    """For `incremental`, whose single pass may or may not reach `tol`, the figures are those of what follows it."""
+    """For `incremental`, whose one pass may fall short of `tol`, the figures are of what follows it."""
     if problem.solver != "incremental":
         return choose_plan(source, problem, resources)
     plan = choose_plan(source, replace(problem, solver="auto"), resources)
@@ -32,12 +32,13 @@ def solve(data: Data, problem: Problem, resources: Resources, start: Array | Non
     passes = 0
     if problem.missing != "mean" and start is None:
         stream, passes = Stream(problem), 1 + (problem.missing != "raise")
-        stream.add(data, None, resources)
+        taken = stream.add(data, None, resources)
         with suppress(MoreModesNeeded):
             if (solution := stream.solution(resources)) is not None:
                 system, counts = solution.eigensystem, solution.summary.counts
                 check_counts(problem, counts.rows, counts.weight, system.n_features, system.n_regressors)
                 if worst_error(system, system.n_modes) <= problem.tol:
+                    solution.summary.taken = taken or []
                     return replace(solution, solver="incremental", passes=passes)
                 start = solution.preprocessor.spread(system.vectors, data.source.n_features)
         stream = solution = None  # type: ignore[assignment]

@@ -68,13 +68,12 @@ class Policy:
             return False
         assert state.multiplier is not None
         total, used = summary.squares @ state.multiplier**2, summary.squares[summary.squares > 0]
-        in_range = 1e-20 < min(total, used.min(initial=1)) and max(total, used.max(initial=1)) < 1e25
+        in_range = min(total, used.min(initial=1)) > 1e-20 and max(total, used.max(initial=1)) < 1e25
         return bool(in_range and state.lost > _COARSE * total)
 
     def compact(self, summary: Summary[Any], *, fully: bool = False) -> None:
         """Rows are kept as they are while they are few. Then they become an R factor, or are truncated."""
         state, features = summary.residuals, len(summary.columns)
-        summary.taken = []
         if not isinstance(state, LowRank):
             return
         if self.exact(features) and not state.lost:

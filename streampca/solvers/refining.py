@@ -25,7 +25,7 @@ class _Moments(Policy):
         return LowRank()
 
     def compact(self, summary: Summary[Any], *, fully: bool = False) -> None:
-        summary.residuals, summary.taken = LowRank(), []
+        summary.residuals = LowRank()
 
 
 class _Tally(Stream):
@@ -62,7 +62,7 @@ def refine(
     stream.flush(resources)
     problem, count = stream.problem, data.source.n_samples
     refined = Stream(problem, stream.half_life, stream.timed)
-    samples, refined.now = refined.aged(data.samples, refined.moments(data))
+    samples, refined.now = refined.aged(data)
     if order is not None:
         scaling = problem.scaling
         ends = np.array([segment.stop for segment in Layout.of(data.source).segments])

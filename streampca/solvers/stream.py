@@ -19,8 +19,10 @@ from streampca.solvers.problem import Data, Problem, Solution
 from streampca.solvers.spectrum import extract, worst_error
 from streampca.solvers.stepping import exact_state_fits, finished
 from streampca.updaters import Covariance, LowRank, Summary
+from streampca.updaters.summary import runs
 
 _SQUARES = (1e-120, 1e140)  # the range in which a small batch's sum of squares is sure to be usable
+_CLEAN_SQUARES = (1e-120, 1e60)  # and in which it holds no undecoded fill value
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,15 +71,16 @@ class Stream:
     def policy(self, resources: Resources) -> Policy:
         return Policy(self.problem, resources.memory)
 
-    def moments(self, data: Data) -> Array | None:
+    def moments(self, samples: Samples, count: int) -> Array | None:
         if self.half_life is None:
             return None
-        return (
-            data.samples.times if self.timed else self.offered + np.arange(data.source.n_samples, dtype=float)
-        )
+        return samples.times if self.timed else self.offered + np.arange(count, dtype=float)
 
-    def aged(self, samples: Samples, moments: Array | None) -> tuple[Samples, float | None]:
+    def aged(self, data: Data) -> tuple[Samples, float | None]:
         """The samples with their decay, and the moment to which it runs."""
+        return self._aged(data.samples, self.moments(data.samples, data.source.n_samples))
+
+    def _aged(self, samples: Samples, moments: Array | None) -> tuple[Samples, float | None]:
         if moments is None or self.half_life is None:
             return samples, None
         now = float(moments.max(initial=-np.inf if self.now is None else self.now))
@@ -88,56 +91,72 @@ class Stream:
             self.summary.forget(2 ** ((self.now - now) / self.half_life))
         self.now = now
 
-    def add(self, data: Data, order: Array | None, resources: Resources) -> None:
-        """Add a batch whose column j is feature `order[j]`. A batch that is refused changes nothing."""
+    def add(self, data: Data, order: Array | None, resources: Resources) -> list[Array] | None:
+        """Add a batch whose column j is feature `order[j]`. A batch that is refused changes nothing.
+
+        Returns the runs of rows that had values; None for all.
+        """
         if self.problem.missing == "mean":
             raise InputError(
                 "missing='mean' needs the final means before it can fill a gap, so it cannot be updated: "
                 "choose 'drop_samples' or 'drop_features', or fit all the data again"
             )
         if not data.source.n_samples:
-            return
-        block = small_batch(data) if self.problem.missing == "raise" else None
-        if block is None or not self._add_clean(reorder(block, order), data):
+            return None
+        block, taken = small_batch(data) if self.problem.missing == "raise" else None, None
+        if block is None or not self.add_clean(reorder(block, order).values, data.samples):
             with naming_infinities(data.source, order):
                 try:
                     if block is None:
-                        self._add_large(data, order, resources)
+                        taken = self._add_large(data, order, resources)
                     else:
-                        self._add_small(reorder(block, order), data, resources)
+                        taken = self._add_small(reorder(block, order), data, resources)
                 except GapsFound:
                     raise gap_error(data, resources) from None
-        self.offered += data.source.n_samples
-        if self.buffered * 64 >= min(64 * SMALL_BATCH, resources.memory):
+            self.offered += data.source.n_samples
+        if self.full(resources.memory):
             self.flush(resources)
+        return taken
 
-    def _add_clean(self, block: Block, data: Data) -> bool:
-        """The short way for a batch with nothing missing, which costs microseconds."""
-        if self.columns is None or len(self.columns) != block.values.shape[1]:
+    def full(self, memory: int) -> bool:
+        return self.buffered >= SMALL_BATCH or 64 * self.buffered >= memory
+
+    def add_clean(self, values: Array, samples: Samples) -> bool:
+        """Buffer rows if they lack the masked features and nothing else, which costs microseconds."""
+        if (columns := self.columns) is None:
             return False
-        values = np.array(block.values, np.float64, order="C")
-        if not _SQUARES[0] < np.vdot(values, values) < _SQUARES[1]:
+        count, width = values.shape
+        dtype = values.dtype if values.dtype.char in "fd" and values.dtype.isnative else np.float64
+        if len(columns) == width:
+            rows = np.array(values, dtype, order="C")
+        elif np.count_nonzero(values != values) == count * (width - len(columns)):
+            rows = values.take(columns, axis=1).astype(dtype, copy=False)
+        else:
             return False
-        self.buffer.append((values, data.samples, self.moments(data)))
-        self.buffered += values.size + 32
+        if not _CLEAN_SQUARES[0] < float(np.vdot(rows, rows)) < _CLEAN_SQUARES[1]:
+            return False
+        self.buffer.append((rows, samples, self.moments(samples, count)))
+        self.buffered += rows.size + 32
+        self.offered += count
         return True
 
-    def _add_small(self, block: Block, data: Data, resources: Resources) -> None:
+    def _add_small(self, block: Block, data: Data, resources: Resources) -> list[Array]:
         block = screen(block, data.samples)
         if not block.values.size:
-            return
+            return []
         values, columns = np.array(block.values, np.float64, order="C"), positions(block.columns)
         if values.any() and not _SQUARES[0] < np.vdot(values, values) < _SQUARES[1]:
             raise InputError("the values are above 1e70 or below 1e-60: change their units")
         MaskChanged.check(self.columns, columns)
         if self.columns is None:
             self.policy(resources).admit(columns)
-        moments = self.moments(data)
+        moments = self.moments(data.samples, data.source.n_samples)
         self.columns = columns
         self.buffer.append(
             (values, data.samples.take(block.rows), None if moments is None else moments[block.rows])
         )
         self.buffered += values.size + 32
+        return [runs(block.rows)]
 
     def _repair(self, data: Data, order: Array | None, resources: Resources) -> Repair | None:
         if self.problem.missing == "raise":
@@ -160,11 +179,11 @@ class Stream:
             raise MaskChanged(int(extra[0]), False)
         return replace(repair, rows=found.in_row == len(self.columns), columns=known)
 
-    def _add_large(self, data: Data, order: Array | None, resources: Resources) -> None:
+    def _add_large(self, data: Data, order: Array | None, resources: Resources) -> list[Array]:
         source, policy = data.source, self.policy(resources)
         self.flush(resources)
         repair = self._repair(data, order, resources)
-        samples, now = self.aged(data.samples, self.moments(data))
+        samples, now = self.aged(data)
         features = source.n_features
         roomy = policy.exact(features) and exact_state_fits(features, resources.memory // resources.cores)
         resources = replace(resources, lanes=resources.cores if roomy else 1)
@@ -176,8 +195,9 @@ class Stream:
         )
         part = fold(tiling.strips, tiling.graph, step, resources, "update")
         if part is None:
-            return
+            return []
         new = part.summary
+        taken, new.taken = new.taken, []
         if (
             self.summary is not None
             and self.problem.missing == "drop_features"
@@ -191,6 +211,7 @@ class Stream:
         self._advance(now)
         self.summary = new if self.summary is None else policy.merge(self.summary, new)
         self.columns = new.columns
+        return taken
 
     def flush(self, resources: Resources) -> None:
         if not self.buffer:
@@ -198,8 +219,12 @@ class Stream:
         assert self.columns is not None
         arrays, samples, moments = zip(*self.buffer, strict=True)
         values = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
-        joined = Samples.join(samples, [len(array) for array in arrays])
-        joined, now = self.aged(joined, None if self.half_life is None else np.concatenate(moments))
+        joined = samples[0]
+        if any(each is not joined for each in samples) or any(
+            part is not None for part in vars(joined).values()
+        ):
+            joined = Samples.join(samples, [len(array) for array in arrays])
+        joined, now = self._aged(joined, None if self.half_life is None else np.concatenate(moments))
         self.buffer, self.buffered = [], 0
         del arrays
         self._advance(now)
@@ -208,9 +233,11 @@ class Stream:
         lanes = resources.cores if len(self.columns) < 1024 else 1
         with replace(resources, client=None, lanes=lanes).running():
             self.summary = self.policy(resources).absorb(self.summary, block, joined, None)
+        if self.summary is not None:
+            self.summary.taken = []
 
     def merged(self, other: Stream, order: Array | None, resources: Resources) -> Stream:
-        """A new stream of both, whose options have been found to agree. `other`'s feature j is `order[j]` here."""
+        """A new stream of both, whose options agree. `other`'s feature j is `order[j]` here."""
         self.flush(resources)
         other.flush(resources)
         first, second = (

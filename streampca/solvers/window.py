@@ -19,6 +19,7 @@ from streampca.solvers.gaps import gap_error, naming_infinities
 from streampca.solvers.planner import enough_memory
 from streampca.solvers.problem import Data, Problem, Solution
 from streampca.solvers.stream import Stream
+from streampca.updaters.summary import runs
 
 _COPIES = 4  # the rows, those about to be dropped, their joined copy, and the fit
 
@@ -52,11 +53,11 @@ class Window:
     held: int = 0
     held_after_trim: int = 0
 
-    def add(self, data: Data, order: Array | None, resources: Resources) -> None:
-        """Add a batch whose column j is feature `order[j]`. A batch that is refused changes nothing."""
+    def add(self, data: Data, order: Array | None, resources: Resources) -> list[Array] | None:
+        """As `Stream.add`. Rows that are too old to enter count as taken."""
         source = data.source
         if not source.n_samples:
-            return
+            return None
         moments = (
             data.samples.times if self.timed else self.offered + np.arange(source.n_samples, dtype=float)
         )
@@ -78,6 +79,10 @@ class Window:
         self.offered, self.now, self.held = self.offered + source.n_samples, now, self.held + len(values)
         if self.held > 1.25 * self.held_after_trim + 16:
             self.flush(resources)
+        if not np.isnan(values[:, -1]).any() or not (empty := np.isnan(values).all(axis=1)).any():
+            return None
+        taken = np.delete(np.arange(source.n_samples), positions(block.rows)[empty])
+        return [runs(taken)] if len(taken) else []
 
     def _check_room(self, data: Data, new: int, now: float, resources: Resources) -> None:
         source = data.source
