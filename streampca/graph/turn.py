@@ -30,6 +30,13 @@ def _scratch_root() -> Path:
     return Path(dask.config.get("temporary-directory", None) or tempfile.gettempdir()).resolve()
 
 
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    _scratch_root().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="streampca-", dir=_scratch_root()) as folder:
+        yield Path(folder)
+
+
 def scratch_space() -> int:
     """Free bytes for scratch files. A RAM disk has none, as it would spend memory outside the budget."""
     folder = next(path for path in (_scratch_root(), *_scratch_root().parents) if path.exists())
@@ -61,7 +68,7 @@ class _Shelved:
         if isinstance(self.store, list):
             out[...] = self.store[number]
             return
-        with self.store.open("rb") as file:
+        with open(self.store, "rb", buffering=0) as file:
             file.seek(int(self.offsets[number]) * self.length * self.dtype.itemsize)
             if file.readinto(out) != out.nbytes:
                 raise OSError(f"the scratch file {self.store} was cut short")
@@ -88,6 +95,8 @@ def _shelve(side: Side, width: int, folder: Path | None, shelf: _Shelf | None, b
             part = values[:, number * width : (number + 1) * width]
             if high - low == part.shape[1]:
                 yield np.array(part, order="C")
+            elif values.flags.c_contiguous:  # `take` would first copy any other array whole
+                yield values.take(lines[low:high], axis=1, mode="wrap")
             else:
                 yield part.take(lines[low:high] - number * width, axis=1, mode="wrap")
 
@@ -156,12 +165,7 @@ def turned(
     length = source.n_features if side == "rows" else source.n_samples
     width = max(8, elements // length // 8 * 8)
     with ExitStack() as stack:
-        folder = None
-        if on_disk:
-            _scratch_root().mkdir(parents=True, exist_ok=True)
-            folder = Path(
-                stack.enter_context(tempfile.TemporaryDirectory(prefix="streampca-", dir=_scratch_root()))
-            )
+        folder = stack.enter_context(scratch_folder()) if on_disk else None
         loads = [tile for strip in tiling.strips for tile in strip.tiles]
         shelf = fold(loads, tiling.graph, partial(_shelve, side, width, folder), resources, "read")
         assert shelf is not None

@@ -30,9 +30,6 @@ class Block:
     def whole(cls, values: Array) -> Block:
         return cls(values, slice(0, len(values)), slice(0, values.shape[1]))
 
-    def transposed(self) -> Block:
-        return Block(self.values.T, self.columns, self.rows)
-
     def keep_rows(self, keep: Array) -> Block:
         if keep.all():
             return self
@@ -58,3 +55,8 @@ class Block:
                 slice(rows.start + start, rows.start + stop) if isinstance(rows, slice) else rows[start:stop]
             )
             yield Block(self.values[start:stop], part, self.columns)
+
+    def panels(self, elements: int) -> Iterator[Block]:
+        """The same as `tiles`, in runs of columns."""
+        for tile in Block(self.values.T, self.columns, self.rows).tiles(elements):
+            yield Block(tile.values.T, tile.columns, tile.rows)

@@ -19,7 +19,7 @@ from streampca.lapack import subtract_product
 
 _RANK_TOLERANCE = 1e-11
 SINGLE_RANGE = (1e-28, 1e32)  # sums of squares that float32 holds, with room to add more
-_SINGLE_CANCELLATION = 1e3  # float32 may remove this many times the variance that it leaves
+SINGLE_CANCELLATION = 1e3  # float32 may remove this many times the variance that it leaves
 _RUN = 32  # float32 sums this short have no bias that matters
 
 
@@ -50,6 +50,8 @@ class Regression:
 
     def coefficients(self) -> Array:
         """(design width, p), relative to `origin`."""
+        if not self.design.size:
+            return np.zeros((self.design.shape[1], len(self.origin)))
         if self.design.shape == (1, 1):
             return np.asarray(self.data / self.design)
         norms = np.linalg.norm(self.design, axis=0)
@@ -164,4 +166,4 @@ def _single_suffices(result: Residuals) -> bool:
         return False
     if (tiny := squares < low).any() and result.values[:, tiny].any():
         return False
-    return len(fitted) < 2 or bool((column_squares(fitted) <= _SINGLE_CANCELLATION * squares).all())
+    return len(fitted) < 2 or bool((column_squares(fitted) <= SINGLE_CANCELLATION * squares).all())

@@ -84,10 +84,15 @@ class Coding:
             tests[0] |= test
         return tests[0] if tests else None
 
+    def _leaves(self, raw: Array) -> bool:
+        return raw.dtype == self.dtype and not self.masks and not self.packed and self.missing(raw) is None
+
     def decode(self, raw: Array, out: Array) -> None:
         """Decode into `out`, which may be `raw` itself, in pieces that stay in the cache."""
         if raw.dtype.kind != self.stored.kind:
             raw = raw.view(self.stored)
+        if raw is out and self._leaves(raw):
+            return
         for key in slabs(out.shape, _CACHED_VALUES):
             stored, values = raw[key], out[key]
             missing = self.missing(stored)
@@ -103,7 +108,7 @@ class Coding:
         """The values of `raw`, which is left as it is."""
         if not raw.size:
             return raw.astype(self.dtype)
-        if raw.dtype == self.dtype and not self.masks and not self.packed and self.missing(raw) is None:
+        if self._leaves(raw):
             return raw
         out = np.empty(raw.shape, self.dtype)
         self.decode(raw, out)

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import IO, Any, Protocol, TypeVar
 
+import numpy as np
+
 from streampca.errors import InputError
 from streampca.readers.lazy import each
 
@@ -28,6 +30,7 @@ _SIGNATURES = {
     b"\x93NUMPY": "npy",
     b"PAR1": "parquet",
 }
+_HUGE_PAGES = 1 << 22  # NumPy asks for huge pages from here on, which fill far faster than `bytes`
 _HEAD_BYTES = 4096
 
 
@@ -113,7 +116,7 @@ class File:
             memoryview(into)[:] = data
         return data
 
-    def key(self, key: str, start: int | None = None, end: int | None = None) -> bytes | None:
+    def key(self, key: str, start: int | None = None, end: int | None = None) -> Any:
         """Bytes of a file in this folder; None only where it does not exist."""
         path = f"{self.path}/{key}"
         try:
@@ -122,7 +125,13 @@ class File:
                 return data
             with open(path, "rb") as handle:
                 handle.seek(start or 0, os.SEEK_END if start and start < 0 else os.SEEK_SET)
-                return handle.read(-1 if end is None else end - (start or 0))
+                size = (
+                    os.fstat(handle.fileno()).st_size - handle.tell() if end is None else end - (start or 0)
+                )
+                if size < _HUGE_PAGES:
+                    return handle.read(size)
+                buffer = np.empty(size, np.uint8)
+                return buffer[: handle.readinto(buffer)].data
         except FileNotFoundError:
             return None
 

@@ -78,7 +78,7 @@ class ZarrChunks(LazyArray):
         text = self.folder.key(".zarray" if self.array.metadata.zarr_format == 2 else "zarr.json")
         if text is None:
             return None
-        stored = json.loads(text)
+        stored = json.loads(bytes(text))
         stored.pop("shape", None)
         attrs = stored.pop("attributes", {})
         return json.dumps([stored, [attrs.get(name) for name in CODING_ATTRS]], sort_keys=True)

@@ -7,7 +7,6 @@ to the directions outside Q gives an upper bound.
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,7 +24,7 @@ from streampca.updaters import Decomposition, Product, Restriction, Triangle
 from streampca.updaters.accumulator import EPSILON, SINGLE_EPSILON, orthonormalize
 
 _PROBES = 8  # random vectors that estimate the sum of the squared eigenvalues that are not found
-_GLANCE_SHARE = 20  # each of the two first looks reads one strip in this many
+_GLANCE_SHARE = 20  # each of the first looks reads one strip in this many
 _KEPT_RANDOM = 4
 _COLUMNS = 8192
 
@@ -86,14 +85,12 @@ class Krylov:
         self.noise = 0.0
         self.probes: tuple[Array, Array] | None = None
 
-    def _apply(
-        self, vectors: Array, part: slice | None = None
-    ) -> tuple[Gathered[Any], Array, Array] | None:
+    def _apply(self, vectors: Array, part: slice | None = None) -> tuple[Gathered[Any], Array, Array] | None:
         """The vectors that were in effect multiplied, which differ once mask and scale are learnt, and their image."""
         unit = self.pending.max() or 1.0
         operand = vectors * (self.pending / unit)
         if (gathered := self.gathered) is not None:
-            product = self.passes.again(gathered, partial(Product.of, operand), single=self.passes.plan.single)
+            product = self.passes.multiply(gathered, operand)
         else:
             start = partial(_product, operand, self.axis)
             gathered = self.passes.gather(start) if part is None else self.passes.glance(start, part)
@@ -106,9 +103,7 @@ class Krylov:
         if not np.isfinite(product.image).all():
             raise Stalled(np.inf)
         if len(gathered.axis) != len(self.axis) or not np.allclose(pending, self.pending, rtol=1e-15, atol=0):
-            vectors = operand * np.divide(
-                unit, pending, out=np.zeros(len(pending)), where=pending > 0
-            )
+            vectors = operand * np.divide(unit, pending, out=np.zeros(len(pending)), where=pending > 0)
         twice = np.vecdot(operand, product.image)
         if part is None and product.energy.any():
             large = product.energy > 1e-4 * product.energy.max()
@@ -139,7 +134,7 @@ class Krylov:
         return vectors
 
     def _first_block(self, count: int, start: Array | None) -> Array:
-        """The given modes, or what two power steps on a few strips make of random vectors.
+        """The given modes, or what three power steps on a few strips make of random vectors.
 
         Some stay random, or a mode that lives only in other strips could never be found.
         """
@@ -147,7 +142,7 @@ class Krylov:
             return self._fresh(np.nan_to_num(start), count)
         vectors = self.random.standard_normal((count, len(self.axis))) / np.sqrt(len(self.axis))
         if len(self.passes.tiling.strips) >= _GLANCE_SHARE // 2:
-            for first in eval(os.environ.get("G", "(1, 9)")):
+            for first in (1, 5, 9):
                 if (applied := self._apply(vectors, slice(first, None, _GLANCE_SHARE))) is not None:
                     vectors = self._fresh(applied[2][: count - _KEPT_RANDOM], min(count, len(self.axis)))
         return vectors
@@ -261,7 +256,7 @@ class Krylov:
         """One more pass that squares nothing, which certifies modes too small for the products."""
         # Small modes' vectors are noise, which would take the place of the true ones in the span.
         vectors = orthonormalize(bounds.ritz @ self.image[: self.used])
-        state = self.passes.again(gathered, partial(_restriction, vectors, gathered.pending), single=False)
+        state = self.passes.again(gathered, partial(_restriction, vectors, gathered.pending))
         inside = state.inside.decompose(np.ones(len(vectors)), precise=True)
         errors = (inside.errors(vectors) + state.outside)[:known]
         return Decomposition(
@@ -316,7 +311,6 @@ class Krylov:
                         break
                     found = self._resolve_small(gathered, bounds, known)
                     return gathered, found, everything, bounds.missed
-            if os.environ.get("DBG"): print(self.passes.made, error, bounds.missed/bounds.values[modes-1], bounds.values[modes-1]/summary.counts.rows)
             block = self._next_block(bounds, block_size(modes, size))
         raise Stalled(error)
 

@@ -7,7 +7,7 @@ By columns it sees samples, already scaled, and one more pass brings its vectors
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from typing import Any, Generic
@@ -16,12 +16,13 @@ import numpy as np
 
 from streampca.eigensystem import Array
 from streampca.graph import Cut, Resources, fold
-from streampca.preprocess import Block, Design, Regression, Repair, Samples, positions, regress, screen
-from streampca.preprocess.regression import Basis, subtract_row, weighted_basis
+from streampca.preprocess import Block, Regression, Repair, Samples, screen
+from streampca.preprocess.regression import weighted_basis
 from streampca.solvers.planner import Plan
 from streampca.solvers.problem import Problem
+from streampca.solvers.settled import Pieces, Settled, suits_single
 from streampca.solvers.spectrum import check_counts
-from streampca.updaters import Counts, Panels, Summary
+from streampca.updaters import Counts, Panels, Product, Summary
 from streampca.updaters.summary import A
 
 
@@ -55,15 +56,10 @@ class Reader:
         tiles = (screen(tile, self.samples, self.repair) for tile in block.tiles(self.tile))
         return Summary.absorb(summary, tiles, self.problem.design, self.samples, start, single=self.single)
 
-    def panels(self, block: Block) -> list[Block]:
-        return (
-            [tile.transposed() for tile in block.transposed().tiles(self.tile)] if block.values.size else []
-        )
-
     def by_columns(
         self, start: Callable[[Array], A], panels: Panels[A] | None, block: Block
     ) -> Panels[A] | None:
-        tiles = (screen(tile, self.samples, self.repair) for tile in self.panels(block))
+        tiles = (screen(tile, self.samples, self.repair) for tile in block.panels(self.tile))
         return Panels.absorb(
             panels, tiles, self.problem.design, self.samples, start, self._multiplier, single=self.single
         )
@@ -74,30 +70,6 @@ class Reader:
                 columns
             )  # the variable's scale follows once it is all read
         return self.problem.factors(columns, fit, squares, counts)[1]
-
-
-@dataclass(frozen=True)
-class _Pieces:
-    pieces: list[tuple[Array, Array]] = field(default_factory=list)
-
-    def merge(self, other: _Pieces) -> _Pieces:
-        return _Pieces(self.pieces + other.pieces)
-
-
-def _carry_over(
-    reader: Reader, known: Repair, origin: Array, mixing: Array | Basis, state: _Pieces | None, block: Block
-) -> _Pieces:
-    state = state or _Pieces()
-    for tile in reader.panels(block):
-        tile = known.apply(tile, reader.samples)
-        if not tile.values.size:
-            continue
-        if isinstance(mixing, Basis):
-            rows = regress(tile.values, mixing, reader.samples.take(tile.rows).weights, single=False).values
-        else:
-            rows = mixing @ subtract_row(tile.values, origin[tile.columns])
-        state.pieces.append((positions(tile.columns), rows))
-    return state
 
 
 @dataclass(eq=False)
@@ -161,42 +133,54 @@ class Passes:
         summary = total.summary()
         return Gathered(summary, problem.factors_of(summary)[1], total.rows, np.ones(len(total.rows)))
 
-    def carry_over(self, gathered: Gathered[Any], vectors: Array | None) -> Array:
-        """`vectors @ residuals`, unscaled, for vectors over the samples. With none, the residuals themselves."""
+    def _settled(self, gathered: Gathered[Any], single: bool) -> Settled:
+        reader, summary, (n, p) = self.reader, gathered.summary, self.shape
+        dtype = np.float32 if single and suits_single(summary, gathered.multiplier) else np.float64
+        fit, design = summary.regression, reader.problem.design
+        columns, origin, offsets = np.zeros(p, bool), np.zeros(p, dtype), np.zeros((design.width, p), dtype)
+        columns[summary.columns], origin[summary.columns] = True, fit.mean()
+        coefficients = fit.coefficients()
+        coefficients[:1] += fit.origin - origin[summary.columns]
+        offsets[:, summary.columns] = coefficients
+        rows = multiplier = None
+        if not self.by_rows:
+            rows, multiplier = np.zeros(n, bool), np.zeros(p)
+            rows[gathered.axis], multiplier[summary.columns] = True, gathered.multiplier
+        elif summary.counts.rows == n:
+            rows = np.ones(n, bool)
+        repair = reader.repair or Repair(np.ones(n, bool), columns, design)
+        repair = replace(repair, rows=repair.rows if rows is None else rows, columns=columns)
+        return Settled(repair, design, reader.samples, origin, offsets, multiplier, reader.tile, rows is None)
+
+    def again(self, gathered: Gathered[Any], start: Callable[[], A], settled: Settled | None = None) -> A:
+        """Another pass like the one that gave `gathered`, into a new accumulator."""
         self.made += 1
-        reader, summary = self.reader, gathered.summary
-        own = reader.samples.take(gathered.axis)
-        basis = weighted_basis(reader.problem.design.columns(own, len(gathered.axis)), own.weights)
-        size = summary.squares.max(initial=0)
-        dtype = np.float32 if reader.single and vectors is not None and 1e-50 < size < 1e50 else np.float64
-        if (
-            len(basis.rows) > 1
-            and np.vdot(summary.regression.data, summary.regression.data) > 1e3 * summary.squares.sum()
-        ):
-            dtype = np.float64
-        mixing: Array | Basis = basis
+        step = partial((settled or self._settled(gathered, single=False)).accumulate, start)
+        state: A = self._fold(self.tiling.strips, step, self.plan.solver)
+        return state
+
+    def multiply(self, gathered: Gathered[Any], vectors: Array) -> Product:
+        """`again` for a product, from which a small mean can be taken afterwards, sparing each tile two sweeps."""
+        summary, settled = gathered.summary, self._settled(gathered, self.plan.single)
+        mean, weight = summary.regression.mean(), summary.counts.weight
+        plain = self.by_rows and settled.design.width <= 1 and settled.samples.weights is None
+        if not plain or (weight * mean**2 - summary.squares) @ gathered.multiplier**2 > 0:
+            return self.again(gathered, partial(Product.of, vectors), settled)
+        product = self.again(gathered, partial(Product.of, vectors), replace(settled, offsets=None))
+        product.remove(np.sqrt(weight) * mean)
+        return product
+
+    def carry_over(self, gathered: Gathered[Any], vectors: Array | None) -> Array:
+        """`vectors @ residuals`, unscaled, for vectors over the samples; for none, the residuals."""
+        self.made += 1
+        settled = self._settled(gathered, self.reader.single and vectors is not None)
         if vectors is not None:
             # Vectors that are orthogonal to the design regress it out as they multiply.
-            vectors = vectors - vectors @ basis.vectors @ basis.vectors.T
-            mixing = (vectors if own.weights is None else vectors * np.sqrt(own.weights)).astype(dtype)
-        rows, columns, origin = (
-            np.zeros(self.shape[0], bool),
-            np.zeros(self.shape[1], bool),
-            np.zeros(self.shape[1], dtype),
-        )
-        rows[gathered.axis], columns[summary.columns], origin[summary.columns] = (
-            True,
-            True,
-            summary.regression.origin,
-        )
-        known = replace(reader.repair or Repair(rows, columns, Design()), rows=rows, columns=columns)
-        pieces = self._fold(
-            self.tiling.strips, partial(_carry_over, reader, known, origin, mixing), "components"
-        ).pieces
-        place = np.cumsum(columns) - 1
-        result = np.empty((len(pieces[0][1]), len(summary.columns)), dtype)
-        while pieces:
-            where, piece = pieces.pop()
-            first, last = place[where[[0, -1]]]
-            result[:, slice(first, last + 1) if last - first + 1 == len(where) else place[where]] = piece
-        return result
+            own = settled.samples.take(gathered.axis)
+            basis = weighted_basis(settled.design.columns(own, len(gathered.axis)), own.weights).vectors
+            vectors = vectors - vectors @ basis @ basis.T
+            vectors = (vectors if own.weights is None else vectors * np.sqrt(own.weights)).astype(
+                settled.origin.dtype
+            )
+        pieces: Pieces = self._fold(self.tiling.strips, partial(settled.mix, vectors), "components")
+        return pieces.joined(gathered.summary.columns)

@@ -45,6 +45,12 @@ class Product:
         self.energy += column_squares(scores.astype(np.float64))
         self.image += scores.T @ rows
 
+    def remove(self, row: Array) -> None:
+        """Undo the adding of one row."""
+        scores = self.vectors @ row
+        self.energy -= scores**2
+        subtract_product(self.image, scores[:, None], row[None])
+
     def merge(self, other: Product) -> Product:
         return Product(self.vectors, self.image + other.image, self.energy + other.energy)
 

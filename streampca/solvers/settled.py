@@ -1,0 +1,109 @@
+"""Passes after the first, which know mask, mean and scale, and so do less to each tile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from streampca.eigensystem import Array
+from streampca.lapack import subtract_product
+from streampca.preprocess import Block, Design, Repair, Samples, positions
+from streampca.preprocess.regression import SINGLE_CANCELLATION, SINGLE_RANGE, column_squares, subtract_row
+from streampca.updaters import Summary
+from streampca.updaters.summary import A
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Results for some columns each."""
+
+    pieces: list[tuple[Array, Array]]
+
+    def merge(self, other: Pieces) -> Pieces:
+        return Pieces(self.pieces + other.pieces)
+
+    def joined(self, columns: Array) -> Array:
+        """One array over `columns`. Each piece is freed as it is placed."""
+        first = self.pieces[0][1]
+        result = np.empty((len(first), len(columns)), first.dtype)
+        while self.pieces:
+            where, piece = self.pieces.pop()
+            low, high = np.searchsorted(columns, where[[0, -1]])
+            run = high - low + 1 == len(where)
+            result[:, slice(low, high + 1) if run else np.searchsorted(columns, where)] = piece
+        return result
+
+
+@dataclass(frozen=True, eq=False)
+class Settled:
+    """`residual = value - origin - design columns @ offsets`. The arrays run over all the features.
+
+    Attributes:
+        origin: the mean, rounded to the dtype of the work.
+        offsets: None leaves the values as they are stored.
+        multiplier: applied to panels of columns; None for strips of rows.
+        find_empty: whether `repair` leaves some rows that are empty.
+    """
+
+    repair: Repair
+    design: Design
+    samples: Samples
+    origin: Array
+    offsets: Array | None
+    multiplier: Array | None
+    tile: int
+    find_empty: bool
+
+    def _cleaned(self, tile: Block) -> Block:
+        tile = self.repair.apply(tile, self.samples)
+        return tile.keep_rows(~np.isnan(tile.values[:, 0])) if self.find_empty else tile
+
+    def _shifted(self, tile: Block) -> Array:
+        return subtract_row(tile.values, self.origin[tile.columns])
+
+    def _residuals(self, tile: Block) -> Array:
+        if self.offsets is None:
+            return tile.values.astype(self.origin.dtype, copy=False)
+        values = self._shifted(tile)
+        own = self.samples.take(tile.rows)
+        subtract_product(values, self.design.columns(own, len(values)), self.offsets[:, tile.columns])
+        if own.weights is not None:
+            values *= np.sqrt(own.weights).astype(values.dtype)[:, None]
+        return values
+
+    def accumulate(self, start: Callable[[], A], state: A | None, block: Block) -> A | None:
+        for part in block.tiles(self.tile) if self.multiplier is None else block.panels(self.tile):
+            values = self._residuals(tile := self._cleaned(part))
+            if not values.size:
+                continue
+            if self.multiplier is not None:
+                if ((multiplier := self.multiplier[tile.columns]) != 1).any():
+                    values *= multiplier.astype(values.dtype)
+                values = values.T
+            state = start() if state is None else state
+            state.add(values)
+            del values
+        return state
+
+    def mix(self, mixing: Array | None, state: Pieces | None, block: Block) -> Pieces:
+        """`mixing @ values`, for a `mixing` that is blind to the design. With none, the residuals."""
+        state = state or Pieces([])
+        for part in block.panels(self.tile):
+            tile = self._cleaned(part)
+            values = self._residuals(tile) if mixing is None else self._shifted(tile)
+            if values.size:
+                state.pieces.append((positions(tile.columns), values if mixing is None else mixing @ values))
+            del values
+        return state
+
+
+def suits_single(summary: Summary[Any], multiplier: Array) -> bool:
+    """Whether float32 holds the residuals, and keeps enough of them once climatology and trend are gone."""
+    squares, fitted = summary.squares, summary.regression.data
+    if len(fitted) > 1 and (column_squares(fitted) > SINGLE_CANCELLATION * squares).any():
+        return False
+    sizes = (squares.max(), squares[squares > 0].min(initial=1), (squares * multiplier**2).max())
+    return all(SINGLE_RANGE[0] < size < SINGLE_RANGE[1] for size in sizes)
