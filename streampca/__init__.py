@@ -8,7 +8,7 @@ from streampca.errors import AccuracyError, AccuracyWarning, InputError, NotFitt
 if TYPE_CHECKING:
     from streampca import plot
     from streampca.eigensystem import Eigensystem
-    from streampca.models import PCA, ProbabilisticPCA, SparsePCA, load, merge
+    from streampca.models import PCA, KernelPCA, ProbabilisticPCA, RobustPCA, SparsePCA, load, merge
     from streampca.readers import open
 
 __version__ = "0.1.0"
@@ -18,8 +18,10 @@ __all__ = [
     "AccuracyWarning",
     "Eigensystem",
     "InputError",
+    "KernelPCA",
     "NotFittedError",
     "ProbabilisticPCA",
+    "RobustPCA",
     "SparsePCA",
     "load",
     "merge",
