@@ -70,9 +70,8 @@ class Eigensystem:
 
 def orientation(vectors: Array) -> Array:
     """The sign for each row that makes its largest entry positive (the first, among near-ties)."""
-    signs = np.ones(len(vectors), vectors.dtype)
-    for index, vector in enumerate(vectors):
-        size = np.abs(vector)
-        if vector[np.argmax(size >= size.max() * (1 - 1e-4))] < 0:
-            signs[index] = -1
-    return signs
+    if not vectors.size:
+        return np.ones(len(vectors))
+    near = (1 - 1e-4) * np.maximum(vectors.max(axis=1), -vectors.min(axis=1))[:, None]
+    first = ((vectors >= near) | (vectors <= -near)).argmax(axis=1)
+    return np.where(vectors[np.arange(len(vectors)), first] < 0, -1.0, 1.0)

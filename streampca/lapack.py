@@ -15,6 +15,7 @@ _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+_SMALL = 4096  # values below which a call through ctypes costs more than a temporary
 _QR_TILE_ROWS = 256  # keeps a tile and a panel of reflectors in the cache
 
 
@@ -52,7 +53,9 @@ def add_cross_product(total: NDArray[Any], rows: NDArray[Any]) -> None:
 def subtract_product(target: NDArray[Any], left: NDArray[Any], right: NDArray[Any]) -> None:
     """Subtract `left @ right` from the C-ordered `target`, with no temporary of its size."""
     (count, size), inner = target.shape, len(right)
-    if target.size and inner:
+    if target.size <= _SMALL:
+        target -= (left @ right).astype(target.dtype, copy=False)
+    elif inner:
         left, right = (np.ascontiguousarray(factor, target.dtype) for factor in (left, right))
         _call(
             "gemm",

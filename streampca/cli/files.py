@@ -12,8 +12,6 @@ from streampca.cli.options import given
 if TYPE_CHECKING:
     from streampca import PCA
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq")
-
 
 def one_or_many(inputs: Sequence[str]) -> str | list[str]:
     return inputs[0] if len(inputs) == 1 else list(inputs)
@@ -55,11 +53,9 @@ def check_model_output(
     out: str, overwrite: bool, inputs: Iterable[str], storage_options: dict[str, Any] | None
 ) -> None:
     from streampca import writers
-    from streampca.models.storage import _check_replaceable
+    from streampca.models.storage import check_model_path
 
     writers.check_output(
         out, overwrite=overwrite, inputs=inputs, storage_options=storage_options, default_format="netcdf"
     )
-    if out.lower().endswith(TABLE_SUFFIXES):
-        raise sp.InputError(f"{shown(out, storage_options)} names a table: end a model in .nc or .zarr")
-    _check_replaceable(out, storage_options)
+    check_model_path(out, storage_options)

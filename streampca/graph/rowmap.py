@@ -17,7 +17,7 @@ from streampca.graph.cluster import leaf_maker
 from streampca.graph.fold import fold
 from streampca.graph.resources import Resources
 from streampca.graph.tasks import add_constant, add_tree
-from streampca.graph.tiling import cut, smallest_strip
+from streampca.graph.tiling import cut, smallest_strip, whole_block
 from streampca.preprocess import Block
 from streampca.readers import Source
 
@@ -27,15 +27,19 @@ _STRIPS_HELD = 6  # by a lane: the input, its decoding, the output, its encoding
 
 
 class RowJob(Protocol):
-    """Attributes:
-    shape: of each sample's result.
-    additive: whether `step` takes tiles with only some of the columns, into a state that has `merge`.
-        Otherwise it is called once, with whole rows.
-    """
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of each sample's result."""
 
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    additive: bool
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    @property
+    def additive(self) -> bool:
+        """Whether `step` takes tiles of some of the columns, into a state that has `merge`.
+
+        Otherwise it is called once, with whole rows.
+        """
 
     def step(self, state: Any, block: Block) -> Any: ...
 
@@ -70,15 +74,12 @@ def map_rows(source: Source, job: RowJob, resources: Resources, label: str, *, l
     shape, width = (*source.sample_shape, *job.shape), prod(job.shape)
     if not source.n_samples:
         return np.empty(shape, job.dtype)
-    first = source.fields[0]
-    small = source.n_samples * max(width, source.n_features) <= _SMALL_ELEMENTS
     if (
         not lazy
-        and small
-        and len(source.fields) == 1
-        and first.dims[: len(source.sample_dims)] == source.sample_dims
+        and source.n_samples * width <= _SMALL_ELEMENTS
+        and (block := whole_block(source, _SMALL_ELEMENTS))
     ):
-        return _finish(shape, job, job.step(None, Block.whole(first.array.reshape(source.n_samples, -1))))
+        return _finish(shape, job, job.step(None, block))
     resources = row_resources(source, job, resources)
     allowed = resources.memory // (resources.lanes * _STRIPS_HELD)
     itemsize = max(field.array.dtype.itemsize for field in source.fields)

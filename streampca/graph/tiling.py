@@ -150,6 +150,34 @@ class Cut:
     lengths: tuple[tuple[int, ...], ...] = ()
 
 
+def whole_block(source: Source, limit: int) -> Block | None:
+    """All of a source as one block, if it has at most `limit` values and needs no graph or reordering."""
+    array, dims = source.fields[0].array, source.fields[0].dims
+    if (
+        len(source.fields) > 1
+        or prod(array.shape) > limit
+        or dims[: len(source.sample_dims)] != source.sample_dims
+    ):
+        return None
+    if not isinstance(array, np.ndarray):
+        if dask.is_dask_collection(array):
+            return None
+        array = array[tuple(slice(0, size) for size in array.shape)]
+    return Block.whole(array.reshape(source.n_samples, -1))
+
+
+@dataclass(frozen=True, eq=False)
+class Held:
+    """A block as a `Load`."""
+
+    block: Block
+    first_column: int = 0
+    keys: tuple[Hashable, ...] = ()
+
+    def __call__(self, *chunks: Array) -> Block:
+        return self.block
+
+
 def _longest(grain: int | tuple[int, ...], size: int) -> int:
     return min(grain, size) if isinstance(grain, int) else max(grain)
 

@@ -85,6 +85,7 @@ class Project:
     missing: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    shifted: bool
     additive: bool = True
 
     @classmethod
@@ -103,12 +104,14 @@ class Project:
         # float32 sums carry the rounding of the largest mode into the smallest.
         spread_out = len(kept) > 0 and kept[0] > 1e6 * kept[kept > 0].min(initial=np.inf)
         work = np.dtype(np.float64) if spread_out else dtype
-        origin, baseline = pre.mean.astype(work), pre.coefficients.copy()
+        # A mean no larger than the spread costs no digits, so the blocks need not be swept for it.
+        shifted = bool(np.sum((pre.mean * pre.multiplier) ** 2) > system.total_variance)
+        origin, baseline = (pre.mean * shifted).astype(work), pre.coefficients.copy()
         baseline[:1] += pre.origin - origin
         return cls(
             fitted.layout, pre.columns, model_places(fitted, None), origin, np.ascontiguousarray(matrix, work),
             system.vectors, baseline, baseline @ matrix, fitted.score_scale if fitted.whiten else None,
-            pre.design, Samples(), fitted.missing, (system.n_modes,), dtype,
+            pre.design, Samples(), fitted.missing, (system.n_modes,), dtype, shifted,
         )  # fmt: skip
 
     def step(self, state: Projections | None, block: Block) -> Projections:
@@ -126,11 +129,13 @@ class Project:
             values = (
                 block.values[part] if used is None else block.values[part].take(used, axis=1, mode="wrap")
             )
-            anomalies = subtract_row(values, origin)
+            anomalies = (
+                subtract_row(values, origin) if self.shifted else values.astype(origin.dtype, copy=False)
+            )
             with np.errstate(invalid="ignore", over="ignore"):
                 scores = np.matmul(anomalies, matrix, out=result.values[part])
             if not np.isfinite(scores).all():
-                self.mend(result, part, anomalies, positions(places))
+                self.mend(result, part, anomalies if self.shifted else anomalies.copy(), positions(places))
         return result if state is None else state.merge(result)
 
     def mend(self, result: Projections, part: slice, anomalies: Array, places: Array) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,29 +32,38 @@ class FitTransform(Model):
 
 
 class LinearModel(Model):
+    def _read_scores(self, scores: Any, storage_options: StorageOptions) -> Source:
+        reader = partial(
+            read, scores, feature_dims=("mode",), duplicates="keep", storage_options=storage_options
+        )
+        source = reader()
+        if source.kind != "path" or source.labels is None or "feature" not in source.labels.coords:
+            return source
+        # A table from `transform` holds the samples' labels beside the modes.
+        columns = [str(name) for name in source.labels["feature"].values]
+        modes = [name for name in columns if name.startswith("mode_")]
+        dims = self._fitted.layout.sample_dims
+        named = len(dims) == 1 and (dims[0] in columns or dims[0] in source.labels.coords)
+        return reader(modes or None, dim=dims if named else None)
+
     def _open_scores(self, scores: Any, storage_options: StorageOptions) -> tuple[Source, Array]:
         """The scores, and the mode (from 0) of each of their columns."""
-        source = read(scores, feature_dims=("mode",), storage_options=storage_options)
-        known, (field, *others) = self.n_components_, source.fields
-        dims = list(source.feature_sizes(field))
-        labels = source.labels
-        if others or len(dims) != 1:
+        source, known = self._read_scores(scores, storage_options), self.n_components_
+        dims = list(source.feature_sizes(source.fields[0]))
+        if len(source.fields) > 1 or len(dims) != 1:
             raise InputError(
-                f"scores have one dimension besides the samples, `mode`, but these have {field.dims}"
+                f"scores have one dimension besides the samples, `mode`, but these have {source.fields[0].dims}"
             )
-        if (
-            labels is not None
-            and dims[0] in labels.coords
-            and (dims == ["mode"] or source.kind != "dataframe" or labels[dims[0]].values[0])
-        ):
-            names = [str(name).removeprefix("mode").strip("_ ") for name in labels[dims[0]].values]
-            if all(name.isdigit() for name in names):
-                modes = np.array([int(name) for name in names])
-                if modes.min() < 1 or modes.max() > known:
-                    raise InputError(
-                        f"the scores hold modes {modes.min()} to {modes.max()}, but the model has 1 to {known}"
-                    )
-                return source, modes - 1
+        labels = () if source.labels is None else source.labels.indexes.get(dims[0], ())
+        names = [str(name).removeprefix("mode_") for name in labels]
+        # A DataFrame's default columns count from 0, and so are no modes.
+        if names and all(name.isdigit() for name in names) and (dims == ["mode"] or "0" not in names):
+            modes = np.array(names).astype(int)
+            if modes.min() < 1 or modes.max() > known:
+                raise InputError(
+                    f"the scores hold modes {modes.min()} to {modes.max()}, but the model has 1 to {known}"
+                )
+            return source, modes - 1
         if source.n_features != known:
             raise InputError(
                 f"the scores have {source.n_features} columns, but the model has {known} modes: label them"

@@ -17,26 +17,32 @@ from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
 from streampca.layout import Layout
 from streampca.models.fitted import Fitted, Inputs, Report
+from streampca.models.kernel import KernelReport
 from streampca.models.keys import Keys
 from streampca.models.locking import version_of
 from streampca.models.model import Location, Model, StorageOptions
 from streampca.models.options import Clock
 from streampca.models.record import Group, Piece, Record
+from streampca.models.robust import RobustReport
 from streampca.packing import Packer, unpack
 from streampca.preprocess import Design, Preprocessor, Regression, Samples, Scaling
 from streampca.readers import read_attributes, read_stored
+from streampca.readers.storage import redact
 from streampca.solvers import Problem, Stream, Window
 from streampca.solvers.probabilistic import Generative
 from streampca.updaters import Counts, Covariance, LowRank, Summary, Triangle
+from streampca.updaters.kernels import Expansion, Kernel
 from streampca.updaters.latent import Latent
 from streampca.writers import write
 from streampca.writers.target import Target
 
 FORMAT_VERSION = 1
+_TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq")
 # The names of these classes and of their fields are part of the format.
 STORED: list[type] = [
     *(Fitted, Inputs, Report, Clock, Eigensystem, Preprocessor, Design, Scaling, Samples, Regression),
     *(Generative, Latent),
+    *(KernelReport, Expansion, Kernel, RobustReport),
     *(Problem, Stream, Window, Summary, Counts, Covariance, Triangle, LowRank),
     *(Record, Piece, Group, Keys),
 ]
@@ -67,7 +73,9 @@ def _is_model(attrs: Mapping[Any, Any]) -> bool:
     return "streampca_model" in attrs
 
 
-def _check_replaceable(path: Location, storage_options: StorageOptions) -> None:
+def check_model_path(path: Location, storage_options: StorageOptions) -> None:
+    if str(path).lower().endswith(_TABLE_SUFFIXES):
+        raise InputError(f"{redact(str(path))} names a table: end a model in .nc or .zarr")
     filesystem, inner = fsspec.url_to_fs(str(path), **(storage_options or {}))
     if not filesystem.exists(inner) or (filesystem.isfile(inner) and not filesystem.size(inner)):
         return
@@ -77,14 +85,14 @@ def _check_replaceable(path: Location, storage_options: StorageOptions) -> None:
         replaceable = False
     if not replaceable:
         raise InputError(
-            f"{path} exists and is not a streampca model, so it is not replaced: choose another path"
+            f"{redact(str(path))} exists and is not a streampca model, so it is not replaced: choose another path"
         )
 
 
 def save(model: Model, path: Location, state: bool, storage_options: StorageOptions) -> None:
     fitted = model._fitted
     layout, vectors = fitted.layout, fitted.eigensystem.vectors
-    _check_replaceable(path, storage_options)
+    check_model_path(path, storage_options)
     dataset = layout.to_dataset()
     spectrum = model.spectrum()
     dataset = dataset.assign(spectrum.data_vars)
@@ -117,17 +125,19 @@ def save(model: Model, path: Location, state: bool, storage_options: StorageOpti
 def load(path: Location, *, storage_options: StorageOptions = None) -> Any:
     """A model that `save` wrote. The file holds only numbers and text: loading it runs no code from it."""
     if not _is_model(header := read_attributes(path, storage_options)):
-        raise InputError(f"{path} is not a streampca model: give a file written by `save` or `streampca fit`")
+        raise InputError(
+            f"{redact(str(path))} is not a streampca model: give a file written by `save` or `streampca fit`"
+        )
     if header.get("format_version") != FORMAT_VERSION:
         raise InputError(
-            f"{path} has format_version {header.get('format_version')}: upgrade streampca to read it"
+            f"{redact(str(path))} has format_version {header.get('format_version')}: upgrade streampca to read it"
         )
     dataset = read_stored(path, storage_options)
     try:
         model = _rebuild(dataset)
     except (KeyError, TypeError, IndexError, AttributeError, json.JSONDecodeError) as error:
         raise InputError(
-            f"the model file {path} is damaged ({error!r}): save it again, or restore a copy"
+            f"the model file {redact(str(path))} is damaged ({error!r}): save it again, or restore a copy"
         ) from error
     if getattr(model, "_stream", None) is not None and not glob.has_magic(str(path)):
         vars(model)["_loaded"] = Target.of(path, storage_options).path, version_of(dataset.attrs)

@@ -31,6 +31,8 @@ class Basis(NamedTuple):
 
     @classmethod
     def of(cls, design: Array) -> Basis:
+        if design.shape[1] == 1 and (norm := np.sqrt(design.T @ design)):
+            return cls(design / norm, norm)
         norms = np.sqrt(np.einsum("ij,ij->j", design, design))
         used = norms > 0
         vectors = design[:, used] / norms[used]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import prod
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -35,7 +36,7 @@ class Field:
     grain: Grain
     attrs: Mapping[str, Any] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def sizes(self) -> dict[str, int]:
         return dict(zip(self.dims, self.array.shape, strict=True))
 
@@ -80,18 +81,18 @@ class Source:
     gap_hint: str = ""
     parts: tuple[Part, ...] = ()
 
-    @property
+    @cached_property
     def sample_shape(self) -> tuple[int, ...]:
         sizes = self.fields[0].sizes
         return tuple(sizes[dim] for dim in self.sample_dims)
 
-    @property
+    @cached_property
     def n_samples(self) -> int:
         return prod(self.sample_shape)
 
     def feature_sizes(self, variable: Field) -> dict[str, int]:
         return {dim: size for dim, size in variable.sizes.items() if dim not in self.sample_dims}
 
-    @property
+    @cached_property
     def n_features(self) -> int:
         return sum(prod(self.feature_sizes(variable).values()) for variable in self.fields)

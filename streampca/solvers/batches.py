@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from math import prod
-
 import numpy as np
 
 from streampca.eigensystem import Array
@@ -11,7 +9,6 @@ from streampca.errors import InputError
 from streampca.graph import Cut, Resources, cut
 from streampca.preprocess import Block
 from streampca.readers import Source
-from streampca.readers.arrays import is_dask
 from streampca.solvers.problem import Data
 
 SMALL_BATCH = 1 << 20  # values
@@ -32,18 +29,6 @@ def reorder(block: Block, order: Array | None) -> Block:
     if order is None:
         return block
     return Block(block.values[:, np.argsort(order)], block.rows, slice(0, len(order)))
-
-
-def small_batch(data: Data) -> Block | None:
-    """The batch as one block, if it is small and needs no graph."""
-    source = data.source
-    array, dims = source.fields[0].array, source.fields[0].dims
-    if len(source.fields) > 1 or prod(array.shape) > SMALL_BATCH or is_dask(array):
-        return None
-    if dims[: len(source.sample_dims)] != source.sample_dims:
-        return None
-    values = array[tuple(slice(0, size) for size in array.shape)]
-    return Block.whole(values.reshape(source.n_samples, -1))
 
 
 def dealt_with(taken: list[Array] | None, data: Data) -> Array | None:

@@ -21,15 +21,17 @@ from streampca.solvers.problem import Problem
 Turn = Literal["memory", "disk", "workers"] | None
 Method = tuple[str, bool]  # a solver, and whether its products are float32
 
+_SIDES: tuple[Side, Side] = ("rows", "columns")
 USABLE = 0.88  # the rest covers the allocator, BLAS buffers and Python objects
 SMALL = 1 << 18  # values that one thread takes in one piece
 _RANDOMIZED_PASSES = 4
-_RANDOMIZED_RISK = 1.4  # its passes depend on a spectrum that is not known yet
+_RANDOMIZED_RISK = 1.5  # its passes depend on a spectrum that is not known yet
 _LOST_SCRATCH_RISK = 10  # a fit that resumes must fill its scratch again
 
 # Rough rates of one core, a second. Only their ratios matter.
 _DECODED_BYTES, _SPILLED_BYTES, _COPIED_BYTES = 1.6e9, 0.7e9, 9e9
 _SINGLE_FLOPS, _QR_FLOPS, _EIGEN_FLOPS = 1.7e11, 4e10, 2.5e10
+_SPECTRUM_SECONDS = 0.2  # worth spending on an exact solver, which gives every eigenvalue
 _TILE_SECONDS = 3e-4
 _SHUFFLED_BYTES, _SENT_BYTES, _SHARD_SECONDS, _ROUND_SECONDS = 4e8, 5e8, 1e-4, 0.05  # on a cluster
 
@@ -126,7 +128,7 @@ class _Estimator:
         # float32 is worth its risk of a second pass where products dominate and only leading modes count.
         single = np.can_cast(self.dtype, np.float32) and problem.tol >= 4e-7 and 4 * modes <= narrow
         single = single and n * p * narrow >= 2e9 and not isinstance(problem.n_components, str)
-        sides: list[Side] = [natural] if n * p <= SMALL else ["rows", "columns"]
+        sides: list[Side] = [natural] if n * p <= SMALL else list(_SIDES)
         for fast in dict.fromkeys([single, False]):
             yield "covariance", "rows", fast
             yield "gram", "columns", fast
@@ -248,7 +250,7 @@ class _Estimator:
             ceil((standing + peak) / USABLE),
             total if turn == "disk" else 0,
             side, turn, lanes, strip, tile, blocks,
-            cost * (_RANDOMIZED_RISK if solver == "randomized" else 1),
+            cost * _RANDOMIZED_RISK + _SPECTRUM_SECONDS if solver == "randomized" else cost,
         )  # fmt: skip
 
 
@@ -264,7 +266,7 @@ def candidate_plans(
         if problem.solver in ("auto", solver) and (solver, single) not in failed
     ]
     if n * p <= SMALL and problem.solver == "auto":
-        # Comparing plans would take longer than carrying out the obvious one.
+        # Small data always gets its whole spectrum, from one side.
         obvious = [method for method in methods if method[0] in ("covariance" if p <= n else "gram", "tsqr")]
         if obvious and (plan := next(estimator.variants(*obvious[0]))).memory <= resources.memory:
             return [plan]
@@ -282,6 +284,13 @@ def enough_memory(size: float) -> str:
 
 
 def choose_plan(source: Source, problem: Problem, resources: Resources) -> Plan:
+    n, p = source.n_samples, source.n_features
+    if n * p <= SMALL and problem.solver == "auto" and problem.missing == "raise" and in_memory(source):
+        # Comparing plans would take longer than carrying out the obvious one.
+        generous = 8 * (16 * n * p + 16 * (n + p) * (problem.design.width + 2))
+        if generous <= resources.memory // 2:
+            solver, side = ("covariance", _SIDES[0]) if p <= n else ("gram", _SIDES[1])
+            return Plan(solver, "float64", 1 + (p > n), generous, 0, side, None, 1, n * p, n * p, 0, 0.0)
     plans = candidate_plans(source, problem, resources, ())
     if not plans:
         raise InputError(f"the rule {problem.n_components!r} needs every eigenvalue: choose another `solver`")

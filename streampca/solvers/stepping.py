@@ -10,7 +10,8 @@ import numpy as np
 
 from streampca.eigensystem import Array, Eigensystem, orientation
 from streampca.errors import AccuracyError, InputError
-from streampca.graph import Cut, Resources, cut, shuffled, turned
+from streampca.graph import Cut, Resources, cut, in_memory, shuffled, turned
+from streampca.graph.tiling import Held, whole_block
 from streampca.preprocess import GapsFound, Repair
 from streampca.solvers.gaps import gap_error, naming_infinities, plan_repair
 from streampca.solvers.krylov import Krylov, Stalled
@@ -51,8 +52,31 @@ def check_before_reading(data: Data, problem: Problem) -> None:
 
 
 def finished(system: Eigensystem, vectors: Array) -> Eigensystem:
+    """With signs by convention. Modes of no variance, which any direction would suit, get fixed ones."""
+    rank = np.count_nonzero(system.values[: len(vectors)])
+    if rank < len(vectors):
+        spare = np.random.default_rng(0).standard_normal(vectors[rank:].shape)
+        for _ in range(2):
+            spare -= spare @ vectors[:rank].T @ vectors[:rank]
+            spare = orthonormalize(spare)
+        vectors[rank:] = spare
     vectors *= orientation(vectors)[:, None]
     return replace(system, vectors=vectors)
+
+
+def _with_repeats(system: Eigensystem, vectors: Array, memory: int) -> tuple[Eigensystem, Array]:
+    """All the modes that the samples would have if each were there as often as its weight says."""
+    count = min(int(system.n_samples), system.n_features)
+    if (extra := count - len(vectors)) <= 0:
+        return system, vectors
+    if 32 * count * system.n_features > memory:
+        raise InputError(
+            f"all {count} modes of these weighted samples do not fit the budget: set `n_components`"
+        )
+    padded = replace(
+        system, values=np.pad(system.values, (0, extra)), errors=np.pad(system.errors, (0, extra))
+    )
+    return padded, np.pad(vectors, ((0, extra), (0, 0)))
 
 
 def _leading_state(gathered: Gathered[Any], rows: Array, values: Array, missed: float) -> LowRank:
@@ -134,6 +158,8 @@ def _attempt(passes: Passes, limit: int, start: Array | None) -> Solution:
         summary.residuals = _leading_state(
             gathered, rows, everything.values, missed + system.errors[0] * found.values[0]
         )
+    if problem.n_components is None:
+        system, vectors = _with_repeats(system, vectors, passes.resources.own_memory)
     return Solution(
         finished(system, vectors), problem.preprocessor(summary), summary, plan.solver, plan.precision
     )
@@ -157,7 +183,10 @@ class _Fit:
             self.turned = None
             self.stack.close()
         if plan.turn is None:
-            return cut(self.data.source, plan.side, plan.strip)
+            source = self.data.source
+            if in_memory(source) and not resources.checkpoint and (block := whole_block(source, plan.strip)):
+                return Cut([Held(block)], {})
+            return cut(source, plan.side, plan.strip)
         if plan.turn == "workers":
             return shuffled(self.data.source, plan.side, plan.strip)
         resources = replace(resources, checkpoint=None)

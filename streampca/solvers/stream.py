@@ -11,8 +11,9 @@ import numpy as np
 from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.graph import Resources, fold
+from streampca.graph.tiling import whole_block
 from streampca.preprocess import Block, GapsFound, Repair, Samples, positions, screen
-from streampca.solvers.batches import SMALL_BATCH, MaskChanged, reorder, row_strips, small_batch
+from streampca.solvers.batches import SMALL_BATCH, MaskChanged, reorder, row_strips
 from streampca.solvers.forms import Policy
 from streampca.solvers.gaps import gap_error, naming_infinities, survey
 from streampca.solvers.problem import Data, Problem, Solution
@@ -103,7 +104,10 @@ class Stream:
             )
         if not data.source.n_samples:
             return None
-        block, taken = small_batch(data) if self.problem.missing == "raise" else None, None
+        block, taken = (
+            whole_block(data.source, SMALL_BATCH) if self.problem.missing == "raise" else None,
+            None,
+        )
         if block is None or not self.add_clean(reorder(block, order).values, data.samples):
             with naming_infinities(data.source, order):
                 try:

@@ -10,10 +10,11 @@ import numpy as np
 from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.graph import Resources, fold
+from streampca.graph.tiling import whole_block
 from streampca.preprocess import Block, GapsFound, Samples, positions, screen
 from streampca.preprocess.gaps import refuse_infinity
 from streampca.readers import read
-from streampca.solvers.batches import MaskChanged, reorder, row_strips, small_batch
+from streampca.solvers.batches import SMALL_BATCH, MaskChanged, reorder, row_strips
 from streampca.solvers.fitting import solve
 from streampca.solvers.gaps import gap_error, naming_infinities
 from streampca.solvers.planner import enough_memory
@@ -21,7 +22,7 @@ from streampca.solvers.problem import Data, Problem, Solution
 from streampca.solvers.stream import Stream
 from streampca.updaters.summary import runs
 
-_COPIES = 4  # the rows, those about to be dropped, their joined copy, and the fit
+_COPIES = 5  # three for the rows, those about to be dropped and their joined copy; two for the fit
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Window:
         now = float(moments.max(initial=-np.inf if self.now is None else self.now))
         wanted = moments > now - self.length
         self._check_room(data, int(wanted.sum()), now, resources)
-        block = small_batch(data)
+        block = whole_block(data.source, SMALL_BATCH)
         block = reorder(
             self._read(data, wanted, resources) if block is None else block.keep_rows(wanted), order
         )
@@ -145,7 +146,7 @@ class Window:
         if problem.design.degree and samples.times is not None:
             # A window drifts away from any fixed origin, where powers of time would lose their digits.
             problem = replace(problem, design=replace(problem.design, origin=float(samples.times.mean())))
-        resources = replace(resources, memory=resources.memory - values.nbytes, client=None)
+        resources = replace(resources, memory=resources.memory - 3 * values.nbytes, client=None)
         present = int(np.count_nonzero(~np.isnan(values).all(axis=1)))
         modes = problem.n_components if isinstance(problem.n_components, int) else 1
         if present > modes + problem.design.width + problem.ddof:

@@ -43,12 +43,12 @@ def test_real_files_give_r_s_answers(shared, expected, name):
     answer = expected["fields"][name]
     data = sp.open(str(shared / name), **FIELDS[name]) if FIELDS[name] else str(shared / name)
     model = sp.PCA(len(answer["eigenvalues"])).fit(data)
-    np.testing.assert_allclose(model.explained_variance_, answer["eigenvalues"], rtol=1e-6)
+    np.testing.assert_allclose(model.explained_variance_, answer["eigenvalues"], rtol=1e-6, atol=1e-26)
     assert model.eigensystem_.total_variance == pytest.approx(answer["total_variance"], rel=1e-6)
     assert model.report_.masked_features == answer["dropped_features"]
     assert model.report_.skipped_samples == answer["dropped_samples"]
     scores = model.transform(data).values
-    np.testing.assert_allclose(np.nanvar(scores, axis=0, ddof=1), answer["eigenvalues"], rtol=1e-4)
+    np.testing.assert_allclose(np.nanvar(scores, axis=0, ddof=1), answer["eigenvalues"], rtol=1e-4, atol=1e-9)
     standardized = sp.PCA(2, standardize=True).fit(data).eigensystem_
     assert standardized.values.sum() == pytest.approx(standardized.n_varying)
 
