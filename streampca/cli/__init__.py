@@ -5,15 +5,17 @@ import click
 from streampca import __version__
 from streampca.cli.apply import reconstruct, transform
 from streampca.cli.decide import monitor, plot
+from streampca.cli.decompose import decompose
 from streampca.cli.failures import TidyGroup
 from streampca.cli.fit import fit
 from streampca.cli.grow import merge, update
+from streampca.cli.impute import impute
 from streampca.cli.info import info
 
 
 @click.group(
     cls=TidyGroup,
-    commands=[fit, update, merge, transform, reconstruct, monitor, info, plot],
+    commands=[fit, update, merge, transform, reconstruct, impute, decompose, monitor, info, plot],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="streampca")

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import streampca as sp
-from streampca.cli import files, options, show
+from streampca.cli import files, methods, options, show
 from streampca.cli.options import number_or_word
 
 NAMED_WEIGHTS = ("coslat", "area")
@@ -92,6 +92,7 @@ analysis = options.together(
 @options.inputs
 @options.output("The model to write: NetCDF, or Zarr if it ends in .zarr.", required=False)
 @analysis
+@methods.flags
 @options.reader
 @options.storage
 @options.resources
@@ -103,6 +104,7 @@ def fit(
     inputs: tuple[str, ...],
     out: str | None,
     overwrite: bool,
+    method: str,
     state: bool,
     checkpoint: str | None,
     dry_run: bool,
@@ -118,6 +120,7 @@ def fit(
     from streampca.readers import read
 
     reader, storage_options = options.take_reader(settings), settings.pop("storage_options")
+    pca = methods.build(method, settings, checkpoint=checkpoint is not None, dry_run=dry_run)
     source = read(
         files.one_or_many(inputs),
         settings["variables"],
@@ -131,11 +134,11 @@ def fit(
         settings["weights"] = _read_weights(settings["weights"], storage_options)
     if out is not None:
         files.check_model_output(out, overwrite, paths, storage_options)
-    pca = sp.PCA(**options.given(settings))
+    pca.set_params(**options.given(settings))
     if out is None or dry_run:
         show.plan(pca.plan(source), as_json)
         return
-    pca.fit(source, checkpoint=checkpoint, storage_options=storage_options)
+    pca.fit(source, storage_options=storage_options, **options.given({"checkpoint": checkpoint}))
     pca.save(out, state=state, storage_options=storage_options)
     show.model(pca, files.shown(out, storage_options), as_json)
 

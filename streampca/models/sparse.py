@@ -27,9 +27,7 @@ from streampca.solvers.alternation import Sparsity
 from streampca.solvers.sparse import solve_sparse, sparsify
 
 
-def _for_each_mode(name: str, value: Any, modes: int, kinds: str, least: int) -> Array | None:
-    if value is None:
-        return None
+def _for_each_mode(name: str, value: Any, modes: int, kinds: str, least: int) -> Array:
     values = np.asarray(value, object)
     values = np.array(values.tolist()) if all(isinstance(each, Real) for each in values.flat) else values
     valid = values.dtype.kind in kinds and values.shape in ((), (modes,))
@@ -112,13 +110,11 @@ class SparsePCA(Streaming, LinearModel, FitTransform):
             raise InputError("say how sparse the modes are to be: give either `penalty` or `n_nonzero`")
         if ridge is not None and not (isinstance(ridge, Real) and ridge > 0):
             raise InputError(f"ridge={ridge!r} is not valid: give a positive number, inf or None")
-        return Sparsity(
-            _for_each_mode("penalty", self.penalty, modes, "iuf", 0),
-            _for_each_mode("n_nonzero", self.n_nonzero, modes, "i", 1),
-            ridge,
-            self.tol,
-            checked_count("max_iter", self.max_iter),
-        )
+        if counted := self.penalty is None:
+            amounts = _for_each_mode("n_nonzero", self.n_nonzero, modes, "i", 1)
+        else:
+            amounts = _for_each_mode("penalty", self.penalty, modes, "iuf", 0)
+        return Sparsity(amounts, counted, ridge, self.tol, checked_count("max_iter", self.max_iter))
 
     def _new_stream(self, problem: Problem) -> Stream | Window:
         self._sparsity()  # refuses bad options before any data is read

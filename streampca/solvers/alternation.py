@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -12,40 +12,58 @@ from streampca.eigensystem import Array
 from streampca.errors import AccuracyError, InputError
 from streampca.updaters.lasso import Lasso
 
-MARGIN = 100  # the last step is this much under `tol`, as the steps that would follow add up
+Map: TypeAlias = Callable[[Array], Array]
+
+_MARGIN = 100  # the last step is this much under `tol`, as the steps that would follow add up
+_CHOOSING_STEPS = 200  # as many as elasticnet takes in all
 
 
 @dataclass(frozen=True, eq=False)
 class Sparsity:
-    """Each mode's penalty, or else its count of loadings. A `ridge` of None follows from the data."""
+    """Attributes:
+    amounts: each mode's penalty, or if `counted` its number of loadings.
+    ridge: None where it follows from the data.
+    """
 
-    penalty: Array | None
-    counts: Array | None
+    amounts: Array
+    counted: bool
     ridge: float | None
     tol: float
     max_iter: int
 
-    @property
-    def n_modes(self) -> int:
-        return len(self.penalty if self.counts is None else self.counts)  # type: ignore[arg-type]
+    def not_converged(self) -> AccuracyError:
+        return AccuracyError(
+            f"the sparse loadings have not converged to tol={self.tol:g} in max_iter={self.max_iter} steps: "
+            "raise `max_iter` or `tol`, or ask for fewer modes"
+        )
 
-    def thresholds(self, images: Array) -> Array:
-        """For each mode, what is taken off the size of every entry."""
-        if self.counts is None:
-            assert self.penalty is not None
-            return self.penalty / 2
-        places = zip(np.abs(images), images.shape[1] - 1 - self.counts, strict=True)
-        return np.array([np.partition(sizes, at)[at] if at >= 0 else 0.0 for sizes, at in places])
 
-    def shrunk(self, images: Array) -> Array:
-        """Soft thresholding: the elastic net's limit as the ridge grows."""
-        levels = self.thresholds(images)[:, None]
-        shrunk = images - np.clip(images, -levels, levels)
-        for mode in np.flatnonzero(~shrunk.any(axis=1)) if self.counts is not None else ():
-            # Copies of a feature tie for the last place, and the first ones take it.
-            tied = np.flatnonzero(np.abs(images[mode]) == levels[mode])[: self.counts[mode]]  # type: ignore[index]
-            shrunk[mode, tied] = images[mode, tied]
-        return np.asarray(shrunk)
+class Thresholding:
+    """The elastic net's limit as the ridge grows. It maps axes, times the covariance, to loadings."""
+
+    def __init__(self, sparsity: Sparsity) -> None:
+        self.sparsity = sparsity
+        self.levels = sparsity.amounts / 2
+        self.signs = np.empty((0, 0))
+
+    def __call__(self, images: Array) -> Array:
+        sparsity = self.sparsity
+        if not sparsity.counted:
+            return np.asarray(images - np.clip(images, -self.levels[:, None], self.levels[:, None]))
+        self.signs = np.zeros(images.shape)
+        for mode, (image, count) in enumerate(zip(images, sparsity.amounts, strict=True)):
+            sizes, rest = np.abs(image), len(image) - count
+            level = np.partition(sizes, rest - 1)[rest - 1] if rest > 0 else 0.0
+            # Copies of a feature may tie for the last place, and the first ones take it.
+            tied = np.flatnonzero(sizes == level)
+            chosen = np.concatenate([np.flatnonzero(sizes > level), tied])[:count]
+            self.levels[mode], self.signs[mode, chosen] = level * (1 - 1e-9), np.sign(image[chosen])
+        return self.held()(images)
+
+    def held(self) -> Map:
+        """With the features, signs and levels of the last call."""
+        kept, shifts = np.abs(self.signs), self.signs * self.levels[:, None]
+        return lambda images: images * kept - shifts
 
 
 class ElasticNet:
@@ -58,18 +76,22 @@ class ElasticNet:
     def __call__(self, images: Array) -> Array:
         sparsity, matrix = self.sparsity, self.matrix
         if not self.lassos:
-            sizes = np.abs(images).max(axis=1)
-            levels = np.maximum(sparsity.thresholds(images), 1e-12 * sizes)
-            guesses = sparsity.shrunk(images) / np.linalg.norm(images, axis=1, keepdims=True)
-            room = matrix.size // len(images)
-            self.lassos = [Lasso(matrix, *start, room) for start in zip(guesses, levels, strict=True)]
-        counts = [None] * len(images) if sparsity.counts is None else sparsity.counts.tolist()
-        return np.array(
-            [lasso.solve(*task) for lasso, *task in zip(self.lassos, images, counts, strict=True)]
+            rough, lengths = Thresholding(sparsity), np.linalg.norm(images, axis=1)
+            starts = zip(
+                rough(images) / lengths[:, None], np.maximum(rough.levels, 1e-14 * lengths), strict=True
+            )
+            self.lassos = [Lasso(matrix, guess, level, matrix.size // len(images)) for guess, level in starts]
+        counts = sparsity.amounts.tolist() if sparsity.counted else [None] * len(images)
+        return np.array([each.solve(*task) for each, *task in zip(self.lassos, images, counts, strict=True)])
+
+    def held(self) -> Map:
+        """With the features, signs and levels of the last call."""
+        return lambda images: np.array(
+            [each.solve_held(row) for each, row in zip(self.lassos, images, strict=True)]
         )
 
 
-class Alternated(NamedTuple):
+class Modes(NamedTuple):
     axes: Array
     loadings: Array
 
@@ -79,21 +101,17 @@ def _nearest_orthonormal(rows: Array) -> Array:
     return np.asarray(right.T @ left.T)
 
 
-def alternate(
-    covary: Callable[[Array], Array], regress: Callable[[Array], Array], axes: Array, sparsity: Sparsity
-) -> Alternated:
-    """Unit-length loadings at a fixed point.
+def _steps(
+    covary: Map, regress: Map, axes: Array, tol: float, limit: int, *, momentum: bool
+) -> tuple[Modes, bool]:
+    """The modes, and whether they have converged.
 
     Only the penalty turns the axes within their span, so plain steps creep. Momentum carries them along,
     and is dropped whenever a step opposes it.
-
-    Args:
-        covary: multiplies rows by the covariance.
-        regress: gives the sparse loadings for axes that were multiplied so.
     """
     ahead, streak = axes, 0
     earlier = np.zeros(axes.shape)
-    for _ in range(1, sparsity.max_iter + 1):
+    for _ in range(limit):
         images = covary(ahead)
         loadings = regress(images)
         lengths = np.linalg.norm(loadings, axis=1, keepdims=True)
@@ -106,19 +124,33 @@ def alternate(
         following = _nearest_orthonormal(covary(loadings))
         loadings /= lengths
         step, travel = following - ahead, following - axes
-        if max(np.abs(step).max(), np.abs(loadings - earlier).max()) <= sparsity.tol / MARGIN:
-            return Alternated(following, loadings)
-        streak = streak + 1 if np.vdot(step, travel) > 0 else 0
+        if max(np.abs(step).max(), np.abs(loadings - earlier).max()) <= tol / _MARGIN:
+            return Modes(following, loadings), True
+        streak = streak + 1 if momentum and np.vdot(step, travel) > 0 else 0
         ahead = following + max(streak - 1, 0) / (streak + 2) * travel
         axes, earlier = following, loadings
-    raise not_converged(sparsity)
+    return Modes(axes, earlier), False
 
 
-def not_converged(sparsity: Sparsity) -> AccuracyError:
-    return AccuracyError(
-        f"the sparse loadings have not converged to tol={sparsity.tol:g} in max_iter={sparsity.max_iter} steps: "
-        "raise `max_iter` or `tol`, or ask for fewer modes"
+def alternate(covary: Map, regress: Thresholding | ElasticNet, axes: Array, *, choose: bool = True) -> Modes:
+    """Unit-length loadings at a fixed point. `covary` multiplies rows by the covariance.
+
+    A penalty that is retuned to a count at each step lowers no objective, and may cycle for ever. So it is
+    retuned only while the features are chosen, which `choose=False` leaves as `regress` last had them.
+    """
+    sparsity = regress.sparsity
+    tol, limit = sparsity.tol, sparsity.max_iter
+    if sparsity.counted and choose:
+        modes, done = _steps(covary, regress, axes, tol, min(limit, _CHOOSING_STEPS), momentum=False)
+        if done:
+            return modes
+        axes, limit = modes.axes, limit - _CHOOSING_STEPS
+    modes, done = _steps(
+        covary, regress.held() if sparsity.counted else regress, axes, tol, limit, momentum=True
     )
+    if not done:
+        raise sparsity.not_converged()
+    return modes
 
 
 def adjusted_variances(loadings: Array, images: Array) -> Array:

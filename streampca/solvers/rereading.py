@@ -11,7 +11,7 @@ import dask
 import numpy as np
 
 from streampca.eigensystem import Array
-from streampca.graph import Resources, cut, fold, in_memory, scratch_space, smallest_strip, turned
+from streampca.graph import Resources, cut, fold, in_memory, scratch_space, shuffled, smallest_strip, turned
 from streampca.preprocess import Block, Preprocessor, Samples
 from streampca.readers import Source
 from streampca.solvers.planner import USABLE
@@ -90,11 +90,14 @@ class Rereading:
         keep = local and total < 0.7 * spare
         most = rows + int(max(spare - keep * total, 0) / (3 * lanes * width * self._item))
         elements = width * min(most, max(rows, min(_STRIP_VALUES // width, -(-count // (4 * lanes)))))
-        spill = local and smallest_strip(source, "rows") > most * width and total < 0.9 * scratch_space()
+        thick = smallest_strip(source, "rows") > most * width
+        spill = local and thick and total < 0.9 * scratch_space()
         resources = replace(resources, lanes=lanes)
         with ExitStack() as stack:
             if keep or spill:
                 tiling = stack.enter_context(turned(source, "rows", elements, resources, on_disk=not keep))
+            elif thick and resources.client is not None:
+                tiling = shuffled(source, "rows", elements)
             else:
                 tiling = cut(source, "rows", elements, max_rows=most)
             yield (lambda step, label: fold(tiling.strips, tiling.graph, step, resources, label)), rows

@@ -16,12 +16,11 @@ from streampca.errors import InputError
 from streampca.graph import Resources
 from streampca.preprocess import Block
 from streampca.solvers.alternation import (
-    Alternated,
     ElasticNet,
     Sparsity,
+    Thresholding,
     adjusted_variances,
     alternate,
-    not_converged,
 )
 from streampca.solvers.fitting import solve
 from streampca.solvers.planner import USABLE, candidate_plans, enough_memory
@@ -35,7 +34,8 @@ _MATRICES = 7  # of p by p: the state, the covariance, the modes' factors, and o
 _VECTORS = 14  # for each mode, in the alternation
 _BASIS = 8  # vectors for each mode, in a pass over wide data
 _DOUBLE_TOL = 1e-7  # a `tol` that rules out float32 products, whose rounding would exceed the ridge
-_MOST_PASSES = 100
+_CHOOSING_PASSES, _MOST_PASSES = 8, 100
+_THREADED_VALUES = 1 << 22  # smaller products lose more by waking BLAS threads than they gain
 
 
 def _regresses(sparsity: Sparsity, samples: int, features: int) -> bool:
@@ -107,13 +107,13 @@ def _by_elastic_net(matrix: Array, axes: Array, sparsity: Sparsity) -> tuple[Arr
     def covary(rows: Array) -> Array:
         return np.asarray(rows @ matrix - ridge * rows)
 
-    loadings = alternate(covary, ElasticNet(matrix, sparsity), axes, sparsity).loadings
+    loadings = alternate(covary, ElasticNet(matrix, sparsity), axes).loadings
     return loadings, covary(loadings)
 
 
 def sparsify(solution: Solution, sparsity: Sparsity, resources: Resources) -> Solution:
     """With sparse loadings as the vectors, and adjusted variances as the values."""
-    summary, system, modes = solution.summary, solution.eigensystem, sparsity.n_modes
+    summary, system, modes = solution.summary, solution.eigensystem, len(sparsity.amounts)
     state, features = summary.residuals, len(summary.columns)
     if modes > features or system.n_samples <= system.ddof:
         _check_rank(system.values, modes)
@@ -129,13 +129,13 @@ def sparsify(solution: Solution, sparsity: Sparsity, resources: Resources) -> So
     else:
         values, axes, covary = system.values, system.vectors, partial(_through, state.parts, scale)
     _check_rank(values, modes)
-    # Products this small lose more by waking BLAS threads than they gain.
-    with replace(resources, client=None, lanes=resources.cores if features < 1024 else 1).running():
+    small = features * min(features, summary.counts.rows) < _THREADED_VALUES
+    with replace(resources, client=None, lanes=resources.cores if small else 1).running():
         if regresses:
             return _sparse_solution(
                 solution, sparsity, *_by_elastic_net(matrix, axes, sparsity), "elastic net"
             )
-        loadings = alternate(covary, sparsity.shrunk, axes, sparsity).loadings
+        loadings = alternate(covary, Thresholding(sparsity), axes).loadings
     result = _sparse_solution(solution, sparsity, loadings, covary(loadings), "thresholding")
     if _truncated(summary):
         # Any variance may lack as much as the stream's largest discarded eigenvalue.
@@ -169,16 +169,17 @@ def _by_passes(
     Each pass multiplies a few vectors by the covariance, which gives an approximation (Nyström's) that is
     exact for them. The alternation runs on that, and its result is among the next pass's vectors.
     """
-    system, modes = solution.eigensystem, sparsity.n_modes
+    system, modes = solution.eigensystem, len(sparsity.amounts)
     _check_rank(system.values, modes)
     scale = solution.preprocessor.multiplier / np.sqrt(system.n_samples - system.ddof)
     covary = partial(_through, solution.summary.residuals.parts, scale)
-    found = alternate(covary, sparsity.shrunk, system.vectors, sparsity)
-    recent: list[Alternated] = [found]
+    regress = Thresholding(sparsity)
+    found = alternate(covary, regress, system.vectors)
+    recent = [found]
     with _rereading(data, modes).passes(resources, max(64, (1 << 19) // system.n_features)) as (run, rows):
         anomalies = RowAnomalies(solution.preprocessor, data.samples, rows)
         for passes in range(1, min(_MOST_PASSES, sparsity.max_iter) + 1):
-            stacked = [system.vectors, covary(found.axes), *(part for each in recent for part in each[:2])]
+            stacked = [system.vectors, covary(found.axes), *(part for each in recent for part in each)]
             del covary
             basis = scipy.linalg.qr(np.concatenate(stacked).T, mode="economic", overwrite_a=True)[0].T
             images = run(partial(_multiply, anomalies, problem.missing == "mean", basis), "threshold").image
@@ -187,14 +188,16 @@ def _by_passes(
             mixing = vectors[:, kept] / np.sqrt(values[kept] * (system.n_samples - system.ddof))
             covary = partial(_through, [mixing.T @ images], 1.0)
             del basis, images, stacked
-            found = alternate(covary, sparsity.shrunk, found.axes, sparsity)
+            # The path decides which features are chosen, so it is taken anew as the approximation improves.
+            choose = passes <= _CHOOSING_PASSES
+            found = alternate(covary, regress, system.vectors if choose else found.axes, choose=choose)
             if np.abs(found.loadings - recent[-1].loadings).max() <= sparsity.tol / 4:
                 solution = replace(solution, passes=solution.passes + passes)
                 return _sparse_solution(
                     solution, sparsity, found.loadings, covary(found.loadings), "thresholding"
                 )
             recent = [*recent[-2:], found]
-    raise not_converged(sparsity)
+    raise sparsity.not_converged()
 
 
 def _check_budget(data: Data, problem: Problem, resources: Resources, own: float, way_out: str) -> None:
@@ -205,7 +208,7 @@ def _check_budget(data: Data, problem: Problem, resources: Resources, own: float
 
 def solve_sparse(data: Data, problem: Problem, sparsity: Sparsity, resources: Resources) -> Solution:
     check_before_reading(data, problem)
-    source, modes, passes = data.source, sparsity.n_modes, 0
+    source, modes, passes = data.source, len(sparsity.amounts), 0
     features = source.n_features
     if not _regresses(sparsity, source.n_samples, features):
         _check_budget(data, problem, resources, _rereading(data, modes).least_memory, "ask for fewer modes")

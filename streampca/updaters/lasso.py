@@ -106,6 +106,13 @@ class Lasso:
             if len(self.active) > count:
                 self._walk(target, 2 * largest, count)
             self._walk(target, min(1e-12 * largest, self.level / 2), count)
+        return self._result(self.values)
+
+    def solve_held(self, target: Array) -> Array:
+        """With the features, signs and level as they are."""
+        return self._result(lapack.dpotrs(self._upper(), target[self.active] - self.level * self.signs)[0])
+
+    def _result(self, values: Array) -> Array:
         if len(self.active) ** 2 > self.room:
             self.factor = None
-        return self._dense(self.values)
+        return self._dense(values)
