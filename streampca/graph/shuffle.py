@@ -37,5 +37,7 @@ def shuffled(source: Source, side: Side, elements: int) -> Cut:
         if not dask.is_dask_collection(array):
             meta = np.empty((0,) * len(field.dims), array.dtype)
             array = dask.array.from_array(array, before, name=f"read-{uuid4().hex}", fancy=False, meta=meta)
-        fields.append(replace(field, array=array.rechunk(after, method="p2p"), grain=after))
+        # Without a limit, Dask first joins the chunks into much larger ones.
+        array = array.rechunk(after, block_size_limit=elements * array.dtype.itemsize, method="p2p")
+        fields.append(replace(field, array=array, grain=after))
     return cut(replace(source, fields=tuple(fields)), side, elements)

@@ -76,6 +76,11 @@ def _origin(name: str) -> tuple[Source, Field] | None:
     return None if published is None else published.origin
 
 
+def comes_from_open(array: Any) -> bool:
+    """Whether a Dask array is computed from `open`, whose arrays take a new name each time."""
+    return any(map(_origin, getattr(array.__dask_graph__(), "layers", ())))
+
+
 def _stored_grain(variable: xr.Variable) -> Grain:
     """A file's chunks, unless indexing has moved them."""
     preferred = variable.encoding.get("preferred_chunks", {})

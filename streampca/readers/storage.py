@@ -226,7 +226,9 @@ def _expand(given: str, storage_options: Mapping[str, Any] | None) -> list[File]
         import fsspec
 
         with blame(redact(given)):
-            fs, path = fsspec.core.url_to_fs(given, **(storage_options or {}))
+            # s3fs would ask for each object's size first, to split it. Chunks already come many at a time.
+            defaults = {"max_concurrency": 1} if given.startswith(("s3://", "s3a://")) else {}
+            fs, path = fsspec.core.url_to_fs(given, **{**defaults, **(storage_options or {})})
             fs.invalidate_cache()
         pattern = glob.has_magic(path.partition("?")[0] if "http" in fs.protocol else path)
     else:

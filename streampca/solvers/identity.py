@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import pickle
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,12 +14,14 @@ import dask
 import numpy as np
 
 from streampca.eigensystem import Array
-from streampca.graph import Resources, cut, fold
-from streampca.preprocess import Block, positions
+from streampca.errors import InputError
+from streampca.graph import Load, Resources, cut, fold
+from streampca.preprocess import Block
 from streampca.readers import Source
+from streampca.readers.labelled import comes_from_open
 from streampca.readers.stamps import stored_chunks
 
-_PROBED_TILES = 3
+_PROBES, _PROBED_VALUES = 4, 1024
 _TILE_VALUES = 1 << 20
 
 
@@ -55,6 +58,23 @@ def place(load: Any) -> Any:
     return numbers or [place(tile) for tile in load.tiles]
 
 
+@dataclass(frozen=True, eq=False)
+class _Probe:
+    array: Any
+    box: tuple[slice, ...]
+    keys: tuple[Hashable, ...] = ()
+
+    def __call__(self, *chunks: Array) -> Block:
+        return Block.whole(self.array[self.box].reshape(1, -1))
+
+
+def _probes(array: Any) -> Iterator[_Probe]:
+    """Short runs of values along the diagonal."""
+    for step in range(_PROBES):
+        *outer, last = (step * size // _PROBES for size in array.shape)
+        yield _Probe(array, (*(slice(at, at + 1) for at in outer), slice(last, last + _PROBED_VALUES)))
+
+
 @dataclass(frozen=True)
 class _Digests:
     texts: tuple[str, ...] = ()
@@ -64,8 +84,7 @@ class _Digests:
 
 
 def _digest(state: _Digests | None, block: Block) -> _Digests:
-    corner = positions(block.rows)[:1], positions(block.columns)[:1]
-    texts = tuple(Digest(corner, part.rows, part.values).text for part in block.tiles(_TILE_VALUES))
+    texts = tuple(Digest(part.rows, part.columns, part.values).text for part in block.tiles(_TILE_VALUES))
     return (state or _Digests()).merge(_Digests(texts))
 
 
@@ -75,31 +94,32 @@ def _written(path: Path) -> list[tuple[int, int]]:
     return [(status.st_size, status.st_mtime_ns) for status in statuses]
 
 
+def _dask_name(array: Any) -> str:
+    if comes_from_open(array):
+        raise InputError(
+            "a fit that resumes could not know this data again, as it is computed from `streampca.open`: "
+            "pass the path or the unchanged dataset, or open it with xarray"
+        )
+    return str(array.name)
+
+
 def data_identity(source: Source, resources: Resources) -> str:
-    """Files go by their stamps and a few tiles, a Dask array by its name, the rest by every value."""
+    """Files go by their stamps and a few values, a Dask array by its name, the rest by every value."""
     stored = tuple(field for field in source.fields if not dask.is_dask_collection(field.array))
-    facts = [
+    stores = stored_chunks(source, source.sample_dims[0]).values()
+    facts: list[Any] = [
         [(field.name, field.sizes, field.array.dtype.str, field.grain) for field in source.fields],
-        [field.array.name for field in source.fields if field not in stored],
-        source.sample_dims,
-        source.parts,
-        sorted(source.options.items()),
-        [
-            chunks.stamps[-1]
-            for store in stored_chunks(source, source.sample_dims[0]).values()
-            for chunks in store
-        ],
+        [_dask_name(field.array) for field in source.fields if field not in stored],
+        (source.sample_dims, source.parts, sorted(source.options.items())),
+        [chunks.stamps[-1] for store in stores for chunks in store],
         [] if source.parts else [_written(Path(path)) for path in source.paths if Path(path).exists()],
     ]
-    if stored and source.n_samples:
-        strips = cut(replace(source, fields=stored), "rows", _TILE_VALUES, whole=False).strips
-        tiles = [tile for strip in strips for tile in strip.tiles]
-        if source.paths and not any(isinstance(field.array, np.ndarray) for field in stored):
-            tiles = [
-                tiles[number]
-                for number in np.unique(np.linspace(0, len(tiles) - 1, _PROBED_TILES, dtype=int))
-            ]
-        found = fold(tiles, {}, _digest, replace(resources, lanes=1, progress=False), "identify")
-        assert found is not None
-        facts.append(sorted(found.texts))
-    return Digest(facts).text
+    loads: list[Load] = []
+    for field in stored if source.n_samples else ():
+        if source.paths and not isinstance(field.array, np.ndarray):
+            loads += _probes(field.array)
+        else:
+            strips = cut(replace(source, fields=(field,)), "rows", _TILE_VALUES, whole=False).strips
+            loads += [tile for strip in strips for tile in strip.tiles]
+    found = fold(loads, {}, _digest, replace(resources, lanes=1, progress=False), "identify")
+    return Digest(facts, found and sorted(found.texts)).text
