@@ -221,6 +221,6 @@ class Model(Estimator):
         report = self.report_
         return (
             f"{super().__repr__()}\n  {self.n_components_} modes hold {self.explained_variance_ratio_.sum():.1%} of the "
-            f"variance of {self.n_samples_seen_:,} samples by {self.eigensystem_.n_features:,} features "
+            f"variance of {self.n_samples_seen_:,} samples by {len(self._fitted.preprocessor.columns):,} features "
             f"({report.solver}, {report.passes} pass{'es' * (report.passes != 1)})"
         )

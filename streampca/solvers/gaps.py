@@ -19,6 +19,8 @@ from streampca.solvers.problem import Data, Problem
 from streampca.updaters import Survey
 
 _TILE = 1 << 20
+_CHOOSE = "Choose missing='drop_features', 'drop_samples' or 'mean', or model the gaps with ProbabilisticPCA"
+FILL_FIRST = "Fill the gaps first, as ProbabilisticPCA's `impute` does"
 
 
 def _count(
@@ -66,7 +68,7 @@ def naming_infinities(source: Source, order: Array | None = None) -> Iterator[No
         ) from None
 
 
-def gap_error(data: Data, resources: Resources) -> InputError:
+def gap_error(data: Data, resources: Resources, remedy: str = _CHOOSE) -> InputError:
     found = survey(data, resources)
     if not found.gaps:
         return InputError("the data changed while it was being read: fit again once it is at rest")
@@ -75,8 +77,7 @@ def gap_error(data: Data, resources: Resources) -> InputError:
     return InputError(
         f"the data has {found.gaps} gap{'s' * (found.gaps > 1)} (NaN), in {found.gappy_rows.sum()} samples and "
         f"{found.gappy_columns.sum()} features, such as {describe_value(data.source, row, column)}. "
-        f"{data.source.gap_hint + ' ' if data.source.gap_hint else ''}"
-        "Choose missing='drop_features', 'drop_samples' or 'mean', or model the gaps with ProbabilisticPCA"
+        f"{data.source.gap_hint + ' ' if data.source.gap_hint else ''}{remedy}"
     )
 
 
