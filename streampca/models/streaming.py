@@ -96,7 +96,8 @@ class Streaming(Model):
         if (solution := stream.solution(self._resources())) is None:
             raise NotFittedError("the model has seen no sample with values yet: add some first")
         recounted = self._record.recounted if self._record else 0
-        offered = stream.held if isinstance(stream, Window) else stream.offered - recounted
+        offered = (stream.held if isinstance(stream, Window) else stream.offered) - recounted
+        offered = max(offered, solution.summary.counts.rows)
         fitted = self._describe(self._inputs, solution, offered, self._notes or {})
         self._result = fitted if self._oriented_by is None else keep_orientation(fitted, self._oriented_by)
         self._oriented_by = None

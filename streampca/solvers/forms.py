@@ -25,27 +25,36 @@ _COARSE = 1e-5  # a state that may have lost this share of the variance has no u
 class Policy:
     """Attributes:
     single: whether new rows may be worked on in float32.
+        forgets: whether the state is rescaled, which it is in float64.
     """
 
     problem: Problem
     memory: int
     single: bool = False
+    forgets: bool = False
 
     def exact(self, features: int) -> bool:
         return self.problem.solver != "incremental" and exact_state_fits(features, self.memory)
 
-    def rank(self, features: int) -> int:
+    def _others(self) -> int:
+        """The arrays over the features that a stream holds besides its rows."""
+        return 16 + 6 * self.problem.design.width
+
+    def _room(self, features: int) -> int:
+        return int(self.memory * USABLE / (8 * features) - self._others()) // _ROWS_HELD
+
+    def rank(self, features: int, itemsize: int = 8) -> int:
         """The rank to keep where no exact state fits."""
         wanted = self.problem.n_components
         modes = wanted if isinstance(wanted, int) else 32
-        others = 16 + 6 * self.problem.design.width
-        room = int(self.memory * USABLE / (8 * features) - others) // _ROWS_HELD
+        room = self._room(features)
         if room < min(modes + 2, features):
-            needed = 8 * features * (_ROWS_HELD * 2 * (modes + 2) + others) / USABLE
+            needed = 8 * features * (_ROWS_HELD * 2 * (modes + 2) + self._others()) / USABLE
             raise InputError(
                 f"a stream of {features} features cannot keep {modes} modes inside its budget: "
                 f"set memory={enough_memory(needed)}, or ask for fewer modes"
             )
+        room = room * 8 // itemsize
         if isinstance(wanted, int):
             return min(room, max(8 * modes, modes + 64), modes + 400)
         return room if wanted is None else min(room, _RANK_FOR_A_RULE)
@@ -79,8 +88,12 @@ class Policy:
         if self.exact(features) and not state.lost:
             if len(state) > features:
                 summary.residuals = _added(Triangle.empty(features), state)
-        elif len(state) > (rank := self.rank(features)) * (1 if fully else 2):
-            state.truncate(rank, self.problem.factors_of(summary)[1], single=self.coarse(summary))
+        elif len(state) > self.rank(features) * (1 if fully else 2):
+            single = self.coarse(summary)
+            rank = self.rank(features, 4 if single and not self.forgets else 8)
+            crowded = sum(part.nbytes for part in state.parts) > 2 * 8 * self._room(features) * features
+            if len(state) > rank * (1 if fully or crowded else 2):
+                state.truncate(rank, self.problem.factors_of(summary)[1], single=single)
 
     def continued(self, summary: Summary[Any]) -> Summary[Any]:
         """A fit's covariance becomes an R factor, so that later rows cannot drown its small eigenvalues."""

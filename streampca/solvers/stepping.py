@@ -104,6 +104,8 @@ def _finish_columns(
             gathered, found.vectors(min(kept_rank(count), count + room, len(found.values)))
         )
         leading, state = rows[:count].astype(np.float64), _leading_state(gathered, rows, found.values, missed)
+        if plan.solver != "randomized":
+            state.note_orthogonal(found.values[0])
     leading *= gathered.multiplier
     return orthonormalize(leading), state
 

@@ -70,7 +70,7 @@ class Stream:
     buffered: int = 0
 
     def policy(self, resources: Resources) -> Policy:
-        return Policy(self.problem, resources.memory)
+        return Policy(self.problem, resources.memory, forgets=self.half_life is not None)
 
     def moments(self, samples: Samples, count: int) -> Array | None:
         if self.half_life is None:

@@ -15,6 +15,7 @@ from streampca.updaters.accumulator import (
     singular_decomposition,
     symmetric_decomposition,
 )
+from streampca.updaters.leakage import carried, shifts
 
 _PANEL = 1 << 19  # values scaled at a time
 
@@ -28,6 +29,7 @@ class LowRank:
         lost: an upper bound on the largest eigenvalue of the discarded part, under `multiplier`.
         lost_sum, lost_squares: the sum of its eigenvalues, and an estimate of the sum of their squares.
         rounded: whether some rows were computed in float32.
+        leak: a bound on the discarded part within the directions of the first rows, where one is known.
     """
 
     parts: list[Array] = field(default_factory=list)
@@ -36,6 +38,7 @@ class LowRank:
     lost_sum: float = 0.0
     lost_squares: float = 0.0
     rounded: bool = False
+    leak: Array | None = None
 
     def __len__(self) -> int:
         return sum(map(len, self.parts))
@@ -49,19 +52,23 @@ class LowRank:
         merged = replace(self, parts=self.parts + other.parts, rounded=self.rounded or other.rounded)
         if other.multiplier is not None:
             merged._lose(other.multiplier, other.lost, other.lost_sum, other.lost_squares)
+            merged.leak = None
         return merged
 
     def rescale(self, factor: float) -> None:
         if factor == 1:
             return
         self.parts = [np.multiply(part, factor, dtype=np.float64) for part in self.parts]
+        self.leak = None if self.leak is None else self.leak * factor**2
         self.lost *= factor**2
         self.lost_sum *= factor**2
         self.lost_squares *= factor**4
 
     def select(self, columns: Array) -> LowRank:
         multiplier = None if self.multiplier is None else self.multiplier[columns]
-        return replace(self, parts=[part[:, columns] for part in self.parts], multiplier=multiplier)
+        return replace(
+            self, parts=[part[:, columns] for part in self.parts], multiplier=multiplier, leak=None
+        )
 
     def _stretch(self, multiplier: Array) -> tuple[float, float]:
         """The greatest and the typical growth of a variance, from the stored multiplier to this one."""
@@ -105,12 +112,24 @@ class LowRank:
             np.matmul(mixing, panel, out=rows[:, columns])
         return rows
 
+    def note_orthogonal(self, largest: float) -> None:
+        """The rows are leading principal directions, of which the first has the variance `largest`."""
+        self.leak = 32 * SINGLE_EPSILON * largest * np.eye(len(self))
+
+    def _leak_in(self, gram: Decomposition, multiplier: Array) -> Array:
+        """The leak in the principal directions of all the rows."""
+        size = len(gram.values)
+        if self.leak is None or not self.lost or not np.array_equal(multiplier, self.multiplier):  # type: ignore[arg-type]
+            return self.lost * self._stretch(multiplier)[0] * np.eye(size)
+        return carried(self.leak, self.lost, gram.values, gram.vectors(size))
+
     def truncate(self, rank: int, multiplier: Array, *, single: bool = False) -> None:
         """Keep the `rank` directions of most variance under `multiplier`. `single` works in float32."""
         dtype = np.float32 if single else np.float64
         gram = self._gram(multiplier, dtype)
         rest = gram.values[rank:]
         slack = float(gram.errors(rest[:0])[0] + single * 8 * SINGLE_EPSILON * gram.values[0])
+        self.leak = self._leak_in(gram, multiplier)[:rank, :rank] + 2 * slack * np.eye(rank)
         self.parts, self.rounded = [self._mix(gram.vectors(rank), dtype)], self.rounded or single
         self._lose(multiplier, float(rest[0]) + slack, float(rest.sum()), float(rest @ rest))
 
@@ -129,7 +148,10 @@ class LowRank:
         greatest, typical = self._stretch(multiplier)
         lost = self.lost * greatest
         rounding = self.rounded * 2 * SINGLE_EPSILON * np.sqrt(result.values[0] * result.values)
-        return result._replace(
-            errors=lambda vectors: result.errors(vectors) + lost + rounding,
-            tail_squares=self.lost_squares * typical**2 if self.lost else None,
-        )
+        leaks = None if precise or not lost else np.minimum(self._leak_in(gram, multiplier).diagonal(), lost)
+
+        def errors(vectors: Array) -> Array:
+            raised = lost if leaks is None else shifts(result.values, leaks, lost, len(vectors))
+            return np.asarray(result.errors(vectors) + raised + rounding)
+
+        return result._replace(errors=errors, tail_squares=self.lost_squares * typical**2 if lost else None)
