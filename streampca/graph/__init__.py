@@ -3,7 +3,7 @@
 from streampca.graph.fold import fold
 from streampca.graph.resources import Resources
 from streampca.graph.rowmap import RowJob, in_memory, map_rows, row_resources
-from streampca.graph.shuffle import shuffled
+from streampca.graph.shuffle import Shuffled, shuffled
 from streampca.graph.tiling import Cut, Load, Side, cut, smallest_strip
 from streampca.graph.turn import scratch_space, turned
 
@@ -12,6 +12,7 @@ __all__ = [
     "Load",
     "Resources",
     "RowJob",
+    "Shuffled",
     "Side",
     "cut",
     "fold",

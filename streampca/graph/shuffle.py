@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from itertools import groupby
 from uuid import uuid4
 
@@ -10,6 +10,14 @@ import numpy as np
 
 from streampca.graph.tiling import Cut, Side, cut
 from streampca.readers import Source
+
+
+@dataclass(frozen=True, eq=False)
+class Shuffled(Cut):
+    """`stored` has the tiles as they lie, for a pass that needs no turning."""
+
+    _: KW_ONLY
+    stored: Cut
 
 
 def _chunks(tiling: Cut) -> list[tuple[tuple[int, ...], ...]]:
@@ -24,15 +32,15 @@ def _chunks(tiling: Cut) -> list[tuple[tuple[int, ...], ...]]:
     ]
 
 
-def shuffled(source: Source, side: Side, elements: int) -> Cut:
+def shuffled(source: Source, side: Side, elements: int) -> Shuffled:
     """Strips of about `elements` values. Each pass over them reads the source once, and turns it anew."""
     import dask.array
 
-    stored = _chunks(cut(source, "rows" if side == "columns" else "columns", elements, whole=False))
+    stored = cut(source, "rows" if side == "columns" else "columns", elements, whole=False)
     free = tuple(replace(field, grain=(1,) * len(field.dims)) for field in source.fields)
     wanted = _chunks(cut(replace(source, fields=free), side, elements))
     fields = []
-    for field, before, after in zip(source.fields, stored, wanted, strict=True):
+    for field, before, after in zip(source.fields, _chunks(stored), wanted, strict=True):
         array = field.array
         if not dask.is_dask_collection(array):
             meta = np.empty((0,) * len(field.dims), array.dtype)
@@ -40,4 +48,5 @@ def shuffled(source: Source, side: Side, elements: int) -> Cut:
         # Without a limit, Dask first joins the chunks into much larger ones.
         array = array.rechunk(after, block_size_limit=elements * array.dtype.itemsize, method="p2p")
         fields.append(replace(field, array=array, grain=after))
-    return cut(replace(source, fields=tuple(fields)), side, elements)
+    turned = cut(replace(source, fields=tuple(fields)), side, elements)
+    return Shuffled(turned.strips, turned.graph, stored=stored)

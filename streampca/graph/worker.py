@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
+import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -13,7 +16,29 @@ from streampca.graph.resources import Resources, blas_threads
 
 _changed = Condition()
 _at_work: list[Any] = []  # the worker of each task that holds a lane; one process may run several workers
-_blas = ExitStack()
+_settings = ExitStack()
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@contextmanager
+def _reusing_memory() -> Iterator[None]:
+    """Dask starts workers with a glibc setting under which every tile is mapped and zeroed anew.
+
+    Meanwhile, this restores the limits that glibc would have reached by itself.
+    """
+    trim = os.environ.get("MALLOC_TRIM_THRESHOLD_", "")
+    if not trim.isdigit() or "MALLOC_MMAP_THRESHOLD_" in os.environ or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+    try:
+        yield
+    finally:
+        mallopt(_M_MMAP_THRESHOLD, 128 << 10)
+        mallopt(_M_TRIM_THRESHOLD, int(trim))
 
 
 @dataclass(frozen=True)
@@ -47,7 +72,8 @@ class Lanes:
         with _changed:
             _changed.wait_for(lambda: _at_work.count(worker) < self.count)
             if not _at_work:
-                _blas.enter_context(blas_threads(worker.state.nthreads // self.count))
+                _settings.enter_context(blas_threads(worker.state.nthreads // self.count))
+                _settings.enter_context(_reusing_memory())
             _at_work.append(worker)
         try:
             yield
@@ -55,6 +81,6 @@ class Lanes:
             with _changed:
                 _at_work.remove(worker)
                 if not _at_work:
-                    _blas.close()
+                    _settings.close()
                 _changed.notify_all()
         worker.log_event(self.topic, [self.name, self.total, first, loads])

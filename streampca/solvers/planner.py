@@ -187,6 +187,8 @@ class _Estimator:
         gaps = 2 * 8 * (problem.missing != "raise") + 1
         work = tile * (item + real + gaps) + tile // size * regressors * 32
         lane = strip * item + work if turn else max(read + work / 2, least + work)
+        if turn == "workers":
+            lane = 3 * least + work  # a chunk, its shards, and the next strip
         if side == "rows":
             lane += p * 8 * (6 * regressors + 8)
         if solver == "randomized":
@@ -239,7 +241,8 @@ class _Estimator:
             sweep = _ROUND_SECONDS + (log2(busy * lanes) + 3) * state / _SENT_BYTES
             if turn:
                 shards = n * p / strip * (total / read * _SHARD_SECONDS + state / _SENT_BYTES / 4)
-                sweep += (total / _SHUFFLED_BYTES + shards) / (busy * lanes)
+                turning = sweeps - (side == "columns")
+                sweep += (total / _SHUFFLED_BYTES + shards) / (busy * lanes) * turning / sweeps
             cost = (cost - finish / helpers) / busy + finish + sweeps * sweep
         elif turn == "disk" and self.resources.checkpoint:
             cost *= _LOST_SCRATCH_RISK

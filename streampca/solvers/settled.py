@@ -37,6 +37,14 @@ class Pieces:
         return result
 
 
+@dataclass(frozen=True)
+class Total:
+    values: Array
+
+    def merge(self, other: Total) -> Total:
+        return Total(self.values + other.values)
+
+
 @dataclass(frozen=True, eq=False)
 class Settled:
     """`residual = value - origin - design columns @ offsets`. The arrays run over all the features.
@@ -97,6 +105,20 @@ class Settled:
             if values.size:
                 state.pieces.append((positions(tile.columns), values if mixing is None else mixing @ values))
             del values
+        return state
+
+    def mix_tiles(self, mixing: Array, columns: Array, state: Total | None, block: Block) -> Total | None:
+        """`mix` from tiles of any shape, for a `mixing` over all the samples."""
+        values = self._shifted(tile := self._cleaned(block))
+        if not values.size:
+            return state
+        state = state or Total(np.zeros((len(mixing), len(columns)), values.dtype))
+        if values.shape[1] == len(columns):
+            subtract_product(state.values, -mixing[:, tile.rows], values)
+        else:
+            state.values[:, np.searchsorted(columns, positions(tile.columns))] += (
+                mixing[:, tile.rows] @ values
+            )
         return state
 
 

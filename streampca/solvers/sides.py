@@ -15,7 +15,7 @@ from typing import Any, Generic
 import numpy as np
 
 from streampca.eigensystem import Array
-from streampca.graph import Cut, Resources, fold
+from streampca.graph import Cut, Resources, Shuffled, fold
 from streampca.preprocess import Block, Regression, Repair, Samples, screen
 from streampca.preprocess.regression import weighted_basis
 from streampca.solvers.planner import Plan
@@ -182,5 +182,16 @@ class Passes:
             vectors = (vectors if own.weights is None else vectors * np.sqrt(own.weights)).astype(
                 settled.origin.dtype
             )
+            columns, resources = gathered.summary.columns, self.resources
+            needed = 3 * resources.lanes * len(columns) * vectors[:, :1].nbytes  # two totals and their sum
+            if isinstance(self.tiling, Shuffled) and needed <= resources.memory:
+                mixing, stored = np.zeros((len(vectors), self.shape[0]), vectors.dtype), self.tiling.stored
+                mixing[:, gathered.axis] = vectors
+                tiles = [tile for strip in stored.strips for tile in strip.tiles]
+                total = fold(
+                    tiles, stored.graph, partial(settled.mix_tiles, mixing, columns), resources, "components"
+                )
+                assert total is not None
+                return total.values
         pieces: Pieces = self._fold(self.tiling.strips, partial(settled.mix, vectors), "components")
         return pieces.joined(gathered.summary.columns)
