@@ -20,6 +20,7 @@ COLUMNS = {
     "ratio": ("ratio", "{:.2f}".format),
     "growth": ("memory", lambda size: f"{size / 1e6:,.0f} MB"),
     "error": ("error", "{:.1e}".format),
+    "quality": ("quality", str),
     "solver": ("solver", str),
     "passes": ("passes", "{:g}".format),
 }

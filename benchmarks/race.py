@@ -2,6 +2,7 @@
 
 A contender is a function of a `Job`. It imports and prepares whatever it needs, and returns the function to
 time. Where that returns a model, the model's `explained_variance_` is read inside the timing and checked.
+Where it has a method `quality`, that is called after the timing, and its text is shown.
 """
 
 from collections.abc import Callable, Mapping

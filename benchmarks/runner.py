@@ -81,6 +81,7 @@ def _summary(trials, race, path):
         "runs": [trial["seconds"] for trial in trials],
         "growth": max(trial["growth"] for trial in trials),
         "error": error,
+        "quality": last["quality"],
         "solver": last["solver"],
         "passes": last["passes"],
     }

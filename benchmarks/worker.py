@@ -39,6 +39,7 @@ def measure(run, loops):
         "seconds": seconds,
         "growth": growth,
         "eigenvalues": None if eigenvalues is None else np.asarray(eigenvalues).ravel().tolist(),
+        "quality": result.quality() if hasattr(result, "quality") else None,
         "solver": report and report.solver,
         "passes": report and report.passes,
     }

@@ -91,7 +91,7 @@ class ProbabilisticPCA(LinearModel, FitTransform):
     def fit(
         self, data: Any, y: Any = None, *, sample_weight: Any = None, storage_options: StorageOptions = None
     ) -> Self:
-        """Fit afresh. `sample_weight` counts how many times each sample occurs. A fit that fails changes nothing."""
+        """Fit afresh. `sample_weight` counts repeats of each sample. A fit that fails changes nothing."""
         if self.n_components is None or self.n_components == "cv":
             raise InputError(f"n_components={self.n_components!r} is not valid here: give a number of modes")
         prior = _one_of("prior", self.prior, (True, False))
@@ -182,7 +182,7 @@ class ProbabilisticPCA(LinearModel, FitTransform):
         ]
         if out is None:
             return tuple(results) if return_std else results[0]
-        result = _with_deviations(*results) if return_std else results[0]
+        result = _with_deviations(layout.feature_names(), *results) if return_std else results[0]
         self._write(result, source, jobs[0], out, overwrite, storage_options)
         return None
 
@@ -241,15 +241,18 @@ class ProbabilisticPCA(LinearModel, FitTransform):
         return tags
 
 
-def _with_deviations(filled: xr.DataArray | xr.Dataset, deviations: xr.DataArray | xr.Dataset) -> xr.Dataset:
+def _with_deviations(columns: Array | None, filled: Any, deviations: Any) -> Any:
+    """Each variable, or each of a table's columns, beside its `<name>_std`."""
+    names = [*map(str, filled)] if isinstance(filled, xr.Dataset) else [] if columns is None else [*columns]
+    if taken := {f"{name}_std" for name in names}.intersection(names):
+        raise InputError(f"the data already has {min(taken)}: rename it, or leave it out of the fit")
+    if columns is not None and isinstance(filled, xr.DataArray):
+        dim = filled.dims[-1]
+        return xr.concat([filled, deviations.assign_coords({dim: columns + "_std"})], dim)
     result, extra = (
         each.to_dataset() if isinstance(each, xr.DataArray) else each for each in (filled, deviations)
     )
     for name, field in extra.data_vars.items():
-        if f"{name}_std" in result.variables:
-            raise InputError(
-                f"the data already has a variable {name}_std: rename it, or leave it out of the fit"
-            )
         attrs = {key: value for key, value in field.attrs.items() if key in ("units", "grid_mapping")}
         result[f"{name}_std"] = field.drop_attrs(deep=False).assign_attrs(attrs)
     return result

@@ -128,7 +128,7 @@ class SparsePCA(Streaming, LinearModel, FitTransform):
     def fit(
         self, data: Any, y: Any = None, *, sample_weight: Any = None, storage_options: StorageOptions = None
     ) -> Self:
-        """Fit afresh. `sample_weight` counts how many times each sample occurs. A fit that fails changes nothing."""
+        """Fit afresh. `sample_weight` counts repeats of each sample. A fit that fails changes nothing."""
         sparsity, fresh = self._sparsity(), copy(self)
         fresh._reset()
         if isinstance(data, Iterator):

@@ -61,8 +61,8 @@ class Lasso:
         self.active, self.values, self.signs = self.active[kept], self.values[kept], self.signs[kept]
 
     def _walk(self, target: Array, level: float, count: int | None = None) -> None:
-        """To this target and level, or until a feature is about to be one more than `count`, or leaves that many."""
-        barred = -1  # the feature that has just entered or left, which rounding must not turn back
+        """To this target and level, or to where the path is next about to pass `count` features."""
+        barred = 0.0  # the feature (from 1, with its sign) whose last move rounding must not undo
         for _ in range(50 * len(target) + 100):
             rise, active = level - self.level, self.active
             push = target - self.slack - self._times(self.values)
@@ -80,22 +80,23 @@ class Lasso:
             )
             speed = np.concatenate([sides * drift[outside] - rise, -(change * self.signs)[inside]])
             shares = np.maximum(room, 0) / np.maximum(speed, np.finfo(float).tiny)
-            shares[(np.concatenate([outside, active[inside]]) == barred) & (shares < 1e-12)] = 1
+            moves = np.concatenate([(outside + 1) * sides, ((active + 1) * self.signs)[inside]])
+            shares[(moves == barred) & (shares < 1e-12)] = 1
             share = min(shares.min(initial=1), 1)
             self.values = self.values + share * change
             self.slack += share * drift
-            self.level += share * rise
+            self.level = level - (1 - share) * rise
             if share == 1:
                 return
-            if (first := int(shares.argmin())) >= len(outside):
-                barred = active[inside[first - len(outside)]]
+            barred = moves[first := int(shares.argmin())]
+            if first >= len(outside):
                 self._leave(inside[first - len(outside)])
                 if rise > 0 and len(self.active) == count:
                     return
             elif rise < 0 and len(active) == count:
                 return
             else:
-                self._enter(barred := outside[first], sides[first])
+                self._enter(outside[first], sides[first])
         raise AccuracyError("the lasso cannot tell nearly equal features apart: raise `ridge`")
 
     def solve(self, target: Array, count: int | None = None) -> Array:
@@ -105,7 +106,7 @@ class Lasso:
             largest = float(np.abs(target).max())
             if len(self.active) > count:
                 self._walk(target, 2 * largest, count)
-            self._walk(target, min(1e-12 * largest, self.level / 2), count)
+            self._walk(target, min(1e-12 * largest, self.level), count)
         return self._result(self.values)
 
     def solve_held(self, target: Array) -> Array:
