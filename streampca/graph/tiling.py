@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 import dask
 import numpy as np
+from dask.task_spec import TaskRef
 
 from streampca.eigensystem import Array
 from streampca.preprocess import Block, Index, positions
@@ -29,6 +30,16 @@ class Load(Protocol):
     def __call__(self, *chunks: Array) -> Block: ...
 
 
+def _futures(graph: Any) -> dict[Hashable, Any]:
+    """The chunks that a cluster holds, which `dask.optimize` leaves out of a graph."""
+    layers = (
+        [part for part in graph.layers.values() if part.is_materialized()]
+        if hasattr(graph, "layers")
+        else [graph]
+    )
+    return {key: task for layer in layers for key, task in layer.items() if isinstance(task, TaskRef)}
+
+
 class Variable:
     """A field's place in the matrix."""
 
@@ -42,6 +53,7 @@ class Variable:
         self.grain = dict(zip(field.dims, field.grain, strict=True))
         self.lazy = not isinstance(self.array, np.ndarray) and dask.is_dask_collection(self.array)
         if self.lazy:
+            self.futures = _futures(self.array.__dask_graph__())
             self.array = dask.optimize(self.array)[0]
             self.edges = [list(accumulate(lengths, initial=0)) for lengths in self.array.chunks]
             self.keys = self.array.__dask_keys__()
@@ -245,6 +257,7 @@ def cut(source: Source, side: Side, elements: int, *, whole: bool = True, max_ro
     for variable in parts:
         if variable.lazy:
             graph.update(variable.array.__dask_graph__())
+            graph.update(variable.futures)
 
     def tiles(variable: Variable, across: Box, along: dict[str, int], thickness: int) -> list[Tile]:
         boxes = [{}] if whole else _boxes(along, _grid(variable, along, elements // thickness))
