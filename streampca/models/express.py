@@ -89,7 +89,8 @@ class Express:
 
     def rows(self, batch: Any) -> tuple[Array, Array | None] | None:
         """The batch as a matrix, and the keys of its dates; None if it is not like the last."""
-        if type(batch) is not self.kind or (shape := batch.shape)[1:] != self.shape or not shape:
+        kind = type(batch)
+        if kind is not self.kind or (shape := batch.shape)[1:] != self.shape or not shape:
             return None
         if not 0 < prod(shape) <= SMALL_BATCH:
             return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -70,6 +70,10 @@ class Keys:
         new = np.diff(keys, prepend=last)
         return self._of_runs(np.concatenate([steps, new]), np.concatenate([repeats, np.ones_like(new)]))
 
+    @classmethod
+    def union(cls, sets: Iterable[Keys]) -> Keys:
+        return cls.of(np.concatenate([np.empty(0, np.int64), *(keys.array() for keys in sets)]))
+
     def holds(self, keys: Array) -> Array:
         own = self.array()
         return (
@@ -125,7 +129,7 @@ def _series(source: Source, timed: set[str]) -> Array | int:
     for name, label in labels.items():
         codes, distinct = pd.factorize(label.values.ravel(), use_na_sentinel=False)
         tags = np.array([tag(f"{name}={value}") for value in pd.Index(distinct, tupleize_cols=False)])
-        total = total + Label(label.dims, tags[codes].reshape(label.values.shape)).spread(sizes)  # type: ignore[assignment]
+        total = total + Label(label.dims, tags[codes].reshape(label.values.shape)).spread(sizes)
     return total
 
 
@@ -162,7 +166,7 @@ def numbered(keys: Array, later: Array | None = None) -> Array:
     order = np.argsort(keys, kind="stable") if later is None else np.lexsort((later, keys))
     ranked, turns = keys[order], np.empty_like(keys)
     turns[order] = np.arange(len(keys)) - np.searchsorted(ranked, ranked)
-    return keys + turns * tag("turn")
+    return np.asarray(keys + turns * tag("turn"))
 
 
 def part_rows(source: Source) -> Sequence[slice]:

@@ -14,6 +14,7 @@ from streampca.models.overlap import merged_record
 from streampca.models.record import Record
 from streampca.models.streaming import Streaming, mask_error
 from streampca.solvers import MaskChanged, Stream
+from streampca.solvers.merging import copied, merge_into
 
 S = TypeVar("S", bound=Streaming)
 
@@ -83,12 +84,12 @@ def merge(models: Iterable[S]) -> S:
     first, stream = models[0], _stream_of(models[0])
     resources = first._resources()
     assert first._inputs is not None
-    stream = stream.merged(Stream(stream.problem), None, resources)
+    stream = copied(stream, resources)
     first._check_options()
     notes = dict(first._notes or {})
     for other in models[1:]:
         try:
-            stream = stream.merged(_stream_of(other), _check_alike(first, other), resources)
+            merge_into(stream, copied(_stream_of(other), resources, _check_alike(first, other)), resources)
         except MaskChanged as error:
             raise mask_error(error, first._inputs, "a later model") from None
         notes |= {name: notes.get(name, 0) + count for name, count in (other._notes or {}).items()}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from math import isclose
 from typing import Any
 
@@ -22,8 +22,7 @@ def _groups(record: Record, summary: Summary[Any] | None) -> list[Group]:
     if summary is None:
         return []
     keys = record.all_keys().array()
-    if record.groups:
-        keys = keys[~_joined(group.keys for group in record.groups).holds(keys)]
+    keys = keys[~Keys.union(group.keys for group in record.groups).holds(keys)]
     weight = summary.counts.weight
     moments = np.array([summary.regression.mean(), np.sqrt(summary.squares / weight)])
     blend = moments.ravel() @ np.cos(np.arange(moments.size)) / moments.size**0.5
@@ -62,10 +61,6 @@ def _check_apart(earlier: list[Group], known: Keys, theirs: Group) -> None:
             )
 
 
-def _joined(sets: Iterable[Keys]) -> Keys:
-    return Keys.of(np.concatenate([keys.array() for keys in sets]))
-
-
 def merged_record(records: Sequence[Record], summaries: Sequence[Summary[Any] | None]) -> Record:
     origins = [origin for record in records for origin in record.origins]
     if len(set(origins)) < len(origins):
@@ -83,12 +78,12 @@ def merged_record(records: Sequence[Record], summaries: Sequence[Summary[Any] | 
     return Record(
         origins,
         next((record.calendar for record in records if record.calendar is not None), None),
-        _joined(record.times for record in records),
+        Keys.union(record.times for record in records),
         [piece for record in records for piece in record.pieces],
         list(dict.fromkeys(path for record in records for path in record.paths)),
         groups,
-        _joined(record.skipped for record in records),
-        _joined(record.waiting for record in records),
+        Keys.union(record.skipped for record in records),
+        Keys.union(record.waiting for record in records),
         sum(record.recounted for record in records),
         any(record.weighted for record in records),
     )

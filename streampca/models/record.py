@@ -56,7 +56,9 @@ class View:
     def __init__(self, source: Source) -> None:
         self.source, self.dated, self.rows = source, dated(source), part_rows(source)
         self.axis = self.dated.axis if self.dated else 0
-        self.stores = stored_chunks(source, source.sample_dims[self.axis]) if source.parts else {}
+        self.stores: dict[str, list[StoredChunks]] = {}
+        if source.parts and source.sample_dims:
+            self.stores = stored_chunks(source, source.sample_dims[self.axis])
         self.firsts = [0 if self.dated else tag(part.path) for part in source.parts]
 
     @classmethod

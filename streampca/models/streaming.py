@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from streampca.eigensystem import Array
 from streampca.errors import AccuracyWarning, InputError, NotFittedError
 from streampca.graph import Resources, in_memory
 from streampca.models.express import Express
@@ -163,6 +164,10 @@ class Streaming(Model):
         problem = stream.problem
         if self.n_components not in (problem.n_components, "cv"):  # "cv" keeps the fit's count
             stream.problem = replace(problem, n_components=checked_modes(self.n_components))
+        if (tol := getattr(self, "tol", problem.tol)) != problem.tol:
+            if not isinstance(tol, float) or not 0 < tol < 1:
+                raise InputError(f"tol={tol!r} is not valid: give a relative error between 0 and 1")
+            stream.problem = replace(stream.problem, tol=tol)
 
     def _start(self, stream: Stream | Window, inputs: Inputs) -> Record:
         self._stream, self._inputs, self._fixed = stream, inputs, self._plain_options()
@@ -273,10 +278,8 @@ class Streaming(Model):
             return self
         view, clock = self._add_whole(source, order, inputs, stream, sample_weight), inputs.clock
         if order is None and stream.problem.missing == "raise" and not (clock.climatology or clock.purpose):
-            express = (
-                Express.after(batch, source, view and view.dated) if isinstance(stream, Stream) else None
-            )
-            self._express = express and (express, self._resources())
+            express = Express.after(batch, source, view.dated if view else None)
+            self._express = (express, self._resources()) if express and isinstance(stream, Stream) else None
         return self
 
     def _contents(self, state: bool) -> dict[str, Any]:

@@ -22,6 +22,8 @@ from streampca.solvers.scanning import Boxes, scan
 
 def covering(view: View, wanted: Array) -> tuple[Source, Array]:
     """The steps that hold the wanted samples, and the rows of the whole source that those are."""
+    if wanted.all():
+        return view.source, np.arange(len(wanted))
     source, rows = view.source, np.arange(len(wanted)).reshape(view.source.sample_shape)
     steps = np.unique(np.nonzero(wanted.reshape(rows.shape))[view.axis])
     if len(steps) < rows.shape[view.axis]:
@@ -37,7 +39,12 @@ def _changed(name: str, how: str) -> InputError:
 
 
 def _check_comparable(record: Record, view: View) -> None:
-    source = view.source
+    source, groups = view.source, [group.keys for group in record.groups]
+    if Keys.union(groups).count < sum(keys.count for keys in groups):
+        raise InputError(
+            "the model holds ensemble members that no coordinate tells apart, so `update` cannot know whose "
+            "samples are new: update each member's model and merge again, or use `partial_fit`"
+        )
     if view.dated is not None:
         if record.calendar not in (None, view.dated.calendar):
             raise InputError("the model's times are of another calendar or kind than these: convert them")
@@ -162,7 +169,7 @@ class Comparison:
         if not wanted.any():
             return waiting, checksums
         (source, rows), fills = covering(view, wanted), self._fills()
-        steps = np.unravel_index(rows, view.source.sample_shape)[view.axis]
+        steps = np.unravel_index(rows, view.source.sample_shape or (1,))[view.axis]
         features = np.arange(source.n_features) if self.order is None else self.order
         if (expected := self._expected(fills)) is None:
             boxes = Boxes.of(source, fills, np.ones(source.n_features, bool))

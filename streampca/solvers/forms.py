@@ -1,4 +1,4 @@
-"""The form that a stream's state takes under a budget: its rows, an R factor, or their leading directions."""
+"""The form that a stream's state takes under a budget: rows, R factor, covariance or leading directions."""
 
 from __future__ import annotations
 
@@ -34,7 +34,17 @@ class Policy:
     forgets: bool = False
 
     def exact(self, features: int) -> bool:
-        return self.problem.solver != "incremental" and exact_state_fits(features, self.memory)
+        """Whether there is room at least for a covariance, and for its eigenproblem."""
+        copies = (
+            5
+            if isinstance(self.problem.n_components, int) and 8 * self.problem.n_components < features
+            else 8
+        )
+        return self.problem.solver != "incremental" and copies * 8 * features**2 <= self.memory * USABLE
+
+    def precise(self, features: int) -> bool:
+        """Whether the exact state can be an R factor, which keeps twice the digits."""
+        return self.problem.solver != "covariance" and exact_state_fits(features, self.memory)
 
     def _others(self) -> int:
         """The arrays over the features that a stream holds besides its rows."""
@@ -81,13 +91,14 @@ class Policy:
         return bool(in_range and state.lost > _COARSE * total)
 
     def compact(self, summary: Summary[Any], *, fully: bool = False) -> None:
-        """Rows are kept as they are while they are few. Then they become an R factor, or are truncated."""
+        """Rows are kept as they are while they are few. Then they become a square, or are truncated."""
         state, features = summary.residuals, len(summary.columns)
         if not isinstance(state, LowRank):
             return
         if self.exact(features) and not state.lost:
-            if len(state) > features:
-                summary.residuals = _added(Triangle.empty(features), state)
+            form = Triangle if self.precise(features) else Covariance
+            if len(state) > (features if form is Triangle else features // 3):
+                summary.residuals = _added(form.empty(features), state)
         elif len(state) > self.rank(features) * (1 if fully else 2):
             single = self.coarse(summary)
             rank = self.rank(features, 4 if single and not self.forgets else 8)
@@ -98,9 +109,7 @@ class Policy:
     def continued(self, summary: Summary[Any]) -> Summary[Any]:
         """A fit's covariance becomes an R factor, so that later rows cannot drown its small eigenvalues."""
         state = summary.residuals
-        if not isinstance(state, Covariance) or state.single.any() or self.problem.solver == "covariance":
-            return summary
-        if not self.exact(len(summary.columns)):
+        if not isinstance(state, Covariance) or state.single.any() or not self.precise(len(state.total)):
             return summary
         return replace(summary, residuals=Triangle.of_product(state.total))
 

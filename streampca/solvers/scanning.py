@@ -112,7 +112,8 @@ def _scan(boxes: Boxes, steps: Array, factors: Array | None, state: _Scans | Non
             natural = bool((written & boxes.any(at_fill)).any())
         checksums = np.zeros(len(values), np.uint64) if factors is None else _checksums(tile.values, factors)
         last = np.where(written, steps[tile.rows, None], -1).max(axis=0)
-        found = Scan(checksums, ~present.all(axis=1), ~written.all(axis=1), last, natural)
+        blank, unsure = (np.asarray(~flags.all(axis=1)) for flags in (present, written))
+        found = Scan(checksums, blank, unsure, last, natural)
         state.pieces.append((tile.rows, found))
     return state
 

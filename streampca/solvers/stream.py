@@ -87,7 +87,7 @@ class Stream:
         now = float(moments.max(initial=-np.inf if self.now is None else self.now))
         return samples.forgetting((now - moments) / self.half_life), now
 
-    def _advance(self, now: float | None) -> None:
+    def advance(self, now: float | None) -> None:
         if now is not None and self.now is not None and self.half_life and self.summary is not None:
             self.summary.forget(2 ** ((self.now - now) / self.half_life))
         self.now = now
@@ -201,7 +201,8 @@ class Stream:
         if part is None:
             return []
         new = part.summary
-        taken, new.taken = new.taken, []
+        taken: list[Array] = new.taken
+        new.taken = []
         if (
             self.summary is not None
             and self.problem.missing == "drop_features"
@@ -212,7 +213,7 @@ class Stream:
             )
         else:
             MaskChanged.check(self.columns, new.columns)
-        self._advance(now)
+        self.advance(now)
         self.summary = new if self.summary is None else policy.merge(self.summary, new)
         self.columns = new.columns
         return taken
@@ -231,7 +232,7 @@ class Stream:
         joined, now = self._aged(joined, None if self.half_life is None else np.concatenate(moments))
         self.buffer, self.buffered = [], 0
         del arrays
-        self._advance(now)
+        self.advance(now)
         block = Block(values, slice(0, len(values)), self.columns)
         # Products this small lose more by waking BLAS threads than they gain.
         lanes = resources.cores if len(self.columns) < 1024 else 1
@@ -239,39 +240,6 @@ class Stream:
             self.summary = self.policy(resources).absorb(self.summary, block, joined, None)
         if self.summary is not None:
             self.summary.taken = []
-
-    def merged(self, other: Stream, order: Array | None, resources: Resources) -> Stream:
-        """A new stream of both, whose options agree. `other`'s feature j is `order[j]` here."""
-        self.flush(resources)
-        other.flush(resources)
-        first, second = (
-            replace(stream, summary=_copied(stream.summary), buffer=[]) for stream in (self, other)
-        )
-        first.offered += second.offered
-        if second.summary is None:
-            return first
-        theirs, design = second.summary, second.problem.design
-        if order is not None:
-            kept = np.argsort(order[theirs.columns])
-            theirs = theirs.select(kept, order[theirs.columns][kept])
-        fit = theirs.regression
-        theirs.regression = replace(fit, design=fit.design @ design.conversion_to(self.problem.design))
-        if first.summary is None:
-            return replace(first, summary=theirs, columns=theirs.columns, now=second.now)
-        second.summary = theirs
-        if first.now is not None and second.now is not None:
-            for stream in (first, second):
-                stream._advance(max(first.now, second.now))
-        ours = first.summary
-        if self.problem.missing == "drop_features":
-            common = np.intersect1d(ours.columns, theirs.columns)
-            ours, theirs = (
-                each.select(np.searchsorted(each.columns, common), common) for each in (ours, theirs)
-            )
-            first.columns = common
-        MaskChanged.check(first.columns, theirs.columns)
-        first.summary = self.policy(resources).merge(ours, theirs)
-        return first
 
     def solution(self, resources: Resources) -> Solution | None:
         """None until a sample with values has been added."""
@@ -298,7 +266,3 @@ class Stream:
             )
         solver = "incremental" if truncated else "covariance" if isinstance(state, Covariance) else "tsqr"
         return Solution(finished(system, vectors), problem.preprocessor(summary), summary, solver)
-
-
-def _copied(summary: Summary[Any] | None) -> Summary[Any] | None:
-    return None if summary is None else summary.select(np.arange(len(summary.columns)), summary.columns)

@@ -42,7 +42,8 @@ def shifts(values: Array, leaks: Array, norm: float, count: int) -> Array:
     """Upper bounds on how far E raises each eigenvalue; beyond the first `count`, Weyl's.
 
     By the inertia of a Schur complement, eigenvalue i stays under m if, for some J, the sum over
-    i <= j < J of `leaks[j] * (1 / (m - values[j]) - 1 / (m - values[J]))` is under `1 - norm / (m - values[J])`.
+    i <= j < J of `leaks[j] * (1 / (m - values[j]) - 1 / (m - values[J]))` is under
+    `1 - norm / (m - values[J])`.
     """
     result, trials = np.full(len(values), norm), norm * _SHARES
     for mode in range(min(count, len(values))):

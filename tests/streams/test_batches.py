@@ -113,6 +113,13 @@ def test_ill_conditioned_stream(size, shape):
     reference.assert_within(model, reference.eigenvalues(values))
 
 
+def test_state_is_exact_where_only_a_covariance_fits():
+    values = np.random.default_rng(0).normal(size=(600, 300))
+    model = fed(in_batches(values, 50), 3, memory="5MB")
+    reference.assert_within(model, reference.eigenvalues(values), 1e-9)
+    assert model.report_.solver == "covariance"
+
+
 def test_huge_later_rows_do_not_drown_a_covariance_fit():
     random = np.random.default_rng(0)
     values = random.normal(size=(600, 8))
@@ -311,6 +318,8 @@ def test_ensemble_members_are_different_samples():
     models = [sp.PCA(3).fit(member) for member in members]
     merged = sp.merge([sp.merge(models[:2]), models[2]])
     reference.assert_within(merged, reference.eigenvalues(np.concatenate(members)), 1e-9)
+    with pytest.raises(sp.InputError, match="ensemble members"):
+        merged.update(members[0])
     named = [member[: 50 + number].assign_coords(member=number) for number, member in enumerate(members)]
     merged = sp.merge([sp.PCA(3).fit(member) for member in named])
     reference.assert_within(merged, reference.eigenvalues(np.concatenate(named)), 1e-9)

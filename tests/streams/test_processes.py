@@ -165,7 +165,14 @@ def test_merge_command(tmp_path, files):
 
 @pytest.mark.parametrize(
     "stream",
-    [(500, 1000, 8, 0), (30, 20_000, 12, 0), (1, 20_000, 300, 0), (400, 30_000, 2, 0), (500, 500, 30, 4800)],
+    [
+        (500, 1000, 8, 0),
+        (300, 1480, 8, 0),
+        (30, 20_000, 12, 0),
+        (1, 20_000, 300, 0),
+        (400, 30_000, 2, 0),
+        (500, 500, 30, 4800),
+    ],
 )
 def test_stream_stays_inside_its_budget(stream):
     result = subprocess.run(

@@ -247,6 +247,56 @@ def test_files_without_times_are_known_by_file_and_row(tmp_path, suffix):
     assert_holds(model.update(shutil.copytree(parts, tmp_path / "copy", copy_function=shutil.copy)), values)
 
 
+@pytest.mark.parametrize("calendar", ["standard", "360_day"])
+def test_one_map_a_file(tmp_path, calendar):
+    data = DATA[:12].assign_coords(time=xr.date_range("2000", periods=12, freq="MS", calendar=calendar))
+    paths = [tmp_path / f"{step}.nc" for step in range(12)]
+    for path, step in zip(paths, data, strict=True):
+        step.to_netcdf(path)
+    model = sp.PCA(3).fit(paths[:8]).update(paths[9]).update(paths[9]).update(paths[2]).update(data[10])
+    assert_holds(model.update(paths), data)
+
+
+def test_store_at_a_url(tmp_path):
+    store, model = f"memory://{tmp_path.name}/sst.zarr", f"memory://{tmp_path.name}/model.nc"
+    write_store(DATA[:55], store)
+    sp.PCA(3).fit(store).save(model)
+    append(DATA[55:], store)
+    assert_holds(updated := sp.load(model).update(store).update(store), DATA)
+    zarr.open_array(f"{store}/sst", mode="r+")[3] += 1
+    with pytest.raises(sp.InputError, match="changed"):
+        updated.update(store)
+
+
+def test_several_variables_wait_for_each_other(tmp_path):
+    data = xr.Dataset({"sst": DATA, "ice": reference.field(seed=1)})
+    data.assign(ice=data.ice.where(data.time < data.time[100])).to_zarr(
+        tmp_path / "both.zarr", consolidated=False
+    )
+    values = np.concatenate([data.sst, data.ice], axis=1)
+    model = sp.PCA(3, variables=["sst", "ice"]).fit(data.isel(time=slice(60)))
+    assert_holds(model.update(tmp_path / "both.zarr"), values[:100])
+    data.to_zarr(tmp_path / "both.zarr", mode="w", consolidated=False)
+    assert_holds(model.update(tmp_path / "both.zarr"), values)
+
+
+def test_table_whose_rows_share_times(tmp_path):
+    values, times = reference.decaying(90, 4), pd.date_range("2000", periods=30).repeat(3).rename("time")
+    frame = pd.DataFrame(values, times, list("abcd"))
+    frame[40:70].to_csv(tmp_path / "b.csv")
+    model = sp.PCA(3).fit(tmp_path)
+    frame[:40].to_csv(tmp_path / "a.csv")
+    frame[70:].to_csv(tmp_path / "c.csv")
+    assert_holds(model.update(tmp_path).update(tmp_path), values)
+
+
+def test_file_that_revises_absorbed_times_is_an_error(folder):
+    model = sp.PCA(3).fit(sp.open(folder, duplicates="last"))
+    (DATA[80:] + 1).to_netcdf(folder / "90.nc")
+    with pytest.raises(sp.InputError, match="changed"):
+        model.update(folder)
+
+
 def test_labelled_data_in_memory():
     model = sp.PCA(3).fit(DATA[:50]).partial_fit(DATA[50:60])
     assert_holds(model.update(DATA[40:100]).update(DATA).update(DATA.chunk()), DATA)
