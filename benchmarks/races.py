@@ -6,7 +6,18 @@ from functools import partial
 from types import SimpleNamespace
 
 import streampca as sp
-from benchmarks import floors, loading, ours, oversized, peers, reference
+from benchmarks import (
+    clusters,
+    floors,
+    gaps_and_sparsity,
+    kernel_robust,
+    loading,
+    ours,
+    oversized,
+    peers,
+    reference,
+)
+from benchmarks.clusters import on_cluster
 from benchmarks.race import Race
 from benchmarks.workloads import SQUARE, TALL, WIDE_NETCDF, WIDE_ZARR, Workload
 
@@ -23,23 +34,6 @@ def unchecked(contender):
         return lambda: SimpleNamespace(report_=run().report_)
 
     return prepare
-
-
-def on_cluster(contender, workers=2):
-    def clustered(job):
-        from distributed import Client
-
-        client = Client(n_workers=workers, threads_per_worker=1, memory_limit="1GB", dashboard_address=None)
-        client.run(exec, "import dask.array, xarray, zarr, streampca.models", {})
-        run = contender(job)
-
-        def timed():
-            with client.as_current():
-                return run()
-
-        return timed
-
-    return clustered
 
 
 OURS = {"streampca": ours.fit()}
@@ -197,14 +191,26 @@ RACES = [
             HEADLINE[name],
             {
                 "streampca": on_cluster(ours.fit(memory=None)),
-                "one worker": on_cluster(ours.fit(memory=None), workers=1),
+                **({"one worker": on_cluster(ours.fit(memory=None), workers=1)} if name == "tall" else {}),
                 "threads": ours.fit(),
-                "dask-ml": on_cluster(peers.dask_ml()),
-                "xeofs": on_cluster(peers.xeofs),
+                "dask-ml": on_cluster(peers.dask_ml(), peer="dask_ml.decomposition"),
+                "xeofs": on_cluster(peers.xeofs, peer="xeofs"),
             },
         )
         for name in ("tall", "wide-zarr", "square")
     ),
+    Race("cluster/s3-latency", ROWS, {"no delay": clusters.from_s3(0), "50 ms": clusters.from_s3(0.05)}),
+    Race(
+        "cluster/many-chunks",
+        None,
+        {
+            "10,000 small": on_cluster(clusters.small_chunks(10_000)),
+            "100,000 small": on_cluster(clusters.small_chunks(100_000)),
+            "first of 100,000 large": on_cluster(clusters.first_work(100_000)),
+        },
+    ),
+    *gaps_and_sparsity.RACES,
+    *kernel_robust.RACES,
     Race(
         "oversized/larger-than-memory",
         oversized.Oversized.for_this_machine(),

@@ -1,10 +1,10 @@
-"""Strips of data, each with an iterate of its shape, kept between passes: in memory, on disk or on workers."""
+"""Strips of data, each with an iterate of its shape, kept in memory, on disk or on the workers."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import getitem
 from pathlib import Path
@@ -116,7 +116,7 @@ class LocalIterates:
         self.loads: list[_Passing] = []
 
     def fill(self, tiling: Cut, keep: Keep) -> Any:
-        """Read every strip, and keep what `keep` makes of it. Each iterate starts as a float64 copy of that."""
+        """Keep what `keep` makes of every strip. Each iterate starts as a float64 copy of that."""
         kept = fold(
             tiling.strips, tiling.graph, partial(_keep_here, keep, self.folder), self.resources, "read"
         )
@@ -126,7 +126,7 @@ class LocalIterates:
 
     def sweep(self, step: Sweep) -> Any:
         """One pass of `step`, which may change the iterates in place."""
-        return fold(self.loads, {}, partial(_visit, step), self.resources, "sweep")
+        return fold(self.loads, {}, partial(_visit, step), replace(self.resources, progress=False), "sweep")
 
 
 def _keep_there(keep: Keep, _: None, block: Block) -> tuple[Any, Array, Lines]:

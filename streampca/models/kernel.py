@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
@@ -15,7 +15,7 @@ from streampca.models.fitted import Fitted, Report
 from streampca.models.model import Model, StorageOptions, source_dtype
 from streampca.models.options import _is_number, _one_of, _require, checked_count
 from streampca.models.whole_rows import WholeRows, refuse_iterator
-from streampca.preprocess import Block, Design
+from streampca.preprocess import Block
 from streampca.readers import Source
 from streampca.solvers.kernel import solve_kernel
 from streampca.updaters.kernels import KERNELS, Expansion, Kernel
@@ -123,9 +123,6 @@ class KernelPCA(Model):
             raise InputError(f"n_landmarks={landmarks} cannot span {modes} modes: give many times as many")
         refuse_iterator(self, data)
         source, inputs, problem = self._open_first(data, storage_options)
-        # The other kernels ignore a shift, so for them centring only saves digits.
-        if kernel.name in ("poly", "cosine") and not self.standardize:
-            problem = replace(problem, design=Design(center=False))
         found = solve_kernel(source, problem, kernel, modes, landmarks, self._resources(source))
         report = KernelReport(
             found.solver,

@@ -188,7 +188,7 @@ class RobustPCA(LinearModel):
         overwrite: bool = False,
         storage_options: StorageOptions = None,
     ) -> Parts | None:
-        """`low_rank` and `sparse`, each shaped and labelled like the data, which may be the fitted data or new.
+        """`low_rank` and `sparse`, shaped and labelled like the data, which need not be the fitted data.
 
         Paths and lazy data give lazy parts. With `out`, they are written there instead, in bounded memory.
         """

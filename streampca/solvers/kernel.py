@@ -169,6 +169,9 @@ def _solve(
     _check_counts(problem, modes, count, source.n_features)
     assert look is not None
     pre, varying = problem.preprocessor(look.summary), np.count_nonzero(look.summary.squares)
+    # The other kernels ignore a shift, so for them centring only saves digits.
+    if kernel.name in ("poly", "cosine") and not problem.scaling.standardize:
+        pre = replace(pre, origin=np.zeros_like(pre.origin), coefficients=np.zeros_like(pre.coefficients))
     rows, points = look.sample.drawn()
     del look
     points = pre.forward(points, Samples())
@@ -192,9 +195,10 @@ def _solve(
             f"the {kernel.name} kernel is constant on this data, or so nearly that rounding hides its modes: "
             "set standardize=True, or change `gamma`"
         )
+    passes = 1 if exact or (plan.strips.turn and resources.client is None) else 2
     return KernelSolution(
         _eigensystem(found, count), pre, _oriented(found.expansion, scores), "exact" if exact else "nystroem",
-        precision, 1 if exact or (plan.strips.turn and resources.client is None) else 2, len(pre.columns) - int(varying), found.missed,
+        precision, passes, len(pre.columns) - int(varying), found.missed,
     )  # fmt: skip
 
 
@@ -209,7 +213,7 @@ def _check_counts(problem: Problem, modes: int, rows: int, features: int) -> Non
 def solve_kernel(
     source: Source, problem: Problem, kernel: Kernel, modes: int, landmarks: int | None, resources: Resources
 ) -> KernelSolution:
-    """A `gamma` of zero is chosen from the data. With no `landmarks`, the fit is exact if the budget allows."""
+    """A `gamma` of zero is chosen from the data. With no `landmarks`, it is exact if the budget allows."""
     _check_counts(problem, modes, source.n_samples, source.n_features)
     plan = _plan(source, modes, landmarks, resources)
     lanes = replace(resources, lanes=plan.lanes)

@@ -32,6 +32,7 @@ from streampca.updaters.pursuit import Iteration, quickening, tile_rows
 _SPARE = 12  # vectors beyond the rank, which show whether it has grown
 _RESOLVED = 3e-7  # cross-products tell no smaller singular value from zero, relative to the largest
 _LARGEST_STRIP = 1 << 20
+_TILE_BYTES = 32  # temporaries for each value of a tile
 
 
 class Pursued(NamedTuple):
@@ -68,16 +69,17 @@ def _svd_memory(block: int, size: int, lanes: int) -> int:
 
 
 def _plan(source: Source, item: int, resources: Resources) -> _Plan:
-    """Strips take up to a quarter of the budget, and iterates in memory leave half of it for the rank to grow."""
+    """Strips take a quarter of the budget, and iterates in memory leave half of it for the rank to grow."""
     n, p, room = source.n_samples, source.n_features, resources.memory * USABLE
     side: Side = "rows" if n >= p else "columns"
     size, kept, work, needs = min(n, p), n * p * (item + 8), 2 * item + 12, []
-    tiles, standing = 32 * tile_rows(size) * size, 24 * n + 8 * p * (12 + (side == "columns") * 6 * _SPARE)
+    tile, standing = tile_rows(size) * size, 24 * n + 96 * p
     for lanes in range(1 if n * p <= SMALL else resources.cores, 0, -1):
-        share = -(-n * p // (lanes * resources.workers)) + size
-        elements = max(size, min(_LARGEST_STRIP, share, int(room / (4 * lanes * (work + 3 * item)))))
-        strips = WholeStrips.within(room / (2 * lanes), source, side, elements, work, resources)
-        memory = standing + lanes * (strips.lane + min(tiles, 2 * strips.lane))
+        quarter, each = room / (4 * lanes), work + 3 * item
+        fitting = int(max(quarter / (each + _TILE_BYTES), (quarter - _TILE_BYTES * tile) / each))
+        elements = max(size, min(_LARGEST_STRIP, -(-n * p // (lanes * resources.workers)) + size, fitting))
+        strips = WholeStrips.within(2 * quarter, source, side, elements, work, resources)
+        memory = standing + lanes * (strips.lane + _TILE_BYTES * min(tile, strips.lane // work))
         needs.append(memory + _svd_memory(2 * _SPARE, size, lanes))
         if needs[-1] > room or (lanes > 1 and memory > room / 2):
             continue
@@ -86,8 +88,8 @@ def _plan(source: Source, item: int, resources: Resources) -> _Plan:
             return _Plan(strips, lanes, False, memory + kept * (resources.client is None))
         if (scratch := kept + strips.turn * n * p * item) > scratch_space():
             raise InputError(
-                f"the iterates need {format_bytes(scratch)} of scratch: point Dask's `temporary-directory` at "
-                f"a disk with room, or set memory={enough_memory(4 * (kept + min(needs)) / USABLE)}"
+                f"the iterates need {format_bytes(scratch)} of scratch: point Dask's `temporary-directory` "
+                f"at a disk with room, or set memory={enough_memory(4 * (kept + min(needs)) / USABLE)}"
             )
         return _Plan(strips, lanes, True, memory)
     raise InputError(
@@ -146,13 +148,13 @@ class _Pursuit:
     plan: _Plan
     budget: int
 
-    def probes(self, known: Array, block: int, random: np.random.Generator) -> Array | None:
+    def probes(self, known: Array, rank: int, block: int, random: np.random.Generator) -> Array | None:
         size = len(self.census.across)
-        carried = (self.plan.strips.side == "columns") * 24 * block * self.census.lines
+        carried = (self.plan.strips.side == "columns") * 24 * rank * self.census.lines
         needed = self.plan.memory + max(_svd_memory(block, size, self.plan.lanes), carried)
         if needed > self.budget * USABLE:
             raise InputError(
-                f"the low-rank part has reached a rank near {block - _SPARE}, which the budget cannot hold: "
+                f"the low-rank part has reached a rank near {rank}, which the budget cannot hold: "
                 f"set memory={enough_memory(2 * needed / USABLE)} or more, or lower `penalty`"
             )
         if _whole_product(block, size):
@@ -168,7 +170,7 @@ class _Pursuit:
         size, tol = len(self.census.across), self.problem.tol
         random, block = np.random.default_rng(self.problem.seed), 2 * _SPARE
         singular, leading = self.store.sweep(
-            Iteration(self.probes(np.empty((0, size)), block, random))
+            Iteration(self.probes(np.empty((0, size)), 0, block, random))
         ).singular()
         threshold, dual = singular[0], 0.0
         with progress_bar(progress, "pursuit", None) as advance:
@@ -181,7 +183,7 @@ class _Pursuit:
                 known, above = leading(min(block, len(singular))), singular[:rank]
                 scale = max(float(np.linalg.norm(above - threshold)), self.census.smallest)
                 step = Iteration(
-                    self.probes(known, block, random), known[:rank], 1 - threshold / above,
+                    self.probes(known, rank, block, random), known[:rank], 1 - threshold / above,
                     ratio, penalty * threshold * ratio,
                 )  # fmt: skip
                 del leading
@@ -203,9 +205,9 @@ class _Pursuit:
 def _pursue(
     source: Source, problem: Problem, penalty: float | None, max_iter: int, plan: _Plan, resources: Resources
 ) -> Pursued:
-    side, quiet = plan.strips.side, replace(resources, lanes=plan.lanes, progress=False)
-    with iterates(quiet, on_disk=plan.on_disk) as store:
-        with plan.strips.of(source, quiet) as tiling:
+    side, resources = plan.strips.side, replace(resources, lanes=plan.lanes)
+    with iterates(resources, on_disk=plan.on_disk) as store:
+        with plan.strips.of(source, resources) as tiling:
             census = store.fill(tiling, partial(_keep, side, problem.scaling))
         shape = (0, 0) if census is None else (census.lines, len(census.across))
         n, p = shape if side == "rows" else shape[::-1]

@@ -32,7 +32,7 @@ class Sample:
     count: int
     seed: int
     pieces: list[tuple[Array, Array, Array]] = field(default_factory=list)
-    limit: np.uint64 = ~np.uint64(0)  # noqa: RUF009
+    limit: np.uint64 = ~np.uint64(0)
 
     def update(self, block: Block) -> None:
         rows = positions(block.rows)

@@ -117,7 +117,7 @@ def test_several_variables_are_saved_loaded_and_written(tmp_path, suffix):
         xr.Dataset({"a": each, "b": each.isel(lat=0, drop=True), "c": each.mean(["lat", "lon"]) * 0})
         for each in spoiled_field()
     )
-    model = sp.RobustPCA().fit(data)
+    model = sp.RobustPCA(variables=list("abc")).fit(data)
     model.save(tmp_path / f"model.{suffix}")
     loaded = sp.load(tmp_path / f"model.{suffix}")
     assert loaded.report_ == model.report_
@@ -155,14 +155,14 @@ def test_four_times_the_budget_gives_the_same_answer(tmp_path, shape, chunks):
     xr.DataArray(data, name="x").to_zarr(tmp_path / "x.zarr", encoding={"x": {"chunks": chunks}})
     expected = sp.RobustPCA().fit(data)
     with dask.config.set({"temporary-directory": tmp_path / "scratch"}):
-        model = sp.RobustPCA(memory=data.nbytes // 4 * (1 + (shape[0] < shape[1]))).fit(tmp_path / "x.zarr")
+        model = sp.RobustPCA(memory=data.nbytes // 4).fit(tmp_path / "x.zarr")
     assert not list((tmp_path / "scratch").iterdir())
     np.testing.assert_allclose(model.singular_values_, expected.singular_values_, rtol=1e-8)
     np.testing.assert_allclose(model.components_, expected.components_, atol=1e-8)
 
 
 def test_growth_stays_inside_the_budget(tmp_path):
-    data = sum(corrupted(20_000, 400, 3, 0.02))
+    data = sum(corrupted(10_000, 400, 3, 0.02))
     xr.DataArray(data, name="x").to_zarr(tmp_path / "x.zarr", encoding={"x": {"chunks": (200, 400)}})
     call = "assert sp.RobustPCA(memory=memory, tol=1e-2).fit(path).n_components_ == 3"
     assert growth_of(call, tmp_path / "x.zarr", data.nbytes / 4) < data.nbytes / 4
