@@ -70,7 +70,7 @@ class _Shelved:
             return
         with open(self.store, "rb", buffering=0) as file:
             file.seek(int(self.offsets[number]) * self.length * self.dtype.itemsize)
-            if file.readinto(out) != out.nbytes:
+            if out.size and file.readinto(out.data) != out.nbytes:
                 raise OSError(f"the scratch file {self.store} was cut short")
 
 
@@ -106,7 +106,7 @@ def _shelve(side: Side, width: int, folder: Path | None, shelf: _Shelf | None, b
     else:
         store = folder / uuid4().hex
         with store.open("wb") as file:
-            file.writelines(pieces())
+            file.writelines(piece.data for piece in pieces() if piece.size)
     shelf = shelf or _Shelf([])
     shelf.tiles.append(
         _Shelved(along, across, len(values), values.dtype, np.packbits(present).tobytes(), offsets, store)

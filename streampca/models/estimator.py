@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Hashable
 from functools import cache
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from streampca.errors import InputError
 
 
 @cache
-def defaults(kind: type) -> dict[str, Any]:
+def defaults(kind: Any) -> dict[str, Any]:
     return {name: parameter.default for name, parameter in inspect.signature(kind).parameters.items()}
 
 
@@ -22,11 +23,11 @@ class Estimator:
     """Options are stored as they are given, and checked when the model is fitted."""
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in defaults(self.__class__)}
+        return {name: getattr(self, name) for name in defaults(cast(Hashable, type(self)))}
 
     def set_params(self, **params: Any) -> Self:
         for name, value in params.items():
-            if name not in (known := defaults(self.__class__)):
+            if name not in (known := defaults(cast(Hashable, type(self)))):
                 raise InputError(
                     f"Invalid parameter {name!r} for {type(self).__name__}: it has {', '.join(known)}"
                 )
@@ -34,7 +35,7 @@ class Estimator:
         return self
 
     def __repr__(self) -> str:
-        usual = defaults(self.__class__)
+        usual = defaults(cast(Hashable, type(self)))
         changed = [
             f"{name}={_shown(value)}"
             for name, value in self.get_params().items()

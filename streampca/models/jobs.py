@@ -93,8 +93,8 @@ class Project:
         if (job := fitted.cache.get((cls, dtype))) is None:
             job = fitted.cache[cls, dtype] = cls._build(fitted, dtype)
         if order is None and not (job.design.n_groups or job.design.degree):
-            return job  # type: ignore[no-any-return]
-        return replace(job, places=model_places(fitted, order), samples=samples)  # type: ignore[no-any-return]
+            return job
+        return replace(job, places=model_places(fitted, order), samples=samples)
 
     @classmethod
     def _build(cls, fitted: Fitted, dtype: np.dtype[Any]) -> Project:

@@ -67,6 +67,7 @@ class Distances:
             missing=fitted.missing,
             shape=(k,),
             dtype=_FLOAT64,
+            shifted=False,
         )
         anomalies = Anomalies.of(fitted, order, samples, work)
         return cls(anomalies, project, precisions(system), share > _DOUBLE_SHARE)

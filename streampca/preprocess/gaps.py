@@ -72,7 +72,7 @@ def screen(block: Block, samples: Samples, repair: Repair | None = None) -> Bloc
             return block
     refuse_infinity(block)
     missing = np.isnan(values)
-    present = ~missing.all(axis=1)
+    present = ~np.asarray(missing.all(axis=1))
     if (missing.any(axis=1) & present).any():
         raise GapsFound
     return block.keep_rows(present)

@@ -131,7 +131,7 @@ class File:
                 if size < _HUGE_PAGES:
                     return handle.read(size)
                 buffer = np.empty(size, np.uint8)
-                return buffer[: handle.readinto(buffer)].data
+                return buffer[: handle.readinto(buffer.data)].data
         except FileNotFoundError:
             return None
 

@@ -25,6 +25,7 @@ from streampca.updaters.accumulator import EPSILON, SINGLE_EPSILON, orthonormali
 
 _PROBES = 8  # random vectors that estimate the sum of the squared eigenvalues that are not found
 _GLANCE_SHARE = 20  # each of the first looks reads one strip in this many
+_GLANCES = (1, 9, 4, 7)  # the strip at which each of them starts
 _KEPT_RANDOM = 4
 _COLUMNS = 8192
 
@@ -62,6 +63,7 @@ class _Bounds:
     weights: the Nystrom vectors, as combinations of the shifted images.
     truncation, rounding: the two parts of each lower bound's error.
     missed: an upper estimate of the norm of what the Nystrom approximation lacks.
+    exhausted: whether the values add up to the total variance, so that none can have been missed.
     """
 
     ritz: Array
@@ -71,6 +73,7 @@ class _Bounds:
     truncation: Array
     rounding: Array
     missed: float
+    exhausted: bool
 
 
 class Krylov:
@@ -134,17 +137,17 @@ class Krylov:
         return vectors
 
     def _first_block(self, count: int, start: Array | None) -> Array:
-        """The given modes, or what three power steps on a few strips make of random vectors.
+        """The given modes, or what power steps on a few strips make of random vectors.
 
         Some stay random, or a mode that lives only in other strips could never be found.
         """
         if start is not None:
             return self._fresh(np.nan_to_num(start), count)
         vectors = self.random.standard_normal((count, len(self.axis))) / np.sqrt(len(self.axis))
-        if len(self.passes.tiling.strips) >= _GLANCE_SHARE // 2:
-            for first in (1, 5, 9):
-                if (applied := self._apply(vectors, slice(first, None, _GLANCE_SHARE))) is not None:
-                    vectors = self._fresh(applied[2][: count - _KEPT_RANDOM], min(count, len(self.axis)))
+        strips = len(self.passes.tiling.strips)
+        for first in _GLANCES[: strips // 5] if strips > max(_GLANCES) else ():
+            if (applied := self._apply(vectors, slice(first, None, _GLANCE_SHARE))) is not None:
+                vectors = self._fresh(applied[2][: count - _KEPT_RANDOM], min(count, len(self.axis)))
         return vectors
 
     def _extend(self, block: Array) -> tuple[Gathered[Any], Array | None]:
@@ -189,47 +192,55 @@ class Krylov:
     def _bounds(self, block: int, trace: float) -> _Bounds:
         basis, image = self.basis[: self.used], self.image[: self.used]
         small = image @ basis.T
-        outer = np.zeros_like(small)
-        for start in range(0, basis.shape[1], _COLUMNS):
-            residual = image[:, start : start + _COLUMNS] - small @ basis[:, start : start + _COLUMNS]
-            outer += residual @ residual.T
         theta, ritz = np.linalg.eigh((small + small.T) / 2)
         theta, ritz = np.maximum(theta[::-1], 0), ritz.T[::-1]
-        outer = ritz @ outer @ ritz.T
+        # Residuals are squared in the Ritz basis, where a dominant mode cannot drown the others.
+        outer, inside = np.zeros_like(small), ritz @ small
+        for start in range(0, basis.shape[1], _COLUMNS):
+            residual = ritz @ image[:, start : start + _COLUMNS]
+            subtract_product(residual, inside, basis[:, start : start + _COLUMNS])
+            outer += residual @ residual.T
 
         # The operator is symmetric, so the asymmetry that was measured is rounding.
         single = self.passes.plan.single
         asymmetry = np.abs(ritz @ (small - small.T) @ ritz.T)
-        floor = 64 * EPSILON * theta[0]
+        floor = 16 * EPSILON * theta[0]
         near = np.abs(theta[:, None] - theta) <= 0.75 * np.maximum(theta[:, None], theta)
         rounding = floor + 4 * np.sqrt((asymmetry**2 * near).sum(axis=1)) + 2 * self.noise * theta
         rounding += single * (SINGLE_EPSILON * theta + SINGLE_EPSILON / 32 * np.sqrt(theta * theta[0]))
         shift = float(4 * asymmetry.max() + floor) or 1.0
 
         root = np.sqrt(theta + shift)
-        values, mixing = np.linalg.eigh(np.diag(root**2) + outer / root / root[:, None])
+        values, mixing = np.linalg.eigh(np.diag(root**2) + (scaled := outer / root / root[:, None]))
         values, mixing = np.maximum(values[::-1] - shift, 0), mixing.T[::-1]
         weights = (mixing / root / np.sqrt(values + shift)[:, None]) @ ritz
         # Where the basis is still far from a mode, the Nystrom value magnifies the rounding in it.
         share = (mixing / root) ** 2
         magnified = share @ rounding + 4 * np.sqrt(np.vecdot(share @ asymmetry**2, share))
         rounding = np.maximum(rounding, (values + shift) * magnified)
+        rounding += single * 2 * SINGLE_EPSILON * values * np.maximum(values / root**2 - 1, 0)
 
         # An eigenvalue that a block has missed is hardly larger than the last one that it holds.
         last = min(block, self.used) - 1
-        missed = min(
-            values[last] + np.sqrt(max(outer[last, last], 0)), max(trace - values.sum(), 0) + rounding.sum()
-        )
+        unseen = max(trace - values.sum(), 0)
+        missed = min(values[last] + np.sqrt(max(outer[last, last], 0)), unseen + rounding.sum())
         if self.used == basis.shape[1]:
-            missed = 0.0
-        strengths, directions = np.linalg.eigh(outer)
-        coupling = (directions * np.sqrt(np.maximum(strengths, 0)))[:, -min(self.used, 2 * block) :]
-        beyond = (coupling.T / root**2) @ coupling + (missed + shift) * np.eye(coupling.shape[1])
+            missed = unseen = 0.0
+        strengths, directions = np.linalg.eigh(scaled)
+        coupling = root[:, None] * directions * np.sqrt(np.maximum(strengths, 0))
+        beyond = np.diag(np.maximum(strengths, 0) + missed + shift)
         upper = (
             np.linalg.eigvalsh(np.block([[np.diag(root**2), coupling], [coupling.T, beyond]]))[::-1] - shift
         )
         return _Bounds(
-            ritz, values, weights, shift, np.maximum(upper[: self.used] - values, 0), rounding, float(missed)
+            ritz,
+            values,
+            weights,
+            shift,
+            np.maximum(upper[: self.used] - values, 0),
+            rounding,
+            float(missed),
+            bool(unseen <= rounding.sum()),
         )
 
     def _vectors(self, bounds: _Bounds, count: int) -> Array:
@@ -241,10 +252,13 @@ class Krylov:
     def _tail_squares(self, bounds: _Bounds, known: int) -> float:
         if self.probes is None:
             return 0.0
+        # What the basis holds is summed exactly, which leaves the probes a part that varies far less.
         probes, image = self.probes
-        vectors = self._vectors(bounds, known)
-        rest = image - (probes @ vectors.T * bounds.values[:known]) @ vectors
-        return float(np.vdot(rest, rest)) / _PROBES
+        shifted = self.image[: self.used] @ probes.T + bounds.shift * (self.basis[: self.used] @ probes.T)
+        along = (bounds.weights @ shifted).T * bounds.values
+        rest = image - along[:, :known] @ self._vectors(bounds, known)
+        held = bounds.values[known:]
+        return float((np.vdot(rest, rest) - np.sum(along[:, known:] ** 2)) / _PROBES + held @ held)
 
     def _decomposition(self, bounds: _Bounds, known: int, tail_squares: float = 0.0) -> Decomposition:
         errors = (bounds.truncation + bounds.rounding)[:known]
@@ -297,9 +311,7 @@ class Krylov:
                 system = with_errors(problem, summary, system, found.errors(block))
                 error = worst_error(system, min(decisive, count + 1))
                 everything = self._decomposition(bounds, self.used)
-                if error <= problem.tol and (
-                    self.probes is not None or bounds.missed <= bounds.rounding.sum()
-                ):
+                if error <= problem.tol and (self.probes is not None or bounds.exhausted):
                     tail = self._tail_squares(bounds, known)
                     return gathered, found._replace(tail_squares=tail), everything, bounds.missed
                 settled = (

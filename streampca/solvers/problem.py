@@ -56,7 +56,7 @@ class Problem:
 
     def preprocessor(self, summary: Summary[Any]) -> Preprocessor:
         fit, design = summary.regression, self.design
-        seen = fit.design[:, 1 : 1 + design.n_groups].any(axis=0)
+        seen = np.asarray(fit.design[:, 1 : 1 + design.n_groups].any(axis=0))
         return Preprocessor(
             summary.columns,
             design,

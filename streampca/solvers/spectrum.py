@@ -50,7 +50,7 @@ def spectrum_of(
     divisor = problem.divisor(counts)
     variance = summary.squares * multiplier**2 / divisor
     values = found.values[: min(counts.rows, len(variance))] / divisor
-    rank = max(0, min(counts.rows - regressors, np.count_nonzero(variance)))
+    rank = max(0, min(counts.rows - regressors, int(np.count_nonzero(variance))))
     values[rank:] = 0
     tail_sum = tail_squares = 0.0
     if found.tail_squares is not None and len(values) < rank:

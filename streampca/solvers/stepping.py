@@ -249,7 +249,7 @@ class _Fit:
             remedy = f"set memory={enough_memory(min(plan.memory for plan in plans))}, "
         raise AccuracyError(
             f"the {plan.solver} solver cannot reach tol={self.problem.tol:g} on this data (its error may be "
-            f"{error:.1g}): {remedy}ask for fewer modes, or raise `tol`"
+            f"{min(error, 1):.1g} or more): {remedy}ask for fewer modes, or raise `tol`"
         )
 
 

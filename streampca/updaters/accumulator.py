@@ -45,16 +45,15 @@ class Decomposition(NamedTuple):
 def symmetric_decomposition(matrix: Array) -> Decomposition:
     """Of the lower triangle of a C-ordered positive semidefinite matrix, which is overwritten."""
     size = len(matrix)
-    if size <= 256:
-        values, columns = np.linalg.eigh(matrix)
-
-        def vectors(count: int) -> Array:
-            return np.ascontiguousarray(columns.T[::-1][:count])
-    else:
-        values, vectors = _through_tridiagonal(matrix)
+    values, vectors = _all_at_once(matrix) if size <= 256 else _through_tridiagonal(matrix)
     values = np.maximum(values[::-1], 0)
     error = (16 + 2 * np.sqrt(size)) * EPSILON * values[0]
     return Decomposition(values, vectors, lambda _: np.full(size, error))
+
+
+def _all_at_once(matrix: Array) -> tuple[Array, Callable[[int], Array]]:
+    values, columns = np.linalg.eigh(matrix)
+    return values, lambda count: columns.T[::-1][:count].copy()
 
 
 def _through_tridiagonal(matrix: Array) -> tuple[Array, Callable[[int], Array]]:

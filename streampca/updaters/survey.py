@@ -87,7 +87,7 @@ class Survey:
             "pab,pb->ap", np.linalg.pinv(normal + 1e-13 * np.eye(design.degree), hermitian=True), right
         )
         levels = values - np.einsum("adp,ap->dp", powers, slopes)
-        fill = np.zeros_like(values)
+        fill: Array = np.zeros_like(values)
         fill[trend] = slopes
         fill[0] = levels[0] / np.maximum(counts[0], np.finfo(float).tiny)
         if design.n_groups:
