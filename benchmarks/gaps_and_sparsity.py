@@ -92,7 +92,9 @@ def sparse(**options):
 def scikit_learn(job):
     from sklearn.decomposition import SparsePCA
 
-    return _sparse(SparsePCA(job.k, alpha=5, method="cd", random_state=0), job.path)
+    # Its penalty is on the scale of the columns' lengths. "cd" is its quicker method, and tol is ours.
+    alpha = 0.035 * np.sqrt(len(np.load(job.path, mmap_mode="r")))
+    return _sparse(SparsePCA(job.k, alpha=alpha, method="cd", tol=1e-6, random_state=0), job.path)
 
 
 RACES = [

@@ -49,5 +49,6 @@ def reconstruct(
     """Turn scores back into data, in its own units."""
     files.check_output(out, overwrite, [model, scores], storage_options)
     pca = files.load(model, storage_options, **resources)
+    files.require(pca, "inverse_transform", "reconstruct")
     pca.inverse_transform(scores, out=out, overwrite=overwrite, storage_options=storage_options)
     show.written(files.shown(out, storage_options), as_json)

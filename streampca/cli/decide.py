@@ -46,6 +46,7 @@ def monitor(
     elif contributions:
         raise click.UsageError("--contributions needs a file: add -o PATH.")
     pca = files.load(model, storage_options, **settings)
+    files.require(pca, "monitor", "monitor")
     data = files.data_for(pca, inputs, reader, storage_options)
     result = pca.monitor(
         data,
@@ -91,6 +92,7 @@ def plot(
     target.check_replaceable(overwrite, as_store=False)
     with stage(target) as temporary:
         pca = files.load(model, storage_options, **settings)
+        files.require(pca, "derivation_", "be plotted")
         scores = None
         if inputs:
             data = files.data_for(pca, inputs, reader, storage_options)
@@ -103,6 +105,7 @@ def show_rules(pca: PCA, as_json: bool) -> None:
     """Each rule's count of modes, or why it has none."""
     from streampca.selection import NEED_DATA, RULES
 
+    files.require(pca, "select", "apply rules")
     counts: dict[str, int | None] = {}
     reasons = {}
     for rule in (rule for rule in RULES if rule not in (*NEED_DATA, "mle")):

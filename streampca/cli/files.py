@@ -30,6 +30,11 @@ def load(model: str, storage_options: dict[str, Any] | None, memory: Any, progre
     return pca
 
 
+def require(pca: Any, name: str, action: str, method: str = "pca") -> None:
+    if not hasattr(type(pca), name):
+        raise sp.InputError(f"a {type(pca).__name__} cannot {action}: fit a model with --method {method}")
+
+
 def data_for(
     pca: PCA, inputs: Sequence[str], reader: dict[str, Any], storage_options: dict[str, Any] | None
 ) -> Any:

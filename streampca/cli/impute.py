@@ -4,7 +4,6 @@ from typing import Any
 
 import click
 
-import streampca as sp
 from streampca.cli import files, options, show
 
 
@@ -27,10 +26,7 @@ def impute(
     reader, storage_options = options.take_reader(settings), settings.pop("storage_options")
     files.check_output(out, overwrite, [model], storage_options)
     pca: Any = files.load(model, storage_options, **settings)
-    if not hasattr(pca, "impute"):
-        raise sp.InputError(
-            f"a {type(pca).__name__} cannot fill gaps: fit a model with --method probabilistic"
-        )
+    files.require(pca, "impute", "fill gaps", "probabilistic")
     data = files.data_for(pca, inputs, reader, storage_options)
     pca.impute(data, return_std=std, out=out, overwrite=overwrite, storage_options=storage_options)
     show.written(files.shown(out, storage_options), as_json)

@@ -33,7 +33,7 @@ class Inference:
     rows: int
 
     def tiles(self, block: Block) -> Iterator[tuple[slice, Block, Observed, Posterior]]:
-        """For each run of rows: its place in the block, its values in the model's order, and their posterior."""
+        """Each run of rows: its place in the block, its values in the model's order, and its posterior."""
         pre, done = modelled(self.preprocessor), 0
         for tile in block.tiles(self.rows * block.values.shape[1]):
             tile = reorder(tile, self.order)
@@ -43,7 +43,8 @@ class Inference:
             if (infinite := np.isinf(values)).any():
                 where = self.layout.describe(int(pre.columns[infinite.any(axis=0).argmax()]))
                 raise InputError(
-                    f"the data holds an infinite value (inf) in {where}: replace it, with NaN if it is missing"
+                    f"the data holds an infinite value (inf) in {where}: "
+                    "replace it, with NaN if it is missing"
                 )
             observed = Observed.of(pre.forward(values, self.samples.take(tile.rows)))
             yield (

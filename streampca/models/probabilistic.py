@@ -187,7 +187,7 @@ class ProbabilisticPCA(LinearModel, FitTransform):
         return None
 
     def score_samples(self, data: Any, *, storage_options: StorageOptions = None) -> Any:
-        """The log-density of the values that each sample has, in the data's own units. NaN where it has none."""
+        """The log-density of the values that each sample has, in their own units. NaN if it has none."""
         source, order = self._fitted.inputs.open(data, storage_options)
         job = LogDensity(self._inference(source, order), (1,), np.dtype(np.float64))
         values = self._map(source, job, "score", None)[..., 0]
@@ -204,12 +204,13 @@ class ProbabilisticPCA(LinearModel, FitTransform):
             return float(np.nanmean(values.data if isinstance(values, xr.DataArray) else values))
 
     def sample(self, n_samples: int = 1, *, random_state: Any = None) -> Any:
-        """New samples from the model, labelled as the fitted features were, with no seasonal cycle or trend."""
+        """New samples from the model, with the fitted features' labels, and no seasonal cycle or trend."""
         fitted, count = self._fitted, checked_count("n_samples", n_samples)
         pre, layout = fitted.preprocessor, fitted.layout
         if (needed := 24 * count * layout.n_features) > self._resources().memory:
             raise InputError(
-                f"{count} samples do not fit the budget: draw fewer at a time, or set memory={enough_memory(needed)}"
+                f"{count} samples do not fit the budget: draw fewer at a time, "
+                f"or set memory={enough_memory(needed)}"
             )
         random = np.random.default_rng(_seed(random_state))
         scores = random.standard_normal((count, self.n_components_))
@@ -223,7 +224,7 @@ class ProbabilisticPCA(LinearModel, FitTransform):
 
     @property
     def loadings_(self) -> Array:
-        """(k, features): the model's covariance is `loadings_.T @ loadings_` plus `noise_variance_` on the diagonal."""
+        """(k, features). The covariance is their cross-product, plus `noise_variance_` on the diagonal."""
         return self._fitted.spread(self._loadings())
 
     @property
@@ -232,8 +233,13 @@ class ProbabilisticPCA(LinearModel, FitTransform):
 
     @property
     def log_likelihoods_(self) -> Array:
-        """The log-likelihood after each step of EM; under the prior, a lower bound on the evidence less a constant."""
+        """After each step of EM. Under the prior, a lower bound on the log-evidence, less a constant."""
         return self._model.history.copy()
+
+    @property
+    def n_iter_(self) -> int:
+        """The steps of EM that were kept; 1 for the closed form."""
+        return max(1, len(self._model.history))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

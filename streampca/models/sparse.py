@@ -24,7 +24,7 @@ from streampca.models.streaming import Streaming
 from streampca.readers import Source
 from streampca.solvers import Data, Problem, Solution, Stream, Window
 from streampca.solvers.alternation import Sparsity
-from streampca.solvers.sparse import solve_sparse, sparsify
+from streampca.solvers.sparse import SparseSolution, solve_sparse, sparsify
 
 
 def _for_each_mode(name: str, value: Any, modes: int, kinds: str, least: int) -> Array:
@@ -34,13 +34,14 @@ def _for_each_mode(name: str, value: Any, modes: int, kinds: str, least: int) ->
     if not valid or not (np.isfinite(values) & (values >= least)).all():
         wanted = "number" if "f" in kinds else "count"
         raise InputError(
-            f"{name}={value!r} is not valid: give a {wanted} of at least {least}, or one for each of the {modes} modes"
+            f"{name}={value!r} is not valid: give a {wanted} of at least {least}, "
+            f"or one for each of the {modes} modes"
         )
     return np.broadcast_to(values, modes)
 
 
 class SparsePCA(Streaming, LinearModel, FitTransform):
-    """Modes in which most features have no loading (Zou, Hastie and Tibshirani), from one pass over tall data.
+    """Modes in which most features have no loading (Zou, Hastie and Tibshirani).
 
     `explained_variance_` is adjusted: what each mode's scores add to those of the modes before it.
 
@@ -62,6 +63,7 @@ class SparsePCA(Streaming, LinearModel, FitTransform):
     """
 
     half_life = window = None
+    _steps: int = 0
 
     def __init__(
         self,
@@ -121,9 +123,13 @@ class SparsePCA(Streaming, LinearModel, FitTransform):
         return super()._new_stream(problem)
 
     def _describe(self, inputs: Inputs, solution: Solution, offered: int, notes: Mapping[str, int]) -> Fitted:
-        return super()._describe(
-            inputs, sparsify(solution, self._sparsity(), self._resources()), offered, notes
-        )
+        if not isinstance(solution, SparseSolution):
+            solution = sparsify(solution, self._sparsity(), self._resources())
+        self._steps = solution.steps
+        return super()._describe(inputs, solution, offered, notes)
+
+    def _contents(self, state: bool) -> dict[str, Any]:
+        return super()._contents(state) | {"_steps": self._steps}
 
     def fit(
         self, data: Any, y: Any = None, *, sample_weight: Any = None, storage_options: StorageOptions = None
@@ -139,7 +145,7 @@ class SparsePCA(Streaming, LinearModel, FitTransform):
             rows = Data(source, inputs.clock.samples(source, sample_weight))
             solution = solve_sparse(rows, problem, sparsity, self._resources(source))
             fresh._adopt(Stream(problem), solution, inputs, rows, view, weighted=sample_weight is not None)
-            fresh._result = super()._describe(inputs, solution, source.n_samples, source.notes)
+            fresh._result = fresh._describe(inputs, solution, source.n_samples, source.notes)
         vars(self).update(vars(fresh))
         return self
 
@@ -166,3 +172,8 @@ class SparsePCA(Streaming, LinearModel, FitTransform):
     @property
     def n_nonzero_(self) -> Array:
         return np.asarray(np.count_nonzero(self.eigensystem_.vectors, axis=1))
+
+    @property
+    def n_iter_(self) -> int:
+        assert self._fitted  # a stream is solved only when it is asked
+        return self._steps

@@ -44,7 +44,7 @@ class Thresholding:
     def __init__(self, sparsity: Sparsity) -> None:
         self.sparsity = sparsity
         self.levels = sparsity.amounts / 2
-        self.signs = np.empty((0, 0))
+        self.signs: Array = np.empty((0, 0))
 
     def __call__(self, images: Array) -> Array:
         sparsity = self.sparsity
@@ -82,18 +82,17 @@ class ElasticNet:
             )
             self.lassos = [Lasso(matrix, guess, level, matrix.size // len(images)) for guess, level in starts]
         counts = sparsity.amounts.tolist() if sparsity.counted else [None] * len(images)
-        return np.array([each.solve(*task) for each, *task in zip(self.lassos, images, counts, strict=True)])
+        return np.array(list(map(Lasso.solve, self.lassos, images, counts)))
 
     def held(self) -> Map:
         """With the features, signs and levels of the last call."""
-        return lambda images: np.array(
-            [each.solve_held(row) for each, row in zip(self.lassos, images, strict=True)]
-        )
+        return lambda images: np.array(list(map(Lasso.solve_held, self.lassos, images)))
 
 
 class Modes(NamedTuple):
     axes: Array
     loadings: Array
+    steps: int
 
 
 def _nearest_orthonormal(rows: Array) -> Array:
@@ -111,7 +110,7 @@ def _steps(
     """
     ahead, streak = axes, 0
     earlier = np.zeros(axes.shape)
-    for _ in range(limit):
+    for steps in range(1, limit + 1):
         images = covary(ahead)
         loadings = regress(images)
         lengths = np.linalg.norm(loadings, axis=1, keepdims=True)
@@ -125,11 +124,11 @@ def _steps(
         loadings /= lengths
         step, travel = following - ahead, following - axes
         if max(np.abs(step).max(), np.abs(loadings - earlier).max()) <= tol / _MARGIN:
-            return Modes(following, loadings), True
+            return Modes(following, loadings, steps), True
         streak = streak + 1 if momentum and np.vdot(step, travel) > 0 else 0
         ahead = following + max(streak - 1, 0) / (streak + 2) * travel
         axes, earlier = following, loadings
-    return Modes(axes, earlier), False
+    return Modes(axes, earlier, limit), False
 
 
 def alternate(covary: Map, regress: Thresholding | ElasticNet, axes: Array, *, choose: bool = True) -> Modes:
@@ -150,10 +149,10 @@ def alternate(covary: Map, regress: Thresholding | ElasticNet, axes: Array, *, c
     )
     if not done:
         raise sparsity.not_converged()
-    return modes
+    return modes._replace(steps=modes.steps + sparsity.max_iter - limit)
 
 
 def adjusted_variances(loadings: Array, images: Array) -> Array:
     """The variance of each mode's scores once those of the earlier modes are regressed out."""
     values, vectors = np.linalg.eigh(loadings @ images.T)
-    return np.asarray(np.linalg.qr((vectors * np.sqrt(np.maximum(values, 0))).T, mode="r").diagonal() ** 2)
+    return np.asarray(np.linalg.qr((vectors * np.sqrt(np.maximum(values, 0))).T).R.diagonal() ** 2)

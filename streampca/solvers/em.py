@@ -52,7 +52,7 @@ class Estimate:
         return np.asarray(prior + 8 * EPSILON * (prior.trace() + self.noise) * np.eye(len(prior)))
 
     def bold_prior(self) -> Array:
-        """MacKay's update has the same fixed points, but shrinks a needless mode geometrically, not as 1/steps."""
+        """MacKay's update has the same fixed points, but shrinks a needless mode geometrically."""
         if self.spread is None or self.assumed is None:
             return self.prior()
         values, axes = np.linalg.eigh(self.prior())
@@ -75,12 +75,12 @@ class Estimate:
 class Totals(NamedTuple):
     """The weight of the values that are present, and their weighted sum of squares."""
 
-    count: float
+    weight: float
     squares: float
 
     @property
     def least_noise(self) -> float:
-        return LEAST_NOISE * self.squares / self.count
+        return LEAST_NOISE * self.squares / self.weight
 
 
 def _expansion(overall: Array) -> Array:
@@ -114,11 +114,11 @@ def maximize(sums: Expectations, current: Estimate, totals: Totals, prior: Array
             cross_products(expansion @ roots, sums.normal[:, panel], triangular=False)
     residual = totals.squares - explained - np.vdot(ridge, loadings @ loadings.T)
     if prior is None:
-        return Estimate(expansion @ loadings, max(residual / totals.count, totals.least_noise))
+        return Estimate(expansion @ loadings, max(residual / totals.weight, totals.least_noise))
     # The loadings' spread holds a share of the noise: one part for each that the data, not the prior, fixes.
     back = np.linalg.inv(expansion)
     fixed = size * features - np.vdot(ridge, back @ unpacked(sums.normal.sum(axis=1)) @ back.T)
-    noise = max((residual + current.noise * fixed) / totals.count, totals.least_noise)
+    noise = max((residual + current.noise * fixed) / totals.weight, totals.least_noise)
     sums.normal *= current.noise
     entropy = features * (size * np.log(current.noise) / 2 + np.linalg.slogdet(expansion)[1]) - log_volume / 2
     return Estimate(
@@ -148,7 +148,9 @@ class _Anderson:
         if len(overlap) == 1 or not overlap.diagonal().all():
             return after
         shares = np.linalg.solve(overlap + 1e-9 * np.diag(overlap.diagonal()), np.ones(len(overlap)))
-        mixed = sum(share * image for share, image in zip(shares / shares.sum(), self.images, strict=True))
+        mixed = np.zeros(len(self.images[0]))
+        for share, image in zip(shares / shares.sum(), self.images, strict=True):
+            mixed += share * image
         change = 2 * (mixed[-1] - self.images[-1][-1]) / np.sqrt(after.loadings.shape[1])
         noise = max(after.noise * np.exp(np.clip(change, -3, 3)), self.least_noise)
         return replace(after, loadings=mixed[:-1].reshape(after.loadings.shape) * self.unit, noise=noise)
@@ -181,7 +183,7 @@ def iterate(
     limit: int,
 ) -> Converged:
     """Stops once a step gains less than `tol` for each parameter. Sampling noise is about 1/2 for each."""
-    extrapolate = _Anderson(np.sqrt(totals.squares / totals.count), totals.least_noise)
+    extrapolate = _Anderson(np.sqrt(totals.squares / totals.weight), totals.least_noise)
     trial = plain = start
     history: list[float] = []
     spectra: list[Array] = []
@@ -189,7 +191,7 @@ def iterate(
     for passes in range(1, limit + 1):
         latent = trial.latent()
         sums = expect(latent)
-        objective = sums.log_density + totals.count * latent.log_peak - trial.divergence()
+        objective = sums.log_density + totals.weight * latent.log_peak - trial.divergence()
         gain = objective - history[-1] if history else np.inf
         enough = tol * trial.loadings.size + 16 * EPSILON * totals.squares / trial.noise
         if trial is not plain and not gain >= 0:

@@ -88,7 +88,7 @@ def _start(problem: Problem, filled: Solution, counts: Array) -> tuple[Preproces
     loadings = system.vectors * lengths[:, None] * (pre.divisor() * multiplier * system.n_samples / counts)
     totals = Totals(float(counts[kept].sum()), float(summary.squares @ multiplier**2))
     # Filling the gaps added noise. Too little of it costs no pass, whereas too much can hide a weak mode.
-    share = totals.count / (system.n_samples * kept.sum())
+    share = totals.weight / (system.n_samples * kept.sum())
     start = Estimate(np.pad(loadings[:, kept], ((1, 0), (0, 0))), max(noise * share, totals.least_noise))
     return replace(pre, scale=scale, multiplier=multiplier), start, totals
 
@@ -154,9 +154,9 @@ class ProbabilisticFit:
         needed = max(self._rereading.least_memory, *map(self._least_memory, (self.problem, self._filling)))
         if needed > budget:
             raise InputError(
-                f"n_components={self.problem.n_components} of {source.n_samples} samples by {source.n_features} "
-                f"features does not fit a budget of {format_bytes(budget)}: set memory={enough_memory(needed)}, "
-                "ask for fewer modes, or use smaller chunks"
+                f"n_components={self.problem.n_components} of {source.n_samples} samples by "
+                f"{source.n_features} features does not fit a budget of {format_bytes(budget)}: "
+                f"set memory={enough_memory(needed)}, ask for fewer modes, or use smaller chunks"
             )
 
     def run(self, *, always_iterate: bool) -> tuple[Solution, Generative]:

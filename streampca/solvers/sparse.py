@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from streampca.graph import Resources
 from streampca.preprocess import Block
 from streampca.solvers.alternation import (
     ElasticNet,
+    Modes,
     Sparsity,
     Thresholding,
     adjusted_variances,
@@ -36,6 +37,13 @@ _BASIS = 8  # vectors for each mode, in a pass over wide data
 _DOUBLE_TOL = 1e-7  # a `tol` that rules out float32 products, whose rounding would exceed the ridge
 _CHOOSING_PASSES, _MOST_PASSES = 8, 100
 _THREADED_VALUES = 1 << 22  # smaller products lose more by waking BLAS threads than they gain
+
+
+@dataclass(frozen=True, eq=False)
+class SparseSolution(Solution):
+    """With sparse loadings as the vectors, and adjusted variances as the values."""
+
+    steps: int = 0
 
 
 def _regresses(sparsity: Sparsity, samples: int, features: int) -> bool:
@@ -83,8 +91,9 @@ def _check_rank(values: Array, modes: int) -> None:
 
 
 def _sparse_solution(
-    solution: Solution, sparsity: Sparsity, loadings: Array, images: Array, form: str
-) -> Solution:
+    solution: Solution, sparsity: Sparsity, found: Modes, images: Array, form: str
+) -> SparseSolution:
+    loadings = found.loadings
     system, values = solution.eigensystem, adjusted_variances(loadings, images)
     system = replace(
         system,
@@ -94,10 +103,10 @@ def _sparse_solution(
         tail_sum=max(system.total_variance - float(values.sum()), 0.0),
         tail_squares=0.0,
     )
-    return replace(solution, eigensystem=system, solver=form)
+    return SparseSolution(**vars(replace(solution, eigensystem=system, solver=form)), steps=found.steps)
 
 
-def _by_elastic_net(matrix: Array, axes: Array, sparsity: Sparsity) -> tuple[Array, Array]:
+def _by_elastic_net(matrix: Array, axes: Array, sparsity: Sparsity) -> tuple[Modes, Array]:
     total = matrix.trace()
     # In extreme units, 1e-6 would swamp the variances or be lost in their rounding.
     ridge = min(_RIDGE, _RIDGE * total / len(matrix)) if sparsity.ridge is None else sparsity.ridge
@@ -107,12 +116,11 @@ def _by_elastic_net(matrix: Array, axes: Array, sparsity: Sparsity) -> tuple[Arr
     def covary(rows: Array) -> Array:
         return np.asarray(rows @ matrix - ridge * rows)
 
-    loadings = alternate(covary, ElasticNet(matrix, sparsity), axes).loadings
-    return loadings, covary(loadings)
+    found = alternate(covary, ElasticNet(matrix, sparsity), axes)
+    return found, covary(found.loadings)
 
 
-def sparsify(solution: Solution, sparsity: Sparsity, resources: Resources) -> Solution:
-    """With sparse loadings as the vectors, and adjusted variances as the values."""
+def sparsify(solution: Solution, sparsity: Sparsity, resources: Resources) -> SparseSolution:
     summary, system, modes = solution.summary, solution.eigensystem, len(sparsity.amounts)
     state, features = summary.residuals, len(summary.columns)
     if modes > features or system.n_samples <= system.ddof:
@@ -135,8 +143,8 @@ def sparsify(solution: Solution, sparsity: Sparsity, resources: Resources) -> So
             return _sparse_solution(
                 solution, sparsity, *_by_elastic_net(matrix, axes, sparsity), "elastic net"
             )
-        loadings = alternate(covary, Thresholding(sparsity), axes).loadings
-    result = _sparse_solution(solution, sparsity, loadings, covary(loadings), "thresholding")
+        found = alternate(covary, Thresholding(sparsity), axes)
+    result = _sparse_solution(solution, sparsity, found, covary(found.loadings), "thresholding")
     if _truncated(summary):
         # Any variance may lack as much as the stream's largest discarded eigenvalue.
         lost = state.lost / (system.n_samples - system.ddof)
@@ -163,7 +171,7 @@ def _rereading(data: Data, modes: int) -> Rereading:
 
 def _by_passes(
     data: Data, problem: Problem, solution: Solution, sparsity: Sparsity, resources: Resources
-) -> Solution:
+) -> SparseSolution:
     """Soft thresholding where the rows are not kept.
 
     Each pass multiplies a few vectors by the covariance, which gives an approximation (Nyström's) that is
@@ -179,7 +187,7 @@ def _by_passes(
     with _rereading(data, modes).passes(resources, max(64, (1 << 19) // system.n_features)) as (run, rows):
         anomalies = RowAnomalies(solution.preprocessor, data.samples, rows)
         for passes in range(1, min(_MOST_PASSES, sparsity.max_iter) + 1):
-            stacked = [system.vectors, covary(found.axes), *(part for each in recent for part in each)]
+            stacked = [system.vectors, covary(found.axes), *(part for each in recent for part in each[:2])]
             del covary
             basis = scipy.linalg.qr(np.concatenate(stacked).T, mode="economic", overwrite_a=True)[0].T
             images = run(partial(_multiply, anomalies, problem.missing == "mean", basis), "threshold").image
@@ -193,9 +201,7 @@ def _by_passes(
             found = alternate(covary, regress, system.vectors if choose else found.axes, choose=choose)
             if np.abs(found.loadings - recent[-1].loadings).max() <= sparsity.tol / 4:
                 solution = replace(solution, passes=solution.passes + passes)
-                return _sparse_solution(
-                    solution, sparsity, found.loadings, covary(found.loadings), "thresholding"
-                )
+                return _sparse_solution(solution, sparsity, found, covary(found.loadings), "thresholding")
             recent = [*recent[-2:], found]
     raise sparsity.not_converged()
 
@@ -206,7 +212,7 @@ def _check_budget(data: Data, problem: Problem, resources: Resources, own: float
         raise _refusal(data.source.n_features, needed, resources, way_out)
 
 
-def solve_sparse(data: Data, problem: Problem, sparsity: Sparsity, resources: Resources) -> Solution:
+def solve_sparse(data: Data, problem: Problem, sparsity: Sparsity, resources: Resources) -> SparseSolution:
     check_before_reading(data, problem)
     source, modes, passes = data.source, len(sparsity.amounts), 0
     features = source.n_features

@@ -1,4 +1,4 @@
-"""The Gaussian model `anomaly = offset + scores @ loadings + noise`, seen through the values that are present.
+"""The Gaussian model `anomaly = offset + scores @ loadings + noise`, seen through data with gaps.
 
 The offset is treated as the loading of one more score, which is always 1 and comes first.
 """

@@ -13,6 +13,7 @@ from reference import field
 from scipy.optimize import minimize
 from scipy.stats import multivariate_normal
 from sklearn.decomposition import PCA
+from sklearn.utils.estimator_checks import check_estimator
 
 import streampca as sp
 from streampca.cli import main
@@ -308,6 +309,12 @@ def test_a_failed_fit_changes_nothing():
     with pytest.raises(sp.AccuracyError, match="max_iter=2"):
         model.set_params(max_iter=2).fit(gappy * 2)
     assert_array_equal(model.impute(gappy), before)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_estimator_checks():
+    results = check_estimator(sp.ProbabilisticPCA(1), on_fail=None)
+    assert not [result["check_name"] for result in results if result["status"] == "failed"]
 
 
 def test_the_command_line(tmp_path, monkeypatch):

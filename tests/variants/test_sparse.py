@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import decaying, field
 from sklearn.linear_model import ElasticNet
+from sklearn.utils.estimator_checks import check_estimator
 
 import streampca as sp
 from streampca.cli import main
@@ -282,3 +283,11 @@ def test_the_command_line_fits_each_method(tmp_path, monkeypatch, flags, model):
         json.loads(result.stdout)["explained_variance"], model().fit(field()).explained_variance_, 1e-5
     )
     assert CliRunner().invoke(main, "info model.nc", catch_exceptions=False).exit_code == 0
+    for words in ("monitor model.nc in.nc", "info model.nc --rules"):
+        assert "--method pca" in CliRunner().invoke(main, words, catch_exceptions=False).stderr
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_estimator_checks():
+    results = check_estimator(sp.SparsePCA(1, n_nonzero=2), on_fail=None)
+    assert not [result["check_name"] for result in results if result["status"] == "failed"]
