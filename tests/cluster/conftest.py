@@ -1,0 +1,39 @@
+import pytest
+from cluster.probes import local_client
+
+
+@pytest.fixture(scope="package", autouse=True)
+def no_metadata_lookup():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        yield
+
+
+@pytest.fixture(scope="session")
+def _two_workers():
+    with local_client(2, env={"AWS_EC2_METADATA_DISABLED": "true"}) as client:
+        yield client
+
+
+@pytest.fixture
+def client(_two_workers):
+    """Two worker processes of one thread and 1 GB, active for the test."""
+    _two_workers.wait_for_workers(2)
+    with _two_workers.as_current():
+        yield _two_workers
+
+
+@pytest.fixture(scope="session")
+def _server():
+    pytest.importorskip("s3fs"), pytest.importorskip("moto.server")
+    from benchmarks.s3 import Server
+
+    server = Server()
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def s3(_server):
+    yield _server
+    _server.behave()

@@ -1,0 +1,209 @@
+"""Fits and transforms on worker processes, against float64 answers."""
+
+import json
+import os
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import xarray as xr
+from click.testing import CliRunner
+from cluster.probes import Watched, blas_threads, count_rows, local_client, observe, wait_until
+from numpy.testing import assert_allclose
+from reference import assert_within, decaying, eigenvalues, field, seasons_and_trend
+
+import streampca as sp
+from streampca.cli import main
+from streampca.graph import Resources, cut, fold
+from streampca.graph.parcel import Parcel, Shared
+from streampca.readers import read
+from streampca.updaters import Product
+
+TALL, WIDE = decaying(30_000, 40), decaying(120, 8000)
+
+
+@pytest.mark.parametrize(
+    ("solver", "values", "chunks", "turn"),
+    [
+        ("covariance", TALL, (500, 40), None),
+        ("covariance", TALL, (30_000, 1), "workers"),
+        ("tsqr", TALL, (500, 40), None),
+        ("tsqr", WIDE, (4, 8000), "workers"),
+        ("gram", WIDE, (120, 200), None),
+        ("gram", WIDE, (4, 8000), "workers"),
+        ("randomized", TALL, (500, 40), None),
+        ("randomized", WIDE, (120, 200), None),
+        ("incremental", TALL, (2000, 40), None),
+    ],
+)
+def test_every_solver_reads_on_the_workers_alone(client, tmp_path, solver, values, chunks, turn):
+    data, pca = Watched(tmp_path, values, chunks), sp.PCA(5, solver=solver, memory="6MB")
+    assert pca.plan(data.source).turn == turn
+    assert_within(pca.fit(data.source), eigenvalues(values))
+    assert {read["pid"] for read in data.reads} <= set(client.run(os.getpid).values())
+    assert pca.report_.passes <= data.passes < pca.report_.passes + 0.5
+    vectors = np.linalg.svd(values - values.mean(axis=0), full_matrices=False)[2][:5]
+    assert_allclose(np.abs(np.vecdot(pca.components_, vectors)), 1, atol=1e-5)
+
+
+@pytest.mark.parametrize("solver", ["gram", "randomized"])
+def test_anomalies_of_two_masked_variables(client, solver):
+    first, second = field(240, 24, 40), 3 * field(240, 24, 40, seed=1)
+    data = xr.Dataset({"first": first, "second": second}).chunk(time=10)
+    pca = sp.PCA(4, solver=solver, climatology="month", detrend=1, memory="4MB").fit(data)
+    assert_within(pca, eigenvalues(np.hstack([first, second]), design=seasons_and_trend(first)))
+
+
+@pytest.mark.parametrize(
+    "derive", [lambda x: x + 1, lambda x: x - x.mean(), lambda x: x.persist(), lambda x: x.persist() + 1]
+)
+def test_dask_arrays(client, derive):
+    lazy = derive(da.from_array(TALL, (5000, 20)))
+    pca = sp.PCA(5, memory="10MB").fit(lazy)
+    assert_within(pca, eigenvalues(TALL))
+    assert_allclose(pca.transform(lazy).compute(), pca.transform(lazy.compute()), atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("value", "message"), [(np.nan, "has 1 gap.*missing="), (np.inf, "infinite value.*7.*20000")]
+)
+def test_faults_in_the_data_are_named(client, tmp_path, value, message):
+    values = TALL.copy()
+    values[20_000, 7] = value
+    with pytest.raises(sp.InputError, match=message):
+        sp.PCA(5, memory="6MB").fit(Watched(tmp_path, values, (500, 40)).source)
+    wait_until(lambda: not any(client.processing().values()))
+
+
+def test_a_gap_policy(client, tmp_path):
+    values = TALL.copy()
+    values[[3, 20_000], 7] = np.nan
+    pca = sp.PCA(5, missing="drop_samples", memory="6MB").fit(Watched(tmp_path, values, (500, 40)).source)
+    assert_within(pca, eigenvalues(np.delete(values, [3, 20_000], axis=0)))
+
+
+def test_transforms_are_written_by_the_workers(client, tmp_path, capsys):
+    data = Watched(tmp_path, TALL, (500, 40))
+    pca = sp.PCA(memory="2MB", progress=False).fit(TALL).set_params(progress=True)
+    pca.transform(data.source, out=tmp_path / "scores.zarr")
+    assert "100%" in capsys.readouterr().err
+    assert os.getpid() not in {read["pid"] for read in data.reads}
+    assert_allclose(xr.load_dataset(tmp_path / "scores.zarr").scores, pca.transform(TALL), atol=1e-10)
+    for name in "back.zarr", "back.nc":
+        pca.inverse_transform(tmp_path / "scores.zarr", out=tmp_path / name)
+        assert_allclose(xr.load_dataarray(tmp_path / name), TALL, atol=1e-10)
+
+
+def test_update_and_refine(client, tmp_path):
+    data, store = field(240, 24, 40), tmp_path / "sst.zarr"
+    data[:120].to_zarr(store, encoding={"sst": {"chunks": (10, 24, 40)}}, consolidated=False)
+    pca = sp.PCA(4, memory="100MB").fit(store)
+    data[120:].to_zarr(store, append_dim="time", consolidated=False)
+    for method in pca.update, pca.refine:
+        before = client.run(lambda dask_worker: dask_worker.state.executed_count)
+        assert_within(method(store), eigenvalues(data))
+        assert client.run(lambda dask_worker: dask_worker.state.executed_count) != before
+
+
+def test_the_budget_comes_from_the_workers(client):
+    """The shapes of the headline workloads, which are never read."""
+    assert Resources.detect(None, None).memory == 250e6
+    for shape, rows in ((1_000_000, 512), 20_000), ((1800, 360, 720), 30), ((24_000, 20_000), 800):
+        lazy = da.empty(shape, chunks=(rows, *shape[1:]), dtype="f4")
+        assert sp.PCA(20).plan(lazy).memory <= 250e6
+    with pytest.raises(sp.InputError, match="set memory="):
+        sp.PCA(20, memory="20MB").plan(lazy)
+
+
+def test_tasks_have_readable_names_and_progress_shows(client, tmp_path, capsys):
+    sp.PCA(5, memory="6MB", progress=True).fit(Watched(tmp_path, TALL, (500, 40)).source)
+    assert "covariance" in capsys.readouterr().err
+    names = client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.task_prefixes))
+    assert {"covariance", "merge-covariance", "operands-covariance"} <= set(names)
+
+
+def test_a_state_travels_without_its_operand():
+    vectors, rows = np.ones((8, 5000)), np.ones((3, 5000), "f4")
+    state, shared = Product.of(vectors), Shared([vectors])
+    state.add(rows)
+    sent = pickle.dumps(Parcel(state, shared))
+    assert len(sent) < 1.01 * state.image.nbytes
+    assert pickle.loads(sent).open(shared).vectors is vectors
+
+
+def test_the_command_line(client, tmp_path):
+    np.save(data := tmp_path / "data.npy", TALL)
+    fit = ["fit", str(data), "-k", "3", "--json", "--overwrite", "-o", str(tmp_path / "model.nc")]
+    with dask.config.set(scheduler=None):
+        for where in ["--scheduler", client.scheduler.address], ["--workers", "1"]:
+            result = CliRunner().invoke(main, [*fit, *where, "--checkpoint", str(tmp_path / "kept")])
+            assert result.exit_code == 0, result.output
+            assert json.loads(result.stdout)
+            assert_within(sp.load(tmp_path / "model.nc"), eigenvalues(TALL))
+        result = CliRunner().invoke(main, [*fit, "--scheduler", "nonsense://127.0.0.1:1"])
+    assert result.exit_code == 1
+    assert "check --scheduler" in result.stderr
+
+
+def test_a_worker_is_killed(client, tmp_path):
+    data, before = Watched(tmp_path, TALL, (500, 40)), set(client.run(os.getpid).values())
+    data.order("die", after=30)
+    assert_within(sp.PCA(5, solver="randomized", memory="2MB").fit(data.source), eigenvalues(TALL))
+    client.wait_for_workers(2)
+    assert set(client.run(os.getpid).values()) != before
+
+
+def test_a_worker_is_killed_while_turning(client, tmp_path):
+    data = Watched(tmp_path, WIDE, (4, 8000))
+    data.order("die", after=10)
+    assert_within(sp.PCA(5, solver="gram", memory="6MB").fit(data.source), eigenvalues(WIDE))
+    assert (tmp_path / "taken").exists()
+
+
+def test_a_worker_joins(client, tmp_path):
+    data = Watched(tmp_path, TALL, (500, 40))
+    data.order("hold", after=3)
+    client.cluster.scale(1)
+    wait_until(lambda: len(client.nthreads()) == 1)
+    with ThreadPoolExecutor(1) as pool:
+        grown = pool.submit(lambda: (wait_until((tmp_path / "taken").exists), client.cluster.scale(2)))
+        assert_within(sp.PCA(5, memory="2MB").fit(data.source), eigenvalues(TALL))
+        grown.result()
+    assert len({read["pid"] for read in data.reads}) == 2
+
+
+@pytest.mark.parametrize(("lanes", "helpers"), [(1, 2), (2, 1)])
+def test_lanes_and_blas_share_a_workers_threads(lanes, helpers):
+    strips, before = cut(read(TALL), "rows", 40 * 500).strips, blas_threads()
+    with (
+        local_client(1, threads_per_worker=2, processes=False, protocol="tcp") as client,
+        client.as_current(),
+    ):
+        seen = fold(strips, {}, observe, replace(Resources.detect(None, False), lanes=lanes), "observe")
+    assert len(seen) == len(strips)
+    assert {threads for threads, _ in seen} == {helpers}
+    assert max(inside for _, inside in seen) <= lanes
+    assert blas_threads() == before
+
+
+def test_the_scheduler_holds_a_few_tasks_however_many_chunks(client):
+    lazy = da.random.default_rng(0).normal(size=(4000, 4), chunks=(2, 4))
+    tiling, peak = cut(read(lazy), "rows", 8), []
+    plugins = client.cluster.scheduler.plugins  # the scheduler runs in this process
+
+    class Counter(pytest.importorskip("distributed").SchedulerPlugin):
+        def update_graph(self, scheduler, **_):
+            peak.append(len(scheduler.tasks))
+
+    plugins["counter"] = Counter()
+    try:
+        seen = fold(tiling.strips, tiling.graph, count_rows, Resources.detect(None, False), "count")
+    finally:
+        del plugins["counter"]
+    assert sum(seen) == 4000
+    assert len(tiling.strips) == 2000
+    assert 0 < max(peak) < 100
