@@ -24,7 +24,7 @@ from streampca.models.pca import PCA
 from streampca.preprocess import GapsFound
 from streampca.readers import Source, read
 from streampca.solvers import Data, MaskChanged
-from streampca.solvers.planner import enough_memory
+from streampca.solvers.costs import enough_memory
 from streampca.solvers.probabilistic import Generative, ProbabilisticFit, closed_form
 from streampca.updaters.latent import row_bytes, tile_rows
 from streampca.writers import check_output

@@ -11,7 +11,7 @@ from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.preprocess import Block, Repair, Samples, screen
 from streampca.solvers.batches import SMALL_BATCH
-from streampca.solvers.planner import USABLE, enough_memory
+from streampca.solvers.costs import USABLE, enough_memory
 from streampca.solvers.problem import Problem
 from streampca.solvers.stepping import exact_state_fits
 from streampca.updaters import Covariance, LowRank, Summary, Triangle

@@ -17,9 +17,9 @@ from streampca.graph import Cut, Resources, fold
 from streampca.graph.whole import WholeStrips, item_size
 from streampca.preprocess import Block, GapsFound, Preprocessor, Samples, screen
 from streampca.readers import Source
+from streampca.solvers.costs import USABLE, enough_memory
 from streampca.solvers.gaps import FILL_FIRST, gap_error, naming_infinities
 from streampca.solvers.kernel_modes import HELD_OUT, Modes, Nystroem, exact_modes, few_modes
-from streampca.solvers.planner import USABLE, enough_memory
 from streampca.solvers.problem import Data, Problem
 from streampca.solvers.spectrum import check_counts
 from streampca.updaters import Summary

@@ -17,7 +17,7 @@ from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.lapack import subtract_product
 from streampca.selection import MoreModesNeeded
-from streampca.solvers.planner import USABLE, block_size, enough_memory
+from streampca.solvers.costs import USABLE, block_size, enough_memory
 from streampca.solvers.sides import Gathered, Passes
 from streampca.solvers.spectrum import count_modes, spectrum_of, with_errors, worst_error
 from streampca.updaters import Decomposition, Product, Restriction, Triangle

@@ -13,9 +13,10 @@ from streampca.eigensystem import Array, Eigensystem, orientation
 from streampca.errors import InputError
 from streampca.graph import Resources
 from streampca.preprocess import Block, GapsFound, Preprocessor
+from streampca.solvers.costs import enough_memory
 from streampca.solvers.em import LEAST_NOISE, Converged, Estimate, Totals, em_bytes, iterate
 from streampca.solvers.gaps import naming_infinities, plan_repair
-from streampca.solvers.planner import candidate_plans, choose_plan, enough_memory
+from streampca.solvers.planner import candidate_plans, choose_plan
 from streampca.solvers.problem import Data, Problem, Solution
 from streampca.solvers.rereading import Rereading, RowAnomalies
 from streampca.solvers.stepping import check_before_reading, run_plan

@@ -21,8 +21,9 @@ from streampca.graph.progress import progress_bar
 from streampca.graph.whole import WholeStrips, item_size
 from streampca.preprocess import Block, Design, GapsFound, Preprocessor, Samples, Scaling, positions, screen
 from streampca.readers import Source
+from streampca.solvers.costs import USABLE, enough_memory
 from streampca.solvers.gaps import FILL_FIRST, gap_error, naming_infinities
-from streampca.solvers.planner import SMALL, USABLE, enough_memory
+from streampca.solvers.planner import SMALL
 from streampca.solvers.problem import Data, Problem
 from streampca.solvers.spectrum import check_counts
 from streampca.solvers.stepping import finished

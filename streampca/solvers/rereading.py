@@ -14,7 +14,7 @@ from streampca.eigensystem import Array
 from streampca.graph import Resources, cut, fold, in_memory, scratch_space, shuffled, smallest_strip, turned
 from streampca.preprocess import Block, Preprocessor, Samples
 from streampca.readers import Source
-from streampca.solvers.planner import USABLE
+from streampca.solvers.costs import USABLE
 
 _STRIP_VALUES = 1 << 22
 _TURNED_ROWS = 8  # the fewest that a turned strip has

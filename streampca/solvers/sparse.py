@@ -23,8 +23,9 @@ from streampca.solvers.alternation import (
     adjusted_variances,
     alternate,
 )
+from streampca.solvers.costs import USABLE, enough_memory
 from streampca.solvers.fitting import solve
-from streampca.solvers.planner import USABLE, candidate_plans, enough_memory
+from streampca.solvers.planner import candidate_plans
 from streampca.solvers.problem import Data, Problem, Solution
 from streampca.solvers.rereading import Rereading, RowAnomalies
 from streampca.solvers.stepping import check_before_reading

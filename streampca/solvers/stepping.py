@@ -13,18 +13,10 @@ from streampca.errors import AccuracyError, InputError
 from streampca.graph import Cut, Resources, cut, in_memory, shuffled, turned
 from streampca.graph.tiling import Held, whole_block
 from streampca.preprocess import GapsFound, Repair
+from streampca.solvers.costs import USABLE, enough_memory, kept_rank
 from streampca.solvers.gaps import gap_error, naming_infinities, plan_repair
 from streampca.solvers.krylov import Krylov, Stalled
-from streampca.solvers.planner import (
-    USABLE,
-    Method,
-    Plan,
-    candidate_plans,
-    cheapest,
-    choose_plan,
-    enough_memory,
-    kept_rank,
-)
+from streampca.solvers.planner import Method, Plan, candidate_plans, cheapest, choose_plan
 from streampca.solvers.problem import Data, Problem, Solution
 from streampca.solvers.sides import Gathered, Passes, Reader
 from streampca.solvers.spectrum import check_counts, count_modes, extract, spectrum_of, worst_error

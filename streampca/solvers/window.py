@@ -15,9 +15,9 @@ from streampca.preprocess import Block, GapsFound, Samples, positions, screen
 from streampca.preprocess.gaps import refuse_infinity
 from streampca.readers import read
 from streampca.solvers.batches import SMALL_BATCH, MaskChanged, reorder, row_strips
+from streampca.solvers.costs import enough_memory
 from streampca.solvers.fitting import solve
 from streampca.solvers.gaps import gap_error, naming_infinities
-from streampca.solvers.planner import enough_memory
 from streampca.solvers.problem import Data, Problem, Solution
 from streampca.solvers.stream import Stream
 from streampca.updaters.summary import runs
