@@ -6,6 +6,7 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from threading import Condition
@@ -17,6 +18,7 @@ from streampca.graph.resources import Resources, blas_threads
 _changed = Condition()
 _at_work: list[Any] = []  # the worker of each task that holds a lane; one process may run several workers
 _settings = ExitStack()
+_keeper = ThreadPoolExecutor(1)  # only the thread that set a process-wide BLAS limit can lift it
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -69,18 +71,20 @@ class Lanes:
         except ValueError:  # a lazy result may be computed by threads after all
             yield
             return
+        helpers = worker.state.nthreads // self.count
         with _changed:
             _changed.wait_for(lambda: _at_work.count(worker) < self.count)
             if not _at_work:
-                _settings.enter_context(blas_threads(worker.state.nthreads // self.count))
+                _keeper.submit(_settings.enter_context, blas_threads(helpers)).result()
                 _settings.enter_context(_reusing_memory())
             _at_work.append(worker)
         try:
-            yield
+            with blas_threads(helpers):  # under OpenMP, each thread has its own limit
+                yield
         finally:
             with _changed:
                 _at_work.remove(worker)
                 if not _at_work:
-                    _settings.close()
+                    _keeper.submit(_settings.close).result()
                 _changed.notify_all()
         worker.log_event(self.topic, [self.name, self.total, first, loads])
