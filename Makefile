@@ -15,7 +15,8 @@ lint: .venv-dev/installed
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
-	.venv-demo/bin/streampca plot demo-output/model.nc -o demo-output/summary.png --overwrite
+	.venv-demo/bin/streampca plot demo-output/model.nc -o demo-output/summary.png --overwrite \
+		"$$(.venv-demo/bin/python -c 'import iris_sample_data as data; print(data.path)')/ostia_monthly.nc"
 
 benchmark: .venv-benchmark/installed
 	.venv-benchmark/bin/python -m benchmarks $(ARGS)

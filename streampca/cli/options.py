@@ -110,10 +110,15 @@ reader = together(
         type=click.Choice(["fill", "missing"]),
         help="What an unwritten Zarr chunk holds, where the store leaves that unclear.",
     ),
+    click.option(
+        "--header/--no-header",
+        default=None,
+        help="Whether a CSV's first line, if numbers, names the columns.",
+    ),
 )
 
 
 def take_reader(options: dict[str, Any]) -> dict[str, Any]:
     """Remove the values of the `reader` options from `options`, and return those that were set."""
-    keys = ("group", "duplicates", "valid_range", "absent_chunks")
+    keys = ("group", "duplicates", "valid_range", "absent_chunks", "header")
     return given({key: options.pop(key) for key in keys})

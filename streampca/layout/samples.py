@@ -79,8 +79,10 @@ def label_samples(source: Source, values: Any, trailing: Mapping[str, Any], name
     return xr.DataArray(values, coords, (*dims, *trailing), name, attrs={})
 
 
-def scores_like(source: Source, values: Any) -> Any:
-    """Scores, shaped (*sample shape, k), as the kind that the source was."""
+def scores_like(source: Source, values: Any, columns: Any = None) -> Any:
+    """Scores, shaped (*sample shape, k), as the kind that the source was. `columns` asks for a DataFrame."""
+    if columns is not None and source.kind in ("array", "dataframe") and values.ndim == 2:
+        return pd.DataFrame(np.asarray(values), sample_index(source), columns, copy=False)
     if source.kind == "array":
         return np.asarray(values)
     if source.kind == "dask":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Hashable
 from functools import cache
 from typing import Any, Self, cast
@@ -33,6 +34,21 @@ class Estimator:
                 )
             setattr(self, name, value)
         return self
+
+    def set_output(self, *, transform: str | None = None) -> Self:
+        """With "pandas", arrays and DataFrames give DataFrames, named by `get_feature_names_out`."""
+        if transform not in (None, "default", "pandas"):
+            raise InputError(f"transform={transform!r} is not valid: give 'default' or 'pandas'")
+        if transform is not None:
+            self._sklearn_output_config = {"transform": transform}  # `clone` copies it by this name
+        return self
+
+    @property
+    def _wants_frames(self) -> bool:
+        if own := getattr(self, "_sklearn_output_config", None):
+            return bool(own["transform"] == "pandas")
+        config = getattr(sys.modules.get("sklearn"), "get_config", dict)()
+        return bool(config.get("transform_output") == "pandas")
 
     def __repr__(self) -> str:
         usual = defaults(cast(Hashable, type(self)))

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from streampca.eigensystem import Array
 from streampca.errors import InputError
@@ -33,6 +34,8 @@ class FitTransform(Model):
 
 class LinearModel(Model):
     def _read_scores(self, scores: Any, storage_options: StorageOptions) -> Source:
+        if isinstance(scores, xr.DataArray) and "mode" in scores.coords and not scores["mode"].ndim:
+            scores = scores.expand_dims("mode", -1)
         reader = partial(
             read, scores, feature_dims=("mode",), duplicates="keep", storage_options=storage_options
         )
@@ -55,7 +58,8 @@ class LinearModel(Model):
                 f"scores have one dimension besides the samples, `mode`, but these have {source.fields[0].dims}"
             )
         labels = () if source.labels is None else source.labels.indexes.get(dims[0], ())
-        names = [str(name).removeprefix("mode_") for name in labels]
+        numbers = {name: str(mode) for mode, name in enumerate(self.get_feature_names_out(), 1)}
+        names = [numbers.get(name, str(name).removeprefix("mode_")) for name in labels]
         # A DataFrame's default columns count from 0, and so are no modes.
         if names and all(name.isdigit() for name in names) and (dims == ["mode"] or "0" not in names):
             modes = np.array(names).astype(int)

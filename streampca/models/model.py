@@ -119,7 +119,7 @@ class Model(Estimator):
         job = self._score_job(source, order)
         scores = self._map(source, job, "transform", out)
         if out is None:
-            return scores_like(source, scores)
+            return scores_like(source, scores, self.get_feature_names_out() if self._wants_frames else None)
         labelled = label_samples(source, scores, {"mode": self._modes}, "scores")
         self._write(labelled, source, job, out, overwrite, storage_options)
         return None

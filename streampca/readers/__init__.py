@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from streampca.errors import InputError
 from streampca.readers.arrays import check_features, is_a, read_array
 from streampca.readers.lazy import each
 from streampca.readers.request import Request, as_names
@@ -33,6 +34,7 @@ def read(
     duplicates: str = "raise",
     valid_range: bool = True,
     absent_chunks: str | None = None,
+    header: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
     feature_dims: Sequence[str] | None = None,
 ) -> Source:
@@ -53,6 +55,7 @@ def read(
         duplicates,
         valid_range,
         absent_chunks,
+        header,
     )
     request.check()
     if type(data) is np.ndarray:
@@ -68,6 +71,10 @@ def read(
         from streampca.readers.frames import read_frame
 
         source = read_frame(data, request)
+    elif is_a(items[0], "xarray", "Dataset") or is_a(items[0], "xarray", "DataArray"):
+        raise InputError("cannot read a list of xarray objects: combine them with xarray.merge or concat")
+    elif is_a(items[0], "pandas", "DataFrame"):
+        raise InputError("cannot read a list of DataFrames: combine them with pandas.concat")
     else:
         return read_array(data, request)
     for field in source.fields:
@@ -82,9 +89,9 @@ def _read_paths(paths: Sequence[Any], request: Request, storage_options: Mapping
         from streampca.readers.tables import read_tables
 
         return read_tables(files, kinds, request)
-    from streampca.readers.joining import read_arrays
+    from streampca.readers.apart import read_variables
 
-    return read_arrays(files, kinds, request)
+    return read_variables(files, kinds, request)
 
 
 def open(
@@ -96,6 +103,7 @@ def open(
     duplicates: str = "raise",
     valid_range: bool = True,
     absent_chunks: str | None = None,
+    header: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> xr.Dataset:
     """Open data as a lazy, Dask-backed dataset.
@@ -109,6 +117,7 @@ def open(
         duplicates: for a time that appears twice with different values: "raise", "first", "last" or "keep".
         valid_range: whether values outside a variable's `valid_range` are missing.
         absent_chunks: what an absent Zarr chunk holds: "fill" (its `fill_value`) or "missing".
+        header: whether a CSV or TSV file starts with column names. None: yes, unless that line is numbers.
         storage_options: passed to fsspec, for URLs.
 
     Example:
@@ -127,6 +136,7 @@ def open(
             duplicates=duplicates,
             valid_range=valid_range,
             absent_chunks=absent_chunks,
+            header=header,
             storage_options=storage_options,
         )
     )

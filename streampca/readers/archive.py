@@ -52,6 +52,11 @@ def _variables(file: File, kind: str, group: str | None) -> Iterator[Mapping[str
         raise InputError(f"{file.name} is not a NetCDF, HDF5, Zarr or .npy file: replace it or leave it out")
 
 
+def held_variables(file: File, kind: str, request: Request) -> set[str]:
+    with blame(file.name), _variables(file, kind, request.group) as variables:
+        return {name for name in request.variables or () if name in variables}
+
+
 def _gap_hint(name: str, coding: Coding) -> str:
     if coding.low is None and coding.high is None:
         zero_fill = (

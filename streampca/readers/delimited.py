@@ -44,10 +44,11 @@ def _blocks(handle: IO[bytes], name: str) -> Iterator[tuple[int, bytes]]:
         yield offset, bytes(data)
 
 
-def _header(file: File, handle: IO[bytes]) -> dict[str, Any]:
-    """Read the header line, and return the options that parse the lines under it."""
-    line = ""
+def _header(file: File, handle: IO[bytes], header: bool | None) -> dict[str, Any]:
+    """Read any header line, and return the options that parse the lines under it."""
+    line, top = "", 0
     while not line.strip(" \t\r\n,;"):
+        top = handle.tell()
         if not (raw := handle.readline()):
             raise InputError(f"{file.name} is empty: give a file with a header line and rows of numbers")
         while raw.count(b'"') % 2 and len(raw) < BLOCK_BYTES and (more := handle.readline()):
@@ -57,7 +58,7 @@ def _header(file: File, handle: IO[bytes]) -> dict[str, Any]:
         raise InputError(f"{file.name} ends its lines with bare carriage returns: save it as CSV UTF-8")
     start = handle.tell()
     below = [handle.readline().decode() for _ in range(20)]
-    handle.seek(start)
+    handle.seek(top if header is False else start)
     try:
         sniffer = csv.Sniffer()
         sniffer.preferred = ["\t", ";", "|", ","]
@@ -66,6 +67,9 @@ def _header(file: File, handle: IO[bytes]) -> dict[str, Any]:
         separator = ","
     names = [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
     rows = [row for row in csv.reader(below, delimiter=separator) if any(row)]
+    if header is False:
+        rows.insert(0, names)
+        names = [str(number) for number in range(len(names))]
     if len(names) > 1 and rows and all(len(row) == len(names) + 1 and row[-1].strip() for row in rows):
         names.insert(0, _INDEX)  # R names no column of row names
     if rows and len(rows[0]) > len(names) and any(rows[0][len(names) :]):
@@ -77,7 +81,8 @@ def _header(file: File, handle: IO[bytes]) -> dict[str, Any]:
     decimal = "," if separator == ";" and re.search(r"^-?\d+,\d+$", cells, re.MULTILINE) else "."
     if names[0] == "Unnamed: 0":  # an index that went through pandas twice
         names[0] = _INDEX
-    _check_names(file, names)
+    if header is None:
+        _check_names(file, names)
     names = [name or (f"unnamed {i + 1}" if i else _INDEX) for i, name in enumerate(names)]
     return {"sep": separator, "decimal": decimal, "names": names}
 
@@ -88,7 +93,7 @@ def _check_names(file: File, names: list[str]) -> None:
     if names[0] != _INDEX and not counted and 2 * len(numbers) >= len(names):
         raise InputError(
             f"the first line of {file.name} holds numbers, so it may be data or a header: "
-            "add a line of column names, or start each name with a letter"
+            "say which with header=False or header=True"
         )
 
 
@@ -137,17 +142,17 @@ def _check_no_totals(file: File, last_row: pd.Series[float], totals: pd.Series[f
 
 def _scan(file: File, request: Request, order: Sequence[Any] | None) -> Table:
     with file.open() as handle:
-        options = _header(file, handle)
+        options = _header(file, handle, request.header)
         names = [name for name in options["names"] if name != _INDEX]
         unnamed = {name for name in names if name.startswith("unnamed ")}
         wanted = wanted_columns(names, request, file.name)
         spans, rows, labels = [], list[int](), []
         numeric: set[str] = set()
         totals = last_row = pd.Series(dtype=float)
-        textual: dict[str, None] = {}
+        textual: dict[str, None] = {request.key: None} if request.key in names else {}
         for offset, data in _blocks(handle, file.name):
             frame = _parse(data, options)
-            filled = frame.columns[frame.notna().any()].drop(_INDEX, errors="ignore")
+            filled = frame.columns[frame.notna().any()].drop([_INDEX, request.key], errors="ignore")
             for name in sorted(filled, key=lambda name: name not in unnamed):  # a title explains the rest
                 if holds_numbers(frame[name]):
                     numeric.add(name)

@@ -114,10 +114,12 @@ def table_source(
     """One field of samples by features, with `index` and the `others` as labels along the samples."""
     name = None if index is None else index.name
     dim = "sample" if name is None or name in _RESERVED else str(name)
-    if request.dims not in (None, (dim,)) and request.feature_dims is None:
-        if len(request.dims) > 1 or (request.dims[0] not in others and request.dims != ("sample",)):
+    if request.key in others and request.key != name:
+        dim, index = request.key, None
+    elif request.dims not in (None, (dim,)) and request.feature_dims is None:
+        if request.key != "sample":
             raise InputError(f"the table has no dimension {listing(request.dims)}: leave out dim=")
-        dim = request.dims[0]
+        dim = "sample"
     labels = xr.Dataset(coords=_coordinates(features, "feature"))
     if index is not None and (dim == name or dim not in others or not isinstance(index, pd.RangeIndex)):
         labels = labels.assign_coords(_coordinates(index, dim))
@@ -153,9 +155,12 @@ def read_frame(frame: pd.DataFrame, request: Request) -> Source:
     numeric = {dtype: is_numeric_dtype(dtype) for dtype in set(dtypes)}
     is_feature = np.array([numeric[d] or holds_numbers(frame.iloc[:, i]) for i, d in enumerate(dtypes)], bool)
     others = {}
+    if request.key in frame.columns:
+        others[request.key] = frame[request.key]
+        is_feature[frame.columns.get_loc(request.key)] = False
     for position in np.flatnonzero(~is_feature):
         column = frame.iloc[:, position]
-        if wanted is None or column.name in wanted:
+        if column.name != request.key and (wanted is None or column.name in wanted):
             check_label(column, where, wanted=wanted is not None)
         others[column.name] = column
     positions = np.flatnonzero(is_feature) if wanted is None else frame.columns.get_indexer(wanted)

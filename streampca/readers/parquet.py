@@ -72,7 +72,8 @@ def open_parquet(file: File, request: Request, order: Sequence[Any] | None) -> T
         index = [name for name in stored_index if isinstance(name, str) and name in schema.names]
         wanted = wanted_columns([name for name in schema.names if name not in index], request, file.name)
         types = {field.name: field.type for field in schema if field.name not in index}
-        columns = in_order(_choose(types, wanted, file.name), order)
+        data = {name: kind for name, kind in types.items() if name != request.key or name in (wanted or ())}
+        columns = in_order(_choose(data, wanted, file.name), order)
         check_some(columns, parquet.metadata.num_rows, file.name)
         features: Sequence[Any] = columns
         kinds = [types[name] for name in columns]
@@ -83,7 +84,9 @@ def open_parquet(file: File, request: Request, order: Sequence[Any] | None) -> T
                 raise InputError(
                     f"column {columns[0]!r} of {file.name} starts with no values: drop the empty rows"
                 )
-        others = [n for n in types if n not in columns and (is_vector or not _is_number(types[n]))]
+        others = [
+            n for n in types if n not in columns and (is_vector or n not in data or not _is_number(types[n]))
+        ]
         labels = _load_labels(parquet, others, index)
         for entry in stored_index:  # pandas stores an evenly spaced index as its range
             if isinstance(entry, dict) and len(
@@ -91,7 +94,7 @@ def open_parquet(file: File, request: Request, order: Sequence[Any] | None) -> T
             ) == len(labels):
                 labels.index = pd.RangeIndex.from_range(span, name=entry["name"])
         if wanted is None and not is_vector:
-            for _, column in labels.items():
+            for _, column in labels.drop(columns=[request.key], errors="ignore").items():
                 check_label(column, file.name)
         dtype = common_type(np.dtype(kind.to_pandas_dtype()) for kind in set(kinds))
         array = RowGroups(file, parquet.metadata, columns, len(features), dtype, is_vector)

@@ -11,6 +11,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {  # each with its default first
     "duplicates": ("raise", "first", "last", "keep"),
     "valid_range": (True, False),
     "absent_chunks": (None, "fill", "missing"),
+    "header": (None, True, False),
 }
 
 
@@ -22,11 +23,17 @@ class Request(NamedTuple):
     duplicates: str
     valid_range: bool
     absent_chunks: str | None
+    header: bool | None
 
     def check(self) -> None:
         for option, choices in _CHOICES.items():
             if (value := getattr(self, option)) not in choices:
                 raise InputError(f"{option}={value!r} is not known: use one of {listing(choices)}")
+
+    @property
+    def key(self) -> Any:
+        """The column that labels a table's rows, and so is no feature."""
+        return self.dims[0] if self.dims and len(self.dims) == 1 else None
 
     @property
     def options(self) -> Mapping[str, Any]:

@@ -57,6 +57,7 @@ def read_tables(files: Sequence[File], kinds: Sequence[str], request: Request) -
     spans = zip(files, array.edges, array.edges[1:], strict=False)
     return replace(
         table_source(array, grain, pd.Index(first.features), index, others, request, "path"),
+        options={} if request.header is None else {"header": request.header},
         paths=tuple(file.name for file in files),
         parts=tuple(Part(file.name, file.size, file.stamp, start, stop) for file, start, stop in spans),
     )

@@ -84,7 +84,7 @@ def test_tables_as_people_save_them(table, values, monkeypatch, text, block):
         (CLEAN.replace("0\n", "0%\n"), r"'sun'.*'20%'"),
         ("Weather\n" + CLEAN, "title"),
         ("Weather,,\n" + CLEAN, "title"),
-        (CLEAN.partition("\n")[2], "column names"),
+        (CLEAN.partition("\n")[2], "header=False"),
         (CLEAN.replace("2.25", "2,25"), "does not fit"),
         (CLEAN.replace("sun", "rain"), "two columns"),
         (CLEAN.encode("utf-16"), "UTF-8"),
