@@ -37,6 +37,11 @@ class _Part:
         return _Part(self.policy, self.policy.merge(self.summary, other.summary))
 
 
+def _here(resources: Resources, features: int) -> Resources:
+    """In this process. Products over few features lose more by waking BLAS threads than they gain."""
+    return replace(resources, client=None, lanes=resources.cores if features < 1024 else 1)
+
+
 def _absorb_strip(
     policy: Policy,
     samples: Samples,
@@ -234,9 +239,7 @@ class Stream:
         del arrays
         self.advance(now)
         block = Block(values, slice(0, len(values)), self.columns)
-        # Products this small lose more by waking BLAS threads than they gain.
-        lanes = resources.cores if len(self.columns) < 1024 else 1
-        with replace(resources, client=None, lanes=lanes).running():
+        with _here(resources, len(self.columns)).running():
             self.summary = self.policy(resources).absorb(self.summary, block, joined, None)
         if self.summary is not None:
             self.summary.taken = []
@@ -246,6 +249,10 @@ class Stream:
         self.flush(resources)
         if (summary := self.summary) is None:
             return None
+        with _here(resources, len(summary.columns)).running():
+            return self._solve(summary, resources)
+
+    def _solve(self, summary: Summary[Any], resources: Resources) -> Solution:
         problem = self.problem
         self.policy(resources).compact(summary, fully=True)
         state = summary.residuals
