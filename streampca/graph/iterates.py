@@ -63,18 +63,20 @@ class _OnDisk:
     def of(cls, lines: Lines, folder: Path) -> _OnDisk:
         path = folder / uuid4().hex
         with path.open("wb") as file:
-            file.writelines([lines.places.astype(np.int64), lines.values, _first_iterate(lines)])
+            file.writelines(
+                part.data for part in (lines.places.astype(np.int64), lines.values, _first_iterate(lines))
+            )
         return cls(path, lines.values.shape, lines.values.dtype)
 
     def visit(self, step: Sweep, state: Any) -> Any:
         lines = Lines(np.empty(self.shape, self.dtype), np.empty(self.shape[0], np.int64))
         iterate = np.empty(self.shape)
         with self.path.open("r+b") as file:
-            if any(file.readinto(part) != part.nbytes for part in (lines.places, lines.values, iterate)):
+            if any(file.readinto(part.data) != part.nbytes for part in (lines.places, lines.values, iterate)):
                 raise OSError(f"the scratch file {self.path} was cut short")
             state = step(state, lines, iterate)
             file.seek(-iterate.nbytes, 1)
-            file.write(iterate)
+            file.write(iterate.data)
         return state
 
 

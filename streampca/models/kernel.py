@@ -169,4 +169,4 @@ class KernelPCA(Model):
             "KernelPCA has no components, as its modes lie in the kernel's space: use `transform`"
         )
 
-    components = components_ = property(_no_components)  # type: ignore[assignment]
+    components = components_ = property(_no_components)

@@ -47,7 +47,7 @@ class WholeRows:
             if len(columns) < values.shape[1]:
                 values = values.take(columns, axis=1, mode="wrap")
             if not (finite := np.isfinite(values)).all():
-                present = ~np.isnan(values).all(axis=1)
+                present: Array = ~np.asarray(np.isnan(values).all(axis=1))
                 if len(faults := np.argwhere(~finite & present[:, None])):
                     row, column = faults[0]
                     where = f"{self.layout.describe(int(columns[column]))} of sample "

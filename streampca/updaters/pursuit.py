@@ -127,6 +127,8 @@ class Splitter:
         scores, outlying = np.zeros((len(values), len(self.vectors))), values != 0
         if not scores.size:
             return scores, outlying
+        threshold: Array
+        ratio: Array
         first = self.typical / np.sqrt(values.shape[1])
         active, iterate = np.arange(len(values)), values.clip(-first, first)
         threshold, ratio = np.full((len(values), 1), first / self.penalty), np.ones((len(values), 1))
