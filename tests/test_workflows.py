@@ -135,3 +135,19 @@ def test_pandas_output_in_a_pipeline(table):
     assert_allclose(pipeline.inverse_transform(scores.iloc[:, ::-1]), table)
     with config_context(transform_output="pandas"):
         assert list(sp.PCA(1).fit_transform(table.to_numpy())) == ["pca0"]
+
+
+@pytest.mark.parametrize("method", ["varimax", "promax"])
+def test_rotation_keeps_the_covariance(table, method):
+    mixed = table.to_numpy() @ [[1, 1, 0], [0, 1, 1], [1, 0, 2]]
+    rotated, covariance = sp.PCA(2).fit(mixed).rotate(method), np.cov(mixed, rowvar=False)
+    assert_allclose(rotated.get_covariance(), covariance)
+    assert_allclose(rotated.get_precision(), np.linalg.inv(covariance))
+
+
+def test_monitor_keeps_labels_named_like_its_statistics(table):
+    logged = table.assign(alarm="no").rename_axis("q")
+    pca = sp.PCA(1).fit(logged)
+    result = pca.monitor(logged, contributions=True)
+    assert_allclose(result.q, pca.monitor(table).q)
+    assert (result.alarm.dtype, set(result.alarm_label.values)) == (bool, {"no"})

@@ -150,7 +150,7 @@ class Deciding(Derivable):
         limits, dtype = self._limits(alpha), source_dtype(source)
         job = Distances.of(fitted, order, fitted.samples(source), dtype)
         both = self._map(source, job, "monitor", out)
-        t2, q = label_samples(source, both[..., 0], {}, "t2"), both[..., 1]
+        t2, q = _clear_of_statistics(label_samples(source, both[..., 0], {}, "t2")), both[..., 1]
         columns = {
             "q": (t2.dims, q),
             "t2_limit": limits.t2,
@@ -164,7 +164,8 @@ class Deciding(Derivable):
         parts = [self._map(source, each, "contributions", out) for each in jobs]
         for index, name in enumerate(["t2_contribution", "q_contribution"] if parts else []):
             arrays = [part[(*(slice(None) for _ in source.sample_shape), index)] for part in parts]
-            result.update(_named(fitted.layout.fields_like(source, arrays, as_kind=False), name))
+            fields = fitted.layout.fields_like(source, arrays, as_kind=False)
+            result.update(_named(_clear_of_statistics(fields), name))
         if out is None:
             return result.compute() if source.kind in ("array", "dataframe") else result
         self._write(result, source, jobs[0] if jobs else job, out, overwrite, storage_options)
@@ -172,7 +173,7 @@ class Deciding(Derivable):
 
     def score_samples(self, data: Any, *, storage_options: StorageOptions = None) -> Any:
         """Each sample's log-density under probabilistic PCA, in the data's own units. A gap gives NaN."""
-        fitted = self._fitted if self._rotation is None else self._principal
+        fitted = self._unrotated
         system, multiplier = fitted.eigensystem, fitted.preprocessor.multiplier
         counted = multiplier > 0
         peak, weight = scoring.log_density(replace(system, feature_variance=system.feature_variance[counted]))
@@ -196,6 +197,12 @@ class Deciding(Derivable):
 
     def _repr_html_(self) -> str:
         return as_html(self, self._derivation)
+
+
+def _clear_of_statistics(result: Any) -> Any:
+    """Rename the data's own labels, such as a column `alarm`, where a statistic takes their name."""
+    taken = {"t2", "q", "t2_limit", "q_limit", "alarm"} & {*result.coords, *result.dims}
+    return result.rename({name: f"{name}_label" for name in taken}) if taken else result
 
 
 def _named(fields: xr.DataArray | xr.Dataset, name: str) -> dict[str, xr.DataArray]:

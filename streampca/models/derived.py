@@ -72,6 +72,11 @@ class Derivable(Streaming):
         principal: Fitted = fitted.cache["principal"]
         return principal
 
+    @property
+    def _unrotated(self) -> Fitted:
+        """A rotation leaves the distribution that the model stands for as it was; shrinkage does not."""
+        return self._fitted if self._rotation is None else self._principal
+
     def _require_principal(self, action: str) -> Eigensystem:
         if self._sample is not None:
             raise InputError(f"{action} needs a model before its {self._derivation}: call it on the original")

@@ -178,7 +178,7 @@ class PCA(Deciding, Growing, LinearModel, FitTransform):
         return system.discarded(system.n_modes)[0] / rest if rest > 0 else 0.0
 
     def _with_flat_tail(self, values: Array, tail: float) -> Array:
-        vectors = self.eigensystem_.vectors
+        vectors = self._unrotated.eigensystem.vectors
         size = self.n_features_in_
         if 16 * size**2 > self._resources().memory:
             raise InputError(f"a matrix of {size} by {size} features does not fit the budget: raise `memory`")
@@ -188,11 +188,12 @@ class PCA(Deciding, Growing, LinearModel, FitTransform):
 
     def get_covariance(self) -> Array:
         """The preprocessed features' covariance under the model: the kept modes, and `noise_variance_` elsewhere."""
-        return self._with_flat_tail(self.eigensystem_.values[: self.n_components_], self.noise_variance_)
+        values = self._unrotated.eigensystem.values[: self.n_components_]
+        return self._with_flat_tail(values, self.noise_variance_)
 
     def get_precision(self) -> Array:
         """The inverse of `get_covariance()`."""
-        system, noise = self.eigensystem_, self.noise_variance_
+        system, noise = self._unrotated.eigensystem, self.noise_variance_
         values = system.values[: system.n_modes]
         if not values.all() or (not noise and system.n_modes < system.n_features):
             raise InputError("the model's covariance is singular: keep fewer modes than the rank of the data")
