@@ -1,6 +1,6 @@
 """Synthetic data, written once in the layouts that people keep it in."""
 
-import shutil
+import tempfile
 from dataclasses import dataclass, replace
 from math import ceil, prod
 from pathlib import Path
@@ -63,12 +63,10 @@ class Workload:
         """The path of the data, which is written unless it is there."""
         path = Path(folder) / self.filename
         if not path.exists():
-            unfinished = path.parent / "unfinished"
-            shutil.rmtree(unfinished, ignore_errors=True)
-            unfinished.mkdir(parents=True)
-            WRITERS[self.format](self.generate(), unfinished / path.name, self)
-            (unfinished / path.name).rename(path)
-            unfinished.rmdir()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix="unfinished-", dir=path.parent) as unfinished:
+                WRITERS[self.format](self.generate(), Path(unfinished, path.name), self)
+                Path(unfinished, path.name).rename(path)
         return path
 
     def generate(self):

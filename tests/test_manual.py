@@ -1,0 +1,74 @@
+"""The manual's snippets and the examples run as they are written."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from reference import decaying, field
+
+import streampca as sp
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NEEDS_A_SERVICE = ("s3://", "tcp://", "dask_jobqueue")
+
+
+def snippets(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    """The files and names that the pages take for granted."""
+    monkeypatch.chdir(tmp_path)
+    data, values = field(120), decaying(200, 13, rank=3)
+    cloudy = data.where(np.random.default_rng(0).random(data.shape) > 0.2)
+    for folder, content in (("sst", data), ("cloudy", cloudy)):
+        Path(folder).mkdir()
+        content[:60].to_netcdf(f"{folder}/a.nc")
+        content[60:].to_netcdf(f"{folder}/b.nc")
+    for name in ("embeddings", "new", "frames"):
+        xr.DataArray(values, name="x").to_zarr(f"{name}.zarr", consolidated=False)
+    table = pd.DataFrame(values).add_prefix("sensor")
+    table.to_parquet("sensors.parquet")
+    given = {"data": data, "new": data, "batches": [data[:60], data[60:]], "batch": table}
+    return given | {"sp": sp, "pca": sp.PCA(3).fit(data), "correlations": np.corrcoef(decaying(200, 13).T)}
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if snippets(page, "python")], ids=lambda page: page.name
+)
+def test_python_snippets(page, workspace):
+    ran = 0
+    for snippet in snippets(page, "python"):
+        code = compile(snippet, page.name, "exec")
+        if not any(sign in snippet for sign in NEEDS_A_SERVICE):
+            exec(code, workspace)
+            ran += 1
+    assert ran or page.name == "clusters.md"
+
+
+def test_the_readme_s_commands(workspace):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    subprocess.run(["sh", "-ec", snippets(PAGES[0], "sh")[1]], check=True, env=environment)
+    assert sp.load("sst-model.nc").n_samples_seen_ == 120
+    assert Path("summary.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda script: script.name)
+def test_examples(script, tmp_path):
+    result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout
