@@ -56,24 +56,11 @@ def subtract_product(target: NDArray[Any], left: NDArray[Any], right: NDArray[An
     if target.size <= _SMALL:
         target -= (left @ right).astype(target.dtype, copy=False)
     elif inner:
-        left, right = (np.ascontiguousarray(factor, target.dtype) for factor in (left, right))
-        _call(
-            "gemm",
-            target.dtype,
-            b"N",
-            b"N",
-            size,
-            count,
-            inner,
-            -1.0,
-            right,
-            size,
-            left,
-            inner,
-            1.0,
-            target,
-            size,
-        )
+        left = np.ascontiguousarray(left, target.dtype)
+        right = np.asarray(right, target.dtype, order="K" if right.flags.forc else "C")
+        mode, stride = (b"N", size) if right.flags.c_contiguous else (b"T", inner)
+        shape = (size, count, inner)
+        _call("gemm", target.dtype, mode, b"N", *shape, -1.0, right, stride, left, inner, 1.0, target, size)
 
 
 def absorb_rows(triangle: NDArray[Any], rows: NDArray[Any], *, triangular: bool = False) -> None:

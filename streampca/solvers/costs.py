@@ -16,7 +16,7 @@ from streampca.solvers.problem import Problem
 
 Turn = Literal["memory", "disk", "workers"] | None
 
-USABLE = 0.88  # the rest covers the allocator, BLAS buffers and Python objects
+USABLE = 0.91  # the rest covers the allocator, BLAS buffers and Python objects
 _RANDOMIZED_PASSES = 4
 _RANDOMIZED_RISK = 1.3  # its passes depend on a spectrum that is not known yet
 _LOST_SCRATCH_RISK = 10  # a fit that resumes must fill its scratch again
@@ -24,7 +24,7 @@ _SPECTRUM_SECONDS = 0.1  # worth spending on an exact solver, which gives every 
 
 # Rough rates of one core, a second. Only their ratios matter.
 _DECODED_BYTES, _SPILLED_BYTES, _KEPT_BYTES, _COPIED_BYTES = 1.6e9, 0.7e9, 2e9, 9e9
-_SINGLE_FLOPS, _THIN_FLOPS, _QR_FLOPS, _EIGEN_FLOPS = 2.2e11, 1.6e11, 4e10, 4e10
+_SINGLE_FLOPS, _QR_FLOPS, _EIGEN_FLOPS = 2.2e11, 4e10, 4e10
 _TILE_SECONDS = 3e-4
 _SHUFFLED_BYTES, _SENT_BYTES, _SHARD_SECONDS, _ROUND_SECONDS = 4e8, 5e8, 1e-4, 0.05  # on a cluster
 
@@ -134,7 +134,10 @@ class Costs:
                 state=(block + 8) * size * (8 + 2 * way.real),
                 standing=8 * size * (2 * min(way.blocks * block, size) + 2 * block),
                 final=8 * size * (3 * block + kept_rank(modes)),
-                per_value=block * way.real / _THIN_FLOPS,
+                per_value=block
+                * way.real
+                / _SINGLE_FLOPS
+                * (1 + 64 * size / way.tile),  # thin tiles multiply slowly
                 finish=40 * size * min(3 * block, size) ** 2 / _SINGLE_FLOPS * _RANDOMIZED_PASSES,
             )
         if way.solver == "tsqr":

@@ -112,8 +112,7 @@ class Krylov:
             large = product.energy > 1e-4 * product.energy.max()
             self.noise = max(self.noise, float(np.abs(twice[large] / product.energy[large] - 1).max()))
         self.axis, self.pending = gathered.axis, pending
-        product.image *= pending * unit
-        return gathered, vectors, product.image
+        return gathered, vectors, np.multiply(product.image, pending * unit, out=product.image)
 
     def _fresh(self, vectors: Array, count: int) -> Array:
         """`count` orthonormal directions outside the basis: those of `vectors`, and random ones where they run out."""

@@ -19,7 +19,7 @@ Method = tuple[str, bool]  # a solver, and whether its products are float32
 
 SMALL = 1 << 18  # values that one thread takes in one piece
 _SIDES: tuple[Side, Side] = ("rows", "columns")
-_TILE_LINES = {"tsqr": 8192, "randomized": 128, "covariance": 2048, "gram": 2048}
+_TILE_LINES = {"tsqr": 8192, "randomized": 256, "covariance": 2048, "gram": 2048}
 
 
 @dataclass(frozen=True)

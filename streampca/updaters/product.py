@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from streampca.eigensystem import Array
 from streampca.lapack import subtract_product
 from streampca.preprocess import column_squares
 from streampca.updaters.triangle import Triangle
+
+_SINGLE_ROWS = 1024  # rows summed in float32 before their sum moves to float64
 
 
 @dataclass(eq=False)
@@ -19,31 +22,50 @@ class Product:
     Attributes:
         vectors: what to multiply, one a row.
         energy: each vector's `|rows @ vector|**2`: the same number by another road, to measure rounding.
+        rounded, partial: the vectors, and the sum that is not yet in `total`, for float32 rows.
     """
 
     vectors: Array
-    image: Array
+    total: Array
     energy: Array
     rounded: Array | None = None
+    partial: Array | None = None
+    partial_rows: int = 0
 
     @classmethod
     def of(cls, vectors: Array) -> Product:
         return cls(vectors, np.zeros(vectors.shape), np.zeros(len(vectors)))
 
-    def __getstate__(self) -> dict[str, Array | None]:
-        return vars(self) | {"rounded": None}  # cheaper to make again than to send
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(Product(self.vectors, self._sum(), self.energy))  # without its float32 work arrays
+
+    def _sum(self) -> Array:
+        return self.total if self.partial is None else self.total + self.partial
+
+    @property
+    def image(self) -> Array:
+        """The product itself, which the caller may change."""
+        if self.partial is not None:
+            self.total += self.partial
+            self.partial, self.partial_rows = None, 0
+        return self.total
 
     def add(self, rows: Array, squares: Array | None = None) -> None:
-        if not len(rows):
-            return
-        operand = self.vectors.T
+        operand, target = self.vectors.T, self.total
         if rows.dtype == np.float32:
             if self.rounded is None:
                 self.rounded = np.ascontiguousarray(operand, np.float32)
-            operand = self.rounded
+            if self.partial is None:
+                self.partial = np.zeros(self.total.shape, np.float32)
+            elif self.partial_rows >= _SINGLE_ROWS:
+                self.total += self.partial
+                self.partial.fill(0)
+                self.partial_rows = 0
+            operand, target = self.rounded, self.partial
+            self.partial_rows += len(rows)
         scores = rows @ operand
         self.energy += column_squares(scores.astype(np.float64))
-        self.image += scores.T @ rows
+        subtract_product(target, -scores.T, rows)
 
     def remove(self, row: Array) -> None:
         """Undo the adding of one row."""
@@ -52,10 +74,14 @@ class Product:
         subtract_product(self.image, scores[:, None], row[None])
 
     def merge(self, other: Product) -> Product:
-        return Product(self.vectors, self.image + other.image, self.energy + other.energy)
+        total = self.total + other.total
+        for partial in (self.partial, other.partial):
+            if partial is not None:
+                total += partial
+        return Product(self.vectors, total, self.energy + other.energy)
 
     def rescale(self, factor: float) -> None:
-        self.image *= factor**2
+        self.total = self.image * factor**2
         self.energy *= factor**2
 
 
