@@ -15,7 +15,6 @@ from math import ceil
 from typing import Any
 from uuid import uuid4
 
-import dask
 from dask.optimization import cull
 
 from streampca.eigensystem import Array
@@ -23,7 +22,7 @@ from streampca.errors import InputError
 from streampca.graph.detach import sources
 from streampca.graph.parcel import Parcel, Shared
 from streampca.graph.progress import cluster_progress
-from streampca.graph.resources import Resources
+from streampca.graph.resources import Resources, sending_operands
 from streampca.graph.tasks import Graph, add_constant, add_tree, chunk_keys, merge, run_loads
 from streampca.graph.tiling import Load, Strip
 from streampca.graph.worker import Lanes
@@ -95,8 +94,7 @@ def on_workers(
     pending: deque[tuple[Any, int]] = deque()
 
     def submit(graph: Graph, keys: list[Hashable]) -> list[Any]:
-        # Operands ride in the graph, not by `scatter`, so that they outlive any worker.
-        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1TB"}):
+        with sending_operands():
             futures: list[Any] = client.get(cull(graph, keys)[0], keys, sync=False)
         return futures
 

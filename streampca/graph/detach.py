@@ -44,7 +44,7 @@ def detach(loads: Sequence[Load], inputs: Mapping[Any, Any]) -> list[Load] | Non
             task = inputs.get(key)
             if task is None or isinstance(task, TaskRef) or (isinstance(task, Alias) and task.target == key):
                 return None
-            needs = dask.core.get_dependencies(inputs, task=task, as_list=True)
+            needs = dask.core.get_dependencies(inputs, None, task, True)
             if owner.setdefault(key, number) != number:
                 if needs or dask.core.istask(task):
                     return None

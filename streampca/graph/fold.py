@@ -50,7 +50,7 @@ def _in_threads(
                 (partial(run_loads, group, resources.lane_spare, go_on), operands, *chunk_keys(group))
                 for group in (part[lane::lanes] for lane in range(lanes))
             ]
-            root = add_tree(graph, name, leaves)
+            root: Any = add_tree(graph, name, leaves)
             return dask.threaded.get(cull(graph, [root])[0], root, pool=pool)
 
         # Each round would compute again whatever Dask's chunks share, so those take few.

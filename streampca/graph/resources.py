@@ -44,6 +44,11 @@ def blas_threads(count: int) -> Iterator[None]:
         yield
 
 
+def sending_operands() -> AbstractContextManager[Any]:
+    """Operands ride in the graph, not by `scatter`, so that they outlive any worker. Dask would warn."""
+    return dask.config.set({"distributed.admin.large-graph-warning-threshold": "1TB"})
+
+
 def parse_memory(memory: int | float | str) -> int:
     with suppress(ValueError, TypeError, OverflowError):
         if not isinstance(memory, bool) and (size := parse_bytes(memory)) > 0:
@@ -135,7 +140,7 @@ class Resources:
     def computing(self, label: str) -> Iterator[None]:
         """For Dask collections that are computed inside: these lanes, and a progress bar."""
         if self.client is not None:
-            with cluster_progress(self.client, self.progress, label):
+            with sending_operands(), cluster_progress(self.client, self.progress, label):
                 yield
             return
         with self.running(), dask.config.set(num_workers=self.lanes), task_progress(self.progress, label):

@@ -194,6 +194,6 @@ class Passes:
                     tiles, stored.graph, partial(settled.mix_tiles, mixing, columns), resources, "components"
                 )
                 assert total is not None
-                return total.values
+                return np.asarray(total.values)
         pieces: Pieces = self._fold(self.tiling.strips, partial(settled.mix, vectors), "components")
         return pieces.joined(gathered.summary.columns)
