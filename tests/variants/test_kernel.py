@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from reference import decaying, field
 from scipy.spatial.distance import pdist
 from sklearn.decomposition import KernelPCA
+from sklearn.kernel_approximation import Nystroem
 
 import streampca as sp
 from streampca.cli import main
@@ -87,8 +88,6 @@ def test_nystroem_matches_its_definition(dtype):
     data = points(800, 30).astype(dtype)
     model = sp.KernelPCA(3, n_landmarks=100).fit(data)
     assert model.report_.precision == np.dtype(dtype).name
-    from sklearn.kernel_approximation import Nystroem
-
     landmarks = model._model.landmarks + model.mean_
     features = Nystroem(gamma=model.gamma_, n_components=100).fit(landmarks).transform(data.astype(float))
     assert_same_up_to_sign(model.transform(data), sp.PCA(3).fit_transform(features), 1e-5)

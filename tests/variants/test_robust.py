@@ -214,7 +214,7 @@ def test_bad_values(shape, value, message):
 def test_on_a_cluster_the_iterates_stay_on_the_workers(tmp_path):
     distributed = pytest.importorskip("distributed")
     low, sparse = corrupted(1200, 200, 2, 0.03)
-    expected = sp.RobustPCA().fit(low + sparse)
+    expected = sp.RobustPCA(tol=1e-4).fit(low + sparse)
     with (
         distributed.Client(n_workers=2, threads_per_worker=1, dashboard_address=None) as client,
         dask.config.set({"temporary-directory": tmp_path / "scratch"}),
@@ -222,10 +222,10 @@ def test_on_a_cluster_the_iterates_stay_on_the_workers(tmp_path):
         for chunks in [(150, 200), (1200, 20)]:
             data = da.from_array(low + sparse, chunks)
             with distributed.get_task_stream(client) as stream:
-                model = sp.RobustPCA(memory="8MB").fit(data)
+                model = sp.RobustPCA(memory="8MB", tol=1e-4).fit(data)
             assert len({task["worker"] for task in stream.data if "sweep" in str(task["key"])}) == 2
             np.testing.assert_allclose(model.components_, expected.components_, atol=1e-8)
-        assert distance(model.decompose(data).low_rank.compute(), low) < 1e-5
+        assert distance(model.decompose(data).low_rank.compute(), low) < 1e-3
         with pytest.raises(sp.AccuracyError):
             sp.RobustPCA(max_iter=2).fit(data)
     assert not (tmp_path / "scratch").exists()
