@@ -151,3 +151,18 @@ def test_monitor_keeps_labels_named_like_its_statistics(table):
     result = pca.monitor(logged, contributions=True)
     assert_allclose(result.q, pca.monitor(table).q)
     assert (result.alarm.dtype, set(result.alarm_label.values)) == (bool, {"no"})
+
+
+@pytest.mark.parametrize("out", ["scores.csv", "scores.parquet"])
+@pytest.mark.parametrize("start", ["2000-01-01", "2000-02-20"])
+def test_scores_in_a_table_take_the_models_calendar(fields, out, start):
+    tas = fields.tas.assign_coords(time=xr.date_range(start, periods=24, calendar="360_day", use_cftime=True))
+    pca = sp.PCA(6, detrend=1).fit(tas)
+    pca.transform(tas, out=out)
+    xr.testing.assert_allclose(pca.inverse_transform(out), tas)
+
+
+def test_loaded_weights_keep_their_columns(table):
+    sp.PCA(2, weights={"a": 1, "b": 2, "c": 5}).fit(table).save("model.nc")
+    refitted = sp.load("model.nc").fit(table[["c", "b", "a"]])
+    assert_allclose(refitted.explained_variance_, variances(table * [1, 2, 5]))

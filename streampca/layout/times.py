@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cftime
@@ -28,6 +30,7 @@ _DAYS = tuple(
     f"{day + 1} {month}" for month, days in zip(_MONTHS, _MONTH_LENGTHS, strict=True) for day in range(days)
 )
 _CALENDARS = {"gregorian": "standard", "proleptic_gregorian": "standard"}
+_ISO_DATE = re.compile(r"(\d{4,})-(\d\d)-(\d\d)(?:[ T](\d\d):(\d\d):(\d\d))?")
 _TIME_NAMES = {"time", "times", "t", "date", "datetime", "timestamp", "year"}
 
 
@@ -130,6 +133,21 @@ def sample_times(source: Source) -> Times | None:
     elif variable.dtype.kind == "m":
         values = values / np.timedelta64(1, "s")
     return Times(_per_sample(source, variable, values, np.float64), _CALENDARS.get(calendar, calendar))
+
+
+def in_calendar(source: Source, calendar: str | None) -> Source:
+    """Read the dates in a table, which cannot state their calendar, as dates in this one."""
+    if source.labels is None or not calendar or calendar == "standard":
+        return source
+    dates = {}
+    for name, variable in source.labels.variables.items():
+        if variable.dims == source.sample_dims and variable.dtype.kind in "MOU":
+            found = [_ISO_DATE.match(str(value)) for value in variable.values]
+            with suppress(ValueError):  # a date that the calendar lacks is refused with the other times
+                parts = [map(int, match.groups(0)) for match in found if match]
+                if len(parts) == len(found):
+                    dates[name] = variable.dims, [cftime.datetime(*p, calendar=calendar) for p in parts]
+    return replace(source, labels=source.labels.assign_coords(dates))
 
 
 def _climatology(name: str) -> _Climatology:

@@ -11,6 +11,7 @@ import xarray as xr
 
 from streampca.eigensystem import Array
 from streampca.errors import InputError
+from streampca.layout.times import in_calendar
 from streampca.models.jobs import Reconstruct
 from streampca.models.model import Location, Model, StorageOptions, source_dtype
 from streampca.readers import Source, read
@@ -47,7 +48,9 @@ class LinearModel(Model):
         modes = [name for name in columns if name.startswith("mode_")]
         dims = self._fitted.layout.sample_dims
         named = len(dims) == 1 and (dims[0] in columns or dims[0] in source.labels.coords)
-        return reader(modes or None, dim=dims if named else None)
+        return in_calendar(
+            reader(modes or None, dim=dims if named else None), self._fitted.inputs.clock.calendar
+        )
 
     def _open_scores(self, scores: Any, storage_options: StorageOptions) -> tuple[Source, Array]:
         """The scores, and the mode (from 0) of each of their columns."""

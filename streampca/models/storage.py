@@ -159,7 +159,7 @@ def _rebuild(dataset: xr.Dataset) -> Model:
             rebuilt(description["columns"]), axis=1
         )
     options = rebuilt(description["options"])
-    if isinstance(options.get("weights"), np.ndarray) and layout.labelled and layout.kind != "dataframe":
+    if isinstance(options.get("weights"), np.ndarray) and layout.labelled:
         options["weights"] = layout.unflatten(options["weights"], {})
     model: Model = kind(**options)
     for name, packed in description["contents"].items():
