@@ -44,7 +44,7 @@ def survey(data: Data, resources: Resources, fill: Design | None = None, row: in
     if row is not None:
         samples = Samples(weights=np.arange(source.n_samples) == row)
     step = partial(_count, (source.n_samples, source.n_features), fill, samples)
-    result = fold(tiles, tiling.graph, step, replace(resources, lanes=lanes), "count gaps")
+    result: Survey | None = fold(tiles, tiling.graph, step, replace(resources, lanes=lanes), "count gaps")
     assert result is not None
     return result
 
