@@ -105,9 +105,10 @@ class Streaming(Model):
         system = fitted.eigensystem
         if (error := worst_error(system, system.n_modes)) > stream.problem.tol and not self._warned:
             self._warned = True
+            remedy = "refine" if hasattr(type(self), "refine") else "fit"
             warnings.warn(
                 f"the eigenvalues may be off by up to {error:.1g} of their size (see solver_error), as "
-                "no exact state could be kept: `refine(data)` reads the data again and reaches `tol`",
+                f"no exact state could be kept: `{remedy}(data)` reads the data again and reaches `tol`",
                 AccuracyWarning,
                 stacklevel=4,
             )
