@@ -96,6 +96,13 @@ class Modes(NamedTuple):
 
 
 def _nearest_orthonormal(rows: Array) -> Array:
+    overlap = rows @ rows.T
+    lengths = np.sqrt(overlap.diagonal())
+    values, vectors = np.linalg.eigh(overlap / lengths / lengths[:, None])
+    if values[0] > 1e-3:
+        # Rows that are far from parallel lose no digits to their cross-product, which is much quicker.
+        left, _, right = np.linalg.svd(lengths[:, None] * vectors * np.sqrt(values))
+        return np.asarray(left @ right @ (vectors / np.sqrt(values)).T / lengths @ rows)
     left, _, right = np.linalg.svd(rows.T, full_matrices=False)
     return np.asarray(right.T @ left.T)
 

@@ -94,6 +94,8 @@ class Rereading:
         spill = local and thick and total < 0.9 * scratch_space()
         resources = replace(resources, lanes=lanes)
         with ExitStack() as stack:
+            # The products between passes are thin, and lose more by waking BLAS threads than they gain.
+            stack.enter_context(replace(resources, client=None, lanes=resources.cores).running())
             if keep or spill:
                 tiling = stack.enter_context(turned(source, "rows", elements, resources, on_disk=not keep))
             elif thick and resources.client is not None:

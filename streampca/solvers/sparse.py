@@ -37,6 +37,7 @@ _VECTORS = 14  # for each mode, in the alternation
 _BASIS = 8  # vectors for each mode, in a pass over wide data
 _DOUBLE_TOL = 1e-7  # a `tol` that rules out float32 products, whose rounding would exceed the ridge
 _CHOOSING_PASSES, _MOST_PASSES = 8, 100
+_FIRST_TOL = 1e-3
 _THREADED_VALUES = 1 << 22  # smaller products lose more by waking BLAS threads than they gain
 
 
@@ -128,18 +129,19 @@ def sparsify(solution: Solution, sparsity: Sparsity, resources: Resources) -> Sp
         _check_rank(system.values, modes)
     scale = solution.preprocessor.multiplier / np.sqrt(system.n_samples - system.ddof)
     regresses = _regresses(sparsity, summary.counts.rows, features)
+    dense = regresses or not isinstance(state, LowRank)
+    if dense and (_truncated(summary) or _net_bytes(features, modes) > resources.memory):
+        raise _refusal(features, 1.5 * _net_bytes(features, modes), resources, "ridge=inf")
     covary: Callable[[Array], Array]
-    if regresses or not isinstance(state, LowRank):
-        if _truncated(summary) or _net_bytes(features, modes) > resources.memory:
-            raise _refusal(features, 1.5 * _net_bytes(features, modes), resources, "ridge=inf")
-        matrix = _covariance(state, scale)
-        values, columns = scipy.linalg.eigh(matrix, subset_by_index=(features - modes, features - 1))
-        values, axes, covary = values[::-1], np.ascontiguousarray(columns.T[::-1]), matrix.__rmatmul__
-    else:
-        values, axes, covary = system.values, system.vectors, partial(_through, state.parts, scale)
-    _check_rank(values, modes)
     small = features * min(features, summary.counts.rows) < _THREADED_VALUES
     with replace(resources, client=None, lanes=resources.cores if small else 1).running():
+        if dense:
+            matrix = _covariance(state, scale)
+            values, columns = scipy.linalg.eigh(matrix, subset_by_index=(features - modes, features - 1))
+            values, axes, covary = values[::-1], np.ascontiguousarray(columns.T[::-1]), matrix.__rmatmul__
+        else:
+            values, axes, covary = system.values, system.vectors, partial(_through, state.parts, scale)
+        _check_rank(values, modes)
         if regresses:
             return _sparse_solution(
                 solution, sparsity, *_by_elastic_net(matrix, axes, sparsity), "elastic net"
@@ -182,7 +184,8 @@ def _by_passes(
     _check_rank(system.values, modes)
     scale = solution.preprocessor.multiplier / np.sqrt(system.n_samples - system.ddof)
     covary = partial(_through, solution.summary.residuals.parts, scale)
-    regress = Thresholding(sparsity)
+    # The alternation need be no more exact than the approximation is.
+    regress = Thresholding(replace(sparsity, tol=max(sparsity.tol, _FIRST_TOL)))
     found = alternate(covary, regress, system.vectors)
     recent = [found]
     with _rereading(data, modes).passes(resources, max(64, (1 << 19) // system.n_features)) as (run, rows):
@@ -198,11 +201,13 @@ def _by_passes(
             covary = partial(_through, [mixing.T @ images], 1.0)
             del basis, images, stacked
             # The path decides which features are chosen, so it is taken anew as the approximation improves.
-            choose = passes <= _CHOOSING_PASSES
+            choose = sparsity.counted and passes <= _CHOOSING_PASSES
             found = alternate(covary, regress, system.vectors if choose else found.axes, choose=choose)
-            if np.abs(found.loadings - recent[-1].loadings).max() <= sparsity.tol / 4:
+            change = float(np.abs(found.loadings - recent[-1].loadings).max())
+            if change <= sparsity.tol / 4 and regress.sparsity.tol == sparsity.tol:
                 solution = replace(solution, passes=solution.passes + passes)
                 return _sparse_solution(solution, sparsity, found, covary(found.loadings), "thresholding")
+            regress.sparsity = replace(sparsity, tol=max(sparsity.tol, min(change / 100, _FIRST_TOL)))
             recent = [*recent[-2:], found]
     raise sparsity.not_converged()
 
