@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import cftime
@@ -139,6 +140,7 @@ def in_calendar(source: Source, calendar: str | None) -> Source:
     """Read the dates in a table, which cannot state their calendar, as dates in this one."""
     if source.labels is None or not calendar or calendar == "standard":
         return source
+    date: Any = partial(cftime.datetime, calendar=calendar)
     dates = {}
     for name, variable in source.labels.variables.items():
         if variable.dims == source.sample_dims and variable.dtype.kind in "MOU":
@@ -146,7 +148,7 @@ def in_calendar(source: Source, calendar: str | None) -> Source:
             with suppress(ValueError):  # a date that the calendar lacks is refused with the other times
                 parts = [map(int, match.groups(0)) for match in found if match]
                 if len(parts) == len(found):
-                    dates[name] = variable.dims, [cftime.datetime(*p, calendar=calendar) for p in parts]
+                    dates[name] = variable.dims, [date(*part) for part in parts]
     return replace(source, labels=source.labels.assign_coords(dates))
 
 

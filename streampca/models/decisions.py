@@ -157,7 +157,7 @@ class Deciding(Derivable):
             "q_limit": limits.q,
             "alarm": (t2.dims, (t2.data > limits.t2) | (q > limits.q)),
         }
-        result = t2.to_dataset().assign(columns).assign_attrs(alpha=alpha)
+        result: xr.Dataset = t2.to_dataset().assign(columns).assign_attrs(alpha=alpha)
         if limits.reason:
             result.attrs["comment"] = limits.reason
         jobs = Contributions.each(fitted, job, dtype) if contributions else []

@@ -47,7 +47,7 @@ class Estimator:
     def _wants_frames(self) -> bool:
         if own := getattr(self, "_sklearn_output_config", None):
             return bool(own["transform"] == "pandas")
-        config = getattr(sys.modules.get("sklearn"), "get_config", dict)()
+        config: dict[str, Any] = getattr(sys.modules.get("sklearn"), "get_config", dict)()
         return bool(config.get("transform_output") == "pandas")
 
     def __repr__(self) -> str:

@@ -54,9 +54,9 @@ def _shared_labels(sources: Sequence[Source]) -> xr.Dataset:
     for source in sources:
         labels = xr.Dataset() if source.labels is None else source.labels
         clashes = [*dims, *source.sample_dims] if source.sample_dims != dims else []
-        for dim, size in {**labels.sizes, **source.fields[0].sizes}.items():
+        for dim, size in (*labels.sizes.items(), *source.fields[0].sizes.items()):
             if sizes.setdefault(dim, size) != size:
-                clashes.append(dim)
+                clashes.append(str(dim))
         for name, label in labels.variables.items():
             if same(_plain(coords.setdefault(name, label)), _plain(label)):
                 continue
