@@ -33,7 +33,8 @@ def _reusing_memory() -> Iterator[None]:
     if not trim.isdigit() or "MALLOC_MMAP_THRESHOLD_" in os.environ or platform.libc_ver()[0] != "glibc":
         yield
         return
-    mallopt = ctypes.CDLL(None).mallopt
+    libc = ctypes.CDLL(None)
+    mallopt = libc.mallopt
     mallopt(_M_MMAP_THRESHOLD, 32 << 20)
     mallopt(_M_TRIM_THRESHOLD, 64 << 20)
     try:
@@ -41,6 +42,7 @@ def _reusing_memory() -> Iterator[None]:
     finally:
         mallopt(_M_MMAP_THRESHOLD, 128 << 10)
         mallopt(_M_TRIM_THRESHOLD, int(trim))
+        libc.malloc_trim(0)
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,8 @@ class Lanes:
             _changed.wait_for(lambda: _at_work.count(worker) < self.count)
             if not _at_work:
                 _keeper.submit(_settings.enter_context, blas_threads(helpers)).result()
-                _settings.enter_context(_reusing_memory())
+                if loads > 1:
+                    _settings.enter_context(_reusing_memory())
             _at_work.append(worker)
         try:
             with blas_threads(helpers):  # under OpenMP, each thread has its own limit

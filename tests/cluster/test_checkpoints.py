@@ -6,6 +6,7 @@ import zipfile
 import dask
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from cluster.probes import Interrupted, Watched, fit_with_checkpoint
@@ -39,8 +40,9 @@ def stop(pca, data, checkpoint, after, **options):
 )
 def test_every_solver_resumes_near_where_it_stopped(tmp_path, values, chunks, options, share):
     data, kept = Watched(tmp_path, values, chunks), tmp_path / "kept"
-    pca = sp.PCA(5, memory="5MB" if values.shape[1] > 40 else "1MB", **options)
-    with dask.config.set(num_workers=2):
+    streamed = options["solver"] == "incremental"
+    pca = sp.PCA(5, memory="5MB" if values.shape[1] > 40 or streamed else "1MB", **options)
+    with dask.config.set(num_workers=1 if streamed else 2):
         whole = pca.fit(data.source, checkpoint=kept).components_
         reads, passes = len(data.reads), data.passes
         stop(pca, data, kept, int(share * reads))
@@ -49,6 +51,13 @@ def test_every_solver_resumes_near_where_it_stopped(tmp_path, values, chunks, op
     assert_within(pca, eigenvalues(values, standardize=options.get("standardize", False)))
     np.testing.assert_allclose(pca.components_, whole, atol=1e-5)
     assert not kept.exists()
+
+
+def test_a_turned_copy_is_made_again(tmp_path, stopped_at_the_end):
+    data, pca = Watched(tmp_path, WIDE, (4, 8000)), sp.PCA(5, solver="gram", memory="5MB")
+    assert pca.plan(data.source).turn == "disk"
+    stopped_at_the_end(pca, data.source, kept := tmp_path / "kept")
+    assert_within(pca.fit(data.source, checkpoint=kept), eigenvalues(WIDE))
 
 
 def test_a_killed_process_resumes(tmp_path):
@@ -98,12 +107,13 @@ def test_other_options_are_refused(tmp_path, stopped_at_the_end):
     assert_within(sp.PCA(5, progress=False, memory="9MB").fit(TALL, checkpoint=kept), eigenvalues(TALL))
 
 
-@pytest.mark.parametrize("kind", ["numpy", "dask", "zarr", "xarray"])
+@pytest.mark.parametrize("kind", ["numpy", "frame", "dask", "zarr", "xarray"])
 def test_one_changed_value_is_other_data(tmp_path, stopped_at_the_end, kind):
     data, store, kept = field(land=False), tmp_path / "sst.zarr", tmp_path / "kept"
     data.to_zarr(store, encoding={"sst": {"chunks": (5, 6, 8)}}, consolidated=False)
     given = {
         "numpy": lambda: data.values,
+        "frame": lambda: pd.DataFrame(data.values.reshape(len(data), -1)).add_prefix("x"),
         "dask": lambda: da.from_array(data.values.copy(), 10),
         "zarr": lambda: store,
         "xarray": lambda: xr.open_zarr(store, consolidated=False).isel(lat=slice(4)),
