@@ -62,7 +62,8 @@ def test_a_turned_copy_is_made_again(tmp_path, stopped_at_the_end):
 
 def test_a_killed_process_resumes(tmp_path):
     data, kept = Watched(tmp_path, TALL, (250, 40)), tmp_path / "kept"
-    data.order("die", after=24)
+    fit_with_checkpoint(data, kept)
+    data.order("die", after=len(data.reads) * 3 // 4)
     process = multiprocessing.get_context("spawn").Process(target=fit_with_checkpoint, args=(data, kept))
     process.start()
     process.join()
@@ -72,7 +73,7 @@ def test_a_killed_process_resumes(tmp_path):
             assert all(array.dtype.kind in "fiub" for array in arrays.values())
     data.order()
     assert_within(fit_with_checkpoint(data, kept), eigenvalues(TALL))
-    assert data.passes < 0.8
+    assert data.passes < 0.45
 
 
 def test_a_fit_on_workers_resumes(client, tmp_path):
