@@ -4,8 +4,8 @@ from streampca.models.kernel import KernelPCA
 from streampca.models.merging import merge
 from streampca.models.pca import PCA
 from streampca.models.probabilistic import ProbabilisticPCA
-from streampca.models.sparse import SparsePCA
 from streampca.models.robust import RobustPCA
+from streampca.models.sparse import SparsePCA
 from streampca.models.storage import load
 
 __all__ = ["PCA", "KernelPCA", "ProbabilisticPCA", "RobustPCA", "SparsePCA", "load", "merge"]

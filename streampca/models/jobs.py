@@ -24,7 +24,7 @@ def result_dtype(dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
 
 
 def model_places(fitted: Fitted, order: Array | None) -> Array | None:
-    """For each column of new data, its place among the unmasked features, or -1. None where that is its own."""
+    """Each new column's place among the unmasked features, or -1. None where every place is its own."""
     columns, count = fitted.preprocessor.columns, fitted.layout.n_features
     if order is None and len(columns) == count:
         return None
@@ -109,8 +109,9 @@ class Project:
         origin, baseline = (pre.mean * shifted).astype(work), pre.coefficients.copy()
         baseline[:1] += pre.origin - origin
         return cls(
-            fitted.layout, pre.columns, model_places(fitted, None), origin, np.ascontiguousarray(matrix, work),
-            system.vectors, baseline, baseline @ matrix, fitted.score_scale if fitted.whiten else None,
+            fitted.layout, pre.columns, model_places(fitted, None), origin,
+            np.ascontiguousarray(matrix, work), system.vectors, baseline, baseline @ matrix,
+            fitted.score_scale if fitted.whiten else None,
             pre.design, Samples(), fitted.missing, (system.n_modes,), dtype, shifted,
         )  # fmt: skip
 

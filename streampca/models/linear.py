@@ -58,7 +58,7 @@ class LinearModel(Model):
         dims = list(source.feature_sizes(source.fields[0]))
         if len(source.fields) > 1 or len(dims) != 1:
             raise InputError(
-                f"scores have one dimension besides the samples, `mode`, but these have {source.fields[0].dims}"
+                f"scores have only `mode` besides the samples, but these have {source.fields[0].dims}"
             )
         labels = () if source.labels is None else source.labels.indexes.get(dims[0], ())
         numbers = {name: str(mode) for mode, name in enumerate(self.get_feature_names_out(), 1)}
@@ -89,7 +89,7 @@ class LinearModel(Model):
         overwrite: bool = False,
         storage_options: StorageOptions = None,
     ) -> Any:
-        """The data that scores stand for, in its own units and on its own grid. Labelled scores may omit modes.
+        """The data that scores stand for, in its own units and grid. Labelled scores may omit modes.
 
         Paths and lazy scores give a lazy result. With `out`, it is written there instead, in bounded memory.
         """

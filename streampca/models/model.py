@@ -142,13 +142,13 @@ class Model(Estimator):
         return np.arange(1, self.n_components_ + 1)
 
     def components(self) -> xr.DataArray | xr.Dataset:
-        """The modes as (mode, *feature dims), NaN where masked. A Dataset where there are several variables."""
+        """The modes as (mode, *feature dims), NaN where masked. A Dataset for several variables."""
         return self._fitted.layout.unflatten(
             self.components_.copy(), {"mode": self._modes}, name="components"
         )
 
     def spectrum(self) -> xr.Dataset:
-        """Each mode's variance, its share of the total, the running share, and the solver's relative error."""
+        """Each mode's variance, its share, the running share, and the solver's relative error."""
         ratio = self.explained_variance_ratio_
         columns = {
             "explained_variance": self.explained_variance_,
@@ -220,7 +220,9 @@ class Model(Estimator):
             return super().__repr__()
         report = self.report_
         return (
-            f"{super().__repr__()}\n  {self.n_components_} modes hold {self.explained_variance_ratio_.sum():.1%} of the "
-            f"variance of {self.n_samples_seen_:,} samples by {len(self._fitted.preprocessor.columns):,} features "
+            f"{super().__repr__()}\n  {self.n_components_} modes hold "
+            f"{self.explained_variance_ratio_.sum():.1%} of the "
+            f"variance of {self.n_samples_seen_:,} samples "
+            f"by {len(self._fitted.preprocessor.columns):,} features "
             f"({report.solver}, {report.passes} pass{'es' * (report.passes != 1)})"
         )

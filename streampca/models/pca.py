@@ -187,7 +187,7 @@ class PCA(Deciding, Growing, LinearModel, FitTransform):
         return self._fitted.spread(self._fitted.spread(matrix).T)
 
     def get_covariance(self) -> Array:
-        """The preprocessed features' covariance under the model: the kept modes, and `noise_variance_` elsewhere."""
+        """The preprocessed features' covariance: the kept modes, and `noise_variance_` elsewhere."""
         values = self._unrotated.eigensystem.values[: self.n_components_]
         return self._with_flat_tail(values, self.noise_variance_)
 

@@ -85,7 +85,8 @@ def check_model_path(path: Location, storage_options: StorageOptions) -> None:
         replaceable = False
     if not replaceable:
         raise InputError(
-            f"{redact(str(path))} exists and is not a streampca model, so it is not replaced: choose another path"
+            f"{redact(str(path))} exists and is not a streampca model, so it is not replaced: "
+            "choose another path"
         )
 
 
@@ -130,7 +131,8 @@ def load(path: Location, *, storage_options: StorageOptions = None) -> Any:
         )
     if header.get("format_version") != FORMAT_VERSION:
         raise InputError(
-            f"{redact(str(path))} has format_version {header.get('format_version')}: upgrade streampca to read it"
+            f"{redact(str(path))} has format_version {header.get('format_version')}: "
+            "upgrade streampca to read it"
         )
     dataset = read_stored(path, storage_options)
     try:

@@ -44,7 +44,7 @@ class Basis(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Regression:
-    """The rows that carry the design. `data` is relative to `origin`, so that a large mean costs no digits."""
+    """The rows that carry the design. `data` is relative to `origin`, so a large mean costs no digits."""
 
     origin: Array
     design: Array

@@ -73,7 +73,7 @@ class Way(NamedTuple):
 
 
 class _Needs(NamedTuple):
-    """Bytes in each accumulator, held throughout, and for the eigenproblem; seconds a value, and at the end."""
+    """Bytes an accumulator, held throughout, and for the eigenproblem; seconds a value, and at the end."""
 
     state: float
     standing: float

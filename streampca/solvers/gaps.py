@@ -75,7 +75,8 @@ def gap_error(data: Data, resources: Resources, remedy: str = _CHOOSE) -> InputE
     row = int(found.gappy_rows.argmax())
     column = int((found.gappy_columns & (survey(data, resources, row=row).in_column == 0)).argmax())
     return InputError(
-        f"the data has {found.gaps} gap{'s' * (found.gaps > 1)} (NaN), in {found.gappy_rows.sum()} samples and "
+        f"the data has {found.gaps} gap{'s' * (found.gaps > 1)} (NaN), "
+        f"in {found.gappy_rows.sum()} samples and "
         f"{found.gappy_columns.sum()} features, such as {describe_value(data.source, row, column)}. "
         f"{data.source.gap_hint + ' ' if data.source.gap_hint else ''}{remedy}"
     )

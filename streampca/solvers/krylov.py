@@ -89,7 +89,7 @@ class Krylov:
         self.probes: tuple[Array, Array] | None = None
 
     def _apply(self, vectors: Array, part: slice | None = None) -> tuple[Gathered[Any], Array, Array] | None:
-        """The vectors that were in effect multiplied, which differ once mask and scale are learnt, and their image."""
+        """One pass: the vectors as they stand under the mask and scale that it found, and their image."""
         unit = self.pending.max() or 1.0
         operand = vectors * (self.pending / unit)
         if (gathered := self.gathered) is not None:
@@ -115,7 +115,7 @@ class Krylov:
         return gathered, vectors, np.multiply(product.image, pending * unit, out=product.image)
 
     def _fresh(self, vectors: Array, count: int) -> Array:
-        """`count` orthonormal directions outside the basis: those of `vectors`, and random ones where they run out."""
+        """`count` orthonormal directions outside the basis: those of `vectors`, then random ones."""
         size = len(self.axis)
         vectors = vectors[:count]
         norms = np.sqrt(np.vecdot(vectors, vectors))
@@ -142,7 +142,7 @@ class Krylov:
         """
         if start is not None:
             return self._fresh(np.nan_to_num(start), count)
-        vectors = self.random.standard_normal((count, len(self.axis))) / np.sqrt(len(self.axis))
+        vectors: Array = self.random.standard_normal((count, len(self.axis))) / np.sqrt(len(self.axis))
         strips = len(self.passes.tiling.strips)
         for first in _GLANCES[: strips // 5] if strips > max(_GLANCES) else ():
             if (applied := self._apply(vectors, slice(first, None, _GLANCE_SHARE))) is not None:
@@ -282,7 +282,7 @@ class Krylov:
         """Iterate for at most `limit` passes.
 
         Returns:
-            The last pass, the modes that are known, all the modes of the basis, and the norm of what those miss.
+            The first pass, the known modes, all the modes of the basis, and the norm of what those miss.
         """
         problem = self.problem
         modes = problem.expected_modes(min(self.passes.shape))

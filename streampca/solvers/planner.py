@@ -161,5 +161,6 @@ def choose_plan(source: Source, problem: Problem, resources: Resources) -> Plan:
     )
     raise InputError(
         f"{modes} modes of {source.n_samples} samples by {source.n_features} features do not fit a budget of "
-        f"{format_bytes(resources.memory)}: set memory={enough_memory(min(plan.memory for plan in plans))}, or {advice}"
+        f"{format_bytes(resources.memory)}: "
+        f"set memory={enough_memory(min(plan.memory for plan in plans))}, or {advice}"
     )

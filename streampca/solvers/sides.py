@@ -160,7 +160,7 @@ class Passes:
         return state
 
     def multiply(self, gathered: Gathered[Any], vectors: Array) -> Product:
-        """`again` for a product, from which a small mean can be taken afterwards, sparing each tile two sweeps."""
+        """`again` for a product. A small mean is taken off afterwards, which spares each tile two sweeps."""
         summary, settled = gathered.summary, self._settled(gathered, self.plan.single)
         mean, weight = summary.regression.mean(), summary.counts.weight
         plain = self.by_rows and settled.design.width <= 1 and settled.samples.weights is None

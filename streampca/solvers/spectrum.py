@@ -27,7 +27,8 @@ def check_counts(problem: Problem, rows: int, weight: float, features: int, regr
         raise InputError("a single sample (n_samples=1) has no variance: fit at least two, or check `dim`")
     if weight <= problem.ddof:
         raise InputError(
-            f"the samples' total weight is {weight:g}, and ddof={problem.ddof:g} leaves no degrees of freedom: "
+            f"the samples' total weight is {weight:g}, "
+            f"and ddof={problem.ddof:g} leaves no degrees of freedom: "
             "`sample_weight` counts repeats, so scale it up or set ddof=0"
         )
     if rows <= regressors:
@@ -37,7 +38,8 @@ def check_counts(problem: Problem, rows: int, weight: float, features: int, regr
         )
     if isinstance(problem.n_components, int) and problem.n_components > min(rows, features):
         raise InputError(
-            f"n_components={problem.n_components} is too many: with n_samples={rows} and n_features={features} "
+            f"n_components={problem.n_components} is too many: "
+            f"with n_samples={rows} and n_features={features} "
             f"there are at most {min(rows, features)} modes"
         )
 

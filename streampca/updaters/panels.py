@@ -41,7 +41,7 @@ class Panels(Generic[A]):
         *,
         single: bool,
     ) -> Panels[A] | None:
-        """Add screened blocks of whole columns, in place. `start` makes the accumulator once the rows are known."""
+        """Add screened blocks of whole columns, in place. `start` makes the accumulator for given rows."""
         for block in blocks:
             if not block.values.size:
                 continue

@@ -13,8 +13,8 @@ from streampca.preprocess import (
     Block,
     Design,
     GapsFound,
-    Regression,
     Index,
+    Regression,
     Samples,
     column_squares,
     positions,
@@ -35,7 +35,7 @@ def runs(rows: Index) -> Array:
 
 @dataclass(frozen=True)
 class Counts:
-    """How many rows, their total weight, and the sum of weight times decay, which gives the effective count."""
+    """How many rows, their total weight, and the sum of weight times decay, for the effective count."""
 
     rows: int = 0
     weight: float = 0.0
@@ -83,7 +83,7 @@ class Summary(Generic[A]):
         *,
         single: bool = False,
     ) -> Summary[A] | None:
-        """Add screened blocks of whole rows, in place. `start` makes the accumulator once the columns are known."""
+        """Add screened blocks of whole rows, in place. `start` makes the accumulator for given columns."""
         fits = [] if summary is None else [summary.regression]
         for block in blocks:
             if not block.values.size:
