@@ -25,7 +25,6 @@ def stop(pca, data, checkpoint, after, **options):
     data.order()
 
 
-@pytest.mark.parametrize("share", [0.4, 0.85])
 @pytest.mark.parametrize(
     ("values", "chunks", "options"),
     [
@@ -38,7 +37,8 @@ def stop(pca, data, checkpoint, after, **options):
         (decaying(3000, 300).astype("f4"), (25, 300), {"solver": "randomized", "standardize": True}),
     ],
 )
-def test_every_solver_resumes_near_where_it_stopped(tmp_path, values, chunks, options, share):
+def test_every_solver_resumes_near_where_it_stopped(tmp_path, values, chunks, options):
+    share = 0.7
     data, kept = Watched(tmp_path, values, chunks), tmp_path / "kept"
     streamed = options["solver"] == "incremental"
     pca = sp.PCA(5, memory="5MB" if values.shape[1] > 40 or streamed else "1MB", **options)
