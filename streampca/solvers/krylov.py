@@ -25,7 +25,7 @@ from streampca.updaters.accumulator import EPSILON, SINGLE_EPSILON, orthonormali
 
 _PROBES = 8  # random vectors that estimate the sum of the squared eigenvalues that are not found
 _GLANCE_SHARE = 20  # each of the first looks reads one strip in this many
-_GLANCES = (1, 9, 4, 7)  # the strip at which each of them starts
+_GLANCES = (1, 9, 5)  # the strip at which each of them starts
 _KEPT_RANDOM = 4
 _COLUMNS = 8192
 
@@ -287,7 +287,8 @@ class Krylov:
         problem = self.problem
         modes = problem.expected_modes(min(self.passes.shape))
         block = self._first_block(block_size(modes, len(self.axis)), start)
-        error, stuck = np.inf, 0
+        error = before = np.inf
+        stuck = 0
         while self.passes.made < limit:
             gathered, again = self._extend(block)
             if again is not None:
@@ -322,14 +323,20 @@ class Krylov:
                         break
                     found = self._resolve_small(gathered, bounds, known)
                     return gathered, found, everything, bounds.missed
-            block = self._next_block(bounds, block_size(modes, size))
+            # Where one more pass should do, only the leading modes' residuals are worth multiplying.
+            nearly = error * (error / before) <= 2 * problem.tol < error < before < np.inf
+            width = block_size(modes, size)
+            block, before = (
+                self._next_block(bounds, width, min(width, modes + 12) if nearly else width),
+                error,
+            )
         raise Stalled(error)
 
-    def _next_block(self, bounds: _Bounds, width: int) -> Array:
-        """The leading Ritz vectors' residuals. A full basis first shrinks to its best part."""
+    def _next_block(self, bounds: _Bounds, width: int, count: int) -> Array:
+        """The residuals of `count` Ritz vectors. A full basis first shrinks to its best part."""
         size = len(self.axis)
         self._reserve(width)
-        block = bounds.ritz[:width] @ self.image[: self.used]
+        block = bounds.ritz[:count] @ self.image[: self.used]
         if self.used + width > len(self.basis) and len(self.basis) < size:
             keep = bounds.ritz[: max(len(self.basis) - 2 * width, 2 * width)]
             _rotate(self.basis[: self.used], keep)
@@ -337,4 +344,4 @@ class Krylov:
             self.used = len(keep)
         basis = self.basis[: self.used]
         subtract_product(block, block @ basis.T, basis)
-        return self._fresh(block, min(width, size - self.used))
+        return self._fresh(block, min(count, size - self.used))
