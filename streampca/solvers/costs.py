@@ -17,14 +17,16 @@ from streampca.solvers.problem import Problem
 Turn = Literal["memory", "disk", "workers"] | None
 
 USABLE = 0.91  # the rest covers the allocator, BLAS buffers and Python objects
+_FIXED_BYTES = 45e6  # the same for a small budget, of which they take a larger share
+_RECYCLED_BYTES = 32 << 20  # glibc keeps freed buffers up to this size, and they fragment
 _RANDOMIZED_PASSES = 4
-_RANDOMIZED_RISK = 1.3  # its passes depend on a spectrum that is not known yet
+_RANDOMIZED_SHARE = 0.9  # of those passes' time: it often needs one fewer, and the last is narrow
 _LOST_SCRATCH_RISK = 10  # a fit that resumes must fill its scratch again
 _SPECTRUM_SECONDS = 0.1  # worth spending on an exact solver, which gives every eigenvalue
 
 # Rough rates of one core, a second. Only their ratios matter.
 _DECODED_BYTES, _SPILLED_BYTES, _KEPT_BYTES, _COPIED_BYTES = 1.6e9, 0.7e9, 2e9, 9e9
-_SINGLE_FLOPS, _QR_FLOPS, _EIGEN_FLOPS = 2.2e11, 4e10, 4e10
+_SINGLE_FLOPS, _QR_FLOPS, _EIGEN_FLOPS = 2.2e11, 4e10, 2.5e10
 _TILE_SECONDS = 3e-4
 _SHUFFLED_BYTES, _SENT_BYTES, _SHARD_SECONDS, _ROUND_SECONDS = 4e8, 5e8, 1e-4, 0.05  # on a cluster
 
@@ -160,7 +162,9 @@ class Costs:
         if way.turn == "workers":
             lane: float = 3 * strip + work  # a chunk, its shards, and the next strip
         elif way.kept:
-            lane = way.tile * item + work
+            lane = max(way.tile * item + work, 2 * strip)  # what turning took stays with the allocator
+        elif strip < _RECYCLED_BYTES and not self.held:
+            lane = 2.5 * strip + work
         else:
             lane = max(strip * (1 if self.held else 2) + work / 2, strip + work)
         return lane + (way.side == "rows") * self.source.n_features * 8 * (6 * regressors + 8)
@@ -181,7 +185,9 @@ class Costs:
         states = lanes + waiting + (lanes + waiting > 1) * 2 / 3 + 2 * bool(self.resources.checkpoint)
         # What the lanes have freed is seldom given back at once.
         peak = max(busy + states * state, busy / 2 + max(final, state + results), lanes * read)
-        return ceil((standing + peak) / USABLE)
+        return ceil(
+            max((standing + peak) / USABLE, min(1.25 * (standing + peak), standing + peak + _FIXED_BYTES))
+        )
 
     def seconds(self, way: Way) -> float:
         """Threads that are not lanes still help with the products."""
@@ -204,7 +210,7 @@ class Costs:
         seconds += needs.finish / self.resources.cores**0.5
         if way.solver != "randomized":
             return float(seconds)
-        return float(seconds * _RANDOMIZED_RISK * (1 + 0.3 / way.blocks) + _SPECTRUM_SECONDS)
+        return float(seconds * _RANDOMIZED_SHARE * (1 + 0.3 / way.blocks) + _SPECTRUM_SECONDS)
 
     def _on_workers(self, way: Way, seconds: float, state: float) -> float:
         strips = self.values / self.strip(way)
