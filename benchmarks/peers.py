@@ -56,6 +56,19 @@ def dask_ml(solver="randomized", source=loading.lazy_matrix):
     return contender
 
 
+def dask_ml_rescaled(job):
+    """Its power iterations overflow float32 on the larger workloads, unless the values are shrunk first."""
+    from dask_ml.decomposition import PCA
+
+    def run():
+        values = loading.lazy_matrix(job.path)
+        pca = PCA(job.k, svd_solver="randomized", iterated_power=4, random_state=0)
+        pca.fit(values * values.size**-0.5)
+        return SimpleNamespace(explained_variance_=pca.explained_variance_ * values.size)
+
+    return run
+
+
 def dask_ml_transform(job):
     # The time to transform does not depend on how much data the model saw.
     from dask_ml.decomposition import PCA

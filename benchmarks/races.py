@@ -43,7 +43,8 @@ ONEDAL = {"oneDAL": peers.onedal}
 INCREMENTAL = {"IncrementalPCA": peers.incremental_pca}
 READ = {"read only": floors.read}
 FLOOR = READ | {"products only": floors.products}
-EVERYONE = OURS | IN_MEMORY | ONEDAL | DASK_ML | INCREMENTAL | {"xeofs": peers.xeofs} | READ
+RESCALED = {"dask-ml, rescaled": peers.dask_ml_rescaled}
+EVERYONE = OURS | IN_MEMORY | ONEDAL | DASK_ML | RESCALED | INCREMENTAL | {"xeofs": peers.xeofs} | READ
 
 HEADLINE = {"tall": TALL, "wide-zarr": WIDE_ZARR, "wide-netcdf": WIDE_NETCDF, "square": SQUARE}
 

@@ -130,11 +130,15 @@ def candidate_plans(
     ]
     # The speed of a scratch disk is unknown, so it is not used merely to save decoding.
     direct = {
-        (plan.solver, plan.precision)
+        (plan.solver, plan.precision, plan.lanes)
         for plan in plans
-        if plan.turn is None and plan.lanes == max(lane_counts) and plan.memory <= resources.memory
+        if plan.turn is None and plan.memory <= resources.memory
     }
-    return [plan for plan in plans if plan.turn != "disk" or (plan.solver, plan.precision) not in direct]
+    return [
+        plan
+        for plan in plans
+        if plan.turn != "disk" or (plan.solver, plan.precision, plan.lanes) not in direct
+    ]
 
 
 def cheapest(plans: list[Plan], resources: Resources) -> Plan | None:
