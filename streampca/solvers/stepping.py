@@ -205,9 +205,8 @@ class _Fit:
         source = self.data.source
         while True:
             resources = replace(self.resources, lanes=plan.lanes, spare=self.resources.memory - plan.memory)
-            if plan.solver == "randomized":
-                # It takes turns between NumPy's and SciPy's BLAS, whose idle threads spin against each other.
-                resources = replace(resources, cores=max(plan.lanes, resources.cores // 2))
+            # A pass takes turns between NumPy's and SciPy's BLAS, whose idle threads spin against each other.
+            resources = replace(resources, cores=max(plan.lanes, resources.cores // 2))
             reader = Reader(self.problem, self.data.samples, self.repair, plan.tile, plan.single)
             passes = Passes(
                 plan, self._tiling(plan, resources), reader, resources, (source.n_samples, source.n_features)
