@@ -14,7 +14,8 @@ from streampca.models.locking import locked, version_of
 from streampca.models.model import Location, StorageOptions
 from streampca.models.record import Record, View
 from streampca.models.streaming import Streaming, keep_orientation
-from streampca.models.updating import Comparison, covering
+from streampca.models.tails import covering
+from streampca.models.updating import Comparison
 from streampca.readers import Source, read_attributes
 from streampca.selection import MoreModesNeeded
 from streampca.solvers import Data, Stream, Window

@@ -27,6 +27,7 @@ class Piece:
         first: where samples have no times, the key of its first row.
         checksum: of those samples' values, if an update has read them all.
         settled: for a Zarr store, a count of leading steps, and two digests of the files that hold no others.
+        tail: the samples in its partly filled last chunk, which an append rewrites, and their checksum.
     """
 
     path: str
@@ -37,6 +38,7 @@ class Piece:
     first: int = 0
     checksum: int | None = None
     settled: tuple[int, str, str] | None = None
+    tail: tuple[Keys, int] | None = None
 
 
 def stamp_of(part: Part, chunks: list[StoredChunks] | None) -> str:

@@ -169,5 +169,5 @@ def _rebuild(dataset: xr.Dataset) -> Model:
             raise KeyError(name)
         setattr(model, name, rebuilt(packed))
     if hasattr(kind, "_inputs"):
-        vars(model)["_inputs"] = model._fitted.inputs
+        vars(model).update(_inputs=model._fitted.inputs, _known_weights=options.get("weights"))
     return model

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from operator import attrgetter, is_
+from operator import is_
 from typing import Any, Self
 
 import numpy as np
@@ -15,28 +15,17 @@ from streampca.errors import AccuracyWarning, InputError, NotFittedError
 from streampca.graph import Resources, in_memory
 from streampca.models.express import Express
 from streampca.models.fitted import Fitted, Inputs
+from streampca.models.fixed import fixed_values, option_changed, plain_options, same_weights
 from streampca.models.model import Model, StorageOptions
 from streampca.models.options import checked_modes, checked_span
 from streampca.models.record import Record, View
+from streampca.models.tails import note_tails
 from streampca.preprocess import Samples
 from streampca.readers import Source
 from streampca.solvers import Data, MaskChanged, Problem, Solution, Stream, Window
 from streampca.solvers.batches import dealt_with
 from streampca.solvers.spectrum import check_counts, worst_error
 
-# The options that shape the state. The others may change between batches.
-_FIXED = (
-    "center",
-    "standardize",
-    "weights",
-    "climatology",
-    "detrend",
-    "missing",
-    "ddof",
-    "half_life",
-    "window",
-)
-_fixed_values = attrgetter(*_FIXED)
 _PLAIN = Samples()
 
 
@@ -71,6 +60,7 @@ class Streaming(Model):
     """`_result` is None while `_stream` holds samples that have not been solved for."""
 
     n_components: Any
+    weights: Any
     _stream: Stream | Window | None = None
     _inputs: Inputs | None = None
     _notes: dict[str, int] | None = None
@@ -79,6 +69,7 @@ class Streaming(Model):
     _record: Record | None = None
     _fixed: dict[str, Any] | None = None
     _checked: tuple[Any, ...] = ()
+    _known_weights: Any = None  # the object that the state's weights came from
     _express: tuple[Express, Resources] | None = None
     _loaded: tuple[str, str] | None = None  # the path and version of the file that the model came from
 
@@ -138,26 +129,17 @@ class Streaming(Model):
         self._record = self._fixed = self._loaded = self._express = None
         self._warned, self._checked = False, ()
 
-    def _plain_options(self) -> dict[str, Any]:
-        plain = {}
-        for name, value in zip(_FIXED, _fixed_values(self), strict=True):
-            if name in ("half_life", "window"):
-                value = checked_span(name, value)
-            elif name == "weights" and not isinstance(value, str | None):
-                value = "an array"
-            plain[name] = value
-        return plain
-
     def _check_options(self) -> None:
-        values = _fixed_values(self)
+        values = fixed_values(self)
         if self._checked and all(map(is_, values, self._checked)):
             return
-        for name, value in self._plain_options().items():
+        for name, value in plain_options(self).items():
             if self._fixed is not None and value != self._fixed[name]:
-                raise InputError(
-                    f"`{name}` was changed after the model's first samples, to which it cannot apply: "
-                    "set it back, or `fit` afresh"
-                )
+                raise option_changed(name)
+        if self.weights is not self._known_weights and not isinstance(self.weights, str | None):
+            assert self._stream is not None and self._inputs is not None
+            if not same_weights(self.weights, self._inputs.layout, self._stream.problem.scaling.weights):
+                raise option_changed("weights")
         self._checked = values
 
     def _follow_options(self, stream: Stream | Window) -> None:
@@ -171,8 +153,8 @@ class Streaming(Model):
             stream.problem = replace(stream.problem, tol=tol)
 
     def _start(self, stream: Stream | Window, inputs: Inputs) -> Record:
-        self._stream, self._inputs, self._fixed = stream, inputs, self._plain_options()
-        self._record = Record()
+        self._stream, self._inputs, self._fixed = stream, inputs, plain_options(self)
+        self._record, self._known_weights = Record(), self.weights
         return self._record
 
     def _adopt(
@@ -191,8 +173,14 @@ class Streaming(Model):
         record, self._notes = self._start(stream, inputs), dict(data.source.notes)
         record.weighted = weighted
         if view is not None:
-            record.note(view, dealt_with(summary.taken or None, data))
+            self._note(view, dealt_with(summary.taken or None, data), None)
         summary.taken = []
+
+    def _note(self, view: View, seen: Array | None, order: Array | None) -> None:
+        assert self._record is not None
+        self._record.note(view, seen)
+        if view.stores:
+            note_tails(self._record, view, seen, order, self._resources(view.source))
 
     def _fit_batches(self, batches: Iterator[Any], weights: Any) -> None:
         if weights is not None:
@@ -235,7 +223,7 @@ class Streaming(Model):
         assert self._record is not None
         self._record.weighted |= weights is not None
         if view is not None:
-            self._record.note(view, seen)
+            self._note(view, seen, order)
         return view
 
     def _add_express(self, batch: Any, express: Express, resources: Resources) -> bool:

@@ -15,20 +15,8 @@ from streampca.graph import Resources, in_memory
 from streampca.models.fitted import Fitted
 from streampca.models.keys import Keys
 from streampca.models.record import Piece, Record, View, settled_stamps, stamp_of
-from streampca.readers import Source
-from streampca.readers.subset import take_along
+from streampca.models.tails import covering, tail_of, tail_rows
 from streampca.solvers.scanning import Boxes, scan
-
-
-def covering(view: View, wanted: Array) -> tuple[Source, Array]:
-    """The steps that hold the wanted samples, and the rows of the whole source that those are."""
-    if wanted.all():
-        return view.source, np.arange(len(wanted))
-    source, rows = view.source, np.arange(len(wanted)).reshape(view.source.sample_shape)
-    steps = np.unique(np.nonzero(wanted.reshape(rows.shape))[view.axis])
-    if len(steps) < rows.shape[view.axis]:
-        source, rows = take_along(source, source.sample_dims[view.axis], steps), rows.take(steps, view.axis)
-    return source, rows.ravel()
 
 
 def _changed(name: str, how: str) -> InputError:
@@ -135,10 +123,15 @@ class Comparison:
         elif piece.stamp and (part.size, stamp_of(part, chunks)) == (piece.size, piece.stamp):
             self.intact.add(number)
         elif len(rows):
-            # An append rewrites the last chunk, so only the ones before it tell of a change.
+            # An append rewrites the last chunk, so stamps tell of a change only in the ones before it.
             appended = not piece.stamp or not self.seen[span].all()
             steps, stamp, _ = piece.settled or (0, "", "")
             if not (chunks and appended and settled_stamps(chunks, steps)[1] == stamp):
+                self.suspects.append((piece, rows))
+            elif piece.tail is not None:
+                keys, checksum = piece.tail
+                self.suspects.append((replace(piece, checksum=checksum), rows[keys.holds(self.keys[rows])]))
+            elif len(tail_rows(view, number, self.seen)):
                 self.suspects.append((piece, rows))
 
     def _expected(self, fills: Array | None) -> Array | None:
@@ -231,9 +224,10 @@ class Comparison:
             pending[view.rows[number]] = True
         pending &= ~self.seen
         for piece, rows in self.suspects:
-            reread[rows] = piece.settled is None or piece.checksum is not None
-        files = any(view.source.parts[number].path not in view.stores for number in stale)
-        waiting, checksums = self._look(pending | reread, files or bool(reread.any()))
+            reread[rows] |= piece.settled is None or piece.checksum is not None
+        for number in stale:
+            reread[tail_rows(view, number, self.seen)] = True
+        waiting, checksums = self._look(pending | reread, bool(view.rows))
         self._verify(checksums)
         new = pending & ~waiting
         seen, read = self.seen | new, pending | reread
@@ -248,7 +242,11 @@ class Comparison:
             rows = np.flatnonzero(seen[view.rows[number]]) + view.rows[number].start
             known = view.source.parts[number].path not in view.stores and read[rows].all()
             checksum = int(checksums[rows].sum()) if known else None
-            pieces.append(view.piece(number, Keys.of(self.keys[rows]), seen, checksum))
+            piece, last = (
+                view.piece(number, Keys.of(self.keys[rows]), seen, checksum),
+                tail_rows(view, number, seen),
+            )
+            pieces.append(replace(piece, tail=tail_of(self.keys[last], checksums[last])))
         left = Keys.of(self.keys[~seen])
         if not new.any() and set(pieces) == set(record.pieces) and left == record.waiting:
             return new, record

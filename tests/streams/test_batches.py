@@ -274,6 +274,32 @@ def test_options_after_the_first_samples(tmp_path):
     assert_allclose(model.transform(values).var(axis=0, ddof=1), np.ones(4))
 
 
+@pytest.mark.parametrize("loaded", [False, True])
+@pytest.mark.parametrize("kind", ["array", "table", "field", "variables"])
+def test_other_weights_are_refused_and_equal_ones_are_not(tmp_path, kind, loaded):
+    data, weights = reference.decaying(120, 6), np.arange(1.0, 7)
+    if kind == "table":
+        data, weights = pd.DataFrame(data, columns=list("abcdef")), pd.Series(weights, list("fedcba"))
+    elif kind != "array":
+        data = reference.field()
+        weights = data.lat.copy(data=weights)
+    whole = xr.Dataset({"sst": data, "mean": data.mean("lon")}) if kind == "variables" else data
+    first, second, third = (
+        whole.isel(time=rows) if kind == "variables" else whole[rows] for rows in np.s_[:40, 40:80, 80:]
+    )
+    model = sp.PCA(2, weights=weights).fit(first).partial_fit(second)
+    if loaded:
+        model.save(tmp_path / "model.nc")
+        model = sp.load(tmp_path / "model.nc")
+    for other in (weights**2, weights[:5], "coslat", None):
+        model.weights = other
+        for action in (model.partial_fit, model.update, model.refine):
+            with pytest.raises(sp.InputError, match="`weights` was changed"):
+                action(third)
+    model.set_params(weights=weights.copy()).partial_fit(third)
+    assert_allclose(model.components_, sp.PCA(2, weights=weights).fit(whole).components_, atol=1e-9)
+
+
 def test_model_without_state_refuses_more(tmp_path):
     data = reference.field()
     sp.PCA(2).fit(data).save(tmp_path / "small.nc", state=False)

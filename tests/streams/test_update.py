@@ -1,5 +1,6 @@
 """`update` on stores and folders that grow, fill late, move and change."""
 
+import json
 import os
 import shutil
 
@@ -97,7 +98,8 @@ def test_growing_store_is_read_only_where_new(tmp_path, values_read, how):
         append(DATA[start:stop], store)
         values_read.clear()
         model = reloaded(model.update(store), tmp_path)
-        assert 0 < sum(values_read) <= 2 * DATA[start:stop].size
+        # The new steps twice, and once the old ones in the chunk that the append rewrote.
+        assert sum(values_read) == 2 * DATA[start:stop].size + DATA[50:start].size
         values_read.clear()
         assert_holds(model.update(store), DATA[:stop])
         assert not values_read
@@ -227,6 +229,28 @@ def test_store_may_be_copied_but_not_changed(tmp_path, row):
     zarr.open_array(copy / "sst", mode="r+")[row] += 1
     with pytest.raises(sp.InputError, match="changed"):
         model.update(copy)
+
+
+@pytest.mark.parametrize("how", ["fit", "update", "partial_fit", "window", "no checksum"])
+def test_change_in_the_last_chunk_is_seen_despite_an_append(tmp_path, how):
+    store = tmp_path / "sst.zarr"
+    write_store(DATA[:53], store)
+    model = started(how if hasattr(sp.PCA, how) else "fit", store, window=200 if how == "window" else None)
+    if how == "no checksum":  # as in the first model files
+        model = reloaded(model, tmp_path)
+        with netCDF4.Dataset(tmp_path / "model.nc", "a") as file:
+            contents = json.loads(file.streampca_contents)
+            del contents["contents"]["_record"]["Record"]["pieces"][0]["Piece"]["tail"]
+            file.streampca_contents = json.dumps(contents)
+        model = sp.load(tmp_path / "model.nc")
+    for start, stop in ((53, 56), (56, 64), (64, 66)):
+        append(DATA[start:stop], store)
+        array = zarr.open_array(store / "sst", mode="r+")
+        array[start - 2] += 0.1
+        with pytest.raises(sp.InputError, match=r"sst\.zarr has changed"):
+            model.update(store)
+        array[start - 2] = DATA.values[start - 2]
+        assert_holds(model := reloaded(model.update(store), tmp_path), DATA[:stop])
 
 
 @pytest.mark.parametrize("suffix", ["npy", "csv", "parquet"])
