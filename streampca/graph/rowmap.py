@@ -17,6 +17,7 @@ from streampca.graph.cluster import leaf_maker
 from streampca.graph.fold import fold
 from streampca.graph.resources import Resources
 from streampca.graph.tasks import add_constant, add_tree
+from streampca.graph.thinning import thinned
 from streampca.graph.tiling import cut, smallest_strip, whole_block
 from streampca.preprocess import Block
 from streampca.readers import Source
@@ -88,6 +89,8 @@ def map_rows(source: Source, job: RowJob, resources: Resources, label: str, *, l
     row_bytes = width * job.dtype.itemsize + (0 if job.additive else source.n_features * itemsize)
     limit = max(1, min(allowed, 4 * _STRIP_BYTES) // max(row_bytes, 1))
     tiling = cut(source, "rows", elements, whole=not split, max_rows=limit)
+    if not job.additive and (thin := thinned(source, tiling.lengths, resources)) is not source:
+        tiling = cut(thin, "rows", elements, max_rows=limit)
     if not lazy:
         out = np.empty((source.n_samples, width), job.dtype)
         fold(tiling.strips, {}, partial(_fill, job, out), replace(resources, client=None), label)

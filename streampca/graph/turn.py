@@ -26,20 +26,20 @@ from streampca.preprocess.gaps import empty_columns
 from streampca.readers import Source
 
 
-def _scratch_root() -> Path:
+def scratch_root() -> Path:
     return Path(dask.config.get("temporary-directory", None) or tempfile.gettempdir()).resolve()
 
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    _scratch_root().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="streampca-", dir=_scratch_root()) as folder:
+    scratch_root().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="streampca-", dir=scratch_root()) as folder:
         yield Path(folder)
 
 
 def scratch_space() -> int:
     """Free bytes for scratch files. A RAM disk has none, as it would spend memory outside the budget."""
-    folder = next(path for path in (_scratch_root(), *_scratch_root().parents) if path.exists())
+    folder = next(path for path in (scratch_root(), *scratch_root().parents) if path.exists())
     mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
     if mounts and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in ("tmpfs", "ramfs"):
         return 0
