@@ -7,6 +7,7 @@ import numpy as np
 from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.graph import Cut, Resources, cut
+from streampca.graph.tiling import whole_block
 from streampca.preprocess import Block
 from streampca.readers import Source
 from streampca.solvers.problem import Data
@@ -22,6 +23,11 @@ class MaskChanged(InputError):
         if known is not None and not np.array_equal(columns, known):
             feature = int(np.setxor1d(columns, known)[0])
             raise cls(feature, feature not in columns)
+
+
+def small_block(source: Source, resources: Resources) -> Block | None:
+    """A small batch, read with no graph. None for a large one, and for any that workers are to read."""
+    return whole_block(source, SMALL_BATCH) if resources.client is None else None
 
 
 def reorder(block: Block, order: Array | None) -> Block:

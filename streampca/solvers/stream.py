@@ -11,9 +11,8 @@ import numpy as np
 from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.graph import Resources, fold
-from streampca.graph.tiling import whole_block
 from streampca.preprocess import Block, GapsFound, Repair, Samples, positions, screen
-from streampca.solvers.batches import SMALL_BATCH, MaskChanged, reorder, row_strips
+from streampca.solvers.batches import SMALL_BATCH, MaskChanged, reorder, row_strips, small_block
 from streampca.solvers.forms import Policy
 from streampca.solvers.gaps import gap_error, naming_infinities, survey
 from streampca.solvers.problem import Data, Problem, Solution
@@ -109,10 +108,8 @@ class Stream:
             )
         if not data.source.n_samples:
             return None
-        block, taken = (
-            whole_block(data.source, SMALL_BATCH) if self.problem.missing == "raise" else None,
-            None,
-        )
+        block = small_block(data.source, resources) if self.problem.missing == "raise" else None
+        taken = None
         if block is None or not self.add_clean(reorder(block, order).values, data.samples):
             with naming_infinities(data.source, order):
                 try:

@@ -10,11 +10,10 @@ import numpy as np
 from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.graph import Resources, fold
-from streampca.graph.tiling import whole_block
 from streampca.preprocess import Block, GapsFound, Samples, positions, screen
 from streampca.preprocess.gaps import refuse_infinity
 from streampca.readers import read
-from streampca.solvers.batches import SMALL_BATCH, MaskChanged, reorder, row_strips
+from streampca.solvers.batches import MaskChanged, reorder, row_strips, small_block
 from streampca.solvers.costs import enough_memory
 from streampca.solvers.fitting import solve
 from streampca.solvers.gaps import gap_error, naming_infinities
@@ -66,7 +65,7 @@ class Window:
         now = float(moments.max(initial=-np.inf if self.now is None else self.now))
         wanted = moments > now - self.length
         self._check_room(data, int(wanted.sum()), now, resources)
-        block = whole_block(data.source, SMALL_BATCH)
+        block = small_block(source, resources)
         block = reorder(
             self._read(data, wanted, resources) if block is None else block.keep_rows(wanted), order
         )
