@@ -53,7 +53,7 @@ class KernelScores:
 
 
 class KernelPCA(Model):
-    """PCA in the space of a kernel: exact where the kernel matrix fits, and otherwise by Nyström's method.
+    """PCA in the space of a kernel: exact for few samples, and otherwise by Nyström's method.
 
     Args:
         n_components: the number of modes, which may exceed the number of features.
@@ -61,7 +61,7 @@ class KernelPCA(Model):
         gamma: of "rbf" and "poly". None takes 1 / (2 h**2), where h is the median distance between samples.
         degree, coef0: of "poly", which is `(gamma x.y + coef0)**degree`.
         n_landmarks: how many samples, drawn at random, span the approximation. None takes all of them if
-            their kernel matrix fits in `memory`, and otherwise 1,000.
+            there are at most 4,000, and otherwise 1,000.
         standardize: True centres each feature and scales it to unit variance before the kernel sees it.
         random_state: the seed of the draw.
 

@@ -27,6 +27,7 @@ from streampca.updaters.kernels import Expansion, Kernel, median_gamma
 from streampca.updaters.sample import Sample
 
 DEFAULT_LANDMARKS = 1000
+_EXACT_SAMPLES = 4000  # their kernel matrix fits the default budget of a 1 GB worker
 _MEDIAN_ROWS = 1000
 _LARGEST_TILE = 1 << 20
 
@@ -82,26 +83,27 @@ def _estimate(
 
 def _plan(source: Source, modes: int, landmarks: int | None, resources: Resources) -> _Plan:
     n = source.n_samples
-    counts = [n, max(DEFAULT_LANDMARKS, 2 * modes)] if landmarks is None else [landmarks]
-    for count in counts:
-        plans = [
-            _estimate(
-                source,
-                modes,
-                min(n, count),
-                max(1, resources.cores >> fewer),
-                _LARGEST_TILE >> less,
-                resources,
-            )
-            for fewer in range(resources.cores.bit_length())
-            for less in range(6)
-        ]
-        if fitting := [plan for plan in plans if plan.memory <= resources.memory]:
-            return min(fitting, key=lambda plan: plan.strips.turn)
+    if landmarks is None:
+        landmarks = n if n <= _EXACT_SAMPLES else max(DEFAULT_LANDMARKS, 2 * modes)
+    plans = [
+        _estimate(
+            source,
+            modes,
+            min(n, landmarks),
+            max(1, resources.cores >> fewer),
+            _LARGEST_TILE >> less,
+            resources,
+        )
+        for fewer in range(resources.cores.bit_length())
+        for less in range(6)
+    ]
+    if fitting := [plan for plan in plans if plan.memory <= resources.memory]:
+        return min(fitting, key=lambda plan: plan.strips.turn)
     least = min(plans, key=lambda plan: plan.memory)
     raise InputError(
         f"a kernel on {least.landmarks} samples of {source.n_features} features does not fit a budget of "
-        f"{format_bytes(resources.memory)}: set memory={enough_memory(least.memory)}, or lower `n_landmarks`"
+        f"{format_bytes(resources.memory)}: set memory={enough_memory(least.memory)}, "
+        "or give a smaller `n_landmarks`"
     )
 
 
@@ -213,7 +215,7 @@ def _check_counts(problem: Problem, modes: int, rows: int, features: int) -> Non
 def solve_kernel(
     source: Source, problem: Problem, kernel: Kernel, modes: int, landmarks: int | None, resources: Resources
 ) -> KernelSolution:
-    """A `gamma` of zero is chosen from the data. With no `landmarks`, it is exact if the budget allows."""
+    """A `gamma` of zero is chosen from the data. With no `landmarks`, the number of samples decides."""
     _check_counts(problem, modes, source.n_samples, source.n_features)
     plan = _plan(source, modes, landmarks, resources)
     lanes = replace(resources, lanes=plan.lanes)

@@ -200,15 +200,18 @@ def test_bad_values(value, message):
             call(data)
 
 
-def test_refusal_comes_before_reading_and_names_a_budget_that_does():
+@pytest.mark.parametrize(("rows", "solver"), [(2000, "exact"), (4001, "nystroem")])
+def test_refusal_comes_before_reading_and_names_a_budget_that_gives_the_same_model(rows, solver):
     def unreadable(block):
         raise AssertionError("read")
 
-    data = da.from_array(points(3000), (500, 6))
+    data = da.from_array(points(rows), (500, 6))
     with pytest.raises(sp.InputError, match="set memory=") as refusal:
         sp.KernelPCA(memory="5MB").fit(data.map_blocks(unreadable, meta=data._meta))
     model = sp.KernelPCA(memory=str(refusal.value).split("'")[1]).fit(data)
-    assert model.report_.solver == "nystroem"
+    roomy = sp.KernelPCA(memory="2GB").fit(data)
+    assert model.report_.solver == roomy.report_.solver == solver
+    np.testing.assert_allclose(model.transform(points(20)), roomy.transform(points(20)), atol=1e-8)
 
 
 @pytest.mark.parametrize(("rows", "memory", "solver"), [(2500, 80e6, "exact"), (20_000, 80e6, "nystroem")])
