@@ -102,11 +102,12 @@ def test_a_model_without_honest_limits_says_so():
 
 
 @pytest.mark.parametrize("solver", ["gram", "randomized", "incremental"])
-def test_false_alarms_after_each_solver(solver):
-    rng, spread, rates = np.random.default_rng(4), np.arange(1, 2001) ** -0.5, []
+@pytest.mark.parametrize(("n", "p", "modes", "new"), [(150, 600, 5, 3000), (500, 2000, 20, 2000)])
+def test_false_alarms_after_each_solver(solver, n, p, modes, new):
+    rng, spread, rates = np.random.default_rng(4), np.arange(1, p + 1) ** -0.5, []
     for _ in range(4):
-        pca = sp.PCA(20, solver=solver).fit(rng.normal(size=(500, 2000)) * spread)
-        result = pca.monitor(rng.normal(size=(2000, 2000)) * spread)
+        pca = sp.PCA(modes, solver=solver).fit(rng.normal(size=(n, p)) * spread)
+        result = pca.monitor(rng.normal(size=(new, p)) * spread)
         rates.append([(result.t2 > result.t2_limit).mean(), (result.q > result.q_limit).mean()])
     assert all(0.005 <= rate <= 0.02 for rate in np.mean(rates, axis=0))
 
