@@ -50,6 +50,19 @@ def show(rows, console):
             console.print(f"  {row['contender']}: {row['failure']}\n", soft_wrap=True)
 
 
+def show_table(races, rows, style):
+    from benchmarks import table
+
+    lines = table.lines(races, rows)
+    if style == "markdown":
+        click.echo(table.markdown(lines))
+        return
+    shown = Table(*(heading.replace(" ", "\n", 1) for heading in table.HEADINGS), box=box.SIMPLE_HEAD)
+    for line in lines:
+        shown.add_row(*line)
+    Console(markup=False, highlight=False, width=200).print(shown)
+
+
 @click.command(context_settings={"show_default": True})
 @click.argument("names", nargs=-1)
 @click.option(
@@ -69,7 +82,16 @@ def show(rows, console):
 @click.option("--prepare", is_flag=True, help="Make the data and references, and run nothing.")
 @click.option("--list", "list_only", is_flag=True, help="Name the races and their contenders.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line in place of tables.")
-def main(names, prepare, list_only, as_json, **options):
+@click.option("--table", "style", flag_value="text", help="Print one table of all the races, worst first.")
+@click.option("--markdown", "style", flag_value="markdown", help="Print that table as Markdown.")
+@click.option(
+    "--from",
+    "saved",
+    type=click.File(),
+    multiple=True,
+    help="Run nothing: make the table from saved --json lines, of which later ones win. Repeatable.",
+)
+def main(names, prepare, list_only, as_json, style, saved, **options):
     """Race streampca against its peers, on Linux.
 
     NAMES are races (tall), groups (sweep) or patterns ('solvers/wide*'); the default is the group headline.
@@ -81,19 +103,30 @@ def main(names, prepare, list_only, as_json, **options):
     from benchmarks import runner
     from benchmarks.races import RACES
 
-    settings, console = runner.Settings(**options), Console(markup=False, highlight=False)
-    for race in select(RACES, names or ["*" if list_only else "headline"]):
+    if as_json and (style or saved):
+        raise click.UsageError("save the --json lines first, then make the table with --from")
+    races = select(RACES, names or ["*" if list_only or saved else "headline"])
+    if saved:
+        show_table(races, [json.loads(line) for file in saved for line in file if line.strip()], style)
+        return
+    settings, gathered = runner.Settings(**options), []
+    console = Console(markup=False, highlight=False, stderr=bool(style))
+    for race in races:
         if list_only:
             click.echo(f"{race.name}: {'; '.join(race.contenders)}")
         elif prepare:
             if race.workload and not race.cold:
                 with runner.prepared(race, settings) as path:
-                    runner.true_eigenvalues(race, path)
+                    if race.reference:
+                        runner.true_eigenvalues(race, path)
         elif rows := runner.run(race, settings):
+            gathered += rows
             if as_json:
                 click.echo("\n".join(map(json.dumps, rows)))
             else:
                 show(rows, console)
+    if style:
+        show_table(races, gathered, style)
 
 
 if __name__ == "__main__":

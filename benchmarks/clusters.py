@@ -18,6 +18,7 @@ def on_cluster(contender, workers=2, peer=None):
     def clustered(job):
         from distributed import Client
 
+        run = contender(job)
         client = Client(
             n_workers=workers,
             threads_per_worker=1,
@@ -27,7 +28,7 @@ def on_cluster(contender, workers=2, peer=None):
             scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
         )
         client.run(exec, _IMPORTS + (f", {peer}" if peer else ""), {})
-        run, started = contender(job), set(client.nthreads())
+        started = set(client.nthreads())
 
         def timed():
             with client.as_current():

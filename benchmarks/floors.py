@@ -7,7 +7,7 @@ from benchmarks import loading
 TILE_ROWS = 4096
 
 
-def read(job):
+def read(job, source=loading.labelled, quarters=(0, 4)):
     """One ordinary read that keeps nothing: through xarray and Dask, or NumPy's or Arrow's own reader."""
 
     def run():
@@ -17,28 +17,66 @@ def read(job):
         elif job.path.suffix == ".npy":
             np.load(job.path)
         else:
-            data = loading.labelled(job.path).data
+            data = source(job.path).data
+            data = data[loading.quarters(data, *quarters)]
             data.map_blocks(lambda block: block[:0].copy(), chunks=(0, *data.chunks[1:])).compute()
 
     return run
 
 
-def products(job):
-    """The matrix products of the cheaper method, in memory: one Gram matrix, or three block Krylov passes."""
-    values = loading.matrix(job.path)
-    tall = values if len(values) >= values.shape[1] else values.T
-    tiles = loading.split(tall, max(TILE_ROWS, 2**21 // tall.shape[1]))
-    block = np.ones((tall.shape[1], 2 * job.k + 8), tall.dtype)
+def _tiles(values):
+    return loading.split(values, max(TILE_ROWS, 2**21 // values.shape[1]))
 
-    def gram():
+
+def _tall(values):
+    return values if len(values) >= values.shape[1] else values.T
+
+
+def _each(tiles, product):
+    def run():
         for tile in tiles:
-            tile.T @ tile
+            product(tile)
 
-    def krylov():
-        for tile in 3 * tiles:
-            tile.T @ (tile @ block)
+    return run
 
-    return gram if len(block) <= 12 * block.shape[1] else krylov
+
+def _gram(values):
+    return _each(_tiles(_tall(values)), lambda tile: tile.T @ tile)
+
+
+def gram(job, source=loading.matrix):
+    return _gram(source(job.path))
+
+
+def products(job, source=loading.matrix, quarters=(0, 4)):
+    """The matrix products of the cheaper method, in memory: one Gram matrix, or three block Krylov passes."""
+    values = source(job.path)
+    tall = _tall(values[loading.quarters(values, *quarters)])
+    block = np.ones((tall.shape[1], 2 * job.k + 8), tall.dtype)
+    if len(block) <= 12 * block.shape[1]:
+        return _gram(tall)
+    return _each(3 * _tiles(tall), lambda tile: tile.T @ (tile @ block))
+
+
+def projection(job, source=loading.matrix):
+    values = source(job.path)
+    modes = np.ones((values.shape[1], job.k), values.dtype)
+    return _each(_tiles(values), lambda tile: tile @ modes)
+
+
+def reconstruction(job, source=loading.matrix):
+    """Into memory that has been touched already."""
+    values = source(job.path)
+    modes = np.ones((job.k, values.shape[1]), values.dtype)
+    scores = np.ones((len(values), job.k), values.dtype)
+    return lambda: np.matmul(scores, modes, out=values)
+
+
+def kernel(job, source=loading.matrix):
+    """Each sample against the landmarks, and the Gram matrix of that."""
+    values = source(job.path)
+    landmarks = values[: job.options["n_landmarks"]].T.copy()
+    return _each(_tiles(values), lambda tile: (near := tile @ landmarks).T @ near)
 
 
 def read_and_write(job):

@@ -61,13 +61,22 @@ def probabilistic(job):
     return fit
 
 
-@filling
-def fill_em(job):
+def fill_by_em(job):
     from statsmodels.multivariate.pca import PCA
 
     def fit(gappy):
-        # "eig" is its quickest method for tall data.
-        model = PCA(gappy, ncomp=job.k, standardize=False, missing="fill-em", method="eig")
+        method = "eig" if len(gappy) > gappy.shape[1] else "svd"  # The quickest for each shape.
+        return PCA(gappy, ncomp=job.k, standardize=False, missing="fill-em", method=method)
+
+    return fit
+
+
+@filling
+def fill_em(job):
+    fitted = fill_by_em(job)
+
+    def fit(gappy):
+        model = fitted(gappy)
         return None, lambda: model.projection
 
     return fit
@@ -89,12 +98,15 @@ def sparse(**options):
     return lambda job: _sparse(sp.SparsePCA(**job.options, **options), job.path)
 
 
-def scikit_learn(job):
+def sparse_pca(k, n_samples):
     from sklearn.decomposition import SparsePCA
 
     # Its penalty is on the scale of the columns' lengths. "cd" is its quicker method, and tol is ours.
-    alpha = 0.035 * np.sqrt(len(np.load(job.path, mmap_mode="r")))
-    return _sparse(SparsePCA(job.k, alpha=alpha, method="cd", tol=1e-6, random_state=0), job.path)
+    return SparsePCA(k, alpha=0.035 * np.sqrt(n_samples), method="cd", tol=1e-6, random_state=0)
+
+
+def scikit_learn(job):
+    return _sparse(sparse_pca(job.k, len(np.load(job.path, mmap_mode="r"))), job.path)
 
 
 RACES = [

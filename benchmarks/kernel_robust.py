@@ -7,7 +7,7 @@ import xarray as xr
 
 import streampca as sp
 from benchmarks import loading
-from benchmarks.race import Race
+from benchmarks.race import Race, unchecked
 from benchmarks.workloads import VARIABLE, Workload
 from streampca.updaters.pursuit import quickening, update
 
@@ -26,11 +26,13 @@ def nystroem_then_pca(job):
     from sklearn.kernel_approximation import Nystroem
 
     features = Nystroem(gamma=job.options["gamma"], n_components=job.options["n_landmarks"], random_state=0)
+    return lambda values: PCA(job.k).fit(features.fit_transform(values))
 
-    def run():
-        PCA(job.k).fit(features.fit_transform(loading.matrix(job.path)))
 
-    return run
+@unchecked
+def scikit_learn(job):
+    fit = nystroem_then_pca(job)
+    return lambda: fit(loading.matrix(job.path))
 
 
 def low_rank_part(shape):
@@ -98,7 +100,7 @@ RACES = [
     Race(
         "variants/kernel",
         Workload((300_000, 50), (20_000,)),
-        {"streampca": kernel, "scikit-learn": nystroem_then_pca},
+        {"streampca": kernel, "scikit-learn": scikit_learn},
         KERNEL,
     ),
     Race("variants/kernel-million", Workload((1_000_000, 50), (20_000,)), {"streampca": kernel}, KERNEL),

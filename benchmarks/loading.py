@@ -33,12 +33,12 @@ def batch_rows(data):
     return max(1, BLOCK_BYTES // (data[0].size * data.dtype.itemsize))
 
 
-def lazy_matrix(path):
+def lazy_matrix(path, source=labelled):
     """Samples by sea cells as a Dask array, chunked by rows alone."""
     if path.suffix == ".npy":
         values = memmap(path)
         return da.from_array(values, (batch_rows(values), -1), name=False)
-    values = labelled(path).data
+    values = source(path).data
     if values.ndim == 2:
         return values
     sea = ~np.isnan(values[0].compute().ravel())
@@ -76,10 +76,17 @@ def batches(path):
         values = memmap(path)
         yield from np.array_split(values, max(1, len(values) // batch_rows(values)))
     else:
-        # Two blocks at a time, so that decoding has more than one thread to run on.
-        blocks = lazy_matrix(path).blocks
-        for start in range(0, blocks.shape[0], 2):
-            yield from da.compute(*blocks[start : start + 2].to_delayed().ravel())
+        yield from blocks(lazy_matrix(path))
+
+
+def blocks(lazy):
+    # Two at a time, so that decoding has more than one thread to run on.
+    for start in range(0, lazy.numblocks[0], 2):
+        yield from da.compute(*lazy.blocks[start : start + 2].to_delayed().ravel())
+
+
+def quarters(values, start, stop):
+    return slice(len(values) * start // 4, len(values) * stop // 4)
 
 
 def split(values, rows):
@@ -106,6 +113,10 @@ def tropics(path):
     return xr.open_mfdataset(sorted(path.iterdir()))[VARIABLE].sel(lat=TROPICS)
 
 
+def labelled_tropics(path):
+    return labelled(path).sel(lat=TROPICS)
+
+
 def tropics_matrix(path):
-    values = labelled(path).sel(lat=TROPICS).values
+    values = labelled_tropics(path).values
     return _sea_cells(values, ~np.isnan(values[0].ravel()))

@@ -1,9 +1,8 @@
 """streampca's contenders."""
 
-import contextlib
-import io
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import streampca as sp
 from benchmarks import loading
@@ -21,20 +20,6 @@ def fit(source=str, *, preload=False, **options):
         return lambda: model(**settings).fit(source(job.path))
 
     return contender
-
-
-def command(job):
-    from streampca.cli import main
-
-    load, output = sp.load, job.scratch / "model.nc"
-    flags = ["-o", output, "-k", job.k, "--memory", job.options["memory"], "--var", VARIABLE, "--json"]
-
-    def run():
-        with contextlib.redirect_stdout(io.StringIO()):
-            main(["fit", str(job.path), *map(str, flags)], standalone_mode=False)
-        return load(output)
-
-    return run
 
 
 def stream(rows, source=loading.matrix):
@@ -58,11 +43,18 @@ def _fit_and_save(job, samples, output):
     sp.PCA(**job.options).fit(data).save(output)
 
 
-def saved_model(job, samples=None, name="model.nc"):
-    """Fit in another process, so that this one holds no freed memory for the timed call to reuse."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        pool.submit(_fit_and_save, job, samples, job.scratch / name).result()
-    return job.scratch / name
+def apart(prepare):
+    """Call it in another process, so that this one holds no freed memory for the timed call to reuse.
+
+    That process is forked, so this comes before any work that starts threads.
+    """
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        pool.submit(prepare).result()
+
+
+def saved_model(job, samples=None):
+    apart(partial(_fit_and_save, job, samples, job.scratch / "model.nc"))
+    return job.scratch / "model.nc"
 
 
 def update(steps):
@@ -90,30 +82,10 @@ def refit(job):
     return run
 
 
-def merge(job):
-    half = len(loading.labelled(job.path)) // 2
-    halves = [saved_model(job, slice(half), "a.nc"), saved_model(job, slice(half, None), "b.nc")]
-    models = [sp.load(path) for path in halves]
-    return lambda: sp.merge(models)
-
-
-def fitted(operation):
-    """Time `operation(pca, job)` on a model of the job's data."""
-
+def transform_rows(count):
     def contender(job):
-        pca = sp.load(saved_model(job))
-        return lambda: operation(pca, job)
+        values = loading.matrix(job.path)
+        pca, rows = sp.PCA(job.k).fit(values), values[:count]
+        return lambda: pca.transform(rows)
 
     return contender
-
-
-def inverse_transform(job):
-    pca, scores = sp.load(saved_model(job)), job.scratch / "scores.zarr"
-    pca.transform(job.path, out=scores)
-    return lambda: pca.inverse_transform(scores, out=job.scratch / "rebuilt.zarr")
-
-
-def transform_row(job):
-    values = loading.matrix(job.path)
-    pca, row = sp.PCA(job.k).fit(values), values[:1]
-    return lambda: pca.transform(row)

@@ -17,16 +17,30 @@ def scikit_learn(source=loading.matrix, *, preload=False):
     return contender
 
 
-def _feed(model, batches):
+def feed(model, batches):
     for batch in batches:
         model.partial_fit(batch)
     return model
 
 
-def incremental_pca(job):
+def new_incremental(k):
     from sklearn.decomposition import IncrementalPCA
 
-    return lambda: _feed(IncrementalPCA(job.k), loading.batches(job.path))
+    return IncrementalPCA(k)
+
+
+def new_onedal(k):
+    from sklearnex.preview.decomposition import IncrementalPCA
+
+    return IncrementalPCA(k)
+
+
+def streamed(new_model):
+    def contender(job):
+        model = new_model(job.k)
+        return lambda: feed(model, loading.batches(job.path))
+
+    return contender
 
 
 def incremental_stream(rows):
@@ -36,15 +50,9 @@ def incremental_stream(rows):
         # It refuses a first batch with fewer rows than modes.
         values, first = loading.matrix(job.path), max(rows, job.k)
         batches = [values[:first], *loading.split(values[first:], rows)]
-        return lambda: _feed(IncrementalPCA(job.k, copy=False), batches)
+        return lambda: feed(IncrementalPCA(job.k, copy=False), batches)
 
     return contender
-
-
-def onedal(job):
-    from sklearnex.preview.decomposition import IncrementalPCA
-
-    return lambda: _feed(IncrementalPCA(job.k), loading.batches(job.path))
 
 
 def dask_ml(solver="randomized", source=loading.lazy_matrix):
@@ -56,12 +64,12 @@ def dask_ml(solver="randomized", source=loading.lazy_matrix):
     return contender
 
 
-def dask_ml_rescaled(job):
+def dask_ml_rescaled(job, source=loading.lazy_matrix):
     """Its power iterations overflow float32 on the larger workloads, unless the values are shrunk first."""
     from dask_ml.decomposition import PCA
 
     def run():
-        values = loading.lazy_matrix(job.path)
+        values = source(job.path)
         pca = PCA(job.k, svd_solver="randomized", iterated_power=4, random_state=0)
         pca.fit(values * values.size**-0.5)
         return SimpleNamespace(explained_variance_=pca.explained_variance_ * values.size)
@@ -89,9 +97,12 @@ def xeofs(job):
     return run
 
 
-def scikit_learn_row(job):
-    from sklearn.decomposition import PCA
+def scikit_learn_rows(count):
+    def contender(job):
+        from sklearn.decomposition import PCA
 
-    values = loading.matrix(job.path)
-    pca, row = PCA(job.k).fit(values), values[:1]
-    return lambda: pca.transform(row)
+        values = loading.matrix(job.path)
+        pca, rows = PCA(job.k).fit(values), values[:count]
+        return lambda: pca.transform(rows)
+
+    return contender

@@ -8,6 +8,7 @@ Where it has a method `quality`, that is called after the timing, and its text i
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from benchmarks import reference
@@ -35,18 +36,34 @@ class Race:
         name: "group/race". Either half selects it on the command line.
         contenders: by name. Ratios are to the first.
         options: for `streampca.PCA`, over the defaults of 20 modes in 512 MB.
-        reference: the true eigenvalues, as a function of the data's path and the number of modes.
+        reference: the true eigenvalues, as a function of the data's path and the number of modes; or None.
         loops: for short calls, how many to average over, after one that is not timed.
         cold: the data is too large to cache or to keep.
+        forked: each trial's process is forked with its imports done, which starts sooner.
     """
 
     name: str
     workload: Workload | None
     contenders: Mapping[str, Callable[[Job], Callable[[], Any]]]
     options: Mapping[str, Any] = field(default_factory=dict)
-    reference: Callable = reference.eigenvalues
+    reference: Callable | None = reference.eigenvalues
     loops: int = 1
     cold: bool = False
+    forked: bool = False
 
     def job(self, path, scratch):
         return Job(path, scratch, {"n_components": 20, "memory": "512MB", "progress": False, **self.options})
+
+
+def is_floor(contender):
+    return contender.endswith(" only")
+
+
+def unchecked(contender):
+    """For a contender that solves another problem than the race's: keep its report, drop its eigenvalues."""
+
+    def prepare(job):
+        run = contender(job)
+        return lambda: SimpleNamespace(report_=getattr(run(), "report_", None))
+
+    return prepare

@@ -3,22 +3,23 @@
 import subprocess
 import sys
 from functools import partial
-from types import SimpleNamespace
 
-import streampca as sp
 from benchmarks import (
     clusters,
     floors,
     gaps_and_sparsity,
+    grid,
     kernel_robust,
     loading,
+    operations,
     ours,
     oversized,
     peers,
     reference,
 )
 from benchmarks.clusters import on_cluster
-from benchmarks.race import Race
+from benchmarks.interfaces import PATHS
+from benchmarks.race import Race, unchecked
 from benchmarks.workloads import SQUARE, TALL, WIDE_NETCDF, WIDE_ZARR, Workload
 
 
@@ -26,29 +27,19 @@ def python(*arguments):
     return lambda job: lambda: subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
 
 
-def unchecked(contender):
-    """For a contender that solves another problem than the race's: keep its report, drop its eigenvalues."""
-
-    def prepare(job):
-        run = contender(job)
-        return lambda: SimpleNamespace(report_=run().report_)
-
-    return prepare
-
-
 OURS = {"streampca": ours.fit()}
 IN_MEMORY = {"scikit-learn": peers.scikit_learn()}
 DASK_ML = {"dask-ml": peers.dask_ml()}
-ONEDAL = {"oneDAL": peers.onedal}
-INCREMENTAL = {"IncrementalPCA": peers.incremental_pca}
+ONEDAL = {"oneDAL": peers.streamed(peers.new_onedal)}
+INCREMENTAL = {"IncrementalPCA": peers.streamed(peers.new_incremental)}
 READ = {"read only": floors.read}
 FLOOR = READ | {"products only": floors.products}
 RESCALED = {"dask-ml, rescaled": peers.dask_ml_rescaled}
-EVERYONE = OURS | IN_MEMORY | ONEDAL | DASK_ML | RESCALED | INCREMENTAL | {"xeofs": peers.xeofs} | READ
+EVERYONE = OURS | IN_MEMORY | ONEDAL | DASK_ML | RESCALED | INCREMENTAL | {"xeofs": peers.xeofs} | FLOOR
 
 HEADLINE = {"tall": TALL, "wide-zarr": WIDE_ZARR, "wide-netcdf": WIDE_NETCDF, "square": SQUARE}
 
-# From here on, about 0.5 GB each.
+# From here on, about 0.5 GB each, but for the first two shapes of the sweep.
 ROWS = Workload((250_000, 512), (20_000,))
 ROWS_NPY = Workload(ROWS.shape, ROWS.chunks, "npy")
 MAPS = (480, 360, 720)
@@ -93,16 +84,11 @@ def in_memory(name, workload, source, loops=1, **options):
         "streampca": ours.fit(source, preload=True),
         "scikit-learn": peers.scikit_learn(source, preload=True),
     }
-    floor = {"products only": floors.products} if loops == 1 else {}
-    return Race(name, workload, contenders | floor, options, loops=loops)
+    return Race(name, workload, contenders | {"products only": floors.products}, options, loops=loops)
 
 
 def interface(name, workload, contender):
     return Race(f"interfaces/{name}", workload, {"streampca": contender} | IN_MEMORY | DASK_ML | FLOOR)
-
-
-def operation(name, contender, workload=ROWS, others=READ):
-    return Race(f"operations/{name}", workload, {"streampca": contender} | others)
 
 
 def npy(*shape, dtype="float64"):
@@ -135,23 +121,34 @@ RACES = [
         )
         for kind in ("parquet", "npy")
     ),
-    operation(
-        "transform",
-        ours.fitted(lambda pca, job: pca.transform(job.path, out=job.scratch / "scores.zarr")),
+    Race(
+        "operations/transform",
         TALL,
-        {"dask-ml": peers.dask_ml_transform, "read and write only": floors.read_and_write},
+        {
+            "streampca": partial(operations.apply, PATHS, method="transform"),
+            "dask-ml": peers.dask_ml_transform,
+            "read and write only": floors.read_and_write,
+        },
     ),
-    operation("inverse-transform", ours.inverse_transform),
-    operation("monitor", ours.fitted(lambda pca, job: pca.monitor(job.path, out=job.scratch / "out.zarr"))),
-    operation("merge", ours.merge, others={}),
-    operation("save", ours.fitted(lambda pca, job: pca.save(job.scratch / "copy.nc")), WIDE_ZARR, {}),
-    operation("load", ours.fitted(lambda pca, job: sp.load(job.scratch / "model.nc")), WIDE_ZARR, {}),
+    *grid.races(),
     in_memory("small/150x4", npy(150, 4), loading.matrix, loops=500, n_components=2, memory=None),
     in_memory("small/1000x50", npy(1000, 50), loading.matrix, loops=200, n_components=10, memory=None),
+    in_memory("small/20000x100", npy(20_000, 100), loading.matrix, loops=20, n_components=10, memory=None),
+    Race(
+        "small/20000x100-transform",
+        npy(20_000, 100),
+        {
+            "streampca": ours.transform_rows(None),
+            "scikit-learn": peers.scikit_learn_rows(None),
+            "products only": floors.projection,
+        },
+        {"n_components": 10, "memory": None},
+        loops=50,
+    ),
     Race(
         "small/one-row",
         npy(1000, 50),
-        {"streampca": ours.transform_row, "scikit-learn": peers.scikit_learn_row},
+        {"streampca": ours.transform_rows(1), "scikit-learn": peers.scikit_learn_rows(1)},
         loops=2000,
     ),
     Race(
@@ -163,8 +160,8 @@ RACES = [
         },
         loops=3,
     ),
-    sweep("8-features", Workload((16_000_000, 8), (1_000_000,)), n_components=4),
-    sweep("4000-features", Workload((32_000, 4000), (2000,))),
+    sweep("8-features", Workload((50_000_000, 8), (1_000_000,)), n_components=4),
+    sweep("4000-features", Workload((200_000, 4000), (2000,))),
     sweep("200-modes", Workload((64_000, 2000), (4000,)), n_components=200),
     sweep("float64", Workload((125_000, 512), (10_000,), dtype="float64")),
     sweep("packed-int16", Workload(MAPS, (1,), "nc", "int16")),
@@ -179,11 +176,16 @@ RACES = [
     interface("memmap", ROWS_NPY, ours.fit(loading.memmap)),
     interface("dask", ROWS, ours.fit(loading.lazy_matrix)),
     interface("open-zarr", Workload(MAPS, (30,)), ours.fit(loading.open_zarr)),
-    interface("command-line", ROWS, ours.command),
+    interface("command-line", ROWS, partial(operations.fit_command, PATHS)),
     Race(
         "interfaces/open-mfdataset",
         YEARLY_FILES,
-        {"streampca": ours.fit(loading.tropics), "scikit-learn": peers.scikit_learn(loading.tropics_matrix)},
+        {
+            "streampca": ours.fit(loading.tropics),
+            "scikit-learn": peers.scikit_learn(loading.tropics_matrix),
+            "read only": partial(floors.read, source=loading.labelled_tropics),
+            "products only": partial(floors.products, source=loading.tropics_matrix),
+        },
         reference=partial(reference.eigenvalues, source=loading.tropics_matrix),
     ),
     *(
@@ -195,7 +197,9 @@ RACES = [
                 **({"one worker": on_cluster(ours.fit(memory=None), workers=1)} if name == "tall" else {}),
                 "threads": ours.fit(),
                 "dask-ml": on_cluster(peers.dask_ml(), peer="dask_ml.decomposition"),
+                "dask-ml, rescaled": on_cluster(peers.dask_ml_rescaled, peer="dask_ml.decomposition"),
                 "xeofs": on_cluster(peers.xeofs, peer="xeofs"),
+                **FLOOR,
             },
         )
         for name in ("tall", "wide-zarr", "square")

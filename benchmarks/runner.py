@@ -2,18 +2,17 @@
 
 import contextlib
 import json
-import os
-import signal
-import subprocess
-import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
 import numpy as np
-import psutil
+
+from benchmarks.launcher import launch
+from benchmarks.race import is_floor
+
+_floors = {}
 
 
 @dataclass(frozen=True)
@@ -55,10 +54,10 @@ def run(race, settings):
         return []
     with prepared(race, settings) as path:
         # Contenders take turns, so that a change in the machine's speed falls on all of them alike.
-        for _ in range(settings.repeat):
+        for turn in range(settings.repeat):
             for name, done in trials.items():
                 if not any("failure" in trial for trial in done):
-                    done.append(_trial(race, name, path, settings))
+                    done.append(_trial(race, name, path, settings, turn))
         rows = {name: _summary(done, race, path) for name, done in trials.items()}
     ours = rows.get(first, {}).get("seconds")
     for row in rows.values():
@@ -95,38 +94,20 @@ def _warm(path):
                 pass
 
 
-def _trial(race, name, path, settings):
+def _trial(race, name, path, settings, turn):
+    if not is_floor(name):
+        return _measure(race, name, path, settings)
+    key = (race.contenders[name], path, race.job(path, None).k, turn)
+    if key not in _floors:
+        _floors[key] = _measure(race, name, path, settings)
+    return _floors[key]
+
+
+def _measure(race, name, path, settings):
     if path and not race.cold:
         _warm(path)
     with tempfile.TemporaryDirectory(dir=settings.data) as scratch:
-        arguments = [race.name, name, scratch, *([path] if path else [])]
-        process = psutil.Popen(
-            [sys.executable, "-m", "benchmarks.worker", *arguments],
-            cwd=Path(__file__).parents[1],
-            env={**os.environ, "TMPDIR": scratch},
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        try:
-            failure = _watch(process, settings.timeout * (10 if race.cold else 1))
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # With any workers that it started.
-            process.wait()
+        arguments = [race.name, name, scratch, *([str(path)] if path else [])]
+        ending = launch(arguments, scratch, settings.timeout * (10 if race.cold else 1), race.forked)
         result = Path(scratch, "result.json")
-        if result.exists():
-            return json.loads(result.read_text())
-        return {"failure": failure or f"ended with status {process.returncode}"}
-
-
-def _watch(process, timeout):
-    """Wait for the process to end. The reason, if it has to be stopped."""
-    deadline, room = time.monotonic() + timeout, 0.75 * psutil.virtual_memory().available
-    while process.poll() is None:
-        if time.monotonic() > deadline:
-            return f"stopped after {timeout:g} s"
-        if process.memory_info().rss > room:
-            return f"stopped at {room / 1e9:.0f} GB of memory"
-        time.sleep(0.2)
-    return None
+        return json.loads(result.read_text()) if result.exists() else {"failure": ending}

@@ -6,6 +6,7 @@ import pkgutil
 import re
 import sys
 import time
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 
@@ -45,11 +46,16 @@ def measure(run, loops):
     }
 
 
-def main(name, contender, scratch, path=None):
+@cache
+def import_everything():
     ours = [module.name for module in pkgutil.walk_packages(streampca.__path__, "streampca.")]
     for module in (*LATE_IMPORTS, *(name for name in ours if name.split(".")[1] not in ("plot", "__main__"))):
         import_module(module)
     xr.backends.list_engines()
+
+
+def main(name, contender, scratch, path=None):
+    import_everything()
     race = next(race for race in RACES if race.name == name)
     try:
         result = measure(race.contenders[contender](race.job(path and Path(path), Path(scratch))), race.loops)

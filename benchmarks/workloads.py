@@ -96,6 +96,31 @@ class Workload:
         return xr.DataArray(values, coords, self.dims, VARIABLE)
 
 
+@dataclass(frozen=True)
+class Flawed(Workload):
+    """Five modes, each on a fifth of the features, with "noise", noise and "gaps", or "spikes" alone."""
+
+    flaw: str = "noise"
+
+    @property
+    def filename(self):
+        return f"{self.flaw}-{super().filename}"
+
+    def generate(self):
+        n, p, rng = self.shape[0], prod(self.shape[1:]), np.random.default_rng(0)
+        patterns = rng.standard_normal((5, p)) * (rng.random((5, p)) < 0.2) / np.arange(1, 6)[:, None] ** 0.5
+        values = rng.standard_normal((n, 5)) @ patterns
+        if self.flaw == "spikes":
+            values += rng.choice([-10, 0, 10], (n, p), p=[0.025, 0.95, 0.025])
+        else:
+            values += rng.normal(0, NOISE, (n, p))
+        if self.flaw == "gaps":  # The first sample stays whole, as it tells the peers where the land is.
+            values[1:][rng.random((n - 1, p)) < 0.3] = np.nan
+        surface, coords = _surface(self.shape, self.dtype) if len(self.shape) == 3 else (0, {})
+        values = np.where(np.isnan(surface), np.nan, values)
+        return xr.DataArray(values.reshape(self.shape), coords, self.dims, VARIABLE)
+
+
 def _surface(shape, dtype):
     """The mean temperature with NaN on continents, and the coordinates of a global monthly grid."""
     lat = (np.arange(shape[1]) + 0.5) * 180 / shape[1] - 90
