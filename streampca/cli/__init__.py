@@ -4,13 +4,14 @@ import click
 
 from streampca import __version__
 from streampca.cli.apply import reconstruct, transform
-from streampca.cli.decide import monitor, plot
 from streampca.cli.decompose import decompose
 from streampca.cli.failures import TidyGroup
 from streampca.cli.fit import fit
 from streampca.cli.grow import merge, update
 from streampca.cli.impute import impute
 from streampca.cli.info import info
+from streampca.cli.monitor import monitor
+from streampca.cli.plot import plot
 
 
 @click.group(

@@ -11,7 +11,7 @@ from streampca.cli import files, options, show
 @options.model
 @options.inputs
 @options.output("The scores to write: .zarr, .nc, .parquet, .csv or .tsv.")
-@options.reader
+@options.scored
 @options.storage
 @options.resources
 @options.as_json
@@ -22,12 +22,9 @@ def transform(
 
     Each INPUT is a file, a Zarr store, a folder, a quoted glob or a URL.
     """
-    reader, storage_options = options.take_reader(settings), settings.pop("storage_options")
-    files.check_output(out, overwrite, [model], storage_options)
-    pca = files.load(model, storage_options, **settings)
-    data = files.data_for(pca, inputs, reader, storage_options)
-    pca.transform(data, out=out, overwrite=overwrite, storage_options=storage_options)
-    show.written(files.shown(out, storage_options), as_json)
+    pca, data, output = files.model_and_data(model, inputs, out, overwrite, settings)
+    pca.transform(data, **output)
+    show.written(out, as_json)
 
 
 @click.command()
@@ -51,4 +48,4 @@ def reconstruct(
     pca = files.load(model, storage_options, **resources)
     files.require(pca, "inverse_transform", "reconstruct")
     pca.inverse_transform(scores, out=out, overwrite=overwrite, storage_options=storage_options)
-    show.written(files.shown(out, storage_options), as_json)
+    show.written(out, as_json)

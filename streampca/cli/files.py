@@ -4,30 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import streampca as sp
-from streampca.cli.options import given
-
-if TYPE_CHECKING:
-    from streampca import PCA
+from streampca.cli.options import given, take_reader
 
 
 def one_or_many(inputs: Sequence[str]) -> str | list[str]:
     return inputs[0] if len(inputs) == 1 else list(inputs)
 
 
-def shown(path: str, storage_options: dict[str, Any] | None) -> str:
-    """The path without any credentials that a URL holds."""
-    from streampca.writers.target import Target
-
-    return Target.of(path, storage_options).shown
-
-
-def load(model: str, storage_options: dict[str, Any] | None, memory: Any, progress: bool | None) -> PCA:
-    pca: PCA = sp.load(model, storage_options=storage_options)
-    pca.set_params(progress=progress, **given({"memory": memory}))
-    return pca
+def load(model: str, storage_options: dict[str, Any] | None, memory: Any, progress: bool | None) -> Any:
+    pca = sp.load(model, storage_options=storage_options)
+    return pca.set_params(progress=progress, **given({"memory": memory}))
 
 
 def require(pca: Any, name: str, action: str, method: str = "pca") -> None:
@@ -36,14 +25,36 @@ def require(pca: Any, name: str, action: str, method: str = "pca") -> None:
 
 
 def data_for(
-    pca: PCA, inputs: Sequence[str], reader: dict[str, Any], storage_options: dict[str, Any] | None
+    pca: Any,
+    inputs: Sequence[str],
+    reader: dict[str, Any],
+    storage_options: dict[str, Any] | None,
+    *,
+    adding: bool = False,
 ) -> Any:
     """A model reads paths with the reader options of its fit, which flags override one by one."""
-    paths = one_or_many(inputs)
+    paths, reader = one_or_many(inputs), dict(reader)
     if not reader:
         return paths
-    fitted = pca._fitted.inputs
-    return replace(fitted, reader={**fitted.reader, **reader}).open(paths, storage_options)[0]
+    variables, fitted = reader.pop("variables", None), pca._fitted.inputs
+    flagged = replace(fitted, reader={**fitted.reader, **reader})
+    if variables is None:
+        return flagged.open(paths, storage_options, adding=adding)[0]
+    return flagged.read(paths, variables, storage_options)
+
+
+def model_and_data(
+    model: str, inputs: Sequence[str], out: str | None, overwrite: bool, settings: dict[str, Any], *needs: str
+) -> tuple[Any, Any, dict[str, Any]]:
+    """The model and data of a command that scores, and its output options. `needs` go to `require`."""
+    reader, storage_options = take_reader(settings, "variables"), settings.pop("storage_options")
+    if out is not None:
+        check_output(out, overwrite, [model], storage_options)
+    pca = load(model, storage_options, **settings)
+    if needs:
+        require(pca, *needs)
+    output = {"out": out, "overwrite": overwrite, "storage_options": storage_options}
+    return pca, data_for(pca, inputs, reader, storage_options), output
 
 
 def check_output(

@@ -140,7 +140,7 @@ def fit(
         return
     pca.fit(source, storage_options=storage_options, **options.given({"checkpoint": checkpoint}))
     pca.save(out, state=state, storage_options=storage_options)
-    show.model(pca, files.shown(out, storage_options), as_json)
+    show.model(pca, out, as_json)
 
 
 def _read_weights(path: str, storage_options: dict[str, Any] | None) -> Any:

@@ -12,7 +12,7 @@ from streampca.cli import files, options, show
 @options.inputs
 @options.output("The filled data to write: .zarr, .nc, .parquet, .csv or .tsv.")
 @click.option("--std", is_flag=True, help="Add each value's standard deviation, as NAME_std.")
-@options.reader
+@options.scored
 @options.storage
 @options.resources
 @options.as_json
@@ -23,10 +23,7 @@ def impute(
 
     MODEL comes from `streampca fit --method probabilistic`.
     """
-    reader, storage_options = options.take_reader(settings), settings.pop("storage_options")
-    files.check_output(out, overwrite, [model], storage_options)
-    pca: Any = files.load(model, storage_options, **settings)
-    files.require(pca, "impute", "fill gaps", "probabilistic")
-    data = files.data_for(pca, inputs, reader, storage_options)
-    pca.impute(data, return_std=std, out=out, overwrite=overwrite, storage_options=storage_options)
-    show.written(files.shown(out, storage_options), as_json)
+    needs = "impute", "fill gaps", "probabilistic"
+    pca, data, output = files.model_and_data(model, inputs, out, overwrite, settings, *needs)
+    pca.impute(data, return_std=std, **output)
+    show.written(out, as_json)

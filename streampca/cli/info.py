@@ -6,7 +6,6 @@ import click
 
 import streampca as sp
 from streampca.cli import files, options, show
-from streampca.cli.decide import show_rules
 
 
 @click.command()
@@ -18,6 +17,24 @@ def info(model: str, rules: bool, storage_options: dict[str, Any] | None, as_jso
     """Describe a saved model."""
     pca = sp.load(model, storage_options=storage_options)
     if rules:
-        show_rules(pca, as_json)
+        _show_rules(pca, as_json)
     else:
-        show.model(pca, files.shown(model, storage_options), as_json)
+        show.model(pca, model, as_json)
+
+
+def _show_rules(pca: Any, as_json: bool) -> None:
+    """Each rule's count of modes, or why it has none."""
+    from streampca.selection import NEED_DATA, RULES
+
+    files.require(pca, "select", "apply rules")
+    counts: dict[str, int | None] = {}
+    reasons = {}
+    for rule in (rule for rule in RULES if rule not in (*NEED_DATA, "mle")):
+        try:
+            counts[rule] = pca.select(rule)
+        except sp.InputError as error:
+            counts[rule], reasons[rule] = None, str(error)
+    if as_json:
+        show.print_json({"rules": counts, "refused": reasons})
+    else:
+        show.facts({rule: reasons.get(rule, count) for rule, count in counts.items()})

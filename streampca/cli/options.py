@@ -117,8 +117,21 @@ reader = together(
     ),
 )
 
+scored = together(
+    click.option(
+        "--var",
+        "--variables",
+        "variables",
+        metavar="NAME",
+        multiple=True,
+        callback=names,
+        help="The variable to score, where it is not the model's own.",
+    ),
+    reader,
+)
 
-def take_reader(options: dict[str, Any]) -> dict[str, Any]:
+
+def take_reader(options: dict[str, Any], *also: str) -> dict[str, Any]:
     """Remove the values of the `reader` options from `options`, and return those that were set."""
-    keys = ("group", "duplicates", "valid_range", "absent_chunks", "header")
+    keys = ("group", "duplicates", "valid_range", "absent_chunks", "header", *also)
     return given({key: options.pop(key) for key in keys})

@@ -5,9 +5,12 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import asdict
+from math import isfinite
 from typing import TYPE_CHECKING, Any
 
 import click
+
+from streampca.locations import redact
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -28,7 +31,7 @@ def model(pca: PCA, path: str, as_json: bool) -> None:
     """What a model was fitted to, how, and the variance of its modes."""
     spectrum = pca.spectrum()
     sizes = {
-        "model": path,
+        "model": redact(path),
         "n_samples": pca.n_samples_seen_,
         "n_features": pca.n_features_in_,
         "n_components": pca.n_components_,
@@ -69,15 +72,14 @@ def facts(values: Mapping[str, Any]) -> None:
 
 def written(path: str, as_json: bool) -> None:
     if as_json:
-        print_json({"output": path})
+        print_json({"output": redact(path)})
     else:
-        click.echo(f"Wrote {path}")
+        click.echo(f"Wrote {redact(path)}")
 
 
 def print_json(values: Mapping[str, Any]) -> None:
     # JSON has no NaN or infinity, so they become null.
-    finite = json.loads(json.dumps(values, default=_plain), parse_constant=lambda _: None)
-    click.echo(json.dumps(finite, indent=2))
+    click.echo(json.dumps(_plain(values, finite=True), indent=2))
 
 
 def _modes(columns: Mapping[str, list[float]], count: int) -> None:
@@ -115,14 +117,14 @@ def _text(value: Any) -> str:
     return f"{value:,.12g}" if type(value) in (int, float) else str(value)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, finite: bool = False) -> Any:
     """A value that JSON can hold. Arrays of weights are named, not listed."""
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value] if all(isinstance(item, str) for item in value) else "array"
-    if isinstance(value, Mapping):
-        return {str(name): _plain(item) for name, item in value.items()}
     if hasattr(value, "ndim"):
-        return "array" if value.ndim else value.item()
-    return str(value)
+        value = "array" if value.ndim else value.item()
+    if isinstance(value, list | tuple):
+        return [_plain(item, finite) for item in value]
+    if isinstance(value, Mapping):
+        return {str(name): _plain(item, finite) for name, item in value.items()}
+    if finite and isinstance(value, float) and not isfinite(value):
+        return None
+    return value if value is None or isinstance(value, str | int | float) else str(value)

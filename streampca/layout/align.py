@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -11,19 +11,16 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from streampca.errors import InputError
-from streampca.layout.labels import Grid, Label, in_radians, is_axis, is_position, renamed, show
+from streampca.layout.labels import Grid, Label, in_radians, renamed, show
+from streampca.readers.conventions import differing_units, is_axis, is_level, is_position
 
 if TYPE_CHECKING:
     from streampca.layout.features import Layout
 
 Positions: TypeAlias = NDArray[np.intp]
 
+_NO_NAMES = ("data", "__xarray_dataarray_variable__")  # the readers' stand-in, and xarray's
 _ROUNDING = 2 * float(np.finfo(np.float32).eps)
-_UNIT_SPELLINGS = {
-    **dict.fromkeys(("kelvin", "degk", "deg_k", "degrees_k", "degreesk"), "K"),
-    **dict.fromkeys(("celsius", "degc", "deg_c", "degree_c", "degrees_c", "degree_celsius", "°c"), "degC"),
-    **dict.fromkeys(("m/s", "m s**-1", "m s^-1"), "m s-1"),
-}
 
 
 def _identical(a: NDArray[Any], b: NDArray[Any]) -> bool:
@@ -170,13 +167,29 @@ def take(label: Label, moves: Mapping[str, Positions]) -> Label:
 
 
 def _check_units(model: Grid, data: Grid) -> None:
-    ours, theirs = (str(grid.attrs.get("units", "")).strip() for grid in (model, data))
-    spelled = {_UNIT_SPELLINGS.get(units.lower(), units) for units in (ours, theirs)}
-    if ours and theirs and len(spelled) > 1:
+    if units := differing_units(model.attrs, data.attrs):
         raise InputError(
-            f"{data.name!r} has units {theirs!r}, but the model was fitted in {ours!r}: "
+            f"{data.name!r} has units {units[1]!r}, but the model was fitted in {units[0]!r}: "
             "convert the data and set its 'units' attribute"
         )
+
+
+def identity(variables: Sequence[str], labels: Mapping[Any, Any]) -> dict[str, str]:
+    """What tells apart quantities that share a grid: a lone variable's name, and any single level."""
+    marks = {
+        str(name): f"{name}={float(label.values):.6g}"
+        for name, label in labels.items()
+        if not label.dims and is_level(name, label.attrs) and label.values.dtype.kind in "fiu"
+    }
+    if len(variables) == 1 and variables[0] not in _NO_NAMES:
+        marks[""] = repr(variables[0])
+    return marks
+
+
+def check_identity(known: Mapping[str, str], given: Mapping[str, str], remedy: str) -> None:
+    for key, mark in given.items():
+        if known.get(key, mark) != mark:
+            raise InputError(f"this is {mark}, but the model was fitted on {known[key]}: {remedy}")
 
 
 def _match_grid(model: Layout, ours: Grid, data: Layout, theirs: Grid) -> Positions | None:

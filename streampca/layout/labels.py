@@ -1,34 +1,26 @@
-"""Coordinates held as plain arrays, and what the CF conventions say they mean."""
+"""Coordinates held as plain arrays."""
 
 from __future__ import annotations
 
-import datetime as dt
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import cftime
 import numpy as np
 import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
-# These describe how the input was stored, or name variables that results do not carry.
-_STORAGE_ATTRS = frozenset(
+from streampca.readers.conventions import holds_dates, is_position
+from streampca.readers.decoding import plain_attrs
+
+# These too describe how the input was stored, or name variables that results do not carry.
+_UNCARRIED = frozenset(
     {
-        *("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned", "_ChunkSizes"),
-        *("valid_range", "valid_min", "valid_max", "actual_range", "unpacked_valid_range"),
-        *("least_significant_digit", "coordinates", "bounds", "climatology", "ancillary_variables"),
+        *("_ChunkSizes", "actual_range", "unpacked_valid_range", "least_significant_digit"),
+        *("bounds", "climatology", "ancillary_variables"),
     }
 )
-_AXIS_NAMES = {
-    "latitude": {"lat", "latitude", "lats", "nav_lat", "xlat", "tlat", "clat", "latcell", "lat_rho"},
-    "longitude": {"lon", "longitude", "lons", "long", "nav_lon", "xlong", "tlong", "clon", "lon_rho"},
-}
-_AXIS_UNITS = {
-    axis: {f"{degree}{end}" for degree in ("degree", "degrees") for end in (f"_{way}", f"_{way[0]}", way[0])}
-    for axis, way in (("latitude", "north"), ("longitude", "east"))
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,20 +76,7 @@ def values_of(variable: xr.Variable) -> NDArray[Any]:
 
 
 def without_storage(attrs: Mapping[Any, Any]) -> dict[str, Any]:
-    return {key: value for key, value in attrs.items() if key not in _STORAGE_ATTRS}
-
-
-def is_axis(axis: str, name: Hashable, attrs: Mapping[Any, Any]) -> bool:
-    """Whether a coordinate is the "latitude" or the "longitude"."""
-    return (
-        attrs.get("standard_name") == axis
-        or str(attrs.get("units")).lower() in _AXIS_UNITS[axis]
-        or str(name).lower() in _AXIS_NAMES[axis]
-    )
-
-
-def is_position(name: Hashable, attrs: Mapping[Any, Any]) -> bool:
-    return is_axis("latitude", name, attrs) or is_axis("longitude", name, attrs)
+    return {key: value for key, value in plain_attrs(attrs).items() if key not in _UNCARRIED}
 
 
 def in_radians(attrs: Mapping[Any, Any]) -> bool:
@@ -106,15 +85,6 @@ def in_radians(attrs: Mapping[Any, Any]) -> bool:
 
 def is_grid_mapping(attrs: Mapping[Any, Any]) -> bool:
     return "grid_mapping_name" in attrs or "crs_wkt" in attrs or "spatial_ref" in attrs
-
-
-def holds_dates(variable: xr.Variable) -> bool:
-    dtype = variable.dtype
-    if dtype.kind == "M" or isinstance(dtype, pd.PeriodDtype):
-        return True
-    if dtype.kind != "O" or not variable.size:
-        return False
-    return isinstance(variable.values.flat[0], cftime.datetime | dt.date | pd.Period)
 
 
 def labels_along(labels: xr.Dataset | xr.Coordinates, dims: Collection[str]) -> dict[str, Label]:

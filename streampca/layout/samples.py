@@ -11,12 +11,12 @@ import xarray as xr
 
 from streampca.layout.labels import (
     describe_point,
-    holds_dates,
     is_grid_mapping,
     labels_along,
     show,
     without_storage,
 )
+from streampca.readers.conventions import holds_dates
 from streampca.readers.source import Source
 
 UNNAMED = "sample"  # what the readers call rows that have no name

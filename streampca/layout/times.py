@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime as dt
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,8 +17,9 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from streampca.errors import InputError
-from streampca.layout.labels import Label, holds_dates, values_of
+from streampca.layout.labels import Label, values_of
 from streampca.layout.samples import sample_sizes
+from streampca.readers.conventions import has_time_units, holds_dates, named_as_time
 from streampca.readers.source import Source
 
 _MONTHS = (
@@ -32,7 +34,6 @@ _DAYS = tuple(
 )
 _CALENDARS = {"gregorian": "standard", "proleptic_gregorian": "standard"}
 _ISO_DATE = re.compile(r"(\d{4,})-(\d\d)-(\d\d)(?:[ T](\d\d):(\d\d):(\d\d))?")
-_TIME_NAMES = {"time", "times", "t", "date", "datetime", "timestamp", "year"}
 
 
 @dataclass(frozen=True)
@@ -66,15 +67,15 @@ def _rank(name: str, variable: xr.Variable, source: Source) -> tuple[bool, ...] 
     """How good a claim a coordinate has to be the time of the samples; None for no claim."""
     attrs, dates = variable.attrs, holds_dates(variable)
     standard = attrs.get("standard_name") == "time" or name == "valid_time"
-    named = name.lower() in _TIME_NAMES or attrs.get("axis") == "T" or " since " in str(attrs.get("units"))
+    named = named_as_time(name, attrs, loosely=True) or has_time_units(variable)
     axis = name in source.sample_dims
-    if not variable.dims and source.n_samples > 1 and not (standard or named):
+    if not variable.dims and source.n_samples > 1 and not named:
         return None
     sole_axis = source.sample_dims == (name,) and name != "sample"
-    if not dates and not (variable.dtype.kind in "iufm" and (standard or named or sole_axis)):
+    if not dates and not (variable.dtype.kind in "iufm" and (named or sole_axis)):
         return None
     varies = variable.size > 1
-    return (varies and (dates or standard or named), dates, standard, axis, named)
+    return (varies and (dates or named), dates, standard, axis, named)
 
 
 def _time_coordinate(source: Source) -> tuple[str, xr.Variable] | None:
@@ -136,6 +137,34 @@ def sample_times(source: Source) -> Times | None:
     return Times(_per_sample(source, variable, values, np.float64), _CALENDARS.get(calendar, calendar))
 
 
+def time_units(source: Source) -> str:
+    """What times that are plain numbers count, such as "months since 2000-01"; else ""."""
+    with suppress(InputError):
+        if (found := _time_coordinate(source)) and found[1].dtype.kind in "iuf":
+            return " ".join(str(found[1].attrs.get("units", "")).split())
+    return ""
+
+
+def time_zone(source: Source) -> str:
+    """The zone of the samples' dates, by a name that pandas reads back."""
+    found = _time_coordinate(source)
+    zone = (
+        getattr(_dates(found[1]), "tz", None) if found and found[1].size and holds_dates(found[1]) else None
+    )
+    if zone is None:
+        return "UTC"
+    if (offset := zone.utcoffset(None)) is not None:
+        return str(dt.timezone(offset))
+    name = re.sub(r"^tzfile\('(.*zoneinfo/)?|'\)$", "", str(zone))  # dateutil shows a file's path
+    try:
+        pd.Timestamp(0, tz=name)
+    except (KeyError, ValueError):
+        raise InputError(
+            f"the time zone {zone} has no name: use tz_convert('Europe/Paris') or the like"
+        ) from None
+    return name
+
+
 def in_calendar(source: Source, calendar: str | None) -> Source:
     """Read the dates in a table, which cannot state their calendar, as dates in this one."""
     if source.labels is None or not calendar or calendar == "standard":
@@ -160,15 +189,26 @@ def _climatology(name: str) -> _Climatology:
     return _CLIMATOLOGIES[name]
 
 
-def sample_groups(source: Source, climatology: str) -> tuple[NDArray[np.intp], int]:
-    """Each sample's group, and how many groups there can be. The numbering does not depend on the data."""
+def sample_groups(source: Source, climatology: str, zone: str | None = None) -> tuple[NDArray[np.intp], int]:
+    """Each sample's group, and how many groups there can be. The numbering does not depend on the data.
+
+    Dates are grouped by the clock of `zone`, or without one, by their own.
+    """
     scheme, found = _climatology(climatology), _time_coordinate(source)
     if found is None or not holds_dates(found[1]):
         fault = f"{found[0]!r} holds plain numbers" if found else "the samples have none"
         raise InputError(
             f"climatology={climatology!r} needs dates, but {fault}: give the samples a date coordinate"
         )
-    return _per_sample(source, found[1], scheme.group(_dates(found[1])), np.intp), len(scheme.labels)
+    dates = _dates(found[1])
+    if zone and isinstance(dates, pd.DatetimeIndex) and (dates.tz or zone != "UTC"):
+        # NetCDF and xarray keep times in UTC, but a DataFrame's may as well be local.
+        if dates.tz is None and source.kind == "dataframe":
+            raise InputError(
+                f"the climatology follows the zone {zone}, but these dates have none: use tz_localize"
+            )
+        dates = (dates if dates.tz else dates.tz_localize("UTC")).tz_convert(zone)
+    return _per_sample(source, found[1], scheme.group(dates), np.intp), len(scheme.labels)
 
 
 def group_label(climatology: str, group: int) -> str:

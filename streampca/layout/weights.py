@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from streampca.errors import InputError
 from streampca.layout.align import locate, take
-from streampca.layout.labels import Label, feature_labels, in_radians, is_axis, labels_along, show
+from streampca.layout.labels import Label, feature_labels, in_radians, labels_along, show
 from streampca.layout.samples import sample_sizes
+from streampca.readers.conventions import is_axis
 from streampca.readers.source import Field, Source
 
 Vector = NDArray[np.float64]

@@ -30,7 +30,7 @@ class Express:
 
     Attributes:
         shape: of one sample.
-        labels: a DataFrame's columns; or a DataArray's dimensions, attributes and other coordinates.
+        labels: a DataFrame's columns; or a DataArray's name, dimensions, attributes and other coordinates.
         time: the name of the one coordinate along the samples, if that holds dates.
         series: what the labels add to a date's key.
     """
@@ -59,7 +59,7 @@ class Express:
             along = [coords.pop(name) for name in list(coords) if dim in coords[name].dims]
             if (along and dim not in batch.coords) or not batch.attrs.keys().isdisjoint(CODING_ATTRS):
                 return None
-            labels = batch.dims, dict(batch.attrs), coords
+            labels = batch.name, batch.dims, dict(batch.attrs), coords
         if dated is None:
             return None if along else cls(kind, shape, labels)
         if len(along) != 1 or (keys := date_keys(along[0].values)) is None:
@@ -74,10 +74,11 @@ class Express:
         return frame.to_numpy(), frame.index
 
     def _of_labelled(self, batch: xr.DataArray) -> tuple[Any, Any]:
-        dims, attrs, known = self.labels
+        variable, dims, attrs, known = self.labels
         coords, given = batch.coords.variables, batch.attrs
         alike = (
-            batch.dims == dims
+            batch.name == variable
+            and batch.dims == dims
             and given.keys() == attrs.keys()
             and all(
                 value is given[name] or np.array_equal(value, given[name]) for name, value in attrs.items()

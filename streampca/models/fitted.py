@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -12,9 +13,16 @@ import numpy as np
 from streampca.eigensystem import Array, Eigensystem
 from streampca.errors import InputError
 from streampca.layout import Layout, group_label, substitute_groups
+from streampca.layout.align import check_identity, identity
 from streampca.models.options import Clock
 from streampca.preprocess import Preprocessor, Samples
 from streampca.readers import Source, read
+from streampca.readers.request import NoSuchVariable, SeveralVariables
+
+_TO_ADD = "if it is the same quantity, label it as the model's is; else fit it a model of its own"
+_TO_SCORE = (
+    "to score another variable, pick it: pass a DataArray, such as sp.open(path, name)[name], or --var"
+)
 
 
 @dataclass(frozen=True)
@@ -61,26 +69,49 @@ class Inputs:
     def _feature_dims(self) -> tuple[str, ...] | None:
         return self.layout.feature_dims if self.layout.labelled else None
 
+    @cached_property
+    def identity(self) -> dict[str, str]:
+        return identity(self.layout.variables, self.layout.labels)
+
     def open(
-        self, data: Any, storage_options: Mapping[str, Any] | None = None
+        self, data: Any, storage_options: Mapping[str, Any] | None = None, *, adding: bool = False
     ) -> tuple[Source, Array | None]:
-        """The data, and the model's feature for each of its columns; None where they are in order."""
+        """The data, and the model's feature for each of its columns; None where they are in order.
+
+        A variable that the user has picked may be another than the model's, unless `adding` it.
+        """
         if isinstance(data, np.ndarray) and len(self.layout.sample_dims) == 1:
             source = read(data)
         else:
-            source = self._open_labelled(data, storage_options)
+            source = self._read_own(data, storage_options)
+            picked = source is data or source.kind == "dataarray"
+            if self.identity and source.labels is not None and (adding or not picked):
+                given = identity([each.name for each in source.fields], source.labels.variables)
+                check_identity(self.identity, given, _TO_ADD if adding else _TO_SCORE)
         return source, self.layout.match(source)
 
-    def _open_labelled(self, data: Any, storage_options: Mapping[str, Any] | None) -> Source:
+    def read(self, data: Any, variables: Any, storage_options: Mapping[str, Any] | None) -> Source:
+        """These variables, read as the fitted data was."""
         options = {**self.reader, "storage_options": storage_options, "feature_dims": self._feature_dims}
-        if self.variables is not None and not hasattr(data, "dtype"):
-            try:
-                return read(data, list(self.variables), **options)
-            except InputError:
-                # A lone variable may go by another name. Any other fault shows again below.
-                if len(self.variables) > 1:
-                    raise
-        return read(data, **options)
+        return read(data, variables, **options)
+
+    def _read_own(self, data: Any, storage_options: Mapping[str, Any] | None) -> Source:
+        try:
+            return self.read(data, None if hasattr(data, "dtype") else self.variables, storage_options)
+        except NoSuchVariable as error:
+            if self.variables is None or len(self.variables) > 1:
+                raise
+            # Either side may have no name, as a table has none. `open` compares those that do.
+            with suppress(SeveralVariables):
+                return self.read(data, None, storage_options)
+            raise InputError(f"{error}; {_TO_SCORE}") from None
+
+
+def check_one_variable(merged: Iterable[Inputs]) -> None:
+    known: dict[str, str] = {}
+    for inputs in merged:
+        check_identity(known, inputs.identity, "merge only models of one variable")
+        known |= inputs.identity
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,9 +149,15 @@ class Fitted:
         """(..., p) over all the features, with NaN where masked."""
         return self.preprocessor.spread(values, self.layout.n_features)
 
+    @cached_property
+    def _clock(self) -> Clock:
+        """Forgetting needs times only while samples are added."""
+        clock = self.inputs.clock
+        return replace(clock, purpose="") if clock.purpose and not self.preprocessor.design.degree else clock
+
     def samples(self, source: Source) -> Samples:
         """The groups and times of new data, whose climatology must be known."""
-        clock, seen = self.inputs.clock, self.preprocessor.groups_seen
+        clock, seen = self._clock, self.preprocessor.groups_seen
         samples = clock.samples(source)
         if samples.groups is None or clock.climatology is None or seen[samples.groups].all():
             return samples

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from streampca.eigensystem import Array
 from streampca.errors import InputError, NotFittedError
+from streampca.layout.times import time_units
 from streampca.models.fitted import Fitted, Inputs
 from streampca.models.locking import locked, version_of
 from streampca.models.model import Location, StorageOptions
@@ -46,7 +47,7 @@ class Growing(Streaming):
                 raise
             self._check_options()
         patient = replace(self._inputs, reader={**self._inputs.reader, "absent_chunks": "missing"})
-        return *patient.open(source, storage_options), self._inputs, self._stream
+        return *patient.open(source, storage_options, adding=True), self._inputs, self._stream
 
     def _same_samples(self, view: View, order: Array | None, seen: Array) -> bool | None:
         stream, record = self._stream, self._record
@@ -73,6 +74,7 @@ class Growing(Streaming):
         whole, order, inputs, stream = self._open_growing(source, storage_options)
         if not whole.n_samples:
             return self
+        inputs.clock.check_units(time_units(whole))
         view, previous, before = View(whole), self._previous(), (self._record or Record()).flushed()
         compare = partial(self._same_samples, view, order)
         new, record = Comparison(before, view, order, previous, self._resources(whole), compare).outcome()

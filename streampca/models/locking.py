@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import glob
 import hashlib
-import os
-import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -50,11 +47,3 @@ def locked(target: Target, on_waiting: Callable[[], None] = lambda: None) -> Ite
 def version_of(attrs: Mapping[Any, Any]) -> str:
     """Differs between two model files unless they have absorbed the same."""
     return hashlib.sha256(str(attrs.get("streampca_contents")).encode()).hexdigest()
-
-
-def remove_leftovers(target: Target) -> None:
-    """Delete the half-written copies that killed updates left. The caller holds the lock."""
-    if target.remote is None:
-        folder, name = os.path.split(target.path)
-        for path in Path(folder).glob(f".{glob.escape(name)}.{'[0-9a-f]' * 12}*.tmp"):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()

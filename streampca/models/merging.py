@@ -10,6 +10,7 @@ import numpy as np
 
 from streampca.eigensystem import Array
 from streampca.errors import InputError
+from streampca.models.fitted import check_one_variable
 from streampca.models.overlap import merged_record
 from streampca.models.record import Record
 from streampca.models.streaming import Streaming, mask_error
@@ -42,6 +43,7 @@ def _settings(model: Streaming) -> dict[str, Any]:
         "center": problem.design.center,
         "standardize": problem.scaling.standardize,
         "climatology": inputs.clock.climatology,
+        "time zone": inputs.clock.zone or "UTC",
         "detrend": problem.design.degree,
         "calendar": inputs.clock.calendar,
         "missing": problem.missing,
@@ -67,6 +69,8 @@ def _check_alike(first: Streaming, other: Streaming) -> Array | None:
             "merging models with `detrend` needs a time coordinate, to place their samples: add one"
         )
     assert first._inputs is not None and other._inputs is not None
+    if ours["detrend"]:
+        first._inputs.clock.check_units(other._inputs.clock.units)
     order = first._inputs.layout.match_layout(other._inputs.layout)
     size = first._inputs.layout.n_features
     weights = [_stream_of(model).problem.scaling.weights for model in (first, other)]
@@ -87,6 +91,7 @@ def merge(models: Iterable[S]) -> S:
     stream = copied(stream, resources)
     first._check_options()
     notes = dict(first._notes or {})
+    check_one_variable([model._inputs for model in models if _stream_of(model) and model._inputs])
     for other in models[1:]:
         try:
             merge_into(stream, copied(_stream_of(other), resources, _check_alike(first, other)), resources)

@@ -12,6 +12,7 @@ import pandas as pd
 
 from streampca.errors import InputError
 from streampca.layout import Layout, feature_weights, sample_groups, sample_times, sample_weights
+from streampca.layout.times import time_units, time_zone
 from streampca.preprocess import Design, Samples, Scaling
 from streampca.readers import Source
 from streampca.selection import check_rule
@@ -97,11 +98,21 @@ class Clock:
     Attributes:
         purpose: the option that needs times, or "" if none does.
         calendar: of the fitted times; "" for plain numbers, None where samples are merely counted.
+        zone: whose clock the climatology follows; None where each date's own does.
+        units: of times that are plain numbers; "" where none were stated.
     """
 
     climatology: str | None = None
     purpose: str = ""
     calendar: str | None = None
+    zone: str | None = None
+    units: str = ""
+
+    def check_units(self, units: str) -> None:
+        if self.units and units and units != self.units:
+            raise InputError(
+                f"these times count {units!r}, but the model's count {self.units!r}: convert them to that"
+            )
 
     def samples(self, source: Source, weights: Any = None, first: int | None = None) -> Samples:
         """`first` numbers the first sample, where the position of samples stands in for their time."""
@@ -109,7 +120,7 @@ class Clock:
             return _NOTHING_KNOWN
         if not source.n_samples:
             return Samples(np.empty(0, int), np.empty(0))
-        groups = sample_groups(source, self.climatology)[0] if self.climatology else None
+        groups = sample_groups(source, self.climatology, self.zone)[0] if self.climatology else None
         return Samples(
             groups, self._times(source, first) if self.purpose else None, sample_weights(weights, source)
         )
@@ -131,6 +142,8 @@ class Clock:
             raise InputError(
                 f"`{self.purpose}` was fitted on {wanted}, but this data has {found}: convert its times"
             )
+        if self.units:
+            self.check_units(time_units(source))
         return times.values
 
 
@@ -144,7 +157,12 @@ def _clock(options: Mapping[str, Any], source: Source, degree: int) -> Clock:
         )
     if purpose and times is None and len(source.sample_dims) > 1:
         raise InputError(f"`detrend` needs a time coordinate along one of {source.sample_dims}: add one")
-    return Clock(options.get("climatology"), purpose, None if times is None else times.calendar)
+    climatology, calendar = options.get("climatology"), None if times is None else times.calendar
+    if source.labels is None:
+        return Clock(climatology, purpose, calendar)
+    return Clock(
+        climatology, purpose, calendar, time_zone(source) if climatology else None, time_units(source)
+    )
 
 
 def _epsilon(dtype: np.dtype[Any]) -> float:

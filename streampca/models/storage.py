@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-import fsspec
 import numpy as np
 import xarray as xr
 
@@ -16,18 +15,21 @@ import streampca
 from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
 from streampca.layout import Layout
+from streampca.locations import redact
 from streampca.models.fitted import Fitted, Inputs, Report
-from streampca.models.kernel import KernelReport
+from streampca.models.kernel import KernelPCA, KernelReport
 from streampca.models.keys import Keys
 from streampca.models.locking import version_of
 from streampca.models.model import Location, Model, StorageOptions
 from streampca.models.options import Clock
+from streampca.models.pca import PCA
+from streampca.models.probabilistic import ProbabilisticPCA
 from streampca.models.record import Group, Piece, Record
-from streampca.models.robust import RobustReport
+from streampca.models.robust import RobustPCA, RobustReport
+from streampca.models.sparse import SparsePCA
 from streampca.packing import Packer, unpack
 from streampca.preprocess import Design, Preprocessor, Regression, Samples, Scaling
 from streampca.readers import read_attributes, read_stored
-from streampca.readers.storage import redact
 from streampca.solvers import Problem, Stream, Window
 from streampca.solvers.probabilistic import Generative
 from streampca.updaters import Counts, Covariance, LowRank, Summary, Triangle
@@ -38,6 +40,9 @@ from streampca.writers.target import Target
 
 FORMAT_VERSION = 1
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq")
+_MODELS: dict[str, type[Model]] = {
+    kind.__name__: kind for kind in (PCA, ProbabilisticPCA, SparsePCA, KernelPCA, RobustPCA)
+}
 # The names of these classes and of their fields are part of the format.
 STORED: list[type] = [
     *(Fitted, Inputs, Report, Clock, Eigensystem, Preprocessor, Design, Scaling, Samples, Regression),
@@ -74,10 +79,10 @@ def _is_model(attrs: Mapping[Any, Any]) -> bool:
 
 
 def check_model_path(path: Location, storage_options: StorageOptions) -> None:
-    if str(path).lower().endswith(_TABLE_SUFFIXES):
-        raise InputError(f"{redact(str(path))} names a table: end a model in .nc or .zarr")
-    filesystem, inner = fsspec.url_to_fs(str(path), **(storage_options or {}))
-    if not filesystem.exists(inner) or (filesystem.isfile(inner) and not filesystem.size(inner)):
+    target = Target.of(path, storage_options)
+    if target.shown.lower().endswith(_TABLE_SUFFIXES):
+        raise InputError(f"{target.shown} names a table: end a model in .nc or .zarr")
+    if not target.exists() or target.is_empty_file():
         return
     try:
         replaceable = _is_model(read_attributes(path, storage_options))
@@ -85,8 +90,7 @@ def check_model_path(path: Location, storage_options: StorageOptions) -> None:
         replaceable = False
     if not replaceable:
         raise InputError(
-            f"{redact(str(path))} exists and is not a streampca model, so it is not replaced: "
-            "choose another path"
+            f"{redact(path)} exists and is not a streampca model, so it is not replaced: choose another path"
         )
 
 
@@ -127,19 +131,18 @@ def load(path: Location, *, storage_options: StorageOptions = None) -> Any:
     """A model that `save` wrote. The file holds only numbers and text: loading it runs no code from it."""
     if not _is_model(header := read_attributes(path, storage_options)):
         raise InputError(
-            f"{redact(str(path))} is not a streampca model: give a file written by `save` or `streampca fit`"
+            f"{redact(path)} is not a streampca model: give a file written by `save` or `streampca fit`"
         )
     if header.get("format_version") != FORMAT_VERSION:
         raise InputError(
-            f"{redact(str(path))} has format_version {header.get('format_version')}: "
-            "upgrade streampca to read it"
+            f"{redact(path)} has format_version {header.get('format_version')}: upgrade streampca to read it"
         )
     dataset = read_stored(path, storage_options)
     try:
         model = _rebuild(dataset)
     except (KeyError, TypeError, IndexError, AttributeError, json.JSONDecodeError) as error:
         raise InputError(
-            f"the model file {redact(str(path))} is damaged ({error!r}): save it again, or restore a copy"
+            f"the model file {redact(path)} is damaged ({error!r}): save it again, or restore a copy"
         ) from error
     if getattr(model, "_stream", None) is not None and not glob.has_magic(str(path)):
         vars(model)["_loaded"] = Target.of(path, storage_options).path, version_of(dataset.attrs)
@@ -147,9 +150,7 @@ def load(path: Location, *, storage_options: StorageOptions = None) -> Any:
 
 
 def _rebuild(dataset: xr.Dataset) -> Model:
-    kind = getattr(streampca, dataset.attrs["streampca_model"])
-    if not issubclass(kind, Model):
-        raise TypeError(f"{kind.__name__} is no model")
+    kind = _MODELS[dataset.attrs["streampca_model"]]
     description, layout = json.loads(dataset.attrs["streampca_contents"]), Layout.from_dataset(dataset)
     outside: dict[str, Any] = {"layout": layout}
 

@@ -245,7 +245,7 @@ class Streaming(Model):
     ) -> tuple[Source, Any, Inputs, Stream | Window]:
         if self._stream is not None and self._inputs is not None:
             self._check_options()
-            return *self._inputs.open(batch, storage_options), self._inputs, self._stream
+            return *self._inputs.open(batch, storage_options, adding=True), self._inputs, self._stream
         if self._result is not None:
             raise InputError(
                 "this model holds no state to update, as it was saved with state=False, derived from another "

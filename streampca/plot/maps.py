@@ -14,7 +14,6 @@ from scipy.spatial import KDTree
 
 from streampca.eigensystem import Array
 from streampca.errors import InputError
-from streampca.layout.labels import is_axis
 from streampca.plot.series import draw_series
 from streampca.plot.style import (
     BLUE,
@@ -28,6 +27,7 @@ from streampca.plot.style import (
     panel,
     text,
 )
+from streampca.readers.conventions import is_axis
 
 if TYPE_CHECKING:
     from streampca.models import PCA

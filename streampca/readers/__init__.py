@@ -14,15 +14,14 @@ import numpy as np
 from streampca.errors import InputError
 from streampca.readers.arrays import check_features, is_a, read_array
 from streampca.readers.lazy import each
+from streampca.readers.locating import locate
 from streampca.readers.request import Request, as_names
 from streampca.readers.source import Field, Part, Source
-from streampca.readers.storage import locate
-from streampca.readers.subset import take
 
 if TYPE_CHECKING:
     import xarray as xr
 
-__all__ = ["Field", "Part", "Source", "open", "read", "read_attributes", "read_stored", "take"]
+__all__ = ["Field", "Part", "Source", "open", "read", "read_attributes", "read_stored"]
 
 
 def read(

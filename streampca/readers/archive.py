@@ -96,7 +96,7 @@ def _unlinked_labels(variables: Mapping[str, Stored], data: list[str]) -> list[s
         and variable.dtype.kind in "fiu"
         and len(variable.dims) < len(variables[data[0]].dims)
         and (
-            conventions.is_horizontal(name, variable)
+            conventions.is_position(name, variable.attrs)
             or (len(variable.dims) <= 1 and conventions.has_time_units(variable))
         )
     ]
@@ -135,7 +135,7 @@ def _worth_comparing(first: Member) -> list[str]:
     corners = {
         bounds
         for name, label in first.labels.items()
-        if conventions.is_horizontal(name, label)
+        if conventions.is_position(name, label.attrs)
         for bounds in conventions.links(label, ("bounds",))
     }
     return [name for name in first.labels if name not in corners]

@@ -1,4 +1,4 @@
-"""Which variables are data, which are labels, and which dimensions hold samples, by the CF conventions."""
+"""What names and attributes mean, by the CF conventions: data or label, time, position, and units."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from streampca.errors import InputError
-from streampca.readers.request import Request, listing
+from streampca.readers.request import NoSuchVariable, Request, SeveralVariables, listing
 
 # Stored or xarray variables: anything with `dims`, `shape`, `dtype` and `attrs`.
 Variables: TypeAlias = Mapping[Any, Any]
@@ -16,7 +16,21 @@ _LABEL_LINKS = ("coordinates", "bounds", "climatology", "grid_mapping", "cell_me
 _MESH_LINKS = ("node_coordinates", "edge_coordinates", "face_coordinates")
 _OTHER_LINKS = ("ancillary_variables", "formula_terms", "geometry")
 _TIME_NAMES = ("time", "valid_time", "times", "date", "datetime", "time_counter", "timestep")
-_DEGREES = re.compile(r"degrees?[ _]?(north|east|n|e)$", re.IGNORECASE)
+_LOOSE_TIME_NAMES = ("t", "timestamp", "year")
+_AXIS_NAMES = {
+    "latitude": {"lat", "latitude", "lats", "nav_lat", "xlat", "tlat", "clat", "latcell", "lat_rho"},
+    "longitude": {"lon", "longitude", "lons", "long", "nav_lon", "xlong", "tlong", "clon", "lon_rho"},
+}
+_AXIS_UNITS = {
+    "latitude": re.compile(r"degrees?[ _]?(north|n)", re.IGNORECASE),
+    "longitude": re.compile(r"degrees?[ _]?(east|e)", re.IGNORECASE),
+}
+_LEVEL_NAME = re.compile(r"(.*_)?(p?lev|level|depth.?|height|altitude|pressure|z)|isobaric.*", re.IGNORECASE)
+_UNIT_SPELLINGS = {
+    **dict.fromkeys(("kelvin", "degk", "deg_k", "degrees_k", "degreesk"), "K"),
+    **dict.fromkeys(("celsius", "degc", "deg_c", "degree_c", "degrees_c", "degree_celsius", "°c"), "degC"),
+    **dict.fromkeys(("m/s", "m s**-1", "m s^-1"), "m s-1"),
+}
 _BOUNDS_NAME = re.compile(r".*_(bnds|bounds)$")
 
 
@@ -37,24 +51,51 @@ def has_time_units(variable: Any) -> bool:
 
 
 def holds_dates(variable: Any) -> bool:
+    """Whether the values are dates already: NumPy's, pandas', cftime's or Python's."""
     if variable.dtype.kind == "O" and getattr(variable, "size", 0):
-        return hasattr(variable[(0,) * variable.ndim].values.item(), "calendar")
-    return variable.dtype.kind == "M" or has_time_units(variable)
+        return hasattr(variable[(0,) * variable.ndim].values.item(), "year")
+    return bool(variable.dtype.kind == "M")
+
+
+def tells_dates(variable: Any) -> bool:
+    """Dates, or numbers that count from one."""
+    return has_time_units(variable) or holds_dates(variable)
+
+
+def named_as_time(name: Any, attrs: Mapping[Any, Any], *, loosely: bool = False) -> bool:
+    """Names such as "year" count only `loosely`: they serve a trend, but never choose or identify samples."""
+    word = str(name).lower()
+    marked = str(attrs.get("axis")) == "T" or str(attrs.get("standard_name")) == "time"
+    return marked or word in _TIME_NAMES or (loosely and word in _LOOSE_TIME_NAMES)
 
 
 def is_time(name: Any, variable: Any) -> bool:
-    if str(name).lower() in _TIME_NAMES:
-        return True
     if variable is None:
-        return False
-    marks = str(variable.attrs.get("axis")), str(variable.attrs.get("standard_name"))
-    return marks[0] == "T" or marks[1] == "time" or holds_dates(variable)
+        return named_as_time(name, {})
+    return named_as_time(name, variable.attrs) or tells_dates(variable)
 
 
-def is_horizontal(name: Any, variable: Any) -> bool:
-    if str(name).lower() in ("lat", "lon", "latitude", "longitude"):
-        return True
-    return variable is not None and bool(_DEGREES.match(str(variable.attrs.get("units", ""))))
+def is_axis(axis: str, name: Any, attrs: Mapping[Any, Any]) -> bool:
+    """Whether a coordinate is the "latitude" or the "longitude"."""
+    return (
+        str(attrs.get("standard_name")) == axis
+        or str(name).lower() in _AXIS_NAMES[axis]
+        or bool(_AXIS_UNITS[axis].fullmatch(str(attrs.get("units"))))
+    )
+
+
+def is_position(name: Any, attrs: Mapping[Any, Any]) -> bool:
+    return is_axis("latitude", name, attrs) or is_axis("longitude", name, attrs)
+
+
+def is_level(name: Any, attrs: Mapping[Any, Any]) -> bool:
+    return "positive" in attrs or str(attrs.get("axis")) == "Z" or bool(_LEVEL_NAME.fullmatch(str(name)))
+
+
+def differing_units(*attrs: Mapping[Any, Any]) -> list[str]:
+    """The units of these variables if they disagree, else nothing. Absent units agree with any."""
+    given = [units for each in attrs if (units := str(each.get("units") or "").strip())]
+    return given if len({_UNIT_SPELLINGS.get(units.lower(), units) for units in given}) > 1 else []
 
 
 def time_dim(dims: Sequence[Any], variables: Variables, labels: Iterable[Any] = ()) -> Any:
@@ -64,7 +105,7 @@ def time_dim(dims: Sequence[Any], variables: Variables, labels: Iterable[Any] = 
         return "time" if "time" in timed else timed[0]
     others = (variables[name] for name in labels if name in variables)
     return next(
-        (v.dims[0] for v in others if len(v.dims) == 1 and v.dims[0] in dims and holds_dates(v)), None
+        (v.dims[0] for v in others if len(v.dims) == 1 and v.dims[0] in dims and tells_dates(v)), None
     )
 
 
@@ -81,7 +122,8 @@ def _candidates(variables: Variables, coordinates: Iterable[Any]) -> list[Any]:
         and name not in variable.dims
         and variable.dtype.kind in "fiubc"
         and not {"cf_role", "grid_mapping_name"} & set(variable.attrs)
-        and not (is_horizontal(name, variable) or has_time_units(variable) or _BOUNDS_NAME.match(str(name)))
+        and not (has_time_units(variable) or _BOUNDS_NAME.match(str(name)))
+        and not is_position("" if name == "long" else name, variable.attrs)  # an ordinary word too
     ]
 
 
@@ -93,7 +135,7 @@ def choose_data(
         for name in request.variables:
             if name not in variables:
                 found = listing(_candidates(variables, coordinates))
-                raise InputError(f"{where} has no variable {name!r}: its data variables are {found}")
+                raise NoSuchVariable(f"{where} has no variable {name!r}: its data variables are {found}")
         return list(request.variables)
     names = _candidates(variables, coordinates)
     sample_dims = set(request.dims or ())
@@ -107,7 +149,9 @@ def choose_data(
             f"{where} has no numeric data variable: name one of {listing(variables)} in variables="
         )
     if len(names) > 1 and not several:
-        raise InputError(f"{where} has several data variables: choose from {listing(names)} with variables=")
+        raise SeveralVariables(
+            f"{where} has several data variables: choose from {listing(names)} with variables="
+        )
     return names
 
 

@@ -24,22 +24,36 @@ from streampca.readers.storage import Fetch, File
 
 BLOCK_BYTES = 4 << 20
 _LONGEST_RECORD = 64 << 20
+_TAIL_BYTES = 1 << 14
 _INDEX = ""
+_BLANK = " \t\r\n,;|"
+_NUMBER = re.compile(r"[+-]?[\d.,]*\d\.?(e[+-]?\d+)?", re.IGNORECASE)
 
 
-def _blocks(handle: IO[bytes], name: str) -> Iterator[tuple[int, bytes]]:
+def _filled_end(handle: IO[bytes], end: int) -> int:
+    """Where the empty rows begin that spreadsheets leave under a table."""
+    top, filled = handle.tell(), 0
+    while end > top and not filled:
+        start = handle.seek(max(top, end - _TAIL_BYTES))
+        filled = len(handle.read(end - start).rstrip(_BLANK.encode()))
+        end = start + filled
+    handle.seek(top)
+    return end
+
+
+def _blocks(handle: IO[bytes], file: File) -> Iterator[tuple[int, bytes]]:
     """Runs of whole records, each with its offset. A line break inside quotes ends no record."""
-    while True:
-        offset, data = handle.tell(), bytearray(handle.read(BLOCK_BYTES))
-        if not data:
-            return
+    end = _filled_end(handle, file.size)
+    while (offset := handle.tell()) < end and (
+        data := bytearray(handle.read(min(BLOCK_BYTES, end - offset)))
+    ):
         quotes = data.count(b'"')
         while (quotes % 2 or not data.endswith(b"\n")) and (line := handle.readline()):
             data += line
             quotes += line.count(b'"')
             if len(data) > _LONGEST_RECORD:
                 raise InputError(
-                    f"{name} has a quote or a line that never ends: close it, or save the file again"
+                    f"{file.name} has a quote or a line that never ends: close it, or save the file again"
                 )
         yield offset, bytes(data)
 
@@ -47,7 +61,7 @@ def _blocks(handle: IO[bytes], name: str) -> Iterator[tuple[int, bytes]]:
 def _header(file: File, handle: IO[bytes], header: bool | None) -> dict[str, Any]:
     """Read any header line, and return the options that parse the lines under it."""
     line, top = "", 0
-    while not line.strip(" \t\r\n,;"):
+    while not line.strip(_BLANK):
         top = handle.tell()
         if not (raw := handle.readline()):
             raise InputError(f"{file.name} is empty: give a file with a header line and rows of numbers")
@@ -59,12 +73,8 @@ def _header(file: File, handle: IO[bytes], header: bool | None) -> dict[str, Any
     start = handle.tell()
     below = [handle.readline().decode() for _ in range(20)]
     handle.seek(top if header is False else start)
-    try:
-        sniffer = csv.Sniffer()
-        sniffer.preferred = ["\t", ";", "|", ","]
-        separator = sniffer.sniff(re.sub(r'"[^"]*"', "", line).strip("\r\n"), ",;\t|").delimiter
-    except csv.Error:  # a single column
-        separator = ","
+    unquoted = re.sub(r'"[^"]*"', "", line)
+    separator = next((mark for mark in "\t;|" if mark in unquoted), ",")  # commas also stand within cells
     names = [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
     rows = [row for row in csv.reader(below, delimiter=separator) if any(row)]
     if header is False:
@@ -82,15 +92,23 @@ def _header(file: File, handle: IO[bytes], header: bool | None) -> dict[str, Any
     if names[0] == "Unnamed: 0":  # an index that went through pandas twice
         names[0] = _INDEX
     if header is None:
-        _check_names(file, names)
+        _check_names(file, names, rows)
     names = [name or (f"unnamed {i + 1}" if i else _INDEX) for i, name in enumerate(names)]
     return {"sep": separator, "decimal": decimal, "names": names}
 
 
-def _check_names(file: File, names: list[str]) -> None:
-    numbers = [name for name in names if re.fullmatch(r"[+-]?[\d.,]*\d\.?(e[+-]?\d+)?", name, re.IGNORECASE)]
+def _check_names(file: File, names: list[str], rows: list[list[str]]) -> None:
+    numbers = [name for name in names if _NUMBER.fullmatch(name)]
     counted = numbers in ([str(i + first) for i in range(len(numbers))] for first in (0, 1))
-    if names[0] != _INDEX and not counted and 2 * len(numbers) >= len(names):
+    # Only a word above a number shows a header: text columns start with a word either way.
+    over_numbers = {
+        name
+        for row in rows
+        for name, cell in zip(names, row, strict=False)
+        if _NUMBER.fullmatch(cell.strip())
+    }
+    words = {name.lower() for name in over_numbers.difference(numbers)} - {"", "na", "nan", "n/a", "null"}
+    if names[0] != _INDEX and not counted and (2 * len(numbers) >= len(names) or not words):
         raise InputError(
             f"the first line of {file.name} holds numbers, so it may be data or a header: "
             "say which with header=False or header=True"
@@ -98,10 +116,9 @@ def _check_names(file: File, names: list[str]) -> None:
 
 
 def _parse(data: bytes, options: dict[str, Any]) -> pd.DataFrame:
-    frame = pd.read_csv(
+    return pd.read_csv(
         io.BytesIO(data), header=None, index_col=False, skipinitialspace=True, low_memory=False, **options
     )
-    return frame.dropna(how="all")
 
 
 class _Lines(LazyArray):
@@ -112,9 +129,10 @@ class _Lines(LazyArray):
         features: list[str],
         spans: list[tuple[int, int]],
         rows: list[int],
+        skip_empty: bool,
     ) -> None:
         self.file, self.options, self.features, self.spans = file, options, features, spans
-        self.edges = [0, *accumulate(rows)]
+        self.edges, self.skip_empty = [0, *accumulate(rows)], skip_empty
         self.shape, self.dtype, self.remote = (
             (self.edges[-1], len(features)),
             np.dtype(np.float64),
@@ -125,6 +143,7 @@ class _Lines(LazyArray):
         def read_block(fetch: Fetch, overlap: tuple[int, slice, slice]) -> None:
             number, inside, target = overlap
             frame = _parse(fetch(*self.spans[number]), self.options)
+            frame = frame.dropna(how="all") if self.skip_empty else frame
             out[target] = frame[self.features[box[1]]].iloc[inside].to_numpy(np.float64)
 
         self.file.read_ranges(read_block, edge_overlaps(box[0], self.edges))
@@ -146,13 +165,15 @@ def _scan(file: File, request: Request, order: Sequence[Any] | None) -> Table:
         names = [name for name in options["names"] if name != _INDEX]
         unnamed = {name for name in names if name.startswith("unnamed ")}
         wanted = wanted_columns(names, request, file.name)
-        spans, rows, labels = [], list[int](), []
+        spans, rows, labels, used = [], list[int](), [], []
         numeric: set[str] = set()
         totals = last_row = pd.Series(dtype=float)
         textual: dict[str, None] = {request.key: None} if request.key in names else {}
-        for offset, data in _blocks(handle, file.name):
+        for offset, data in _blocks(handle, file):
             frame = _parse(data, options)
-            filled = frame.columns[frame.notna().any()].drop([_INDEX, request.key], errors="ignore")
+            present = frame.notna()
+            used.append(present.any(axis=1).to_numpy())
+            filled = frame.columns[present.any()].drop([_INDEX, request.key], errors="ignore")
             for name in sorted(filled, key=lambda name: name not in unnamed):  # a title explains the rest
                 if holds_numbers(frame[name]):
                     numeric.add(name)
@@ -165,13 +186,17 @@ def _scan(file: File, request: Request, order: Sequence[Any] | None) -> Table:
                 if wanted is None or name in wanted:
                     check_label(frame[name], file.name, sum(rows), wanted is not None or name in numeric)
                 textual[name] = None
-            if len(frame):
+            if used[-1].any():
                 numbers = frame[[name for name in wanted or names if name in numeric]]
-                totals, last_row = totals.add(numbers.sum().astype(float), fill_value=0), numbers.iloc[-1]
+                totals, last_row = (
+                    totals.add(numbers.sum().astype(float), fill_value=0),
+                    numbers.iloc[np.flatnonzero(used[-1])[-1]],
+                )
             spans.append((offset, len(data)))
             rows.append(len(frame))
             labels.append(frame[[name for name in frame if name in textual or name == _INDEX]])
-    if not sum(rows):
+    counts = [int(each.sum()) for each in used]
+    if not sum(counts):
         raise InputError(
             f"{file.name} has no rows under its first line: give a header line and rows of numbers"
         )
@@ -185,13 +210,16 @@ def _scan(file: File, request: Request, order: Sequence[Any] | None) -> Table:
         wanted or [n for n in names if n not in textual and n not in empty_and_unnamed], order
     )
     check_some(features, sum(rows), file.name)
-    if sum(rows) > 4:
+    if sum(counts) > 4:
         _check_no_totals(file, last_row.astype(float).dropna(), totals)
     kept = pd.concat(labels, ignore_index=True)
+    # Among labelled rows an empty one is a spacer. Where only their place tells rows apart, it is a sample.
+    if labelled := bool(kept.notna().any(axis=None)):
+        kept, rows = kept[np.concatenate(used)].reset_index(drop=True), counts
     if _INDEX in kept:
         index = kept.pop(_INDEX)
         kept = kept.set_axis(pd.Index(index.to_numpy())) if index.notna().any() else kept
-    return Table(_Lines(file, options, features, spans, rows), rows, features, kept)
+    return Table(_Lines(file, options, features, spans, rows, labelled), rows, features, kept)
 
 
 def open_delimited(file: File, request: Request, order: Sequence[Any] | None) -> Table:

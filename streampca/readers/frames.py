@@ -13,7 +13,7 @@ from pandas.api.types import infer_dtype, is_numeric_dtype
 from streampca.errors import InputError
 from streampca.readers.decoding import check_real, float_type
 from streampca.readers.lazy import Array, Box, LazyArray
-from streampca.readers.request import Request, listing
+from streampca.readers.request import NoSuchVariable, Request, listing
 from streampca.readers.source import Field, Grain, Source
 
 _NUMBER_KINDS = ("integer", "floating", "mixed-integer-float", "decimal", "boolean")
@@ -79,7 +79,7 @@ def wanted_columns(columns: Sequence[Any], request: Request, where: str) -> list
         return None
     for name in request.variables:
         if name not in names:
-            raise InputError(f"{where} has no column {name!r}: its columns are {listing(names)}")
+            raise NoSuchVariable(f"{where} has no column {name!r}: its columns are {listing(names)}")
     return list(request.variables)
 
 

@@ -111,7 +111,8 @@ def _joining_dim(members: Sequence[Member], dims: Sequence[str], request: Reques
     differing = [d for d in dims if d in shared and not labels.same(first.labels[d], second.labels[d])]
     unlabelled = [dim for dim in dims if dim not in shared and _length(first, dim) == 1]
     dim: str | None = _time_or_first(first, differing or unlabelled or dims)
-    if dim is None or (not request.dims and conventions.is_horizontal(dim, first.labels.get(dim))):
+    attrs = first.labels[dim].attrs if dim in first.labels else {}
+    if dim is None or (not request.dims and conventions.is_position(dim, attrs)):
         raise InputError(
             f"{first.file.name} has no time axis to join the files along: "
             "set dim= to an existing dimension, or to a new name to make each file one sample"
@@ -126,8 +127,7 @@ def _check_alike(first: Member, other: Member, dim: str) -> None:
     for ours, theirs in zip(first.fields, other.fields, strict=True):
         if ours.dims != theirs.dims or ours.sizes | {dim: 0} != theirs.sizes | {dim: 0}:
             raise refuse(f"the grid of {ours.name!r} ({ours.sizes} against {theirs.sizes})")
-        units = [str(f.attrs.get("units") or "").strip() for f in (ours, theirs)]
-        if all(units) and units[0] != units[1]:
+        if units := conventions.differing_units(ours.attrs, theirs.attrs):
             raise refuse(f"the unit of {ours.name!r} ({units[0]} against {units[1]})", "convert them to one")
     for name, label in first.labels.items():
         found = other.labels.get(name)
@@ -154,12 +154,12 @@ def _time_label(coords: dict[str, xr.Variable], dim: str | None) -> str | None:
     """The label that tells the time of each step: real dates before counters, the axis's own first."""
     times = [name for name, v in coords.items() if v.dims == (dim,) and conventions.is_time(name, v)]
     times = [
-        name for name in times if coords[name].dtype.kind in "fiu" or conventions.holds_dates(coords[name])
+        name for name in times if coords[name].dtype.kind in "fiu" or conventions.tells_dates(coords[name])
     ]
 
     def rank(name: str) -> tuple[bool, ...]:
         is_valid_time = coords[name].attrs.get("standard_name") == "time"
-        return not conventions.holds_dates(coords[name]), name != dim, not is_valid_time
+        return not conventions.tells_dates(coords[name]), name != dim, not is_valid_time
 
     return min(times, key=rank, default=None)
 

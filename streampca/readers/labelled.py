@@ -13,13 +13,13 @@ from weakref import WeakValueDictionary
 import numpy as np
 import xarray as xr
 
+from streampca.locations import redact
 from streampca.readers import conventions
 from streampca.readers.arrays import as_values, is_dask
 from streampca.readers.decoding import CODING_ATTRS, Decoded, check_real, coding_of, plain_attrs
 from streampca.readers.lazy import Array, Box, LazyArray, Sliced, as_lazy, lengths
 from streampca.readers.request import Request
 from streampca.readers.source import Field, Grain, Source
-from streampca.readers.storage import redact
 
 _CHUNK_BYTES = 32 << 20
 _LINK_ENCODINGS = ("grid_mapping", "cell_measures")

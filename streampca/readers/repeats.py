@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from streampca.errors import InputError
-from streampca.readers.conventions import holds_dates
+from streampca.readers.conventions import tells_dates
 from streampca.readers.lazy import SCRATCH_BYTES, Array, along
 from streampca.readers.source import Source
 from streampca.readers.subset import take_along
@@ -29,7 +29,7 @@ def drop_repeats(source: Source, time: str, dim: str, edges: Sequence[int], dupl
         return source
     originals = firsts[codes[repeats]]
     within_a_file = np.searchsorted(edges, repeats, "right") == np.searchsorted(edges, originals, "right")
-    if within_a_file.any() and (time != dim or not holds_dates(label)):
+    if within_a_file.any() and (time != dim or not tells_dates(label)):
         return source  # observations that share a time, or a placeholder: it does not name the samples
     source = replace(source, notes={**source.notes, "repeated_times": len(repeats)})
     if duplicates == "keep":

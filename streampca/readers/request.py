@@ -7,12 +7,21 @@ from typing import Any, NamedTuple
 
 from streampca.errors import InputError
 
+_MOST_LISTED = 30
 _CHOICES: dict[str, tuple[Any, ...]] = {  # each with its default first
     "duplicates": ("raise", "first", "last", "keep"),
     "valid_range": (True, False),
     "absent_chunks": (None, "fill", "missing"),
     "header": (None, True, False),
 }
+
+
+class NoSuchVariable(InputError):
+    """The data lacks a variable or column that was asked for."""
+
+
+class SeveralVariables(InputError):
+    """A file has several variables, and none was asked for."""
 
 
 class Request(NamedTuple):
@@ -52,7 +61,7 @@ def as_names(value: Any, option: str) -> tuple[Any, ...] | None:
     return names
 
 
-def listing(names: Iterable[Any], limit: int = 30) -> str:
+def listing(names: Iterable[Any]) -> str:
     shown = [repr(name) for name in names]
-    rest = f" and {len(shown) - limit} more" if len(shown) > limit else ""
-    return ", ".join(shown[:limit]) + rest or "none"
+    rest = f" and {len(shown) - _MOST_LISTED} more" if len(shown) > _MOST_LISTED else ""
+    return ", ".join(shown[:_MOST_LISTED]) + rest or "none"

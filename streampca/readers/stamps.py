@@ -17,7 +17,7 @@ import numpy as np
 from streampca.readers.arrays import is_a
 from streampca.readers.lazy import Array, Joined, LazyArray, Stacked
 from streampca.readers.source import Part, Source
-from streampca.readers.storage import _remote_stamp, blame
+from streampca.readers.storage import blame, remote_stamp
 
 _GLIMPSE_BYTES = 8192
 
@@ -61,7 +61,7 @@ def _stamps(chunks: Any, axis: int, listed: bool) -> tuple[list[int], list[int]]
         path = f"{folder.path}/{chunks.array.metadata.encode_chunk_key(position)}"
         stamps = found[position[axis] if axis >= 0 else 0]
         if path in listing:
-            stamps.append((position, listing[path]["size"], _remote_stamp(listing[path])))
+            stamps.append((position, listing[path]["size"], remote_stamp(listing[path])))
         elif not folder.remote:
             with suppress(FileNotFoundError):
                 status = os.stat(path)
@@ -92,7 +92,7 @@ def stored_chunks(source: Source, dim: str) -> dict[str, list[StoredChunks]]:
     for number, field in enumerate(source.fields):
         for chunks, axis in _leaves(field.array, field.dims.index(dim)):
             raw: Array = np.array([chunks.array.fill_value or 0], chunks.array.dtype.newbyteorder("="))
-            listed = not chunks.remote or "http" not in chunks.folder.fs.protocol
+            listed = chunks.folder.listable
             with blame(chunks.folder.name):
                 stamps = _stamps(chunks, axis, listed)
             fill, length = float(chunks.coding.decoded(raw)[0]), chunks.files[axis] if axis >= 0 else 1

@@ -1,12 +1,10 @@
-"""Paths, globs, folders and URLs into files, and files into bytes. No handle outlives a call."""
+"""Files into bytes. No handle outlives a call."""
 
 from __future__ import annotations
 
-import glob
 import os
-import re
 import stat
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,13 +13,11 @@ from typing import IO, Any, Protocol, TypeVar
 import numpy as np
 
 from streampca.errors import InputError
+from streampca.locations import redact
 from streampca.readers.lazy import each
 
 T = TypeVar("T")
 
-_ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")
-_DATA_NAME = re.compile(r"\.(nc[34]?|cdf|netcdf|h5|hdf5?|he5|zarr|npy|parquet|pq)$", re.IGNORECASE)
-TABLE_NAME = re.compile(r"\.(csv|tsv|tab)$", re.IGNORECASE)
 _SIGNATURES = {
     b"CDF\x01": "netcdf3",
     b"CDF\x02": "netcdf3",
@@ -36,12 +32,6 @@ _HEAD_BYTES = 4096
 
 class Fetch(Protocol):
     def __call__(self, offset: int, size: int, into: Any = None) -> Any: ...
-
-
-def redact(text: str) -> str:
-    """Take user names, passwords and signed queries out of any URL in `text`."""
-    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
-    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*=[^\s'\"]*", r"\1", text)
 
 
 @contextmanager
@@ -60,6 +50,11 @@ def blame(name: str) -> Iterator[None]:
         ) from (None if "://" in name else error)
 
 
+def is_listable(fs: Any) -> bool:
+    """A web server lists no folders."""
+    return fs is None or "http" not in fs.protocol
+
+
 @dataclass(frozen=True, repr=False)
 class File:
     """A file or a Zarr store. `fs` is its fsspec filesystem, or None on the local disk."""
@@ -74,6 +69,10 @@ class File:
     @property
     def remote(self) -> bool:
         return self.fs is not None
+
+    @property
+    def listable(self) -> bool:
+        return is_listable(self.fs)
 
     def _check_unchanged(self, size: int, stamp: str) -> None:
         if (size, stamp) != (self.size, self.stamp):
@@ -106,7 +105,7 @@ class File:
     def _check_remote(self) -> None:
         self.fs.invalidate_cache(self.path)
         info = self.fs.info(self.path)
-        self._check_unchanged(info["size"], _remote_stamp(info))
+        self._check_unchanged(info["size"], remote_stamp(info))
 
     def _fetch_remote(self, offset: int, size: int, into: Any = None) -> Any:
         data = self.fs.cat_file(self.path, start=offset, end=offset + size)
@@ -162,7 +161,7 @@ def _fetch_local(handle: Any, offset: int, size: int, into: Any = None) -> Any:
     return data
 
 
-def _remote_stamp(info: Mapping[str, Any]) -> str:
+def remote_stamp(info: Mapping[str, Any]) -> str:
     keys = ("ETag", "etag", "mtime", "LastModified", "last_modified", "created")
     return next((str(info[key]) for key in keys if info.get(key)), "")
 
@@ -172,80 +171,4 @@ def describe(path: str, fs: Any, name: str) -> File:
         status = os.stat(path)
         return File(path, name, None, status.st_size, str(status.st_mtime_ns), stat.S_ISDIR(status.st_mode))
     info = fs.info(path)
-    return File(path, name, fs, info.get("size") or 0, _remote_stamp(info), info["type"] == "directory")
-
-
-def _natural(file: File) -> list[Any]:
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", file.name))]
-
-
-def _entry(path: str, fs: Any) -> File:
-    """A Zarr store, a file or a folder."""
-    name = path if fs is None else redact(fs.unstrip_protocol(path))
-    store = File(path.rstrip("/"), name.rstrip("/"), fs, is_folder=True)
-    with blame(name):
-        try:
-            found = describe(path, fs, name)
-        except FileNotFoundError:
-            if _is_store(store):
-                return store
-            raise InputError(f"{name} does not exist or cannot be reached: check the path") from None
-        # A web server shows a folder as a page.
-        return store if fs is not None and "http" in fs.protocol and _is_store(store) else found
-
-
-def _is_store(folder: File) -> bool:
-    if "?" in folder.path and folder.remote:
-        return False
-    with blame(folder.name):
-        return any(each(folder.key, _ZARR_MARKERS, folder.remote))
-
-
-def _children(folder: File) -> list[File]:
-    fs = folder.fs
-    with blame(folder.name):
-        paths = fs.ls(folder.path, detail=False) if fs else [e.path for e in os.scandir(folder.path)]
-    paths = [p for p in paths if not os.path.basename(p.rstrip("/")).startswith((".", "_"))]
-
-    def data_file(path: str) -> File | None:
-        file = _entry(path, fs)
-        if file.is_folder:
-            return file if _is_store(file) else None
-        return file if _DATA_NAME.search(path) or file.format() != "text" else None
-
-    files = [file for file in each(data_file, paths, folder.remote) if file]
-    files = files or [_entry(path, fs) for path in paths if TABLE_NAME.search(path)]
-    if not files:
-        raise InputError(f"{folder.name} is not a Zarr store and holds no data files: check the path")
-    return files
-
-
-def _expand(given: str, storage_options: Mapping[str, Any] | None) -> list[File]:
-    fs, path = None, given.removeprefix("file://")
-    if "://" in path:
-        import fsspec
-
-        with blame(redact(given)):
-            # s3fs would ask for each object's size first, to split it. Chunks already come many at a time.
-            defaults = {"max_concurrency": 1} if given.startswith(("s3://", "s3a://")) else {}
-            fs, path = fsspec.core.url_to_fs(given, **{**defaults, **(storage_options or {})})
-            fs.invalidate_cache()
-        pattern = glob.has_magic(path.partition("?")[0] if "http" in fs.protocol else path)
-    else:
-        path = os.path.abspath(os.path.expanduser(path))
-        pattern = glob.has_magic(path) and not os.path.exists(path)
-    with blame(redact(given)):
-        paths = [path] if not pattern else fs.glob(path) if fs else glob.glob(path, recursive=True)
-    if not paths or not given:
-        raise InputError(f"no file matches {redact(given)!r}: check the pattern")
-    files = []
-    for found in each(partial(_entry, fs=fs), paths, fs is not None):
-        files += _children(found) if found.is_folder and not _is_store(found) else [found]
-    return sorted(files, key=_natural)
-
-
-def locate(paths: Sequence[Any], storage_options: Mapping[str, Any] | None) -> list[File]:
-    """Every file that `paths` name, once: in the order given, and in natural order within a pattern."""
-    names = [os.fspath(path) for path in paths]
-    found = each(lambda name: _expand(name, storage_options), names, "://" in names[0])
-    return list({file.path: file for files in found for file in files}.values())
+    return File(path, name, fs, info.get("size") or 0, remote_stamp(info), info["type"] == "directory")

@@ -12,20 +12,8 @@ from streampca.readers.lazy import Array, Taken, along, as_lazy, grain_counts, s
 from streampca.readers.source import Field, Source
 
 
-def take(source: Source, index: slice | Any) -> Source:
-    """The samples at a slice, or at ascending positions, of the first sample dimension.
-
-    Parts that supply nothing are dropped. `paths` keeps them, for they are still inputs.
-    """
-    size = source.sample_shape[0]
-    positions = np.arange(*index.indices(size)) if isinstance(index, slice) else np.asarray(index, np.intp)
-    if positions.size and (positions[0] < 0 or positions[-1] >= size or np.any(np.diff(positions) < 0)):
-        raise IndexError(f"positions must ascend and lie in 0..{size - 1}")
-    taken = take_along(source, source.sample_dims[0], positions)
-    return replace(taken, parts=tuple(part for part in taken.parts if part.start < part.stop))
-
-
 def take_along(source: Source, dim: str, positions: Array) -> Source:
+    """The samples at ascending positions of a sample dimension."""
     index: Any = positions
     if np.all(np.diff(positions) == 1):
         index = slice(int(positions[0]), int(positions[-1]) + 1) if positions.size else slice(0, 0)

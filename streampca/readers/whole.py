@@ -9,8 +9,10 @@ from typing import Any
 import xarray as xr
 
 from streampca.errors import InputError
+from streampca.locations import redact
+from streampca.readers.locating import locate
 from streampca.readers.netcdf3 import netcdf3_variables
-from streampca.readers.storage import blame, locate, redact
+from streampca.readers.storage import blame
 
 
 @contextmanager
@@ -19,7 +21,7 @@ def opened_whole(
 ) -> Iterator[xr.Dataset]:
     files = locate([path], storage_options)
     if len(files) > 1:
-        raise InputError(f"{redact(str(path))} names {len(files)} files: give one NetCDF file or Zarr store")
+        raise InputError(f"{redact(path)} names {len(files)} files: give one NetCDF file or Zarr store")
     file = files[0]
     kind = file.format()
     target: Any
@@ -27,8 +29,10 @@ def opened_whole(
         if kind == "zarr":
             from streampca.readers.zarr_store import open_store
 
-            listable = not (file.remote and "http" in file.fs.protocol)
-            target, options = open_store(file), options | {"engine": "zarr", "consolidated": not listable}
+            target, options = (
+                open_store(file),
+                options | {"engine": "zarr", "consolidated": not file.listable},
+            )
         elif kind in ("netcdf3", "hdf5"):
             if kind == "netcdf3":
                 netcdf3_variables(file)  # refuses a truncated file

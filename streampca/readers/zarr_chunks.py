@@ -111,7 +111,7 @@ class ZarrChunks(LazyArray):
             return max(0, prod(self._grid(self.chunks)) - present)
         if not self.remote:
             return sum(not os.path.exists(f"{folder.path}/{self._key(shard)}") for shard in shards)
-        if "http" in folder.fs.protocol:
+        if not folder.listable:
             return each(lambda shard: folder.key(self._key(shard), 0, 1), shards, True).count(None)
         keys = set(folder.fs.find(folder.path))
         return sum(f"{folder.path}/{self._key(shard)}" not in keys for shard in shards)

@@ -109,7 +109,7 @@ class _Variables(Mapping[str, Stored]):
 
     def __iter__(self) -> Iterator[str]:
         if not self.listed:
-            if self.file.remote and "http" in self.file.fs.protocol:
+            if not self.file.listable:
                 # A web server lists nothing. Consolidated metadata gives the names, and only those.
                 known = zarr.open_group(self.group.store, path=self.group.path, mode="r")
                 each(self.get, known.array_keys(), True)

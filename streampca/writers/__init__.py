@@ -1,6 +1,5 @@
 """All output: atomic, in bounded memory, and never over an input."""
 
 from streampca.writers.dispatch import check_output, write
-from streampca.writers.staging import staged
 
-__all__ = ["check_output", "staged", "write"]
+__all__ = ["check_output", "write"]

@@ -9,8 +9,9 @@ from pathlib import Path, PurePath
 import xarray as xr
 
 from streampca.errors import InputError, require
+from streampca.locations import Location, Options
 from streampca.writers.staging import stage
-from streampca.writers.target import Location, Options, Target
+from streampca.writers.target import Target
 
 _FORMATS = {
     ".zarr": "zarr",
@@ -22,8 +23,7 @@ _FORMATS = {
 
 
 def _format(target: Target, default: str | None) -> str:
-    fallback = _FORMATS.get(f".{default}".replace("..", "."), default)
-    if chosen := _FORMATS.get(PurePath(target.shown).suffix.lower(), fallback):
+    if chosen := _FORMATS.get(PurePath(target.shown).suffix.lower(), default):
         return chosen
     raise InputError(
         f"cannot tell the format of {target.shown}: end it in .zarr, .nc, .parquet, .csv or .tsv"
@@ -78,7 +78,7 @@ def write(
     Args:
         out: a path or URL. Its suffix gives the format.
         inputs: the files and stores that the result comes from, which are never replaced.
-        default_format: for a suffix that names no format: "netcdf", or a suffix such as ".nc".
+        default_format: such as "netcdf", for a suffix that names no format.
     """
     target = Target.of(out, storage_options)
     chosen = _format(target, default_format)

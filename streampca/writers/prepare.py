@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from streampca.layout.labels import holds_dates, values_of, without_storage
+from streampca.layout.labels import values_of, without_storage
 from streampca.layout.portable import legal_attrs, legal_names, legal_values
+from streampca.readers.conventions import holds_dates
 
 
 @dataclass(frozen=True)

@@ -3,23 +3,38 @@
 from __future__ import annotations
 
 import ctypes
+import glob
 import os
 import secrets
 import shutil
 import sys
 import tempfile
+import zlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from streampca.writers.target import Location, Options, Target
+from streampca.writers.target import Target
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
+def _hidden_stem(name: str) -> str:
+    """Short enough for any file system, and still this name's own."""
+    return f".{name}" if len(name) <= 40 else f".{name[:32]}{zlib.crc32(os.fsencode(name)):08x}"
+
+
 def hidden_name(name: str) -> str:
     """A fresh name that no glob for data files matches."""
-    return f".{name[:40]}.{secrets.token_hex(6)}.tmp"
+    return f"{_hidden_stem(name)}.{secrets.token_hex(6)}.tmp"
+
+
+def remove_leftovers(target: Target) -> None:
+    """Delete the half-written copies that killed writers left. No other writer may be at work."""
+    if target.remote is None:
+        folder, name = os.path.split(target.path)
+        for path in Path(folder).glob(f"{glob.escape(_hidden_stem(name))}.{'[0-9a-f]' * 12}*.tmp"):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def _flush(path: Path) -> None:
@@ -85,8 +100,3 @@ def stage(target: Target) -> Iterator[Path]:
         _publish(temporary, final)
     finally:
         _discard(temporary)
-
-
-def staged(path: Location, storage_options: Options = None) -> AbstractContextManager[Path]:
-    """Yield a local path, not yet created, that replaces `path` if the block ends without an error."""
-    return stage(Target.of(path, storage_options))

@@ -16,9 +16,10 @@ from dask.array.core import normalize_chunks
 from numpy.typing import NDArray
 
 from streampca.errors import InputError, require
-from streampca.layout.labels import Label, holds_dates, values_of
+from streampca.layout.labels import Label, values_of
 from streampca.layout.portable import as_text
 from streampca.layout.samples import UNNAMED
+from streampca.readers.conventions import holds_dates
 from streampca.writers.blocks import Box, boxes, slab_shape, stream
 from streampca.writers.prepare import data_variables, flat_coords
 
@@ -197,6 +198,7 @@ def write_text(result: xr.DataArray | xr.Dataset, path: Path, separator: str) ->
                 sep=separator,
                 header=header,
                 index=False,
+                na_rep="" if table.labels else "NaN",  # a row of empty cells may pass for no row
                 lineterminator="\r\n",
                 date_format=date_format,
             )

@@ -4,33 +4,17 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeAlias
+from typing import Any
 
 import fsspec
 
 from streampca.errors import InputError
+from streampca.locations import ZARR_MARKS, Location, Options, is_url, local_path, redact
 
-Location: TypeAlias = str | os.PathLike[str]
-Options: TypeAlias = Mapping[str, Any] | None
-
-_ZARR_MARKS = ("zarr.json", ".zgroup", ".zarray")
 _OUR_CHUNK = re.compile(r"/[^/]+/c(\.\d+)+")
-
-
-def _is_url(location: str) -> bool:
-    return "://" in location and not location.startswith(("file://", "local://"))
-
-
-def _local(location: str) -> str:
-    return os.path.abspath(os.path.expanduser(re.sub(r"^(file|local)://", "", location)))
-
-
-def _shown(location: str) -> str:
-    """A URL without the parts that may hold credentials."""
-    return re.sub(r"(?<=://)[^/]*@|\?.*", "", location) if _is_url(location) else location
 
 
 @dataclass(frozen=True)
@@ -46,15 +30,15 @@ class Target:
         if not isinstance(out, str | os.PathLike):
             raise InputError(f"the output must be a path or a URL, not a {type(out).__name__}")
         location = os.fspath(out)
-        if not _is_url(location):
-            return cls(os.path.realpath(_local(location)), location)
+        if not is_url(location):
+            return cls(os.path.realpath(local_path(location)), location)
         if re.search(r"[*?[]", location):  # fsspec would expand these when deleting
-            raise InputError(f"the output URL {_shown(location)} holds one of * ? [: choose a plain name")
+            raise InputError(f"the output URL {redact(location)} holds one of * ? [: choose a plain name")
         try:
             remote, path = fsspec.core.url_to_fs(location, **(storage_options or {}))
         except ValueError as error:
-            raise InputError(f"cannot write to {_shown(location)}: {error}") from error
-        return cls(path.rstrip("/"), _shown(location), remote)
+            raise InputError(f"cannot write to {redact(location)}: {error}") from error
+        return cls(path.rstrip("/"), redact(location), remote)
 
     def exists(self) -> bool:
         if self.remote is None:
@@ -62,11 +46,15 @@ class Target:
         self.remote.invalidate_cache()
         return bool(self.remote.exists(self.path))
 
+    def is_empty_file(self) -> bool:
+        size = os.path.getsize if self.remote is None else self.remote.size
+        return (self.remote or os.path).isfile(self.path) and not size(self.path)
+
     def _is_folder(self) -> bool:
         return bool((self.remote or os.path).isdir(self.path))
 
     def _is_zarr_store(self) -> bool:
-        if any((self.remote or os.path).exists(f"{self.path}/{mark}") for mark in _ZARR_MARKS):
+        if any((self.remote or os.path).exists(f"{self.path}/{mark}") for mark in ZARR_MARKS):
             return True
         if self.remote is None:
             return not os.listdir(self.path)
@@ -98,13 +86,13 @@ class Target:
     def _spellings(self, location: str) -> set[PurePosixPath | Path]:
         """The paths by which an input could meet this target."""
         location = location.rpartition("::")[2] if "://" in location else location
-        if _is_url(location) != (self.remote is not None):
+        if is_url(location) != (self.remote is not None):
             return set()
         if self.remote is not None:
             protocols = self.remote.protocol
             same = location.partition("://")[0] in ((protocols,) if isinstance(protocols, str) else protocols)
             return {PurePosixPath(fsspec.core.strip_protocol(location))} if same else set()
-        path = Path(_local(location))
+        path = Path(local_path(location))
         return {path.resolve(), path.parent.resolve() / path.name}
 
     def check_apart_from(self, inputs: Iterable[Location]) -> None:
@@ -121,5 +109,5 @@ class Target:
                 else:
                     continue
                 raise InputError(
-                    f"the output {self.shown} {relation} the input {_shown(location)}: choose another output"
+                    f"the output {self.shown} {relation} the input {redact(location)}: choose another output"
                 )

@@ -1,10 +1,13 @@
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
+
+from streampca.writers.staging import hidden_name
 
 
 @pytest.mark.parametrize("scores", ["scores.zarr", "scores.nc", "scores.csv", "scores.parquet"])
@@ -37,3 +40,48 @@ def test_transform_reads_as_the_fit_did_unless_told_otherwise(cli, field):
     cli("transform", "model.nc", "both.nc", "-o", "past.nc")
     cli("transform", "model.nc", "both.nc", "--group", "new", "-o", "new.nc")
     xr.testing.assert_allclose(xr.load_dataset("new.nc").scores, xr.load_dataset("past.nc").scores[:5])
+
+
+def test_another_variable_is_scored_only_with_var(cli, field):
+    cli("fit", "sst.nc", "-o", "model.nc", "-k", 2)
+    xr.Dataset({"tos": field, "other": field * 2}).to_netcdf("two.nc")
+    field.rename("tos").to_netcdf("one.nc")
+    for name in ("one.nc", "two.nc"):
+        assert "--var" in cli.error("transform", "model.nc", name, "-o", "new.nc", "--duplicates", "last")
+    assert "'tos'" in cli.error("update", "model.nc", "one.nc")
+    cli("transform", "model.nc", "two.nc", "--var", "tos", "-o", "new.nc")
+    cli("transform", "model.nc", "sst.nc", "-o", "old.nc")
+    xr.testing.assert_equal(xr.load_dataset("new.nc"), xr.load_dataset("old.nc"))
+
+
+def test_missing_samples_keep_their_rows_through_csv(cli):
+    Path("data.csv").write_text("a,b\n1,2\nNA,NA\n3,5\n4,4\nNA,NA\n")
+    cli("fit", "data.csv", "-o", "model.nc")
+    cli("transform", "model.nc", "data.csv", "-o", "scores.csv")
+    cli("reconstruct", "model.nc", "scores.csv", "-o", "rebuilt.csv")
+    assert_allclose(pd.read_csv("rebuilt.csv"), pd.read_csv("data.csv"))
+
+
+def test_update_keeps_the_model_s_resources_and_clears_only_its_own_leftovers(cli, field):
+    model, neighbour = ("m" * 50 + end for end in ("1.nc", "2.nc"))
+    field[:30].to_netcdf("early.nc")
+    cli("fit", "early.nc", "-o", model, "-k", 2, "--memory", "1GB")
+    ours, theirs = (Path(hidden_name(name)) for name in (model, neighbour))
+    ours.touch()
+    theirs.touch()
+    cli("update", model, "sst.nc", "--memory", "500MB", "--no-progress")
+    shown = cli.json("info", model)
+    assert (shown["n_samples"], shown["options"]["memory"], shown["options"]["progress"]) == (48, "1GB", None)
+    assert (ours.exists(), theirs.exists()) == (False, True)
+
+
+def test_update_keeps_a_leftover_that_may_be_the_only_copy(cli):
+    Path("model.zarr.lock").touch()
+    (aside := Path(hidden_name("model.zarr"))).mkdir()
+    cli.error("update", "model.zarr", "sst.nc")
+    assert aside.exists()
+
+
+def test_json_lists_an_option_for_each_mode(cli, field):
+    shown = cli.json("fit", "sst.nc", "-o", "model.nc", "--method", "sparse", "-k", 2, "--n-nonzero", "4,3")
+    assert shown["options"]["n_nonzero"] == [4, 3]

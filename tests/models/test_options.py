@@ -111,7 +111,7 @@ def test_new_data_is_matched_by_label():
         DATA.isel(lat=slice(None, None, -1)).chunk(lat=3),
         shifted,
         DATA.assign_coords(lat=DATA.lat.astype("f4")),
-        DATA.rename("tos").to_dataset(),
+        DATA.to_dataset(),
     ):
         xr.testing.assert_allclose(model.transform(other), scores)
         grown = sp.PCA(4).partial_fit(DATA[:50]).partial_fit(other.isel(time=slice(50, None)))

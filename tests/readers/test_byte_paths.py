@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from zarr import codecs
 
-from streampca.readers import contiguous, read, take
+from streampca.readers import contiguous, read
+from streampca.readers.subset import take_along
 
 DTYPES = ["<f4", ">f4", "<f8", ">f8", "<f2", "<i2", ">i4", "u1"]
 V3_LAYOUTS = [
@@ -139,8 +140,10 @@ def test_take_keeps_values_and_grain(tmp_path_factory, case, data):
     array = zarr.create_array(tmp_path_factory.mktemp("take") / "a", data=values, chunks=chunks)
     index = np.array(sorted(data.draw(st.sets(st.integers(0, len(values) - 1), min_size=1))))
     for source in read(values), read(array):
-        assert_array_equal(take(source, index).fields[0].array[...], values[index])
-        assert_array_equal(take(source, slice(1, None)).fields[0].array[...], values[1:])
+        assert_array_equal(take_along(source, "sample", index).fields[0].array[...], values[index])
+        assert_array_equal(
+            take_along(source, "sample", np.arange(1, len(values))).fields[0].array[...], values[1:]
+        )
     if chunks[0] > 1:
         counts = np.bincount(index // chunks[0])
-        assert take(read(array), index).fields[0].grain[0] == tuple(counts[counts > 0])
+        assert take_along(read(array), "sample", index).fields[0].grain[0] == tuple(counts[counts > 0])

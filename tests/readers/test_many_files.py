@@ -4,7 +4,8 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 from streampca import InputError
-from streampca.readers import read, take
+from streampca.readers import read
+from streampca.readers.subset import take_along
 
 
 def test_ordered_by_time_and_unpacked_per_file(cube, tmp_path, values):
@@ -22,8 +23,8 @@ def test_ordered_by_time_and_unpacked_per_file(cube, tmp_path, values):
         assert_array_equal(source.labels.time, whole.time)
         assert [(p.path[-4:], p.start, p.stop) for p in source.parts] == [("b.nc", 0, 4), ("a.nc", 4, 7)]
     assert source.fields[0].grain == (1, 3, 4)
-    tail = take(source, slice(5, None))
-    assert [(p.path[-4:], p.start, p.stop) for p in tail.parts] == [("a.nc", 0, 2)]
+    tail = take_along(source, "time", np.arange(5, 7))
+    assert [(p.path[-4:], p.start, p.stop) for p in tail.parts] == [("b.nc", 0, 0), ("a.nc", 0, 2)]
     assert_array_equal(tail.labels.time, whole.time[5:])
 
 

@@ -11,7 +11,8 @@ import zarr
 from numpy.testing import assert_array_equal
 
 import streampca as sp
-from streampca.readers import arrays, read, take
+from streampca.readers import arrays, read
+from streampca.readers.subset import take_along
 
 MATRIX = np.arange(12.0).reshape(4, 3)
 
@@ -42,7 +43,9 @@ def test_containers(convert, values):
     source = read(convert(MATRIX))
     assert values(source).dtype in (np.float32, np.float64)
     assert_array_equal(values(source), MATRIX)
-    assert_array_equal(values(take(source, [0, 1, 3])), MATRIX[[0, 1, 3]])
+    assert_array_equal(
+        values(take_along(source, source.sample_dims[0], np.array([0, 1, 3]))), MATRIX[[0, 1, 3]]
+    )
 
 
 @pytest.mark.parametrize("kind", [scipy.sparse.coo_array, scipy.sparse.csr_matrix])

@@ -165,3 +165,19 @@ def test_parquet_rows_in_any_order(tmp_path_factory, as_list, group, spans):
             )
         assert_array_equal(pickle.loads(pickle.dumps(array))[...], matrix)
     assert array.dtype == np.float32
+
+
+@pytest.mark.parametrize("block", [4, 1 << 20])
+def test_a_missing_sample_keeps_its_row(table, values, monkeypatch, block):
+    monkeypatch.setattr(delimited, "BLOCK_BYTES", block)
+    gap = [np.nan, np.nan]
+    source = read(table("a,b\n1,2\nNA,NA\n\n3,5\n,\n4,\nNA,NA\n,\n\n,\n,\n"))
+    assert_array_equal(values(source), [[1, 2], gap, [3, 5], gap, [4, np.nan], gap])
+
+
+def test_a_first_line_of_data_is_noticed_among_text_columns(table):
+    rows = "2020-01-02,south,B,3.5,4.5\n"
+    for first in ("2020-01-01,north,A,1.5,2.5\n", "2020-01-01,north,A,NA,2.5\n"):
+        with pytest.raises(InputError, match="header=False"):
+            read(table(first + rows))
+    assert read(table("day,side,kind,rain,2020\n" + rows)).n_features == 2

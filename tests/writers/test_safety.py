@@ -9,7 +9,8 @@ import xarray as xr
 from writers.results import SUFFIXES, failing, read_scores, scores
 
 from streampca.errors import InputError
-from streampca.writers import check_output, staged, staging, write
+from streampca.writers import check_output, staging, write
+from streampca.writers.target import Target
 
 
 @pytest.mark.parametrize("error", [RuntimeError("unreadable"), KeyboardInterrupt()])
@@ -90,13 +91,13 @@ def test_an_output_that_appears_meanwhile_is_kept(tmp_path):
 def test_staging_keeps_permissions_and_links(tmp_path):
     path, link, usual = tmp_path / "model.nc", tmp_path / "latest.nc", tmp_path / "usual"
     usual.touch()
-    with staged(path) as temporary:
+    with staging.stage(Target.of(path, None)) as temporary:
         temporary.write_text("first")
         assert not list(tmp_path.glob("*.nc"))
     assert path.stat().st_mode == usual.stat().st_mode
     path.chmod(0o600)
     link.symlink_to(path)
-    with staged(link) as temporary:
+    with staging.stage(Target.of(link, None)) as temporary:
         temporary.write_text("second")
     assert (path.read_text(), stat.S_IMODE(path.stat().st_mode), link.is_symlink()) == ("second", 0o600, True)
 

@@ -1,0 +1,93 @@
+"""Paths, globs, folders and URLs into files."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from streampca.errors import InputError
+from streampca.locations import ZARR_MARKS, Options, is_url, local_path, redact
+from streampca.readers.lazy import each
+from streampca.readers.storage import File, blame, describe, is_listable
+
+_DATA_NAME = re.compile(r"\.(nc[34]?|cdf|netcdf|h5|hdf5?|he5|zarr|npy|parquet|pq)$", re.IGNORECASE)
+_TABLE_NAME = re.compile(r"\.(csv|tsv|tab)$", re.IGNORECASE)
+
+
+def _natural(file: File) -> list[Any]:
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", file.name))]
+
+
+def _entry(path: str, fs: Any) -> File:
+    """A Zarr store, a file or a folder."""
+    name = path if fs is None else redact(fs.unstrip_protocol(path))
+    store = File(path.rstrip("/"), name.rstrip("/"), fs, is_folder=True)
+    with blame(name):
+        try:
+            found = describe(path, fs, name)
+        except FileNotFoundError:
+            if _is_store(store):
+                return store
+            raise InputError(f"{name} does not exist or cannot be reached: check the path") from None
+        # A web server shows a folder as a page.
+        return store if not store.listable and _is_store(store) else found
+
+
+def _is_store(folder: File) -> bool:
+    if "?" in folder.path and folder.remote:
+        return False
+    with blame(folder.name):
+        return any(each(folder.key, ZARR_MARKS, folder.remote))
+
+
+def _children(folder: File) -> list[File]:
+    fs = folder.fs
+    with blame(folder.name):
+        paths = fs.ls(folder.path, detail=False) if fs else [e.path for e in os.scandir(folder.path)]
+    paths = [p for p in paths if not os.path.basename(p.rstrip("/")).startswith((".", "_"))]
+
+    def data_file(path: str) -> File | None:
+        file = _entry(path, fs)
+        if file.is_folder:
+            return file if _is_store(file) else None
+        return file if _DATA_NAME.search(path) or file.format() != "text" else None
+
+    files = [file for file in each(data_file, paths, folder.remote) if file]
+    files = files or [_entry(path, fs) for path in paths if _TABLE_NAME.search(path)]
+    if not files:
+        raise InputError(f"{folder.name} is not a Zarr store and holds no data files: check the path")
+    return files
+
+
+def _expand(given: str, storage_options: Options) -> list[File]:
+    if is_url(given):
+        import fsspec
+
+        with blame(redact(given)):
+            # s3fs would ask for each object's size first, to split it. Chunks already come many at a time.
+            defaults = {"max_concurrency": 1} if given.startswith(("s3://", "s3a://")) else {}
+            fs, path = fsspec.core.url_to_fs(given, **{**defaults, **(storage_options or {})})
+            fs.invalidate_cache()
+        pattern = glob.has_magic(path if is_listable(fs) else path.partition("?")[0])
+    else:
+        fs, path = None, local_path(given)
+        pattern = glob.has_magic(path) and not os.path.exists(path)
+    with blame(redact(given)):
+        paths = [path] if not pattern else fs.glob(path) if fs else glob.glob(path, recursive=True)
+    if not paths or not given:
+        raise InputError(f"no file matches {redact(given)!r}: check the pattern")
+    files = []
+    for found in each(partial(_entry, fs=fs), paths, fs is not None):
+        files += _children(found) if found.is_folder and not _is_store(found) else [found]
+    return sorted(files, key=_natural)
+
+
+def locate(paths: Sequence[Any], storage_options: Options) -> list[File]:
+    """Every file that `paths` name, once: in the order given, and in natural order within a pattern."""
+    names = [os.fspath(path) for path in paths]
+    found = each(lambda name: _expand(name, storage_options), names, is_url(names[0]))
+    return list({file.path: file for files in found for file in files}.values())
