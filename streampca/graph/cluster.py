@@ -3,14 +3,17 @@
 A pass goes in rounds, each a tree whose root comes to the client. The next round is submitted before this one
 ends, so workers never wait; the scheduler holds two rounds whatever the size of the data; a lost worker costs
 part of a round; and a new worker is counted in from the next.
+
+Each worker is dealt a branch of the tree, from which idle workers may steal. Left alone, the scheduler gathers
+tasks where their operands already are, and ends a pass with one worker busy.
 """
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import count, pairwise
+from itertools import chain, count, pairwise
 from math import ceil
 from typing import Any
 from uuid import uuid4
@@ -23,12 +26,11 @@ from streampca.graph.detach import sources
 from streampca.graph.parcel import Parcel, Shared
 from streampca.graph.progress import cluster_progress
 from streampca.graph.resources import Resources, sending_operands
-from streampca.graph.tasks import Graph, add_constant, add_tree, chunk_keys, merge, run_loads
+from streampca.graph.tasks import Graph, add_constant, add_merges, add_tree, chunk_keys, merge, run_loads
 from streampca.graph.tiling import Load, Strip
 from streampca.graph.worker import Lanes
 
-# With more than two tasks a thread, the scheduler queues them and hands each to the next free worker.
-_TASKS_A_THREAD = 4
+_TASKS_A_THREAD = 2
 _LOADS_A_TASK = 32
 _FEWEST_SAVES = 4
 
@@ -69,16 +71,20 @@ def leaf_maker(
     return leaf
 
 
-def _rounds(total: int, resources: Resources, longest: int) -> Iterator[list[range]]:
-    """Each round's groups of loads, all of about one length, for the workers that there are by then."""
+def _rounds(total: int, resources: Resources, longest: int) -> Iterator[dict[str | None, list[range]]]:
+    """Each round's groups of loads, all of about one length, dealt to the workers that there are by then."""
     start, saves = 0, _FEWEST_SAVES if resources.checkpoint else 1
     while start < total:
-        tasks = _TASKS_A_THREAD * max(1, sum(resources.client.nthreads().values()))
-        left = total - start
+        workers = resources.client.nthreads() or {None: 1}
+        lanes = [worker for worker in sorted(workers) for _ in range(min(workers[worker], resources.lanes))]
+        tasks, left = _TASKS_A_THREAD * len(lanes), total - start
         size = min(left, max(tasks, min(tasks * longest, ceil(total / saves))))
         size = ceil(left / ceil(left / size))
         tasks = min(tasks, size)
-        yield [range(*ends) for ends in pairwise(start + size * task // tasks for task in range(tasks + 1))]
+        dealt = defaultdict(list)
+        for task, ends in enumerate(pairwise(start + size * task // tasks for task in range(tasks + 1))):
+            dealt[lanes[task * len(lanes) // tasks]].append(range(*ends))
+        yield dealt
         start += size
 
 
@@ -90,21 +96,30 @@ def on_workers(
 
     client, name = resources.client, f"{label.replace(' ', '-')}-{uuid4().hex}"
     origins, lanes = Shared(sources(loads)), Lanes.of(resources, name, len(loads))
-    operands = Parcel((step, origins))
+    operands, numbers = Parcel((step, origins)), count()
     pending: deque[tuple[Any, int]] = deque()
 
-    def submit(graph: Graph, keys: list[Hashable]) -> list[Any]:
+    def submit(graph: Graph, keys: list[Hashable], worker: str | None = None) -> list[Any]:
+        placing = {"workers": worker, "allow_other_workers": True} if worker else {}
         with sending_operands():
-            futures: list[Any] = client.get(cull(graph, keys)[0], keys, sync=False)
+            futures: list[Any] = client.get(cull(graph, keys)[0], keys, sync=False, **placing)
         return futures
 
-    def add_round(graph: Graph, groups: list[range]) -> tuple[Hashable, int]:
+    def add_branch(graph: Graph, groups: list[range]) -> Hashable:
         leaves = []
         for group in groups:
             part = loads[group.start : group.stop]
             task = partial(_read, lanes, (group.start, len(group)), Parcel(part, origins))
             leaves.append((task, key, *chunk_keys(part)))
-        return add_tree(graph, name, leaves, (_merge, key), 2 * groups[0].start), sum(map(len, groups))
+        return add_tree(graph, name, leaves, (_merge, key), numbers)
+
+    def deal(held: Any, dealt: dict[str | None, list[range]]) -> Any:
+        branches: Graph = {}
+        for worker, groups in dealt.items():
+            root = add_branch(graph := {key: held}, groups)
+            (branches[root],) = submit(graph, [root], worker)
+        graph = {key: held, **branches}
+        return submit(graph, [add_merges(graph, name, list(branches), (_merge, key), numbers)])[0]
 
     def oldest() -> tuple[Any, int]:
         future, length = pending[0]
@@ -124,14 +139,13 @@ def on_workers(
         with cluster_progress(client, resources.progress, label):
             if inputs:
                 # Chunks that share tasks go in one graph, or each round would run those again.
-                rounds = [add_round(graph, groups) for groups in _rounds(len(loads), resources, 1)]
-                roots, counts = zip(*rounds, strict=True)
-                pending.extend(zip(submit(graph, list(roots)), counts, strict=True))
+                rounds = [list(chain(*dealt.values())) for dealt in _rounds(len(loads), resources, 1)]
+                roots = submit(graph, [add_branch(graph, groups) for groups in rounds])
+                pending.extend(zip(roots, (sum(map(len, groups)) for groups in rounds), strict=True))
             else:
                 (held,) = submit(graph, [key])
-                for groups in _rounds(len(loads), resources, _LOADS_A_TASK):
-                    root, length = add_round(graph := {key: held}, groups)
-                    pending.append((submit(graph, [root])[0], length))
+                for dealt in _rounds(len(loads), resources, _LOADS_A_TASK):
+                    pending.append((deal(held, dealt), sum(map(len, chain(*dealt.values())))))
                     if len(pending) > 1:
                         yield oldest()
             while pending:

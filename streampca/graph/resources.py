@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -133,8 +133,8 @@ class Resources:
         return (self.memory // 8 if self.spare is None else self.spare) // self.lanes
 
     def running(self) -> AbstractContextManager[Any]:
-        """Share the cores between lanes and BLAS. Workers see to that themselves."""
-        return blas_threads(self.cores // self.lanes) if self.client is None else nullcontext()
+        """Share the cores between lanes and BLAS. A client leaves half to any workers on its machine."""
+        return blas_threads(self.cores // self.lanes if self.client is None else CPU_COUNT // 2)
 
     @contextmanager
     def computing(self, label: str) -> Iterator[None]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Generator, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
+from itertools import count
 from typing import Any, TypeAlias, TypeVar
 
 from streampca.eigensystem import Array
@@ -67,22 +68,30 @@ def chunk_keys(loads: Sequence[Load]) -> list[Hashable]:
     return [key for load in loads for key in load.keys]
 
 
-def add_tree(
-    graph: Graph, name: str, leaves: Sequence[Any], merger: tuple[Any, ...] = (merge,), first: int = 0
+def add_merges(
+    graph: Graph, name: str, level: list[Hashable], merger: tuple[Any, ...], numbers: Iterator[int]
 ) -> Hashable:
-    """Add the tasks `leaves` and a tree of merges, numbered from `first` on. Returns the key of the root."""
-    level: list[Hashable] = []
-    for leaf in leaves:
-        level.append((name, first + len(graph)))
-        graph[level[-1]] = leaf
+    """Add a tree of merges over the keys in `level`. Returns the key of the root."""
     while len(level) > 1:
         pairs, level = zip(level[::2], level[1::2], strict=False), level[len(level) // 2 * 2 :]
-        merged: list[Hashable] = []
-        for pair in pairs:
-            merged.append((f"merge-{name}", first + len(graph)))
-            graph[merged[-1]] = (*merger, *pair)
-        level = merged + level
+        merges: Graph = {(f"merge-{name}", next(numbers)): (*merger, *pair) for pair in pairs}
+        graph.update(merges)
+        level = [*merges, *level]
     return level[0]
+
+
+def add_tree(
+    graph: Graph,
+    name: str,
+    leaves: Sequence[Any],
+    merger: tuple[Any, ...] = (merge,),
+    numbers: Iterator[int] | None = None,
+) -> Hashable:
+    """Add the tasks `leaves` and a tree of merges. Returns the key of the root."""
+    numbers = numbers or count(len(graph))
+    tasks: Graph = {(name, next(numbers)): leaf for leaf in leaves}
+    graph.update(tasks)
+    return add_merges(graph, name, list(tasks), merger, numbers)
 
 
 def _identity(value: Any) -> Any:
