@@ -16,6 +16,7 @@ Map: TypeAlias = Callable[[Array], Array]
 
 _MARGIN = 100  # the last step is this much under `tol`, as the steps that would follow add up
 _CHOOSING_STEPS = 200  # as many as elasticnet takes in all
+_GRID = 2.0**-10  # of a step's size
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +108,17 @@ def _nearest_orthonormal(rows: Array) -> Array:
     return np.asarray(right.T @ left.T)
 
 
+def _snapped(loadings: Array, lengths: Array, change: float) -> Array:
+    """Unit loadings at their relative lengths, on a grid that is much finer than the last `change`.
+
+    Retuning can be chaotic, and would magnify rounding until chunks or threads decided the features.
+    The grid wipes rounding out at each step, and shrinks as the steps converge.
+    """
+    shares = lengths / lengths.max()
+    grid = np.ldexp(_GRID, np.frexp(shares * max(change, 1e-16))[1])
+    return np.asarray(np.rint(loadings * (shares / grid)) * grid)
+
+
 def _steps(
     covary: Map, regress: Map, axes: Array, tol: float, limit: int, *, momentum: bool
 ) -> tuple[Modes, bool]:
@@ -127,10 +139,12 @@ def _steps(
                 f"the penalty leaves mode {mode + 1} with no loading: give it well under "
                 f"{2 * np.abs(images[mode]).max():.3g}, or set `n_nonzero` instead"
             )
-        following = _nearest_orthonormal(covary(loadings))
         loadings /= lengths
+        change = float(np.abs(loadings - earlier).max())
+        scaled = loadings * lengths if momentum else _snapped(loadings, lengths, change)
+        following = _nearest_orthonormal(covary(scaled))
         step, travel = following - ahead, following - axes
-        if max(np.abs(step).max(), np.abs(loadings - earlier).max()) <= tol / _MARGIN:
+        if max(np.abs(step).max(), change) <= tol / _MARGIN:
             return Modes(following, loadings, steps), True
         streak = streak + 1 if momentum and np.vdot(step, travel) > 0 else 0
         ahead = following + max(streak - 1, 0) / (streak + 2) * travel

@@ -12,9 +12,8 @@ import scipy.linalg
 from dask.utils import format_bytes
 
 from streampca.eigensystem import Array, orientation
-from streampca.errors import InputError
+from streampca.errors import AccuracyError, InputError
 from streampca.graph import Resources
-from streampca.preprocess import Block
 from streampca.solvers.alternation import (
     ElasticNet,
     Modes,
@@ -23,13 +22,14 @@ from streampca.solvers.alternation import (
     adjusted_variances,
     alternate,
 )
+from streampca.solvers.anomaly_passes import anomaly_passes
 from streampca.solvers.costs import USABLE, enough_memory
 from streampca.solvers.fitting import solve
 from streampca.solvers.planner import candidate_plans
 from streampca.solvers.problem import Data, Problem, Solution
-from streampca.solvers.rereading import Rereading, RowAnomalies
+from streampca.solvers.rereading import Rereading
 from streampca.solvers.stepping import check_before_reading
-from streampca.updaters import Covariance, LowRank, Product, Summary, Triangle
+from streampca.updaters import Covariance, LowRank, Summary, Triangle
 
 _RIDGE = 1e-6
 _MATRICES = 7  # of p by p: the state, the covariance, the modes' factors, and one factor's update
@@ -38,6 +38,8 @@ _BASIS = 8  # vectors for each mode, in a pass over wide data
 _DOUBLE_TOL = 1e-7  # a `tol` that rules out float32 products, whose rounding would exceed the ridge
 _CHOOSING_PASSES, _MOST_PASSES = 8, 100
 _FIRST_TOL = 1e-3
+_HELD_VALUES = 1 << 20  # thresholding holds samples, or a covariance, of up to this size
+_EXACT_SIDE = 2048  # up to this shorter side, passes start from an exact solver's axes
 _THREADED_VALUES = 1 << 22  # smaller products lose more by waking BLAS threads than they gain
 
 
@@ -155,58 +157,65 @@ def sparsify(solution: Solution, sparsity: Sparsity, resources: Resources) -> Sp
     return result
 
 
-def _multiply(
-    anomalies: RowAnomalies, fills: bool, basis: Array, state: Product | None, block: Block
-) -> Product:
-    state = state or Product.of(basis)
-    for values, weights in anomalies(block):
-        if (gaps := np.isnan(values)).any():
-            values[gaps if fills else gaps.any(axis=1)] = 0
-        state.add(values if weights is None else values * np.sqrt(weights)[:, None])
-    return state
+def _held(data: Data) -> bool:
+    return data.source.n_features * min(data.source.n_samples, data.source.n_features) <= _HELD_VALUES
+
+
+def _exact_start(data: Data) -> bool:
+    return min(data.source.n_samples, data.source.n_features) <= _EXACT_SIDE
 
 
 def _rereading(data: Data, modes: int) -> Rereading:
     features = data.source.n_features
     basis = 8 * features * _BASIS * modes
-    return Rereading(data.source, 4 * basis + 8 * features * (6 * modes + 24), 2 * basis, 26 * features)
+    standing = 8 * features * (6 * modes + 24)
+    if _held(data):
+        standing += 8 * features * (data.source.n_samples + _VECTORS * modes)
+        return Rereading(data.source, standing, 0, 26 * features)
+    return Rereading(data.source, 4 * basis + standing, 2 * basis, 26 * features)
 
 
 def _by_passes(
     data: Data, problem: Problem, solution: Solution, sparsity: Sparsity, resources: Resources
 ) -> SparseSolution:
-    """Soft thresholding where the rows are not kept.
+    """Soft thresholding where the fit has not kept the rows. What it did keep depends on the budget.
 
-    Each pass multiplies a few vectors by the covariance, which gives an approximation (Nyström's) that is
-    exact for them. The alternation runs on that, and its result is among the next pass's vectors.
+    Unless the rows are few, each pass multiplies some vectors by the covariance, which gives an approximation
+    that is exact for them. The alternation runs on that, and its result is among the next pass's vectors.
     """
     system, modes = solution.eigensystem, len(sparsity.amounts)
     _check_rank(system.values, modes)
-    scale = solution.preprocessor.multiplier / np.sqrt(system.n_samples - system.ddof)
-    covary = partial(_through, solution.summary.residuals.parts, scale)
-    # The alternation need be no more exact than the approximation is.
-    regress = Thresholding(replace(sparsity, tol=max(sparsity.tol, _FIRST_TOL)))
-    found = alternate(covary, regress, system.vectors)
-    recent = [found]
-    with _rereading(data, modes).passes(resources, max(64, (1 << 19) // system.n_features)) as (run, rows):
-        anomalies = RowAnomalies(solution.preprocessor, data.samples, rows)
-        for passes in range(1, min(_MOST_PASSES, sparsity.max_iter) + 1):
-            stacked = [system.vectors, covary(found.axes), *(part for each in recent for part in each[:2])]
-            del covary
-            basis = scipy.linalg.qr(np.concatenate(stacked).T, mode="economic", overwrite_a=True)[0].T
-            images = run(partial(_multiply, anomalies, problem.missing == "mean", basis), "threshold").image
-            values, vectors = np.linalg.eigh(basis @ images.T)
-            kept = values > 1e-14 * values[-1]
-            mixing = vectors[:, kept] / np.sqrt(values[kept] * (system.n_samples - system.ddof))
-            covary = partial(_through, [mixing.T @ images], 1.0)
-            del basis, images, stacked
+    with anomaly_passes(_rereading(data, modes), data, problem, solution, resources) as passes:
+
+        def result() -> SparseSolution:
+            counted = replace(solution, passes=solution.passes + passes.made)
+            return _sparse_solution(counted, sparsity, found, covary(found.loadings), "thresholding")
+
+        axes = system.vectors
+        if _held(data):
+            covary = partial(_through, passes.rows(), passes.divisor**-0.5)
+            found = alternate(covary, Thresholding(sparsity), axes)
+            return result()
+        if _exact_start(data):
+            factor = axes * np.sqrt(system.values[:modes, None])
+        else:
+            axes, factor = passes.seeded_axes(modes, (_BASIS * modes, system.n_features), problem.seed)
+        covary = partial(_through, [factor], 1.0)
+        # The alternation need be no more exact than the approximation is.
+        regress = Thresholding(replace(sparsity, tol=max(sparsity.tol, _FIRST_TOL)))
+        found = alternate(covary, regress, axes)
+        recent = [found]
+        for turn in range(min(_MOST_PASSES, sparsity.max_iter)):
+            stacked = [axes, covary(found.axes), *(part for each in recent for part in each[:2])]
+            del covary, factor
+            factor = passes.factor(np.concatenate(stacked))
+            covary = partial(_through, [factor], 1.0)
             # The path decides which features are chosen, so it is taken anew as the approximation improves.
-            choose = sparsity.counted and passes <= _CHOOSING_PASSES
-            found = alternate(covary, regress, system.vectors if choose else found.axes, choose=choose)
+            choose = sparsity.counted and turn < _CHOOSING_PASSES
+            found = alternate(covary, regress, axes if choose else found.axes, choose=choose)
             change = float(np.abs(found.loadings - recent[-1].loadings).max())
             if change <= sparsity.tol / 4 and regress.sparsity.tol == sparsity.tol:
-                solution = replace(solution, passes=solution.passes + passes)
-                return _sparse_solution(solution, sparsity, found, covary(found.loadings), "thresholding")
+                return result()
             regress.sparsity = replace(sparsity, tol=max(sparsity.tol, min(change / 100, _FIRST_TOL)))
             recent = [*recent[-2:], found]
     raise sparsity.not_converged()
@@ -218,21 +227,43 @@ def _check_budget(data: Data, problem: Problem, resources: Resources, own: float
         raise _refusal(data.source.n_features, needed, resources, way_out)
 
 
+def _principal(data: Data, problem: Problem, modes: int, resources: Resources) -> Solution:
+    """The fit that thresholding follows. Where it is to start from that fit's axes, they are exact."""
+    source = data.source
+    if _exact_start(data):
+        solver = "gram" if source.n_samples < source.n_features else "covariance"
+        problem = replace(problem, solver=solver, tol=_DOUBLE_TOL)
+    elif problem.scaling.standardize:
+        problem = replace(problem, tol=_DOUBLE_TOL)  # float32 would leave its rounding in the scales
+    _check_budget(
+        data, problem, resources, _rereading(data, modes).least_memory, "fit less data or fewer modes"
+    )
+    try:
+        return solve(data, problem, resources)
+    except AccuracyError:
+        if not _exact_start(data):
+            raise
+    return solve(data, replace(problem, solver="tsqr"), resources)
+
+
 def solve_sparse(data: Data, problem: Problem, sparsity: Sparsity, resources: Resources) -> SparseSolution:
+    """Each way may end at another optimum, so shape and options choose it, and never the budget."""
     check_before_reading(data, problem)
     source, modes, passes = data.source, len(sparsity.amounts), 0
     features = source.n_features
-    if not _regresses(sparsity, source.n_samples, features):
-        _check_budget(data, problem, resources, _rereading(data, modes).least_memory, "ask for fewer modes")
-        solution = solve(data, problem, resources)
-        if not _truncated(solution.summary):
-            return sparsify(solution, sparsity, resources)
+    small_and_tall = _held(data) and source.n_samples >= features
+    if not _regresses(sparsity, source.n_samples, features) and not small_and_tall:
+        solution = _principal(data, problem, modes, resources)
         # A mask may leave fewer features than samples.
         passes, features = solution.passes, len(solution.summary.columns)
-        if not _regresses(sparsity, solution.summary.counts.rows, features):
+        regresses = _regresses(sparsity, solution.summary.counts.rows, features)
+        if (regresses or _held(data)) and _exact_start(data) and not _truncated(solution.summary):
+            return sparsify(solution, sparsity, resources)
+        if not regresses:
             return _by_passes(data, problem, solution, sparsity, resources)
         del solution
     problem = replace(problem, n_components=1, solver="covariance", tol=_DOUBLE_TOL)
-    _check_budget(data, problem, resources, _net_bytes(features, modes), "ridge=inf")
+    way_out = "fit fewer features" if _held(data) else "ridge=inf"
+    _check_budget(data, problem, resources, _net_bytes(features, modes), way_out)
     solution = solve(data, problem, resources)
     return sparsify(replace(solution, passes=passes + solution.passes), sparsity, resources)

@@ -219,6 +219,27 @@ def test_the_budget_that_a_refusal_names_is_kept(tmp_path, shape, chunks):
     assert_allclose(model.components_, expected, atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("shape", "times"), [((200, 1500), 1), ((600, 2000), 2), ((2000, 200), 1), ((2100, 2100), 3)]
+)
+def test_the_budget_does_not_change_thresholded_modes(shape, times):
+    """On this data the retuning cycles, so the result shows any difference in the path."""
+    data, model = decaying(*shape, seed=1).astype("f4"), sp.SparsePCA(5, n_nonzero=10, ridge=np.inf)
+    expected = model.set_params(memory="8GB").fit(data).components_
+    with pytest.raises(sp.InputError, match="set memory=") as refusal:
+        model.set_params(memory="100kB").fit(data)
+    least = int(str(refusal.value).split("'")[1].removesuffix("MB")) * 10**6
+    assert_same_modes(model.set_params(memory=times * least).fit(data).components_, expected, 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(40, 300), (150, 8000)])
+def test_wide_data_with_a_feature_in_far_larger_units(shape):
+    data = planted(*shape)
+    data[:, -1] *= 1e6
+    model = sp.SparsePCA(2, n_nonzero=[1, 8]).fit(data)
+    assert [np.flatnonzero(mode).tolist() for mode in model.components_] == [[shape[1] - 1], list(range(8))]
+
+
 def test_on_a_cluster():
     inputs = [xr.DataArray(planted(*shape), name="x") for shape in [(400, 30), (150, 8000)]]
     expected = [sp.SparsePCA(3, penalty=0.5).fit(data).components_ for data in inputs]
