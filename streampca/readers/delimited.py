@@ -27,6 +27,8 @@ _LONGEST_RECORD = 64 << 20
 _TAIL_BYTES = 1 << 14
 _INDEX = ""
 _BLANK = " \t\r\n,;|"
+_EXCEL_HINT = re.compile(r"sep=.\s*$")
+_DECIMAL_COMMA = r"^(-?\d+),(\d+)$"
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d\.?(e[+-]?\d+)?", re.IGNORECASE)
 
 
@@ -61,7 +63,7 @@ def _blocks(handle: IO[bytes], file: File) -> Iterator[tuple[int, bytes]]:
 def _header(file: File, handle: IO[bytes], header: bool | None) -> dict[str, Any]:
     """Read any header line, and return the options that parse the lines under it."""
     line, top = "", 0
-    while not line.strip(_BLANK):
+    while not line.strip(_BLANK) or _EXCEL_HINT.match(line):
         top = handle.tell()
         if not (raw := handle.readline()):
             raise InputError(f"{file.name} is empty: give a file with a header line and rows of numbers")
@@ -88,7 +90,7 @@ def _header(file: File, handle: IO[bytes], header: bool | None) -> dict[str, Any
             "remove any title above the header"
         )
     cells = "\n".join(cell for row in rows for cell in row)
-    decimal = "," if separator == ";" and re.search(r"^-?\d+,\d+$", cells, re.MULTILINE) else "."
+    decimal = "," if separator == ";" and re.search(_DECIMAL_COMMA, cells, re.MULTILINE) else "."
     if names[0] == "Unnamed: 0":  # an index that went through pandas twice
         names[0] = _INDEX
     if header is None:
@@ -184,7 +186,10 @@ def _scan(file: File, request: Request, order: Sequence[Any] | None) -> Table:
                         "or name the columns"
                     )
                 if wanted is None or name in wanted:
-                    check_label(frame[name], file.name, sum(rows), wanted is not None or name in numeric)
+                    column = frame[name]
+                    if options["decimal"] == ",":  # so that the message shows the cell that is at fault
+                        column = column.replace(_DECIMAL_COMMA, r"\1.\2", regex=True)
+                    check_label(column, file.name, sum(rows), wanted is not None or name in numeric)
                 textual[name] = None
             if used[-1].any():
                 numbers = frame[[name for name in wanted or names if name in numeric]]
