@@ -18,6 +18,7 @@ from streampca.models.streaming import Streaming, keep_orientation
 from streampca.models.tails import covering
 from streampca.models.updating import Comparison
 from streampca.readers import Source, read_attributes
+from streampca.readers.request import AbsentChunks
 from streampca.selection import MoreModesNeeded
 from streampca.solvers import Data, Stream, Window
 from streampca.solvers.refining import holds_same_samples, refine
@@ -41,11 +42,9 @@ class Growing(Streaming):
     ) -> tuple[Source, Array | None, Inputs, Stream | Window]:
         try:
             return self._open_batch(source, storage_options)
-        except InputError:
-            # Chunks that are absent may be yet to come. Any other fault shows again below.
-            if self._inputs is None or self._stream is None or "absent_chunks" in self._inputs.reader:
+        except AbsentChunks:  # they may be yet to come
+            if self._inputs is None or self._stream is None:
                 raise
-            self._check_options()
         patient = replace(self._inputs, reader={**self._inputs.reader, "absent_chunks": "missing"})
         return *patient.open(source, storage_options, adding=True), self._inputs, self._stream
 

@@ -24,6 +24,10 @@ class SeveralVariables(InputError):
     """A file has several variables, and none was asked for."""
 
 
+class AbsentChunks(InputError):
+    """A store lacks chunks, and leaves unclear what they hold."""
+
+
 class Request(NamedTuple):
     variables: tuple[Any, ...] | None
     dims: tuple[Any, ...] | None

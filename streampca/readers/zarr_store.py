@@ -15,7 +15,7 @@ from zarr.storage import FsspecStore, LocalStore
 from streampca.errors import InputError
 from streampca.readers.decoding import Coding, Decoded
 from streampca.readers.lazy import Array, LazyArray, Sliced, each
-from streampca.readers.request import listing
+from streampca.readers.request import AbsentChunks, listing
 from streampca.readers.storage import File, describe
 from streampca.readers.stored import Stored, bare_dims
 from streampca.readers.zarr_chunks import ZarrChunks
@@ -68,7 +68,7 @@ class ZarrVariable(Stored):
         if np.isnan(value) or not (absent := chunks.count_absent()):
             return chunks, 0
         if absent_chunks is None and {"_FillValue", "missing_value"} & self.attrs.keys():
-            raise InputError(
+            raise AbsentChunks(
                 f"{absent} chunk(s) of {self.what} are absent and would read as {value:g}, which is not its "
                 "missing value: set absent_chunks='fill' to take that number, or absent_chunks='missing'"
             )
