@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any
 
 import dask.threaded
 import numpy as np
@@ -17,7 +17,7 @@ from dask.system import CPU_COUNT
 from dask.task_spec import DataNode
 from numpy.typing import NDArray
 
-Box: TypeAlias = tuple[slice, ...]
+from streampca.readers.lazy import Box
 
 _WINDOW_BYTES = 32 * 2**20
 

@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 from writers.results import SUFFIXES, read_scores, read_table, scores
 
 from streampca.errors import InputError
-from streampca.writers import blocks, tables, write
+from streampca.writers import blocks, rows, write
 
 
 @pytest.fixture(scope="module", autouse=True)
 def small_windows():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(blocks, "_WINDOW_BYTES", 1)
-        patch.setattr(tables, "_PIECE_CELLS", 12)
+        patch.setattr(rows, "_PIECE_CELLS", 12)
         yield
 
 
