@@ -207,9 +207,9 @@ def test_refusal_comes_before_reading_and_names_a_budget_that_gives_the_same_mod
 
     data = da.from_array(points(rows), (500, 6))
     with pytest.raises(sp.InputError, match="set memory=") as refusal:
-        sp.KernelPCA(memory="5MB").fit(data.map_blocks(unreadable, meta=data._meta))
-    model = sp.KernelPCA(memory=str(refusal.value).split("'")[1]).fit(data)
-    roomy = sp.KernelPCA(memory="2GB").fit(data)
+        sp.KernelPCA(kernel="poly", memory="5MB").fit(data.map_blocks(unreadable, meta=data._meta))
+    model = sp.KernelPCA(kernel="poly", memory=str(refusal.value).split("'")[1]).fit(data)
+    roomy = sp.KernelPCA(kernel="poly", memory="2GB").fit(data)
     assert model.report_.solver == roomy.report_.solver == solver
     np.testing.assert_allclose(model.transform(points(20)), roomy.transform(points(20)), atol=1e-8)
 

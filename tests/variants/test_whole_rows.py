@@ -24,6 +24,7 @@ def by_columns():
 def test_transform_stays_inside_the_budget(tmp_path, name):
     lazy, values = by_columns()
     model = MODELS[name]().fit(values[:100]).set_params(memory="8MB")
+    lazy[:1].compute()  # Dask imports its schedulers on first use
     with dask.config.set({"temporary-directory": tmp_path, "num_workers": 2}):
         tracemalloc.start()
         try:
