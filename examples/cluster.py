@@ -10,9 +10,11 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
-from distributed import Client
 
 import streampca as sp
+from streampca.errors import require
+
+Client = require("distributed", "cluster").Client
 
 
 def write_waves(store):

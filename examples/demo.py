@@ -5,10 +5,10 @@ The data is the Met Office's OSTIA analysis, from the package iris-sample-data.
 
 from pathlib import Path
 
-import iris_sample_data
-
 import streampca as sp
+from streampca.errors import require
 
+iris_sample_data = require("iris_sample_data", "demo")
 source = Path(iris_sample_data.path, "ostia_monthly.nc")
 output = Path("demo-output")
 output.mkdir(exist_ok=True)

@@ -5,11 +5,12 @@ The data is the Met Office's OSTIA analysis, from the package iris-sample-data.
 
 from pathlib import Path
 
-import iris_sample_data
 import numpy as np
 
 import streampca as sp
+from streampca.errors import require
 
+iris_sample_data = require("iris_sample_data", "demo")
 truth = sp.open(Path(iris_sample_data.path, "ostia_monthly.nc"))["surface_temperature"].compute()
 cloudy = truth.where(np.random.default_rng(0).random(truth.shape) > 1 / 3)
 
