@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 
+_AT_ONCE = 1 << 17  # values whose temporaries stay in the cache
+
 
 @dataclass(frozen=True, eq=False)
 class Eigensystem:
@@ -70,8 +72,10 @@ class Eigensystem:
 
 def orientation(vectors: Array) -> Array:
     """The sign for each row that makes its largest entry positive (the first, among near-ties)."""
-    if not vectors.size:
-        return np.ones(len(vectors))
-    near = (1 - 1e-4) * np.maximum(vectors.max(axis=1), -vectors.min(axis=1))[:, None]
-    first = ((vectors >= near) | (vectors <= -near)).argmax(axis=1)
-    return np.where(vectors[np.arange(len(vectors)), first] < 0, -1.0, 1.0)
+    signs = np.ones(len(vectors))
+    step = max(1, _AT_ONCE // max(1, vectors.shape[1]))
+    for start in range(0, len(vectors) * bool(vectors.size), step):
+        sizes = np.abs(rows := vectors[start : start + step])
+        first = (sizes >= (1 - 1e-4) * np.maximum.reduce(sizes, axis=1, keepdims=True)).argmax(axis=1)
+        signs[start : start + step][rows[np.arange(len(rows)), first] < 0] = -1
+    return signs

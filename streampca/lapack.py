@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.linalg import cython_blas, cython_lapack
+from scipy.linalg import blas, cython_blas, cython_lapack
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
-_SMALL = 4096  # values below which a call through ctypes costs more than a temporary
+_BRIEF = 1 << 22  # multiplications so few that SciPy's cheaper call matters more than the GIL
+IN_CACHE = 256  # the side up to which LAPACK's wide panels cost more than they save
 _QR_TILE_ROWS = 256  # keeps a tile and a panel of reflectors in the cache
 
 
@@ -45,17 +46,26 @@ def _call(name: str, dtype: np.dtype[Any], *arguments: bytes | int | float | NDA
 def add_cross_product(total: NDArray[Any], rows: NDArray[Any]) -> None:
     """Add `rows.T @ rows` to the lower triangle of the C-ordered `total`."""
     count, size = rows.shape
-    if rows.size:
+    if 0 < rows.size * size <= _BRIEF and rows.dtype == total.dtype == np.float64:
+        blas.dsyrk(1.0, rows.T, 1.0, total.T, overwrite_c=True)
+    elif rows.size:
         mode, stride = (b"N", size) if rows.flags.c_contiguous else (b"T", count)
         _call("syrk", total.dtype, b"U", mode, size, count, 1.0, rows, stride, 1.0, total, size)
 
 
 def subtract_product(target: NDArray[Any], left: NDArray[Any], right: NDArray[Any]) -> None:
-    """Subtract `left @ right` from the C-ordered `target`, with no temporary of its size."""
+    """Subtract `left @ right` from the contiguous `target`, with no temporary of its size."""
     (count, size), inner = target.shape, len(right)
-    if target.size <= _SMALL:
-        target -= (left @ right).astype(target.dtype, copy=False)
-    elif inner:
+    if not inner or not target.size:
+        return
+    if not target.flags.forc:
+        raise TypeError("gemm needs a contiguous target")
+    if not target.flags.c_contiguous:
+        subtract_product(target.T, right.T, left.T)
+    elif target.size * inner <= _BRIEF // 32:
+        gemm = blas.sgemm if target.dtype == np.float32 else blas.dgemm
+        gemm(-1.0, right.T, left.T, 1.0, target.T, overwrite_c=True)
+    else:
         left = np.ascontiguousarray(left, target.dtype)
         right = np.asarray(right, target.dtype, order="K" if right.flags.forc else "C")
         mode, stride = (b"N", size) if right.flags.c_contiguous else (b"T", inner)
@@ -79,7 +89,7 @@ def absorb_rows(triangle: NDArray[Any], rows: NDArray[Any], *, triangular: bool 
 def apply_tridiagonal_reflectors(packed: NDArray[Any], tau: NDArray[Any], rows: NDArray[Any]) -> None:
     """Turn eigenvectors of the tridiagonal form from `dsytrd(lower=0)` into those of the matrix, in place."""
     count, size = rows.shape
-    work = np.empty(64 * count + 8192)
+    work = np.empty(count if size <= IN_CACHE and count <= 16 else 64 * count + 8192)
     _call(
         "ormtr", rows.dtype, b"L", b"U", b"N", size, count, packed, size, tau, rows, size, work, len(work), 0
     )

@@ -2,7 +2,7 @@
 
 from streampca.graph.fold import fold
 from streampca.graph.resources import Resources
-from streampca.graph.rowmap import RowJob, in_memory, map_rows, row_resources
+from streampca.graph.rowmap import RowJob, map_rows, row_resources
 from streampca.graph.shuffle import Shuffled, shuffled
 from streampca.graph.tiling import Cut, Load, Side, cut, smallest_strip
 from streampca.graph.turn import scratch_space, turned
@@ -16,7 +16,6 @@ __all__ = [
     "Side",
     "cut",
     "fold",
-    "in_memory",
     "map_rows",
     "row_resources",
     "scratch_space",

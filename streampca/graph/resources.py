@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,13 +13,16 @@ from uuid import uuid4
 
 import dask
 import psutil
+import xarray as xr
 from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 from threadpoolctl import ThreadpoolController
 
 from streampca.errors import InputError
 from streampca.graph.progress import cluster_progress, task_progress
+from streampca.readers import Source
 
+_MANY_FILES = 4
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -34,14 +37,12 @@ def machine_memory() -> int:
 
 @cache
 def _blas() -> ThreadpoolController:
-    return ThreadpoolController()
+    return ThreadpoolController().select(user_api="blas")
 
 
-@contextmanager
-def blas_threads(count: int) -> Iterator[None]:
-    """The limit holds for the whole process."""
-    with _blas().limit(limits=max(1, count), user_api="blas"):
-        yield
+def blas_threads(count: int) -> Any:
+    """A context whose limit holds for the whole process, from this call on."""
+    return _blas().limit(limits=max(1, count))
 
 
 def sending_operands() -> AbstractContextManager[Any]:
@@ -95,6 +96,7 @@ class Resources:
     workers: how many processes have such memory and cores.
     spare: the part of `memory` that a pass leaves for reading ahead. None takes an eighth.
     checkpoint: where passes keep their progress.
+    many_files: whether xarray reads the data from more files than should be open at once.
     """
 
     memory: int
@@ -105,6 +107,7 @@ class Resources:
     workers: int = 1
     spare: int | None = None
     checkpoint: Journal | None = None
+    many_files: bool = False
 
     @classmethod
     def detect(
@@ -132,9 +135,23 @@ class Resources:
     def lane_spare(self) -> int:
         return (self.memory // 8 if self.spare is None else self.spare) // self.lanes
 
-    def running(self) -> AbstractContextManager[Any]:
+    @classmethod
+    def reading(cls, source: Source, memory: int | float | str | None, progress: bool | None) -> Resources:
+        """For passes over `source`."""
+        resources = cls.detect(memory, progress, local=source.in_memory)
+        many = not source.parts and len(source.paths) > _MANY_FILES
+        return replace(resources, many_files=True) if many else resources
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
         """Share the cores between lanes and BLAS. A client leaves half to any workers on its machine."""
-        return blas_threads(self.cores // self.lanes if self.client is None else CPU_COUNT // 2)
+        with ExitStack() as stack:
+            stack.enter_context(
+                blas_threads(self.cores // self.lanes if self.client is None else CPU_COUNT // 2)
+            )
+            if self.many_files:  # each that xarray keeps open holds a chunk cache of up to 64 MB
+                stack.enter_context(xr.set_options(file_cache_maxsize=self.lanes + 1))
+            yield
 
     @contextmanager
     def computing(self, label: str) -> Iterator[None]:

@@ -48,10 +48,6 @@ class RowJob(Protocol):
         """(rows, *shape), or flat."""
 
 
-def in_memory(source: Source) -> bool:
-    return all(isinstance(field.array, np.ndarray) for field in source.fields)
-
-
 def _step(job: RowJob) -> Any:
     return job.step
 
@@ -75,15 +71,12 @@ def map_rows(source: Source, job: RowJob, resources: Resources, label: str, *, l
     shape, width = (*source.sample_shape, *job.shape), prod(job.shape)
     if not source.n_samples:
         return np.empty(shape, job.dtype)
-    if (
-        not lazy
-        and source.n_samples * width <= _SMALL_ELEMENTS
-        and (block := whole_block(source, _SMALL_ELEMENTS))
-    ):
+    few = min(max(resources.memory // 128, _SMALL_ELEMENTS), 8 * _SMALL_ELEMENTS)  # threads would cost more
+    if not lazy and source.n_samples * width <= few and (block := whole_block(source, few)):
         return _finish(shape, job, job.step(None, block))
     resources = row_resources(source, job, resources)
     allowed = resources.memory // (resources.lanes * _STRIPS_HELD)
-    itemsize = max(field.array.dtype.itemsize for field in source.fields)
+    itemsize = source.item_size
     elements = max(1, min(allowed, _STRIP_BYTES if lazy else _STRIP_BYTES // 4) // max(itemsize, 4))
     split = lazy and job.additive and smallest_strip(source, "rows") * itemsize > allowed
     row_bytes = width * job.dtype.itemsize + (0 if job.additive else source.n_features * itemsize)

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from streampca.graph.resources import Resources
-from streampca.graph.rowmap import in_memory
 from streampca.graph.shuffle import shuffled
 from streampca.graph.tiling import Cut, Side, cut, smallest_strip
 from streampca.graph.turn import scratch_space, turned
@@ -15,10 +14,6 @@ from streampca.readers import Source
 
 _READ_COPIES = 3  # encoded, decoded, and joined or transposed
 _TURNED_LINES = 8  # the thinnest strip that turning makes
-
-
-def item_size(source: Source) -> int:
-    return max(int(field.array.dtype.itemsize) for field in source.fields)
 
 
 @dataclass(frozen=True)
@@ -43,8 +38,8 @@ class WholeStrips:
             elements: the values wanted in a strip.
             work: the caller's bytes for each value of a strip.
         """
-        item, total = item_size(source), source.n_samples * source.n_features
-        read = 0 if in_memory(source) else _READ_COPIES * item
+        item, total = source.item_size, source.n_samples * source.n_features
+        read = 0 if source.in_memory else _READ_COPIES * item
         elements = min(elements, total)
         direct = cls(side, elements, False, max(elements, smallest_strip(source, side)) * (read + work))
         if direct.lane <= room or not read or (resources.client is None and total * item > scratch_space()):

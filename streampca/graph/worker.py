@@ -77,7 +77,7 @@ class Lanes:
         with _changed:
             _changed.wait_for(lambda: _at_work.count(worker) < self.count)
             if not _at_work:
-                _keeper.submit(_settings.enter_context, blas_threads(helpers)).result()
+                _keeper.submit(lambda: _settings.enter_context(blas_threads(helpers))).result()
                 if loads > 1:
                     _settings.enter_context(_reusing_memory())
             _at_work.append(worker)

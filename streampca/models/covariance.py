@@ -17,8 +17,7 @@ from streampca.models.options import resolve
 from streampca.preprocess import Regression
 from streampca.readers import read
 from streampca.solvers import Problem, Solution
-from streampca.solvers.spectrum import check_counts, extract
-from streampca.solvers.stepping import finished
+from streampca.solvers.spectrum import check_counts, extract, finished
 from streampca.updaters import Counts, Covariance, Summary
 
 _ROUNDED = 1e-3  # published matrices are rounded, which may leave eigenvalues this far below zero

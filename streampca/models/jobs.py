@@ -131,7 +131,7 @@ class Project:
                 block.values[part] if used is None else block.values[part].take(used, axis=1, mode="wrap")
             )
             anomalies = (
-                subtract_row(values, origin) if self.shifted else values.astype(origin.dtype, copy=False)
+                subtract_row(values, origin, "K") if self.shifted else values.astype(origin.dtype, copy=False)
             )
             with np.errstate(invalid="ignore", over="ignore"):
                 scores = np.matmul(anomalies, matrix, out=result.values[part])

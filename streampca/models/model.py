@@ -11,7 +11,7 @@ import xarray as xr
 
 from streampca.eigensystem import Array, Eigensystem
 from streampca.errors import InputError, NotFittedError
-from streampca.graph import Resources, RowJob, in_memory, map_rows, row_resources
+from streampca.graph import Resources, RowJob, map_rows, row_resources
 from streampca.layout import Layout, label_samples, scores_like
 from streampca.models.estimator import Estimator
 from streampca.models.fitted import Fitted, Inputs, Report
@@ -48,7 +48,9 @@ class Model(Estimator):
         return self._result is not None
 
     def _resources(self, source: Source | None = None) -> Resources:
-        return Resources.detect(self.memory, self.progress, local=source is None or in_memory(source))
+        if source is None:
+            return Resources.detect(self.memory, self.progress, local=True)
+        return Resources.reading(source, self.memory, self.progress)
 
     def _open_first(
         self, data: Any, storage_options: StorageOptions = None
@@ -82,7 +84,7 @@ class Model(Estimator):
 
     def _map(self, source: Source, job: RowJob, label: str, out: Location | None) -> Any:
         """Data in memory is mapped at once, unless the result goes to a file."""
-        lazy = out is not None or not in_memory(source)
+        lazy = out is not None or not source.in_memory
         return map_rows(source, job, self._resources(source), label, lazy=lazy)
 
     def _write(

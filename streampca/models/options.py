@@ -25,7 +25,7 @@ _NOTHING_KNOWN = Samples()
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool)
+    return type(value) in (int, float) or (isinstance(value, Real) and not isinstance(value, bool))
 
 
 def _require(name: str, value: Any, valid: bool, wanted: str) -> None:

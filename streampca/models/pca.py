@@ -22,7 +22,7 @@ from streampca.models.model import Location, StorageOptions
 from streampca.models.record import View
 from streampca.readers import Source
 from streampca.solvers import Data, Plan, Problem, Window, first_plan, solve
-from streampca.solvers.stepping import check_before_reading
+from streampca.solvers.spectrum import check_before_reading
 
 
 class PCA(Deciding, Growing, LinearModel, FitTransform):

@@ -12,7 +12,7 @@ import numpy as np
 
 from streampca.eigensystem import Array
 from streampca.errors import AccuracyWarning, InputError, NotFittedError
-from streampca.graph import Resources, in_memory
+from streampca.graph import Resources
 from streampca.models.express import Express
 from streampca.models.fitted import Fitted, Inputs
 from streampca.models.fixed import fixed_values, option_changed, plain_options, same_weights
@@ -199,7 +199,7 @@ class Streaming(Model):
         if samples.weights is not None:  # the caller may reuse its array while this one is buffered
             samples = replace(samples, weights=samples.weights.copy())
         data = Data(source, samples)
-        resources = Resources.detect(self.memory, self.progress, local=in_memory(source))
+        resources = self._resources(source)
         self._follow_options(stream)
         try:
             taken = stream.add(data, order, resources)

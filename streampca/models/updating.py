@@ -11,7 +11,7 @@ import numpy as np
 
 from streampca.eigensystem import Array
 from streampca.errors import InputError
-from streampca.graph import Resources, in_memory
+from streampca.graph import Resources
 from streampca.models.fitted import Fitted
 from streampca.models.keys import Keys
 from streampca.models.record import Piece, Record, View, settled_stamps, stamp_of
@@ -200,7 +200,7 @@ class Comparison:
         foreign = self.seen.all() and not self.homes and not self.suspects
         if source.parts:
             foreign = foreign and not set(source.paths) & set(self.record.paths)
-        if not unproven and not (foreign and (source.parts or in_memory(source))):
+        if not unproven and not (foreign and (source.parts or source.in_memory)):
             return
         same = self.same_samples(self.seen)
         if same is False:

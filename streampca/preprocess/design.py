@@ -22,6 +22,8 @@ class Samples:
     decay: Array | None = None
 
     def take(self, rows: Index) -> Samples:
+        if self.groups is self.times is self.weights is None:
+            return self
         return Samples(*[None if part is None else part[rows] for part in vars(self).values()])
 
     def forgetting(self, ages: Array) -> Samples:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import isfinite
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.preprocess.block import Block, positions
 from streampca.preprocess.design import Design, Samples
+
+_FEW = 1 << 17  # values for which one call settles the usual case
 
 
 class GapsFound(InputError):
@@ -62,7 +65,8 @@ def screen(block: Block, samples: Samples, repair: Repair | None = None) -> Bloc
         block = block.keep_rows(samples.weights[block.rows] > 0)
     if repair is not None:
         block = repair.apply(block, samples)
-    if block.values.dtype.kind != "f":
+    values = block.values
+    if values.dtype.kind != "f" or (values.size <= _FEW and isfinite(np.vdot(values, values))):
         return block
     block = block.keep_columns(~empty_columns(block.values))
     values = block.values

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from math import sqrt
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,7 @@ _RANK_TOLERANCE = 1e-11
 SINGLE_RANGE = (1e-28, 1e32)  # sums of squares that float32 holds, with room to add more
 SINGLE_CANCELLATION = 1e3  # float32 may remove this many times the variance that it leaves
 _RUN = 32  # float32 sums this short have no bias that matters
+_FEW_VALUES = 4096  # for so few, the number of calls costs more than the arithmetic
 
 
 class Basis(NamedTuple):
@@ -31,8 +33,8 @@ class Basis(NamedTuple):
 
     @classmethod
     def of(cls, design: Array) -> Basis:
-        if design.shape[1] == 1 and (norm := np.sqrt(design.T @ design)):
-            return cls(design / norm, norm)
+        if design.shape[1] == 1 and (norm := sqrt(np.vdot(design, design))):
+            return cls(design / norm, np.array([[norm]]))
         norms = np.sqrt(np.einsum("ij,ij->j", design, design))
         used = norms > 0
         vectors = design[:, used] / norms[used]
@@ -55,7 +57,7 @@ class Regression:
         if not self.design.size:
             return np.zeros((self.design.shape[1], len(self.origin)))
         if self.design.shape == (1, 1):
-            return np.asarray(self.data / self.design)
+            return np.asarray(self.data / self.design.item())
         norms = np.linalg.norm(self.design, axis=0)
         norms[norms == 0] = 1
         return np.asarray((np.linalg.pinv(self.design / norms) / norms[:, None]) @ self.data)
@@ -63,6 +65,8 @@ class Regression:
     def mean(self) -> Array:
         if not self.design.size:
             return self.origin
+        if self.design.shape == (1, 1):
+            return np.asarray(self.origin + self.data[0] / self.design.item())
         ones = self.design[:, 0]
         return np.asarray(self.origin + ones @ self.data / (ones @ ones))
 
@@ -92,15 +96,14 @@ class Residuals(NamedTuple):
 
 def column_squares(values: Array) -> Array:
     """Each column's sum of squares, in float64."""
-    if not values.flags.c_contiguous:
-        return np.asarray(np.vecdot(values.T, values.T), np.float64)
-    whole = len(values) // _RUN * _RUN if values.dtype == np.float32 or values.shape[1] < _RUN else 0
+    single = values.dtype == np.float32
+    if not single and (values.size <= _FEW_VALUES or not values.flags.c_contiguous):
+        return np.asarray(np.vecdot(values.T, values.T))
+    whole = len(values) // _RUN * _RUN if single or values.shape[1] < _RUN else 0
     squares = np.einsum("ij,ij->j", values[whole:], values[whole:]).astype(np.float64, copy=False)
     if whole:
-        runs = values[:whole].reshape(_RUN, -1)
-        squares += (
-            np.einsum("ij,ij->j", runs, runs).reshape(-1, values.shape[1]).sum(axis=0, dtype=np.float64)
-        )
+        runs = values[:whole].reshape(_RUN, whole // _RUN, values.shape[1])
+        squares += np.einsum("ijk,ijk->jk", runs, runs).sum(axis=0, dtype=np.float64)
     return np.asarray(squares)
 
 
@@ -109,7 +112,7 @@ def weighted_basis(design: Array, weights: Array | None) -> Basis:
 
 
 def regress(values: Array, basis: Basis, weights: Array | None, *, single: bool) -> Residuals:
-    """Residuals of finite `values`, times root weights, in a new C-ordered array.
+    """Residuals of finite `values`, times root weights, in a new contiguous array.
 
     `single` allows float32, which is used where the values fit it and it loses nothing that matters.
     """
@@ -119,7 +122,7 @@ def regress(values: Array, basis: Basis, weights: Array | None, *, single: bool)
             if _single_suffices(result):
                 return result
         result = _regress(values, basis, weights, np.float64)
-    largest = result.squares.max(initial=0)
+    largest = np.maximum.reduce(result.squares, initial=0)
     if not largest < 1e150 or (largest < 1e-150 and result.values.any()):
         raise InputError("the values vary by more than 1e70 or less than 1e-70: change their units")
     return result
@@ -131,8 +134,8 @@ def _regress(values: Array, basis: Basis, weights: Array | None, dtype: type[np.
         # Measured from the first row, so that a constant column becomes exactly zero.
         first = values[0].astype(dtype)
         some = values[:: len(values) // 8 + 1] - first
-        origin = first + some.sum(axis=0) / len(some)
-    residuals = subtract_row(values, origin)
+        origin = first + np.add.reduce(some) / len(some)
+    residuals = subtract_row(values, origin, order="K")
     if weights is not None:
         residuals *= np.sqrt(weights).astype(dtype)[:, None]
     fitted = _remove(residuals, basis)
@@ -140,16 +143,15 @@ def _regress(values: Array, basis: Basis, weights: Array | None, dtype: type[np.
     return Residuals(residuals, column_squares(residuals), regression)
 
 
-def subtract_row(values: Array, row: Array) -> Array:
-    """`values - row` in a new C-ordered array of the row's dtype."""
-    result = np.empty(values.shape, row.dtype)
+def subtract_row(values: Array, row: Array, order: Literal["C", "K"] = "C") -> Array:
+    """`values - row` in a new array of the row's dtype. "K" spares column-major values a slow transpose."""
+    result = np.empty_like(values, row.dtype, order)
     whole = 0
     if len(row) < _RUN < len(values) // _RUN and values.flags.c_contiguous:
         # NumPy pays for each row, so narrow ones are taken many at a time.
         whole, width = len(values) // _RUN * _RUN, _RUN * len(row)
-        np.subtract(
-            values[:whole].reshape(-1, width), np.tile(row, _RUN), out=result[:whole].reshape(-1, width)
-        )
+        rows = row[None].repeat(_RUN, axis=0).ravel()
+        np.subtract(values[:whole].reshape(-1, width), rows, out=result[:whole].reshape(-1, width))
     np.subtract(values[whole:], row, out=result[whole:], casting="same_kind")
     return result
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from math import prod
 from typing import Any
@@ -10,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from streampca.errors import InputError
+from streampca.readers.backing import backing_files
 from streampca.readers.decoding import check_real, float_type
 from streampca.readers.lazy import Array, Box, LazyArray, lengths
+from streampca.readers.mapped import Mapped, shared_map
 from streampca.readers.request import Request, listing
-from streampca.readers.source import Field, Grain, Source
+from streampca.readers.source import Field, Grain, Source, is_dask
 from streampca.readers.stored import bare_dims
 
 DENSE_BLOCK_BYTES = 16 << 20
@@ -22,10 +23,6 @@ DENSE_BLOCK_BYTES = 16 << 20
 def is_a(data: Any, module: str, name: str) -> bool:
     """`isinstance` that imports nothing: no instance exists before its library is loaded."""
     return isinstance(data, getattr(sys.modules.get(module), name, ()))
-
-
-def is_dask(data: Any) -> bool:
-    return hasattr(data, "__dask_graph__") and hasattr(data, "chunks")
 
 
 def _is_sparse(data: Any) -> bool:
@@ -100,6 +97,10 @@ def as_values(array: Any, what: str) -> tuple[Any, Grain]:
             dtype = _value_type(array.dtype)
             array = array.map_blocks(_to_values, dtype=dtype, meta=np.empty((0,) * array.ndim, dtype))
         return array, array.chunks
+    if shared_map(array) is not None:
+        return Mapped(array, _value_type(array.dtype)), ones
+    if isinstance(array, np.memmap):
+        return as_values(np.asarray(array), what)
     return _Converted(_sliceable(array)), ones
 
 
@@ -136,10 +137,8 @@ def read_array(data: Any, request: Request) -> Source:
             from streampca.readers.handles import read_handle
 
             return read_handle(data, request)
-        if isinstance(data, np.memmap) and data.filename:
-            paths = (os.fspath(data.filename),)
-        if is_dask(data):
-            kind = "dask"
+        if is_dask(data) or isinstance(data, np.memmap):
+            kind, paths = "dask" if is_dask(data) else kind, tuple(backing_files(data))
         elif not _is_sparse(data) and not np.ma.isMaskedArray(data):
             data = _to_numpy(data)
     check_bare_shape(data.shape)
@@ -149,6 +148,16 @@ def read_array(data: Any, request: Request) -> Source:
 
 
 def _to_numpy(data: Any) -> Array:
+    if hasattr(data, "columns"):  # as an array it would be loaded whole, and lose the names that match it
+        raise InputError(
+            f"cannot read a {type(data).__module__.partition('.')[0]} {type(data).__name__}: "
+            "pass a pandas DataFrame, or the path of its Parquet or CSV files"
+        )
+    if isinstance(data, list | tuple) and data and getattr(data[0], "ndim", 0) > 1:
+        raise InputError(
+            "a list of arrays may be batches or samples: pass iter(arrays) for batches of samples, "
+            "or numpy.stack(arrays) if each is one sample"
+        )
     try:
         array = np.asarray(data)
     except ValueError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ _DRESSED_NUMBER = (
     f"(\\d{{1,3}}({_GROUPING}\\d{{2,3}})*{_GROUPING}\\d{{3}}([.,]\\d+)?|\\d+([.,]\\d*)?|[.,]\\d+)([eE][+-]?\\d+)?"
     '([ \u00a0][a-zA-Z°µ/]{1,4})?[\\s\u00a0\u202f"%)*$€£¥-]*'
 )
+_NUMBER_AND_UNIT = r"^\s*[+-]?\d+(?:[.,]\d*)?([a-zA-Z°µ/]{1,4}|[dD](?=[+-]\d+$))(?:[+-]\d+)?$"
 _RESERVED = ("feature", "data", "mode", "scores")
 
 
@@ -47,6 +49,13 @@ def holds_numbers(column: pd.Series[Any]) -> bool:
     return column.dtype == object and infer_dtype(column, skipna=True) in _NUMBER_KINDS
 
 
+def _share_a_unit(text: pd.Series[str]) -> bool:
+    """As 21.5°C and 19°C do, or Fortran's 1.5D+03. Names such as 1a and 1b differ in their endings."""
+    if len(text) < 2 or not re.match(_NUMBER_AND_UNIT, text.iloc[0]):
+        return False
+    return bool(text.str.extract(_NUMBER_AND_UNIT)[0].nunique(dropna=False) == 1)
+
+
 def check_label(column: pd.Series[Any], where: str, first_row: int = 0, wanted: bool = False) -> None:
     """Refuse a text column that was `wanted` as a feature, or that is meant to hold numbers."""
     is_text = column.dtype.kind in "OU" and not isinstance(column.dtype, pd.CategoricalDtype)
@@ -55,7 +64,7 @@ def check_label(column: pd.Series[Any], where: str, first_row: int = 0, wanted: 
     present = column.reset_index(drop=True).dropna().astype(str)
     text = present.drop_duplicates()
     numeric = text[text.str.fullmatch(_DRESSED_NUMBER)]
-    if numeric.empty and not wanted:
+    if numeric.empty and not wanted and not _share_a_unit(text):
         return
     words = text.drop(numeric.index)
     if words.empty:
@@ -132,16 +141,23 @@ def table_source(
 
 
 class _FrameColumns(LazyArray):
-    def __init__(self, frame: pd.DataFrame, positions: Array, dtype: np.dtype[Any]) -> None:
-        self.frame, self.positions, self.dtype = frame, positions, dtype
+    held = True
+
+    def __init__(self, frame: pd.DataFrame, positions: Array, dtypes: set[Any]) -> None:
+        self.frame, self.positions, self.dtype = frame, positions, common_type(dtypes)
         self.shape = (len(frame), len(positions))
+        self.whole = np.array_equal(positions, np.arange(frame.shape[1]))
+        self.plain = all(isinstance(dtype, np.dtype) and dtype.kind != "O" for dtype in dtypes)
 
     def read(self, box: Box) -> Array:
-        whole = len(self.positions) == self.frame.shape[1] and np.all(np.diff(self.positions) == 1)
-        block = self.frame.iloc[box[0]].iloc[:, box[1] if whole else self.positions[box[1]]]
-        if any(dtype.kind == "O" for dtype in set(block.dtypes)):
-            block = block.where(block.notna(), np.nan)  # None and pd.NA are not floats
-        values: Array = block.astype(self.dtype).to_numpy()
+        block = self.frame.iloc[box[0]]
+        if not self.whole or box[1] != slice(0, self.shape[1]):
+            block = block.iloc[:, box[1] if self.whole else self.positions[box[1]]]
+        if not self.plain:
+            objects = any(dtype.kind == "O" for dtype in set(block.dtypes))
+            # None and pd.NA are not floats.
+            block = (block.where(block.notna(), np.nan) if objects else block).astype(self.dtype)
+        values: Array = block.to_numpy(self.dtype)
         return values
 
     def read_into(self, box: Box, out: Array) -> None:
@@ -168,5 +184,5 @@ def read_frame(frame: pd.DataFrame, request: Request) -> Source:
     used = {dtypes[position] for position in positions}
     if any(dtype.kind == "c" for dtype in used):
         check_real(np.dtype(complex), where)
-    array = _FrameColumns(frame, positions, common_type(used))
+    array = _FrameColumns(frame, positions, used)
     return table_source(array, (1, 1), frame.columns[positions], frame.index, others, request, "dataframe")

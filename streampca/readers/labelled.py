@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -15,11 +13,12 @@ import xarray as xr
 
 from streampca.locations import redact
 from streampca.readers import conventions
-from streampca.readers.arrays import as_values, is_dask
+from streampca.readers.arrays import as_values
+from streampca.readers.backing import backing_files
 from streampca.readers.decoding import CODING_ATTRS, Decoded, check_real, coding_of, plain_attrs
 from streampca.readers.lazy import Array, Box, LazyArray, Sliced, as_lazy, lengths
 from streampca.readers.request import Request
-from streampca.readers.source import Field, Grain, Source
+from streampca.readers.source import Field, Grain, Source, is_dask
 
 _CHUNK_BYTES = 32 << 20
 _LINK_ENCODINGS = ("grid_mapping", "cell_measures")
@@ -116,24 +115,6 @@ def _field(name: str, variable: xr.Variable) -> Field:
     return Field(name, dims, array, grain, attrs)
 
 
-def _backing_files(variable: xr.Variable) -> Iterator[str]:
-    """The files that xarray would read. `encoding` names only the first, and a Zarr variable's names none.
-
-    xarray has no public record of them, so this finds what it can and never fails.
-    """
-    arrays: list[Any] = [getattr(variable, "_data", None)]
-    if variable.chunks is not None:
-        layers = getattr(variable.data.__dask_graph__(), "layers", {})
-        arrays = [a for name, layer in layers.items() if name.startswith("original-") for a in layer.values()]
-    for array in arrays:
-        while type(array).__module__.startswith("xarray.core") and hasattr(array, "array"):
-            array = array.array
-        store = getattr(getattr(array, "_array", None), "store", None)
-        path = getattr(store, "root", None) or getattr(getattr(array, "datastore", None), "_filename", None)
-        if isinstance(path, str | os.PathLike):
-            yield redact(str(path)) if "://" in str(path) else os.path.abspath(path)
-
-
 def read_xarray(data: xr.Dataset | xr.DataArray, request: Request) -> Source:
     kind: Any = "dataset"
     encodings = [data.encoding]
@@ -160,7 +141,8 @@ def read_xarray(data: xr.Dataset | xr.DataArray, request: Request) -> Source:
             related += map(_origin, getattr(array.__dask_graph__(), "layers", ()))
     origins = [origin[0] for origin in (*untouched, *related) if origin]
     paths = [path for origin in origins for path in origin.paths]
-    paths += [path for name in chosen for path in _backing_files(variables[name])]
+    for name in chosen:
+        paths += backing_files(variables[name].data if variables[name].chunks else variables[name]._data)
     for encoding in encodings:
         paths += [redact(p) for p in encoding.get("sources", [encoding.get("source")]) if isinstance(p, str)]
     opened = origins[0] if origins else None

@@ -27,6 +27,7 @@ class LazyArray:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     remote = False
+    held = False  # see Source.in_memory
 
     def read_into(self, box: Box, out: Array) -> None:
         raise NotImplementedError

@@ -12,11 +12,17 @@ from functools import cached_property
 from math import prod
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+import numpy as np
+
 if TYPE_CHECKING:
     import xarray as xr
 
 Kind: TypeAlias = Literal["path", "dataset", "dataarray", "dataframe", "dask", "array"]
 Grain: TypeAlias = tuple[int | tuple[int, ...], ...]
+
+
+def is_dask(data: Any) -> bool:
+    return hasattr(data, "__dask_graph__") and hasattr(data, "chunks")
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +98,19 @@ class Source:
 
     def feature_sizes(self, variable: Field) -> dict[str, int]:
         return {dim: size for dim, size in variable.sizes.items() if dim not in self.sample_dims}
+
+    @cached_property
+    def in_memory(self) -> bool:
+        """Whether any box of the values is at hand in this process, with nothing to decode or compute."""
+        return all(getattr(each.array, "held", type(each.array) is np.ndarray) for each in self.fields)
+
+    @cached_property
+    def from_dask(self) -> bool:
+        return any(is_dask(each.array) for each in self.fields)
+
+    @cached_property
+    def item_size(self) -> int:
+        return max(int(each.array.dtype.itemsize) for each in self.fields)
 
     @cached_property
     def n_features(self) -> int:

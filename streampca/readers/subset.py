@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from streampca.readers.arrays import is_dask
 from streampca.readers.lazy import Array, Taken, along, as_lazy, grain_counts, swap
-from streampca.readers.source import Field, Source
+from streampca.readers.source import Field, Source, is_dask
 
 
 def take_along(source: Source, dim: str, positions: Array) -> Source:

@@ -7,10 +7,9 @@ from functools import cached_property
 from math import ceil, log2
 from typing import Any, Literal, NamedTuple
 
-import dask
 import numpy as np
 
-from streampca.graph import Resources, Side, in_memory, smallest_strip
+from streampca.graph import Resources, Side, smallest_strip
 from streampca.readers import Source
 from streampca.solvers.problem import Problem
 
@@ -39,6 +38,11 @@ def block_size(modes: int, size: int) -> int:
 def kept_rank(modes: int) -> int:
     """Modes that a truncated fit keeps for later updates."""
     return modes + min(2 * modes, 64) + 4
+
+
+def exact_state_fits(features: int, memory: int) -> bool:
+    """Whether a stream has room for an R factor, and for its SVD."""
+    return 10 * 8 * features**2 <= memory * USABLE
 
 
 def enough_memory(size: float) -> str:
@@ -107,14 +111,6 @@ class Costs:
         return self.values * self.dtype.itemsize
 
     @cached_property
-    def held(self) -> bool:
-        return in_memory(self.source)
-
-    @cached_property
-    def _from_dask(self) -> bool:
-        return not self.held and any(dask.is_dask_collection(field.array) for field in self.source.fields)
-
-    @cached_property
     def _least(self) -> dict[Side | None, int]:
         return {side: smallest_strip(self.source, side) for side in ("rows", "columns", None)}
 
@@ -123,7 +119,7 @@ class Costs:
         return self.source.n_features if side == "rows" else self.source.n_samples
 
     def strip(self, way: Way) -> int:
-        return way.tile if way.kept or self.held else min(2 * way.tile, self.values)
+        return way.tile if way.kept or self.source.in_memory else min(2 * way.tile, self.values)
 
     def _strip_bytes(self, way: Way) -> int:
         return max(self.strip(way), self._least[None if way.turn else way.side]) * self.dtype.itemsize
@@ -145,7 +141,7 @@ class Costs:
         if way.solver == "tsqr":
             state = 8 * size * (size * (1 + (way.tile >= 3 * size**2)) + 256)
             return _Needs(state, 0, 8 * size**2 * 9, 2 * size / _QR_FLOPS, 10 * size**3 / _EIGEN_FLOPS)
-        many = modes > size // 8 or size <= 256
+        many = modes > size // 8
         return _Needs(
             state=size**2 * (8 + 4 * way.single),
             standing=0,
@@ -163,16 +159,16 @@ class Costs:
             lane: float = 3 * strip + work  # a chunk, its shards, and the next strip
         elif way.kept:
             lane = max(way.tile * item + work, 2 * strip)  # what turning took stays with the allocator
-        elif strip < _RECYCLED_BYTES and not self.held:
+        elif strip < _RECYCLED_BYTES and not self.source.in_memory:
             lane = 2.5 * strip + work
         else:
-            lane = max(strip * (1 if self.held else 2) + work / 2, strip + work)
+            lane = max(strip * (1 if self.source.in_memory else 2) + work / 2, strip + work)
         return lane + (way.side == "rows") * self.source.n_features * 8 * (6 * regressors + 8)
 
     def memory(self, way: Way) -> int:
         state, standing, final, *_ = self._needs(way)
         p, regressors, lanes = self.source.n_features, self.problem.design.width, way.lanes
-        read, busy = self._strip_bytes(way) * (1 if self.held else 2), lanes * self._lane(way)
+        read, busy = self._strip_bytes(way) * (1 if self.source.in_memory else 2), lanes * self._lane(way)
         pieces = (way.side == "columns") * 2 * self.modes * p * way.real
         results = 8 * p * (2 * self.modes + 3 * regressors + 12) + pieces
         standing += self.source.n_samples * 8 * 3 * (regressors > 1) + self.total * (way.turn == "memory")
@@ -181,7 +177,7 @@ class Costs:
             own = standing + 2 * state + max(final, results)
             peak = max(busy + (lanes + 1) * state, 3 * state, pieces)
             return ceil(max(peak, own * (own > USABLE * self.resources.own_memory)) / USABLE)
-        waiting = ceil(log2(max(2, self.total / read))) if self._from_dask and not way.turn else 0
+        waiting = ceil(log2(max(2, self.total / read))) if self.source.from_dask and not way.turn else 0
         states = lanes + waiting + (lanes + waiting > 1) * 2 / 3 + 2 * bool(self.resources.checkpoint)
         # What the lanes have freed is seldom given back at once.
         peak = max(busy + states * state, busy / 2 + max(final, state + results), lanes * read)
@@ -192,7 +188,9 @@ class Costs:
     def seconds(self, way: Way) -> float:
         """Threads that are not lanes still help with the products."""
         needs, tiles = self._needs(way), self.values / way.tile
-        reading = 0 if self.held else self.total / _DECODED_BYTES * (1 if way.kept else way.sweeps)
+        reading = (
+            0 if self.source.in_memory else self.total / _DECODED_BYTES * (1 if way.kept else way.sweeps)
+        )
         if way.kept:
             reading += self.total / (_SPILLED_BYTES if way.turn == "disk" else _KEPT_BYTES)
         # Only the first sweep screens and regresses.

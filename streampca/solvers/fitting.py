@@ -11,8 +11,8 @@ from streampca.readers import Source
 from streampca.selection import MoreModesNeeded
 from streampca.solvers.planner import Plan, choose_plan
 from streampca.solvers.problem import Data, Problem, Solution
-from streampca.solvers.spectrum import check_counts, worst_error
-from streampca.solvers.stepping import check_before_reading, solve_by_passes
+from streampca.solvers.spectrum import check_before_reading, check_counts, worst_error
+from streampca.solvers.stepping import solve_by_passes
 from streampca.solvers.stream import Stream
 
 

@@ -11,9 +11,8 @@ from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.preprocess import Block, Repair, Samples, screen
 from streampca.solvers.batches import SMALL_BATCH
-from streampca.solvers.costs import USABLE, enough_memory
+from streampca.solvers.costs import USABLE, enough_memory, exact_state_fits
 from streampca.solvers.problem import Problem
-from streampca.solvers.stepping import exact_state_fits
 from streampca.updaters import Covariance, LowRank, Summary, Triangle
 
 _ROWS_HELD = 5  # times the kept rank: the kept rows, twice as many from a batch, their mix, and tiles in work

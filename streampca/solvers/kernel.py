@@ -7,14 +7,13 @@ from functools import partial
 from math import ceil, log2
 from typing import NamedTuple
 
-import dask
 import numpy as np
 from dask.utils import format_bytes
 
 from streampca.eigensystem import Array, Eigensystem, orientation
 from streampca.errors import AccuracyError, InputError
 from streampca.graph import Cut, Resources, fold
-from streampca.graph.whole import WholeStrips, item_size
+from streampca.graph.whole import WholeStrips
 from streampca.preprocess import Block, GapsFound, Preprocessor, Samples, screen
 from streampca.readers import Source
 from streampca.solvers.costs import USABLE, enough_memory
@@ -60,7 +59,7 @@ class _Plan:
 def _estimate(
     source: Source, modes: int, landmarks: int, lanes: int, tile: int, resources: Resources
 ) -> _Plan:
-    n, p, m, item = source.n_samples, source.n_features, landmarks, item_size(source)
+    n, p, m, item = source.n_samples, source.n_features, landmarks, source.item_size
     spare = min(n, _MEDIAN_ROWS, max(32, (1 << 22) // p))
     drawn = min(n, m + spare)
     held = p * (drawn * 8 + max(3 * item * min(n, lanes * drawn), 8 * spare)) + 8 * 16 * p
@@ -70,7 +69,7 @@ def _estimate(
         square = 8 * n * (n + 3 * modes + 96) if few_modes(modes, n) else 32 * n * n
         small = 14 * spare**2
     else:
-        waiting = any(dask.is_dask_collection(field.array) for field in source.fields)
+        waiting = source.from_dask
         states = lanes + 1 + waiting * ceil(log2(max(2, n * p / tile)))
         square = m * m * (8 + max(12 * states, 32 if few_modes(modes, m) else 48))
         small = max(14 * spare**2, 24 * min(spare, HELD_OUT) * m)

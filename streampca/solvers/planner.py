@@ -9,7 +9,7 @@ import numpy as np
 from dask.utils import format_bytes
 
 from streampca.errors import InputError
-from streampca.graph import Resources, Side, in_memory, scratch_space
+from streampca.graph import Resources, Side, scratch_space
 from streampca.readers import Source
 from streampca.selection import NEED_ALL_MODES
 from streampca.solvers.costs import Costs, Turn, Way, enough_memory
@@ -18,6 +18,8 @@ from streampca.solvers.problem import Problem
 Method = tuple[str, bool]  # a solver, and whether its products are float32
 
 SMALL = 1 << 18  # values that one thread takes in one piece
+_BRIEF = 5e8  # the same for tall data, in multiplications
+_CACHED = 1 << 17
 _SIDES: tuple[Side, Side] = ("rows", "columns")
 _TILE_LINES = {"tsqr": 8192, "randomized": 256, "covariance": 2048, "gram": 2048}
 
@@ -85,7 +87,7 @@ def _methods(costs: Costs) -> Iterator[tuple[str, Side, bool]]:
 def _turns(costs: Costs) -> list[Turn]:
     if costs.resources.client is not None:
         return [None, "workers"]
-    if costs.held:
+    if costs.source.in_memory:
         return [None]
     return [None, "memory", "disk"] if costs.total < 0.9 * scratch_space() else [None, "memory"]
 
@@ -146,25 +148,35 @@ def cheapest(plans: list[Plan], resources: Resources) -> Plan | None:
     return min(fitting, key=lambda plan: plan.cost, default=None)
 
 
-def choose_plan(source: Source, problem: Problem, resources: Resources) -> Plan:
+def _obvious_plan(source: Source, problem: Problem, memory: int) -> Plan | None:
+    """For data so small that comparing plans, or starting threads, would take longer than the fit."""
     n, p = source.n_samples, source.n_features
-    if n * p <= SMALL and problem.solver == "auto" and problem.missing == "raise" and in_memory(source):
-        # Comparing plans would take longer than carrying out the obvious one.
-        generous = 8 * (16 * n * p + 16 * (n + p) * (problem.design.width + 2))
-        if generous <= resources.memory // 2:
-            solver, side = ("covariance", _SIDES[0]) if p <= n else ("gram", _SIDES[1])
-            return Plan(solver, "float64", 1 + (p > n), generous, 0, side, None, 1, n * p, n * p, 0, 0.0)
+    brief = n * p <= SMALL or (p <= n and n * p * (p + 64) <= _BRIEF)
+    if not brief or problem.solver != "auto" or problem.missing != "raise" or not source.in_memory:
+        return None
+    tile = n * p if p > n else min(n * p, max(_CACHED, 512 * p))
+    generous = 8 * (16 * max(tile, p * min(n, p)) + n * p + 16 * (n + p) * (problem.design.width + 2))
+    if generous > memory // 2:
+        return None
+    solver, side = ("covariance", _SIDES[0]) if p <= n else ("gram", _SIDES[1])
+    return Plan(solver, "float64", 1 + (p > n), generous, 0, side, None, 1, n * p, tile, 0, 0.0)
+
+
+def choose_plan(source: Source, problem: Problem, resources: Resources) -> Plan:
+    if (plan := _obvious_plan(source, problem, resources.memory)) is not None:
+        return plan
+    n, p = source.n_samples, source.n_features
     plans = candidate_plans(source, problem, resources, ())
     if not plans:
         raise InputError(f"the rule {problem.n_components!r} needs every eigenvalue: choose another `solver`")
     if (plan := cheapest(plans, resources)) is not None:
         return plan
-    modes = problem.expected_modes(min(source.n_samples, source.n_features))
+    modes = problem.expected_modes(min(n, p))
     advice = (
         "set `n_components`" if problem.n_components is None else "ask for fewer modes, or use smaller chunks"
     )
     raise InputError(
-        f"{modes} modes of {source.n_samples} samples by {source.n_features} features do not fit a budget of "
+        f"{modes} modes of {n} samples by {p} features do not fit a budget of "
         f"{format_bytes(resources.memory)}: "
         f"set memory={enough_memory(min(plan.memory for plan in plans))}, or {advice}"
     )

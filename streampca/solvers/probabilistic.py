@@ -19,7 +19,8 @@ from streampca.solvers.gaps import naming_infinities, plan_repair
 from streampca.solvers.planner import candidate_plans, choose_plan
 from streampca.solvers.problem import Data, Problem, Solution
 from streampca.solvers.rereading import Rereading, RowAnomalies
-from streampca.solvers.stepping import check_before_reading, run_plan
+from streampca.solvers.spectrum import check_before_reading
+from streampca.solvers.stepping import run_plan
 from streampca.updaters.latent import Expectations, Latent, Observed, row_bytes, tile_rows
 
 _START_TOL = 0.05  # of the eigenvalues that EM starts from

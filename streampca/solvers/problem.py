@@ -54,17 +54,13 @@ class Problem:
     def factors_of(self, summary: Summary[Any]) -> tuple[Array, Array]:
         return self.factors(summary.columns, summary.regression, summary.squares, summary.counts)
 
-    def preprocessor(self, summary: Summary[Any]) -> Preprocessor:
+    def preprocessor(self, summary: Summary[Any], factors: tuple[Array, Array] | None = None) -> Preprocessor:
+        """`factors` are those of the summary, where they are known already."""
         fit, design = summary.regression, self.design
-        seen = np.asarray(fit.design[:, 1 : 1 + design.n_groups].any(axis=0))
+        scale, multiplier = factors or self.factors_of(summary)
+        seen = np.logical_or.reduce(fit.design[:, 1 : 1 + design.n_groups])
         return Preprocessor(
-            summary.columns,
-            design,
-            fit.origin,
-            fit.coefficients(),
-            fit.mean(),
-            *self.factors_of(summary),
-            seen,
+            summary.columns, design, fit.origin, fit.coefficients(), fit.mean(), scale, multiplier, seen
         )
 
 

@@ -18,15 +18,14 @@ from streampca.errors import AccuracyError, InputError
 from streampca.graph import Resources, Side, scratch_space
 from streampca.graph.iterates import Iterates, Lines, iterates
 from streampca.graph.progress import progress_bar
-from streampca.graph.whole import WholeStrips, item_size
+from streampca.graph.whole import WholeStrips
 from streampca.preprocess import Block, Design, GapsFound, Preprocessor, Samples, Scaling, positions, screen
 from streampca.readers import Source
 from streampca.solvers.costs import USABLE, enough_memory
 from streampca.solvers.gaps import FILL_FIRST, gap_error, naming_infinities
 from streampca.solvers.planner import SMALL
 from streampca.solvers.problem import Data, Problem
-from streampca.solvers.spectrum import check_counts
-from streampca.solvers.stepping import finished
+from streampca.solvers.spectrum import check_counts, finished
 from streampca.updaters.accumulator import orthonormalize
 from streampca.updaters.pursuit import Iteration, quickening, tile_rows
 
@@ -243,7 +242,7 @@ def pursue(
 ) -> Pursued:
     """Raises AccuracyError unless M - L - S falls to `problem.tol` of L."""
     check_counts(problem, source.n_samples, source.n_samples, source.n_features, 0)
-    plan = _plan(source, item_size(source) if problem.scaling.weights is None else 8, resources)
+    plan = _plan(source, source.item_size if problem.scaling.weights is None else 8, resources)
     with naming_infinities(source):
         try:
             return _pursue(source, problem, penalty, max_iter, plan, resources)

@@ -7,11 +7,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-import dask
 import numpy as np
 
 from streampca.eigensystem import Array
-from streampca.graph import Resources, cut, fold, in_memory, scratch_space, shuffled, smallest_strip, turned
+from streampca.graph import Resources, cut, fold, scratch_space, shuffled, smallest_strip, turned
 from streampca.preprocess import Block, Preprocessor, Samples
 from streampca.readers import Source
 from streampca.solvers.costs import USABLE
@@ -51,17 +50,12 @@ class Rereading:
     state: int
     row: int
 
-    @property
-    def _item(self) -> int:
-        return int(max(field.array.dtype.itemsize for field in self.source.fields))
-
     def _memory(self, lanes: int, rows: int) -> float:
-        source, held = self.source, in_memory(self.source)
-        chunk = 0 if held else 3 * smallest_strip(source, None) * self._item
-        strip = rows * (self.row + 3 * source.n_features * self._item)
+        source, held = self.source, self.source.in_memory
+        chunk = 0 if held else 3 * smallest_strip(source, None) * source.item_size
+        strip = rows * (self.row + 3 * source.n_features * source.item_size)
         # Dask's chunks come one task at a time, so states wait for their merge.
-        from_dask = not held and any(dask.is_dask_collection(field.array) for field in source.fields)
-        waiting = np.log2(1 + source.n_samples / rows) if from_dask else lanes > 1
+        waiting = np.log2(1 + source.n_samples / rows) if source.from_dask else lanes > 1
         return (
             float(_FIXED_BYTES + self.standing + lanes * (chunk + strip) + (lanes + waiting) * self.state)
             / USABLE
@@ -85,10 +79,10 @@ class Rereading:
         rows = min(tile_rows, count)
         while rows > _TURNED_ROWS and self._memory(lanes, rows) > budget:
             rows = max(_TURNED_ROWS, rows * 2 // 3)
-        spare, total = (budget - self._memory(lanes, rows)) * USABLE, count * width * self._item
-        local = resources.client is None and not in_memory(source)
+        spare, total = (budget - self._memory(lanes, rows)) * USABLE, count * width * source.item_size
+        local = resources.client is None and not source.in_memory
         keep = local and total < 0.7 * spare
-        most = rows + int(max(spare - keep * total, 0) / (3 * lanes * width * self._item))
+        most = rows + int(max(spare - keep * total, 0) / (3 * lanes * width * source.item_size))
         elements = width * min(most, max(rows, min(_STRIP_VALUES // width, -(-count // (4 * lanes)))))
         thick = smallest_strip(source, "rows") > most * width
         spill = local and thick and total < 0.9 * scratch_space()

@@ -29,12 +29,13 @@ from streampca.updaters.summary import A
 @dataclass(frozen=True, eq=False)
 class Gathered(Generic[A]):
     """Attributes:
-    multiplier: each feature's.
+    scale, multiplier: each feature's.
     axis: the features or samples that the accumulator runs over.
     pending: the multiplier along `axis` that the accumulator has yet to be given.
     """
 
     summary: Summary[A]
+    scale: Array
     multiplier: Array
     axis: Array
     pending: Array
@@ -66,9 +67,8 @@ class Reader:
 
     def _multiplier(self, columns: Array, fit: Regression, squares: Array, counts: Counts) -> Array:
         if self.problem.scaling.standardize == "variable":
-            return self.problem.scaling.weights_of(
-                columns
-            )  # the variable's scale follows once it is all read
+            # The variable's scale follows once it is all read.
+            return self.problem.scaling.weights_of(columns)
         return self.problem.factors(columns, fit, squares, counts)[1]
 
 
@@ -86,6 +86,11 @@ class Passes:
     @property
     def by_rows(self) -> bool:
         return self.plan.side == "rows"
+
+    @property
+    def reads(self) -> int:
+        """Of the source, as against a turned copy."""
+        return self.made * self.plan.rereads
 
     def _fold(self, strips: list[Any], step: Any, label: str) -> Any:
         return fold(strips, self.tiling.graph, step, self.resources, label)
@@ -117,8 +122,8 @@ class Passes:
         if self.by_rows:
             if (summary := self._fold(strips, partial(self.reader.by_rows, start), label)) is None:
                 return None
-            multiplier = problem.factors_of(summary)[1]
-            return Gathered(summary, multiplier, summary.columns, multiplier)
+            scale, multiplier = problem.factors_of(summary)
+            return Gathered(summary, scale, multiplier, summary.columns, multiplier)
         apart = problem.scaling.standardize == "variable"
         total = None
         for _, group in groupby(strips, lambda strip: apart and strip.first_column):
@@ -131,7 +136,7 @@ class Passes:
         if total is None:
             return None
         summary = total.summary()
-        return Gathered(summary, problem.factors_of(summary)[1], total.rows, np.ones(len(total.rows)))
+        return Gathered(summary, *problem.factors_of(summary), total.rows, np.ones(len(total.rows)))
 
     def _settled(self, gathered: Gathered[Any], single: bool) -> Settled:
         reader, summary, (n, p) = self.reader, gathered.summary, self.shape

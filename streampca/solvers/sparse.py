@@ -28,7 +28,7 @@ from streampca.solvers.fitting import solve
 from streampca.solvers.planner import candidate_plans
 from streampca.solvers.problem import Data, Problem, Solution
 from streampca.solvers.rereading import Rereading
-from streampca.solvers.stepping import check_before_reading
+from streampca.solvers.spectrum import check_before_reading
 from streampca.updaters import Covariance, LowRank, Summary, Triangle
 
 _RIDGE = 1e-6

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from streampca.eigensystem import Array, Eigensystem
+from streampca.eigensystem import Array, Eigensystem, orientation
 from streampca.errors import InputError
 from streampca.selection import MoreModesNeeded, select
-from streampca.solvers.problem import Problem
+from streampca.solvers.problem import Data, Problem
 from streampca.updaters import Decomposition, Summary
+from streampca.updaters.accumulator import orthonormalize
 
 _BOUND_BY_TOL = 0.999e-16  # of the largest eigenvalue: singular values down to 1e-8 of the largest
 _ZERO = 1e-26
@@ -42,6 +43,14 @@ def check_counts(problem: Problem, rows: int, weight: float, features: int, regr
             f"with n_samples={rows} and n_features={features} "
             f"there are at most {min(rows, features)} modes"
         )
+
+
+def check_before_reading(data: Data, problem: Problem) -> None:
+    source, weights = data.source, data.samples.weights
+    if weights is not None and len(weights) and not weights.any():
+        raise InputError("every sample weight is zero: give at least two samples a positive weight")
+    weight = source.n_samples if weights is None else float(weights.sum())
+    check_counts(problem, source.n_samples, weight, source.n_features, 0)
 
 
 def spectrum_of(
@@ -84,14 +93,15 @@ def count_modes(problem: Problem, system: Eigensystem) -> int:
 
 def with_errors(problem: Problem, summary: Summary[Any], system: Eigensystem, absolute: Array) -> Eigensystem:
     """With relative errors, and with zero for the values that are certainly negligible."""
-    values = system.values.copy()
+    values = system.values
     absolute = absolute[: len(values)] / problem.divisor(summary.counts)
     absolute[max(0, min(summary.counts.rows - system.n_regressors, system.n_varying)) :] = 0
-    zero = (absolute == 0) & (values == 0) | (np.maximum(values, absolute) <= _ZERO * values[0])
-    with np.errstate(divide="ignore", invalid="ignore"):
-        errors = absolute / np.maximum(values - absolute, 0)
-    values[zero] = errors[zero] = 0
-    return replace(system, values=values, errors=errors)
+    least, negligible = values - absolute, _ZERO * values[0]
+    if least[-1] > negligible and np.count_nonzero(least > 0) == len(least):
+        return replace(system, errors=absolute / least)
+    zero = np.maximum(values, absolute) <= negligible
+    errors = np.divide(absolute, least, out=np.full(len(values), np.inf), where=least > 0)
+    return replace(system, values=np.where(zero, 0, values), errors=np.where(zero, 0, errors))
 
 
 def worst_error(system: Eigensystem, count: int) -> float:
@@ -99,9 +109,10 @@ def worst_error(system: Eigensystem, count: int) -> float:
     values, errors = system.values[:count], system.errors[:count]
     if not count:
         return 0.0
-    with np.errstate(invalid="ignore"):
-        exempt = values * (1 + errors) < _BOUND_BY_TOL * values[0]
-    return float(errors[~exempt].max(initial=0))
+    if values[-1] < (bound := _BOUND_BY_TOL * values[0]):
+        with np.errstate(invalid="ignore"):
+            errors = errors[~(values * (1 + errors) < bound)]
+    return float(np.maximum.reduce(errors))
 
 
 def extract(
@@ -112,3 +123,16 @@ def extract(
     count = count_modes(problem, system)
     vectors = found.vectors(count)
     return with_errors(problem, summary, system, found.errors(vectors)), count, vectors
+
+
+def finished(system: Eigensystem, vectors: Array) -> Eigensystem:
+    """With signs by convention. Modes of no variance, which any direction would suit, get fixed ones."""
+    rank = np.count_nonzero(system.values[: len(vectors)])
+    if rank < len(vectors):
+        spare = np.random.default_rng(0).standard_normal(vectors[rank:].shape)
+        for _ in range(2):
+            spare -= spare @ vectors[:rank].T @ vectors[:rank]
+            spare = orthonormalize(spare)
+        vectors[rank:] = spare
+    vectors *= orientation(vectors)[:, None]
+    return replace(system, vectors=vectors)

@@ -13,11 +13,11 @@ from streampca.errors import InputError
 from streampca.graph import Resources, fold
 from streampca.preprocess import Block, GapsFound, Repair, Samples, positions, screen
 from streampca.solvers.batches import SMALL_BATCH, MaskChanged, reorder, row_strips, small_block
+from streampca.solvers.costs import exact_state_fits
 from streampca.solvers.forms import Policy
 from streampca.solvers.gaps import gap_error, naming_infinities, survey
 from streampca.solvers.problem import Data, Problem, Solution
-from streampca.solvers.spectrum import extract, worst_error
-from streampca.solvers.stepping import exact_state_fits, finished
+from streampca.solvers.spectrum import extract, finished, worst_error
 from streampca.updaters import Covariance, LowRank, Summary
 from streampca.updaters.summary import runs
 

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import scipy.linalg
 from scipy.linalg import lapack
 
 from streampca.eigensystem import Array
-from streampca.lapack import apply_tridiagonal_reflectors
+from streampca.lapack import IN_CACHE, apply_tridiagonal_reflectors
 
 EPSILON = float(np.finfo(np.float64).eps)
 SINGLE_EPSILON = float(np.finfo(np.float32).eps)
+_TINY = 24  # sides up to which all the vectors cost less than the calls that pick some
+_DISTINCT = 1e-7  # of the largest value: gaps at which inverse iteration needs no bisection first
 
 
 class Accumulator(Protocol):
@@ -45,36 +47,57 @@ class Decomposition(NamedTuple):
 def symmetric_decomposition(matrix: Array) -> Decomposition:
     """Of the lower triangle of a C-ordered positive semidefinite matrix, which is overwritten."""
     size = len(matrix)
-    values, vectors = _all_at_once(matrix) if size <= 256 else _through_tridiagonal(matrix)
+    values, vectors = _all_at_once(matrix) if size <= _TINY else _through_tridiagonal(matrix)
     values = np.maximum(values[::-1], 0)
-    error = (16 + 2 * np.sqrt(size)) * EPSILON * values[0]
-    return Decomposition(values, vectors, lambda _: np.full(size, error))
+    errors = np.full(size, (16 + 2 * size**0.5) * EPSILON * values.item(0))
+    return Decomposition(values, vectors, lambda _: errors)
+
+
+def _converged(*results: Any) -> Any:
+    """The results of a LAPACK wrapper, less its status."""
+    if results[-1]:
+        raise np.linalg.LinAlgError("the eigenvalues did not converge")
+    return results[:-1]
 
 
 def _all_at_once(matrix: Array) -> tuple[Array, Callable[[int], Array]]:
-    values, columns = np.linalg.eigh(matrix)
+    values, columns = _converged(*lapack.dsyevd(matrix.T, overwrite_a=1))
     return values, lambda count: columns.T[::-1][:count].copy()
+
+
+def _tridiagonal_vectors(diagonal: Array, beside: Array, values: Array, count: int) -> Array:
+    """Columns that end with those of the `count` largest values."""
+    size = len(values)
+    if count <= size // 3 and min(values[-count:] - values[-count - 1 : -1]) > _DISTINCT * values[-1]:
+        one_block = np.ones(size, np.intc), np.full(size, size, np.intc)
+        return np.asarray(_converged(*lapack.dstein(diagonal, beside, values[-count:], *one_block))[0])
+    if count > size // 8:  # inverse iteration slows down on many vectors that cluster
+        return np.asarray(_converged(*lapack.dstevd(diagonal, beside))[1])
+    last = (size - count, size - 1)
+    return np.asarray(
+        scipy.linalg.eigh_tridiagonal(diagonal, beside, select="i", select_range=last, lapack_driver="stebz")[
+            1
+        ]
+    )
 
 
 def _through_tridiagonal(matrix: Array) -> tuple[Array, Callable[[int], Array]]:
     """One reduction serves all the values and, later, only the vectors that are wanted."""
     size = len(matrix)
-    unit = float(matrix.diagonal().max()) or 1.0
+    unit = float(np.maximum.reduce(matrix.diagonal())) or 1.0
     matrix /= unit
-    packed, diagonal, beside, tau, _ = lapack.dsytrd(matrix.T, lower=0, lwork=64 * size, overwrite_a=1)
+    panel = 8 if size <= IN_CACHE else 64
+    packed, diagonal, beside, tau, _ = lapack.dsytrd(matrix.T, lower=0, lwork=panel * size, overwrite_a=1)
+    (values,) = _converged(*lapack.dsterf(diagonal, beside))
 
     def vectors(count: int) -> Array:
         if not count:
             return np.empty((0, size))
-        # Inverse iteration is quickest for a few vectors, but slows down on many that cluster.
-        few = {"select": "i", "select_range": (size - count, size - 1)} if count <= size // 8 else {}
-        driver = "stebz" if few else "stevd"
-        columns = scipy.linalg.eigh_tridiagonal(diagonal, beside, lapack_driver=driver, **few)[1]
-        rows = np.ascontiguousarray(columns.T[::-1][:count])
+        rows = np.array(_tridiagonal_vectors(diagonal, beside, values, count).T[::-1][:count], order="C")
         apply_tridiagonal_reflectors(packed, tau, rows)
         return rows
 
-    return scipy.linalg.eigvalsh_tridiagonal(diagonal, beside, lapack_driver="sterf") * unit, vectors
+    return values * unit, vectors
 
 
 def singular_decomposition(factor: Array) -> Decomposition:

@@ -86,7 +86,7 @@ class Covariance:
         matrix *= multiplier[:, None]
         exact = symmetric_decomposition(matrix)
         diagonal = self.single * multiplier**2
-        if not diagonal.any():
+        if not np.count_nonzero(diagonal):
             return exact
         used = diagonal > 0
         rounding = float(np.abs(self.drift[used] / self.single[used]).max()) + SINGLE_EPSILON / 4

@@ -1,0 +1,43 @@
+"""Memory maps that the caller opened. Pages once touched would count against the process until it ends."""
+
+from __future__ import annotations
+
+import mmap
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from streampca.readers.lazy import Array, Box, LazyArray, along
+
+_SPAN_BYTES = 8 << 20
+_NEIGHBOURS = 2 << 20  # a fault maps the pages around it too
+
+
+def shared_map(array: Any) -> mmap.mmap | None:
+    """The map behind an array, if its pages can be dropped: a copy-on-write map would lose its changes."""
+    if not isinstance(array, np.memmap) or array.mode == "c" or not hasattr(mmap, "MADV_DONTNEED"):
+        return None
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array if isinstance(array, mmap.mmap) else None
+
+
+class Mapped(LazyArray):
+    held = True
+
+    def __init__(self, array: Array, dtype: np.dtype[Any]) -> None:
+        self.array, self.shape, self.dtype = array, array.shape, dtype
+
+    def read_into(self, box: Box, out: Array) -> None:
+        part, pages = self.array[box], shared_map(self.array)
+        axis = int(np.argmax(np.abs(part.strides) * (np.array(part.shape) > 1)))
+        step = max(1, _SPAN_BYTES // max(1, abs(part.strides[axis])))
+        for start in range(0, part.shape[axis], step):
+            key = along(axis, slice(start, start + step))
+            out[key] = part[key]
+            if pages is not None:  # a pickled copy has none
+                origin = byte_bounds(np.frombuffer(pages, np.uint8))[0]
+                low, high = (address - origin for address in byte_bounds(part[key]))
+                low = max(0, low - _NEIGHBOURS) // mmap.PAGESIZE * mmap.PAGESIZE
+                pages.madvise(mmap.MADV_DONTNEED, low, high - low)
