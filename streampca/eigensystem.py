@@ -64,6 +64,12 @@ class Eigensystem:
         """Whether `values` holds every non-zero eigenvalue."""
         return self.tail_sum == 0
 
+    def changed(self, **fields: Any) -> Eigensystem:
+        """`dataclasses.replace` at a fifth of its cost, which a small fit would notice."""
+        new = object.__new__(Eigensystem)
+        vars(new).update(vars(self), **fields)
+        return new
+
     def discarded(self, k: int) -> tuple[float, float]:
         """The sum, and the sum of squares, of all eigenvalues after the first `k`."""
         rest = self.values[k:]
@@ -77,5 +83,5 @@ def orientation(vectors: Array) -> Array:
     for start in range(0, len(vectors) * bool(vectors.size), step):
         sizes = np.abs(rows := vectors[start : start + step])
         first = (sizes >= (1 - 1e-4) * np.maximum.reduce(sizes, axis=1, keepdims=True)).argmax(axis=1)
-        signs[start : start + step][rows[np.arange(len(rows)), first] < 0] = -1
+        np.copysign(1, rows[np.arange(len(rows)), first], out=signs[start : start + step])
     return signs

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from copy import copy
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, Literal, Self
 
@@ -112,20 +111,18 @@ class PCA(Deciding, Growing, LinearModel, FitTransform):
         """
         if checkpoint is not None and (isinstance(data, Iterator) or self.window is not None):
             raise InputError("a fit of an iterator, or with `window`, cannot resume: leave out `checkpoint`")
-        fresh = copy(self)
-        fresh._reset()
+        fresh = self._unfitted_copy()
         if isinstance(data, Iterator):
-            fresh._fit_batches(data, sample_weight)
+            fresh._fit_batches(data, sample_weight, storage_options)
         else:
             source, inputs, problem = self._open_first(data, storage_options)
-            resources = self._resources(source)
-            with ExitStack() as stack:
-                if checkpoint is not None:
-                    from streampca.solvers.checkpoint import checkpointing
+            budget: Any = nullcontext(resources := self._resources(source))
+            if checkpoint is not None:
+                from streampca.solvers.checkpoint import checkpointing
 
-                    options = problem, inputs.clock.samples(source, sample_weight), self.half_life
-                    kept = checkpointing(checkpoint, storage_options, source, options, resources)
-                    resources = stack.enter_context(kept)
+                options = problem, inputs.clock.samples(source, sample_weight), self.half_life
+                budget = checkpointing(checkpoint, storage_options, source, options, resources)
+            with budget as resources:
                 fresh._fit_source(source, inputs, problem, sample_weight, resources)
         vars(self).update(vars(fresh))
         return self

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from copy import copy
 from dataclasses import replace
 from numbers import Real
 from typing import Any, Literal, Self
@@ -135,10 +134,9 @@ class SparsePCA(Streaming, LinearModel, FitTransform):
         self, data: Any, y: Any = None, *, sample_weight: Any = None, storage_options: StorageOptions = None
     ) -> Self:
         """Fit afresh. `sample_weight` counts repeats of each sample. A fit that fails changes nothing."""
-        sparsity, fresh = self._sparsity(), copy(self)
-        fresh._reset()
+        sparsity, fresh = self._sparsity(), self._unfitted_copy()
         if isinstance(data, Iterator):
-            fresh._fit_batches(data, sample_weight)
+            fresh._fit_batches(data, sample_weight, storage_options)
         else:
             source, inputs, problem = self._open_first(data, storage_options)
             view = View.of(source)

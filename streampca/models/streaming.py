@@ -129,6 +129,13 @@ class Streaming(Model):
         self._record = self._fixed = self._loaded = self._express = None
         self._warned, self._checked = False, ()
 
+    def _unfitted_copy(self) -> Self:
+        """For a fit to work on, so that one that fails changes nothing."""
+        fresh = object.__new__(type(self))
+        vars(fresh).update(vars(self))
+        fresh._reset()
+        return fresh
+
     def _check_options(self) -> None:
         values = fixed_values(self)
         if self._checked and all(map(is_, values, self._checked)):
@@ -182,13 +189,13 @@ class Streaming(Model):
         if view.stores:
             note_tails(self._record, view, seen, order, self._resources(view.source))
 
-    def _fit_batches(self, batches: Iterator[Any], weights: Any) -> None:
+    def _fit_batches(self, batches: Iterator[Any], weights: Any, storage_options: StorageOptions) -> None:
         if weights is not None:
             raise InputError(
                 "`sample_weight` cannot follow an iterator: call `partial_fit` with each batch's"
             )
         for batch in batches:
-            self.partial_fit(batch)
+            self.partial_fit(batch, storage_options=storage_options)
         self._check_stream_fit()
 
     def _add(
@@ -258,11 +265,13 @@ class Streaming(Model):
             )
         return source, None, inputs, self._new_stream(problem)
 
-    def partial_fit(self, batch: Any, y: Any = None, *, sample_weight: Any = None) -> Self:
+    def partial_fit(
+        self, batch: Any, y: Any = None, *, sample_weight: Any = None, storage_options: StorageOptions = None
+    ) -> Self:
         """Add exactly this batch, of any size. A batch that is refused leaves the model as it was."""
         if self._express is not None and sample_weight is None and self._add_express(batch, *self._express):
             return self
-        source, order, inputs, stream = self._open_batch(batch)
+        source, order, inputs, stream = self._open_batch(batch, storage_options)
         if not source.n_samples:
             return self
         view, clock = self._add_whole(source, order, inputs, stream, sample_weight), inputs.clock

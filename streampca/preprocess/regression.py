@@ -22,7 +22,7 @@ _RANK_TOLERANCE = 1e-11
 SINGLE_RANGE = (1e-28, 1e32)  # sums of squares that float32 holds, with room to add more
 SINGLE_CANCELLATION = 1e3  # float32 may remove this many times the variance that it leaves
 _RUN = 32  # float32 sums this short have no bias that matters
-_FEW_VALUES = 4096  # for so few, the number of calls costs more than the arithmetic
+_FEW_VALUES = 1 << 16  # so few can be squared inside the cache
 
 
 class Basis(NamedTuple):
@@ -97,8 +97,10 @@ class Residuals(NamedTuple):
 def column_squares(values: Array) -> Array:
     """Each column's sum of squares, in float64."""
     single = values.dtype == np.float32
-    if not single and (values.size <= _FEW_VALUES or not values.flags.c_contiguous):
+    if not single and not values.flags.c_contiguous:
         return np.asarray(np.vecdot(values.T, values.T))
+    if not single and values.size <= _FEW_VALUES:
+        return np.asarray(np.ones(len(values)) @ np.square(values))
     whole = len(values) // _RUN * _RUN if single or values.shape[1] < _RUN else 0
     squares = np.einsum("ij,ij->j", values[whole:], values[whole:]).astype(np.float64, copy=False)
     if whole:

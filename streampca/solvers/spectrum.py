@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -98,10 +97,10 @@ def with_errors(problem: Problem, summary: Summary[Any], system: Eigensystem, ab
     absolute[max(0, min(summary.counts.rows - system.n_regressors, system.n_varying)) :] = 0
     least, negligible = values - absolute, _ZERO * values[0]
     if least[-1] > negligible and np.count_nonzero(least > 0) == len(least):
-        return replace(system, errors=absolute / least)
+        return system.changed(errors=absolute / least)
     zero = np.maximum(values, absolute) <= negligible
     errors = np.divide(absolute, least, out=np.full(len(values), np.inf), where=least > 0)
-    return replace(system, values=np.where(zero, 0, values), errors=np.where(zero, 0, errors))
+    return system.changed(values=np.where(zero, 0, values), errors=np.where(zero, 0, errors))
 
 
 def worst_error(system: Eigensystem, count: int) -> float:
@@ -135,4 +134,4 @@ def finished(system: Eigensystem, vectors: Array) -> Eigensystem:
             spare = orthonormalize(spare)
         vectors[rank:] = spare
     vectors *= orientation(vectors)[:, None]
-    return replace(system, vectors=vectors)
+    return system.changed(vectors=vectors)
