@@ -86,7 +86,7 @@ def _through_tridiagonal(matrix: Array) -> tuple[Array, Callable[[int], Array]]:
     size = len(matrix)
     unit = float(np.maximum.reduce(matrix.diagonal())) or 1.0
     matrix /= unit
-    panel = 8 if size <= IN_CACHE else 64
+    panel = 1 if size <= 64 else 8 if size <= IN_CACHE else 64
     packed, diagonal, beside, tau, _ = lapack.dsytrd(matrix.T, lower=0, lwork=panel * size, overwrite_a=1)
     (values,) = _converged(*lapack.dsterf(diagonal, beside))
 
