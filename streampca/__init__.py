@@ -1,6 +1,7 @@
 """Principal component analysis for data larger than memory."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from streampca.errors import AccuracyError, AccuracyWarning, InputError, NotFittedError
@@ -26,8 +27,9 @@ __all__ = [
     "load",
     "merge",
     "open",
-    "plot",
 ]
+if find_spec("matplotlib"):  # `import *` and `help` fetch every name that is listed
+    __all__ += ["plot"]
 
 _HOMES = {"open": "readers", "Eigensystem": "eigensystem"}
 

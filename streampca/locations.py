@@ -1,14 +1,17 @@
-"""Paths and URLs as text: which is which, and how to show one safely."""
+"""Paths and URLs: which is which, the file system behind one, and how to show one safely."""
 
 import os
 import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+from streampca.errors import require
+
 Location: TypeAlias = str | os.PathLike[str]
 Options: TypeAlias = Mapping[str, Any] | None
 
 ZARR_MARKS = ("zarr.json", ".zgroup", ".zarray")
+_CLIENTS = {"s3": "s3fs", "s3a": "s3fs", "http": "aiohttp", "https": "aiohttp"}
 
 
 def is_url(location: str) -> bool:
@@ -17,6 +20,20 @@ def is_url(location: str) -> bool:
 
 def local_path(location: str) -> str:
     return os.path.abspath(os.path.expanduser(re.sub(r"^(file|local)://", "", location)))
+
+
+def file_system(url: str, storage_options: Options) -> tuple[Any, str]:
+    """The fsspec file system of a URL, and the path on it."""
+    import fsspec
+
+    try:
+        system, path = fsspec.core.url_to_fs(url, **(storage_options or {}))
+    except ImportError:
+        for link in url.split("::"):
+            if client := _CLIENTS.get(link.partition("://")[0]):
+                require(client, "cluster")
+        raise
+    return system, path
 
 
 def redact(text: Location) -> str:

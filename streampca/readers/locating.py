@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from streampca.errors import InputError
-from streampca.locations import ZARR_MARKS, Options, is_url, local_path, redact
+from streampca.locations import ZARR_MARKS, Options, file_system, is_url, local_path, redact
 from streampca.readers.lazy import each
 from streampca.readers.storage import File, blame, describe, is_listable
 
@@ -65,12 +65,10 @@ def _children(folder: File) -> list[File]:
 
 def _expand(given: str, storage_options: Options) -> list[File]:
     if is_url(given):
-        import fsspec
-
         with blame(redact(given)):
             # s3fs would ask for each object's size first, to split it. Chunks already come many at a time.
             defaults = {"max_concurrency": 1} if given.startswith(("s3://", "s3a://")) else {}
-            fs, path = fsspec.core.url_to_fs(given, **{**defaults, **(storage_options or {})})
+            fs, path = file_system(given, {**defaults, **(storage_options or {})})
             fs.invalidate_cache()
         pattern = glob.has_magic(path if is_listable(fs) else path.partition("?")[0])
     else:

@@ -28,6 +28,7 @@ _SIGNATURES = {
 }
 _HUGE_PAGES = 1 << 22  # NumPy asks for huge pages from here on, which fill far faster than `bytes`
 _HEAD_BYTES = 4096
+_NO_RANGES = "support range requests"  # in fsspec's error, which has no class of its own
 
 
 class Fetch(Protocol):
@@ -43,10 +44,12 @@ def blame(name: str) -> Iterator[None]:
         raise
     except Exception as error:
         reason = redact(" ".join(str(error).split()))[:300]
+        remedy = "check that it can be reached and is not truncated or corrupt"
+        fault = f"({type(error).__name__}: {reason}): {remedy}"
+        if _NO_RANGES in reason:
+            fault = "as its server ignores Range requests: download it, or use a server that honours them"
         # A remote error's own text and chain may hold a signed URL.
-        raise InputError(
-            f"cannot read {name} ({type(error).__name__}: {reason}): "
-            "check that it can be reached and is not truncated or corrupt"
+        raise InputError(f"cannot read {name} {fault}"
         ) from (None if "://" in name else error)
 
 
@@ -78,10 +81,15 @@ class File:
         if (size, stamp) != (self.size, self.stamp):
             raise InputError(f"{self.name} has changed since it was opened: open it again")
 
+    def _open_remote(self, cache: str) -> IO[bytes]:
+        # Without the size, a server that declares no ranges would give a stream that cannot seek.
+        known = {} if self.listable else {"size": self.size}
+        handle: IO[bytes] = self.fs.open(self.path, "rb", block_size=1 << 18, cache_type=cache, **known)
+        return handle
+
     def open(self) -> IO[bytes]:
         if self.remote:
-            handle: IO[bytes] = self.fs.open(self.path, "rb", block_size=1 << 18, cache_type="blockcache")
-            return handle
+            return self._open_remote("blockcache")
         handle = open(self.path, "rb")  # noqa: SIM115
         try:
             status = os.fstat(handle.fileno())
@@ -108,7 +116,12 @@ class File:
         self._check_unchanged(info["size"], remote_stamp(info))
 
     def _fetch_remote(self, offset: int, size: int, into: Any = None) -> Any:
-        data = self.fs.cat_file(self.path, start=offset, end=offset + size)
+        if self.listable:
+            data = self.fs.cat_file(self.path, start=offset, end=offset + size)
+        else:  # `cat_file` would download the whole file from a server that ignores the range
+            with self._open_remote("none") as handle:
+                handle.seek(offset)
+                data = handle.read(size)
         if len(data) != size:
             raise OSError(f"asked for {size} bytes and got {len(data)}")
         if into is not None:
@@ -121,7 +134,9 @@ class File:
         try:
             if self.remote:
                 data: bytes = self.fs.cat_file(path, start=start, end=end)
-                return data
+                if start and len(data) > (end or 0) - start:
+                    raise OSError(f"the server does not {_NO_RANGES}")
+                return data[:end]
             with open(path, "rb") as handle:
                 handle.seek(start or 0, os.SEEK_END if start and start < 0 else os.SEEK_SET)
                 size = (

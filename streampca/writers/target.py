@@ -12,7 +12,7 @@ from typing import Any
 import fsspec
 
 from streampca.errors import InputError
-from streampca.locations import ZARR_MARKS, Location, Options, is_url, local_path, redact
+from streampca.locations import ZARR_MARKS, Location, Options, file_system, is_url, local_path, redact
 
 _OUR_CHUNK = re.compile(r"/[^/]+/c(\.\d+)+")
 
@@ -35,7 +35,7 @@ class Target:
         if re.search(r"[*?[]", location):  # fsspec would expand these when deleting
             raise InputError(f"the output URL {redact(location)} holds one of * ? [: choose a plain name")
         try:
-            remote, path = fsspec.core.url_to_fs(location, **(storage_options or {}))
+            remote, path = file_system(location, storage_options)
         except ValueError as error:
             raise InputError(f"cannot write to {redact(location)}: {error}") from error
         return cls(path.rstrip("/"), redact(location), remote)

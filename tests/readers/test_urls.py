@@ -6,9 +6,13 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
+import pandas as pd
 import pytest
+import xarray as xr
+import zarr
 from numpy.testing import assert_array_equal
 
+import streampca as sp
 from streampca import InputError
 from streampca.readers import read, read_stored
 
@@ -100,3 +104,24 @@ def test_a_signature_stays_out_of_messages(web):
     with pytest.raises(InputError, match=r"none\.nc") as error:
         read(f"http://{web[0]}/none.nc?signature=sesame")
     assert "sesame" not in str(error.value)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.npy", "a.nc", "a.parquet", "a.zarr"])
+def test_a_server_that_ignores_ranges_is_named_as_the_cause(web, tmp_path, name):
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(600, 2)), columns=["x", "y"])
+    write = {
+        "a.csv": table.to_csv,
+        "a.npy": partial(np.save, arr=table),
+        "a.nc": xr.DataArray(table.values).to_netcdf,
+        "a.parquet": table.sample(40_000, replace=True, random_state=0).cumsum().to_parquet,
+        "a.zarr": partial(zarr.create_array, data=table.values, chunks=(300, 2), shards=(600, 2)),
+    }
+    write[name](tmp_path / name)
+    with pytest.raises(InputError, match=f"{name}.*ignores Range requests: download"):
+        sp.PCA(1).fit(f"http://{web[0]}/{name}")
+
+
+def test_a_model_loads_from_a_server_that_ignores_ranges(web, tmp_path):
+    model = sp.PCA(1).fit(np.eye(3))
+    model.save(tmp_path / "model.nc")
+    assert_array_equal(sp.load(f"http://{web[0]}/model.nc").components_, model.components_)
