@@ -53,6 +53,9 @@ class Express:
         if kind is np.ndarray:
             return cls(kind, shape)
         if kind is pd.DataFrame:
+            assert source.labels is not None
+            if not batch.columns.equals(source.labels.indexes.get("feature")):  # `variables` reordered them
+                return None
             labels, along = batch.columns, [batch.index] * (type(batch.index) is not pd.RangeIndex)
         else:
             coords = dict(batch.coords.variables)

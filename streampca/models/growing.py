@@ -11,18 +11,16 @@ from streampca.eigensystem import Array
 from streampca.errors import InputError, NotFittedError
 from streampca.layout.times import time_units
 from streampca.models.fitted import Fitted, Inputs
-from streampca.models.locking import locked, version_of
-from streampca.models.model import Location, StorageOptions
+from streampca.models.model import StorageOptions
 from streampca.models.record import Record, View
 from streampca.models.streaming import Streaming, keep_orientation
 from streampca.models.tails import covering
 from streampca.models.updating import Comparison
-from streampca.readers import Source, read_attributes
+from streampca.readers import Source
 from streampca.readers.request import AbsentChunks
 from streampca.selection import MoreModesNeeded
 from streampca.solvers import Data, Stream, Window
 from streampca.solvers.refining import holds_same_samples, refine
-from streampca.writers.target import Target
 
 
 def _only(view: View, wanted: Array) -> tuple[Source, Array | None]:
@@ -76,7 +74,10 @@ class Growing(Streaming):
         inputs.clock.check_units(time_units(whole))
         view, previous, before = View(whole), self._previous(), (self._record or Record()).flushed()
         compare = partial(self._same_samples, view, order)
-        new, record = Comparison(before, view, order, previous, self._resources(whole), compare).outcome()
+        reopen = partial(inputs.open, adding=True)
+        new, record = Comparison(
+            before, view, order, previous, self._resources(whole), compare, reopen, stream.offered
+        ).outcome()
         if new.any():
             part, weights = _only(view, new)
             self._add(replace(part, notes={}), order, inputs, stream, weights)
@@ -116,22 +117,3 @@ class Growing(Streaming):
         self._result = fitted if previous is None else keep_orientation(fitted, previous)
         self._stream, self._oriented_by, self._warned = refined, None, False
         return self
-
-    def save(self, path: Location, *, state: bool = True, storage_options: StorageOptions = None) -> None:
-        """Write the model as NetCDF, or as Zarr for a `.zarr` path. Only an earlier model is ever replaced.
-
-        `state=False` leaves out what only updates need. A loaded model does not replace its own file
-        if another process has updated that meanwhile.
-        """
-        target = Target.of(path, storage_options)
-        if self._loaded is None or self._loaded[0] != target.path or not target.exists():
-            super().save(path, state=state, storage_options=storage_options)
-            return
-        with locked(target):
-            if version_of(read_attributes(path, storage_options)) != self._loaded[1]:
-                raise InputError(
-                    f"{target.shown} has been replaced since this model was loaded, and saving would lose "
-                    "what was added there: load it and update again, or save under another name"
-                )
-            super().save(path, state=state, storage_options=storage_options)
-            self._loaded = target.path, version_of(read_attributes(path, storage_options))

@@ -18,7 +18,7 @@ from streampca.layout import sample_times
 from streampca.layout.labels import Label
 from streampca.layout.samples import sample_sizes
 from streampca.readers import Source
-from streampca.readers.conventions import is_time
+from streampca.readers.conventions import is_time, tells_dates
 
 _MEMBER_NAMES = {"member", "member_id", "realization", "number", "ensemble", "ens", "run", "variant_label"}
 _TICKS = 1e6  # in a second, or in a unit of plain time
@@ -28,6 +28,9 @@ _EPOCH, _SECOND = np.datetime64(0, "s"), np.timedelta64(1, "s")
 def tag(text: str) -> int:
     """Where the keys of one series start. Series lie so far apart that their keys do not meet."""
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little", signed=True) >> 3
+
+
+TURN = tag("turn")  # from a key to that of the next sample with the same time
 
 
 @dataclass(frozen=True)
@@ -89,11 +92,15 @@ class Dated:
 
     Attributes:
         axis: the sample dimension along which time runs.
+        table: whether the samples are the rows of a table, of which any number may share a time.
+        naming: whether a time is meant to name one sample, as a count or a table's column is not.
     """
 
     keys: Array
     calendar: str
     axis: int
+    table: bool
+    naming: bool
 
 
 def _ticks(times: Array) -> Array:
@@ -156,7 +163,9 @@ def dated(source: Source) -> Dated | None:
     if len(shape) > 1:
         grid = ticks.reshape(shape)
         axis = next((axis for axis in range(len(shape)) if np.diff(grid, axis=axis).any()), 0)
-    return Dated(ticks + _series(source, timed), times.calendar, axis)
+    table = source.kind in ("path", "dataframe") and source.fields[0].dims[1:] == ("feature",)
+    naming = any(tells_dates(source.labels.variables[name]) for name in (timed & dims if table else timed))
+    return Dated(ticks + _series(source, timed), times.calendar, axis, table, naming)
 
 
 def numbered(keys: Array, later: Array | None = None) -> Array:
@@ -166,7 +175,7 @@ def numbered(keys: Array, later: Array | None = None) -> Array:
     order = np.argsort(keys, kind="stable") if later is None else np.lexsort((later, keys))
     ranked, turns = keys[order], np.empty_like(keys)
     turns[order] = np.arange(len(keys)) - np.searchsorted(ranked, ranked)
-    return np.asarray(keys + turns * tag("turn"))
+    return np.asarray(keys + turns * TURN)
 
 
 def part_rows(source: Source) -> Sequence[slice]:

@@ -102,6 +102,6 @@ def merge(models: Iterable[S]) -> S:
     record = merged_record(records, [_stream_of(model).summary for model in models])
     merged = copy(first)
     merged._reset()
-    merged._record, merged._fixed = record, first._fixed
+    merged._record, merged._fixed, merged._loaded = record, first._fixed, first._loaded
     merged._stream, merged._inputs, merged._notes = stream, first._inputs, notes
     return merged

@@ -23,7 +23,7 @@ class Piece:
     Attributes:
         stamp: changes with any write; empty where that cannot be known.
         glimpse: a digest of some of its bytes.
-        keys: the samples taken from it.
+        keys: the samples taken from it. Another file may have the same keys for other samples.
         first: where samples have no times, the key of its first row.
         checksum: of those samples' values, if an update has read them all.
         settled: for a Zarr store, a count of leading steps, and two digests of the files that hold no others.
@@ -78,6 +78,15 @@ class View:
         for first, rows in zip(self.firsts, self.rows, strict=True):
             keys[rows] = np.arange(first, first + rows.stop - rows.start)
         return keys
+
+    def keys_within_parts(self) -> Array:
+        """Keys that do not depend on the other files, as repeats of a time are numbered in each afresh."""
+        if self.dated is None or not self.rows:
+            return self.keys()
+        return np.concatenate([numbered(self.dated.keys[rows]) for rows in self.rows])
+
+    def part_of(self, row: int) -> int:
+        return next(number for number, rows in enumerate(self.rows) if rows.start <= row < rows.stop)
 
     def piece(self, number: int, keys: Keys, seen: Array | None, checksum: int | None = None) -> Piece:
         """`seen` marks the samples of the source that are absorbed; None stands for all."""
@@ -151,11 +160,12 @@ class Record:
             if view.dated is None:
                 return
         keys = view.keys() if view.dated or seen is not None else None
+        within = view.keys_within_parts() if keys is not None and len(view.rows) > 1 else keys
         for number, rows in enumerate(view.rows):
-            if keys is None:
+            if within is None:
                 own = Keys.span(view.firsts[number], rows.stop - rows.start)
             else:
-                own = Keys.of(keys[rows] if seen is None else keys[rows][seen[rows]])
+                own = Keys.of(within[rows] if seen is None else within[rows][seen[rows]])
             self.pieces.append(view.piece(number, own, seen))
         if keys is not None and seen is not None:
             self.skipped = self.skipped.with_keys(keys[~seen])

@@ -16,15 +16,17 @@ from streampca.graph import Resources
 from streampca.models.express import Express
 from streampca.models.fitted import Fitted, Inputs
 from streampca.models.fixed import fixed_values, option_changed, plain_options, same_weights
-from streampca.models.model import Model, StorageOptions
+from streampca.models.locking import locked, version_of
+from streampca.models.model import Location, Model, StorageOptions
 from streampca.models.options import checked_modes, checked_span
 from streampca.models.record import Record, View
 from streampca.models.tails import note_tails
 from streampca.preprocess import Samples
-from streampca.readers import Source
+from streampca.readers import Source, read_attributes
 from streampca.solvers import Data, MaskChanged, Problem, Solution, Stream, Window
 from streampca.solvers.batches import dealt_with
 from streampca.solvers.spectrum import check_counts, worst_error
+from streampca.writers.target import Target
 
 _PLAIN = Samples()
 
@@ -279,6 +281,25 @@ class Streaming(Model):
             express = Express.after(batch, source, view.dated if view else None)
             self._express = (express, self._resources()) if express and isinstance(stream, Stream) else None
         return self
+
+    def save(self, path: Location, *, state: bool = True, storage_options: StorageOptions = None) -> None:
+        """Write the model as NetCDF, or as Zarr for a `.zarr` path. Only an earlier model is ever replaced.
+
+        `state=False` leaves out what only updates need. A loaded model does not replace its own file
+        if another process has updated that meanwhile.
+        """
+        target = Target.of(path, storage_options)
+        if self._loaded is None or self._loaded[0] != target.path or not target.exists():
+            super().save(path, state=state, storage_options=storage_options)
+            return
+        with locked(target):
+            if version_of(read_attributes(path, storage_options)) != self._loaded[1]:
+                raise InputError(
+                    f"{target.shown} has been replaced since this model was loaded, and saving would lose "
+                    "what was added there: load it and update again, or save under another name"
+                )
+            super().save(path, state=state, storage_options=storage_options)
+            self._loaded = target.path, version_of(read_attributes(path, storage_options))
 
     def _contents(self, state: bool) -> dict[str, Any]:
         if not state or self._stream is None:

@@ -31,6 +31,16 @@ def covering(view: View, wanted: Array) -> tuple[Source, Array]:
     return source, rows.ravel()
 
 
+def checksums_of(view: View, wanted: Array, order: Array | None, resources: Resources) -> Array:
+    """One for every sample. Only the steps of the wanted ones are read."""
+    (source, rows), width = covering(view, wanted), view.source.n_features
+    boxes, checksums = Boxes.of(source, None, np.ones(width, bool)), np.zeros(len(wanted), np.uint64)
+    checksums[rows] = scan(
+        source, boxes, rows, resources, np.arange(width) if order is None else order
+    ).checksums
+    return checksums
+
+
 def tail_rows(view: View, number: int, seen: Array | None) -> Array:
     """The absorbed rows of a part in the chunk of its last absorbed step, unless that step ends the chunk."""
     part, span = view.source.parts[number], view.rows[number]
@@ -60,15 +70,9 @@ def note_tails(
     tails = [tail_rows(view, number, seen) for number in range(len(view.rows))]
     if not 0 < sum(map(len, tails)) <= max(_CHEAP_SHARE * count, SMALL_BATCH / width):
         return
-    wanted, checksums = np.zeros(count, bool), np.zeros(count, np.uint64)
+    wanted = np.zeros(count, bool)
     wanted[np.concatenate(tails)] = True
-    source, rows = covering(view, wanted)
-    boxes, features = (
-        Boxes.of(source, None, np.ones(width, bool)),
-        np.arange(width) if order is None else order,
-    )
     with suppress(InputError):
-        checksums[rows] = scan(source, boxes, rows, resources, features).checksums
-        keys = view.keys()
+        checksums, keys = checksums_of(view, wanted, order, resources), view.keys_within_parts()
         for index, last in enumerate(tails, len(record.pieces) - len(tails)):
             record.pieces[index] = replace(record.pieces[index], tail=tail_of(keys[last], checksums[last]))

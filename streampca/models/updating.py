@@ -5,18 +5,18 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from math import prod
 
 import numpy as np
 
 from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.graph import Resources
+from streampca.models.claims import Opener, compare_claims
 from streampca.models.fitted import Fitted
-from streampca.models.keys import Keys
+from streampca.models.keys import TURN, Keys
 from streampca.models.record import Piece, Record, View, settled_stamps, stamp_of
-from streampca.models.tails import covering, tail_of, tail_rows
-from streampca.solvers.scanning import Boxes, scan
+from streampca.models.tails import tail_of, tail_rows
+from streampca.models.waiting import look
 
 
 def _changed(name: str, how: str) -> InputError:
@@ -54,7 +54,10 @@ def _check_comparable(record: Record, view: View) -> None:
 class Comparison:
     """Attributes:
     same_samples: whether the marked samples are all that the model has; None if they cannot be compared.
+    offered: how many samples the model's stream has been given.
+    keys, within: each sample's key among all those of the source, and among those of its file.
     seen: the samples of the source that the model has absorbed.
+    claimed: those of them for which only their key speaks.
     homes: for each recorded piece, the part that it now is.
     intact: the parts that are as they were.
     suspects: the pieces whose samples must be read to see if they have changed, with their rows.
@@ -66,6 +69,8 @@ class Comparison:
     previous: Fitted | None
     resources: Resources
     same_samples: Callable[[Array], bool | None]
+    reopen: Opener
+    offered: int
     homes: dict[int, int] = field(default_factory=dict)
     intact: set[int] = field(default_factory=set)
     suspects: list[tuple[Piece, Array]] = field(default_factory=list)
@@ -77,14 +82,29 @@ class Comparison:
         later = np.ones(view.source.n_samples, bool)
         for number in self.homes.values():
             later[view.rows[number]] = False
-        self.keys = view.keys(later)
-        self.seen = self.record.all_keys().holds(self.keys)
-        ranks = np.argsort(self.keys, kind="stable")
-        ranked = self.keys[ranks]
-        for index, piece in enumerate(self.record.pieces):
-            own = piece.keys.array()
-            places = np.searchsorted(ranked[:-1], own)
-            self._judge(index, piece, ranks[places[ranked[places] == own]])
+        self.keys, self.within, self.known = (
+            view.keys(later),
+            view.keys_within_parts(),
+            self.record.all_keys(),
+        )
+        self.held, self.seen = self.known.holds(self.keys), np.zeros(len(later), bool)
+        self.ranks = np.argsort(self.keys, kind="stable")
+        self.ranked = self.keys[self.ranks]
+        found = {index: self._rows_of(index) for index in self.homes}
+        for index, rows in found.items():
+            if self._is_whole(index, rows):
+                self.seen[rows] = True
+            else:
+                del self.homes[index]
+        self.claimed = self.held & ~self.seen & (view.dated is not None)
+        if view.dated is not None and self.claimed.any():
+            # A time's second row, beside the one that the model has, is another sample.
+            self.claimed &= ~np.isin(view.dated.keys, view.dated.keys[self.seen])
+        self.seen |= self.claimed
+        if self.claimed.any() and view.source.parts:
+            self._check_claims()
+        for index, number in self.homes.items():
+            self._judge(self.record.pieces[index], number, found[index])
 
     def _find_homes(self, known: set[str]) -> None:
         """A file is known by its path; one that was copied or moved, by some of its bytes or by its name."""
@@ -101,21 +121,50 @@ class Comparison:
                 number = strangers.pop(piece.glimpse or os.path.basename(piece.path), None)
             if number is not None and bool(piece.first) == (view.dated is None):
                 self.homes[index], view.firsts[number] = number, piece.first
+        # At the path that a file first had stands that file, grown, or else one that `_judge` refuses.
+        homed = set(self.homes.values())
+        free = {first: number for number, first in enumerate(view.firsts) if first and number not in homed}
+        for index, piece in enumerate(self.record.pieces):
+            if index not in self.homes and piece.first in free:
+                self.homes[index] = free.pop(piece.first)
 
-    def _judge(self, index: int, piece: Piece, rows: Array) -> None:
-        view, number, whole = self.view, self.homes.get(index), len(rows) == piece.keys.count
-        if number is not None and not whole and view.source.parts[number].path != piece.path:
-            if piece.first:
-                raise _changed(view.source.parts[number].path, f"is named like {piece.path} but is shorter")
-            del self.homes[index]
-            return
-        if number is None:
-            if whole and len(rows) and view.source.parts:
+    def _rows_of(self, index: int) -> Array:
+        """In its own file; or else anywhere, as the reader takes a repeated time from only one."""
+        keys = self.record.pieces[index].keys
+        if index in self.homes:
+            span = self.view.rows[self.homes[index]]
+            if len(rows := np.flatnonzero(keys.holds(self.within[span]))) == keys.count:
+                return rows + int(span.start)
+        places = np.searchsorted(self.ranked[:-1], own := keys.array())
+        return np.asarray(self.ranks[places[self.ranked[places] == own]])
+
+    def _is_whole(self, index: int, rows: Array) -> bool:
+        piece, path = self.record.pieces[index], self.view.source.parts[self.homes[index]].path
+        if len(rows) == piece.keys.count:
+            return True
+        if path == piece.path:
+            raise _changed(path, "has changed: it lacks samples that the model took from it")
+        if piece.first:
+            raise _changed(path, f"is named like {piece.path} but is shorter")
+        return False
+
+    def _check_claims(self) -> None:
+        view, pieces = self.view, self.record.pieces
+        absent = {index: piece for index, piece in enumerate(pieces) if index not in self.homes}
+        if view.source.options.get("duplicates") != "first":
+            compared, new = compare_claims(
+                view, self.order, self.claimed, absent.values(), self.reopen, self.resources
+            )
+            self.seen[compared], self.claimed[compared] = not new, False
+        claimed = self.claimed.copy()
+        for index, piece in absent.items():
+            if 0 < len(rows := self._rows_of(index)) == piece.keys.count and claimed[rows].all():
                 self.suspects.append((piece, rows))
-            return
+                self.claimed[rows] = False
+
+    def _judge(self, piece: Piece, number: int, rows: Array) -> None:
+        view = self.view
         part, span = view.source.parts[number], view.rows[number]
-        if not whole:
-            raise _changed(part.path, "has changed: it lacks samples that the model took from it")
         chunks = view.stores.get(part.path)
         revised = view.source.options.get("duplicates") in ("first", "last")
         if revised and ((rows < span.start) | (rows >= span.stop)).any():
@@ -130,61 +179,30 @@ class Comparison:
                 self.suspects.append((piece, rows))
             elif piece.tail is not None:
                 keys, checksum = piece.tail
-                self.suspects.append((replace(piece, checksum=checksum), rows[keys.holds(self.keys[rows])]))
+                self.suspects.append((replace(piece, checksum=checksum), rows[keys.holds(self.within[rows])]))
             elif len(tail_rows(view, number, self.seen)):
                 self.suspects.append((piece, rows))
-
-    def _expected(self, fills: Array | None) -> Array | None:
-        """The source's columns in which a written sample differs from an unwritten one."""
-        if (fitted := self.previous) is None:
-            return None
-        mean, variance = map(fitted.spread, (fitted.preprocessor.mean, fitted.eigensystem.feature_variance))
-        if self.order is not None:
-            mean, variance = mean[self.order], variance[self.order]
-        expected: Array = ~np.isnan(mean)
-        telling = expected if fills is None else expected & ((mean != fills) | (variance > 0))
-        return telling if telling.any() else expected
-
-    def _fills(self) -> Array | None:
-        source = self.view.source
-        if not self.view.stores:
-            return None
-        fills = np.full(len(source.fields), np.nan)
-        if source.options.get("absent_chunks") != "fill":
-            for chunks in list(self.view.stores.values())[-1]:
-                fills[chunks.field] = chunks.fill
-        return np.repeat(fills, [prod(source.feature_sizes(each).values()) for each in source.fields])
-
-    def _look(self, wanted: Array, with_checksums: bool) -> tuple[Array, Array]:
-        """For every sample, whether it must wait, and its checksum. Only the wanted ones are read."""
-        view = self.view
-        waiting, checksums = np.zeros(len(wanted), bool), np.zeros(len(wanted), np.uint64)
-        if not wanted.any():
-            return waiting, checksums
-        (source, rows), fills = covering(view, wanted), self._fills()
-        steps = np.unravel_index(rows, view.source.sample_shape or (1,))[view.axis]
-        features = np.arange(source.n_features) if self.order is None else self.order
-        if (expected := self._expected(fills)) is None:
-            boxes = Boxes.of(source, fills, np.ones(source.n_features, bool))
-            expected = boxes.spread(scan(source, boxes, steps, self.resources).last >= 0)
-            expected |= not expected.any()
-        boxes = Boxes.of(source, fills, expected)
-        found = scan(source, boxes, steps, self.resources, features if with_checksums else None)
-        waiting[rows], checksums[rows] = found.waiting(steps), found.checksums
-        for part, span in zip(view.source.parts, view.rows, strict=True):
-            # A time that is announced but not written reads as the origin of the time axis.
-            if part.path in view.stores and len(keys := self.keys[span]) > 2 and keys[-1] < keys[0] < keys[1]:
-                waiting[span.stop - 1] |= len(view.source.sample_dims) == 1
-        return waiting, checksums
 
     def _looks_unchanged(self, piece: Piece, rows: Array) -> bool:
         """Where the values cannot be compared: the file has grown, or its bytes are of the same sort."""
         view = self.view
-        number = next(n for n, span in enumerate(view.rows) if span.start <= rows[0] < span.stop)
+        number = view.part_of(rows[0])
         if piece.settled and (chunks := view.stores.get(view.source.parts[number].path)):
             return settled_stamps(chunks, piece.settled[0])[2] == piece.settled[2]
         grown = view.source.parts[number].path == piece.path and not self.seen[view.rows[number]].all()
         return grown or bool(piece.glimpse and view.glimpse(number) == piece.glimpse)
+
+    def _doubtful(self) -> bool:
+        """Whether some samples pass for absorbed only by a time that other samples may well have too."""
+        dated, source, record = self.view.dated, self.view.source, self.record
+        if dated is None or not self.claimed.any():
+            return False
+        paths = {*record.paths, *(() if source.parts else (piece.path for piece in record.pieces))}
+        if source.paths and not source.in_memory and paths.issuperset(source.paths):
+            return False
+        times = dated.keys[self.claimed]
+        repeats = (self.keys != dated.keys).any() or self.known.holds(times + TURN).any()
+        return bool(repeats) or not dated.naming
 
     def _verify(self, checksums: Array) -> None:
         unproven = []
@@ -200,9 +218,17 @@ class Comparison:
         foreign = self.seen.all() and not self.homes and not self.suspects
         if source.parts:
             foreign = foreign and not set(source.paths) & set(self.record.paths)
-        if not unproven and not (foreign and (source.parts or source.in_memory)):
-            return
-        same = self.same_samples(self.seen)
+        doubtful, same = self._doubtful(), None
+        if unproven or (
+            (doubtful or (foreign and self.claimed.any())) and (source.parts or source.in_memory)
+        ):
+            same = self.same_samples(self.seen)
+        if doubtful and self.seen.sum() + self.record.skipped.count < self.offered - self.record.recounted:
+            name = self._name(np.flatnonzero(self.claimed)) if source.parts else "the data"
+            raise InputError(
+                f"{name} has {self.claimed.sum()} sample(s) at times that the model has seen, and they "
+                "cannot be compared: add new samples with `partial_fit`, or pass the earlier data too"
+            )
         if same is False:
             names = list(dict.fromkeys(self._name(rows) for _, rows in unproven)) or ["the data"]
             name = names[0] + (f", or one of {len(names) - 1} more," if len(names) > 1 else "")
@@ -212,8 +238,7 @@ class Comparison:
                 raise _changed(self._name(rows), "seems to have changed since the model absorbed it")
 
     def _name(self, rows: Array) -> str:
-        spans = zip(self.view.source.parts, self.view.rows, strict=True)
-        return next(part.path for part, span in spans if span.start <= rows[0] < span.stop)
+        return self.view.source.parts[self.view.part_of(rows[0])].path
 
     def outcome(self) -> tuple[Array, Record]:
         """The samples to add, and the record once they are; the same object if it has nothing to learn."""
@@ -227,7 +252,7 @@ class Comparison:
             reread[rows] |= piece.settled is None or piece.checksum is not None
         for number in stale:
             reread[tail_rows(view, number, self.seen)] = True
-        waiting, checksums = self._look(pending | reread, bool(view.rows))
+        waiting, checksums = look(view, pending | reread, self.order, self.previous, self.resources)
         self._verify(checksums)
         new = pending & ~waiting
         seen, read = self.seen | new, pending | reread
@@ -243,10 +268,10 @@ class Comparison:
             known = view.source.parts[number].path not in view.stores and read[rows].all()
             checksum = int(checksums[rows].sum()) if known else None
             piece, last = (
-                view.piece(number, Keys.of(self.keys[rows]), seen, checksum),
+                view.piece(number, Keys.of(self.within[rows]), seen, checksum),
                 tail_rows(view, number, seen),
             )
-            pieces.append(replace(piece, tail=tail_of(self.keys[last], checksums[last])))
+            pieces.append(replace(piece, tail=tail_of(self.within[last], checksums[last])))
         left = Keys.of(self.keys[~seen])
         if not new.any() and set(pieces) == set(record.pieces) and left == record.waiting:
             return new, record
@@ -254,7 +279,7 @@ class Comparison:
         return new, replace(
             record,
             calendar=view.dated.calendar if view.dated else None,
-            times=record.times.with_keys(self.keys[new]) if view.dated else record.times,
+            times=record.times.with_keys(self.keys[seen & ~self.held]) if view.dated else record.times,
             pieces=pieces,
             paths=list(dict.fromkeys([*record.paths, *(() if view.rows else view.source.paths)])),
             skipped=Keys.of(skipped[~(filled := np.isin(skipped, self.keys[new]))]),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -39,6 +40,12 @@ class _Part:
 def _here(resources: Resources, features: int) -> Resources:
     """In this process. Products over few features lose more by waking BLAS threads than they gain."""
     return replace(resources, client=None, lanes=resources.cores if features < 1024 else 1)
+
+
+def _spare(summary: Summary[Any]) -> Summary[Any]:
+    """A copy that can absorb rows. It shares those of a `LowRank`, which never change."""
+    state = type(summary.residuals)(**{name: copy(part) for name, part in vars(summary.residuals).items()})
+    return Summary(summary.columns, summary.counts, summary.regression, summary.squares.copy(), state)
 
 
 def _absorb_strip(
@@ -108,6 +115,8 @@ class Stream:
             )
         if not data.source.n_samples:
             return None
+        if self.full(resources.memory):  # first, so that a flush which fails leaves the batch out
+            self.flush(resources)
         block = small_block(data.source, resources) if self.problem.missing == "raise" else None
         taken = None
         if block is None or not self.add_clean(reorder(block, order).values, data.samples):
@@ -120,8 +129,6 @@ class Stream:
                 except GapsFound:
                     raise gap_error(data, resources) from None
             self.offered += data.source.n_samples
-        if self.full(resources.memory):
-            self.flush(resources)
         return taken
 
     def full(self, memory: int) -> bool:
@@ -221,6 +228,7 @@ class Stream:
         return taken
 
     def flush(self, resources: Resources) -> None:
+        """Works on a copy of the state, so that an error or an interrupt loses nothing."""
         if not self.buffer:
             return
         assert self.columns is not None
@@ -231,15 +239,20 @@ class Stream:
             part is not None for part in vars(joined).values()
         ):
             joined = Samples.join(samples, [len(array) for array in arrays])
-        joined, now = self._aged(joined, None if self.half_life is None else np.concatenate(moments))
-        self.buffer, self.buffered = [], 0
+        when = None if self.half_life is None else np.concatenate(moments)
+        self.buffer = [(values, joined, when)]
         del arrays
-        self.advance(now)
+        joined, now = self._aged(joined, when)
+        ahead = Stream(
+            self.problem, self.half_life, summary=self.summary and _spare(self.summary), now=self.now
+        )
+        ahead.advance(now)
         block = Block(values, slice(0, len(values)), self.columns)
         with _here(resources, len(self.columns)).running():
-            self.summary = self.policy(resources).absorb(self.summary, block, joined, None)
-        if self.summary is not None:
-            self.summary.taken = []
+            summary = self.policy(resources).absorb(ahead.summary, block, joined, None)
+        if summary is not None:
+            summary.taken = []
+        self.summary, self.now, self.buffer, self.buffered = summary, now, [], 0
 
     def solution(self, resources: Resources) -> Solution | None:
         """None until a sample with values has been added."""
