@@ -171,3 +171,19 @@ class Fitted:
                 f"the fit saw no sample of {label}, so its climatology is unknown: fit data that has some"
             )
         return replace(samples, groups=groups)
+
+
+def keep_orientation(fitted: Fitted, previous: Fitted) -> Fitted:
+    """Give each mode the sign of the earlier mode that it most resembles, and report those that moved."""
+    new, old = fitted.eigensystem.vectors, previous.eigensystem.vectors
+    if not len(new) or not len(old):
+        return fitted
+    if not np.array_equal(fitted.preprocessor.columns, previous.preprocessor.columns):
+        old = np.nan_to_num(previous.spread(old)[:, fitted.preprocessor.columns])
+    overlap = new @ old.T
+    nearest = np.abs(overlap).argmax(axis=1)
+    modes = np.arange(len(new))
+    new[overlap[modes, nearest] < 0] *= -1
+    moved = (nearest != modes) | (np.abs(overlap[modes, nearest]) < 0.5)
+    moved &= (modes < len(old)) & (fitted.eigensystem.values[: len(new)] > 0)
+    return replace(fitted, report=replace(fitted.report, swapped_modes=tuple((modes[moved] + 1).tolist())))

@@ -10,10 +10,10 @@ from typing import Any, Self
 from streampca.eigensystem import Array
 from streampca.errors import InputError, NotFittedError
 from streampca.layout.times import time_units
-from streampca.models.fitted import Fitted, Inputs
+from streampca.models.fitted import Fitted, Inputs, keep_orientation
 from streampca.models.model import StorageOptions
 from streampca.models.record import Record, View
-from streampca.models.streaming import Streaming, keep_orientation
+from streampca.models.streaming import Streaming
 from streampca.models.tails import covering
 from streampca.models.updating import Comparison
 from streampca.readers import Source

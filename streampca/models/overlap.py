@@ -11,10 +11,10 @@ import numpy as np
 from streampca.errors import InputError
 from streampca.models.keys import Keys
 from streampca.models.record import Group, Record
+from streampca.solvers.refining import AGREEMENT
 from streampca.updaters import Summary
 
 _LEVELS = np.linspace(0, 1, 9)
-_AGREEMENT = 1e-5  # of a typical spread; above the rounding of a float32 fit
 
 
 def _groups(record: Record, summary: Summary[Any] | None) -> list[Group]:
@@ -31,7 +31,7 @@ def _groups(record: Record, summary: Summary[Any] | None) -> list[Group]:
 
 
 def _alike(ours: Group, theirs: Group, *, in_order: bool) -> bool:
-    allowed = _AGREEMENT * ours.moments[-2] + 1e-12 * max(-ours.moments[0], ours.moments[len(_LEVELS) - 1], 0)
+    allowed = AGREEMENT * ours.moments[-2] + 1e-12 * max(-ours.moments[0], ours.moments[len(_LEVELS) - 1], 0)
     if not isclose(ours.weight, theirs.weight) or (in_order and abs(ours.blend - theirs.blend) > allowed):
         return False
     return bool(np.abs(np.subtract(ours.moments, theirs.moments)).max() <= allowed)
@@ -40,7 +40,7 @@ def _alike(ours: Group, theirs: Group, *, in_order: bool) -> bool:
 def _telling(group: Group) -> bool:
     """Different samples have the same moments if they are very few, or were standardised beforehand."""
     ranges = np.ptp(np.reshape(group.moments, (2, -1)), axis=1)
-    return group.weight > 2 and bool(ranges.max() > _AGREEMENT * group.moments[-1])
+    return group.weight > 2 and bool(ranges.max() > AGREEMENT * group.moments[-1])
 
 
 def _check_apart(earlier: list[Group], known: Keys, theirs: Group) -> None:

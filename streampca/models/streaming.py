@@ -8,13 +8,11 @@ from dataclasses import replace
 from operator import is_
 from typing import Any, Self
 
-import numpy as np
-
 from streampca.eigensystem import Array
 from streampca.errors import AccuracyWarning, InputError, NotFittedError
 from streampca.graph import Resources
 from streampca.models.express import Express
-from streampca.models.fitted import Fitted, Inputs
+from streampca.models.fitted import Fitted, Inputs, keep_orientation
 from streampca.models.fixed import fixed_values, option_changed, plain_options, same_weights
 from streampca.models.locking import locked, version_of
 from streampca.models.model import Location, Model, StorageOptions
@@ -29,22 +27,6 @@ from streampca.solvers.spectrum import check_counts, worst_error
 from streampca.writers.target import Target
 
 _PLAIN = Samples()
-
-
-def keep_orientation(fitted: Fitted, previous: Fitted) -> Fitted:
-    """Give each mode the sign of the earlier mode that it most resembles, and report those that moved."""
-    new, old = fitted.eigensystem.vectors, previous.eigensystem.vectors
-    if not len(new) or not len(old):
-        return fitted
-    if not np.array_equal(fitted.preprocessor.columns, previous.preprocessor.columns):
-        old = np.nan_to_num(previous.spread(old)[:, fitted.preprocessor.columns])
-    overlap = new @ old.T
-    nearest = np.abs(overlap).argmax(axis=1)
-    modes = np.arange(len(new))
-    new[overlap[modes, nearest] < 0] *= -1
-    moved = (nearest != modes) | (np.abs(overlap[modes, nearest]) < 0.5)
-    moved &= (modes < len(old)) & (fitted.eigensystem.values[: len(new)] > 0)
-    return replace(fitted, report=replace(fitted.report, swapped_modes=tuple((modes[moved] + 1).tolist())))
 
 
 def mask_error(error: MaskChanged, inputs: Inputs, new: str) -> InputError:

@@ -17,7 +17,7 @@ from streampca.solvers.problem import Data, Solution
 from streampca.solvers.stream import Stream
 from streampca.updaters import LowRank, Summary
 
-_AGREEMENT = 1e-5  # of a feature's spread; above the rounding of a float32 fit
+AGREEMENT = 1e-5  # of a feature's spread; above the rounding of a float32 fit
 
 
 class _Moments(Policy):
@@ -41,7 +41,7 @@ def same_samples(known: Summary[Any], found: Summary[Any] | None) -> bool:
         return False
     weight, mean = known.counts.weight, known.regression.mean()
     spread, other = (np.sqrt(summary.squares / weight) for summary in (known, found))
-    allowed = _AGREEMENT * spread + 1e-12 * np.abs(mean)
+    allowed = AGREEMENT * spread + 1e-12 * np.abs(mean)
     differences = np.maximum(np.abs(found.regression.mean() - mean), np.abs(other - spread))
     return bool(abs(found.counts.weight / weight - 1) < 1e-9 and (differences <= allowed).all())
 
