@@ -20,6 +20,12 @@ class AccuracyWarning(UserWarning):
     """A model that saw its data only once may be further than `tol` from the exact answer."""
 
 
+def infinite_value(where: str) -> InputError:
+    return InputError(
+        f"the data holds an infinite value (inf) in {where}: replace it, with NaN if it is missing"
+    )
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, naming the extra that installs it."""
     try:

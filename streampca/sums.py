@@ -26,6 +26,7 @@ class GroupSums:
         pooled: whether all groups add to one total, that of group 0.
         sums: the total of each group that has had samples.
         count: the number of samples seen.
+        squares: the sum of their squared lengths, where the pass keeps it.
     """
 
     term: Callable[[int, Array], Array]
@@ -35,6 +36,7 @@ class GroupSums:
     pooled: bool = False
     sums: dict[int, Array] = field(default_factory=dict)
     count: int = 0
+    squares: float = 0.0
 
     @property
     def nbytes(self) -> int:
@@ -55,6 +57,7 @@ class GroupSums:
 
     def merge(self, other: GroupSums) -> GroupSums:
         merged = replace(self, sums=dict(self.sums), count=self.count + other.count)
+        merged.squares += other.squares
         for group, total in other.sums.items():
             merged._add(group, total)
         return merged

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from math import prod
@@ -42,10 +42,27 @@ class RowJob(Protocol):
         Otherwise it is called once, with whole rows.
         """
 
+    @property
+    def part_bytes(self) -> int:
+        """What the states hold for each sample, besides its result, where `step` takes such tiles."""
+
     def step(self, state: Any, block: Block) -> Any: ...
 
     def finish(self, state: Any) -> Array:
         """(rows, *shape), or flat."""
+
+
+@dataclass(frozen=True, eq=False)
+class WholeRowJob:
+    """The rest of a `RowJob` whose `step` takes whole rows, and gives their results."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    additive = False
+    part_bytes = 0
+
+    def finish(self, state: Array) -> Array:
+        return state
 
 
 def _step(job: RowJob) -> Any:
@@ -80,6 +97,7 @@ def map_rows(source: Source, job: RowJob, resources: Resources, label: str, *, l
     elements = max(1, min(allowed, _STRIP_BYTES if lazy else _STRIP_BYTES // 4) // max(itemsize, 4))
     split = lazy and job.additive and smallest_strip(source, "rows") * itemsize > allowed
     row_bytes = width * job.dtype.itemsize + (0 if job.additive else source.n_features * itemsize)
+    row_bytes += job.part_bytes if split else 0
     limit = max(1, min(allowed, 4 * _STRIP_BYTES) // max(row_bytes, 1))
     tiling = cut(source, "rows", elements, whole=not split, max_rows=limit)
     if not job.additive and (thin := thinned(source, tiling.lengths, resources)) is not source:

@@ -40,11 +40,6 @@ def bootstrap(system: Eigensystem, run: RunPass, level: float, n_effective: floa
     variances = np.where(system.feature_variance > 0, system.feature_variance, np.inf)
     term = partial(_block_sums, vectors, vectors**2 / variances if system.standardized else None)
     state = run(partial(GroupSums, term, (k + 1, k), n_blocks, n // n_blocks))
-    if state.count != n:
-        raise InputError(
-            f"the bootstrap needs the {n} equally weighted samples of the fit, and got {state.count}: "
-            "pass those, or use uncertainty('north')"
-        )
     sums = np.array([state.sums[block] for block in sorted(state.sums)])
     kept = system.values[:k]
     relative = _relative_errors(sums) * np.sqrt(len(sums) / (len(sums) - 1))

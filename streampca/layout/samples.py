@@ -79,6 +79,15 @@ def label_samples(source: Source, values: Any, trailing: Mapping[str, Any], name
     return xr.DataArray(values, coords, (*dims, *trailing), name, attrs={})
 
 
+def series_like(source: Source, values: Any, name: str) -> Any:
+    """One value for each sample, as the kind that the source was."""
+    if source.kind == "dataframe":
+        return pd.Series(np.asarray(values), sample_index(source), name=name)
+    if source.kind == "array":
+        return np.asarray(values)
+    return values if source.kind == "dask" else label_samples(source, values, {}, name)
+
+
 def scores_like(source: Source, values: Any, columns: Any = None) -> Any:
     """Scores, shaped (*sample shape, k), as the kind that the source was. `columns` asks for a DataFrame."""
     if columns is not None and source.kind in ("array", "dataframe") and values.ndim == 2:

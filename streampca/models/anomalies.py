@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from math import prod
+from math import isclose, prod
 
 import numpy as np
 
@@ -14,15 +14,17 @@ from streampca.errors import InputError
 from streampca.graph import Resources, cut, fold, smallest_strip
 from streampca.lapack import subtract_product
 from streampca.models.fitted import Fitted
-from streampca.models.jobs import model_places
+from streampca.models.jobs import locate, model_places
 from streampca.preprocess import Block, Design, Index, Samples, positions
 from streampca.preprocess.regression import subtract_row
 from streampca.readers import Source
+from streampca.solvers.costs import enough_memory
 from streampca.sums import GroupSums
 
 _STRIP_ELEMENTS = 1 << 21
 _BYTES_AN_ELEMENT = 40  # as read, as unmasked, as anomalies, and without gaps
 _STATES_A_LANE = 3
+_LONG_ROW = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,24 +58,20 @@ class Anomalies:
             samples,
         )
 
-    def locate(self, columns: Index) -> tuple[Index, Array | None]:
-        """The model's places for the unmasked of these columns, and which those are; None for all."""
-        if self.places is None:
-            return columns, None
-        places = self.places[columns]
-        used = np.flatnonzero(places >= 0)
-        return places[used], None if len(used) == len(places) else used
-
     def on(self, columns: Index) -> Callable[[Block], Array]:
         """A function from a block of these columns to a new array of its unmasked anomalies."""
-        places, used = self.locate(columns)
+        places, used = locate(self.places, columns)
         origin = self.origin[places]
         baseline = None if self.baseline is None else np.ascontiguousarray(self.baseline[:, places])
         multiplier = None if self.multiplier is None else self.multiplier[places]
 
         def anomalies_of(block: Block) -> Array:
             values = block.values if used is None else block.values.take(used, axis=1, mode="wrap")
-            values = subtract_row(values, origin)
+            if values.itemsize < origin.itemsize and len(origin) >= _LONG_ROW:
+                values = values.astype(origin.dtype, "C")  # quicker than widening inside the subtraction
+                values -= origin
+            else:
+                values = subtract_row(values, origin)
             if baseline is not None and values.size:
                 design = self.design.columns(self.samples.take(block.rows), len(values))
                 subtract_product(values, design, baseline)
@@ -86,17 +84,17 @@ class Anomalies:
     def whole(self, block: Block) -> Array:
         """The anomalies of whole rows, in the model's order."""
         values = self.on(block.columns)(block)
-        order = np.argsort(positions(self.locate(block.columns)[0]), kind="stable")
+        order = np.argsort(positions(locate(self.places, block.columns)[0]), kind="stable")
         return values if (np.diff(order) == 1).all() else values[:, order]
 
 
 @dataclass(eq=False)
-class Passes:
-    """Runs sums over the samples that a fit would use, and counts the reads."""
+class SamplePasses:
+    """Runs sums over the samples of a fit, and counts the reads."""
 
     source: Source
     anomalies: Anomalies
-    missing: str
+    fitted: Fitted
     resources: Resources
     count: int = 0
 
@@ -105,12 +103,12 @@ class Passes:
         chunk = 24 * smallest_strip(source, None)
         least = _STATES_A_LANE * empty.nbytes + _BYTES_AN_ELEMENT * source.n_features + chunk
         if least > self.resources.memory:
-            raise InputError(f"this statistic does not fit the budget: give memory='{least // 10**6 + 1}MB'")
+            raise InputError(f"this statistic does not fit the budget: give memory={enough_memory(least)}")
         lanes = max(1, min(self.resources.cores, self.resources.memory // (2 * least)))
         room = (self.resources.memory // lanes - least) // _BYTES_AN_ELEMENT
         elements = max(1, min(room, max(_STRIP_ELEMENTS, prod(empty.shape))))
         tiling = cut(source, "rows", elements, max_rows=1 + room // source.n_features)
-        step = partial(_add_block, self.anomalies, self.missing, new_state)
+        step = partial(_add_block, self.anomalies, self.fitted.missing, new_state)
         self.count += 1
         state: GroupSums | None = fold(
             tiling.strips, tiling.graph, step, replace(self.resources, lanes=lanes), "read samples"
@@ -119,7 +117,22 @@ class Passes:
             raise InputError(
                 "the data has no samples with values: pass the data that the model was fitted to"
             )
+        if self.anomalies.samples.weights is None:  # only a fit's own passes have its weights
+            self._check_same_samples(state)
         return state
+
+    def _check_same_samples(self, state: GroupSums) -> None:
+        """The variance tells of weights that keep the count, which a model need not remember."""
+        system = self.fitted.eigensystem
+        squares = system.total_variance * (system.n_samples - system.ddof)
+        # Here a gap counts as no anomaly, which is not quite what every fit fills it with.
+        alike = self.fitted.report.filled_gaps or not squares or isclose(state.squares, squares, rel_tol=1e-4)
+        if not (isclose(state.count, system.n_samples) and alike):
+            raise InputError(
+                f"this needs the fit's {system.n_samples:.10g} samples, equally weighted, and these "
+                f"{state.count} differ: pass those (a window's only), or after `sample_weight` or "
+                "`half_life` choose a method that takes no data"
+            )
 
 
 def _add_block(
@@ -131,7 +144,7 @@ def _add_block(
 ) -> GroupSums:
     state = state or new_state()
     values, weights = anomalies.whole(block), anomalies.samples.take(block.rows).weights
-    keep = np.isfinite(values.sum(axis=1))
+    keep = np.isfinite(squares := np.vecdot(values, values))
     if not keep.all():
         gaps = np.isnan(values)
         gappy = gaps.any(axis=1) & ~gaps.all(axis=1) & (True if weights is None else weights > 0)
@@ -142,5 +155,7 @@ def _add_block(
         if missing == "mean":
             values[gaps], keep = 0, keep | gappy
         values, weights = values[keep], None if weights is None else weights[keep]
+        squares = np.vecdot(values, values)
+    state.squares += float(squares.sum())
     state.update(Block(values, positions(block.rows)[keep], slice(0, values.shape[1]), weights))
     return state

@@ -7,25 +7,24 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
 from streampca import inference, scoring, selection
 from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
 from streampca.layout import label_samples
-from streampca.layout.samples import sample_index
-from streampca.models.anomalies import Anomalies, Passes
+from streampca.layout.samples import series_like
+from streampca.models.anomalies import Anomalies, SamplePasses
 from streampca.models.derived import Derivable
 from streampca.models.display import as_html
+from streampca.models.linear import Density
 from streampca.models.measuring import Contributions, Distances
 from streampca.models.model import Location, StorageOptions, source_dtype
 from streampca.readers import Source
 from streampca.solvers import Problem, Stream, Window
-from streampca.writers import check_output
 
 
-class Deciding(Derivable):
+class Deciding(Derivable, Density):
     standardize: Any
 
     @property
@@ -51,7 +50,7 @@ class Deciding(Derivable):
         """The count for n_components="cv", and the passes that it took along with the fit so far."""
         fitted = self._fitted
         anomalies = Anomalies.of(fitted, None, fitted.inputs.clock.samples(source, weights), np.float64)
-        passes = Passes(source, anomalies, fitted.missing, self._resources(source))
+        passes = SamplePasses(source, anomalies, fitted, self._resources(source))
         count = selection.select(fitted.eigensystem, "cv", passes)
         return max(1, count), fitted.report.passes + passes.count
 
@@ -145,8 +144,6 @@ class Deciding(Derivable):
         """
         fitted = self._principal
         source, order = fitted.inputs.open(data, storage_options)
-        if out is not None:
-            check_output(out, overwrite=overwrite, inputs=source.paths, storage_options=storage_options)
         limits, dtype = self._limits(alpha), source_dtype(source)
         job = Distances.of(fitted, order, fitted.samples(source), dtype)
         both = self._map(source, job, "monitor", out)
@@ -161,10 +158,8 @@ class Deciding(Derivable):
         if limits.reason:
             result.attrs["comment"] = limits.reason
         jobs = Contributions.each(fitted, job, dtype) if contributions else []
-        parts = [self._map(source, each, "contributions", out) for each in jobs]
-        for index, name in enumerate(["t2_contribution", "q_contribution"] if parts else []):
-            arrays = [part[(*(slice(None) for _ in source.sample_shape), index)] for part in parts]
-            fields = fitted.layout.fields_like(source, arrays, as_kind=False)
+        parts = self._map_layers(source, jobs, "contributions", out, as_kind=False) if jobs else []
+        for name, fields in zip(["t2_contribution", "q_contribution"], parts, strict=False):
             result.update(_named(_clear_of_statistics(fields), name))
         if out is None:
             return result.compute() if source.kind in ("array", "dataframe") else result
@@ -183,17 +178,7 @@ class Deciding(Derivable):
         job = Distances.of(fitted, order, fitted.samples(source), source_dtype(source))
         both = self._map(source, job, "score", None)
         values = peak + np.log(multiplier[counted]).sum() - (both[..., 0] + weight * both[..., 1]) / 2
-        if source.kind in ("array", "dask"):
-            return np.asarray(values) if source.kind == "array" else values
-        if source.kind == "dataframe":
-            return pd.Series(np.asarray(values), sample_index(source), name="log_likelihood")
-        return label_samples(source, values, {}, "log_likelihood")
-
-    def score(self, data: Any, y: Any = None, *, storage_options: StorageOptions = None) -> float:
-        """The mean of `score_samples`, over the samples that have no gaps."""
-        values = self.score_samples(data, storage_options=storage_options)
-        with self._resources().computing("score"):
-            return float(np.nanmean(values.data if isinstance(values, xr.DataArray) else values))
+        return series_like(source, values, "log_likelihood")
 
     def _repr_html_(self) -> str:
         return as_html(self, self._derivation)

@@ -14,7 +14,7 @@ from streampca import inference
 from streampca.eigensystem import Array, Eigensystem
 from streampca.errors import InputError
 from streampca.graph import RowJob
-from streampca.models.anomalies import Anomalies, Passes
+from streampca.models.anomalies import Anomalies, SamplePasses
 from streampca.models.fitted import Fitted
 from streampca.models.jobs import Project
 from streampca.models.model import StorageOptions, source_dtype
@@ -32,6 +32,7 @@ class Rotated:
     matrix: Array
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    part_bytes: int
     additive: bool = True
 
     def step(self, state: Any, block: Block) -> Any:
@@ -82,13 +83,13 @@ class Derivable(Streaming):
             raise InputError(f"{action} needs a model before its {self._derivation}: call it on the original")
         return self.eigensystem_
 
-    def _passes(self, data: Any, storage_options: StorageOptions) -> Passes | None:
+    def _passes(self, data: Any, storage_options: StorageOptions) -> SamplePasses | None:
         if data is None:
             return None
         fitted = self._principal
         source, order = fitted.inputs.open(data, storage_options)
         anomalies = Anomalies.of(fitted, order, fitted.samples(source), np.float64)
-        return Passes(source, anomalies, fitted.missing, self._resources(source))
+        return SamplePasses(source, anomalies, fitted, self._resources(source))
 
     def _derive(self, system: Eigensystem, derivation: str = "", matrix: Array | None = None) -> Self:
         model = copy(self)
@@ -175,4 +176,4 @@ class Derivable(Streaming):
         job = Project.of(principal, order, principal.samples(source), dtype)
         spread = np.sqrt(principal.eigensystem.values[: self.n_components_, None])
         scale = np.sqrt(self.explained_variance_) * self._fitted.score_scale
-        return Rotated(job, np.linalg.inv(self._rotation) / spread * scale, job.shape, dtype)
+        return Rotated(job, np.linalg.inv(self._rotation) / spread * scale, job.shape, dtype, job.part_bytes)

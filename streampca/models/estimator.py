@@ -66,5 +66,5 @@ class Estimator:
             estimator_type=None,
             target_tags=TargetTags(required=False),
             transformer_tags=TransformerTags(preserves_dtype=["float64", "float32"]),
-            input_tags=InputTags(sparse=True, allow_nan=getattr(self, "missing", None) != "raise"),
+            input_tags=InputTags(sparse=True, allow_nan=getattr(self, "missing", "raise") != "raise"),
         )

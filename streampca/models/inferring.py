@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
-from typing import Any
 
 import numpy as np
 
 from streampca.eigensystem import Array
-from streampca.errors import InputError
+from streampca.errors import infinite_value
+from streampca.graph.rowmap import WholeRowJob
 from streampca.layout import Layout
 from streampca.preprocess import Block, Preprocessor, Samples
 from streampca.solvers.batches import reorder
@@ -41,11 +41,7 @@ class Inference:
             if len(pre.columns) < values.shape[1]:
                 values = values.take(pre.columns, axis=1, mode="wrap")
             if (infinite := np.isinf(values)).any():
-                where = self.layout.describe(int(pre.columns[infinite.any(axis=0).argmax()]))
-                raise InputError(
-                    f"the data holds an infinite value (inf) in {where}: "
-                    "replace it, with NaN if it is missing"
-                )
+                raise infinite_value(self.layout.describe(int(pre.columns[infinite.any(axis=0).argmax()])))
             observed = Observed.of(pre.forward(values, self.samples.take(tile.rows)))
             yield (
                 slice(done, done := done + len(values)),
@@ -56,11 +52,8 @@ class Inference:
 
 
 @dataclass(frozen=True, eq=False)
-class _Job:
+class _Job(WholeRowJob):
     inference: Inference
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    additive: bool = False
 
     def step(self, state: None, block: Block) -> Array:
         result = np.empty((len(block.values), prod(self.shape)), self.dtype)
@@ -70,9 +63,6 @@ class _Job:
 
     def of_tile(self, tile: Block, observed: Observed, posterior: Posterior) -> Array:
         raise NotImplementedError
-
-    def finish(self, state: Array) -> Array:
-        return state
 
 
 def _unless_empty(values: Array, observed: Observed) -> Array:
@@ -97,7 +87,7 @@ class LogDensity(_Job):
 class Impute(_Job):
     """(1 or 2, *feature shape): one variable with its gaps filled, and then the standard deviations."""
 
-    variable: int = 0
+    variable: int
 
     def of_tile(self, tile: Block, observed: Observed, posterior: Posterior) -> Array:
         pre, layout, latent = self.inference.preprocessor, self.inference.layout, self.inference.model.latent

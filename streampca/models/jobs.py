@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from streampca.eigensystem import Array
-from streampca.errors import InputError
+from streampca.errors import InputError, infinite_value
+from streampca.graph.rowmap import WholeRowJob
 from streampca.layout import Layout
 from streampca.models.fitted import Fitted
 from streampca.preprocess import Block, Design, Index, Samples, positions
@@ -33,6 +34,25 @@ def model_places(fitted: Fitted, order: Array | None) -> Array | None:
     return places if order is None else places[order]
 
 
+def locate(places: Array | None, columns: Index) -> tuple[Index, Array | None]:
+    """The model's places for the unmasked of these columns, and which those are; None for all."""
+    if places is None:
+        return columns, None
+    used = np.flatnonzero((found := places[columns]) >= 0)
+    return found[used], None if len(used) == len(found) else used
+
+
+def _overlap(vectors: Array, missing: Array) -> Array:
+    """(rows, k, k): `V @ V.T` over the features that each row lacks."""
+    some = missing.any(axis=0)
+    vectors, lacks = vectors[:, some], missing[:, some].astype(np.float64)
+    return np.stack([lacks @ (vectors * vector).T for vector in vectors], axis=1)
+
+
+def _tile_rows(width: int) -> int:
+    return max(_TILE // width, min(32, 16 * _TILE // width), 1)
+
+
 @dataclass(eq=False)
 class Projections:
     """Sums over some columns, for some rows.
@@ -40,13 +60,15 @@ class Projections:
     Attributes:
         absent: how many of those columns each row lacks.
         example: for each row with a gap, one feature that it lacks.
-        overlap: for such rows, `V @ V.T` over the features that they lack.
+        gaps: for whole rows, where their gaps are, in the model's order.
+        overlap: for parts of rows, the `_overlap` of their gaps, which adds up.
     """
 
     rows: Index
     values: Array
     absent: Array | None = None
     example: Array | None = None
+    gaps: Array | None = None
     overlap: Array | None = None
 
     def merge(self, other: Projections) -> Projections:
@@ -58,6 +80,7 @@ class Projections:
             self.values + other.values,
             joined(self.absent, other.absent),
             joined(self.example, other.example, np.maximum),
+            joined(self.gaps, other.gaps),
             joined(self.overlap, other.overlap),
         )
 
@@ -115,16 +138,16 @@ class Project:
             pre.design, Samples(), fitted.missing, (system.n_modes,), dtype, shifted,
         )  # fmt: skip
 
+    @property
+    def part_bytes(self) -> int:
+        """Three overlaps, as a merge holds, where samples with gaps are scored by least squares."""
+        return 24 * self.shape[0] ** 2 if self.missing in ("mean", "drop_features") else 0
+
     def step(self, state: Projections | None, block: Block) -> Projections:
-        places: Index = block.columns
-        used = None
-        if self.places is not None:
-            places = self.places[block.columns]
-            used = np.flatnonzero(places >= 0)
-            places, used = places[used], None if len(used) == len(places) else used
+        places, used = (block.columns, None) if self.places is None else locate(self.places, block.columns)
         origin, matrix = self.origin[places], self.matrix[places]
         result = Projections(block.rows, np.empty((len(block.values), matrix.shape[1]), matrix.dtype))
-        count = max(_TILE // max(len(origin), 1), min(32, (16 * _TILE) // max(len(origin), 1)), 1)
+        count = _tile_rows(len(origin) or 1)
         for start in range(0, len(block.values), count):
             part = slice(start, start + count)
             values = (
@@ -142,10 +165,7 @@ class Project:
     def mend(self, result: Projections, part: slice, anomalies: Array, places: Array) -> None:
         """Project again with each gap at its baseline, and record the gaps."""
         if (infinite := np.isinf(anomalies).any(axis=0)).any():
-            where = self.layout.describe(int(self.columns[places[infinite.argmax()]]))
-            raise InputError(
-                f"the data holds an infinite value (inf) in {where}: replace it, with NaN if it is missing"
-            )
+            raise infinite_value(self.layout.describe(int(self.columns[places[infinite.argmax()]])))
         count, modes = result.values.shape
         if result.absent is None or result.example is None:
             result.absent, result.example = np.zeros(count, int), np.zeros(count, int)
@@ -155,13 +175,16 @@ class Project:
         design = self.design.columns(self.samples.take(positions(result.rows)[part]), len(missing))
         np.copyto(anomalies, design @ self.baseline[:, places], where=missing, casting="same_kind")
         result.values[part] = anomalies @ self.matrix[places]
-        if self.missing not in ("mean", "drop_features"):
+        if not self.part_bytes:
             return
-        if result.overlap is None:
-            result.overlap = np.zeros((count, modes, modes))
-        vectors, presence = self.vectors[:, places], missing.astype(np.float64)
-        for mode, vector in enumerate(vectors):
-            result.overlap[part, mode] = presence @ (vectors * vector).T
+        if len(places) == len(self.columns):
+            if result.gaps is None:
+                result.gaps = np.zeros((count, len(places)), bool)
+            result.gaps[part, places] = missing
+        else:
+            if result.overlap is None:
+                result.overlap = np.zeros((count, modes, modes))
+            result.overlap[part] = _overlap(self.vectors[:, places], missing)
 
     def finish(self, state: Projections) -> Array:
         scores = state.values
@@ -178,12 +201,12 @@ class Project:
     def _with_gaps(self, scores: Array, state: Projections) -> Array:
         assert state.absent is not None and state.example is not None
         gappy = (state.absent > 0) & (state.absent < len(self.columns))
-        if state.overlap is not None:
-            normal = np.eye(scores.shape[1]) - state.overlap[gappy]
-            strengths, directions = np.linalg.eigh(normal)
-            inverse = np.divide(1, strengths, out=np.zeros_like(strengths), where=strengths > 1e-9)
-            along = np.einsum("nij,ni->nj", directions, scores[gappy]) * inverse
-            scores[gappy] = np.einsum("nij,nj->ni", directions, along)
+        if self.part_bytes:
+            rows = np.flatnonzero(gappy)
+            count = max(1, min(_tile_rows(len(self.columns)), _TILE // self.part_bytes))
+            for start in range(0, len(rows), count):
+                some = rows[start : start + count]
+                scores[some] = self._least_squares(scores[some], state, some)
         elif gappy.any() and self.missing == "raise":
             row = int(gappy.argmax())
             raise InputError(
@@ -196,18 +219,26 @@ class Project:
         scores[state.absent == len(self.columns)] = np.nan
         return scores
 
+    def _least_squares(self, scores: Array, state: Projections, rows: Array) -> Array:
+        if state.overlap is None:
+            assert state.gaps is not None
+            overlap = _overlap(self.vectors, state.gaps[rows])
+        else:
+            overlap = state.overlap[rows]
+        strengths, directions = np.linalg.eigh(np.eye(scores.shape[1]) - overlap)
+        inverse = np.divide(1, strengths, out=np.zeros_like(strengths), where=strengths > 1e-9)
+        along = np.einsum("nij,ni->nj", directions, scores) * inverse
+        return np.asarray(np.einsum("nij,nj->ni", directions, along))
+
 
 @dataclass(frozen=True, eq=False)
-class Reconstruct:
+class Reconstruct(WholeRowJob):
     """One variable's values from scores: `origin + [scores, design columns] @ matrix`, NaN where masked."""
 
     origin: Array
     matrix: Array
     design: Design
     samples: Samples
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    additive: bool = False
 
     @classmethod
     def each(cls, fitted: Fitted, modes: Array, samples: Samples, dtype: np.dtype[Any]) -> list[Reconstruct]:
@@ -224,12 +255,12 @@ class Reconstruct:
         )
         return [
             cls(
+                grid.shape,
+                dtype,
                 origin[segment],
                 np.ascontiguousarray(matrix[:, segment]),
                 pre.design,
                 samples,
-                grid.shape,
-                dtype,
             )
             for segment, grid in zip(fitted.layout.segments, fitted.layout.grids, strict=True)
         ]
@@ -239,6 +270,3 @@ class Reconstruct:
         values: Array = np.concatenate([block.values, design], axis=1, dtype=self.dtype) @ self.matrix
         values += self.origin
         return values
-
-    def finish(self, state: Array) -> Array:
-        return state

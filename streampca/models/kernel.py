@@ -14,8 +14,7 @@ from streampca.graph import RowJob
 from streampca.models.fitted import Fitted, Report
 from streampca.models.model import Model, StorageOptions, source_dtype
 from streampca.models.options import _is_number, _one_of, _require, checked_count
-from streampca.models.whole_rows import WholeRows, refuse_iterator
-from streampca.preprocess import Block
+from streampca.models.whole_rows import WholeRows, WholeRowScores, refuse_iterator
 from streampca.readers import Source
 from streampca.solvers.kernel import solve_kernel
 from streampca.updaters.kernels import KERNELS, Expansion, Kernel
@@ -32,24 +31,6 @@ class KernelReport(Report):
 
     landmarks: int = 0
     approximation_error: float = 0.0
-
-
-@dataclass(frozen=True, eq=False)
-class KernelScores:
-    rows: WholeRows
-    expansion: Expansion
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    additive: bool = False
-
-    def step(self, state: None, block: Block) -> Array:
-        scores = np.full((len(block.values), *self.shape), np.nan, self.dtype)
-        for places, _, anomalies in self.rows.tiles(block):
-            scores[places] = self.expansion.scores(anomalies)
-        return scores
-
-    def finish(self, state: Array) -> Array:
-        return state
 
 
 class KernelPCA(Model):
@@ -139,12 +120,6 @@ class KernelPCA(Model):
         self._expansion = found.expansion
         return self
 
-    def fit_transform(self, data: Any, y: Any = None, *, storage_options: StorageOptions = None) -> Any:
-        """`fit`, then `transform` of the same data."""
-        return self.fit(data, storage_options=storage_options).transform(
-            data, storage_options=storage_options
-        )
-
     @property
     def _model(self) -> Expansion:
         assert self._fitted and self._expansion is not None
@@ -157,7 +132,7 @@ class KernelPCA(Model):
         resources, width = self._resources(source), max(len(self._model.landmarks), source.n_features)
         rows = min(max(_TILE // width, 64), resources.memory // (128 * resources.cores * width))
         whole = WholeRows.of(self._fitted, order, rows)
-        return KernelScores(whole, self._model, (self.n_components_,), source_dtype(source))
+        return WholeRowScores((self.n_components_,), source_dtype(source), whole, self._model.scores)
 
     @property
     def gamma_(self) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,22 +15,18 @@ from streampca.layout.times import in_calendar
 from streampca.models.jobs import Reconstruct
 from streampca.models.model import Location, Model, StorageOptions, source_dtype
 from streampca.readers import Source, read
-from streampca.writers import check_output
 
 
-class FitTransform(Model):
-    """For a model whose `fit` takes iterators and `sample_weight`."""
+class Density(Model):
+    """A model that stands for a distribution."""
 
-    fit: Callable[..., Any]
+    score_samples: Callable[..., Any]
 
-    def fit_transform(
-        self, data: Any, y: Any = None, *, sample_weight: Any = None, storage_options: StorageOptions = None
-    ) -> Any:
-        """`fit`, then `transform` of the same data."""
-        if isinstance(data, Iterator):
-            raise InputError("an iterator can be read only once: `fit` it, then `transform` each batch")
-        self.fit(data, sample_weight=sample_weight, storage_options=storage_options)
-        return self.transform(data, storage_options=storage_options)
+    def score(self, data: Any, y: Any = None, *, storage_options: StorageOptions = None) -> float:
+        """The mean of `score_samples`, over the samples for which it is not NaN."""
+        values = self.score_samples(data, storage_options=storage_options)
+        with self._resources().computing("score"):
+            return float(np.nanmean(values.data if isinstance(values, xr.DataArray) else values))
 
 
 class LinearModel(Model):
@@ -94,8 +90,6 @@ class LinearModel(Model):
         Paths and lazy scores give a lazy result. With `out`, it is written there instead, in bounded memory.
         """
         source, modes = self._open_scores(scores, storage_options)
-        if out is not None:
-            check_output(out, overwrite=overwrite, inputs=source.paths, storage_options=storage_options)
         jobs = self._reconstruction_jobs(source, modes)
         arrays = [self._map(source, job, "reconstruct", out) for job in jobs]
         result = self._fitted.layout.fields_like(source, arrays, as_kind=out is None)

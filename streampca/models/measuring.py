@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from streampca.eigensystem import Array
+from streampca.graph.rowmap import WholeRowJob
 from streampca.models.anomalies import Anomalies
 from streampca.models.fitted import Fitted
-from streampca.models.jobs import Project, Projections
+from streampca.models.jobs import Project, Projections, locate
 from streampca.preprocess import Block, Design, Samples, positions
 from streampca.scoring import contributions, precisions
 
@@ -72,8 +73,15 @@ class Distances:
         anomalies = Anomalies.of(fitted, order, samples, work)
         return cls(anomalies, project, precisions(system), share > _DOUBLE_SHARE)
 
+    @property
+    def part_bytes(self) -> int:
+        return self.project.part_bytes + 24 * self.project.shape[0]
+
     def step(self, state: Measured | None, block: Block) -> Measured:
-        places, anomalies_of = self.anomalies.locate(block.columns)[0], self.anomalies.on(block.columns)
+        places, anomalies_of = (
+            locate(self.anomalies.places, block.columns)[0],
+            self.anomalies.on(block.columns),
+        )
         matrix, count = self.project.matrix[places], len(block.values)
         found = Projections(block.rows, np.empty((count, matrix.shape[1]), matrix.dtype))
         result, done = Measured(found, np.empty(count)), 0
@@ -96,20 +104,17 @@ class Distances:
 
 
 @dataclass(frozen=True, eq=False)
-class Contributions:
+class Contributions(WholeRowJob):
     """(2, *feature shape): one variable's part of T² and of Q, NaN where masked."""
 
     fitted: Fitted
     distances: Distances
     segment: slice
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    additive: bool = False
 
     @classmethod
     def each(cls, fitted: Fitted, distances: Distances, dtype: np.dtype[Any]) -> list[Contributions]:
         pairs = zip(fitted.layout.segments, fitted.layout.grids, strict=True)
-        return [cls(fitted, distances, segment, (2, *grid.shape), dtype) for segment, grid in pairs]
+        return [cls((2, *grid.shape), dtype, fitted, distances, segment) for segment, grid in pairs]
 
     def step(self, state: None, block: Block) -> Array:
         result = np.empty((len(block.values), 2, self.segment.stop - self.segment.start), self.dtype)
@@ -119,6 +124,3 @@ class Contributions:
             parts = contributions(self.fitted.eigensystem, self.distances.anomalies.whole(tile), scores)
             result[done : (done := done + len(scores))] = self.fitted.spread(parts)[..., self.segment]
         return result
-
-    def finish(self, state: Array) -> Array:
-        return state

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from os import PathLike
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -13,16 +12,15 @@ from streampca.eigensystem import Array, Eigensystem
 from streampca.errors import InputError, NotFittedError
 from streampca.graph import Resources, RowJob, map_rows, row_resources
 from streampca.layout import Layout, label_samples, scores_like
+from streampca.locations import Location
+from streampca.locations import Options as StorageOptions
 from streampca.models.estimator import Estimator
 from streampca.models.fitted import Fitted, Inputs, Report
 from streampca.models.jobs import Project, result_dtype
 from streampca.models.options import resolve
 from streampca.readers import Source, read
 from streampca.solvers import Problem, Solution
-from streampca.writers import check_output, write
-
-Location: TypeAlias = str | PathLike[str]
-StorageOptions: TypeAlias = Mapping[str, Any] | None
+from streampca.writers import write
 
 
 def source_dtype(source: Source) -> np.dtype[Any]:
@@ -36,6 +34,7 @@ class Model(Estimator):
     variables: Any
     memory: int | str | None
     progress: bool | None
+    fit: Callable[..., Any]
     _result: Fitted | None = None
 
     @property
@@ -62,7 +61,7 @@ class Model(Estimator):
         names = layout.variables if source.kind in ("path", "dataset") else None
         if layout.feature_dims == ("feature",) and source.kind in ("path", "dataframe"):
             names = None if self.variables is None else tuple(np.atleast_1d(self.variables).tolist())
-        reader = {name: value for name, value in source.options.items() if name not in ("dim", "variables")}
+        reader = dict(source.options)
         if layout.labelled and self.dim is not None:
             reader["dim"] = source.sample_dims
         return source, Inputs(layout, clock, names, reader), problem
@@ -83,9 +82,17 @@ class Model(Estimator):
         return Fitted(inputs, solution.preprocessor, system, report, *options)
 
     def _map(self, source: Source, job: RowJob, label: str, out: Location | None) -> Any:
-        """Data in memory is mapped at once, unless the result goes to a file."""
+        """Data in memory is mapped at once, unless it goes to a file, which `_write` may yet refuse."""
         lazy = out is not None or not source.in_memory
         return map_rows(source, job, self._resources(source), label, lazy=lazy)
+
+    def _map_layers(
+        self, source: Source, jobs: Sequence[RowJob], label: str, out: Location | None, as_kind: bool
+    ) -> list[Any]:
+        """Results like the data, from a job for each variable that is shaped (results, *feature shape)."""
+        arrays, layout = [self._map(source, job, label, out) for job in jobs], self._fitted.layout
+        layers = [(*(slice(None) for _ in source.sample_shape), layer) for layer in range(jobs[0].shape[0])]
+        return [layout.fields_like(source, [each[layer] for each in arrays], as_kind) for layer in layers]
 
     def _write(
         self,
@@ -116,8 +123,6 @@ class Model(Estimator):
         Paths and lazy data give lazy scores. With `out`, they are written there instead, in bounded memory.
         """
         source, order = self._fitted.inputs.open(data, storage_options)
-        if out is not None:
-            check_output(out, overwrite=overwrite, inputs=source.paths, storage_options=storage_options)
         job = self._score_job(source, order)
         scores = self._map(source, job, "transform", out)
         if out is None:
@@ -125,6 +130,15 @@ class Model(Estimator):
         labelled = label_samples(source, scores, {"mode": self._modes}, "scores")
         self._write(labelled, source, job, out, overwrite, storage_options)
         return None
+
+    def fit_transform(
+        self, data: Any, y: Any = None, *, storage_options: StorageOptions = None, **options: Any
+    ) -> Any:
+        """`fit`, with any of its options, such as `sample_weight`; then `transform` of the same data."""
+        if isinstance(data, Iterator):
+            raise InputError("an iterator can be read only once: give files or an array, or `fit` alone")
+        self.fit(data, storage_options=storage_options, **options)
+        return self.transform(data, storage_options=storage_options)
 
     def save(self, path: Location, *, state: bool = True, storage_options: StorageOptions = None) -> None:
         """Write the model as NetCDF, or as Zarr for a `.zarr` path. Only an earlier model is ever replaced.

@@ -16,7 +16,7 @@ from streampca.models.covariance import fit_covariance
 from streampca.models.decisions import Deciding
 from streampca.models.fitted import Inputs
 from streampca.models.growing import Growing
-from streampca.models.linear import FitTransform, LinearModel
+from streampca.models.linear import LinearModel
 from streampca.models.model import Location, StorageOptions
 from streampca.models.record import View
 from streampca.readers import Source
@@ -24,7 +24,7 @@ from streampca.solvers import Data, Plan, Problem, Window, first_plan, solve
 from streampca.solvers.spectrum import check_before_reading
 
 
-class PCA(Deciding, Growing, LinearModel, FitTransform):
+class PCA(Deciding, Growing, LinearModel):
     """Principal component analysis, exact to `tol` and inside `memory`, of data of any size.
 
     Args:

@@ -7,17 +7,15 @@ from dataclasses import replace
 from typing import Any, Literal, Self
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
 from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.graph import RowJob
-from streampca.layout import label_samples
-from streampca.layout.samples import sample_index
+from streampca.layout.samples import series_like
 from streampca.models.inferring import Impute, Inference, LogDensity, PosteriorScores
 from streampca.models.jobs import Reconstruct
-from streampca.models.linear import FitTransform, LinearModel
+from streampca.models.linear import Density, LinearModel
 from streampca.models.model import Location, StorageOptions, source_dtype
 from streampca.models.options import _one_of, _seed, checked_count
 from streampca.models.pca import PCA
@@ -27,10 +25,9 @@ from streampca.solvers import Data, MaskChanged
 from streampca.solvers.costs import enough_memory
 from streampca.solvers.probabilistic import Generative, ProbabilisticFit, closed_form
 from streampca.updaters.latent import row_bytes, tile_rows
-from streampca.writers import check_output
 
 
-class ProbabilisticPCA(LinearModel, FitTransform):
+class ProbabilisticPCA(LinearModel, Density):
     """PCA as a Gaussian model (Tipping and Bishop), which fits data with gaps and fills them.
 
     Args:
@@ -137,7 +134,7 @@ class ProbabilisticPCA(LinearModel, FitTransform):
         return Inference(self._model, fitted.preprocessor, fitted.layout, order, fitted.samples(source), rows)
 
     def _score_job(self, source: Source, order: Array | None) -> RowJob:
-        return PosteriorScores(self._inference(source, order), (self.n_components_,), source_dtype(source))
+        return PosteriorScores((self.n_components_,), source_dtype(source), self._inference(source, order))
 
     def _loadings(self) -> Array:
         """(k, p) along the principal axes."""
@@ -167,19 +164,12 @@ class ProbabilisticPCA(LinearModel, FitTransform):
         """
         layout = self._fitted.layout
         source, order = self._fitted.inputs.open(data, storage_options)
-        if out is not None:
-            check_output(out, overwrite=overwrite, inputs=source.paths, storage_options=storage_options)
         inference, layers = self._inference(source, order), 2 if return_std else 1
         jobs = [
-            Impute(inference, (layers, *grid.shape), source_dtype(source), variable=number)
+            Impute((layers, *grid.shape), source_dtype(source), inference, number)
             for number, grid in enumerate(layout.grids)
         ]
-        arrays = [self._map(source, job, "impute", out) for job in jobs]
-        samples = [slice(None)] * len(source.sample_shape)
-        results = [
-            layout.fields_like(source, [array[(*samples, layer)] for array in arrays], as_kind=out is None)
-            for layer in range(layers)
-        ]
+        results = self._map_layers(source, jobs, "impute", out, as_kind=out is None)
         if out is None:
             return tuple(results) if return_std else results[0]
         result = _with_deviations(layout.feature_names(), *results) if return_std else results[0]
@@ -189,19 +179,9 @@ class ProbabilisticPCA(LinearModel, FitTransform):
     def score_samples(self, data: Any, *, storage_options: StorageOptions = None) -> Any:
         """The log-density of the values that each sample has, in their own units. NaN if it has none."""
         source, order = self._fitted.inputs.open(data, storage_options)
-        job = LogDensity(self._inference(source, order), (1,), np.dtype(np.float64))
+        job = LogDensity((1,), np.dtype(np.float64), self._inference(source, order))
         values = self._map(source, job, "score", None)[..., 0]
-        if source.kind in ("array", "dask"):
-            return np.asarray(values) if source.kind == "array" else values
-        if source.kind == "dataframe":
-            return pd.Series(np.asarray(values), sample_index(source), name="log_likelihood")
-        return label_samples(source, values, {}, "log_likelihood")
-
-    def score(self, data: Any, y: Any = None, *, storage_options: StorageOptions = None) -> float:
-        """The mean of `score_samples`, over the samples that have values."""
-        values = self.score_samples(data, storage_options=storage_options)
-        with self._resources().computing("score"):
-            return float(np.nanmean(values.data if isinstance(values, xr.DataArray) else values))
+        return series_like(source, values, "log_likelihood")
 
     def sample(self, n_samples: int = 1, *, random_state: Any = None) -> Any:
         """New samples from the model, with the fitted features' labels, and no seasonal cycle or trend."""

@@ -13,16 +13,16 @@ import xarray as xr
 from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.graph import RowJob
+from streampca.graph.rowmap import WholeRowJob
 from streampca.models.fitted import Fitted, Report
 from streampca.models.linear import LinearModel
 from streampca.models.model import Location, StorageOptions, source_dtype
 from streampca.models.options import _is_number, _require, checked_count
-from streampca.models.whole_rows import WholeRows, refuse_iterator
+from streampca.models.whole_rows import WholeRows, WholeRowScores, refuse_iterator
 from streampca.preprocess import Block
 from streampca.readers import Source
 from streampca.solvers.pursuit import pursue
 from streampca.updaters.pursuit import Splitter, tile_rows
-from streampca.writers import check_output
 
 
 @dataclass(frozen=True)
@@ -44,26 +44,16 @@ class Parts(NamedTuple):
     sparse: Any
 
 
+def _scores(splitter: Splitter, weighted: Array) -> Array:
+    return splitter.split(weighted)[0]
+
+
 @dataclass(frozen=True, eq=False)
-class RobustScores:
+class Decompose(WholeRowJob):
+    """(2, features): the low-rank part and the sparse one."""
+
     rows: WholeRows
     splitter: Splitter
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    additive: bool = False
-
-    def step(self, state: None, block: Block) -> Array:
-        scores = np.full((len(block.values), *self.shape), np.nan, self.dtype)
-        for places, _, weighted in self.rows.tiles(block):
-            scores[places] = self.splitter.split(weighted)[0]
-        return scores
-
-    def finish(self, state: Array) -> Array:
-        return state
-
-
-class Decompose(RobustScores):
-    """(2, features): the low-rank part and the sparse one."""
 
     def step(self, state: None, block: Block) -> Array:
         pre, count = self.rows.preprocessor, self.shape[1]
@@ -161,12 +151,6 @@ class RobustPCA(LinearModel):
         self._result = Fitted(inputs, found.preprocessor, found.eigensystem, report)
         return self
 
-    def fit_transform(self, data: Any, y: Any = None, *, storage_options: StorageOptions = None) -> Any:
-        """`fit`, then `transform` of the same data: the scores of its low-rank part."""
-        return self.fit(data, storage_options=storage_options).transform(
-            data, storage_options=storage_options
-        )
-
     def _operands(self, source: Source, order: Array | None) -> tuple[WholeRows, Splitter]:
         system, report, resources = self.eigensystem_, self.report_, self._resources(source)
         assert isinstance(report, RobustReport)
@@ -178,7 +162,8 @@ class RobustPCA(LinearModel):
         return WholeRows.of(self._fitted, order, rows), splitter
 
     def _score_job(self, source: Source, order: Array | None) -> RowJob:
-        return RobustScores(*self._operands(source, order), (self.n_components_,), source_dtype(source))
+        rows, splitter = self._operands(source, order)
+        return WholeRowScores((self.n_components_,), source_dtype(source), rows, partial(_scores, splitter))
 
     def decompose(
         self,
@@ -194,9 +179,7 @@ class RobustPCA(LinearModel):
         """
         layout = self._fitted.layout
         source, order = self._fitted.inputs.open(data, storage_options)
-        if out is not None:
-            check_output(out, overwrite=overwrite, inputs=source.paths, storage_options=storage_options)
-        job = Decompose(*self._operands(source, order), (2, layout.n_features), source_dtype(source))
+        job = Decompose((2, layout.n_features), source_dtype(source), *self._operands(source, order))
         both = self._map(source, job, "decompose", out)
         places = [(segment, grid.shape) for segment, grid in zip(layout.segments, layout.grids, strict=True)]
         parts = Parts._make(

@@ -15,7 +15,7 @@ from streampca.graph import RowJob
 from streampca.models.covariance import fit_covariance
 from streampca.models.fitted import Fitted, Inputs
 from streampca.models.jobs import Project, Reconstruct
-from streampca.models.linear import FitTransform, LinearModel
+from streampca.models.linear import LinearModel
 from streampca.models.model import StorageOptions, source_dtype
 from streampca.models.options import checked_count
 from streampca.models.record import View
@@ -39,7 +39,7 @@ def _for_each_mode(name: str, value: Any, modes: int, kinds: str, least: int) ->
     return np.broadcast_to(values, modes)
 
 
-class SparsePCA(Streaming, LinearModel, FitTransform):
+class SparsePCA(Streaming, LinearModel):
     """Modes in which most features have no loading (Zou, Hastie and Tibshirani).
 
     `explained_variance_` is adjusted: what each mode's scores add to those of the modes before it.

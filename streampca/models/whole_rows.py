@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from streampca.eigensystem import Array
-from streampca.errors import InputError
+from streampca.errors import InputError, infinite_value
+from streampca.graph.rowmap import WholeRowJob
 from streampca.layout import Layout
 from streampca.models.fitted import Fitted
 from streampca.preprocess import Block, Preprocessor, Samples, positions
@@ -38,7 +39,7 @@ class WholeRows:
     def of(cls, fitted: Fitted, order: Array | None, rows: int) -> WholeRows:
         return cls(fitted.preprocessor, fitted.layout, order, max(1, rows))
 
-    def tiles(self, block: Block, dtype: Any = np.float64) -> Iterator[tuple[Array, Array, Array]]:
+    def tiles(self, block: Block) -> Iterator[tuple[Array, Array, Array]]:
         """For runs of samples that have values: their places in the block, unmasked values and anomalies."""
         columns = self.preprocessor.columns
         for start in range(0, len(block.values), self.rows):
@@ -52,11 +53,23 @@ class WholeRows:
                     row, column = faults[0]
                     where = f"{self.layout.describe(int(columns[column]))} of sample "
                     where += str(positions(block.rows)[places[row]])
-                    raise InputError(
-                        f"the data has a gap (NaN) in {where}. {FILL_FIRST}"
-                        if np.isnan(values[row, column])
-                        else f"the data holds an infinite value (inf) in {where}: replace it"
-                    )
+                    if np.isinf(values[row, column]):
+                        raise infinite_value(where)
+                    raise InputError(f"the data has a gap (NaN) in {where}. {FILL_FIRST}")
                 places, values = places[present], values[present]
             if len(values):
-                yield places, values, self.preprocessor.forward(values, Samples(), dtype)
+                yield places, values, self.preprocessor.forward(values, Samples())
+
+
+@dataclass(frozen=True, eq=False)
+class WholeRowScores(WholeRowJob):
+    """A function of the anomalies, and NaN for a sample with no values."""
+
+    rows: WholeRows
+    of_anomalies: Callable[[Array], Array]
+
+    def step(self, state: None, block: Block) -> Array:
+        scores = np.full((len(block.values), *self.shape), np.nan, self.dtype)
+        for places, _, anomalies in self.rows.tiles(block):
+            scores[places] = self.of_anomalies(anomalies)
+        return scores

@@ -49,8 +49,7 @@ def blame(name: str) -> Iterator[None]:
         if _NO_RANGES in reason:
             fault = "as its server ignores Range requests: download it, or use a server that honours them"
         # A remote error's own text and chain may hold a signed URL.
-        raise InputError(f"cannot read {name} {fault}"
-        ) from (None if "://" in name else error)
+        raise InputError(f"cannot read {name} {fault}") from (None if "://" in name else error)
 
 
 def is_listable(fs: Any) -> bool:

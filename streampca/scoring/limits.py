@@ -12,13 +12,14 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from scipy.special import chdtri, expit, fdtri, ndtri
+from scipy.special import chdtri, expit, fdtri, logit, ndtri
 
 from streampca.eigensystem import Array, Eigensystem
 from streampca.errors import InputError
 from streampca.spectra import degrees_of_freedom, rank, sides
 
 _DRAWS = 2**14
+_DRAWS_AT_ONCE = 2**9
 _RAREST_DRAWN = 0.005
 _SPARE_SAMPLES = 5
 
@@ -107,20 +108,28 @@ def _with_tail(system: Eigensystem, count: int) -> Array | None:
 
 def _log_normal_below(top: float, mean: float, variance: float, count: int) -> Array:
     """Log-normal quantiles, softly capped, with this mean and variance: spectra have long upper tails."""
-    from scipy.optimize import brentq  # slow to import, and only truncated models need it
-
     normal = ndtri((np.arange(count) + 0.5) / count)
     top = max(top, mean + 1.2 * variance / mean)
 
-    def shaped(width: float) -> Array:
-        shift = brentq(lambda shift: top * expit(shift + width * normal).mean() - mean, -700, 700)
-        return np.asarray(top * expit(shift + width * normal))
+    middle = logit(mean / top)
 
-    low, high = 1e-4, 60.0
-    for _ in range(16):
-        width = np.sqrt(low * high)
-        low, high = (width, high) if shaped(width).var() < variance else (low, width)
-    return np.maximum(shaped(high), mean * 1e-9)
+    def shaped(log_width: float) -> Array:
+        spread = np.exp(log_width) * normal
+        shift = _bisect(
+            lambda at: top * expit(at + spread).mean() < mean, middle - spread[-1], middle + spread[-1], 26
+        )
+        return np.asarray(top * expit(shift + spread))
+
+    log_width = _bisect(lambda at: shaped(at).var() < variance, np.log(1e-4), np.log(60), 16)
+    return np.maximum(shaped(log_width), mean * 1e-9)
+
+
+def _bisect(too_low: Callable[[float], bool], low: float, high: float, steps: int) -> float:
+    """Importing SciPy's root finders would cost more time and memory than all else here."""
+    for _ in range(steps):
+        middle = (low + high) / 2
+        low, high = (middle, high) if too_low(middle) else (low, middle)
+    return high
 
 
 def leave_one_out(spectrum: Array, k: int, dof: int) -> tuple[Array, Array]:
@@ -128,9 +137,14 @@ def leave_one_out(spectrum: Array, k: int, dof: int) -> tuple[Array, Array]:
     radius = float(spectrum[k])
     values, counts = _binned(spectrum / radius)
     rng = np.random.default_rng(0)
-    squares = rng.standard_gamma(counts[:, None] / 2, (len(counts), _DRAWS))
-    squares /= squares.sum(0) + rng.standard_gamma((dof - len(spectrum)) / 2, _DRAWS)
-    t2, q = downdated_distances(values, squares * values[:, None])
+    squares = np.empty((len(counts), _DRAWS), np.float32)
+    for row, count in zip(squares, counts, strict=True):
+        row[:] = rng.standard_gamma(count / 2, _DRAWS)
+    totals = squares.sum(0, float) + rng.standard_gamma((dof - len(spectrum)) / 2, _DRAWS)
+    parts = (slice(start, start + _DRAWS_AT_ONCE) for start in range(0, _DRAWS, _DRAWS_AT_ONCE))
+    t2, q = np.hstack(
+        [downdated_distances(values, squares[:, part] / totals[part] * values[:, None]) for part in parts]
+    )
     return t2, q * radius
 
 

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from streampca.eigensystem import Array
-from streampca.errors import InputError
+from streampca.errors import InputError, infinite_value
 from streampca.graph import Resources, cut, fold, smallest_strip
 from streampca.layout import Layout, describe_sample
 from streampca.preprocess import Block, Design, InfinityFound, Repair, Samples, positions
@@ -62,10 +62,7 @@ def naming_infinities(source: Source, order: Array | None = None) -> Iterator[No
         row, column = error.args
         if order is not None:
             column = int(np.argmax(order == column))
-        raise InputError(
-            f"the data holds an infinite value (inf) in {describe_value(source, row, column)}: "
-            "replace it, with NaN if it stands for a missing value"
-        ) from None
+        raise infinite_value(describe_value(source, row, column)) from None
 
 
 def gap_error(data: Data, resources: Resources, remedy: str = _CHOOSE) -> InputError:

@@ -1,5 +1,6 @@
 """S3 and HTTP, from servers on the loopback interface."""
 
+import io
 import threading
 import traceback
 from functools import partial
@@ -40,6 +41,13 @@ def web(tmp_path):
     class Handler(SimpleHTTPRequestHandler):
         def send_head(self):
             status = next((code for part, code in refused.items() if part in self.path), None)
+            if (span := self.headers["Range"]) and self.path.startswith("/ranged"):
+                first, last = map(int, span.removeprefix("bytes=").split("-"))
+                part = (tmp_path / self.path[1:]).read_bytes()[first : last + 1]
+                self.send_response(206)
+                self.send_header("Content-Length", str(len(part)))
+                self.end_headers()
+                return io.BytesIO(part)
             return self.send_error(status) if status else super().send_head()
 
         def log_message(self, *args):
@@ -119,6 +127,11 @@ def test_a_server_that_ignores_ranges_is_named_as_the_cause(web, tmp_path, name)
     write[name](tmp_path / name)
     with pytest.raises(InputError, match=f"{name}.*ignores Range requests: download"):
         sp.PCA(1).fit(f"http://{web[0]}/{name}")
+
+
+def test_a_server_that_honours_ranges_is_read(web, cube, tmp_path, values):
+    cube(100).to_netcdf(tmp_path / "ranged.nc")
+    assert_array_equal(values(read(f"http://{web[0]}/ranged.nc")), cube(100).sst)
 
 
 def test_a_model_loads_from_a_server_that_ignores_ranges(web, tmp_path):

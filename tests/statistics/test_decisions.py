@@ -133,3 +133,51 @@ def test_varimax_of_a_published_matrix_agrees_with_r(shared, expected, name):
     theirs = np.transpose(table["varimax_kaiser"]["loadings"])
     theirs = (theirs * orientation(theirs)[:, None])[np.argsort(-(theirs**2).sum(1))]
     np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({}, np.arange(400) % 4),
+        ({}, np.arange(400) % 2 + 0.5),
+        ({"window": 100}, None),
+        ({"half_life": 50}, None),
+    ],
+)
+def test_statistics_refuse_samples_that_are_not_as_the_fit_had_them(options, weights):
+    pca = sp.PCA(4, **options).fit(DATA, sample_weight=weights)
+    for model in pca, pca.truncate(3):
+        for call, method in (
+            (model.shrink, "ledoit_wolf"),
+            (model.select, "cv"),
+            (model.uncertainty, "bootstrap"),
+        ):
+            with pytest.raises(sp.InputError, match="equally weighted"):
+                call(method, DATA)
+
+
+def test_shrinkage_takes_repeats_for_weights_and_the_samples_of_a_window():
+    weights = np.arange(400) % 4
+    for pca, data in [
+        (sp.PCA(4).fit(DATA, sample_weight=weights), np.repeat(DATA, weights, 0)),
+        (sp.PCA(4, window=100).fit(DATA), DATA[-100:]),
+    ]:
+        ours, plain = (each.shrink("ledoit_wolf", data) for each in (pca, sp.PCA(4).fit(data)))
+        np.testing.assert_allclose(ours.explained_variance_, plain.explained_variance_)
+
+
+@pytest.mark.parametrize("missing", ["mean", "drop_samples", "drop_features"])
+@pytest.mark.parametrize(
+    "options",
+    [{"center": False}, {"standardize": True, "detrend": 1}, {"weights": np.arange(20.0), "ddof": 0}],
+)
+def test_statistics_know_the_fitted_samples_under_any_preprocessing(missing, options):
+    data = DATA.astype("f4")
+    data[::7, 2] = data[5] = np.nan
+    pca = sp.PCA(4, missing=missing, **options).fit(data)
+    assert pca.shrink("ledoit_wolf", data).explained_variance_[0] < pca.explained_variance_[0]
+
+
+def test_only_models_that_take_gaps_say_so():
+    models = sp.PCA(), sp.KernelPCA(), sp.RobustPCA(), sp.PCA(missing="mean"), sp.ProbabilisticPCA()
+    assert [each.__sklearn_tags__().input_tags.allow_nan for each in models] == [False] * 3 + [True] * 2

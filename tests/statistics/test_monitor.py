@@ -1,3 +1,5 @@
+import tracemalloc
+
 import dask.array as da
 import numpy as np
 import pandas as pd
@@ -129,3 +131,32 @@ def test_log_likelihood_is_a_density_in_the_units_of_the_data():
     np.testing.assert_allclose(sp.PCA(3, standardize=True).fit(data).score_samples(data), expected)
     with pytest.raises(sp.InputError, match="fewer modes"):
         sp.PCA(14).fit(data).score(data)
+
+
+def peak_of(call):
+    tracemalloc.start()
+    try:
+        return call(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("columns", [None, 20])
+def test_gappy_samples_are_scored_inside_the_budget(columns):
+    rng = np.random.default_rng(7)
+    data = rng.normal(size=(4000, 40))
+    pca = sp.PCA(30, missing="mean").fit(data[:200]).set_params(memory="8MB")
+    data[::50, 3] = data[::100, 25] = np.nan
+    given = data if columns is None else da.from_array(data, (-1, columns))
+    scores, peak = peak_of(lambda: np.asarray(pca.transform(given)))
+    assert peak < 8e6
+    for row in 1, 50, 3900:
+        present = ~np.isnan(data[row])
+        expected = np.linalg.lstsq(pca.components_.T[present], (data[row] - pca.mean_)[present])[0]
+        np.testing.assert_allclose(scores[row], expected)
+
+
+def test_limits_take_little_memory():
+    data = np.random.default_rng(8).normal(size=(100, 20))
+    pca = sp.PCA(3).fit(data)
+    assert peak_of(lambda: pca.monitor(data))[1] < 5e6
