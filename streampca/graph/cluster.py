@@ -11,7 +11,7 @@ tasks where their operands already are, and ends a pass with one worker busy.
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, count, pairwise
 from math import ceil
@@ -69,6 +69,12 @@ def leaf_maker(
         return partial(_read_rows, lanes, tick, Parcel(group, origins)), step, key, *chunk_keys(group)
 
     return leaf
+
+
+def release(futures: Iterable[Any]) -> None:
+    """At once, though a traceback may hold them. `Client.cancel` can trip an assertion in the scheduler."""
+    for future in futures:
+        future.release()
 
 
 def _rounds(total: int, resources: Resources, longest: int) -> Iterator[dict[str | None, list[range]]]:
@@ -151,5 +157,4 @@ def on_workers(
             while pending:
                 yield oldest()
     finally:
-        if pending and client.status == "running":
-            client.cancel([future for future, _ in pending])
+        release(future for future, _ in pending)

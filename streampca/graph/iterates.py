@@ -11,14 +11,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 from uuid import uuid4
 
-import dask
 import numpy as np
 from dask.optimization import cull
 
 from streampca.eigensystem import Array
-from streampca.graph.cluster import leaf_maker
+from streampca.graph.cluster import leaf_maker, release
 from streampca.graph.fold import fold
-from streampca.graph.resources import Resources
+from streampca.graph.resources import Resources, sending_operands
 from streampca.graph.tasks import Graph, add_constant, add_tree, merge
 from streampca.graph.tiling import Cut
 from streampca.graph.turn import scratch_folder
@@ -183,7 +182,7 @@ class WorkerIterates:
             kept = {(f"part{part}-{name}", key[1]): (getitem, key, part) for key in keys}
             graph.update(kept.items())
             wanted.append(list(kept))
-        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1TB"}):
+        with sending_operands():
             return list(self.resources.client.get(cull(graph, wanted)[0], wanted, sync=False))
 
 
@@ -198,7 +197,7 @@ def iterates(resources: Resources, *, on_disk: bool) -> Iterator[Iterates]:
         try:
             yield store
         finally:
-            resources.client.cancel(store.lines + store.iterates)
+            release(store.lines + store.iterates)
         return
     with scratch_folder() if on_disk else nullcontext() as folder:
         yield LocalIterates(resources, folder)

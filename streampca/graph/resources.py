@@ -22,7 +22,6 @@ from streampca.errors import InputError
 from streampca.graph.progress import cluster_progress, task_progress
 from streampca.readers import Source
 
-_MANY_FILES = 4
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -96,7 +95,7 @@ class Resources:
     workers: how many processes have such memory and cores.
     spare: the part of `memory` that a pass leaves for reading ahead. None takes an eighth.
     checkpoint: where passes keep their progress.
-    many_files: whether xarray reads the data from more files than should be open at once.
+    open_files: how many files xarray may keep open, where their caches would crowd the budget.
     """
 
     memory: int
@@ -107,7 +106,7 @@ class Resources:
     workers: int = 1
     spare: int | None = None
     checkpoint: Journal | None = None
-    many_files: bool = False
+    open_files: int | None = None
 
     @classmethod
     def detect(
@@ -139,8 +138,8 @@ class Resources:
     def reading(cls, source: Source, memory: int | float | str | None, progress: bool | None) -> Resources:
         """For passes over `source`."""
         resources = cls.detect(memory, progress, local=source.in_memory)
-        many = not source.parts and len(source.paths) > _MANY_FILES
-        return replace(resources, many_files=True) if many else resources
+        keep = source.file_cache and max(resources.cores + 1, resources.memory // (4 * source.file_cache))
+        return replace(resources, open_files=keep) if 0 < keep < len(source.paths) else resources
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -149,8 +148,8 @@ class Resources:
             stack.enter_context(
                 blas_threads(self.cores // self.lanes if self.client is None else CPU_COUNT // 2)
             )
-            if self.many_files:  # each that xarray keeps open holds a chunk cache of up to 64 MB
-                stack.enter_context(xr.set_options(file_cache_maxsize=self.lanes + 1))
+            if self.open_files and self.open_files < xr.get_options()["file_cache_maxsize"]:  # type: ignore[no-untyped-call]
+                stack.enter_context(xr.set_options(file_cache_maxsize=self.open_files))  # type: ignore[no-untyped-call]
             yield
 
     @contextmanager

@@ -9,13 +9,16 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from streampca.locations import redact
+from streampca.locations import is_url, local_path, redact
 
 
 def _path(array: Any) -> Any:
     while type(array).__module__.startswith("xarray.core") and hasattr(array, "array"):
         array = array.array
-    zarr_store = getattr(getattr(array, "_array", array), "store", None)
+    zarr_store: Any = getattr(getattr(array, "_array", array), "store", None)
+    if hasattr(zarr_store, "fs"):
+        url = zarr_store.fs.unstrip_protocol(zarr_store.path)
+        return url if is_url(url) else local_path(url)
     return (
         getattr(zarr_store, "root", None)
         or getattr(getattr(array, "datastore", None), "_filename", None)  # NetCDF, through xarray

@@ -21,6 +21,7 @@ from streampca.readers.request import Request
 from streampca.readers.source import Field, Grain, Source, is_dask
 
 _CHUNK_BYTES = 32 << 20
+_NETCDF_CACHE = 64 << 20  # bytes of chunks that the NetCDF library keeps for each variable of a file
 _LINK_ENCODINGS = ("grid_mapping", "cell_measures")
 
 
@@ -141,8 +142,11 @@ def read_xarray(data: xr.Dataset | xr.DataArray, request: Request) -> Source:
             related += map(_origin, getattr(array.__dask_graph__(), "layers", ()))
     origins = [origin[0] for origin in (*untouched, *related) if origin]
     paths = [path for origin in origins for path in origin.paths]
-    for name in chosen:
-        paths += backing_files(variables[name].data if variables[name].chunks else variables[name]._data)
+    cache = 0
+    for variable in (variables[name] for name in chosen):
+        if behind := list(backing_files(variable.data if variable.chunks else variable._data)):
+            in_file = prod(variable.encoding.get("original_shape", [_NETCDF_CACHE])) * variable.dtype.itemsize
+            paths, cache = paths + behind, cache + min(in_file, _NETCDF_CACHE)
     for encoding in encodings:
         paths += [redact(p) for p in encoding.get("sources", [encoding.get("source")]) if isinstance(p, str)]
     opened = origins[0] if origins else None
@@ -154,7 +158,7 @@ def read_xarray(data: xr.Dataset | xr.DataArray, request: Request) -> Source:
     labels = data.drop_vars([name for name in variables if name not in names])
     labels = labels.set_coords(list(labels.data_vars)) if labels.data_vars else labels
     labels.attrs = {}
-    source = Source(fields, dims, labels, kind, tuple(dict.fromkeys(paths)))
+    source = Source(fields, dims, labels, kind, tuple(dict.fromkeys(paths)), file_cache=cache)
     if opened is None:
         return source
     source = replace(source, options=opened.options, gap_hint=opened.gap_hint)

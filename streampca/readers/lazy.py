@@ -115,12 +115,23 @@ class Taken(LazyArray):
     def __init__(self, array: LazyArray, axis: int, index: Array, grain: int | tuple[int, ...]) -> None:
         self.array, self.axis, self.index, self.grain = array, axis, index, grain
         self.shape, self.dtype, self.remote = swap(array.shape, axis, len(index)), array.dtype, array.remote
+        self.held = array.held
+
+    def _run(self, box: Box) -> Box | None:
+        """The same box in the whole array, if its positions are consecutive."""
+        index = self.index[box[self.axis]]
+        if not len(index) or index[-1] - index[0] >= len(index):
+            return None
+        return swap(box, self.axis, slice(int(index[0]), int(index[-1]) + 1))
+
+    def read(self, box: Box) -> Array:
+        return super().read(box) if (run := self._run(box)) is None else self.array.read(run)
 
     def read_into(self, box: Box, out: Array) -> None:
-        index = self.index[box[self.axis]]
-        if np.all(np.diff(index) == 1):
-            self.array.read_into(swap(box, self.axis, slice(int(index[0]), int(index[-1]) + 1)), out)
+        if (run := self._run(box)) is not None:
+            self.array.read_into(run, out)
             return
+        index = self.index[box[self.axis]]
         step = max(1, SCRATCH_BYTES // (out.nbytes // len(index)))
         start = 0
         for count in grain_counts(index, step if self.grain == 1 else self.grain):

@@ -75,6 +75,7 @@ class Source:
         notes: counts for the report, such as absent chunks and repeated times.
         gap_hint: a sentence for the error about gaps, where the reader may have caused them.
         parts: for path inputs, each file or store in sample order.
+        file_cache: the bytes of chunks that xarray may keep for each of `paths` that it has open.
     """
 
     fields: tuple[Field, ...]
@@ -86,6 +87,7 @@ class Source:
     notes: Mapping[str, int] = field(default_factory=dict)
     gap_hint: str = ""
     parts: tuple[Part, ...] = ()
+    file_cache: int = 0
 
     @cached_property
     def sample_shape(self) -> tuple[int, ...]:

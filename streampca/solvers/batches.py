@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import ceil
+
 import numpy as np
 
 from streampca.eigensystem import Array
@@ -53,4 +55,7 @@ def dealt_with(taken: list[Array] | None, data: Data) -> Array | None:
 def row_strips(source: Source, resources: Resources) -> Cut:
     """Strips of whole rows that leave most of the budget to the state."""
     allowed = resources.memory // (48 * resources.lanes)
-    return cut(source, "rows", min(4 * SMALL_BATCH, allowed), max_rows=max(1, allowed // source.n_features))
+    share = source.n_samples / resources.lanes
+    rounds = ceil(share * source.n_features / max(1, min(6 * SMALL_BATCH, allowed)))  # equal for each lane
+    elements = min(allowed, max(SMALL_BATCH, ceil(share / max(rounds, 1)) * source.n_features))
+    return cut(source, "rows", elements, max_rows=max(1, allowed // source.n_features))

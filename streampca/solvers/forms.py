@@ -24,7 +24,7 @@ _COARSE = 1e-5  # a state that may have lost this share of the variance has no u
 class Policy:
     """Attributes:
     single: whether new rows may be worked on in float32.
-        forgets: whether the state is rescaled, which it is in float64.
+    forgets: whether the state is rescaled, which it is in float64.
     """
 
     problem: Problem
@@ -112,11 +112,15 @@ class Policy:
             return summary
         return replace(summary, residuals=Triangle.of_product(state.total))
 
+    def _square_tile(self, features: int) -> int:
+        """An R factor pays for its own size with each tile, so it takes many times its rows at once."""
+        return 16 * features**2 if self.precise(features) else 0
+
     def absorb(
         self, summary: Summary[Any] | None, block: Block, samples: Samples, repair: Repair | None
     ) -> Summary[Any] | None:
         width = block.values.shape[1]
-        step = min(max(SMALL_BATCH, 64 * width), max(width, self.memory // 100))
+        step = min(max(SMALL_BATCH, 64 * width, self._square_tile(width)), max(width, self.memory // 100))
         if summary is not None:
             summary = self.continued(summary)
         for tile in block.tiles(step):

@@ -13,6 +13,7 @@ from streampca.lapack import subtract_product
 from streampca.preprocess import Block, Design, Repair, Samples, positions
 from streampca.preprocess.regression import SINGLE_CANCELLATION, SINGLE_RANGE, column_squares, subtract_row
 from streampca.updaters import Summary
+from streampca.updaters.product import SINGLE_ROWS
 from streampca.updaters.summary import A
 
 
@@ -82,8 +83,16 @@ class Settled:
             values *= np.sqrt(own.weights).astype(values.dtype)[:, None]
         return values
 
+    def _as_stored(self, block: Block) -> bool:
+        """Whether the block is multiplied with no copy, and so needs no thin tiles, which are slower."""
+        repair = self.repair
+        untouched = self.offsets is None and repair.fill is None and not self.find_empty
+        fits = block.values.dtype == self.origin.dtype and block.values.flags.forc
+        return untouched and fits and len(block.values) <= SINGLE_ROWS and bool(repair.columns.all())
+
     def accumulate(self, start: Callable[[], A], state: A | None, block: Block) -> A | None:
-        for part in block.tiles(self.tile) if self.multiplier is None else block.panels(self.tile):
+        tile_size = block.values.size if self._as_stored(block) else self.tile
+        for part in block.tiles(tile_size) if self.multiplier is None else block.panels(tile_size):
             values = self._residuals(tile := self._cleaned(part))
             if not values.size:
                 continue

@@ -171,9 +171,8 @@ class Passes:
         plain = self.by_rows and settled.design.width <= 1 and settled.samples.weights is None
         if not plain or (weight * mean**2 - summary.squares) @ gathered.multiplier**2 > 0:
             return self.again(gathered, partial(Product.of, vectors), settled)
-        product = self.again(
-            gathered, partial(Product.of, vectors), replace(settled, offsets=None, tile=2 * settled.tile)
-        )
+        settled = replace(settled, offsets=None, tile=2 * settled.tile)
+        product = self.again(gathered, partial(Product.of, vectors), settled)
         product.remove(np.sqrt(weight) * mean)
         return product
 

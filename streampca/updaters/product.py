@@ -12,7 +12,7 @@ from streampca.lapack import subtract_product
 from streampca.preprocess import column_squares
 from streampca.updaters.triangle import Triangle
 
-_SINGLE_ROWS = 1024  # rows summed in float32 before their sum moves to float64
+SINGLE_ROWS = 1024  # rows summed in float32 before their sum moves to float64
 
 
 @dataclass(eq=False)
@@ -57,7 +57,7 @@ class Product:
                 self.rounded = np.ascontiguousarray(operand, np.float32)
             if self.partial is None:
                 self.partial = np.zeros(self.total.shape, np.float32)
-            elif self.partial_rows >= _SINGLE_ROWS:
+            elif self.partial_rows >= SINGLE_ROWS:
                 self.total += self.partial
                 self.partial.fill(0)
                 self.partial_rows = 0

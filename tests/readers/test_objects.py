@@ -4,11 +4,15 @@ import dask
 import dask.array as da
 import h5py
 import numpy as np
+import pandas as pd
+import psutil
 import pytest
 import scipy.sparse
 import xarray as xr
 import zarr
+from growth import growth_of
 from numpy.testing import assert_array_equal
+from reference import assert_within, eigenvalues
 
 import streampca as sp
 from streampca.readers import arrays, read
@@ -162,3 +166,72 @@ def test_worker_processes_can_read(cube, tmp_path):
     assert_array_equal(
         sp.open(tmp_path / "a.nc").sst.compute(scheduler="processes", num_workers=1), cube().sst
     )
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("mode", ["r", "r+", "c"])
+def test_memory_maps_keep_their_changes(tmp_path, values, order, mode):
+    matrix = np.random.default_rng(0).integers(-99, 99, (300, 40)).astype(">i2", order=order)
+    np.save(tmp_path / "x.npy", matrix)
+    mapped = np.load(tmp_path / "x.npy", mmap_mode=mode)
+    if mode != "r":
+        mapped[7] = matrix[7] = 5
+    for key in (np.s_[:], np.s_[::-3, 5:], np.s_[7:8]):
+        assert_array_equal(values(read(mapped[key])), matrix[key])
+    assert_array_equal(mapped, matrix)
+
+
+def test_a_memory_map_does_not_stay_resident(tmp_path):
+    np.save(tmp_path / "x.npy", np.random.default_rng(0).random((150_000, 256), np.float32))
+    code = "sp.PCA(2, memory=memory).fit(np.load(path, mmap_mode='r'))"
+    assert growth_of(code, str(tmp_path / "x.npy"), 80e6) < 80e6
+
+
+def test_the_files_behind_a_dask_array_are_reported(tmp_path):
+    zarr.save_array(tmp_path / "x.zarr", MATRIX)
+    np.save(tmp_path / "x.npy", MATRIX)
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file["x"] = MATRIX
+        for name, lazy in [
+            ("x.zarr", da.from_zarr(tmp_path / "x.zarr")),
+            ("x.h5", da.from_array(file["x"], 2)),
+        ]:
+            for data in (lazy, lazy[1:] * 2, xr.DataArray(lazy)):
+                assert read(data).paths == (str(tmp_path / name),)
+    with pytest.raises(sp.InputError, match="is also"):
+        sp.PCA(1).fit(MATRIX).transform(
+            da.from_zarr(tmp_path / "x.zarr"), out=tmp_path / "x.zarr", overwrite=True
+        )
+    assert_array_equal(zarr.load(tmp_path / "x.zarr"), MATRIX)
+
+
+def test_xarray_keeps_few_of_many_files_open(tmp_path):
+    data = xr.DataArray(np.random.default_rng(0).random((24, 5)), {"time": np.arange(24)}, ("time", "x"), "v")
+    for start in range(0, 24, 2):
+        data[start : start + 2].to_netcdf(tmp_path / f"{start:02}.nc")
+    before, counts = xr.get_options()["file_cache_maxsize"], []
+
+    def count_open(block):
+        counts.append(len({f.path for f in psutil.Process().open_files() if str(tmp_path) in f.path}))
+        return block
+
+    with xr.open_mfdataset(sorted(tmp_path.iterdir())) as opened, dask.config.set(num_workers=2):
+        lazy = xr.DataArray(opened.v.data.map_blocks(count_open, meta=np.empty((0, 0))))
+        assert_within(sp.PCA(2, memory="100MB").fit(lazy), eigenvalues(data))
+    assert max(counts) <= 4
+    assert xr.get_options()["file_cache_maxsize"] == before
+
+
+def test_tables_and_batches_that_would_be_misread_are_refused():
+    pyarrow = pytest.importorskip("pyarrow")
+    with pytest.raises(sp.InputError, match="pyarrow Table: pass a pandas DataFrame"):
+        read(pyarrow.table({"b": [1.0, 2.0], "a": [3.0, 4.0]}))
+    with pytest.raises(sp.InputError, match=r"iter\(arrays\)"):
+        read([MATRIX, MATRIX])
+
+
+@pytest.mark.parametrize("text", [["21.5°C", "19°C"], ["12kg", "-3kg"], ["1.5D+03", "2.0D-01"]])
+def test_numbers_with_a_unit_attached_are_not_taken_for_labels(text):
+    with pytest.raises(sp.InputError, match="column 'c' .* not a plain number"):
+        read(pd.DataFrame({"a": [1.0, 2.0], "c": text}))
+    assert read(pd.DataFrame({"a": [1.0, 2.0], "c": ["1a", "1b"]})).n_features == 1
