@@ -4,7 +4,7 @@ A pass goes in rounds, each a tree whose root comes to the client. The next roun
 ends, so workers never wait; the scheduler holds two rounds whatever the size of the data; a lost worker costs
 part of a round; and a new worker is counted in from the next.
 
-Each worker is dealt a branch of the tree, from which idle workers may steal. Left alone, the scheduler gathers
+Each worker is dealt a branch of the tree, from which idle ones may steal. Left alone, the scheduler gathers
 tasks where their operands already are, and ends a pass with one worker busy.
 """
 

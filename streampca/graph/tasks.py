@@ -14,6 +14,7 @@ from streampca.eigensystem import Array
 from streampca.graph.detach import sources
 from streampca.graph.tiling import Load
 from streampca.preprocess import Block
+from streampca.readers.buffers import reusing_buffers
 
 State = TypeVar("State")
 Step: TypeAlias = Callable[[State | None, Block], State | None]
@@ -50,7 +51,7 @@ def run_loads(
         remaining = iter(chunks)
         blocks = (load(*(next(remaining) for _ in load.keys)) for load in loads)
     state = None
-    with closing(blocks):
+    with closing(blocks), reusing_buffers():
         for _ in loads:
             state = step(state, next(blocks))
             if go_on is not None and not go_on():

@@ -24,6 +24,7 @@ from streampca.graph.tiling import Cut, Side, cut
 from streampca.preprocess import Block, Index, positions
 from streampca.preprocess.gaps import empty_columns
 from streampca.readers import Source
+from streampca.readers.lazy import each
 
 
 def scratch_root() -> Path:
@@ -181,3 +182,5 @@ def turned(
             for number in range(len(tiles[0].offsets) - 1):
                 strips.append(_TurnedStrip(side, tiles, along, across, number, width, original.first_column))
         yield Cut(strips, {})
+        if folder is not None:  # freeing their pages takes a while
+            each(Path.unlink, folder.iterdir(), concurrently=True)

@@ -31,7 +31,7 @@ def _taken_from(
             taken = piece.keys.holds(view.keys_within_parts())
             wanted = taken & np.isin(view.dated.keys, times)
             if taken.sum() == piece.keys.count and wanted.any():
-                return view.dated.keys[wanted], checksums_of(view, wanted, order, resources)[wanted]
+                return view.dated.keys[wanted], checksums_of(view, np.flatnonzero(wanted), order, resources)
     return None
 
 
@@ -54,7 +54,8 @@ def compare_claims(
         return np.zeros(len(times), bool), False
     their_times, their_checksums = map(np.concatenate, zip(*found.values(), strict=True))
     compared = claimed & np.isin(times, their_times)
-    ours = checksums_of(view, compared, order, resources) ^ times.view(np.uint64)
+    ours = times.view(np.uint64).copy()
+    ours[compared] ^= checksums_of(view, np.flatnonzero(compared), order, resources)
     differs = compared & ~np.isin(ours, their_checksums ^ their_times.view(np.uint64))
     if not differs.any():
         return compared, False

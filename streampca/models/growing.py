@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
+
 from streampca.eigensystem import Array
 from streampca.errors import InputError, NotFittedError
 from streampca.layout.times import time_units
@@ -25,7 +27,7 @@ from streampca.solvers.refining import holds_same_samples, refine
 
 def _only(view: View, wanted: Array) -> tuple[Source, Array | None]:
     """The steps of the wanted samples, with weights that leave out any others in those steps."""
-    source, rows = covering(view, wanted)
+    source, rows = covering(view, np.flatnonzero(wanted))
     return source, None if wanted[rows].all() else wanted[rows].astype(float)
 
 

@@ -85,6 +85,12 @@ class View:
             return self.keys()
         return np.concatenate([numbered(self.dated.keys[rows]) for rows in self.rows])
 
+    def keys_in_part(self, number: int, rows: Array) -> Array:
+        """`keys_within_parts()[rows]` for rows of one part, with no array over undated samples."""
+        span = self.rows[number]
+        places: Array = rows - int(span.start)
+        return self.firsts[number] + places if self.dated is None else numbered(self.dated.keys[span])[places]
+
     def part_of(self, row: int) -> int:
         return next(number for number, rows in enumerate(self.rows) if rows.start <= row < rows.stop)
 

@@ -13,6 +13,7 @@ from streampca.graph import Resources
 from streampca.models.keys import Keys
 from streampca.models.record import Record, View
 from streampca.readers import Source
+from streampca.readers.lazy import along
 from streampca.readers.subset import take_along
 from streampca.solvers.batches import SMALL_BATCH
 from streampca.solvers.scanning import Boxes, scan
@@ -21,24 +22,25 @@ _CHEAP_SHARE = 1 / 8  # of the samples: as many as a fit will read again for the
 
 
 def covering(view: View, wanted: Array) -> tuple[Source, Array]:
-    """The steps that hold the wanted samples, and the rows of the whole source that those are."""
-    if wanted.all():
-        return view.source, np.arange(len(wanted))
-    source, rows = view.source, np.arange(len(wanted)).reshape(view.source.sample_shape)
-    steps = np.unique(np.nonzero(wanted.reshape(rows.shape))[view.axis])
-    if len(steps) < rows.shape[view.axis]:
-        source, rows = take_along(source, source.sample_dims[view.axis], steps), rows.take(steps, view.axis)
-    return source, rows.ravel()
+    """The steps that hold the rows `wanted`, and all the rows of the whole source that those steps are."""
+    source, shape = view.source, view.source.sample_shape
+    if len(wanted) == source.n_samples:
+        return source, wanted
+    steps = np.unique(np.unravel_index(wanted, shape)[view.axis])
+    grid = np.ix_(*(steps if axis == view.axis else np.arange(size) for axis, size in enumerate(shape)))
+    if len(steps) < shape[view.axis]:
+        source = take_along(source, source.sample_dims[view.axis], steps)
+    return source, np.ravel(np.ravel_multi_index(grid, shape))
 
 
 def checksums_of(view: View, wanted: Array, order: Array | None, resources: Resources) -> Array:
-    """One for every sample. Only the steps of the wanted ones are read."""
+    """One for each of the ascending rows `wanted`. Only their steps are read."""
     (source, rows), width = covering(view, wanted), view.source.n_features
-    boxes, checksums = Boxes.of(source, None, np.ones(width, bool)), np.zeros(len(wanted), np.uint64)
-    checksums[rows] = scan(
-        source, boxes, rows, resources, np.arange(width) if order is None else order
-    ).checksums
-    return checksums
+    boxes, features = (
+        Boxes.of(source, None, np.ones(width, bool)),
+        np.arange(width) if order is None else order,
+    )
+    return scan(source, boxes, rows, resources, features).checksums[np.searchsorted(rows, wanted)]
 
 
 def tail_rows(view: View, number: int, seen: Array | None) -> Array:
@@ -47,12 +49,14 @@ def tail_rows(view: View, number: int, seen: Array | None) -> Array:
     if (chunks := view.stores.get(part.path)) is None:
         return np.empty(0, np.intp)
     shape = (part.stop - part.start, *view.source.sample_shape[1:])
-    held = np.ones(shape, bool) if seen is None else seen[span].reshape(shape).copy()
-    by_step = np.moveaxis(held, view.axis, 0)
-    filled = np.asarray(by_step.any(axis=tuple(range(1, len(shape)))))
-    end = len(filled) - int(filled[::-1].argmax()) if filled.any() else 0
-    by_step[: min(end - end % each.length for each in chunks)] = False
-    return np.flatnonzero(held) + int(span.start)
+    held = np.broadcast_to(True, shape) if seen is None else seen[span].reshape(shape)
+    end = shape[view.axis]
+    if seen is not None:
+        end = int(np.nonzero(held)[view.axis].max(initial=-1)) + 1
+    first = min(end - end % each.length for each in chunks)
+    where = list(np.nonzero(held[along(view.axis, slice(first, None))]))
+    where[view.axis] += first
+    return np.asarray(np.ravel_multi_index(where, shape) + int(span.start))
 
 
 def tail_of(keys: Array, checksums: Array) -> tuple[Keys, int] | None:
@@ -70,9 +74,9 @@ def note_tails(
     tails = [tail_rows(view, number, seen) for number in range(len(view.rows))]
     if not 0 < sum(map(len, tails)) <= max(_CHEAP_SHARE * count, SMALL_BATCH / width):
         return
-    wanted = np.zeros(count, bool)
-    wanted[np.concatenate(tails)] = True
     with suppress(InputError):
-        checksums, keys = checksums_of(view, wanted, order, resources), view.keys_within_parts()
-        for index, last in enumerate(tails, len(record.pieces) - len(tails)):
-            record.pieces[index] = replace(record.pieces[index], tail=tail_of(keys[last], checksums[last]))
+        checksums = checksums_of(view, np.concatenate(tails), order, resources)
+        for number, last in enumerate(tails):
+            index, own, checksums = number - len(tails), checksums[: len(last)], checksums[len(last) :]
+            tail = tail_of(view.keys_in_part(number, last), own)
+            record.pieces[index] = replace(record.pieces[index], tail=tail)

@@ -44,7 +44,7 @@ def look(
     waiting, checksums = np.zeros(len(wanted), bool), np.zeros(len(wanted), np.uint64)
     if not wanted.any():
         return waiting, checksums
-    (source, rows), fills = covering(view, wanted), _fills(view)
+    (source, rows), fills = covering(view, np.flatnonzero(wanted)), _fills(view)
     steps = np.unravel_index(rows, view.source.sample_shape or (1,))[view.axis]
     features = np.arange(source.n_features) if order is None else order
     if (expected := _expected(previous, order, fills)) is None:

@@ -12,6 +12,8 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from streampca.readers.buffers import new_buffer
+
 Box: TypeAlias = tuple[slice, ...]
 Array: TypeAlias = NDArray[Any]
 T = TypeVar("T")
@@ -33,7 +35,7 @@ class LazyArray:
         raise NotImplementedError
 
     def read(self, box: Box) -> Array:
-        out = np.empty(extent(box), self.dtype)
+        out = new_buffer(extent(box), self.dtype)
         if out.size:
             self.read_into(box, out)
         return out

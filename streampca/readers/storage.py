@@ -14,6 +14,7 @@ import numpy as np
 
 from streampca.errors import InputError
 from streampca.locations import redact
+from streampca.readers.buffers import new_buffer
 from streampca.readers.lazy import each
 
 T = TypeVar("T")
@@ -143,7 +144,7 @@ class File:
                 )
                 if size < _HUGE_PAGES:
                     return handle.read(size)
-                buffer = np.empty(size, np.uint8)
+                buffer = new_buffer((size,), np.dtype(np.uint8))
                 return buffer[: handle.readinto(buffer.data)].data
         except FileNotFoundError:
             return None

@@ -11,13 +11,13 @@ import numpy as np
 
 from streampca.graph import Resources, Side, smallest_strip
 from streampca.readers import Source
+from streampca.readers.buffers import RECYCLED_BYTES
 from streampca.solvers.problem import Problem
 
 Turn = Literal["memory", "disk", "workers"] | None
 
 USABLE = 0.91  # the rest covers the allocator, BLAS buffers and Python objects
 _FIXED_BYTES = 45e6  # the same for a small budget, of which they take a larger share
-_RECYCLED_BYTES = 32 << 20  # glibc keeps freed buffers up to this size, and they fragment
 _RANDOMIZED_PASSES = 4
 _RANDOMIZED_SHARE = 0.9  # of those passes' time: it often needs one fewer, and the last is narrow
 _LOST_SCRATCH_RISK = 10  # a fit that resumes must fill its scratch again
@@ -159,7 +159,9 @@ class Costs:
             lane: float = 3 * strip + work  # a chunk, its shards, and the next strip
         elif way.kept:
             lane = max(way.tile * item + work, 2 * strip)  # what turning took stays with the allocator
-        elif strip < _RECYCLED_BYTES and not self.source.in_memory:
+        elif (
+            strip < RECYCLED_BYTES and not self.source.in_memory
+        ):  # the allocator keeps them, and they fragment
             lane = 2.5 * strip + work
         else:
             lane = max(strip * (1 if self.source.in_memory else 2) + work / 2, strip + work)

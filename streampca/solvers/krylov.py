@@ -21,7 +21,7 @@ from streampca.solvers.costs import USABLE, block_size, enough_memory
 from streampca.solvers.sides import Gathered, Passes
 from streampca.solvers.spectrum import count_modes, spectrum_of, with_errors, worst_error
 from streampca.updaters import Decomposition, Product, Restriction, Triangle
-from streampca.updaters.accumulator import EPSILON, SINGLE_EPSILON, orthonormalize
+from streampca.updaters.accumulator import EPSILON, SINGLE_EPSILON, mix_in_place, orthonormalize
 
 _PROBES = 8  # random vectors that estimate the sum of the squared eigenvalues that are not found
 _GLANCE_SHARE = 20  # each of the first looks reads one strip in this many
@@ -47,13 +47,6 @@ def _product(vectors: Array, known: Array, axis: Array) -> Product:
 
 def _restriction(vectors: Array, multiplier: Array) -> Restriction:
     return Restriction(vectors, multiplier, Triangle.empty(len(vectors)))
-
-
-def _rotate(rows: Array, mixing: Array) -> Array:
-    """`mixing @ rows` in the memory of `rows`."""
-    for start in range(0, rows.shape[1], _COLUMNS):
-        rows[: len(mixing), start : start + _COLUMNS] = mixing @ rows[:, start : start + _COLUMNS]
-    return rows[: len(mixing)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,7 +119,7 @@ class Krylov:
             subtract_product(vectors, vectors @ basis.T, basis)
             overlap = np.linalg.eigh(vectors @ vectors.T)
             strong = overlap.eigenvalues > 1e-13 * max(overlap.eigenvalues[-1], 1)
-            vectors = _rotate(
+            vectors = mix_in_place(
                 vectors, (overlap.eigenvectors[:, strong] / np.sqrt(overlap.eigenvalues[strong])).T
             )
             if not strong.all():
@@ -166,7 +159,7 @@ class Krylov:
             if not strengths[0] > 1e-2 * strengths[-1]:
                 return gathered, self._fresh(image, min(count, len(self.axis)))
             mixing = (directions / np.sqrt(strengths)).T
-            vectors, image = _rotate(vectors, mixing), _rotate(image, mixing)
+            vectors, image = mix_in_place(vectors, mixing), mix_in_place(image, mixing)
         self._reserve(count)
         self.basis[self.used : self.used + count], self.image[self.used : self.used + count] = vectors, image
         self.used += count
@@ -339,8 +332,8 @@ class Krylov:
         block = bounds.ritz[:count] @ self.image[: self.used]
         if self.used + width > len(self.basis) and len(self.basis) < size:
             keep = bounds.ritz[: max(len(self.basis) - 2 * width, 2 * width)]
-            _rotate(self.basis[: self.used], keep)
-            _rotate(self.image[: self.used], keep)
+            mix_in_place(self.basis[: self.used], keep)
+            mix_in_place(self.image[: self.used], keep)
             self.used = len(keep)
         basis = self.basis[: self.used]
         subtract_product(block, block @ basis.T, basis)

@@ -17,7 +17,7 @@ from streampca.updaters.product import SINGLE_ROWS
 from streampca.updaters.summary import A
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Pieces:
     """Results for some columns each."""
 
@@ -26,16 +26,13 @@ class Pieces:
     def merge(self, other: Pieces) -> Pieces:
         return Pieces(self.pieces + other.pieces)
 
-    def joined(self, columns: Array) -> Array:
-        """One array over `columns`. Each piece is freed as it is placed."""
-        first = self.pieces[0][1]
-        result = np.empty((len(first), len(columns)), first.dtype)
+    def move_into(self, result: Array, columns: Array) -> None:
+        """Each piece is freed as it is placed."""
         while self.pieces:
             where, piece = self.pieces.pop()
             low, high = np.searchsorted(columns, where[[0, -1]])
             run = high - low + 1 == len(where)
             result[:, slice(low, high + 1) if run else np.searchsorted(columns, where)] = piece
-        return result
 
 
 @dataclass(frozen=True)

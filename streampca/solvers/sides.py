@@ -20,7 +20,7 @@ from streampca.preprocess import Block, Regression, Repair, Samples, screen
 from streampca.preprocess.regression import weighted_basis
 from streampca.solvers.planner import Plan
 from streampca.solvers.problem import Problem
-from streampca.solvers.settled import Pieces, Settled, suits_single
+from streampca.solvers.settled import Settled, suits_single
 from streampca.solvers.spectrum import check_counts
 from streampca.updaters import Counts, Panels, Product, Summary
 from streampca.updaters.summary import A
@@ -180,6 +180,7 @@ class Passes:
         """`vectors @ residuals`, unscaled, for vectors over the samples; for none, the residuals."""
         self.made += 1
         settled = self._settled(gathered, self.reader.single and vectors is not None)
+        columns, resources = gathered.summary.columns, self.resources
         if vectors is not None:
             # Vectors that are orthogonal to the design regress it out as they multiply.
             own = settled.samples.take(gathered.axis)
@@ -188,7 +189,6 @@ class Passes:
             vectors = (vectors if own.weights is None else vectors * np.sqrt(own.weights)).astype(
                 settled.origin.dtype
             )
-            columns, resources = gathered.summary.columns, self.resources
             needed = 3 * resources.lanes * len(columns) * vectors[:, :1].nbytes  # two totals and their sum
             if isinstance(self.tiling, Shuffled) and needed <= resources.memory:
                 mixing, stored = np.zeros((len(vectors), self.shape[0]), vectors.dtype), self.tiling.stored
@@ -199,5 +199,16 @@ class Passes:
                 )
                 assert total is not None
                 return np.asarray(total.values)
-        pieces: Pieces = self._fold(self.tiling.strips, partial(settled.mix, vectors), "components")
-        return pieces.joined(gathered.summary.columns)
+        step = partial(settled.mix, vectors)
+        result = np.empty(
+            (len(gathered.axis if vectors is None else vectors), len(columns)), settled.origin.dtype
+        )
+        if resources.client is None and not resources.checkpoint:  # threads can place their own pieces
+            self._fold(
+                self.tiling.strips,
+                lambda _, block: step(None, block).move_into(result, columns),
+                "components",
+            )
+        else:
+            self._fold(self.tiling.strips, step, "components").move_into(result, columns)
+        return result

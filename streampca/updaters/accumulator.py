@@ -14,6 +14,7 @@ from streampca.lapack import IN_CACHE, apply_tridiagonal_reflectors
 
 EPSILON = float(np.finfo(np.float64).eps)
 SINGLE_EPSILON = float(np.finfo(np.float32).eps)
+_COLUMNS = 8192
 _TINY = 24  # sides up to which all the vectors cost less than the calls that pick some
 _DISTINCT = 1e-7  # of the largest value: gaps at which inverse iteration needs no bisection first
 
@@ -113,6 +114,13 @@ def singular_decomposition(factor: Array) -> Decomposition:
     return Decomposition(singular**2, lambda count: np.ascontiguousarray(rows[:count]), lambda _: errors)
 
 
+def mix_in_place(rows: Array, mixing: Array) -> Array:
+    """`mixing @ rows` in the memory of `rows`."""
+    for start in range(0, rows.shape[1], _COLUMNS):
+        rows[: len(mixing), start : start + _COLUMNS] = mixing @ rows[:, start : start + _COLUMNS]
+    return rows[: len(mixing)]
+
+
 def orthonormalize(rows: Array) -> Array:
     """Orthonormal rows, each spanning with those before it what the given ones did. May overwrite them."""
     norms = np.sqrt(np.vecdot(rows, rows))
@@ -120,7 +128,7 @@ def orthonormalize(rows: Array) -> Array:
         rows /= norms[:, None]
         overlap = rows @ rows.T
         if np.abs(overlap - np.eye(len(rows))).sum(axis=1).max() < 0.5:
-            return np.asarray(np.linalg.inv(np.linalg.cholesky(overlap)) @ rows)
+            return np.ascontiguousarray(mix_in_place(rows, np.linalg.inv(np.linalg.cholesky(overlap))))
     columns, triangle = scipy.linalg.qr(rows.T, mode="economic", overwrite_a=True, check_finite=False)
     columns *= np.where(triangle.diagonal() < 0, -1, 1)
     return np.ascontiguousarray(columns.T)

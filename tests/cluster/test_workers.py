@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -195,11 +196,11 @@ def test_the_scheduler_holds_a_few_tasks_however_many_chunks(client):
     tiling, peak = cut(read(lazy), "rows", 8), []
     plugins = client.cluster.scheduler.plugins  # the scheduler runs in this process
 
-    class Counter(pytest.importorskip("distributed").SchedulerPlugin):
+    class Watcher(pytest.importorskip("distributed").SchedulerPlugin):
         def update_graph(self, scheduler, **_):
             peak.append(len(scheduler.tasks))
 
-    plugins["counter"] = Counter()
+    plugins["counter"] = Watcher()
     try:
         seen = fold(tiling.strips, tiling.graph, count_rows, Resources.detect(None, False), "count")
     finally:
@@ -207,3 +208,11 @@ def test_the_scheduler_holds_a_few_tasks_however_many_chunks(client):
     assert sum(seen) == 4000
     assert len(tiling.strips) == 2000
     assert 0 < max(peak) < 100
+
+
+def test_a_short_pass_is_shared_evenly(client, tmp_path):
+    data = Watched(tmp_path, TALL, (2500, 40))
+    sp.PCA(5, memory="6MB").fit(data.source)
+    counts = Counter(read["pid"] for read in data.reads)
+    assert len(counts) == 2
+    assert min(counts.values()) >= len(data.reads) / 4

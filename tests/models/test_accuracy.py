@@ -176,3 +176,26 @@ def test_a_truncated_solver_estimates_the_tail(shape):
     total, squares = sp.PCA(10, solver="randomized").fit(values).eigensystem_.discarded(10)
     assert total == pytest.approx(rest.sum(), rel=1e-5)
     assert squares == pytest.approx(rest @ rest, rel=0.3)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_vectors_of_repeated_and_uncoupled_modes(seed):
+    """Exact zeros split the tridiagonal form, and its blocks share eigenvalues."""
+    random = np.random.default_rng(seed)
+    size, count = random.integers(25, 90), random.integers(1, 12)
+    block = np.cov(random.normal(size=(9, 5)).T)
+    scales = random.choice([0, 1, 1, 1 + 1e-9, 1 + 1e-6, 2] if seed % 2 else random.random(40), size // 5)
+    matrix = np.kron(np.diag([3, *scales]), block)
+    model = sp.PCA(count).fit_covariance(matrix, 1000)
+    vectors, values = model.components_, model.explained_variance_
+    np.testing.assert_allclose(values, np.linalg.eigvalsh(matrix)[::-1][:count], atol=1e-12)
+    np.testing.assert_allclose(vectors @ matrix, values[:, None] * vectors, atol=1e-12)
+    np.testing.assert_allclose(vectors @ vectors.T, np.eye(count), atol=1e-10)
+
+
+@pytest.mark.parametrize("kind", ["f4", "f8"])
+def test_column_major_values(kind):
+    values = (decaying(9000, 500) + 280).astype(kind, order="F")
+    model = sp.PCA(5).fit(values)
+    assert model.report_.precision == values.dtype.name
+    assert_within(model, eigenvalues(values))

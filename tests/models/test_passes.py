@@ -9,6 +9,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import xarray as xr
+import zarr
 from reference import assert_within, decaying, eigenvalues, field
 
 import streampca as sp
@@ -117,3 +118,14 @@ def test_allocations_stay_inside_the_budget(tmp_path, scratch, solver, n, lat, l
     assert peak < 40e6 < 8 * n * lat * lon
     scores = xr.open_zarr(tmp_path / "scores.zarr", consolidated=False).scores
     np.testing.assert_allclose(scores.var("time", ddof=1), model.explained_variance_, rtol=1e-6)
+
+
+def test_a_fit_holds_nothing_for_each_of_many_samples(tmp_path):
+    values = np.random.default_rng(0).integers(0, 99, (4_001_000, 2), np.int8)
+    zarr.create_array(tmp_path / "x.zarr", data=values, chunks=(50_000, 2))
+    tracemalloc.start()
+    try:
+        sp.PCA(1, memory="16MB").fit(tmp_path / "x.zarr")
+        assert tracemalloc.get_traced_memory()[1] < 16e6
+    finally:
+        tracemalloc.stop()

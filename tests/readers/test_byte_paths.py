@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from zarr import codecs
 
-from streampca.readers import contiguous, read
+from streampca.readers import buffers, contiguous, read
 from streampca.readers.subset import take_along
 
 DTYPES = ["<f4", ">f4", "<f8", ">f8", "<f2", "<i2", ">i4", "u1"]
@@ -147,3 +147,15 @@ def test_take_keeps_values_and_grain(tmp_path_factory, case, data):
     if chunks[0] > 1:
         counts = np.bincount(index // chunks[0])
         assert take_along(read(array), "sample", index).fields[0].grain[0] == tuple(counts[counts > 0])
+
+
+def test_a_buffer_is_used_again_only_when_no_view_of_it_is_left():
+    shape, kind = (buffers.RECYCLED_BYTES // 8, 2), np.dtype("f4")
+    with buffers.reusing_buffers():
+        first = buffers.new_buffer(shape, kind)
+        address, view = first.ctypes.data, first[3:5].T[1].view("i4")
+        del first
+        second = buffers.new_buffer(shape, kind)
+        assert not np.shares_memory(second, view)
+        del view
+        assert buffers.new_buffer(shape, kind).ctypes.data == address

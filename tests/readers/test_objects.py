@@ -232,6 +232,6 @@ def test_tables_and_batches_that_would_be_misread_are_refused():
 
 @pytest.mark.parametrize("text", [["21.5°C", "19°C"], ["12kg", "-3kg"], ["1.5D+03", "2.0D-01"]])
 def test_numbers_with_a_unit_attached_are_not_taken_for_labels(text):
-    with pytest.raises(sp.InputError, match="column 'c' .* not a plain number"):
+    with pytest.raises(sp.InputError, match=r"column 'c' .* not a plain number"):
         read(pd.DataFrame({"a": [1.0, 2.0], "c": text}))
     assert read(pd.DataFrame({"a": [1.0, 2.0], "c": ["1a", "1b"]})).n_features == 1
