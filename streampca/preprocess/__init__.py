@@ -2,9 +2,9 @@
 
 from streampca.preprocess.block import Block, Index, positions
 from streampca.preprocess.design import Design, Samples
-from streampca.preprocess.gaps import GapsFound, InfinityFound, Repair, screen
+from streampca.preprocess.gaps import GapsFound, InfinityFound, Repair, regress_block, screen
 from streampca.preprocess.preprocessor import Preprocessor
-from streampca.preprocess.regression import Regression, Residuals, column_squares, regress
+from streampca.preprocess.regression import Regression, Residuals, column_squares
 from streampca.preprocess.scaling import Scaling
 
 __all__ = [
@@ -21,6 +21,6 @@ __all__ = [
     "Scaling",
     "column_squares",
     "positions",
-    "regress",
+    "regress_block",
     "screen",
 ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from math import isfinite
 
 import numpy as np
 
@@ -11,8 +10,7 @@ from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.preprocess.block import Block, positions
 from streampca.preprocess.design import Design, Samples
-
-_FEW = 1 << 17  # values for which one call settles the usual case
+from streampca.preprocess.regression import Basis, Residuals, regress
 
 
 class GapsFound(InputError):
@@ -59,24 +57,43 @@ class Repair:
         return Block(values, block.rows, block.columns)
 
 
-def screen(block: Block, samples: Samples, repair: Repair | None = None) -> Block:
-    """The block without its empty columns, empty rows and rows of zero weight. What is left is finite."""
+def screen(block: Block, samples: Samples, repair: Repair | None = None, *, verify: bool = True) -> Block:
+    """The block without its empty columns, empty rows and rows of zero weight. What is left is finite.
+
+    Without `verify`, gaps and infinities may be left for `regress_block`, which sees every value anyway.
+    """
     if samples.weights is not None:
         block = block.keep_rows(samples.weights[block.rows] > 0)
     if repair is not None:
         block = repair.apply(block, samples)
     values = block.values
-    if values.dtype.kind != "f" or (values.size <= _FEW and isfinite(np.vdot(values, values))):
+    if values.dtype.kind != "f":
         return block
-    block = block.keep_columns(~empty_columns(block.values))
-    values = block.values
+    if np.count_nonzero(np.isnan(values[:1])):
+        block = block.keep_columns(~empty_columns(values))
+        values = block.values
+    if not verify and not np.count_nonzero(np.isnan(values[:, :1])):  # so no row is empty
+        return block
     with np.errstate(all="ignore"):
         # A product with ones is the quickest way to see every value.
         if np.isfinite(np.ones(len(values), values.dtype) @ values).all():
             return block
+    return _without_empty_rows(block)
+
+
+def _without_empty_rows(block: Block) -> Block:
     refuse_infinity(block)
-    missing = np.isnan(values)
+    missing = np.isnan(block.values)
     present = ~np.asarray(missing.all(axis=1))
     if (missing.any(axis=1) & present).any():
         raise GapsFound
     return block.keep_rows(present)
+
+
+def regress_block(block: Block, basis: Basis, weights: Array | None, *, single: bool) -> Residuals:
+    """`regress`, which blames a gap or an infinity where there is one."""
+    try:
+        return regress(block.values, basis, weights, single=single)
+    except InputError:
+        _without_empty_rows(block)
+        raise

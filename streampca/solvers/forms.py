@@ -124,7 +124,7 @@ class Policy:
         if summary is not None:
             summary = self.continued(summary)
         for tile in block.tiles(step):
-            tiles, single = [screen(tile, samples, repair)], self.single or self.coarse(summary)
+            tiles, single = [screen(tile, samples, repair, verify=False)], self.single or self.coarse(summary)
             summary = Summary.absorb(summary, tiles, self.problem.design, samples, self.start, single=single)
             if summary is not None:
                 self.compact(summary)

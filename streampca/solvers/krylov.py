@@ -1,13 +1,7 @@
-"""Randomized block Krylov iteration that stops on a two-sided bound.
-
-After each pass the operator is known on a basis Q. Its Nystrom approximation gives a lower bound on every
-eigenvalue. What that approximation misses is positive semidefinite and orthogonal to Q, so adding its norm
-to the directions outside Q gives an upper bound.
-"""
+"""Randomized block Krylov iteration that stops on a two-sided bound."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,17 +11,17 @@ from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.lapack import subtract_product
 from streampca.selection import MoreModesNeeded
+from streampca.solvers.bounds import Bounds, bounds_from
 from streampca.solvers.costs import USABLE, block_size, enough_memory
 from streampca.solvers.sides import Gathered, Passes
 from streampca.solvers.spectrum import count_modes, spectrum_of, with_errors, worst_error
 from streampca.updaters import Decomposition, Product, Restriction, Triangle
-from streampca.updaters.accumulator import EPSILON, SINGLE_EPSILON, mix_in_place, orthonormalize
+from streampca.updaters.accumulator import mix_in_place, orthonormalize
 
 _PROBES = 8  # random vectors that estimate the sum of the squared eigenvalues that are not found
 _GLANCE_SHARE = 20  # each of the first looks reads one strip in this many
 _GLANCES = (1, 9, 5)  # the strip at which each of them starts
 _KEPT_RANDOM = 4
-_COLUMNS = 8192
 
 
 class Stalled(Exception):
@@ -47,26 +41,6 @@ def _product(vectors: Array, known: Array, axis: Array) -> Product:
 
 def _restriction(vectors: Array, multiplier: Array) -> Restriction:
     return Restriction(vectors, multiplier, Triangle.empty(len(vectors)))
-
-
-@dataclass(frozen=True, eq=False)
-class _Bounds:
-    """Attributes:
-    ritz: the Ritz vectors, as combinations of the basis, by falling value.
-    weights: the Nystrom vectors, as combinations of the shifted images.
-    truncation, rounding: the two parts of each lower bound's error.
-    missed: an upper estimate of the norm of what the Nystrom approximation lacks.
-    exhausted: whether the values add up to the total variance, so that none can have been missed.
-    """
-
-    ritz: Array
-    values: Array
-    weights: Array
-    shift: float
-    truncation: Array
-    rounding: Array
-    missed: float
-    exhausted: bool
 
 
 class Krylov:
@@ -181,67 +155,13 @@ class Krylov:
             grown[: self.used] = getattr(self, name)[: self.used].reshape(self.used, size)
             setattr(self, name, grown)
 
-    def _bounds(self, block: int, trace: float) -> _Bounds:
-        basis, image = self.basis[: self.used], self.image[: self.used]
-        small = image @ basis.T
-        theta, ritz = np.linalg.eigh((small + small.T) / 2)
-        theta, ritz = np.maximum(theta[::-1], 0), ritz.T[::-1]
-        # Residuals are squared in the Ritz basis, where a dominant mode cannot drown the others.
-        outer, inside = np.zeros_like(small), ritz @ small
-        for start in range(0, basis.shape[1], _COLUMNS):
-            residual = ritz @ image[:, start : start + _COLUMNS]
-            subtract_product(residual, inside, basis[:, start : start + _COLUMNS])
-            outer += residual @ residual.T
-
-        # The operator is symmetric, so the asymmetry that was measured is rounding.
-        single = self.passes.plan.single
-        asymmetry = np.abs(ritz @ (small - small.T) @ ritz.T)
-        floor = 16 * EPSILON * theta[0]
-        near = np.abs(theta[:, None] - theta) <= 0.75 * np.maximum(theta[:, None], theta)
-        rounding = floor + 4 * np.sqrt((asymmetry**2 * near).sum(axis=1)) + 2 * self.noise * theta
-        rounding += single * (SINGLE_EPSILON * theta + SINGLE_EPSILON / 32 * np.sqrt(theta * theta[0]))
-        shift = float(4 * asymmetry.max() + floor) or 1.0
-
-        root = np.sqrt(theta + shift)
-        values, mixing = np.linalg.eigh(np.diag(root**2) + (scaled := outer / root / root[:, None]))
-        values, mixing = np.maximum(values[::-1] - shift, 0), mixing.T[::-1]
-        weights = (mixing / root / np.sqrt(values + shift)[:, None]) @ ritz
-        # Where the basis is still far from a mode, the Nystrom value magnifies the rounding in it.
-        share = (mixing / root) ** 2
-        magnified = share @ rounding + 4 * np.sqrt(np.vecdot(share @ asymmetry**2, share))
-        rounding = np.maximum(rounding, (values + shift) * magnified)
-        rounding += single * 2 * SINGLE_EPSILON * values * np.maximum(values / root**2 - 1, 0)
-
-        # An eigenvalue that a block has missed is hardly larger than the last one that it holds.
-        last = min(block, self.used) - 1
-        unseen = max(trace - values.sum(), 0)
-        missed = min(values[last] + np.sqrt(max(outer[last, last], 0)), unseen + rounding.sum())
-        if self.used == basis.shape[1]:
-            missed = unseen = 0.0
-        strengths, directions = np.linalg.eigh(scaled)
-        coupling = root[:, None] * directions * np.sqrt(np.maximum(strengths, 0))
-        beyond = np.diag(np.maximum(strengths, 0) + missed + shift)
-        upper = (
-            np.linalg.eigvalsh(np.block([[np.diag(root**2), coupling], [coupling.T, beyond]]))[::-1] - shift
-        )
-        return _Bounds(
-            ritz,
-            values,
-            weights,
-            shift,
-            np.maximum(upper[: self.used] - values, 0),
-            rounding,
-            float(missed),
-            bool(unseen <= rounding.sum()),
-        )
-
-    def _vectors(self, bounds: _Bounds, count: int) -> Array:
+    def _vectors(self, bounds: Bounds, count: int) -> Array:
         weights = bounds.weights[:count]
         vectors = weights @ self.image[: self.used]
         subtract_product(vectors, -bounds.shift * weights, self.basis[: self.used])
         return orthonormalize(vectors)
 
-    def _tail_squares(self, bounds: _Bounds, known: int) -> float:
+    def _tail_squares(self, bounds: Bounds, known: int) -> float:
         if self.probes is None:
             return 0.0
         # What the basis holds is summed exactly, which leaves the probes a part that varies far less.
@@ -252,13 +172,13 @@ class Krylov:
         held = bounds.values[known:]
         return float((np.vdot(rest, rest) - np.sum(along[:, known:] ** 2)) / _PROBES + held @ held)
 
-    def _decomposition(self, bounds: _Bounds, known: int, tail_squares: float = 0.0) -> Decomposition:
+    def _decomposition(self, bounds: Bounds, known: int, tail_squares: float = 0.0) -> Decomposition:
         errors = (bounds.truncation + bounds.rounding)[:known]
         return Decomposition(
             bounds.values[:known], partial(self._vectors, bounds), lambda _: errors, tail_squares
         )
 
-    def _resolve_small(self, gathered: Gathered[Any], bounds: _Bounds, known: int) -> Decomposition:
+    def _resolve_small(self, gathered: Gathered[Any], bounds: Bounds, known: int) -> Decomposition:
         """One more pass that squares nothing, which certifies modes too small for the products."""
         # Small modes' vectors are noise, which would take the place of the true ones in the span.
         vectors = orthonormalize(bounds.ritz @ self.image[: self.used])
@@ -289,7 +209,9 @@ class Krylov:
                 continue
             summary, size = gathered.summary, len(self.axis)
             width = block_size(modes, size)
-            bounds = self._bounds(width, float(summary.squares @ gathered.multiplier**2))
+            trace = float(summary.squares @ gathered.multiplier**2)
+            held = self.basis[: self.used], self.image[: self.used]
+            bounds = bounds_from(*held, width, trace, self.noise, single=self.passes.plan.single)
             found = self._decomposition(bounds, known := min(modes, self.used))
             if isinstance(problem.n_components, str):
                 found = self._decomposition(bounds, known, self._tail_squares(bounds, known))
@@ -325,7 +247,7 @@ class Krylov:
             )
         raise Stalled(error)
 
-    def _next_block(self, bounds: _Bounds, width: int, count: int) -> Array:
+    def _next_block(self, bounds: Bounds, width: int, count: int) -> Array:
         """The residuals of `count` Ritz vectors. A full basis first shrinks to its best part."""
         size = len(self.axis)
         self._reserve(width)

@@ -54,13 +54,13 @@ class Reader:
     def by_rows(
         self, start: Callable[[Array], A], summary: Summary[A] | None, block: Block
     ) -> Summary[A] | None:
-        tiles = (screen(tile, self.samples, self.repair) for tile in block.tiles(self.tile))
+        tiles = (screen(tile, self.samples, self.repair, verify=False) for tile in block.tiles(self.tile))
         return Summary.absorb(summary, tiles, self.problem.design, self.samples, start, single=self.single)
 
     def by_columns(
         self, start: Callable[[Array], A], panels: Panels[A] | None, block: Block
     ) -> Panels[A] | None:
-        tiles = (screen(tile, self.samples, self.repair) for tile in block.panels(self.tile))
+        tiles = (screen(tile, self.samples, self.repair, verify=False) for tile in block.panels(self.tile))
         return Panels.absorb(
             panels, tiles, self.problem.design, self.samples, start, self._multiplier, single=self.single
         )

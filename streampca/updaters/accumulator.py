@@ -14,7 +14,7 @@ from streampca.lapack import IN_CACHE, apply_tridiagonal_reflectors
 
 EPSILON = float(np.finfo(np.float64).eps)
 SINGLE_EPSILON = float(np.finfo(np.float32).eps)
-_COLUMNS = 8192
+COLUMNS_AT_ONCE = 8192
 _TINY = 24  # sides up to which all the vectors cost less than the calls that pick some
 _DISTINCT = 1e-7  # of the largest value: gaps at which inverse iteration needs no bisection first
 
@@ -116,8 +116,10 @@ def singular_decomposition(factor: Array) -> Decomposition:
 
 def mix_in_place(rows: Array, mixing: Array) -> Array:
     """`mixing @ rows` in the memory of `rows`."""
-    for start in range(0, rows.shape[1], _COLUMNS):
-        rows[: len(mixing), start : start + _COLUMNS] = mixing @ rows[:, start : start + _COLUMNS]
+    for start in range(0, rows.shape[1], COLUMNS_AT_ONCE):
+        rows[: len(mixing), start : start + COLUMNS_AT_ONCE] = (
+            mixing @ rows[:, start : start + COLUMNS_AT_ONCE]
+        )
     return rows[: len(mixing)]
 
 

@@ -9,7 +9,7 @@ from typing import Generic
 import numpy as np
 
 from streampca.eigensystem import Array
-from streampca.preprocess import Block, Design, GapsFound, Regression, Samples, positions, regress
+from streampca.preprocess import Block, Design, GapsFound, Regression, Samples, positions, regress_block
 from streampca.preprocess.regression import SINGLE_RANGE, Basis, weighted_basis
 from streampca.updaters.summary import A, Counts, Summary, runs
 
@@ -51,7 +51,7 @@ class Panels(Generic[A]):
                 panels = Panels(rows, Counts.of(len(rows), own), basis, [], start(rows))
             elif not np.array_equal(rows, panels.rows):
                 raise GapsFound
-            values, squares, fit = regress(block.values, panels.basis, own.weights, single=single)
+            values, squares, fit = regress_block(block, panels.basis, own.weights, single=single)
             multiplier = multiplier_of(columns, fit, squares, panels.counts)
             if (multiplier != 1).any():
                 if not SINGLE_RANGE[0] < (squares * multiplier**2).max() < SINGLE_RANGE[1]:

@@ -18,7 +18,7 @@ from streampca.preprocess import (
     Samples,
     column_squares,
     positions,
-    regress,
+    regress_block,
 )
 from streampca.preprocess.regression import weighted_basis
 from streampca.updaters.accumulator import Accumulator
@@ -90,7 +90,7 @@ class Summary(Generic[A]):
                 continue
             columns, own = positions(block.columns), samples.take(block.rows)
             basis = weighted_basis(design.columns(own, len(block.values)), own.weights)
-            values, squares, fit = regress(block.values, basis, own.weights, single=single)
+            values, squares, fit = regress_block(block, basis, own.weights, single=single)
             if summary is None:
                 summary = Summary(columns, Counts(), fit, np.zeros(len(columns)), start(columns))
             elif not np.array_equal(columns, summary.columns):

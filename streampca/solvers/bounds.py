@@ -1,0 +1,92 @@
+"""Two-sided bounds on the eigenvalues of an operator that is known on a basis Q.
+
+Its Nystrom approximation gives a lower bound on every eigenvalue. What that approximation misses is positive
+semidefinite and orthogonal to Q, so adding its norm to the directions outside Q gives an upper bound.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from streampca.eigensystem import Array
+from streampca.lapack import subtract_product
+from streampca.updaters.accumulator import COLUMNS_AT_ONCE, EPSILON, SINGLE_EPSILON
+
+
+@dataclass(frozen=True, eq=False)
+class Bounds:
+    """Attributes:
+    ritz: the Ritz vectors, as combinations of the basis, by falling value.
+    weights: the Nystrom vectors, as combinations of the shifted images.
+    truncation, rounding: the two parts of each lower bound's error.
+    missed: an upper estimate of the norm of what the Nystrom approximation lacks.
+    exhausted: whether the values add up to the total variance, so that none can have been missed.
+    """
+
+    ritz: Array
+    values: Array
+    weights: Array
+    shift: float
+    truncation: Array
+    rounding: Array
+    missed: float
+    exhausted: bool
+
+
+def bounds_from(
+    basis: Array, image: Array, block: int, trace: float, noise: float, *, single: bool
+) -> Bounds:
+    """Args:
+    block: how many vectors each pass has multiplied.
+    noise: the relative rounding that those products have shown.
+    """
+    small = image @ basis.T
+    theta, ritz = np.linalg.eigh((small + small.T) / 2)
+    theta, ritz = np.maximum(theta[::-1], 0), ritz.T[::-1]
+    # Residuals are squared in the Ritz basis, where a dominant mode cannot drown the others.
+    outer, inside = np.zeros_like(small), ritz @ small
+    for start in range(0, basis.shape[1], COLUMNS_AT_ONCE):
+        residual = ritz @ image[:, start : start + COLUMNS_AT_ONCE]
+        subtract_product(residual, inside, basis[:, start : start + COLUMNS_AT_ONCE])
+        outer += residual @ residual.T
+
+    # The operator is symmetric, so the asymmetry that was measured is rounding.
+    asymmetry = np.abs(ritz @ (small - small.T) @ ritz.T)
+    floor = 16 * EPSILON * theta[0]
+    near = np.abs(theta[:, None] - theta) <= 0.75 * np.maximum(theta[:, None], theta)
+    rounding = floor + 4 * np.sqrt((asymmetry**2 * near).sum(axis=1)) + 2 * noise * theta
+    rounding += single * (SINGLE_EPSILON * theta + SINGLE_EPSILON / 32 * np.sqrt(theta * theta[0]))
+    shift = float(4 * asymmetry.max() + floor) or 1.0
+
+    root = np.sqrt(theta + shift)
+    values, mixing = np.linalg.eigh(np.diag(root**2) + (scaled := outer / root / root[:, None]))
+    values, mixing = np.maximum(values[::-1] - shift, 0), mixing.T[::-1]
+    weights = (mixing / root / np.sqrt(values + shift)[:, None]) @ ritz
+    # Where the basis is still far from a mode, the Nystrom value magnifies the rounding in it.
+    share = (mixing / root) ** 2
+    magnified = share @ rounding + 4 * np.sqrt(np.vecdot(share @ asymmetry**2, share))
+    rounding = np.maximum(rounding, (values + shift) * magnified)
+    rounding += single * 2 * SINGLE_EPSILON * values * np.maximum(values / root**2 - 1, 0)
+
+    # An eigenvalue that a block has missed is hardly larger than the last one that it holds.
+    last = min(block, len(basis)) - 1
+    unseen = max(trace - values.sum(), 0)
+    missed = min(values[last] + np.sqrt(max(outer[last, last], 0)), unseen + rounding.sum())
+    if len(basis) == basis.shape[1]:
+        missed = unseen = 0.0
+    strengths, directions = np.linalg.eigh(scaled)
+    coupling = root[:, None] * directions * np.sqrt(np.maximum(strengths, 0))
+    beyond = np.diag(np.maximum(strengths, 0) + missed + shift)
+    upper = np.linalg.eigvalsh(np.block([[np.diag(root**2), coupling], [coupling.T, beyond]]))[::-1] - shift
+    return Bounds(
+        ritz,
+        values,
+        weights,
+        shift,
+        np.maximum(upper[: len(basis)] - values, 0),
+        rounding,
+        float(missed),
+        bool(unseen <= rounding.sum()),
+    )
