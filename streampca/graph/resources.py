@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -22,6 +22,7 @@ from streampca.errors import InputError
 from streampca.graph.progress import cluster_progress, task_progress
 from streampca.readers import Source
 
+_SMALL_SIDE = 1024
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -42,6 +43,11 @@ def _blas() -> ThreadpoolController:
 def blas_threads(count: int) -> Any:
     """A context whose limit holds for the whole process, from this call on."""
     return _blas().limit(limits=max(1, count))
+
+
+def threads_for(side: int) -> Any:
+    """BLAS threads gain little on square matrices this small, and then spin against whatever runs next."""
+    return blas_threads(1) if side <= _SMALL_SIDE else nullcontext()
 
 
 def sending_operands() -> AbstractContextManager[Any]:
@@ -124,6 +130,10 @@ class Resources:
             cores = 1 if serial else dask.config.config.get("num_workers") or CPU_COUNT
         budget = limit // 4 if memory is None else parse_memory(memory)
         return cls(budget, cores, cores, progress, client, count)
+
+    def in_lanes(self, lanes: int, spare: int | None = None) -> Resources:
+        """For passes that take turns between NumPy's and SciPy's BLAS, whose idle threads spin."""
+        return replace(self, cores=max(lanes, self.cores // 2), lanes=lanes, spare=spare)
 
     @property
     def own_memory(self) -> int:

@@ -95,6 +95,8 @@ def map_rows(source: Source, job: RowJob, resources: Resources, label: str, *, l
     allowed = resources.memory // (resources.lanes * _STRIPS_HELD)
     itemsize = source.item_size
     elements = max(1, min(allowed, _STRIP_BYTES if lazy else _STRIP_BYTES // 4) // max(itemsize, 4))
+    if source.from_dask:  # joining large chunks would only copy them
+        elements = min(elements, max(smallest_strip(source, "rows"), 4 * _SMALL_ELEMENTS))
     split = lazy and job.additive and smallest_strip(source, "rows") * itemsize > allowed
     row_bytes = width * job.dtype.itemsize + (0 if job.additive else source.n_features * itemsize)
     row_bytes += job.part_bytes if split else 0

@@ -13,6 +13,7 @@ from dask.utils import format_bytes
 from streampca.eigensystem import Array, Eigensystem, orientation
 from streampca.errors import AccuracyError, InputError
 from streampca.graph import Cut, Resources, fold
+from streampca.graph.resources import threads_for
 from streampca.graph.whole import WholeStrips
 from streampca.preprocess import Block, GapsFound, Preprocessor, Samples, screen
 from streampca.readers import Source
@@ -217,8 +218,8 @@ def solve_kernel(
     """A `gamma` of zero is chosen from the data. With no `landmarks`, the number of samples decides."""
     _check_counts(problem, modes, source.n_samples, source.n_features)
     plan = _plan(source, modes, landmarks, resources)
-    lanes = replace(resources, lanes=plan.lanes)
-    with naming_infinities(source):
+    lanes = resources.in_lanes(plan.lanes)
+    with naming_infinities(source), threads_for(plan.landmarks or source.n_samples):
         try:
             with plan.strips.of(source, lanes) as tiling:
                 return _solve(source, problem, kernel, modes, plan, tiling, lanes)

@@ -205,8 +205,8 @@ class _Pursuit:
 def _pursue(
     source: Source, problem: Problem, penalty: float | None, max_iter: int, plan: _Plan, resources: Resources
 ) -> Pursued:
-    side, resources = plan.strips.side, replace(resources, lanes=plan.lanes)
-    with iterates(resources, on_disk=plan.on_disk) as store:
+    side, resources = plan.strips.side, resources.in_lanes(plan.lanes)
+    with iterates(resources, on_disk=plan.on_disk) as store, resources.running():
         with plan.strips.of(source, resources) as tiling:
             census = store.fill(tiling, partial(_keep, side, problem.scaling))
         shape = (0, 0) if census is None else (census.lines, len(census.across))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from streampca.eigensystem import Array
 from streampca.errors import AccuracyError
 from streampca.graph import Cut, Resources, cut, shuffled, turned
-from streampca.graph.resources import blas_threads
+from streampca.graph.resources import threads_for
 from streampca.graph.tiling import Held, whole_block
 from streampca.preprocess import GapsFound, Repair
 from streampca.solvers.attempt import attempt
@@ -21,7 +21,6 @@ from streampca.solvers.sides import Passes, Reader
 from streampca.solvers.spectrum import check_before_reading
 
 _MOST_PASSES = 100
-_SMALL_SIDE = 768
 _UNTHREADED = 4096  # values for which BLAS keeps to one thread by itself
 
 
@@ -70,9 +69,7 @@ class _Fit:
     def run(self, plan: Plan, start: Array | None) -> Solution:
         source = self.data.source
         while True:
-            # A pass takes turns between NumPy's and SciPy's BLAS, whose idle threads spin against each other.
-            cores, spare = max(plan.lanes, self.resources.cores // 2), self.resources.memory - plan.memory
-            resources = replace(self.resources, cores=cores, lanes=plan.lanes, spare=spare)
+            resources = self.resources.in_lanes(plan.lanes, self.resources.memory - plan.memory)
             reader = Reader(self.problem, self.data.samples, self.repair, plan.tile, plan.single)
             passes = Passes(
                 plan, self._tiling(plan, resources), reader, resources, (source.n_samples, source.n_features)
@@ -123,9 +120,8 @@ def run_plan(
     fit = _Fit(data, problem, resources, repair)
     n, p = data.source.n_samples, data.source.n_features
     with fit.stack:
-        if n * p > _UNTHREADED and min(n, p) <= _SMALL_SIDE:
-            # BLAS threads gain little on a small eigenproblem, and then spin against whatever runs next.
-            fit.stack.enter_context(blas_threads(1))
+        if n * p > _UNTHREADED:
+            fit.stack.enter_context(threads_for(min(n, p)))
         return fit.run(plan, start)
 
 

@@ -170,8 +170,9 @@ def test_worker_processes_can_read(cube, tmp_path):
 
 @pytest.mark.parametrize("order", ["C", "F"])
 @pytest.mark.parametrize("mode", ["r", "r+", "c"])
-def test_memory_maps_keep_their_changes(tmp_path, values, order, mode):
-    matrix = np.random.default_rng(0).integers(-99, 99, (300, 40)).astype(">i2", order=order)
+@pytest.mark.parametrize("kind", [">i2", "f4"])
+def test_memory_maps_keep_their_changes(tmp_path, values, order, mode, kind):
+    matrix = np.random.default_rng(0).integers(-99, 99, (300, 40)).astype(kind, order=order)
     np.save(tmp_path / "x.npy", matrix)
     mapped = np.load(tmp_path / "x.npy", mmap_mode=mode)
     if mode != "r":
