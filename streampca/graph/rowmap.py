@@ -24,6 +24,7 @@ from streampca.readers import Source
 
 _STRIP_BYTES = 32 << 20
 _SMALL_ELEMENTS = 1 << 18
+_FEW_TASKS = 256
 _STRIPS_HELD = 6  # by a lane: the input, its decoding, the output, its encoding, and temporaries
 
 
@@ -95,8 +96,8 @@ def map_rows(source: Source, job: RowJob, resources: Resources, label: str, *, l
     allowed = resources.memory // (resources.lanes * _STRIPS_HELD)
     itemsize = source.item_size
     elements = max(1, min(allowed, _STRIP_BYTES if lazy else _STRIP_BYTES // 4) // max(itemsize, 4))
-    if source.from_dask:  # joining large chunks would only copy them
-        elements = min(elements, max(smallest_strip(source, "rows"), 4 * _SMALL_ELEMENTS))
+    # Thin strips stay in the cache. Only large data needs thick ones, to keep its tasks few.
+    elements = min(elements, max(source.n_samples * source.n_features // _FEW_TASKS, 8 * _SMALL_ELEMENTS))
     split = lazy and job.additive and smallest_strip(source, "rows") * itemsize > allowed
     row_bytes = width * job.dtype.itemsize + (0 if job.additive else source.n_features * itemsize)
     row_bytes += job.part_bytes if split else 0

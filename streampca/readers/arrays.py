@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from streampca.errors import InputError
-from streampca.readers.backing import backing_files
+from streampca.readers.backing import backing_files, plain_zarr
 from streampca.readers.decoding import check_real, float_type
 from streampca.readers.lazy import Array, Box, LazyArray, lengths
 from streampca.readers.mapped import Mapped, shared_map
@@ -88,6 +88,11 @@ def as_values(array: Any, what: str) -> tuple[Any, Grain]:
     if is_dask(array):
         if np.isnan(array.shape).any():
             raise InputError(f"{what} has chunks of unknown size: call compute_chunk_sizes() on it first")
+        if array.ndim and array.dtype.kind in "fiu" and (stored := plain_zarr(array)) is not None:
+            from streampca.readers.zarr_store import as_stored
+
+            if (direct := as_stored(stored)) is not None:
+                return direct, stored.chunks
         from dask.array.utils import meta_from_array
 
         blocks = meta_from_array(array)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import mmap
-import weakref
 from typing import Any
 
 import numpy as np
@@ -24,34 +23,21 @@ def shared_map(array: Any) -> mmap.mmap | None:
     return array if isinstance(array, mmap.mmap) else None
 
 
-def _drop(part: Array) -> None:
-    """The pages stay in the system's cache, with any changes, and come back if they are touched again."""
-    if (pages := shared_map(part)) is not None and part.size:  # a pickled copy has none
-        origin = byte_bounds(np.frombuffer(pages, np.uint8))[0]
-        low, high = (address - origin for address in byte_bounds(part))
-        low = max(0, low - _NEIGHBOURS) // mmap.PAGESIZE * mmap.PAGESIZE
-        pages.madvise(mmap.MADV_DONTNEED, low, high - low)
-
-
 class Mapped(LazyArray):
     held = True
 
     def __init__(self, array: Array, dtype: np.dtype[Any]) -> None:
         self.array, self.shape, self.dtype = array, array.shape, dtype
 
-    def read(self, box: Box) -> Array:
-        part = self.array[box]
-        if part.dtype != self.dtype or not part.flags.c_contiguous or not part.size:
-            return super().read(box)
-        owner = np.frombuffer(part.data, self.dtype)  # every view of it keeps it alive
-        weakref.finalize(owner, _drop, part)
-        return owner.reshape(part.shape)
-
     def read_into(self, box: Box, out: Array) -> None:
-        part = self.array[box]
+        part, pages = self.array[box], shared_map(self.array)
         axis = int(np.argmax(np.abs(part.strides) * (np.array(part.shape) > 1)))
         step = max(1, _SPAN_BYTES // max(1, abs(part.strides[axis])))
         for start in range(0, part.shape[axis], step):
             key = along(axis, slice(start, start + step))
             out[key] = part[key]
-            _drop(part[key])
+            if pages is not None:  # a pickled copy has none
+                origin = byte_bounds(np.frombuffer(pages, np.uint8))[0]
+                low, high = (address - origin for address in byte_bounds(part[key]))
+                low = max(0, low - _NEIGHBOURS) // mmap.PAGESIZE * mmap.PAGESIZE
+                pages.madvise(mmap.MADV_DONTNEED, low, high - low)

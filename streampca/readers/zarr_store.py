@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import os
 import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -13,6 +14,8 @@ import zarr
 from zarr.storage import FsspecStore, LocalStore
 
 from streampca.errors import InputError
+from streampca.locations import is_url
+from streampca.readers.backing import store_location
 from streampca.readers.decoding import Coding, Decoded
 from streampca.readers.lazy import Array, LazyArray, Sliced, each
 from streampca.readers.request import AbsentChunks, listing
@@ -80,10 +83,19 @@ class ZarrVariable(Stored):
 def from_array(array: Any) -> ZarrVariable:
     """A Zarr array that the caller opened."""
     folder = None
-    if type(array.store) is LocalStore:
-        path = str((array.store.root / array.path).absolute())
+    if (root := store_location(array.store)) and not is_url(root):
+        path = os.path.normpath(f"{root}/{array.path}")
         folder = File(path, path, is_folder=True)
     return ZarrVariable(array, folder, folder.name if folder else "the Zarr array")
+
+
+def as_stored(array: Any) -> LazyArray | None:
+    """The quick reader of a local array's values, which decodes nothing and so gives what zarr would."""
+    variable = from_array(array)
+    if variable.folder is None or not array.size:
+        return None
+    coding = Coding(array.dtype.newbyteorder("="))
+    return ZarrChunks(array, variable.folder, coding, array.fill_value or 0)
 
 
 class _Variables(Mapping[str, Stored]):
