@@ -22,10 +22,15 @@ def _natural(file: File) -> list[Any]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", file.name))]
 
 
+def _as_store(path: str, fs: Any) -> File:
+    name = path if fs is None else redact(fs.unstrip_protocol(path))
+    return File(path.rstrip("/"), name.rstrip("/"), fs, is_folder=True)
+
+
 def _entry(path: str, fs: Any) -> File:
     """A Zarr store, a file or a folder."""
-    name = path if fs is None else redact(fs.unstrip_protocol(path))
-    store = File(path.rstrip("/"), name.rstrip("/"), fs, is_folder=True)
+    store = _as_store(path, fs)
+    name = store.name
     with blame(name):
         try:
             found = describe(path, fs, name)
@@ -63,6 +68,14 @@ def _children(folder: File) -> list[File]:
     return files
 
 
+def _files_at(path: str, fs: Any) -> list[File]:
+    store = _as_store(path, fs)
+    if store.remote and store.path.endswith(".zarr") and _is_store(store):  # one round trip in place of three
+        return [store]
+    found = _entry(path, fs)
+    return _children(found) if found.is_folder and not _is_store(found) else [found]
+
+
 def _expand(given: str, storage_options: Options) -> list[File]:
     if is_url(given):
         with blame(redact(given)):
@@ -78,10 +91,8 @@ def _expand(given: str, storage_options: Options) -> list[File]:
         paths = [path] if not pattern else fs.glob(path) if fs else glob.glob(path, recursive=True)
     if not paths or not given:
         raise InputError(f"no file matches {redact(given)!r}: check the pattern")
-    files = []
-    for found in each(partial(_entry, fs=fs), paths, fs is not None):
-        files += _children(found) if found.is_folder and not _is_store(found) else [found]
-    return sorted(files, key=_natural)
+    found = each(partial(_files_at, fs=fs), paths, fs is not None)
+    return sorted((file for files in found for file in files), key=_natural)
 
 
 def locate(paths: Sequence[Any], storage_options: Options) -> list[File]:
