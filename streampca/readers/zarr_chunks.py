@@ -15,6 +15,7 @@ import numcodecs
 import numpy as np
 
 from streampca.errors import InputError
+from streampca.readers.buffers import new_buffer
 from streampca.readers.decoding import CODING_ATTRS, Coding
 from streampca.readers.lazy import Array, Box, LazyArray, chunk_overlaps, each, extent
 from streampca.readers.storage import File, blame
@@ -157,10 +158,13 @@ class ZarrChunks(LazyArray):
 
     def _decode_bytes(self, data: bytes, inside: Box, out: Array, stored: np.dtype[Any], codec: Any) -> None:
         if codec is not None:
-            whole = _stated_size(codec, data) == out.nbytes and extent(inside) == self.chunks
+            sized = _stated_size(codec, data) == prod(self.chunks) * stored.itemsize
+            whole = sized and extent(inside) == self.chunks
             if whole and stored == out.dtype == self.coding.stored and out.flags.c_contiguous:
                 codec.decode(data, out)
                 self.coding.decode(out, out)
                 return
-            data = codec.decode(data)
+            data = codec.decode(
+                data, new_buffer(self.chunks, stored).reshape(-1).view(np.uint8) if sized else None
+            )
         self._decode_values(np.frombuffer(data, stored).reshape(self.chunks)[inside], out)
