@@ -35,15 +35,7 @@ analysis = options.together(
         metavar="K",
         help="Modes to keep: a count, a fraction of the variance (0.9) or a rule (kaiser). [default: all]",
     ),
-    click.option(
-        "--var",
-        "--variables",
-        "variables",
-        metavar="NAME",
-        multiple=True,
-        callback=options.names,
-        help="A variable or column to analyse. Repeatable.",
-    ),
+    options.variables("A variable or column to analyse. Repeatable."),
     click.option(
         "--dim",
         metavar="NAME",

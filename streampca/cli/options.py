@@ -117,16 +117,15 @@ reader = together(
     ),
 )
 
+
+def variables(text: str) -> Any:
+    return click.option(
+        "--var", "--variables", "variables", metavar="NAME", multiple=True, callback=names, help=text
+    )
+
+
 scored = together(
-    click.option(
-        "--var",
-        "--variables",
-        "variables",
-        metavar="NAME",
-        multiple=True,
-        callback=names,
-        help="The variable to score, where it is not the model's own.",
-    ),
+    variables("The variable to score, where it is not the model's own."),
     reader,
 )
 
