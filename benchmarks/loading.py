@@ -13,13 +13,15 @@ BLOCK_BYTES = 32 * 2**20
 TROPICS = slice(-30, 30)
 
 
+def open_files(path):
+    options = {"combine": "nested", "concat_dim": "time", "coords": "minimal", "compat": "override"}
+    return xr.open_mfdataset(sorted(path.iterdir()), data_vars="all", join="override", **options)[VARIABLE]
+
+
 def labelled(path):
     """A lazy DataArray whose Dask blocks are whole stored chunks, joined up to a size that suits Dask."""
     if path.suffix == ".files":
-        options = {"combine": "nested", "concat_dim": "time", "coords": "minimal", "compat": "override"}
-        data = xr.open_mfdataset(sorted(path.iterdir()), data_vars="all", join="override", **options)[
-            VARIABLE
-        ]
+        data = open_files(path)
         return data.chunk(time=batch_rows(data))
     options = {"engine": "zarr", "consolidated": False} if path.suffix == ".zarr" else {"engine": "netcdf4"}
     data = xr.open_dataset(path, **options)[VARIABLE]
@@ -110,7 +112,7 @@ def open_zarr(path):
 
 
 def tropics(path):
-    return xr.open_mfdataset(sorted(path.iterdir()))[VARIABLE].sel(lat=TROPICS)
+    return open_files(path).sel(lat=TROPICS)
 
 
 def labelled_tropics(path):

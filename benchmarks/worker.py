@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import xarray as xr
+from threadpoolctl import threadpool_limits
 
 import streampca
 from benchmarks.races import RACES
@@ -24,7 +25,15 @@ def resident_bytes(counter):
     return 1024 * int(re.search(rf"{counter}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
+def settle_blas():
+    """A fork ends the BLAS threads. New ones spin for a while, which a user's process has behind it."""
+    with threadpool_limits(1, "blas"):
+        pass
+    time.sleep(0.15)
+
+
 def measure(run, loops):
+    settle_blas()
     if loops > 1:
         run()
     gc.collect()

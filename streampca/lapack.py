@@ -10,12 +10,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import blas, cython_blas, cython_lapack
+from threadpoolctl import ThreadpoolController
+
+# The search goes through every loaded library, so it is several times quicker before the readers' are.
+LIBRARIES = ThreadpoolController().select(user_api="blas")
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 _BRIEF = 1 << 22  # multiplications so few that SciPy's cheaper call matters more than the GIL
+_UNPACKED = 10**6  # multiplications up to which OpenBLAS has kernels for small matrices
 IN_CACHE = 256  # the side up to which LAPACK's wide panels cost more than they save
 _QR_TILE_ROWS = 256  # keeps a tile and a panel of reflectors in the cache
 
@@ -43,14 +48,40 @@ def _call(name: str, dtype: np.dtype[Any], *arguments: bytes | int | float | NDA
     _routine(prefix + name)(*pointers)
 
 
-def add_cross_product(total: NDArray[Any], rows: NDArray[Any]) -> None:
-    """Add `rows.T @ rows` to the lower triangle of the C-ordered `total`."""
+def add_cross_product(total: NDArray[Any], rows: NDArray[Any], *, upper: bool = False) -> None:
+    """Add `rows.T @ rows` to the lower triangle of the C-ordered `total`, or to the upper one."""
     count, size = rows.shape
     if 0 < rows.size * size <= _BRIEF and rows.dtype == total.dtype == np.float64:
-        blas.dsyrk(1.0, rows.T, 1.0, total.T, overwrite_c=True)
+        blas.dsyrk(1.0, rows.T, 1.0, total.T, lower=upper, overwrite_c=True)
     elif rows.size:
         mode, stride = (b"N", size) if rows.flags.c_contiguous else (b"T", count)
-        _call("syrk", total.dtype, b"U", mode, size, count, 1.0, rows, stride, 1.0, total, size)
+        _call(
+            "syrk",
+            total.dtype,
+            b"L" if upper else b"U",
+            mode,
+            size,
+            count,
+            1.0,
+            rows,
+            stride,
+            1.0,
+            total,
+            size,
+        )
+
+
+def thin_product(rows: NDArray[Any], matrix: NDArray[Any], out: NDArray[Any]) -> None:
+    """`rows @ matrix` into the C-ordered `out`, as products so small that OpenBLAS copies no operand."""
+    count = _UNPACKED // max(1, matrix.size) // 8 * 8
+    whole = len(rows) // count * count if count >= 32 else 0
+    if whole:
+        batches = (
+            rows[:whole].reshape(whole // count, count, -1),
+            out[:whole].reshape(whole // count, count, -1),
+        )
+        np.matmul(batches[0], matrix, out=batches[1])
+    np.matmul(rows[whole:], matrix, out=out[whole:])
 
 
 def subtract_product(target: NDArray[Any], left: NDArray[Any], right: NDArray[Any]) -> None:

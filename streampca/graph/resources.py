@@ -16,10 +16,10 @@ import psutil
 import xarray as xr
 from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
-from threadpoolctl import ThreadpoolController
 
 from streampca.errors import InputError
 from streampca.graph.progress import cluster_progress, task_progress
+from streampca.lapack import LIBRARIES
 from streampca.readers import Source
 
 _SMALL_SIDE = 1024
@@ -35,14 +35,9 @@ def machine_memory() -> int:
     return int(min(limits))
 
 
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
-
-
 def blas_threads(count: int) -> Any:
     """A context whose limit holds for the whole process, from this call on."""
-    return _blas().limit(limits=max(1, count))
+    return LIBRARIES.limit(limits=max(1, count))
 
 
 def threads_for(side: int) -> Any:

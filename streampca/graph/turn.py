@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
-from itertools import pairwise
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from io import FileIO
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -54,7 +55,7 @@ class _Shelved:
     Attributes:
         along, across: the tile's place in the direction that is joined, and in the one that is cut.
         present: packed bits for the lines across that have values.
-        store: the pieces, or the file that holds them one after another.
+        store: the pieces, or the file that holds them one after another, from the byte `start` on.
     """
 
     along: Index
@@ -64,20 +65,41 @@ class _Shelved:
     present: bytes
     offsets: Array
     store: list[Array] | Path
+    start: int
 
-    def read(self, number: int, out: Array) -> None:
+    @property
+    def shelf(self) -> str:
+        return "" if isinstance(self.store, list) else self.store.name
+
+    def read(self, number: int, out: Array, opened: Callable[[Path], FileIO]) -> None:
         if isinstance(self.store, list):
             out[...] = self.store[number]
-            return
-        with open(self.store, "rb", buffering=0) as file:
-            file.seek(int(self.offsets[number]) * self.length * self.dtype.itemsize)
-            if out.size and file.readinto(out.data) != out.nbytes:
+        elif out.size:
+            file = opened(self.store)
+            file.seek(self.start + int(self.offsets[number]) * self.length * self.dtype.itemsize)
+            if file.readinto(out.data) != out.nbytes:
                 raise OSError(f"the scratch file {self.store} was cut short")
+
+
+@contextmanager
+def _opener() -> Iterator[Callable[[Path], FileIO]]:
+    """Keeps the file that was last asked for open."""
+    with ExitStack() as stack:
+
+        @lru_cache(1)
+        def opened(path: Path) -> FileIO:
+            stack.close()
+            return stack.enter_context(FileIO(path))
+
+        yield opened
 
 
 @dataclass(frozen=True)
 class _Shelf:
+    """The tiles of a lane, which share one file."""
+
     tiles: list[_Shelved]
+    name: str = field(default_factory=lambda: uuid4().hex)
 
     def merge(self, other: _Shelf) -> _Shelf:
         return _Shelf(self.tiles + other.tiles)
@@ -101,17 +123,17 @@ def _shelve(side: Side, width: int, folder: Path | None, shelf: _Shelf | None, b
             else:
                 yield part.take(lines[low:high] - number * width, axis=1, mode="wrap")
 
+    shelf, start = shelf or _Shelf([]), 0
     store: list[Array] | Path
     if folder is None:
         store = list(pieces())
     else:
-        store = folder / uuid4().hex
-        with store.open("wb") as file:
+        store = folder / shelf.name
+        with store.open("ab") as file:
+            start = file.tell()
             file.writelines(piece.data for piece in pieces() if piece.size)
-    shelf = shelf or _Shelf([])
-    shelf.tiles.append(
-        _Shelved(along, across, len(values), values.dtype, np.packbits(present).tobytes(), offsets, store)
-    )
+    bits = np.packbits(present).tobytes()
+    shelf.tiles.append(_Shelved(along, across, len(values), values.dtype, bits, offsets, store, start))
     return shelf
 
 
@@ -133,18 +155,19 @@ class _TurnedStrip:
         union = np.logical_or.reduce(list(unpacked.values()))
         dtype = np.result_type(*{tile.dtype for tile in self.tiles})
         values = np.empty((len(self.along), np.count_nonzero(union)), dtype)
-        start = 0
-        for tile, mask in zip(self.tiles, masks, strict=True):
-            target = values[start : start + tile.length]
-            start += tile.length
-            if len(unpacked) == 1 and tile.dtype == dtype:
-                tile.read(self.number, target)
-                continue
-            piece = np.empty((tile.length, np.count_nonzero(unpacked[mask])), tile.dtype)
-            tile.read(self.number, piece)
-            if piece.shape != target.shape:
-                target.fill(np.nan)
-            target[:, unpacked[mask][union]] = piece
+        ends = list(accumulate(tile.length for tile in self.tiles))
+        by_file = sorted(zip(self.tiles, masks, ends, strict=True), key=lambda each: each[0].shelf)
+        with _opener() as opened:
+            for tile, mask, end in by_file:
+                target = values[end - tile.length : end]
+                if len(unpacked) == 1 and tile.dtype == dtype:
+                    tile.read(self.number, target, opened)
+                    continue
+                piece = np.empty((tile.length, np.count_nonzero(unpacked[mask])), tile.dtype)
+                tile.read(self.number, piece, opened)
+                if piece.shape != target.shape:
+                    target.fill(np.nan)
+                target[:, unpacked[mask][union]] = piece
         across = self.across[self.number * self.width + np.flatnonzero(union)]
         along = self.along
         if (np.diff(along) < 0).any():

@@ -10,6 +10,7 @@ import numpy as np
 from streampca.eigensystem import Array
 from streampca.errors import InputError, infinite_value
 from streampca.graph.rowmap import WholeRowJob
+from streampca.lapack import thin_product
 from streampca.layout import Layout
 from streampca.models.fitted import Fitted
 from streampca.preprocess import Block, Design, Index, Samples, positions
@@ -157,7 +158,7 @@ class Project:
                 subtract_row(values, origin, "K") if self.shifted else values.astype(origin.dtype, copy=False)
             )
             with np.errstate(invalid="ignore", over="ignore"):
-                scores = np.matmul(anomalies, matrix, out=result.values[part])
+                thin_product(anomalies, matrix, scores := result.values[part])
             if not np.isfinite(scores).all():
                 self.mend(result, part, anomalies if self.shifted else anomalies.copy(), positions(places))
         return result if state is None else state.merge(result)

@@ -276,13 +276,14 @@ class Comparison:
         if not new.any() and set(pieces) == set(record.pieces) and left == record.waiting:
             return new, record
         skipped = record.skipped.array()
+        filled = Keys.of(self.keys[new]).holds(skipped)
         return new, replace(
             record,
             calendar=view.dated.calendar if view.dated else None,
             times=record.times.with_keys(self.keys[seen & ~self.held]) if view.dated else record.times,
             pieces=pieces,
             paths=list(dict.fromkeys([*record.paths, *(() if view.rows else view.source.paths)])),
-            skipped=Keys.of(skipped[~(filled := np.isin(skipped, self.keys[new]))]),
+            skipped=Keys.of(skipped[~filled]),
             waiting=left,
             recounted=record.recounted + int(filled.sum()),
             recent=[],

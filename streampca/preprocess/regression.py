@@ -22,6 +22,7 @@ _RANK_TOLERANCE = 1e-11
 SINGLE_RANGE = (1e-28, 1e32)  # sums of squares that float32 holds, with room to add more
 SINGLE_CANCELLATION = 1e3  # float32 may remove this many times the variance that it leaves
 _RUN = 32  # float32 sums this short have no bias that matters
+_BUFFERED = 8192
 _FEW_VALUES = 1 << 16  # so few can be squared inside the cache
 
 
@@ -148,11 +149,11 @@ def _regress(values: Array, basis: Basis, weights: Array | None, dtype: type[np.
 def subtract_row(values: Array, row: Array, order: Literal["C", "K"] = "C") -> Array:
     """`values - row` in a new array of the row's dtype. "K" spares column-major values a slow transpose."""
     result = np.empty_like(values, row.dtype, order)
-    whole = 0
-    if len(row) < _RUN < len(values) // _RUN and values.flags.c_contiguous:
-        # NumPy pays for each row, so narrow ones are taken many at a time.
-        whole, width = len(values) // _RUN * _RUN, _RUN * len(row)
-        rows = row[None].repeat(_RUN, axis=0).ravel()
+    whole, count = 0, -(-_BUFFERED // max(len(row), 1))
+    if count > 1 and len(values) > 8 * count and values.flags.c_contiguous:
+        # NumPy copies shorter rows through a buffer, so they are taken several at a time.
+        whole, width = len(values) // count * count, count * len(row)
+        rows = row[None].repeat(count, axis=0).ravel()
         np.subtract(values[:whole].reshape(-1, width), rows, out=result[:whole].reshape(-1, width))
     np.subtract(values[whole:], row, out=result[whole:], casting="same_kind")
     return result

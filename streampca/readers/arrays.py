@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from streampca.errors import InputError
-from streampca.readers.backing import backing_files, plain_zarr
+from streampca.readers.backing import backing_files
 from streampca.readers.decoding import check_real, float_type
 from streampca.readers.lazy import Array, Box, LazyArray, lengths
 from streampca.readers.mapped import Mapped, shared_map
 from streampca.readers.request import Request, listing
+from streampca.readers.rerouting import rerouted_graph
 from streampca.readers.source import Field, Grain, Source, is_dask
 from streampca.readers.stored import bare_dims
+from streampca.readers.tracing import without_graph
 
 DENSE_BLOCK_BYTES = 16 << 20
 
@@ -88,14 +90,11 @@ def as_values(array: Any, what: str) -> tuple[Any, Grain]:
     if is_dask(array):
         if np.isnan(array.shape).any():
             raise InputError(f"{what} has chunks of unknown size: call compute_chunk_sizes() on it first")
-        if array.ndim and array.dtype.kind in "fiu" and (stored := plain_zarr(array)) is not None:
-            from streampca.readers.zarr_store import as_stored
-
-            if (direct := as_stored(stored)) is not None:
-                return direct, stored.chunks
+        if array.dtype.kind in "fiu" and (direct := without_graph(array)) is not None:
+            return direct
         from dask.array.utils import meta_from_array
 
-        blocks = meta_from_array(array)
+        array, blocks = rerouted_graph(array), meta_from_array(array)
         if _is_sparse(blocks):
             array = _in_bounded_blocks(array, blocks)
         if not _is_ready(blocks):

@@ -1,4 +1,4 @@
-"""What lies behind other libraries' lazy arrays: files that no output may replace, and plain Zarr arrays.
+"""What lies behind other libraries' lazy arrays, such as the files that no output may replace.
 
 Neither xarray nor Dask keeps a public record of them. A test of each kind shows when these looks go stale.
 """
@@ -6,21 +6,22 @@ Neither xarray nor Dask keeps a public record of them. A test of each kind shows
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from streampca.locations import is_url, local_path, redact
 
-_PLAIN_READS = ("open_dataset-", "xarray-", "from-zarr-")  # Dask arrays whose chunks are slices, unchanged
-_PLAIN_WRAPPERS = ("ImplicitToExplicitIndexingAdapter", "MemoryCachedArray", "CopyOnWriteArray")
 
-
-def _originals(lazy: Any) -> list[Any]:
+def original_layers(lazy: Any) -> dict[str, Any]:
+    """The layers of a Dask array's graph that hold the arrays which it slices."""
     layers = getattr(lazy.__dask_graph__(), "layers", {})
-    return [
-        array for name, layer in layers.items() if name.startswith("original-") for array in layer.values()
-    ]
+    return {name: layer for name, layer in layers.items() if name.startswith("original-")}
+
+
+def wrapped(array: Any) -> Any:
+    """What one of xarray's layers of indexing or decoding wraps; None for any other array."""
+    is_layer = type(array).__module__.startswith(("xarray.core", "xarray.coding"))
+    return getattr(array, "array", None) if is_layer else None
 
 
 def store_location(store: Any) -> str | None:
@@ -33,8 +34,8 @@ def store_location(store: Any) -> str | None:
 
 
 def _path(array: Any) -> Any:
-    while type(array).__module__.startswith("xarray.core") and hasattr(array, "array"):
-        array = array.array
+    while (inner := wrapped(array)) is not None:
+        array = inner
     return (
         store_location(getattr(getattr(array, "_array", array), "store", None))
         or getattr(getattr(array, "datastore", None), "_filename", None)  # NetCDF, through xarray
@@ -44,23 +45,7 @@ def _path(array: Any) -> Any:
 
 def backing_files(array: Any) -> Iterator[str]:
     """For a Dask array, or what an xarray variable wraps."""
-    for path in map(_path, _originals(array) if hasattr(array, "__dask_graph__") else [array]):
+    layers = original_layers(array).values() if hasattr(array, "__dask_graph__") else [{"": array}]
+    for path in (_path(original) for layer in layers for original in layer.values()):
         if isinstance(path, str | os.PathLike):
             yield redact(str(path)) if "://" in str(path) else os.path.abspath(path)
-
-
-def plain_zarr(lazy: Any) -> Any:
-    """The Zarr array that a Dask array is, value for value. None at any step that might change them."""
-    layers = getattr(lazy.__dask_graph__(), "layers", ())
-    if not lazy.name.startswith(_PLAIN_READS) or set(layers) != {lazy.name, f"original-{lazy.name}"}:
-        return None
-    (array,), whole = _originals(lazy), (slice(None),) * lazy.ndim
-    while (kind := type(array).__name__) in _PLAIN_WRAPPERS or (
-        kind == "LazilyIndexedArray"
-        and all(type(key) is slice for key in array.key.tuple)
-        and array.key.tuple == whole
-    ):
-        array = array.array
-    array = getattr(array, "_array", array) if kind == "ZarrArrayWrapper" else array
-    is_zarr = "zarr" in sys.modules and type(array) is sys.modules["zarr"].Array
-    return array if is_zarr and (array.shape, array.dtype) == (lazy.shape, lazy.dtype) else None

@@ -18,6 +18,7 @@ from streampca.readers.backing import backing_files
 from streampca.readers.decoding import CODING_ATTRS, Decoded, check_real, coding_of, plain_attrs
 from streampca.readers.lazy import Array, Box, LazyArray, Sliced, as_lazy, lengths
 from streampca.readers.request import Request
+from streampca.readers.rerouting import rerouted
 from streampca.readers.source import Field, Grain, Source, is_dask
 
 _CHUNK_BYTES = 32 << 20
@@ -103,7 +104,8 @@ def _field(name: str, variable: xr.Variable) -> Field:
         array, grain = as_values(variable.data, what)
     else:
         check_real(variable.dtype, what)
-        array, grain, undecoded = Sliced(variable), _stored_grain(variable), True
+        quick = variable.copy(deep=False, data=rerouted(variable._data))
+        array, grain, undecoded = Sliced(quick), _stored_grain(variable), True
     # xarray leaves NetCDF's default fill in what it reads.
     from_file = "source" in variable.encoding and "sources" not in variable.encoding
     if undecoded or (from_file and array.dtype.kind == "f"):

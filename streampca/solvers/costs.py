@@ -119,7 +119,14 @@ class Costs:
         return self.source.n_features if side == "rows" else self.source.n_samples
 
     def strip(self, way: Way) -> int:
-        return way.tile if way.kept or self.source.in_memory else min(2 * way.tile, self.values)
+        if way.kept or (self.source.in_memory and way.solver == "randomized"):
+            return way.tile
+        if not self.source.in_memory:
+            return min(2 * way.tile, self.values)
+        # Each strip ends in a merge of its tiles' means, so they are few; and equal, to keep the lanes level.
+        most = max(way.tile, min(6 * way.tile, self.resources.memory // (64 * way.lanes)))
+        size, count = self.size(way.side), way.lanes * ceil(self.values / (way.lanes * most))
+        return ceil(self.values / size / count) * size
 
     def _strip_bytes(self, way: Way) -> int:
         return max(self.strip(way), self._least[None if way.turn else way.side]) * self.dtype.itemsize

@@ -25,12 +25,14 @@ class Policy:
     """Attributes:
     single: whether new rows may be worked on in float32.
     forgets: whether the state is rescaled, which it is in float64.
+    squared: whether new rows will join a covariance, and so have no use for an R factor.
     """
 
     problem: Problem
     memory: int
     single: bool = False
     forgets: bool = False
+    squared: bool = False
 
     def exact(self, features: int) -> bool:
         """Whether there is room at least for a covariance, and for its eigenproblem."""
@@ -43,7 +45,17 @@ class Policy:
 
     def precise(self, features: int) -> bool:
         """Whether the exact state can be an R factor, which keeps twice the digits."""
-        return self.problem.solver != "covariance" and exact_state_fits(features, self.memory)
+        return not self._wants_covariance and exact_state_fits(features, self.memory)
+
+    @property
+    def _wants_covariance(self) -> bool:
+        return self.squared or self.problem.solver == "covariance"
+
+    def joining(self, summary: Summary[Any] | None) -> Policy:
+        """For a batch's own state, which need be no more precise than the one that it will join."""
+        state = summary and summary.residuals
+        squared = isinstance(state, Covariance) and bool(state.single.any())
+        return replace(self, single=self.coarse(summary), squared=squared)
 
     def _others(self) -> int:
         """The arrays over the features that a stream holds besides its rows."""
@@ -76,7 +88,7 @@ class Policy:
 
     def start(self, columns: Array) -> Covariance | LowRank:
         self.admit(columns)
-        if self.problem.solver == "covariance" and self.exact(len(columns)):
+        if self._wants_covariance and self.exact(len(columns)):
             return Covariance.empty(len(columns))
         return LowRank()
 

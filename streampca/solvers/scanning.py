@@ -103,14 +103,16 @@ def _checksums(values: Array, factors: Array) -> Array:
 def _scan(boxes: Boxes, steps: Array, factors: Array | None, state: _Scans | None, block: Block) -> _Scans:
     state = state or _Scans([])
     for tile in block.tiles(_TILE):
-        values = tile.values.take(boxes.columns, axis=1)
-        written = present = boxes.any(known := ~np.isnan(values))
+        written = present = ~np.isnan(tile.values[:, boxes.columns[boxes.starts]])
         natural = False
+        if boxes.filled_with_numbers or not present.all():  # else each box's first value tells
+            values = tile.values.take(boxes.columns, axis=1)
+            written = present = boxes.any(known := ~np.isnan(values))
         if boxes.filled_with_numbers:
             at_fill = values == boxes.fills
             written = boxes.any(known & ~at_fill)
             natural = bool((written & boxes.any(at_fill)).any())
-        checksums = np.zeros(len(values), np.uint64) if factors is None else _checksums(tile.values, factors)
+        checksums = np.zeros(len(present), np.uint64) if factors is None else _checksums(tile.values, factors)
         last = np.where(written, steps[tile.rows, None], -1).max(axis=0)
         blank, unsure = (np.asarray(~flags.all(axis=1)) for flags in (present, written))
         found = Scan(checksums, blank, unsure, last, natural)

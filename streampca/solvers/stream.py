@@ -203,9 +203,7 @@ class Stream:
         if self.summary is not None and not roomy and source.n_samples > 64:
             policy.compact(self.summary, fully=True)  # makes room for the batch's own state
         tiling = row_strips(source, resources)
-        step = partial(
-            _absorb_strip, replace(policy, single=policy.coarse(self.summary)), samples, repair, order
-        )
+        step = partial(_absorb_strip, policy.joining(self.summary), samples, repair, order)
         part = fold(tiling.strips, tiling.graph, step, resources, "update")
         if part is None:
             return []

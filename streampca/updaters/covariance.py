@@ -12,6 +12,7 @@ from streampca.preprocess import column_squares
 from streampca.updaters.accumulator import SINGLE_EPSILON, Decomposition, symmetric_decomposition
 
 _SINGLE_ROWS = 8192  # rows summed in float32 before their sum moves to float64
+_PANEL = 64
 
 
 @dataclass(eq=False)
@@ -24,6 +25,7 @@ class Covariance:
     Attributes:
         single: the part of the diagonal that came from float32 rows, summed safely.
         drift: the same part from the float32 products, less `single`.
+        partial: float32 sums. They fill the upper triangle, which OpenBLAS does faster, until `settle`.
     """
 
     total: Array
@@ -42,7 +44,7 @@ class Covariance:
             return
         if self.partial is None:
             self.partial = np.zeros(self.total.shape, np.float32)
-        add_cross_product(self.partial, rows)
+        add_cross_product(self.partial, rows, upper=True)
         squares = column_squares(rows) if squares is None else squares
         self.single += squares
         self.drift -= squares
@@ -58,9 +60,14 @@ class Covariance:
             self.drift += partial.diagonal()
 
     def settle(self) -> None:
-        """Move everything into `total`, and free the float32 matrix."""
+        """Move everything into the lower triangle of `total`, and free the float32 matrix."""
         self._take(self.partial)
         self.partial, self.partial_rows = None, 0
+        for start in range(0, len(self.total), _PANEL) if self.single.any() else ():
+            panel = slice(start, start + _PANEL)
+            upper = np.triu(self.total[panel, start:], 1)
+            self.total[panel, start:] -= upper
+            self.total[start:, panel] += upper.T
 
     def merge(self, other: Covariance) -> Covariance:
         merged = Covariance(self.total + other.total, self.single + other.single, self.drift + other.drift)

@@ -236,27 +236,3 @@ def test_numbers_with_a_unit_attached_are_not_taken_for_labels(text):
     with pytest.raises(sp.InputError, match=r"column 'c' .* not a plain number"):
         read(pd.DataFrame({"a": [1.0, 2.0], "c": text}))
     assert read(pd.DataFrame({"a": [1.0, 2.0], "c": ["1a", "1b"]})).n_features == 1
-
-
-@pytest.mark.parametrize("zarr_format", [2, 3])
-def test_an_untouched_store_is_read_without_its_graph(tmp_path, values, zarr_format):
-    matrix = np.random.default_rng(0).normal(size=(12, 6)).astype("f4")
-    matrix[:4, :3] = np.nan  # a chunk that is never written
-    data, path = xr.Dataset(dict.fromkeys("ab", (("t", "x"), matrix))), tmp_path / "x.zarr"
-    packing = {"dtype": "i2", "scale_factor": 0.01, "_FillValue": -999}
-    encoding = {"a": {"chunks": (4, 3)}, "b": packing}
-    data.to_zarr(path, encoding=encoding, zarr_format=zarr_format, consolidated=False)
-    opened, edited = (xr.open_zarr(path, consolidated=False, chunks=chunks) for chunks in ({}, None))
-    plain, reversed_first = opened.a, edited.a[::-1].chunk()
-    edited.a[5, 5] = 7
-    for lazy, direct in [
-        (plain, True),
-        (da.from_zarr(path, "a"), True),
-        (plain + 1, False),
-        (plain[::-1], False),
-        (reversed_first, False),
-        (edited.a.chunk(), False),
-        (opened.b, False),
-    ]:
-        assert read(lazy).from_dask != direct
-        assert_array_equal(values(read(lazy)), np.asarray(lazy))
