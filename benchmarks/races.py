@@ -14,6 +14,7 @@ from benchmarks import (
     operations,
     ours,
     oversized,
+    peer_operations,
     peers,
     reference,
 )
@@ -45,6 +46,19 @@ ROWS_NPY = Workload(ROWS.shape, ROWS.chunks, "npy")
 MAPS = (480, 360, 720)
 SMALL_FILES = Workload((2000, 180, 360), (1,), "files")
 YEARLY_FILES = Workload(MAPS, (12,), "files")
+SWEEP = {
+    "8-features": (Workload((50_000_000, 8), (1_000_000,)), {"n_components": 4}),
+    "4000-features": (Workload((200_000, 4000), (2000,)), {}),
+    "200-modes": (Workload((64_000, 2000), (4000,)), {"n_components": 200}),
+    "float64": (Workload((125_000, 512), (10_000,), dtype="float64"), {}),
+    "packed-int16": (Workload(MAPS, (1,), "nc", "int16"), {}),
+    "blosc": (Workload(ROWS.shape, ROWS.chunks, "blosc.zarr"), {}),
+    "shards": (Workload(ROWS.shape, (1000,), "sharded.zarr"), {}),
+    "chunks-by-space": (Workload(MAPS, (480, 90, 90)), {}),
+    "100kB-chunks": (Workload(ROWS.shape, (50,)), {}),
+    "one-chunk": (Workload(ROWS.shape, ROWS.shape), {"memory": "2GB"}),
+    "2000-files": (SMALL_FILES, {}),
+}
 
 
 def solver_grid():
@@ -72,11 +86,15 @@ def stream(name, shape, rows):
     return Race(f"streaming/{name}", Workload(shape, (min(shape[0], 2**23 // shape[1]),)), contenders)
 
 
-def sweep(name, workload, **options):
+def sweep(name, workload, options):
     # oneDAL forms the covariance of the features, which wide data has no room for.
     tall = workload.shape[0] > 10 * workload.shape[1] and len(workload.shape) == 2
     contenders = OURS | IN_MEMORY | (ONEDAL if tall else {}) | DASK_ML | FLOOR
-    return Race(f"sweep/{name}", workload, contenders, options)
+    yield Race(f"sweep/{name}", workload, contenders, options)
+    contenders = {"streampca": partial(operations.apply, PATHS, method="transform")}
+    contenders |= peer_operations.apply(peer_operations.transform)(PATHS)
+    floor = READ | {"products only": floors.projection}
+    yield Race(f"sweep-transform/{name}", workload, contenders | floor, options, reference=None, forked=True)
 
 
 def in_memory(name, workload, source, loops=1, **options):
@@ -133,6 +151,12 @@ RACES = [
     *grid.races(),
     in_memory("small/150x4", npy(150, 4), loading.matrix, loops=500, n_components=2, memory=None),
     in_memory("small/1000x50", npy(1000, 50), loading.matrix, loops=200, n_components=10, memory=None),
+    in_memory(
+        "small/1000x50-all-modes", npy(1000, 50), loading.matrix, loops=200, n_components=50, memory=None
+    ),
+    in_memory(
+        "small/1000x50-dataframe", npy(1000, 50), loading.frame, loops=200, n_components=10, memory=None
+    ),
     in_memory("small/20000x100", npy(20_000, 100), loading.matrix, loops=20, n_components=10, memory=None),
     Race(
         "small/20000x100-transform",
@@ -160,17 +184,7 @@ RACES = [
         },
         loops=3,
     ),
-    sweep("8-features", Workload((50_000_000, 8), (1_000_000,)), n_components=4),
-    sweep("4000-features", Workload((200_000, 4000), (2000,))),
-    sweep("200-modes", Workload((64_000, 2000), (4000,)), n_components=200),
-    sweep("float64", Workload((125_000, 512), (10_000,), dtype="float64")),
-    sweep("packed-int16", Workload(MAPS, (1,), "nc", "int16")),
-    sweep("blosc", Workload(ROWS.shape, ROWS.chunks, "blosc.zarr")),
-    sweep("shards", Workload(ROWS.shape, (1000,), "sharded.zarr")),
-    sweep("chunks-by-space", Workload(MAPS, (480, 90, 90))),
-    sweep("100kB-chunks", Workload(ROWS.shape, (50,))),
-    sweep("one-chunk", Workload(ROWS.shape, ROWS.shape), memory="2GB"),
-    sweep("2000-files", SMALL_FILES),
+    *(race for name, (workload, options) in SWEEP.items() for race in sweep(name, workload, options)),
     in_memory("interfaces/numpy", ROWS_NPY, loading.matrix),
     in_memory("interfaces/dataframe", ROWS_NPY, loading.frame),
     interface("memmap", ROWS_NPY, ours.fit(loading.memmap)),

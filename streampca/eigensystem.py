@@ -78,10 +78,11 @@ class Eigensystem:
 
 def orientation(vectors: Array) -> Array:
     """The sign for each row that makes its largest entry positive (the first, among near-ties)."""
-    signs = np.ones(len(vectors))
     step = max(1, _AT_ONCE // max(1, vectors.shape[1]))
-    for start in range(0, len(vectors) * bool(vectors.size), step):
-        sizes = np.abs(rows := vectors[start : start + step])
-        first = (sizes >= (1 - 1e-4) * np.maximum.reduce(sizes, axis=1, keepdims=True)).argmax(axis=1)
-        np.copysign(1, rows[np.arange(len(rows)), first], out=signs[start : start + step])
-    return signs
+    if not vectors.size:
+        return np.ones(len(vectors))
+    if len(vectors) > step:
+        return np.concatenate([orientation(vectors[at : at + step]) for at in range(0, len(vectors), step)])
+    sizes = np.abs(vectors)
+    first = (sizes >= (1 - 1e-4) * np.maximum.reduce(sizes, axis=1, keepdims=True)).argmax(axis=1)
+    return np.asarray(np.copysign(1, vectors[np.arange(len(vectors)), first]))

@@ -32,6 +32,8 @@ from streampca.readers.source import Kind, Source
 
 def _linked(attrs: Mapping[str, Any], labels: Mapping[str, Label]) -> dict[str, Any]:
     """A variable's attributes, naming only such other variables as results carry."""
+    if not attrs and not labels:
+        return {}
     kept = without_storage(attrs)
     for key in ("grid_mapping", "cell_measures"):
         if not all(word in labels for word in str(kept.get(key, "")).split() if not word.endswith(":")):

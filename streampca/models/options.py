@@ -19,6 +19,7 @@ from streampca.selection import check_rule
 from streampca.solvers import Problem
 from streampca.solvers.problem import GAP_POLICIES, SOLVERS
 
+_WHOLE = (int, Integral)  # the abstract class alone is slow to check
 _MAX_DEGREE = 6
 _DAY = 86400.0
 _NOTHING_KNOWN = Samples()
@@ -34,7 +35,7 @@ def _require(name: str, value: Any, valid: bool, wanted: str) -> None:
 
 
 def _one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
-    if not isinstance(value, str | bool | np.bool_) or value not in choices:
+    if not isinstance(value, (str, bool, np.bool_)) or value not in choices:
         _require(name, value, False, f"one of {', '.join(map(repr, choices))}")
     return choices[choices.index(value)]
 
@@ -43,7 +44,7 @@ def checked_count(name: str, value: Any) -> int:
     _require(
         name,
         value,
-        _is_number(value) and isinstance(value, Integral) and int(value) >= 1,
+        _is_number(value) and isinstance(value, _WHOLE) and int(value) >= 1,
         "a count of at least 1",
     )
     return int(value)
@@ -54,7 +55,7 @@ def checked_modes(value: Any) -> int | float | str | None:
         check_rule(value)
     if value is None or isinstance(value, str):
         return value
-    whole = isinstance(value, Integral)
+    whole = isinstance(value, _WHOLE)
     valid = _is_number(value) and (value >= 1 if whole else 0 < value <= 1)
     _require(
         "n_components", value, valid, "a count of at least 1, a fraction between 0 and 1, or a rule's name"
@@ -85,7 +86,7 @@ def _seed(value: Any) -> int:
     _require(
         "random_state",
         value,
-        isinstance(value, Integral) and int(value) >= 0,
+        isinstance(value, _WHOLE) and int(value) >= 0,
         "a non-negative integer or None",
     )
     return int(value)
@@ -176,7 +177,7 @@ def resolve(options: Mapping[str, Any], source: Source, layout: Layout) -> tuple
     _require(
         "detrend",
         degree,
-        isinstance(degree, Integral) and 0 <= int(degree) <= _MAX_DEGREE,
+        isinstance(degree, _WHOLE) and 0 <= int(degree) <= _MAX_DEGREE,
         "a degree from 0 to 6",
     )
     _require("ddof", ddof, _is_number(ddof) and 0 <= ddof < np.inf, "a number of at least 0")

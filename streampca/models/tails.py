@@ -26,7 +26,8 @@ def covering(view: View, wanted: Array) -> tuple[Source, Array]:
     source, shape = view.source, view.source.sample_shape
     if len(wanted) == source.n_samples:
         return source, wanted
-    steps = np.flatnonzero(np.bincount(np.unravel_index(wanted, shape)[view.axis]))
+    steps = np.sort(np.unravel_index(wanted, shape)[view.axis], kind="stable")  # quicker than `unique`
+    steps = steps[np.diff(steps, prepend=-1) > 0]
     grid = np.ix_(*(steps if axis == view.axis else np.arange(size) for axis, size in enumerate(shape)))
     if len(steps) < shape[view.axis]:
         source = take_along(source, source.sample_dims[view.axis], steps)

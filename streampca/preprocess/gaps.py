@@ -10,7 +10,7 @@ from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.preprocess.block import Block, positions
 from streampca.preprocess.design import Design, Samples
-from streampca.preprocess.regression import Basis, Residuals, regress
+from streampca.preprocess.regression import Basis, Measure, Residuals, column_squares, regress
 
 
 class GapsFound(InputError):
@@ -90,10 +90,12 @@ def _without_empty_rows(block: Block) -> Block:
     return block.keep_rows(present)
 
 
-def regress_block(block: Block, basis: Basis, weights: Array | None, *, single: bool) -> Residuals:
+def regress_block(
+    block: Block, basis: Basis, weights: Array | None, *, single: bool, measure: Measure = column_squares
+) -> Residuals:
     """`regress`, which blames a gap or an infinity where there is one."""
     try:
-        return regress(block.values, basis, weights, single=single)
+        return regress(block.values, basis, weights, single=single, measure=measure)
     except InputError:
         _without_empty_rows(block)
         raise

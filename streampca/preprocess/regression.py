@@ -7,16 +7,18 @@ for the column of ones is the pairwise formula of Chan, Golub and LeVeque.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import sqrt
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.lapack import subtract_product
+
+Measure: TypeAlias = Callable[[Array], Array]
 
 _RANK_TOLERANCE = 1e-11
 SINGLE_RANGE = (1e-28, 1e32)  # sums of squares that float32 holds, with room to add more
@@ -114,24 +116,30 @@ def weighted_basis(design: Array, weights: Array | None) -> Basis:
     return Basis.of(design if weights is None else design * np.sqrt(weights)[:, None])
 
 
-def regress(values: Array, basis: Basis, weights: Array | None, *, single: bool) -> Residuals:
+def regress(
+    values: Array, basis: Basis, weights: Array | None, *, single: bool, measure: Measure = column_squares
+) -> Residuals:
     """Residuals of finite `values`, times root weights, in a new contiguous array.
 
-    `single` allows float32, which is used where the values fit it and it loses nothing that matters.
+    Args:
+        single: allows float32, which is used where the values fit it and it loses nothing that matters.
+        measure: is called once with float64 residuals, and gives their `column_squares`.
     """
     with np.errstate(all="ignore"):
         if single and np.can_cast(values.dtype, np.float32):
-            result = _regress(values, basis, weights, np.float32)
+            result = _regress(values, basis, weights, np.float32, column_squares)
             if _single_suffices(result):
                 return result
-        result = _regress(values, basis, weights, np.float64)
+        result = _regress(values, basis, weights, np.float64, measure)
     largest = np.maximum.reduce(result.squares, initial=0)
     if not largest < 1e150 or (largest < 1e-150 and result.values.any()):
         raise InputError("the values vary by more than 1e70 or less than 1e-70: change their units")
     return result
 
 
-def _regress(values: Array, basis: Basis, weights: Array | None, dtype: type[np.floating]) -> Residuals:
+def _regress(
+    values: Array, basis: Basis, weights: Array | None, dtype: type[np.floating], measure: Measure
+) -> Residuals:
     origin = np.zeros(values.shape[1], dtype)
     if basis.rows.size:
         # Measured from the first row, so that a constant column becomes exactly zero.
@@ -143,15 +151,18 @@ def _regress(values: Array, basis: Basis, weights: Array | None, dtype: type[np.
         residuals *= np.sqrt(weights).astype(dtype)[:, None]
     fitted = _remove(residuals, basis)
     regression = Regression(origin.astype(np.float64), basis.rows, fitted.astype(np.float64, copy=False))
-    return Residuals(residuals, column_squares(residuals), regression)
+    return Residuals(residuals, measure(residuals), regression)
 
 
 def subtract_row(values: Array, row: Array, order: Literal["C", "K"] = "C") -> Array:
     """`values - row` in a new array of the row's dtype. "K" spares column-major values a slow transpose."""
     result = np.empty_like(values, row.dtype, order)
     whole, count = 0, -(-_BUFFERED // max(len(row), 1))
-    if count > 1 and len(values) > 8 * count and values.flags.c_contiguous:
-        # NumPy copies shorter rows through a buffer, so they are taken several at a time.
+    # NumPy copies short rows through a buffer, so they are taken several at a time.
+    if len(row) >= _RUN and values.size <= _FEW_VALUES:
+        result[...] = row
+        row = result
+    elif count > 1 and len(values) > 8 * count and values.flags.c_contiguous:
         whole, width = len(values) // count * count, count * len(row)
         rows = row[None].repeat(count, axis=0).ravel()
         np.subtract(values[:whole].reshape(-1, width), rows, out=result[:whole].reshape(-1, width))

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from pandas.api.types import infer_dtype, is_numeric_dtype
+from xarray.indexes import PandasIndex
 
 from streampca.errors import InputError
 from streampca.readers.decoding import check_real, float_type
@@ -81,7 +82,7 @@ def check_label(column: pd.Series[Any], where: str, first_row: int = 0, wanted: 
 
 def wanted_columns(columns: Sequence[Any], request: Request, where: str) -> list[Any] | None:
     """The columns asked for by name, or None for every numeric one."""
-    names = pd.Index(columns)
+    names = columns if isinstance(columns, pd.Index) else pd.Index(columns)
     if names.has_duplicates:
         raise InputError(f"{where} has two columns named {names[names.duplicated()][0]!r}: rename one")
     if request.variables is None or (request.variables == ("data",) and "data" not in names):
@@ -108,7 +109,8 @@ def common_type(dtypes: Any) -> np.dtype[Any]:
 def _coordinates(index: pd.Index[Any], dim: str) -> xr.Coordinates:
     if isinstance(index, pd.MultiIndex):
         return xr.Coordinates.from_pandas_multiindex(index, dim)
-    return xr.Coordinates({dim: (dim, index)})
+    own = PandasIndex(index.rename(dim), dim)
+    return xr.Coordinates(own.create_variables(), {dim: own})
 
 
 def table_source(
@@ -129,9 +131,14 @@ def table_source(
         if request.key != "sample":
             raise InputError(f"the table has no dimension {listing(request.dims)}: leave out dim=")
         dim = "sample"
-    labels = xr.Dataset(coords=_coordinates(features, "feature"))
+    axes = [_coordinates(features, "feature")]
     if index is not None and (dim == name or dim not in others or not isinstance(index, pd.RangeIndex)):
-        labels = labels.assign_coords(_coordinates(index, dim))
+        axes.append(_coordinates(index, dim))
+    # Put together by hand, as xarray's merge would take longer than a small fit.
+    variables = {key: variable for axis in axes for key, variable in axis.variables.items()}
+    labels = xr.Coordinates(
+        variables, {key: each for axis in axes for key, each in axis.xindexes.items()}
+    ).to_dataset()
     taken = {*_RESERVED, *labels.coords}
     extra = {
         f"{n}_label" if n in taken else str(n): (dim, np.asarray(values)) for n, values in others.items()
@@ -185,4 +192,5 @@ def read_frame(frame: pd.DataFrame, request: Request) -> Source:
     if any(dtype.kind == "c" for dtype in used):
         check_real(np.dtype(complex), where)
     array = _FrameColumns(frame, positions, used)
-    return table_source(array, (1, 1), frame.columns[positions], frame.index, others, request, "dataframe")
+    features = frame.columns if array.whole else frame.columns[positions]
+    return table_source(array, (1, 1), features, frame.index, others, request, "dataframe")

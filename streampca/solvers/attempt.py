@@ -97,7 +97,8 @@ def attempt(passes: Passes, limit: int, start: Array | None, earlier_reads: int)
             gathered, found, everything, missed = Krylov(passes).run(limit, start if passes.by_rows else None)
     else:
         gathered = passes.gather(_triangle if plan.solver == "tsqr" else _covariance)
-        found = everything = gathered.summary.residuals.decompose(gathered.pending, precise=True)
+        modes = problem.expected_modes(len(gathered.axis))
+        found = everything = gathered.summary.residuals.decompose(gathered.pending, True, modes)
         missed = 0.0
         _check_room(passes, gathered, found)
     summary, multiplier = gathered.summary, gathered.multiplier

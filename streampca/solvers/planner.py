@@ -19,6 +19,7 @@ Method = tuple[str, bool]  # a solver, and whether its products are float32
 
 SMALL = 1 << 18  # values that one thread takes in one piece
 _BRIEF = 5e8  # the same for tall data, in multiplications
+_SINGLE = 2e9  # multiplications from which float32 is tried
 _CACHED = 1 << 17
 _SIDES: tuple[Side, Side] = ("rows", "columns")
 _TILE_LINES = {"tsqr": 8192, "randomized": 256, "covariance": 2048, "gram": 2048}
@@ -74,7 +75,7 @@ def _methods(costs: Costs) -> Iterator[tuple[str, Side, bool]]:
     narrow = min(n, p)
     # float32 is worth its risk of a second pass where products dominate and only leading modes count.
     single = np.can_cast(costs.dtype, np.float32) and problem.tol >= 4e-7 and 4 * costs.modes <= narrow
-    single = single and n * p * narrow >= 2e9 and not isinstance(problem.n_components, str)
+    single = single and n * p * narrow >= _SINGLE and not isinstance(problem.n_components, str)
     sides = [_SIDES[p > n]] if n * p <= SMALL else _SIDES
     for fast in dict.fromkeys([single, False]):
         yield "covariance", "rows", fast

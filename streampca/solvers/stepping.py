@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 
 from streampca.eigensystem import Array
@@ -10,6 +10,7 @@ from streampca.errors import AccuracyError
 from streampca.graph import Cut, Resources, cut, shuffled, turned
 from streampca.graph.resources import threads_for
 from streampca.graph.tiling import Held, whole_block
+from streampca.lapack import NARROW
 from streampca.preprocess import GapsFound, Repair
 from streampca.solvers.attempt import attempt
 from streampca.solvers.costs import enough_memory
@@ -21,7 +22,8 @@ from streampca.solvers.sides import Passes, Reader
 from streampca.solvers.spectrum import check_before_reading
 
 _MOST_PASSES = 100
-_UNTHREADED = 4096  # values for which BLAS keeps to one thread by itself
+# Values for which BLAS keeps to one thread by itself. Setting a limit would take a tenth of such a fit.
+_UNTHREADED, _UNTHREADED_NARROW = 4096, 1 << 16
 
 
 class _Fit:
@@ -119,9 +121,8 @@ def run_plan(
     """Raises GapsFound at the first gap that `repair` leaves."""
     fit = _Fit(data, problem, resources, repair)
     n, p = data.source.n_samples, data.source.n_features
-    with fit.stack:
-        if n * p > _UNTHREADED:
-            fit.stack.enter_context(threads_for(min(n, p)))
+    unthreaded = n * p <= (_UNTHREADED_NARROW if p <= min(n, NARROW) else _UNTHREADED)
+    with fit.stack, nullcontext() if unthreaded else threads_for(min(n, p)):
         return fit.run(plan, start)
 
 

@@ -45,10 +45,14 @@ class Decomposition(NamedTuple):
     tail_squares: float | None = None
 
 
-def symmetric_decomposition(matrix: Array) -> Decomposition:
-    """Of the lower triangle of a C-ordered positive semidefinite matrix, which is overwritten."""
+def symmetric_decomposition(matrix: Array, modes: int = 0) -> Decomposition:
+    """Of the lower triangle of a C-ordered positive semidefinite matrix, which is overwritten.
+
+    `modes` is how many vectors are likely to be asked for.
+    """
     size = len(matrix)
-    values, vectors = _all_at_once(matrix) if size <= _TINY else _through_tridiagonal(matrix)
+    many = size <= _TINY or 4 * modes > size
+    values, vectors = _all_at_once(matrix) if many else _through_tridiagonal(matrix)
     values = np.maximum(values[::-1], 0)
     errors = np.full(size, (16 + 2 * size**0.5) * EPSILON * values.item(0))
     return Decomposition(values, vectors, lambda _: errors)

@@ -54,6 +54,13 @@ class Covariance:
             self.partial.fill(0)
             self.partial_rows = 0
 
+    def add_measuring(self, rows: Array) -> Array:
+        """`add` float64 rows, and give their columns' sums of squares, which the product holds anyway."""
+        product = np.zeros(self.total.shape)
+        add_cross_product(product, rows, upper=True)
+        self.total += product.T
+        return product.diagonal()
+
     def _take(self, partial: Array | None) -> None:
         if partial is not None:
             self.total += partial
@@ -63,7 +70,7 @@ class Covariance:
         """Move everything into the lower triangle of `total`, and free the float32 matrix."""
         self._take(self.partial)
         self.partial, self.partial_rows = None, 0
-        for start in range(0, len(self.total), _PANEL) if self.single.any() else ():
+        for start in range(0, len(self.total), _PANEL) if np.count_nonzero(self.single) else ():
             panel = slice(start, start + _PANEL)
             upper = np.triu(self.total[panel, start:], 1)
             self.total[panel, start:] -= upper
@@ -87,13 +94,14 @@ class Covariance:
             lower = np.tril(lower + lower.T - np.diag(lower.diagonal()))
         return Covariance(lower, self.single[columns], self.drift[columns])
 
-    def decompose(self, multiplier: Array, precise: bool = False) -> Decomposition:
+    def decompose(self, multiplier: Array, precise: bool = False, modes: int = 0) -> Decomposition:
         self.settle()
-        matrix = self.total * multiplier
-        matrix *= multiplier[:, None]
-        exact = symmetric_decomposition(matrix)
-        diagonal = self.single * multiplier**2
-        if not np.count_nonzero(diagonal):
+        matrix = self.total.copy()
+        if np.count_nonzero(multiplier != 1):
+            matrix *= multiplier
+            matrix *= multiplier[:, None]
+        exact = symmetric_decomposition(matrix, modes)
+        if not np.count_nonzero(self.single) or not (diagonal := self.single * multiplier**2).any():
             return exact
         used = diagonal > 0
         rounding = float(np.abs(self.drift[used] / self.single[used]).max()) + SINGLE_EPSILON / 4

@@ -22,8 +22,11 @@ from streampca.preprocess import (
 )
 from streampca.preprocess.regression import weighted_basis
 from streampca.updaters.accumulator import Accumulator
+from streampca.updaters.covariance import Covariance
 
 A = TypeVar("A", bound=Accumulator)
+
+_FEW_FEATURES = 128  # features up to which a sweep for their squares costs a fair share of their product
 
 
 def runs(rows: Index) -> Array:
@@ -90,15 +93,20 @@ class Summary(Generic[A]):
                 continue
             columns, own = positions(block.columns), samples.take(block.rows)
             basis = weighted_basis(design.columns(own, len(block.values)), own.weights)
-            values, squares, fit = regress_block(block, basis, own.weights, single=single)
-            if summary is None:
-                summary = Summary(columns, Counts(), fit, np.zeros(len(columns)), start(columns))
-            elif not np.array_equal(columns, summary.columns):
+            state = start(columns) if summary is None else summary.residuals
+            if summary is not None and not np.array_equal(columns, summary.columns):
                 raise GapsFound
+            measure: Callable[[Array], Array] = column_squares
+            if isinstance(state, Covariance) and not single and len(columns) <= _FEW_FEATURES:
+                measure = state.add_measuring
+            values, squares, fit = regress_block(block, basis, own.weights, single=single, measure=measure)
+            if summary is None:
+                summary = Summary(columns, Counts(), fit, np.zeros(len(columns)), state)
             summary.counts += Counts.of(len(values), own)
             summary.taken.append(runs(block.rows))
             summary.squares += squares
-            summary.residuals.add(values, squares)
+            if measure is column_squares:
+                state.add(values, squares)
             del values
             fits.append(fit)
             if sum(len(part.data) for part in fits) * len(columns) > block.values.size // 4:

@@ -104,8 +104,10 @@ class Triangle:
         floor = np.broadcast_to(self.floor, len(self.factor))[columns]
         return Triangle(factor, self.rounding, self.hard, floor)
 
-    def decompose(self, multiplier: Array, precise: bool = False) -> Decomposition:
+    def decompose(self, multiplier: Array, precise: bool = False, modes: int = 0) -> Decomposition:
         scaled = self.factor * multiplier
-        result = singular_decomposition(scaled) if precise else symmetric_decomposition(scaled.T @ scaled)
+        result = (
+            singular_decomposition(scaled) if precise else symmetric_decomposition(scaled.T @ scaled, modes)
+        )
         inherited = self.rounding * result.values + np.sum(self.floor * multiplier**2)
         return result._replace(errors=lambda vectors: result.errors(vectors) + inherited)
