@@ -74,7 +74,7 @@ def _applied(way, job, step, lazy):
     if lazy:
         from dask_ml.decomposition import PCA
 
-        pca = PCA(job.k, svd_solver="full").fit(values[: 2 * job.k])
+        pca = PCA(job.k, svd_solver="full").fit(values[: 2 * job.k].rechunk(-1))
     else:
         from sklearn.decomposition import PCA
 

@@ -40,7 +40,10 @@ def locate(places: Array | None, columns: Index) -> tuple[Index, Array | None]:
     if places is None:
         return columns, None
     used = np.flatnonzero((found := places[columns]) >= 0)
-    return found[used], None if len(used) == len(found) else used
+    own: Index = (kept := found[used])
+    if len(kept) and (np.diff(kept) == 1).all():  # a slice spares each block a copy of the modes
+        own = slice(int(kept[0]), int(kept[-1]) + 1)
+    return own, None if len(used) == len(found) else used
 
 
 def _overlap(vectors: Array, missing: Array) -> Array:
@@ -192,7 +195,7 @@ class Project:
         if self.design.width > 1:
             scores = scores - self.design.columns(self.samples.take(state.rows), len(scores)) @ self.offsets
         elif self.design.width:
-            scores = scores - self.offsets.astype(scores.dtype)
+            scores = subtract_row(scores, self.offsets[0].astype(scores.dtype))
         if state.absent is not None:
             scores = self._with_gaps(scores.astype(np.float64), state)
         if self.scale is not None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from streampca.eigensystem import Array
 from streampca.graph.rowmap import WholeRowJob
+from streampca.lapack import thin_product
 from streampca.models.anomalies import Anomalies
 from streampca.models.fitted import Fitted
 from streampca.models.jobs import Project, Projections, locate
@@ -89,7 +90,8 @@ class Distances:
             part = slice(done, done := done + len(tile.values))
             with np.errstate(invalid="ignore", over="ignore"):
                 values = anomalies_of(tile)
-                if not np.isfinite(np.matmul(values, matrix, out=found.values[part])).all():
+                thin_product(values, matrix, found.values[part])
+                if not np.isfinite(found.values[part]).all():
                     self.project.mend(found, part, values, positions(places))
                 if not self.additive:
                     values -= found.values[part] @ matrix.T

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import sqrt
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -122,11 +122,11 @@ def regress(
     """Residuals of finite `values`, times root weights, in a new contiguous array.
 
     Args:
-        single: allows float32, which is used where the values fit it and it loses nothing that matters.
+        single: allows float32, which is used where the residuals fit it and it loses nothing that matters.
         measure: is called once with float64 residuals, and gives their `column_squares`.
     """
     with np.errstate(all="ignore"):
-        if single and np.can_cast(values.dtype, np.float32):
+        if single:
             result = _regress(values, basis, weights, np.float32, column_squares)
             if _single_suffices(result):
                 return result
@@ -143,10 +143,10 @@ def _regress(
     origin = np.zeros(values.shape[1], dtype)
     if basis.rows.size:
         # Measured from the first row, so that a constant column becomes exactly zero.
-        first = values[0].astype(dtype)
+        first = values[0].astype(np.promote_types(values.dtype, dtype))
         some = values[:: len(values) // 8 + 1] - first
         origin = first + np.add.reduce(some) / len(some)
-    residuals = subtract_row(values, origin, order="K")
+    residuals = subtract_row(values, origin, "K", dtype)
     if weights is not None:
         residuals *= np.sqrt(weights).astype(dtype)[:, None]
     fitted = _remove(residuals, basis)
@@ -154,12 +154,12 @@ def _regress(
     return Residuals(residuals, measure(residuals), regression)
 
 
-def subtract_row(values: Array, row: Array, order: Literal["C", "K"] = "C") -> Array:
-    """`values - row` in a new array of the row's dtype. "K" spares column-major values a slow transpose."""
-    result = np.empty_like(values, row.dtype, order)
+def subtract_row(values: Array, row: Array, order: Literal["C", "K"] = "C", dtype: Any = None) -> Array:
+    """`values - row` in a new array, by default of the row's dtype. "K" spares columns a slow transpose."""
+    result = np.empty_like(values, dtype or row.dtype, order)
     whole, count = 0, -(-_BUFFERED // max(len(row), 1))
     # NumPy copies short rows through a buffer, so they are taken several at a time.
-    if len(row) >= _RUN and values.size <= _FEW_VALUES:
+    if len(row) >= _RUN and values.size <= _FEW_VALUES and row.dtype == result.dtype:
         result[...] = row
         row = result
     elif count > 1 and len(values) > 8 * count and values.flags.c_contiguous:

@@ -33,11 +33,17 @@ def store_location(store: Any) -> str | None:
     return str(store.root.absolute()) if kind == "LocalStore" else None
 
 
-def _path(array: Any) -> Any:
+def innermost(array: Any) -> Any:
+    """A Zarr array, or another of xarray's backends, from under xarray's layers."""
     while (inner := wrapped(array)) is not None:
         array = inner
+    return getattr(array, "_array", array)
+
+
+def _path(array: Any) -> Any:
+    array = innermost(array)
     return (
-        store_location(getattr(getattr(array, "_array", array), "store", None))
+        store_location(getattr(array, "store", None))
         or getattr(getattr(array, "datastore", None), "_filename", None)  # NetCDF, through xarray
         or getattr(getattr(array, "file", array), "filename", None)  # h5py, or a memory map
     )

@@ -170,7 +170,7 @@ class Decoded(LazyArray):
     def __init__(self, raw: LazyArray, coding: Coding) -> None:
         self.raw, self.coding = raw, coding
         self.shape, self.dtype, self.remote = raw.shape, coding.dtype, raw.remote
-        self.selection = raw.selection
+        self.dask_names = raw.dask_names
 
     def read(self, box: Box) -> Array:
         if isinstance(self.raw, Sliced):  # it makes its own array, which seldom needs a copy

@@ -134,6 +134,8 @@ def table_source(
     axes = [_coordinates(features, "feature")]
     if index is not None and (dim == name or dim not in others or not isinstance(index, pd.RangeIndex)):
         axes.append(_coordinates(index, dim))
+    if len(axes) > 1 and (shared := axes[0].keys() & axes[1].keys()):
+        raise InputError(f"the table's index and columns both have the name {listing(shared)}: rename one")
     # Put together by hand, as xarray's merge would take longer than a small fit.
     variables = {key: variable for axis in axes for key, variable in axis.variables.items()}
     labels = xr.Coordinates(

@@ -78,8 +78,10 @@ def _origin(name: str) -> tuple[Source, Field] | None:
 
 
 def comes_from_open(array: Any) -> bool:
-    """Whether a Dask array is computed from `open`, whose arrays take a new name each time."""
-    return any(map(_origin, getattr(array.__dask_graph__(), "layers", ())))
+    """Whether a field's array is computed from `open`, whose Dask arrays take a new name each time."""
+    if is_dask(array):
+        return any(map(_origin, getattr(array.__dask_graph__(), "layers", ())))
+    return any(map(_origin, getattr(array, "dask_names", ())))
 
 
 def _stored_grain(variable: xr.Variable) -> Grain:
@@ -115,7 +117,8 @@ def _field(name: str, variable: xr.Variable) -> Field:
             array = array.map_blocks(coding.decoded, dtype=coding.dtype, meta=meta)
         else:
             array = Decoded(as_lazy(array), coding)
-    return Field(name, dims, array, grain, attrs)
+    packed = str(variable.encoding.get("dtype")) in ("int8", "uint8", "int16", "uint16")
+    return Field(name, dims, array, grain, attrs, packed)
 
 
 def read_xarray(data: xr.Dataset | xr.DataArray, request: Request) -> Source:

@@ -30,7 +30,7 @@ class LazyArray:
     dtype: np.dtype[Any]
     remote = False
     held = False  # see Source.in_memory
-    selection: str | None = None  # where it stands for a Dask array: which parts of which arrays
+    dask_names: tuple[str, ...] = ()  # of the Dask array that it stands for, and of those behind that
 
     def read_into(self, box: Box, out: Array) -> None:
         raise NotImplementedError

@@ -6,19 +6,43 @@ are. xarray keeps these layers private: any that is not known here is left alone
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterator
 from contextlib import suppress
 from copy import copy
 from functools import cached_property
 from math import prod
 from typing import Any
 
+import psutil
 from xarray.backends import BackendArray
 
+from streampca.errors import InputError
 from streampca.readers.backing import original_layers, wrapped
 from streampca.readers.lazy import Array, LazyArray
 from streampca.readers.storage import describe
 
 _MOST_SURPLUS = 4  # times the values asked for. Past this, NetCDF's cache of decoded chunks pays
+
+
+def _held_inodes() -> Iterator[tuple[int, int]]:
+    for descriptor in os.listdir("/dev/fd"):
+        with suppress(OSError):
+            status = os.fstat(int(descriptor))
+            yield status.st_dev, status.st_ino
+
+
+def _still_at_its_path(store: Any) -> bool:
+    """xarray goes on reading a file that it holds open after another has taken its name."""
+    manager, status = store._manager, os.stat(store._filename)
+    keys = list(manager._cache)
+    if manager._key not in keys:
+        return True
+    if status.st_ctime > psutil.Process().create_time() - 2 and any(
+        key[1] == manager._args and key != manager._key for key in keys
+    ):
+        return False  # either of them may hold the newer file
+    return (status.st_dev, status.st_ino) in _held_inodes()
 
 
 def _netcdf_reader(backend: Any) -> tuple[LazyArray, tuple[int, ...]] | None:
@@ -28,8 +52,11 @@ def _netcdf_reader(backend: Any) -> tuple[LazyArray, tuple[int, ...]] | None:
     if store._mode != "r" or store.is_remote or not store.format.startswith("NETCDF4"):
         return None
     file = describe(store._filename, None, store._filename)
-    with store.lock, hdf5_variables(file, store._group) as variables:  # both may use one HDF5 library
-        raw = variables[backend.variable_name].raw()
+    with store.lock:  # both may use one HDF5 library
+        if not _still_at_its_path(store):
+            return None
+        with hdf5_variables(file, store._group) as variables:
+            raw = variables[backend.variable_name].raw()
     return (raw, raw.chunks) if hasattr(raw, "chunks") else None
 
 
@@ -75,7 +102,12 @@ class _Rerouted(BackendArray):
 
     def __getitem__(self, key: Any) -> Array:
         if (box := _box(key, self.shape)) and self._direct and not self._needs_cache(box, self._direct[1]):
-            return self._direct[0][key.tuple]
+            try:
+                return self._direct[0][key.tuple]
+            except InputError:
+                # xarray may still hold a NetCDF file that has changed. zarr would read fill values.
+                if not hasattr(self.backend, "datastore"):
+                    raise
         values: Array = self.backend[key]
         return values
 

@@ -34,6 +34,7 @@ class Field:
             `shape` and `dtype` that a tuple of slices turns into a NumPy array. Values are decoded,
             real and in native byte order, with NaN where missing.
         grain: the smallest box worth reading alone. For each axis, one length, or every length in turn.
+        packed: whether the values were stored in 16 bits or fewer, so that float32 holds their anomalies.
     """
 
     name: str
@@ -41,6 +42,7 @@ class Field:
     array: Any
     grain: Grain
     attrs: Mapping[str, Any] = field(default_factory=dict)
+    packed: bool = False
 
     @cached_property
     def sizes(self) -> dict[str, int]:

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from streampca.readers.backing import original_layers, wrapped
+from streampca.readers.backing import innermost, original_layers
 from streampca.readers.lazy import (
     SCRATCH_BYTES,
     Array,
@@ -68,8 +68,9 @@ class _Window(Sliced):
 
 
 def _narrowed(picks: _Picks, key: tuple[Any, ...]) -> _Picks:
-    items = iter(key)
-    return tuple(pick[next(items)] if isinstance(pick, range) else pick for pick in picks)
+    axes = [axis for axis, pick in enumerate(picks) if isinstance(pick, range)]
+    items = dict(zip(axes, key, strict=True))
+    return tuple(pick[items[axis]] if isinstance(pick, range) else pick for axis, pick in enumerate(picks))
 
 
 def _quick(original: Any) -> Any:
@@ -89,10 +90,7 @@ def _quick(original: Any) -> Any:
 
 def _stored_chunks(original: Any) -> tuple[int, ...] | None:
     """Those of a Zarr array that is taken whole. Dask's may be much larger."""
-    array = original
-    while (inner := wrapped(array)) is not None:
-        array = inner
-    array = getattr(array, "_array", array)
+    array = innermost(original)
     return (
         array.chunks if type(array).__module__.startswith("zarr.") and array.shape == original.shape else None
     )
@@ -180,8 +178,7 @@ def _joined(lazy: Any) -> tuple[LazyArray, Grain]:
     array = Joined(windows, cut.pop()) if cut else windows[0]
     if (array.shape, array.dtype) != (lazy.shape, lazy.dtype):
         raise _Unknown
-    # `open` takes a new name each time. Its files are known by their stamps.
-    array.selection = repr([(not name.startswith("open-") and name, picks) for name, picks, _ in regions])
+    array.dask_names = (lazy.name, *tracer.originals)
     return array, grain
 
 
@@ -189,5 +186,5 @@ def without_graph(lazy: Any) -> tuple[LazyArray, Grain] | None:
     """The Dask array, value for value, and its grain."""
     try:
         return _joined(lazy) if lazy.ndim and lazy.size else None
-    except (_Unknown, AttributeError, LookupError, TypeError, ValueError, StopIteration):
+    except (_Unknown, AttributeError, LookupError, TypeError, ValueError):
         return None

@@ -94,14 +94,13 @@ def _written(path: Path) -> list[tuple[int, int]]:
     return [(status.st_size, status.st_mtime_ns) for status in statuses]
 
 
-def _dask_name(array: Any) -> str | None:
-    is_dask = dask.is_dask_collection(array)
-    if is_dask and comes_from_open(array):
+def _dask_names(array: Any) -> tuple[str, ...]:
+    if comes_from_open(array):
         raise InputError(
             "a fit that resumes could not know this data again, as it is computed from `streampca.open`: "
             "pass the path or the unchanged dataset, or open it with xarray"
         )
-    return str(array.name) if is_dask else getattr(array, "selection", None)
+    return (array.name,) if dask.is_dask_collection(array) else getattr(array, "dask_names", ())
 
 
 def data_identity(source: Source, resources: Resources) -> str:
@@ -110,7 +109,7 @@ def data_identity(source: Source, resources: Resources) -> str:
     stores = stored_chunks(source, source.sample_dims[0]).values()
     facts: list[Any] = [
         [(field.name, field.sizes, field.array.dtype.str, field.grain) for field in source.fields],
-        [_dask_name(field.array) for field in source.fields],
+        [_dask_names(field.array) for field in source.fields],
         (source.sample_dims, source.parts, sorted(source.options.items())),
         [chunks.stamps[-1] for store in stores for chunks in store],
         [] if source.parts else [_written(Path(path)) for path in source.paths if Path(path).exists()],

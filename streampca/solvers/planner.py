@@ -74,7 +74,8 @@ def _methods(costs: Costs) -> Iterator[tuple[str, Side, bool]]:
     n, p, problem = costs.source.n_samples, costs.source.n_features, costs.problem
     narrow = min(n, p)
     # float32 is worth its risk of a second pass where products dominate and only leading modes count.
-    single = np.can_cast(costs.dtype, np.float32) and problem.tol >= 4e-7 and 4 * costs.modes <= narrow
+    coarse = all(field.packed or np.can_cast(field.array.dtype, np.float32) for field in costs.source.fields)
+    single = coarse and problem.tol >= 4e-7 and 4 * costs.modes <= narrow
     single = single and n * p * narrow >= _SINGLE and not isinstance(problem.n_components, str)
     sides = [_SIDES[p > n]] if n * p <= SMALL else _SIDES
     for fast in dict.fromkeys([single, False]):

@@ -13,6 +13,7 @@ from streampca.lapack import subtract_product
 from streampca.preprocess import Block, Design, Repair, Samples, positions
 from streampca.preprocess.regression import SINGLE_CANCELLATION, SINGLE_RANGE, column_squares, subtract_row
 from streampca.updaters import Summary
+from streampca.updaters.accumulator import SINGLE_EPSILON
 from streampca.updaters.product import SINGLE_ROWS
 from streampca.updaters.summary import A
 
@@ -132,6 +133,10 @@ def suits_single(summary: Summary[Any], multiplier: Array) -> bool:
     """Whether float32 holds the residuals, and keeps enough of them once climatology and trend are gone."""
     squares, fitted = summary.squares, summary.regression.data
     if len(fitted) > 1 and (column_squares(fitted) > SINGLE_CANCELLATION * squares).any():
+        return False
+    # Packed values may lie closer together than float32 can place their mean.
+    rounded = (SINGLE_EPSILON * summary.regression.mean() * multiplier) ** 2
+    if summary.counts.weight * rounded.sum() > squares @ multiplier**2:
         return False
     sizes = (squares.max(), squares[squares > 0].min(initial=1), (squares * multiplier**2).max())
     return all(SINGLE_RANGE[0] < size < SINGLE_RANGE[1] for size in sizes)

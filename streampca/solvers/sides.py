@@ -25,6 +25,8 @@ from streampca.solvers.spectrum import check_counts
 from streampca.updaters import Counts, Panels, Product, Summary
 from streampca.updaters.summary import A
 
+_STEADY = 32  # a squared mean of so many variances
+
 
 @dataclass(frozen=True, eq=False)
 class Gathered(Generic[A]):
@@ -169,7 +171,9 @@ class Passes:
         summary, settled = gathered.summary, self._settled(gathered, self.plan.single)
         mean, weight = summary.regression.mean(), summary.counts.weight
         plain = self.by_rows and settled.design.width <= 1 and settled.samples.weights is None
-        if not plain or (weight * mean**2 - summary.squares) @ gathered.multiplier**2 > 0:
+        # A feature that hardly leaves its mean rounds the same way in every row.
+        steady = (weight * mean**2 > _STEADY * summary.squares).any()
+        if not plain or steady or (weight * mean**2 - summary.squares) @ gathered.multiplier**2 > 0:
             return self.again(gathered, partial(Product.of, vectors), settled)
         settled = replace(settled, offsets=None, tile=2 * settled.tile)
         product = self.again(gathered, partial(Product.of, vectors), settled)

@@ -23,7 +23,7 @@ from streampca.solvers.spectrum import check_before_reading
 
 _MOST_PASSES = 100
 # Values for which BLAS keeps to one thread by itself. Setting a limit would take a tenth of such a fit.
-_UNTHREADED, _UNTHREADED_NARROW = 4096, 1 << 16
+_FEW, _FEW_IF_NARROW = 4096, 1 << 16
 
 
 class _Fit:
@@ -121,7 +121,7 @@ def run_plan(
     """Raises GapsFound at the first gap that `repair` leaves."""
     fit = _Fit(data, problem, resources, repair)
     n, p = data.source.n_samples, data.source.n_features
-    unthreaded = n * p <= (_UNTHREADED_NARROW if p <= min(n, NARROW) else _UNTHREADED)
+    unthreaded = n * p <= (_FEW_IF_NARROW if p <= min(n, NARROW) else _FEW)
     with fit.stack, nullcontext() if unthreaded else threads_for(min(n, p)):
         return fit.run(plan, start)
 

@@ -1,6 +1,7 @@
 import dask.array as da
 import numpy as np
 import pytest
+import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import assert_within, decaying, eigenvalues, with_singular_values
@@ -199,3 +200,19 @@ def test_column_major_values(kind):
     model = sp.PCA(5).fit(values)
     assert model.report_.precision == values.dtype.name
     assert_within(model, eigenvalues(values))
+
+
+@pytest.mark.parametrize(("solver", "offset"), [("auto", 285), ("auto", 1e12), ("randomized", 0)])
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+def test_packed_values_take_float32_products(tmp_path, shape, solver, offset):
+    stored = decaying(*shape)
+    stored = np.rint(3e4 * stored / np.abs(stored).max()).astype("i2")
+    stored[:, 7] = 12345
+    packing = {"scale_factor": 2.0**-9, "add_offset": offset}
+    zarr.create_array(tmp_path / "x.zarr", data=stored, attributes=packing)
+    model = sp.PCA(5, solver=solver).fit(tmp_path / "x.zarr")
+    assert model.report_.precision == "float32"
+    assert model.report_.constant_features == 1
+    assert_within(model, eigenvalues(stored * 2.0**-9))
+    scores = (stored - stored.mean(axis=0)) * 2.0**-9 @ model.components_.T
+    np.testing.assert_allclose(scores.var(axis=0, ddof=1), model.explained_variance_, rtol=1e-6)

@@ -1,6 +1,7 @@
 """Lazy arrays that xarray and Dask made give their own values, however they are read."""
 
 import pickle
+from functools import partial
 
 import dask.array as da
 import h5py
@@ -14,7 +15,9 @@ from numpy.testing import assert_array_equal
 from xarray.backends.netCDF4_ import NetCDF4ArrayWrapper
 
 import streampca as sp
+from streampca.graph import Resources
 from streampca.readers import read
+from streampca.solvers.identity import data_identity
 
 PACKING = {"dtype": "i2", "scale_factor": 0.01, "_FillValue": -999}
 SHAPE = (12, 3, 6, 8)
@@ -120,15 +123,14 @@ def library_reads(monkeypatch):
     return keys
 
 
-@pytest.mark.parametrize("kind", ["float", "packed"])
-def test_deflated_chunks_are_decoded_outside_the_library(archives, values, library_reads, kind):
-    lazy = opened(archives, kind, "files")
-    for data in (
-        lazy,
-        lazy[:, 0, :1, :2],
-        lazy * 2,
-        xr.open_dataarray(archives / f"{kind}-0.nc", cache=False),
-    ):
+@pytest.mark.parametrize("packing", [{}, PACKING])
+@pytest.mark.parametrize("chunks", [None, {}])
+def test_deflated_chunks_are_decoded_outside_the_library(tmp_path, values, library_reads, packing, chunks):
+    field().to_netcdf(
+        tmp_path / "x.nc", encoding={"v": {"zlib": True, "chunksizes": (2, 3, 3, 8), **packing}}
+    )
+    lazy = xr.open_dataarray(tmp_path / "x.nc", chunks=chunks, cache=False)
+    for data in (lazy, lazy[:, 0, :1, :2], lazy.chunk() * 2):
         got = values(read(data))
         assert not library_reads
         assert_array_equal(got, data.values)
@@ -137,11 +139,8 @@ def test_deflated_chunks_are_decoded_outside_the_library(archives, values, libra
 
 def test_many_thin_slices_of_one_chunk_use_the_library_cache(tmp_path, values, library_reads):
     field().to_netcdf(tmp_path / "x.nc", encoding={"v": {"zlib": True, "chunksizes": SHAPE}})
-    lazy = xr.open_dataarray(tmp_path / "x.nc", chunks={}).chunk(time=-1)
     with pytest.warns(UserWarning, match="chunks"):
         thin = xr.open_dataarray(tmp_path / "x.nc", chunks={"time": 1})
-    assert_array_equal(values(read(lazy + 0)), field())
-    assert not library_reads
     assert_array_equal(values(read(thin + 0)), field())
     assert len(library_reads) == 11
 
@@ -159,6 +158,35 @@ def test_a_deleted_file_is_read_through_the_handle_that_xarray_holds(tmp_path, v
     lazy = xr.open_dataarray(tmp_path / "x.nc", chunks={})
     (tmp_path / "x.nc").unlink()
     assert_array_equal(values(read(lazy)), field())
+
+
+@pytest.mark.parametrize("reopened", [False, True])
+@pytest.mark.parametrize("kept", [False, True])
+@pytest.mark.parametrize("chunks", [None, {}])
+def test_a_replaced_file_gives_the_values_that_were_opened(tmp_path, values, chunks, kept, reopened):
+    for name, data in (("x.nc", field()), ("new.nc", field() + 1)):
+        data.to_netcdf(tmp_path / name, encoding={"v": {"zlib": True}})
+    lazy = xr.open_dataarray(tmp_path / "x.nc", chunks=chunks, cache=False)
+    if kept:
+        (tmp_path / "x.nc").rename(tmp_path / "old.nc")
+    (tmp_path / "new.nc").replace(tmp_path / "x.nc")
+    if reopened:
+        newer = xr.open_dataarray(tmp_path / "x.nc", chunks=chunks, cache=False)
+        assert_array_equal(values(read(newer)), field() + 1)
+    assert_array_equal(values(read(lazy)), field())
+
+
+def test_a_file_may_go_between_two_reads_but_a_store_may_not(tmp_path, values):
+    field().to_netcdf(tmp_path / "x.nc", encoding={"v": {"zlib": True}})
+    field().to_zarr(tmp_path / "x.zarr", consolidated=False)
+    file = read(xr.open_dataarray(tmp_path / "x.nc", chunks={})[1:])
+    store = read(xr.open_zarr(tmp_path / "x.zarr", consolidated=False).v[1:])
+    assert_array_equal(values(file), values(store))
+    (tmp_path / "x.nc").unlink()
+    (tmp_path / "x.zarr").rename(tmp_path / "moved.zarr")
+    assert_array_equal(values(file), field()[1:])
+    with pytest.raises(sp.InputError, match="no longer there"):
+        values(store)
 
 
 def test_groups_byte_orders_and_short_records(tmp_path, values):
@@ -183,3 +211,15 @@ def test_packed_files_behind_a_graph_are_reported(archives):
     lazy = opened(archives, "packed", "files") * 2
     lazy.encoding = {}
     assert sorted(read(lazy).paths) == sorted(map(str, archives.glob("packed-*.nc")))
+
+
+def test_a_checkpoint_tells_selections_apart(tmp_path):
+    xr.zeros_like(field()).to_netcdf(tmp_path / "x.nc", encoding={"v": {"zlib": True}})
+
+    def identity(opener, level):
+        return data_identity(read(opener(tmp_path / "x.nc").v[:, level]), Resources.detect(None, False))
+
+    opener = partial(xr.open_dataset, chunks={})
+    assert identity(opener, 0) == identity(opener, 0) != identity(opener, 1)
+    with pytest.raises(sp.InputError, match="could not know this data again"):
+        identity(sp.open, 0)

@@ -236,3 +236,9 @@ def test_numbers_with_a_unit_attached_are_not_taken_for_labels(text):
     with pytest.raises(sp.InputError, match=r"column 'c' .* not a plain number"):
         read(pd.DataFrame({"a": [1.0, 2.0], "c": text}))
     assert read(pd.DataFrame({"a": [1.0, 2.0], "c": ["1a", "1b"]})).n_features == 1
+
+
+def test_a_name_that_index_and_columns_share_is_refused():
+    columns = pd.MultiIndex.from_product([["a", "b"], [1]], names=["u", "v"])
+    with pytest.raises(sp.InputError, match="both have the name 'u'"):
+        read(pd.DataFrame(np.eye(2), pd.Index([3, 4], name="u"), columns))
