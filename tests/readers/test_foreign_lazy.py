@@ -127,7 +127,7 @@ def library_reads(monkeypatch):
 @pytest.mark.parametrize("chunks", [None, {}])
 def test_deflated_chunks_are_decoded_outside_the_library(tmp_path, values, library_reads, packing, chunks):
     field().to_netcdf(
-        tmp_path / "x.nc", encoding={"v": {"zlib": True, "chunksizes": (2, 3, 3, 8), **packing}}
+        tmp_path / "x.nc", encoding={"v": {"zlib": True, "chunksizes": (4, 3, 3, 8), **packing}}
     )
     lazy = xr.open_dataarray(tmp_path / "x.nc", chunks=chunks, cache=False)
     for data in (lazy, lazy[:, 0, :1, :2], lazy.chunk() * 2):
