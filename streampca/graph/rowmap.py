@@ -50,7 +50,7 @@ class RowJob(Protocol):
     def step(self, state: Any, block: Block) -> Any: ...
 
     def finish(self, state: Any) -> Array:
-        """(rows, *shape), or flat."""
+        """(rows, *shape), or flat. A job may also have `fill(block, out)`, which does both steps in place."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +75,10 @@ def _finish(shape: tuple[int, ...], job: RowJob, state: Any) -> Array:
 
 
 def _fill(job: RowJob, out: Array, _: None, block: Block) -> None:
-    out[block.rows] = job.finish(job.step(None, block)).reshape(-1, out.shape[1])
+    if hasattr(job, "fill") and isinstance(block.rows, slice):
+        job.fill(block, out[block.rows])
+    else:
+        out[block.rows] = job.finish(job.step(None, block)).reshape(-1, out.shape[1])
 
 
 def row_resources(source: Source, job: RowJob, resources: Resources) -> Resources:
@@ -102,6 +105,9 @@ def map_rows(source: Source, job: RowJob, resources: Resources, label: str, *, l
     row_bytes = width * job.dtype.itemsize + (0 if job.additive else source.n_features * itemsize)
     row_bytes += job.part_bytes if split else 0
     limit = max(1, min(allowed, 4 * _STRIP_BYTES) // max(row_bytes, 1))
+    # A large result gives every lane some strips, however little it is made from.
+    share = -(-source.n_samples // (2 * resources.lanes))
+    limit = min(limit, max(share, _STRIP_BYTES // 4 // max(width * job.dtype.itemsize, 1)))
     tiling = cut(source, "rows", elements, whole=not split, max_rows=limit)
     if not job.additive and (thin := thinned(source, tiling.lengths, resources)) is not source:
         tiling = cut(thin, "rows", elements, max_rows=limit)

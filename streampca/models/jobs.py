@@ -157,9 +157,11 @@ class Project:
             values = (
                 block.values[part] if used is None else block.values[part].take(used, axis=1, mode="wrap")
             )
-            anomalies = (
-                subtract_row(values, origin, "K") if self.shifted else values.astype(origin.dtype, copy=False)
-            )
+            if self.shifted:
+                copied = used is not None and values.dtype == origin.dtype
+                anomalies = subtract_row(values, origin, "K", out=values if copied else None)
+            else:
+                anomalies = values.astype(origin.dtype, copy=False)
             with np.errstate(invalid="ignore", over="ignore"):
                 thin_product(anomalies, matrix, scores := result.values[part])
             if not np.isfinite(scores).all():
@@ -258,19 +260,20 @@ class Reconstruct(WholeRowJob):
             fitted.spread(origin),
         )
         return [
-            cls(
-                grid.shape,
-                dtype,
-                origin[segment],
-                np.ascontiguousarray(matrix[:, segment]),
-                pre.design,
-                samples,
-            )
-            for segment, grid in zip(fitted.layout.segments, fitted.layout.grids, strict=True)
+            cls(grid.shape, dtype, origin[part], np.ascontiguousarray(matrix[:, part]), pre.design, samples)
+            for part, grid in zip(fitted.layout.segments, fitted.layout.grids, strict=True)
         ]
 
     def step(self, state: None, block: Block) -> Array:
-        design = self.design.columns(self.samples.take(block.rows), len(block.values))
-        values: Array = np.concatenate([block.values, design], axis=1, dtype=self.dtype) @ self.matrix
-        values += self.origin
-        return values
+        return self.fill(block, np.empty((len(block.values), len(self.origin)), self.dtype))
+
+    def fill(self, block: Block, out: Array) -> Array:
+        design = self.design.columns(self.samples.take(block.rows), len(out))
+        factors, count = (
+            np.concatenate([block.values, design], axis=1, dtype=self.dtype),
+            _tile_rows(out.shape[1]),
+        )
+        for start in range(0, len(out), count):
+            thin_product(factors[start : start + count], self.matrix, part := out[start : start + count])
+            subtract_row(part, -self.origin, out=part)
+        return out

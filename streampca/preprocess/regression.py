@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import sqrt
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -146,7 +146,7 @@ def _regress(
         first = values[0].astype(np.promote_types(values.dtype, dtype))
         some = values[:: len(values) // 8 + 1] - first
         origin = first + np.add.reduce(some) / len(some)
-    residuals = subtract_row(values, origin, "K", dtype)
+    residuals = subtract_row(values, origin, out=np.empty_like(values, dtype))
     if weights is not None:
         residuals *= np.sqrt(weights).astype(dtype)[:, None]
     fitted = _remove(residuals, basis)
@@ -154,15 +154,17 @@ def _regress(
     return Residuals(residuals, measure(residuals), regression)
 
 
-def subtract_row(values: Array, row: Array, order: Literal["C", "K"] = "C", dtype: Any = None) -> Array:
-    """`values - row` in a new array, by default of the row's dtype. "K" spares columns a slow transpose."""
-    result = np.empty_like(values, dtype or row.dtype, order)
+def subtract_row(
+    values: Array, row: Array, order: Literal["C", "K"] = "C", out: Array | None = None
+) -> Array:
+    """`values - row`, by default in a new array of the row's dtype. "K" spares columns a slow transpose."""
+    result = np.empty_like(values, row.dtype, order) if out is None else out
     whole, count = 0, -(-_BUFFERED // max(len(row), 1))
     # NumPy copies short rows through a buffer, so they are taken several at a time.
-    if len(row) >= _RUN and values.size <= _FEW_VALUES and row.dtype == result.dtype:
+    if len(row) >= _RUN and values.size <= _FEW_VALUES and row.dtype == result.dtype and out is not values:
         result[...] = row
         row = result
-    elif count > 1 and len(values) > 8 * count and values.flags.c_contiguous:
+    elif count > 1 and len(values) > 8 * count and values.flags.c_contiguous and result.flags.c_contiguous:
         whole, width = len(values) // count * count, count * len(row)
         rows = row[None].repeat(count, axis=0).ravel()
         np.subtract(values[:whole].reshape(-1, width), rows, out=result[:whole].reshape(-1, width))
