@@ -4,6 +4,8 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
+import cloudpickle
+
 import streampca as sp
 from benchmarks import loading
 from benchmarks.workloads import VARIABLE
@@ -43,13 +45,17 @@ def _fit_and_save(job, samples, output):
     sp.PCA(**job.options).fit(data).save(output)
 
 
+def _call(pickled):
+    return cloudpickle.loads(pickled)()
+
+
 def apart(prepare):
     """Call it in another process, so that this one holds no freed memory for the timed call to reuse.
 
     That process is forked, so this comes before any work that starts threads.
     """
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        pool.submit(prepare).result()
+        return pool.submit(_call, cloudpickle.dumps(prepare)).result()
 
 
 def saved_model(job, samples=None):

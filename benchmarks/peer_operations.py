@@ -9,6 +9,7 @@ import zarr
 from benchmarks import loading, peers
 from benchmarks.gaps_and_sparsity import fill_by_em, sparse_pca
 from benchmarks.kernel_robust import nystroem_then_pca
+from benchmarks.ours import apart
 
 
 def _rows(way, path, start=0, stop=4):
@@ -68,21 +69,26 @@ def monitor(pca, values):
     return np.stack([(scores**2 / pca.explained_variance_).sum(axis=1), (residuals**2).sum(axis=1)], axis=1)
 
 
-def _applied(way, job, step, lazy):
+def _model(opener, job, lazy, with_scores):
     # The time to apply a model does not depend on how much data it saw.
-    values = way.lazy_matrix(job.path) if lazy else way.matrix(job.path)
     if lazy:
         from dask_ml.decomposition import PCA
 
+        values = opener(job.path)
         pca = PCA(job.k, svd_solver="full").fit(values[: 2 * job.k].rechunk(-1))
-    else:
-        from sklearn.decomposition import PCA
+        return pca, pca.transform(values).persist() if with_scores else None
+    from sklearn.decomposition import PCA
 
-        pca = PCA(job.k, random_state=0).fit(values[: 2 * job.k])
-    scores = None
-    if step is inverse_transform:
-        scores = pca.transform(values).persist() if lazy else pca.transform(values)
-    data = way.supply(way.lazy_matrix if lazy else way.matrix, job.path)
+    values = opener(job.path)
+    pca = PCA(job.k, random_state=0).fit(values[: 2 * job.k])
+    return pca, pca.transform(values) if with_scores else None
+
+
+def _applied(way, job, step, lazy):
+    opener = way.lazy_matrix if lazy else way.matrix
+    prepare = partial(_model, opener, job, lazy, step is inverse_transform)
+    pca, scores = prepare() if lazy else apart(prepare)
+    data = way.supply(opener, job.path)
 
     def run():
         result = step(pca, data() if scores is None else scores)

@@ -10,6 +10,7 @@ import numpy as np
 from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.preprocess import Block, Repair, Samples, screen
+from streampca.readers import Source
 from streampca.solvers.batches import SMALL_BATCH
 from streampca.solvers.costs import USABLE, enough_memory, exact_state_fits
 from streampca.solvers.problem import Problem
@@ -25,7 +26,7 @@ class Policy:
     """Attributes:
     single: whether new rows may be worked on in float32.
     forgets: whether the state is rescaled, which it is in float64.
-    squared: whether new rows will join a covariance, and so have no use for an R factor.
+    squared: whether new rows are summed as a covariance, although there may be room for an R factor.
     """
 
     problem: Problem
@@ -56,6 +57,20 @@ class Policy:
         state = summary and summary.residuals
         squared = isinstance(state, Covariance) and bool(state.single.any())
         return replace(self, single=self.coarse(summary), squared=squared)
+
+    def tries_squares(self, summary: Summary[Any] | None, source: Source) -> bool:
+        """Whether a batch is first summed as a covariance, and taken again if that proves ill-conditioned.
+
+        One that must be read is risked only after others have passed.
+        """
+        state, features = summary and summary.residuals, source.n_features
+        if not (self.exact(features) and self.precise(features)):
+            return False
+        if not Triangle.worth_squaring(source.n_samples, features):
+            return False
+        if isinstance(state, Triangle):
+            return not state.hard and (source.in_memory or state.rounding > 0)
+        return source.in_memory and state is None
 
     def _others(self) -> int:
         """The arrays over the features that a stream holds besides its rows."""

@@ -19,7 +19,7 @@ from streampca.solvers.forms import Policy
 from streampca.solvers.gaps import gap_error, naming_infinities, survey
 from streampca.solvers.problem import Data, Problem, Solution
 from streampca.solvers.spectrum import extract, finished, worst_error
-from streampca.updaters import Covariance, LowRank, Summary
+from streampca.updaters import Covariance, LowRank, Summary, Triangle
 from streampca.updaters.summary import runs
 
 _SQUARES = (1e-120, 1e140)  # the range in which a small batch's sum of squares is sure to be usable
@@ -203,11 +203,21 @@ class Stream:
         if self.summary is not None and not roomy and source.n_samples > 64:
             policy.compact(self.summary, fully=True)  # makes room for the batch's own state
         tiling = row_strips(source, resources)
-        step = partial(_absorb_strip, policy.joining(self.summary), samples, repair, order)
-        part = fold(tiling.strips, tiling.graph, step, resources, "update")
-        if part is None:
+
+        def state_under(own: Policy) -> Summary[Any] | None:
+            step = partial(_absorb_strip, own, samples, repair, order)
+            part = fold(tiling.strips, tiling.graph, step, resources, "update")
+            return None if part is None else part.summary
+
+        own = policy.joining(self.summary)
+        squaring = own.tries_squares(self.summary, source)
+        new = state_under(replace(own, squared=True) if squaring else own)
+        if squaring and new is not None:
+            with _here(resources, features).running():
+                new.residuals = Triangle.of_safe_product(new.residuals.total.copy())
+            new = state_under(own) if new.residuals is None else new
+        if new is None:
             return []
-        new = part.summary
         taken: list[Array] = new.taken
         new.taken = []
         if (
@@ -221,7 +231,8 @@ class Stream:
         else:
             MaskChanged.check(self.columns, new.columns)
         self.advance(now)
-        self.summary = new if self.summary is None else policy.merge(self.summary, new)
+        with _here(resources, features).running():
+            self.summary = new if self.summary is None else policy.merge(self.summary, new)
         self.columns = new.columns
         return taken
 

@@ -55,38 +55,40 @@ class Triangle:
         triangle.floor = (16 + 2 * np.sqrt(size)) * EPSILON * squares
         return triangle
 
-    def add(self, rows: Array, squares: Array | None = None) -> None:
-        rows = rows.astype(np.float64, copy=False)
-        if not self.hard and len(rows) >= max(3 * len(self.factor), 256):
-            factor = self._cholesky(rows)
-            if factor is not None:
-                absorb_rows(self.factor, factor, triangular=True)
-                return
-            self.hard = True
-        absorb_rows(self.factor, rows)
-
-    def _cholesky(self, rows: Array) -> Array | None:
-        """The R factor at a third of the cost, where that is as good.
+    @classmethod
+    def of_safe_product(cls, lower: Array) -> Triangle | None:
+        """By a Cholesky factor, at a third of the cost of QR; None where that is not as good.
 
         Rounding moves every eigenvalue of a cross-product by a share that depends only on the condition
         of its correlation matrix (Demmel and Veselic, 1992), so this holds under any later scaling.
+        `lower` is overwritten.
         """
-        product = np.zeros(self.factor.shape)
-        add_cross_product(product, rows)
-        norms = np.sqrt(product.diagonal())
+        norms = np.sqrt(lower.diagonal())
         divisor = np.where(norms > 0, norms, 1)
-        product /= divisor
-        product /= divisor[:, None]
-        np.fill_diagonal(product, 1)
-        factor, failed = lapack.dpotrf(product.T, overwrite_a=1)
-        if failed:
+        lower /= divisor
+        lower /= divisor[:, None]
+        np.fill_diagonal(lower, 1)
+        factor, failed = lapack.dpotrf(lower.T, overwrite_a=1)
+        if failed or not (reciprocal := lapack.dpocon(factor, 1.0)[0]) * _SAFE_CONDITION > 1:
             return None
-        reciprocal = lapack.dpocon(factor, 1.0)[0]
-        if not reciprocal * _SAFE_CONDITION > 1:
-            return None
-        self.rounding = max(self.rounding, 32 * EPSILON / reciprocal)
         factor *= norms
-        return np.asarray(factor)
+        return cls(factor, 32 * EPSILON / reciprocal)
+
+    @staticmethod
+    def worth_squaring(rows: int, size: int) -> bool:
+        return rows >= max(3 * size, 256)
+
+    def add(self, rows: Array, squares: Array | None = None) -> None:
+        rows = rows.astype(np.float64, copy=False)
+        if not self.hard and self.worth_squaring(*rows.shape):
+            product = np.zeros(self.factor.shape)
+            add_cross_product(product, rows)
+            if (other := self.of_safe_product(product)) is not None:
+                absorb_rows(self.factor, other.factor, triangular=True)
+                self.rounding = max(self.rounding, other.rounding)
+                return
+            self.hard = True
+        absorb_rows(self.factor, rows)
 
     def merge(self, other: Triangle) -> Triangle:
         factor = self.factor.copy(order="F")

@@ -4,6 +4,7 @@ import copy
 import pickle
 import warnings
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
@@ -349,3 +350,20 @@ def test_ensemble_members_are_different_samples():
     named = [member[: 50 + number].assign_coords(member=number) for number, member in enumerate(members)]
     merged = sp.merge([sp.PCA(3).fit(member) for member in named])
     reference.assert_within(merged, reference.eigenvalues(np.concatenate(named)), 1e-9)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("order", [(0, 0), (0, 1), (1, 0), (1, 1)])
+def test_large_batches_keep_small_eigenvalues_whichever_is_ill_conditioned(order, lazy):
+    spectra = [np.full(24, 1e-6), np.logspace(0, -7, 24)]
+    batches = [reference.with_singular_values(spectra[kind], 50_000, 24) for kind in order]
+    model, reads = sp.PCA(), []
+
+    def counted(block):
+        reads.append(len(block))
+        return block
+
+    for batch in batches:
+        model.partial_fit(da.from_array(batch, 25_000).map_blocks(counted, meta=batch[:0]) if lazy else batch)
+    reference.assert_within(model, reference.eigenvalues(np.concatenate(batches)), 1e-7)
+    assert sum(reads) == lazy * (150_000 if order == (0, 1) else 100_000)
