@@ -24,7 +24,7 @@ _RANK_TOLERANCE = 1e-11
 SINGLE_RANGE = (1e-28, 1e32)  # sums of squares that float32 holds, with room to add more
 SINGLE_CANCELLATION = 1e3  # float32 may remove this many times the variance that it leaves
 _RUN = 32  # float32 sums this short have no bias that matters
-_BUFFERED = 8192
+_BUFFERED = 8192  # values in the buffer of a NumPy operation
 _FEW_VALUES = 1 << 16  # so few can be squared inside the cache
 
 

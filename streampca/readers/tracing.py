@@ -12,7 +12,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from streampca.readers.backing import innermost, original_layers
+from streampca.locations import is_url
+from streampca.readers.backing import innermost, original_layers, store_location
 from streampca.readers.lazy import (
     SCRATCH_BYTES,
     Array,
@@ -42,7 +43,7 @@ class _Window(Sliced):
 
     def __init__(self, array: Any, picks: _Picks, edges: list[int]) -> None:
         super().__init__(array)
-        self.picks, self.edges, self.remote = picks, edges, getattr(array, "remote", False)
+        self.picks, self.edges, self.remote = picks, edges, _is_remote(array)
         self.shape = tuple(len(pick) for pick in picks if isinstance(pick, range))
 
     def _fetch(self, box: Box) -> Array:
@@ -65,6 +66,15 @@ class _Window(Sliced):
     def read_into(self, box: Box, out: Array) -> None:
         for run in self._runs(box):
             out[run] = self._fetch((slice(box[0].start + run.start, box[0].start + run.stop), *box[1:]))
+
+
+def _is_remote(array: Any) -> bool:
+    """Whether requests may be slow to answer, and so should be many at a time."""
+    backend = innermost(array)
+    store = getattr(innermost(getattr(backend, "backend", backend)), "store", None)
+    if store is None:
+        return getattr(array, "remote", False)
+    return not (place := store_location(store)) or is_url(place)
 
 
 def _narrowed(picks: _Picks, key: tuple[Any, ...]) -> _Picks:
@@ -130,7 +140,7 @@ def _regions(lazy: Any, tracer: _Tracer) -> list[tuple[str, _Picks, list[range]]
     spans = [[range(*ends) for ends in pairwise(accumulate(axis, initial=0))] for axis in lazy.chunks]
     groups: dict[tuple[Any, ...], list[tuple[_Picks, tuple[range, ...]]]] = {}
     for index, place in zip(np.ndindex(*lazy.numblocks), product(*spans), strict=True):
-        if not all(place):
+        if not all(place):  # an empty chunk
             continue
         name, picks = tracer.origin((lazy.name, *index))
         runs = [pick for pick in picks if isinstance(pick, range)]

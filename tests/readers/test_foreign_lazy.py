@@ -223,3 +223,11 @@ def test_a_checkpoint_tells_selections_apart(tmp_path):
     assert identity(opener, 0) == identity(opener, 0) != identity(opener, 1)
     with pytest.raises(sp.InputError, match="could not know this data again"):
         identity(sp.open, 0)
+
+
+def test_a_remote_store_is_read_ahead(archives, values):
+    field().to_zarr(url := "memory://foreign/x.zarr", mode="w", consolidated=False)
+    source = read(xr.open_zarr(url, consolidated=False).v[2:])
+    assert source.fields[0].array.remote
+    assert_array_equal(values(source), field()[2:])
+    assert not read(opened(archives, "float", "zarr")[2:]).fields[0].array.remote
