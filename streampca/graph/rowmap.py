@@ -105,9 +105,10 @@ def map_rows(source: Source, job: RowJob, resources: Resources, label: str, *, l
     row_bytes = width * job.dtype.itemsize + (0 if job.additive else source.n_features * itemsize)
     row_bytes += job.part_bytes if split else 0
     limit = max(1, min(allowed, 4 * _STRIP_BYTES) // max(row_bytes, 1))
-    # A large result gives every lane some strips, however little it is made from.
-    share = -(-source.n_samples // (2 * resources.lanes))
-    limit = min(limit, max(share, _STRIP_BYTES // 4 // max(width * job.dtype.itemsize, 1)))
+    if width > source.n_features:
+        # A large result gives every lane some strips, however little it is made from.
+        share = -(-source.n_samples // (2 * resources.lanes))
+        limit = min(limit, max(share, _STRIP_BYTES // 4 // (width * job.dtype.itemsize)))
     tiling = cut(source, "rows", elements, whole=not split, max_rows=limit)
     if not job.additive and (thin := thinned(source, tiling.lengths, resources)) is not source:
         tiling = cut(thin, "rows", elements, max_rows=limit)
