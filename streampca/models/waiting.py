@@ -28,10 +28,10 @@ def _expected(fitted: Fitted | None, order: Array | None, fills: Array | None) -
 
 def _fills(view: View) -> Array | None:
     source = view.source
-    if not view.stores:
+    fills = np.array([each.unwritten for each in source.fields])
+    if not view.stores and np.isnan(fills).all():
         return None
-    fills = np.full(len(source.fields), np.nan)
-    if source.options.get("absent_chunks") != "fill":
+    if view.stores and source.options.get("absent_chunks") != "fill":
         for chunks in list(view.stores.values())[-1]:
             fills[chunks.field] = chunks.fill
     return np.repeat(fills, [prod(source.feature_sizes(each).values()) for each in source.fields])

@@ -94,6 +94,16 @@ def _stored_grain(variable: xr.Variable) -> Grain:
     )
 
 
+def _unwritten(variable: xr.Variable, array: Any) -> float:
+    encoding = variable.encoding
+    fill = encoding.get("fill_value")
+    if isinstance(array, np.ndarray) or fill is None or fill == encoding.get("_FillValue"):
+        return np.nan
+    with np.errstate(over="ignore"):
+        value = np.array(fill, array.dtype) * encoding.get("scale_factor", 1) + encoding.get("add_offset", 0)
+    return float(value.astype(array.dtype))
+
+
 def _field(name: str, variable: xr.Variable) -> Field:
     what, dims = repr(name), tuple(map(str, variable.dims))
     attrs = {key: variable.encoding[key] for key in _LINK_ENCODINGS if key in variable.encoding}
@@ -118,7 +128,7 @@ def _field(name: str, variable: xr.Variable) -> Field:
         else:
             array = Decoded(as_lazy(array), coding)
     packed = str(variable.encoding.get("dtype")) in ("int8", "uint8", "int16", "uint16")
-    return Field(name, dims, array, grain, attrs, packed)
+    return Field(name, dims, array, grain, attrs, packed, _unwritten(variable, array))
 
 
 def read_xarray(data: xr.Dataset | xr.DataArray, request: Request) -> Source:

@@ -35,6 +35,7 @@ class Field:
             real and in native byte order, with NaN where missing.
         grain: the smallest box worth reading alone. For each axis, one length, or every length in turn.
         packed: whether the values were stored in 16 bits or fewer, so that float32 holds their anomalies.
+        unwritten: for a Zarr store that xarray opened, the value that it shows where nothing was written.
     """
 
     name: str
@@ -43,6 +44,7 @@ class Field:
     grain: Grain
     attrs: Mapping[str, Any] = field(default_factory=dict)
     packed: bool = False
+    unwritten: float = np.nan
 
     @cached_property
     def sizes(self) -> dict[str, int]:

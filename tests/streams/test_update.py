@@ -366,3 +366,19 @@ def test_saving_over_another_update_is_refused(tmp_path):
     with pytest.raises(sp.InputError, match="replaced since"):
         second.update(DATA[80:]).save(tmp_path / "model.nc")
     assert_holds(sp.load(tmp_path / "model.nc"), DATA[:80])
+
+
+@pytest.mark.parametrize("chunks", [None, {}])
+@pytest.mark.parametrize("packing", [{}, {"scale_factor": 0.5, "add_offset": 10.0}])
+def test_unwritten_steps_of_a_store_that_xarray_opened_wait(tmp_path, chunks, packing):
+    stored = np.random.default_rng(0).integers(1, 999, (40, 6)).astype("i2" if packing else "f4")
+    path = tmp_path / "x.zarr"
+    xr.Dataset(coords={"time": xr.date_range("2000", periods=40)}).to_zarr(path, consolidated=False)
+    layout = {"chunks": (10, 6), "dimension_names": ("time", "x"), "attributes": packing, "fill_value": 0}
+    array = zarr.open_group(path).create_array("v", shape=stored.shape, dtype=stored.dtype, **layout)
+    model = sp.PCA(3)
+    for end in (15, 30, 40):
+        array[:end] = stored[:end]
+        model.update(xr.open_zarr(path, chunks=chunks, consolidated=False).v)
+        assert model.n_samples_seen_ == end
+    reference.assert_within(model, reference.eigenvalues(stored * packing.get("scale_factor", 1.0)))
