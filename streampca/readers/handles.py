@@ -6,9 +6,9 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from streampca.readers.archive import Member, add_field
 from streampca.readers.arrays import bare_sample_dims, check_bare_shape, is_a
 from streampca.readers.lazy import LazyArray, Sliced
+from streampca.readers.member import Member, add_field
 from streampca.readers.request import Request
 from streampca.readers.source import Source
 from streampca.readers.storage import File, describe

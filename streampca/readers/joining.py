@@ -12,9 +12,10 @@ import xarray as xr
 
 from streampca.errors import InputError
 from streampca.readers import conventions, labels
-from streampca.readers.archive import Member, open_member
+from streampca.readers.archive import open_member
 from streampca.readers.arrays import check_bare_shape
 from streampca.readers.lazy import Joined, Stacked, each, lengths, swap
+from streampca.readers.member import Member
 from streampca.readers.repeats import drop_repeats
 from streampca.readers.request import Request
 from streampca.readers.source import Field, Part, Source
