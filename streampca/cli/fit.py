@@ -120,7 +120,7 @@ def fit(
         storage_options=storage_options,
         **reader,
     )
-    paths = source.paths
+    paths = source.all_paths
     if settings["weights"] not in (None, *NAMED_WEIGHTS):
         paths += (settings["weights"],)
         settings["weights"] = _read_weights(settings["weights"], storage_options)

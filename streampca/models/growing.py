@@ -20,6 +20,7 @@ from streampca.models.tails import covering
 from streampca.models.updating import Comparison
 from streampca.readers import Source
 from streampca.readers.request import AbsentChunks
+from streampca.readers.unwritten import with_unwritten
 from streampca.selection import MoreModesNeeded
 from streampca.solvers import Data, Stream, Window
 from streampca.solvers.refining import holds_same_samples, refine
@@ -41,7 +42,8 @@ class Growing(Streaming):
         self, source: Any, storage_options: StorageOptions
     ) -> tuple[Source, Array | None, Inputs, Stream | Window]:
         try:
-            return self._open_batch(source, storage_options)
+            whole, *rest = self._open_batch(source, storage_options)
+            return with_unwritten(whole), *rest  # type: ignore[return-value]
         except AbsentChunks:  # they may be yet to come
             if self._inputs is None or self._stream is None:
                 raise

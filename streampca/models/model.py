@@ -104,7 +104,7 @@ class Model(Estimator):
         storage_options: StorageOptions,
     ) -> None:
         with row_resources(source, job, self._resources(source)).computing("write"):
-            write(result, out, overwrite=overwrite, inputs=source.paths, storage_options=storage_options)
+            write(result, out, overwrite=overwrite, source=source, storage_options=storage_options)
 
     def _score_job(self, source: Source, order: Array | None) -> RowJob:
         fitted = self._fitted

@@ -7,14 +7,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from streampca.errors import InputError
-from streampca.readers.arrays import check_features, is_a, read_array
+from streampca.readers.arrays import check_features, read_array
+from streampca.readers.decoding import Coding, decoded
 from streampca.readers.lazy import each
 from streampca.readers.locating import locate
+from streampca.readers.origins import is_a
 from streampca.readers.request import Request, as_names
 from streampca.readers.source import Field, Part, Source
 
@@ -69,7 +72,7 @@ def read(
     elif is_a(data, "pandas", "DataFrame"):
         from streampca.readers.frames import read_frame
 
-        source = read_frame(data, request)
+        source = _without_fills(read_frame(data, request))
     elif is_a(items[0], "xarray", "Dataset") or is_a(items[0], "xarray", "DataArray"):
         raise InputError("cannot read a list of xarray objects: combine them with xarray.merge or concat")
     elif is_a(items[0], "pandas", "DataFrame"):
@@ -81,13 +84,20 @@ def read(
     return source
 
 
+def _without_fills(table: Source) -> Source:
+    """A table that was exported from NetCDF may hold its default fill."""
+    (field,) = table.fields
+    array = decoded(field.array, Coding(field.array.dtype, "the table"))
+    return replace(table, fields=(replace(field, array=array),))
+
+
 def _read_paths(paths: Sequence[Any], request: Request, storage_options: Mapping[str, Any] | None) -> Source:
     files = locate(paths, storage_options)
     kinds = each(lambda file: file.format(), files, files[0].remote)
     if set(kinds) <= {"text", "parquet"}:
         from streampca.readers.tables import read_tables
 
-        return read_tables(files, kinds, request)
+        return _without_fills(read_tables(files, kinds, request))
     from streampca.readers.apart import read_variables
 
     return read_variables(files, kinds, request)
@@ -124,7 +134,7 @@ def open(
         >>> sp.open(np.zeros((5, 3)))["data"].dims
         ('sample', 'feature')
     """
-    from streampca.readers.labelled import to_dataset
+    from streampca.readers.published import to_dataset
 
     return to_dataset(
         read(

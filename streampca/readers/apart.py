@@ -40,7 +40,6 @@ def read_variables(files: Sequence[File], kinds: Sequence[str], request: Request
         labels=_shared_labels(sources),
         paths=tuple(file.name for file in files),
         notes=sum((Counter(source.notes) for source in sources), Counter[str]()),
-        gap_hint=next((source.gap_hint for source in sources if source.gap_hint), ""),
         parts=(),  # no one file holds a whole sample
     )
 

@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
-import sys
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from streampca.errors import InputError
-from streampca.readers.backing import backing_files
-from streampca.readers.decoding import check_real, float_type
-from streampca.readers.lazy import Array, Box, LazyArray, lengths
+from streampca.readers.decoding import Coding, check_real, decoded, float_type
+from streampca.readers.foreign import Backing, with_backing
+from streampca.readers.lazy import Array, Box, LazyArray, lengths, map_blocks
 from streampca.readers.mapped import Mapped, shared_map
+from streampca.readers.origins import is_a
 from streampca.readers.request import Request, listing
-from streampca.readers.rerouting import rerouted_graph
 from streampca.readers.source import Field, Grain, Source, is_dask
 from streampca.readers.stored import bare_dims
-from streampca.readers.tracing import without_graph
 
 DENSE_BLOCK_BYTES = 16 << 20
-
-
-def is_a(data: Any, module: str, name: str) -> bool:
-    """`isinstance` that imports nothing: no instance exists before its library is loaded."""
-    return isinstance(data, getattr(sys.modules.get(module), name, ()))
 
 
 def _is_sparse(data: Any) -> bool:
@@ -49,6 +42,12 @@ def _to_values(block: Any) -> Array:
         return np.asarray(np.ma.filled(block.astype(dtype, copy=False), np.nan))
     except ValueError as error:
         raise InputError(f"the data holds text, not only numbers ({error}): convert or remove it") from None
+
+
+def _unmasked_integers(block: Any) -> Array:
+    if np.ma.is_masked(block):
+        raise InputError("the Dask array's blocks are masked integers: convert it with .astype(float) first")
+    return np.asarray(block)
 
 
 class _Converted(LazyArray):
@@ -90,17 +89,14 @@ def as_values(array: Any, what: str) -> tuple[Any, Grain]:
     if is_dask(array):
         if np.isnan(array.shape).any():
             raise InputError(f"{what} has chunks of unknown size: call compute_chunk_sizes() on it first")
-        if array.dtype.kind in "fiu" and (direct := without_graph(array)) is not None:
-            return direct
         from dask.array.utils import meta_from_array
 
-        array, blocks = rerouted_graph(array), meta_from_array(array)
-        if _is_sparse(blocks):
+        if _is_sparse(blocks := meta_from_array(array)):
             array = _in_bounded_blocks(array, blocks)
-        if not _is_ready(blocks):
-            dtype = _value_type(array.dtype)
-            array = array.map_blocks(_to_values, dtype=dtype, meta=np.empty((0,) * array.ndim, dtype))
-        return array, array.chunks
+        # Blocks may be masked whatever the array declares. Integers that are not stay as they are.
+        if _is_ready(blocks) and array.dtype.kind != "f":
+            return map_blocks(array, _unmasked_integers, array.dtype), array.chunks
+        return map_blocks(array, _to_values, _value_type(array.dtype)), array.chunks
     if shared_map(array) is not None:
         return Mapped(array, _value_type(array.dtype)), ones
     if isinstance(array, np.memmap):
@@ -134,21 +130,23 @@ def bare_sample_dims(dims: tuple[str, ...], request: Request) -> tuple[str, ...]
 
 
 def read_array(data: Any, request: Request) -> Source:
-    paths: tuple[str, ...] = ()
-    kind: Any = "array"
+    backings = []
     if type(data) is not np.ndarray:
-        if is_a(data, "zarr", "Array") or is_a(data, "h5py", "Dataset"):
+        if is_a(data, "zarr", "Array") or is_a(data, "h5py", "Dataset") or is_a(data, "netCDF4", "Variable"):
             from streampca.readers.handles import read_handle
 
             return read_handle(data, request)
         if is_dask(data) or isinstance(data, np.memmap):
-            kind, paths = "dask" if is_dask(data) else kind, tuple(backing_files(data))
+            backings.append(Backing(data))
         elif not _is_sparse(data) and not np.ma.isMaskedArray(data):
             data = _to_numpy(data)
     check_bare_shape(data.shape)
-    dims = bare_dims(data.ndim)
-    field = Field("data", dims, *as_values(data, "the array"))
-    return Source((field,), bare_sample_dims(dims, request), None, kind, paths)
+    dims, (array, grain) = bare_dims(data.ndim), as_values(data, "the array")
+    field = Field("data", dims, decoded(array, Coding(array.dtype, "the array")), grain)
+    for backing in backings:
+        field = backing.written_only(field, request, as_stored=False)
+    source = Source((field,), bare_sample_dims(dims, request), None, "dask" if is_dask(data) else "array")
+    return with_backing(source, backings)
 
 
 def _to_numpy(data: Any) -> Array:
@@ -157,13 +155,17 @@ def _to_numpy(data: Any) -> Array:
             f"cannot read a {type(data).__module__.partition('.')[0]} {type(data).__name__}: "
             "pass a pandas DataFrame, or the path of its Parquet or CSV files"
         )
+    if is_a(data, "h5py", "Group") or is_a(data, "zarr", "Group") or is_a(data, "netCDF4", "Dataset"):
+        raise InputError(f"a {type(data).__name__} holds several arrays: pass one of them, or the path")
     if isinstance(data, list | tuple) and data and getattr(data[0], "ndim", 0) > 1:
         raise InputError(
             "a list of arrays may be batches or samples: pass iter(arrays) for batches of samples, "
             "or numpy.stack(arrays) if each is one sample"
         )
     try:
-        array = np.asarray(data)
+        masked = isinstance(data, list | tuple) and any(map(np.ma.isMaskedArray, data))
+        array: Array = np.ma.array(data) if masked else np.asanyarray(data)
+        array = array if np.ma.isMaskedArray(array) else np.asarray(array)
     except ValueError:
         raise InputError("the rows differ in length: give every sample the same features") from None
     if array.dtype.kind == "O" and not array.ndim:

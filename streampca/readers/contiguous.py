@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from streampca.errors import InputError
-from streampca.readers.decoding import Coding, check_real
+from streampca.readers.decoding import check_real
 from streampca.readers.lazy import SCRATCH_BYTES, Array, Box, LazyArray, along
 from streampca.readers.storage import Fetch, File
 from streampca.readers.stored import Stored, bare_dims
@@ -88,6 +88,3 @@ class NpyVariable(Stored):
         order = -1 if self.fortran else 1
         strides = c_strides(self.shape[::order], self.dtype.itemsize)[::order]
         return Contiguous(self.file, self.offset, self.shape, self.dtype, strides)
-
-    def coding(self, valid_range: bool) -> Coding:
-        return Coding(self.dtype.newbyteorder("="))

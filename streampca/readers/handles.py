@@ -1,60 +1,94 @@
-"""Zarr and h5py arrays that the caller opened."""
+"""Zarr, h5py and netCDF4 arrays that the caller opened. Each is read through itself."""
 
 from __future__ import annotations
 
-import os
-from dataclasses import replace
 from typing import Any
 
-from streampca.readers.arrays import bare_sample_dims, check_bare_shape, is_a
-from streampca.readers.lazy import LazyArray, Sliced
+import numpy as np
+
+from streampca.netcdf_lock import netcdf_lock
+from streampca.readers.arrays import bare_sample_dims, check_bare_shape
+from streampca.readers.decoding import Coding
+from streampca.readers.foreign import Backing, with_backing
+from streampca.readers.lazy import Array, Box, LazyArray
 from streampca.readers.member import Member, add_field
+from streampca.readers.origins import is_a
 from streampca.readers.request import Request
 from streampca.readers.source import Source
-from streampca.readers.storage import File, describe
-from streampca.readers.stored import Stored, bare_dims
+from streampca.readers.storage import File, blame
+from streampca.readers.stored import Foreign, Stored, bare_dims
+from streampca.readers.unwritten import FillValue
 
 
 class _H5pyVariable(Stored):
     def __init__(self, dataset: Any) -> None:
-        from streampca.readers.hdf5 import Attributes
+        from streampca.readers.hdf5 import Attributes, is_netcdf
 
         self.dataset, self.what, self.attrs = dataset, f"the HDF5 dataset {dataset.name}", Attributes(dataset)
-        self.shape, self.dtype, self.chunks = dataset.shape, dataset.dtype, dataset.chunks
+        self.shape, self.dtype, self.chunks = dataset.shape or (), dataset.dtype, dataset.chunks
         self.dims = bare_dims(dataset.ndim)
-        on_disk = dataset.file.driver in ("sec2", "windows") and os.path.exists(dataset.file.filename)
-        self.path = os.path.abspath(dataset.file.filename) if on_disk else None
+        self.netcdf = "DIMENSION_LIST" in dataset.attrs and is_netcdf(dataset.file, dataset.parent)
 
     def raw(self) -> LazyArray:
-        from streampca.readers.hdf5 import raw_array
+        return Foreign(self.dataset, self.what, portable=False)
 
-        # A file open for writing may hold changes that are not on disk yet.
-        if self.path is None or self.dataset.file.mode != "r" or not self.dataset.name:
-            return Sliced(self.dataset)
-        return raw_array(describe(self.path, None, self.path), self.dataset)
+    def fill_value(self, values: LazyArray, coding: Coding, sample_axis: int) -> FillValue | None:
+        from streampca.readers.hdf5 import hdf5_fill_value
+
+        return hdf5_fill_value(self.dataset, self.what, values, coding, sample_axis)
 
 
-def read_handle(data: Any, request: Request) -> Source:
-    check_bare_shape(data.shape)
-    variable: Stored
+class _StoredNumbers(Foreign):
+    """A netCDF4 variable, whichever of its own conversions the caller has switched on."""
+
+    def read(self, box: Box) -> Array:
+        variable = self.array
+        with netcdf_lock():
+            mask, scale = variable.mask, variable.scale
+            variable.set_auto_maskandscale(False)
+            try:
+                return super().read(box)
+            finally:
+                variable.set_auto_mask(mask)
+                variable.set_auto_scale(scale)
+
+
+class _NetcdfVariable(Stored):
+    netcdf = True
+
+    def __init__(self, variable: Any) -> None:
+        with netcdf_lock():
+            self.what = f"the NetCDF variable {variable.name!r}"
+            self.shape, self.dims, self.dtype = variable.shape, variable.dimensions, np.dtype(variable.dtype)
+            self.attrs = {name: variable.getncattr(name) for name in variable.ncattrs()}
+            self.chunks = tuple(chunks) if isinstance(chunks := variable.chunking(), list) else None
+            self.array = _StoredNumbers(variable, self.what, portable=False)
+
+    def raw(self) -> LazyArray:
+        return self.array
+
+
+def _variable(data: Any) -> Stored:
     if is_a(data, "zarr", "Array"):
         from streampca.readers.zarr_store import from_array
 
-        variable = from_array(data)
-        path = variable.folder.name if variable.folder else None
-    else:
-        variable = _H5pyVariable(data)
-        path = variable.path
-    member = Member(File(path or "", variable.what))
-    add_field(member, "data", variable, request)
-    dims = bare_dims(data.ndim)
-    return Source(
-        (replace(member.fields[0], dims=dims),),
+        return from_array(data)
+    return _H5pyVariable(data) if is_a(data, "h5py", "Dataset") else _NetcdfVariable(data)
+
+
+def read_handle(data: Any, request: Request) -> Source:
+    member = Member(File("", ""))
+    with blame(f"the {type(data).__module__.partition('.')[0]} array, whose file may be closed,"):
+        variable, backing = _variable(data), Backing(data)
+        check_bare_shape(variable.shape)
+        variable.dims = dims = bare_dims(len(variable.shape))
+        add_field(member, "data", variable, request, through_library=True)
+    source = Source(
+        tuple(member.fields),
         bare_sample_dims(dims, request),
         None,
         "array",
-        paths=(path,) if path else (),
         options=request.options,
         notes={"absent_chunks": member.absent_chunks} if member.absent_chunks else {},
-        gap_hint=member.gap_hint,
     )
+    return with_backing(source, [backing])

@@ -57,26 +57,42 @@ def unshuffle(data: Any, out: Array) -> None:
         _interleave(planes[:, start : start + _CACHED_VALUES], words[start : start + _CACHED_VALUES])
 
 
-class DeflatedChunks(LazyArray):
-    @staticmethod
-    def suits(dataset: Any) -> bool:
-        if dataset.chunks is None or filters(dataset) not in _PIPELINES:
-            return False
-        few = prod(dataset.shape) <= 8 * prod(dataset.chunks)
-        return few or prod(dataset.chunks) * dataset.dtype.itemsize >= _SMALLEST_CHUNK
+def chunk_index(dataset: Any) -> Array | None:
+    """For each chunk: its offset, its size (0 if never written) and the filters that it skipped."""
+    # HDF5 gives wrong places where an axis other than the first may grow without limit.
+    if dataset.chunks is None or None in dataset.maxshape[1:]:
+        return None
+    grid = [-(-size // chunk) for size, chunk in zip(dataset.shape, dataset.chunks, strict=True)]
+    index, rows = np.zeros((*grid, 3), np.int64), list[tuple[int, ...]]()
+    dataset.id.chunk_iter(lambda c: rows.append((*c.chunk_offset, c.byte_offset, c.size, c.filter_mask)))
+    table = np.array(rows, np.int64).reshape(-1, dataset.ndim + 3)
+    table = table[(table[:, :-3] < dataset.shape).all(axis=1)]
+    index[tuple((table[:, :-3] // dataset.chunks).T)] = table[:, -3:]
+    return index
 
-    def __init__(self, file: File, dataset: Any) -> None:
-        self.file, self.remote, self.filters = file, file.remote, filters(dataset)
+
+class DeflatedChunks(LazyArray):
+    """Chunks of plain numbers that are at most shuffled and deflated."""
+
+    def __init__(self, file: File, dataset: Any, index: Array) -> None:
+        self.file, self.remote, self.filters, self.index = file, file.remote, filters(dataset), index
         self.shape, self.chunks, self.stored = dataset.shape, dataset.chunks, dataset.dtype
         self.dtype, self.fill = self.stored.newbyteorder("="), dataset.fillvalue
-        # For each chunk: offset, size (0 if never written) and the filters that it skipped.
-        grid = [-(-size // chunk) for size, chunk in zip(self.shape, self.chunks, strict=True)]
-        self.index = np.zeros((*grid, 3), np.int64)
-        rows: list[tuple[int, ...]] = []
-        dataset.id.chunk_iter(lambda c: rows.append((*c.chunk_offset, c.byte_offset, c.size, c.filter_mask)))
-        table = np.array(rows, np.int64).reshape(-1, self.ndim + 3)
-        table = table[(table[:, :-3] < self.shape).all(axis=1)]
-        self.index[tuple((table[:, :-3] // self.chunks).T)] = table[:, -3:]
+
+    @classmethod
+    def of(cls, file: File, dataset: Any) -> DeflatedChunks | None:
+        """None for any other layout."""
+        if dataset.chunks is None or filters(dataset) not in _PIPELINES:
+            return None
+        size = prod(dataset.chunks) * dataset.dtype.itemsize
+        many_small = size < _SMALLEST_CHUNK and prod(dataset.shape) > 8 * prod(dataset.chunks)
+        if many_small or (index := chunk_index(dataset)) is None:
+            return None
+        # A file may leave the chunks at its edges unfiltered, and says so nowhere that h5py shows.
+        ragged = [axis for axis, n in enumerate(dataset.chunks) if dataset.shape[axis] % n]
+        if filters(dataset) and any((index[..., 1].take(-1, axis) == size).any() for axis in ragged):
+            return None
+        return cls(file, dataset, index)
 
     def read_into(self, box: Box, out: Array) -> None:
         def read_chunk(fetch: Fetch, overlap: tuple[tuple[int, ...], Box, Box]) -> None:

@@ -59,7 +59,6 @@ def read_arrays(files: Sequence[File], kinds: Sequence[str], request: Request) -
         paths=tuple(member.file.name for member in members),
         options=request.options,
         notes={"absent_chunks": absent} if absent else {},
-        gap_hint=next((member.gap_hint for member in members if member.gap_hint), ""),
         parts=tuple(
             Part(m.file.name, m.file.size, m.file.stamp, *s) for m, s in zip(members, spans, strict=True)
         ),

@@ -1,12 +1,9 @@
-"""xarray objects into sources, and sources into lazy xarray objects."""
+"""xarray objects into sources."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from math import prod
 from typing import Any
-from uuid import uuid4
-from weakref import WeakValueDictionary
 
 import numpy as np
 import xarray as xr
@@ -14,74 +11,17 @@ import xarray as xr
 from streampca.locations import redact
 from streampca.readers import conventions
 from streampca.readers.arrays import as_values
-from streampca.readers.backing import backing_files
-from streampca.readers.decoding import CODING_ATTRS, Decoded, check_real, coding_of, plain_attrs
-from streampca.readers.lazy import Array, Box, LazyArray, Sliced, as_lazy, lengths
+from streampca.readers.decoding import CODING_ATTRS, Coding, check_real, decoded, plain_attrs
+from streampca.readers.foreign import Backing, with_backing
+from streampca.readers.origins import is_mapped
+from streampca.readers.published import origin_of, sources_behind
 from streampca.readers.request import Request
-from streampca.readers.rerouting import rerouted
-from streampca.readers.source import Field, Grain, Source, is_dask
+from streampca.readers.source import Field, Grain, Source
+from streampca.readers.stored import Foreign
+from streampca.readers.xarray_coding import DECODED, as_read, check_files, coding_left
 
-_CHUNK_BYTES = 32 << 20
-_NETCDF_CACHE = 64 << 20  # bytes of chunks that the NetCDF library keeps for each variable of a file
 _LINK_ENCODINGS = ("grid_mapping", "cell_measures")
-
-
-class _Published(LazyArray):
-    """A field under a Dask array, by which that array is known again."""
-
-    def __init__(self, source: Source, field: Field) -> None:
-        self.origin: tuple[Source, Field] | None = source, field
-        self.array = as_lazy(field.array)
-        self.shape, self.dtype = self.array.shape, self.array.dtype
-
-    def read(self, box: Box) -> Array:
-        return self.array.read(box)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"origin": None}  # workers need no labels
-
-
-_PUBLISHED: WeakValueDictionary[str, _Published] = WeakValueDictionary()
-
-
-def _chunks(field: Field, sample_dims: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
-    """Whole grains, gathered along the features first and then along the samples."""
-    shape = field.array.shape
-    cuts = [lengths(grain, size) or (0,) for grain, size in zip(field.grain, shape, strict=True)]
-    for axis in sorted(range(len(shape)), key=lambda axis: (field.dims[axis] in sample_dims, -axis)):
-        count = _CHUNK_BYTES // max(1, prod(map(max, cuts)) * field.array.dtype.itemsize)
-        if count > 1:
-            cuts[axis] = tuple(sum(cuts[axis][i : i + count]) for i in range(0, len(cuts[axis]), count))
-    return tuple(cuts)
-
-
-def to_dataset(source: Source) -> xr.Dataset:
-    import dask.array as da
-
-    variables = {}
-    for field in source.fields:
-        array = field.array
-        if not is_dask(array):
-            published = _Published(source, field)
-            meta = np.empty((0,) * published.ndim, published.dtype)
-            chunks, name = _chunks(field, source.sample_dims), f"open-{field.name}-{uuid4().hex}"
-            array = da.from_array(published, chunks, name=name, fancy=False, meta=meta)
-            _PUBLISHED[array.name] = published
-        encoding = {"source": source.paths[0], "sources": source.paths} if source.paths else {}
-        variables[field.name] = xr.Variable(field.dims, array, field.attrs, encoding)
-    return xr.Dataset(variables, None if source.labels is None else source.labels.coords)
-
-
-def _origin(name: str) -> tuple[Source, Field] | None:
-    published = _PUBLISHED.get(name)
-    return None if published is None else published.origin
-
-
-def comes_from_open(array: Any) -> bool:
-    """Whether a field's array is computed from `open`, whose Dask arrays take a new name each time."""
-    if is_dask(array):
-        return any(map(_origin, getattr(array.__dask_graph__(), "layers", ())))
-    return any(map(_origin, getattr(array, "dask_names", ())))
+_READ_AGAIN = (*CODING_ATTRS, "valid_range", "valid_min", "valid_max")
 
 
 def _stored_grain(variable: xr.Variable) -> Grain:
@@ -94,41 +34,48 @@ def _stored_grain(variable: xr.Variable) -> Grain:
     )
 
 
-def _unwritten(variable: xr.Variable, array: Any) -> float:
-    encoding = variable.encoding
-    fill = encoding.get("fill_value")
-    if isinstance(array, np.ndarray) or fill is None or fill == encoding.get("_FillValue"):
-        return np.nan
-    with np.errstate(over="ignore"):
-        value = np.array(fill, array.dtype) * encoding.get("scale_factor", 1) + encoding.get("add_offset", 0)
-    return float(value.astype(array.dtype))
+def _is_loaded(variable: xr.Variable) -> bool:
+    """xarray does not say whether `.data` would read a file. But only slices of memory share their base."""
+    if not variable.ndim or not variable.size:
+        return True
+    first, second = (variable[:0].data for _ in range(2))
+    return not isinstance(first, np.ndarray) or (first.base is not None and first.base is second.base)
 
 
-def _field(name: str, variable: xr.Variable) -> Field:
+def _published(variable: xr.Variable) -> tuple[Source, Field] | None:
+    """Where a variable is just as `open` gave it, its origin."""
+    if variable.chunks is None or not variable.attrs.keys().isdisjoint(_READ_AGAIN):
+        return None
+    return origin_of(variable.data.name)
+
+
+def _field(name: str, variable: xr.Variable, request: Request) -> tuple[Field, Coding | None, Backing | None]:
     what, dims = repr(name), tuple(map(str, variable.dims))
     attrs = {key: variable.encoding[key] for key in _LINK_ENCODINGS if key in variable.encoding}
     attrs |= plain_attrs(variable.attrs)
-    undecoded = not variable.attrs.keys().isdisjoint(CODING_ATTRS)
-    if variable.chunks is not None and not undecoded and (origin := _origin(variable.data.name)):
-        return replace(origin[1], name=name, dims=dims, attrs=attrs)
-    # xarray has no public way to ask whether `.data` would load a file.
-    if variable.chunks is not None or getattr(variable, "_in_memory", False):
-        array, grain = as_values(variable.data, what)
+    if origin := _published(variable):
+        return replace(origin[1], name=name, dims=dims, attrs=attrs), None, None
+    if variable.chunks is not None or _is_loaded(variable):
+        data = variable.data
+        array, grain = as_values(data, what)
+        backing = Backing(data) if variable.chunks is not None or is_mapped(data) else None
     else:
         check_real(variable.dtype, what)
-        quick = variable.copy(deep=False, data=rerouted(variable._data))
-        array, grain, undecoded = Sliced(quick), _stored_grain(variable), True
-    # xarray leaves NetCDF's default fill in what it reads.
-    from_file = "source" in variable.encoding and "sources" not in variable.encoding
-    if undecoded or (from_file and array.dtype.kind == "f"):
-        coding = coding_of(array.dtype, variable.attrs, what, valid_range=False)
-        if is_dask(array):
-            meta = np.empty((0,) * array.ndim, coding.dtype)
-            array = array.map_blocks(coding.decoded, dtype=coding.dtype, meta=meta)
-        else:
-            array = Decoded(as_lazy(array), coding)
+        bare = variable.copy(deep=False)
+        bare.attrs, bare.encoding = {}, {}
+        backing, grain = Backing(bare), _stored_grain(variable)
+        array = Foreign(bare, what, portable=backing.origins.complete)
+    coding = coding_left(variable, array, what, request.valid_range)
     packed = str(variable.encoding.get("dtype")) in ("int8", "uint8", "int16", "uint16")
-    return Field(name, dims, array, grain, attrs, packed, _unwritten(variable, array))
+    field = Field(name, dims, decoded(array, coding), grain, attrs, packed)
+    if backing is not None:
+        if request.valid_range:
+            check_files(variable, backing.origins, backing.netcdf, what)
+        field = backing.written_only(field, request, as_stored=as_read(variable))
+        if DECODED in variable.encoding:
+            codings = (array.coding for array in backing.own_arrays if hasattr(array, "coding"))
+            field = replace(field, packed=max((each.stored.itemsize for each in codings), default=8) <= 2)
+    return field, coding, backing
 
 
 def read_xarray(data: xr.Dataset | xr.DataArray, request: Request) -> Source:
@@ -140,30 +87,22 @@ def read_xarray(data: xr.Dataset | xr.DataArray, request: Request) -> Source:
             request = request._replace(variables=(name,))
         data = data.to_dataset(name=name)
     variables = data.variables
-    chosen = [n for n in data.data_vars if variables[n].chunks and _origin(variables[n].data.name)]
+    chosen = [n for n in data.data_vars if _published(variables[n])]
     if request.variables or not chosen or len(chosen) < len(data.data_vars):
         chosen = conventions.choose_data(
             variables, request, "the data", several=True, coordinates=data.coords
         )
-    fields = tuple(_field(str(name), variables[name]) for name in chosen)
-
-    untouched: list[tuple[Source, Field] | None] = []
-    related = untouched.copy()
-    for name in chosen:
-        encodings.append(variables[name].encoding)
-        if variables[name].chunks is not None:
-            array = variables[name].data
-            untouched.append(_origin(array.name))
-            related += map(_origin, getattr(array.__dask_graph__(), "layers", ()))
-    origins = [origin[0] for origin in (*untouched, *related) if origin]
+    fields, codings, backings = zip(
+        *(_field(str(name), variables[name], request) for name in chosen), strict=True
+    )
+    untouched = [origin[0] for name in chosen if (origin := _published(variables[name]))]
+    origins = [
+        *untouched,
+        *(one for backing in backings if backing for one in sources_behind(backing.origins)),
+    ]
     paths = [path for origin in origins for path in origin.paths]
-    cache = 0
-    for variable in (variables[name] for name in chosen):
-        if behind := list(backing_files(variable.data if variable.chunks else variable._data)):
-            in_file = prod(variable.encoding.get("original_shape", [_NETCDF_CACHE])) * variable.dtype.itemsize
-            paths, cache = paths + behind, cache + min(in_file, _NETCDF_CACHE)
-    for encoding in encodings:
-        paths += [redact(p) for p in encoding.get("sources", [encoding.get("source")]) if isinstance(p, str)]
+    for encoding in (*encodings, *(variables[name].encoding for name in chosen)):
+        paths += [redact(p) for p in encoding.get(DECODED, [encoding.get("source")]) if isinstance(p, str)]
     opened = origins[0] if origins else None
     if opened and not request.dims and all(set(opened.sample_dims) <= set(f.dims) for f in fields):
         request = request._replace(dims=opened.sample_dims)
@@ -173,10 +112,16 @@ def read_xarray(data: xr.Dataset | xr.DataArray, request: Request) -> Source:
     labels = data.drop_vars([name for name in variables if name not in names])
     labels = labels.set_coords(list(labels.data_vars)) if labels.data_vars else labels
     labels.attrs = {}
-    source = Source(fields, dims, labels, kind, tuple(dict.fromkeys(paths)), file_cache=cache)
-    if opened is None:
-        return source
-    source = replace(source, options=opened.options, gap_hint=opened.gap_hint)
-    if len(untouched) == len(fields) and all(origin and origin[0] is opened for origin in untouched):
+    source = Source(
+        fields,
+        dims,
+        labels,
+        kind,
+        tuple(dict.fromkeys(paths)),
+        {**(opened.options if opened else {}), **request.options},
+        codings=tuple(filter(None, codings)),
+    )
+    source = with_backing(source, [backing for backing in backings if backing], origins)
+    if opened and len(untouched) == len(fields) and all(origin is opened for origin in untouched):
         return replace(source, notes=opened.notes, parts=opened.parts if dims == opened.sample_dims else ())
     return source

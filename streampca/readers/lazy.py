@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from itertools import accumulate, pairwise, product
 from math import prod
 from typing import Any, TypeAlias, TypeVar
@@ -30,7 +31,7 @@ class LazyArray:
     dtype: np.dtype[Any]
     remote = False
     held = False  # see Source.in_memory
-    dask_names: tuple[str, ...] = ()  # of the Dask array that it stands for, and of those behind that
+    portable = True  # whether another process can read it
 
     def read_into(self, box: Box, out: Array) -> None:
         raise NotImplementedError
@@ -40,6 +41,28 @@ class LazyArray:
         if out.size:
             self.read_into(box, out)
         return out
+
+    @property
+    def inputs(self) -> Sequence[Any]:
+        """The files and stores that this array reads itself, as against through `inner` arrays."""
+        return [self.file] if hasattr(self, "file") else []
+
+    @property
+    def inner(self) -> Sequence[LazyArray]:
+        """The lazy arrays that this one is made from."""
+        array = getattr(self, "array", None)
+        return [array] if isinstance(array, LazyArray) else []
+
+    def with_inner(self, arrays: Sequence[LazyArray]) -> LazyArray:
+        changed = copy(self)
+        vars(changed).update(zip(["array"], arrays, strict=False))
+        return changed
+
+    def walk(self) -> Iterator[LazyArray]:
+        """This array, and all that it is made from."""
+        yield self
+        for array in self.inner:
+            yield from array.walk()
 
     @property
     def ndim(self) -> int:
@@ -70,7 +93,7 @@ class Sliced(LazyArray):
     def __init__(self, array: Any) -> None:
         self.array = array
         self.shape = tuple(array.shape)
-        self.dtype = np.dtype(array.dtype).newbyteorder("=")
+        self.dtype, self.held = np.dtype(array.dtype).newbyteorder("="), type(array) is np.ndarray
 
     def read(self, box: Box) -> Array:
         return np.asarray(self.array[box], self.dtype)
@@ -88,6 +111,13 @@ class Joined(LazyArray):
         self.shape = swap(pieces[0].shape, axis, self.edges[-1])
         self.dtype = np.result_type(*{piece.dtype for piece in pieces})
         self.remote = pieces[0].remote
+
+    @property
+    def inner(self) -> Sequence[LazyArray]:
+        return self.pieces
+
+    def with_inner(self, arrays: Sequence[LazyArray]) -> LazyArray:
+        return Joined(arrays, self.axis)
 
     def read_into(self, box: Box, out: Array) -> None:
         def read_piece(overlap: tuple[int, slice, slice]) -> None:
@@ -214,3 +244,11 @@ def each(function: Callable[[T], R], items: Iterable[T], concurrently: bool) -> 
         return [function(item) for item in items]
     with ThreadPoolExecutor(_REQUESTS_IN_FLIGHT) as pool:
         return list(pool.map(function, items))
+
+
+def map_blocks(array: Any, function: Callable[[Array], Array], dtype: np.dtype[Any], key: Any = None) -> Any:
+    """A Dask array whose blocks go through `function`. `key` is what that does, the same in any process."""
+    from dask.base import tokenize
+
+    name = f"decode-{tokenize(array.name, function.__name__, repr(key))}"
+    return array.map_blocks(function, dtype=dtype, meta=np.empty((0,) * array.ndim, dtype), name=name)

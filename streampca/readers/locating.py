@@ -6,6 +6,7 @@ import glob
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,7 +25,7 @@ def _natural(file: File) -> list[Any]:
 
 def _as_store(path: str, fs: Any) -> File:
     name = path if fs is None else redact(fs.unstrip_protocol(path))
-    return File(path.rstrip("/"), name.rstrip("/"), fs, is_folder=True)
+    return File(path.rstrip("/"), re.sub(r"(?<![:/])/+$", "", name), fs, is_folder=True)
 
 
 def _entry(path: str, fs: Any) -> File:
@@ -35,14 +36,14 @@ def _entry(path: str, fs: Any) -> File:
         try:
             found = describe(path, fs, name)
         except FileNotFoundError:
-            if _is_store(store):
+            if is_store(store):
                 return store
             raise InputError(f"{name} does not exist or cannot be reached: check the path") from None
         # A web server shows a folder as a page.
-        return store if not store.listable and _is_store(store) else found
+        return store if not store.listable and is_store(store) else found
 
 
-def _is_store(folder: File) -> bool:
+def is_store(folder: File) -> bool:
     if "?" in folder.path and folder.remote:
         return False
     with blame(folder.name):
@@ -58,7 +59,7 @@ def _children(folder: File) -> list[File]:
     def data_file(path: str) -> File | None:
         file = _entry(path, fs)
         if file.is_folder:
-            return file if _is_store(file) else None
+            return file if is_store(file) else None
         return file if _DATA_NAME.search(path) or file.format() != "text" else None
 
     files = [file for file in each(data_file, paths, folder.remote) if file]
@@ -70,19 +71,22 @@ def _children(folder: File) -> list[File]:
 
 def _files_at(path: str, fs: Any) -> list[File]:
     store = _as_store(path, fs)
-    if store.remote and store.path.endswith(".zarr") and _is_store(store):  # one round trip in place of three
+    if store.remote and store.path.endswith(".zarr") and is_store(store):  # one round trip in place of three
         return [store]
     found = _entry(path, fs)
-    return _children(found) if found.is_folder and not _is_store(found) else [found]
+    return _children(found) if found.is_folder and not is_store(found) else [found]
 
 
 def _expand(given: str, storage_options: Options) -> list[File]:
     if is_url(given):
+        from streampca.readers.serial_fs import for_threads
+
         with blame(redact(given)):
             # s3fs would ask for each object's size first, to split it. Chunks already come many at a time.
             defaults = {"max_concurrency": 1} if given.startswith(("s3://", "s3a://")) else {}
             fs, path = file_system(given, {**defaults, **(storage_options or {})})
             fs.invalidate_cache()
+            fs = for_threads(fs)
         pattern = glob.has_magic(path if is_listable(fs) else path.partition("?")[0])
     else:
         fs, path = None, local_path(given)
@@ -92,11 +96,24 @@ def _expand(given: str, storage_options: Options) -> list[File]:
     if not paths or not given:
         raise InputError(f"no file matches {redact(given)!r}: check the pattern")
     found = each(partial(_files_at, fs=fs), paths, fs is not None)
-    return sorted((file for files in found for file in files), key=_natural)
+    files = sorted((file for files in found for file in files), key=_natural)
+    return _in_archive(files, given, storage_options) if is_url(given) and "::" in given else files
+
+
+def _in_archive(files: list[File], given: str, storage_options: Options) -> list[File]:
+    """A path is unique only within its archive, so that is part of the name."""
+    from fsspec.archive import AbstractArchiveFileSystem
+
+    if not isinstance(getattr(files[0].fs, "fs", None), AbstractArchiveFileSystem):
+        return files
+    outer = given.partition("::")[2]
+    options = storage_options if "::" in outer else (storage_options or {}).get(outer.partition("://")[0])
+    archive = _expand(outer, options)[0]
+    return [replace(file, name=f"{file.name}::{archive.name}", archive=archive) for file in files]
 
 
 def locate(paths: Sequence[Any], storage_options: Options) -> list[File]:
     """Every file that `paths` name, once: in the order given, and in natural order within a pattern."""
     names = [os.fspath(path) for path in paths]
     found = each(lambda name: _expand(name, storage_options), names, is_url(names[0]))
-    return list({file.path: file for files in found for file in files}.values())
+    return list({(file.name, file.path): file for files in found for file in files}.values())

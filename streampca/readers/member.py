@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from streampca.errors import InputError
+from streampca.readers import conventions
 from streampca.readers.contiguous import NpyVariable
-from streampca.readers.decoding import Coding, plain_attrs
+from streampca.readers.decoding import plain_attrs
 from streampca.readers.labels import Label
+from streampca.readers.lazy import LazyArray
 from streampca.readers.netcdf3 import netcdf3_variables
 from streampca.readers.request import Request
 from streampca.readers.source import Field
 from streampca.readers.storage import File
-from streampca.readers.stored import Stored
+from streampca.readers.stored import Listed, Stored, Variables
+from streampca.readers.unwritten import FillValue, WrittenOnly
 
 
 @dataclass
@@ -27,11 +30,10 @@ class Member:
     contiguous: set[str] = field(default_factory=set)
     named: bool = True
     absent_chunks: int = 0
-    gap_hint: str = ""
 
 
 @contextmanager
-def open_variables(file: File, kind: str, group: str | None) -> Iterator[Mapping[str, Stored]]:
+def open_variables(file: File, kind: str, group: str | None) -> Iterator[Variables]:
     # The format libraries are slow to import, and a run needs only one.
     if kind == "zarr":
         from streampca.readers.zarr_store import zarr_variables
@@ -45,30 +47,41 @@ def open_variables(file: File, kind: str, group: str | None) -> Iterator[Mapping
     elif kind == "netcdf3":
         yield netcdf3_variables(file, group)
     elif kind == "npy":
-        yield {"data": NpyVariable(file)}
+        yield Listed({"data": NpyVariable(file)})
     else:
         raise InputError(f"{file.name} is not a NetCDF, HDF5, Zarr or .npy file: replace it or leave it out")
 
 
-def _gap_hint(name: str, coding: Coding) -> str:
-    if coding.low is None and coding.high is None:
-        zero_fill = (
-            f"The fill value of {name!r} is 0, so its zeros count as missing: if they are data, change it."
-        )
-        return zero_fill if 0 in coding.fills else ""
-    low, high = (
-        open_end if bound is None else bound * coding.scale + coding.offset
-        for bound, open_end in ((coding.low, -float("inf")), (coding.high, float("inf")))
-    )
-    return (
-        f"Values of {name!r} outside its valid_range, {low:g} to {high:g}, count as missing: "
-        "open the data with valid_range=False to keep them."
-    )
+def sample_axis(dims: Sequence[str], request: Request) -> int:
+    """The axis along which a variable most likely grows, known before its labels are."""
+    asked = [dim for dim in request.dims or () if dim in dims]
+    dim = conventions.time_dim(asked or dims, {}) or next(iter(asked), None)
+    return 0 if dim is None else dims.index(dim)
 
 
-def add_field(member: Member, name: str, variable: Stored, request: Request, brief: bool = False) -> None:
+def written_values(
+    variable: Stored, request: Request, *, through_library: bool = False
+) -> tuple[LazyArray, FillValue | None]:
+    """The decoded values, with the `absent_chunks` option applied, and the fill value that it is about."""
     coding = variable.coding(request.valid_range)
-    array, absent = variable.values(coding, request.absent_chunks)
+    array = Stored.values(variable, coding) if through_library else variable.values(coding)
+    fill = variable.fill_value(array, coding, sample_axis(variable.dims, request))
+    if fill is None or request.absent_chunks == "fill":
+        return array, fill
+    if request.absent_chunks is None and fill.contested:
+        raise fill.refusal()
+    return WrittenOnly(array, fill, missing=request.absent_chunks == "missing"), fill
+
+
+def add_field(
+    member: Member,
+    name: str,
+    variable: Stored,
+    request: Request,
+    brief: bool = False,
+    through_library: bool = False,
+) -> None:
+    array, fill = written_values(variable, request, through_library=through_library)
     chunks = variable.chunks or (1,) * len(variable.shape)
     grain = tuple(max(1, min(pair)) for pair in zip(chunks, variable.shape, strict=True))
     attrs = {"units": variable.attrs.get("units")} if brief else plain_attrs(variable.attrs)
@@ -76,5 +89,4 @@ def add_field(member: Member, name: str, variable: Stored, request: Request, bri
     if variable.chunks is None:
         member.contiguous.add(name)
     member.named &= variable.named
-    member.absent_chunks += absent
-    member.gap_hint = member.gap_hint or _gap_hint(name, coding)
+    member.absent_chunks += fill.n_absent if fill else 0

@@ -14,7 +14,7 @@ from streampca.errors import InputError
 from streampca.readers.contiguous import Contiguous, c_strides, check_length
 from streampca.readers.lazy import LazyArray
 from streampca.readers.storage import File
-from streampca.readers.stored import Stored
+from streampca.readers.stored import Listed, Stored, Variables
 
 _TYPES = dict(enumerate(("i1", "S1", ">i2", ">i4", ">f4", ">f8", "u1", ">u2", ">u4", ">i8", ">u8"), 1))
 
@@ -81,14 +81,14 @@ class _Variable(Stored):
         return Contiguous(self.file, self.offset, self.shape, self.dtype, self.strides)
 
 
-def netcdf3_variables(file: File, group: str | None = None) -> dict[str, Stored]:
+def netcdf3_variables(file: File, group: str | None = None) -> Variables:
     if group and group != "/":
         raise InputError(f"{file.name} is NetCDF3, which has no groups: leave out group={group!r}")
     with file.open() as handle:
         header = _Header(file, handle)
         n_records = header.number()
         dimensions = [(header.name(), header.number()) for _ in header.entries()]
-        header.attrs()
+        attrs = header.attrs()
         variables = [_Variable(header, dimensions, n_records) for _ in header.entries()]
     recorded = [variable for variable in variables if variable.in_records]
     if len(recorded) > 1:  # a lone record variable is not padded
@@ -96,4 +96,4 @@ def netcdf3_variables(file: File, group: str | None = None) -> dict[str, Stored]
         for variable in recorded:
             variable.strides = (record, *variable.strides[1:])
     check_length(file, max((variable.end for variable in variables), default=0))
-    return {variable.name: variable for variable in variables}
+    return Listed({variable.name: variable for variable in variables}, attrs)

@@ -6,13 +6,15 @@ fields in turn, each with its other dimensions flattened in C order as the field
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
+
+from streampca.readers.lazy import LazyArray, each
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -36,6 +38,8 @@ class Field:
         grain: the smallest box worth reading alone. For each axis, one length, or every length in turn.
         packed: whether the values were stored in 16 bits or fewer, so that float32 holds their anomalies.
         unwritten: for a Zarr store that xarray opened, the value that it shows where nothing was written.
+        unguarded: for a Dask array that refuses unwritten values, the one that shows them.
+        remote: whether another library reads it over a network.
     """
 
     name: str
@@ -45,6 +49,8 @@ class Field:
     attrs: Mapping[str, Any] = field(default_factory=dict)
     packed: bool = False
     unwritten: float = np.nan
+    unguarded: Any = None
+    remote: bool = False
 
     @cached_property
     def sizes(self) -> dict[str, int]:
@@ -77,9 +83,12 @@ class Source:
         paths: the files and stores behind the data, which no output may replace.
         options: the reader options that were not at their defaults. Never credentials.
         notes: counts for the report, such as absent chunks and repeated times.
-        gap_hint: a sentence for the error about gaps, where the reader may have caused them.
         parts: for path inputs, each file or store in sample order.
         file_cache: the bytes of chunks that xarray may keep for each of `paths` that it has open.
+        backing: the files and stores found behind another library's arrays.
+        codings: those that are applied inside Dask arrays.
+        provenance: whether `paths` are "known" to be all that is read, are all that could be found
+            ("partial"), or could not be looked for everywhere ("opaque").
     """
 
     fields: tuple[Field, ...]
@@ -89,9 +98,55 @@ class Source:
     paths: tuple[str, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
     notes: Mapping[str, int] = field(default_factory=dict)
-    gap_hint: str = ""
     parts: tuple[Part, ...] = ()
     file_cache: int = 0
+    backing: tuple[Any, ...] = ()
+    codings: tuple[Any, ...] = ()
+    provenance: Literal["known", "partial", "opaque"] = "known"
+
+    @cached_property
+    def arrays(self) -> list[LazyArray]:
+        """Every lazy array that the fields are made from."""
+        return [part for one in self.fields if isinstance(one.array, LazyArray) for part in one.array.walk()]
+
+    @cached_property
+    def inputs(self) -> list[Any]:
+        """The files and Zarr arrays that are read."""
+        return list(dict.fromkeys((*self.backing, *(one for array in self.arrays for one in array.inputs))))
+
+    @property
+    def all_paths(self) -> tuple[str, ...]:
+        """With the files that those of `paths` point to."""
+        return tuple(dict.fromkeys((*self.paths, *(item.name for item in self.inputs))))
+
+    @property
+    def held_arrays(self) -> list[Any]:
+        """The caller's own arrays that the fields are, or are made from."""
+        return [
+            *(one.array for one in self.fields),
+            *(getattr(array, "array", None) for array in self.arrays),
+        ]
+
+    def watch(self) -> Callable[[], None]:
+        """A function that raises once an input has changed: a file since it was opened, a store since now."""
+        size, remote = self.n_samples * self.n_features * self.item_size, any(i.remote for i in self.inputs)
+        snapshots = each(lambda item: item.snapshot(size), self.inputs, remote)
+
+        def check_unchanged() -> None:
+            each(lambda snapshot: snapshot.check_unchanged(), snapshots, remote)
+
+        return check_unchanged
+
+    @property
+    def gap_hint(self) -> str:
+        """A sentence for the error about gaps, where the values that have been read show their cause."""
+        codings = (*self.codings, *(array.coding for array in self.arrays if hasattr(array, "coding")))
+        return next(filter(None, (coding.gap_hint for coding in codings)), "")
+
+    @cached_property
+    def local(self) -> bool:
+        """Whether only this process can read the values."""
+        return self.in_memory or not all(array.portable for array in self.arrays)
 
     @cached_property
     def sample_shape(self) -> tuple[int, ...]:
@@ -108,15 +163,15 @@ class Source:
     @cached_property
     def in_memory(self) -> bool:
         """Whether any box of the values is at hand in this process, with nothing to decode or compute."""
-        return all(getattr(each.array, "held", type(each.array) is np.ndarray) for each in self.fields)
+        return all(getattr(one.array, "held", type(one.array) is np.ndarray) for one in self.fields)
 
     @cached_property
     def from_dask(self) -> bool:
-        return any(is_dask(each.array) for each in self.fields)
+        return any(is_dask(one.array) for one in self.fields)
 
     @cached_property
     def item_size(self) -> int:
-        return max(int(each.array.dtype.itemsize) for each in self.fields)
+        return max(int(one.array.dtype.itemsize) for one in self.fields)
 
     @cached_property
     def n_features(self) -> int:

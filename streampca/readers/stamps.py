@@ -7,17 +7,15 @@ import os
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import product
 from typing import Any
 
 import numpy as np
 
-from streampca.readers.arrays import is_a
-from streampca.readers.lazy import Array, Joined, LazyArray, Stacked
+from streampca.readers.lazy import Array, LazyArray, Stacked
+from streampca.readers.origins import is_a
 from streampca.readers.source import Part, Source
-from streampca.readers.storage import blame, remote_stamp
+from streampca.readers.storage import blame
 
 _GLIMPSE_BYTES = 8192
 
@@ -45,28 +43,17 @@ class StoredChunks:
 def _leaves(array: Any, axis: int) -> Iterator[tuple[Any, int]]:
     if is_a(array, "streampca.readers.zarr_chunks", "ZarrChunks"):
         yield array, axis
-    elif isinstance(array, Joined):
-        for piece in array.pieces:
-            yield from _leaves(piece, axis)
-    elif isinstance(array, LazyArray) and hasattr(array, "array"):
-        yield from _leaves(array.array, axis - isinstance(array, Stacked))
+    elif isinstance(array, LazyArray):
+        for inner in array.inner:
+            yield from _leaves(inner, axis - isinstance(array, Stacked))
 
 
-def _stamps(chunks: Any, axis: int, listed: bool) -> tuple[list[int], list[int]]:
-    folder = chunks.folder
-    listing = folder.fs.find(folder.path, detail=True) if folder.remote and listed else {}
-    grid = [-(-size // step) for size, step in zip(chunks.shape, chunks.files, strict=True)]
-    found: list[list[Any]] = [[] for _ in range(grid[axis] if axis >= 0 else 1)]
-    for position in product(*map(range, grid)):
-        path = f"{folder.path}/{chunks.array.metadata.encode_chunk_key(position)}"
-        stamps = found[position[axis] if axis >= 0 else 0]
-        if path in listing:
-            stamps.append((position, listing[path]["size"], remote_stamp(listing[path])))
-        elif not folder.remote:
-            with suppress(FileNotFoundError):
-                status = os.stat(path)
-                stamps.append((position, status.st_size, status.st_mtime_ns))
-    digests = [zlib.crc32(str(chunks.metadata).encode())]
+def _stamps(files: Any, axis: int, listed: bool) -> tuple[list[int], list[int]]:
+    found: list[list[Any]] = [[] for _ in range(files.grid[axis] if axis >= 0 else 1)]
+    for position, stamp in zip(np.ndindex(files.grid), files.file_stamps() if listed else (), strict=False):
+        if stamp is not None:
+            found[position[axis] if axis >= 0 else 0].append((position, *stamp))
+    digests = [zlib.crc32(str(files.metadata).encode())]
     sizes = digests.copy()
     for stamps in found:
         digests.append(zlib.crc32(repr(stamps).encode(), digests[-1]))
@@ -94,7 +81,7 @@ def stored_chunks(source: Source, dim: str) -> dict[str, list[StoredChunks]]:
             raw: Array = np.array([chunks.array.fill_value or 0], chunks.array.dtype.newbyteorder("="))
             listed = chunks.folder.listable
             with blame(chunks.folder.name):
-                stamps = _stamps(chunks, axis, listed)
-            fill, length = float(chunks.coding.decoded(raw)[0]), chunks.files[axis] if axis >= 0 else 1
+                stamps = _stamps(chunks.files, axis, listed)
+            fill, length = float(chunks.coding.decoded(raw)[0]), chunks.files.cell[axis] if axis >= 0 else 1
             stores[chunks.folder.name].append(StoredChunks(number, fill, length, *stamps, listed))
     return dict(stores)

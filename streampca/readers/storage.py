@@ -19,16 +19,17 @@ from streampca.readers.lazy import each
 
 T = TypeVar("T")
 
+_HDF5 = b"\x89HDF\r\n\x1a\n"
 _SIGNATURES = {
     b"CDF\x01": "netcdf3",
     b"CDF\x02": "netcdf3",
     b"CDF\x05": "netcdf3",
-    b"\x89HDF\r\n\x1a\n": "hdf5",
+    _HDF5: "hdf5",
     b"\x93NUMPY": "npy",
     b"PAR1": "parquet",
 }
 _HUGE_PAGES = 1 << 22  # NumPy asks for huge pages from here on, which fill far faster than `bytes`
-_HEAD_BYTES = 4096
+_HEAD_BYTES = 8
 _NO_RANGES = "support range requests"  # in fsspec's error, which has no class of its own
 
 
@@ -58,9 +59,23 @@ def is_listable(fs: Any) -> bool:
     return fs is None or "http" not in fs.protocol
 
 
+def changed(name: str) -> InputError:
+    return InputError(
+        f"{name} has changed since it was opened, or is no longer there: open it again once it is at rest"
+    )
+
+
 @dataclass(frozen=True, repr=False)
 class File:
-    """A file or a Zarr store. `fs` is its fsspec filesystem, or None on the local disk."""
+    """A file or a Zarr store, as it was when it was opened.
+
+    Attributes:
+        name: what messages call it. No two files have the same.
+        fs: its fsspec file system, or None on the local disk.
+        stamp: its time of modification, or its ETag.
+        ctime: on the local disk, changes even where a writer keeps the time of modification.
+        archive: the zip or tar file that holds it.
+    """
 
     path: str
     name: str
@@ -68,6 +83,8 @@ class File:
     size: int = 0
     stamp: str = ""
     is_folder: bool = False
+    ctime: int = 0
+    archive: File | None = None
 
     @property
     def remote(self) -> bool:
@@ -77,9 +94,28 @@ class File:
     def listable(self) -> bool:
         return is_listable(self.fs)
 
-    def _check_unchanged(self, size: int, stamp: str) -> None:
-        if (size, stamp) != (self.size, self.stamp):
-            raise InputError(f"{self.name} has changed since it was opened: open it again")
+    def child(self, key: str) -> str:
+        """The path of something in this folder. The root of an archive has an empty path."""
+        return f"{self.path}/{key}" if self.path else key
+
+    def snapshot(self, job_bytes: int) -> File:
+        """A file is compared with what it was on opening."""
+        return self
+
+    def check_unchanged(self) -> None:
+        if self.archive is not None:  # its members are described from a list that is read only once
+            self.archive.check_unchanged()
+        with blame(self.name):
+            try:
+                if self.remote:
+                    self.fs.invalidate_cache(self.path)
+                self._compare(describe(self.path, self.fs, self.name))
+            except FileNotFoundError:
+                raise changed(self.name) from None
+
+    def _compare(self, now: File) -> None:
+        if (now.size, now.stamp, now.ctime) != (self.size, self.stamp, self.ctime):
+            raise changed(self.name)
 
     def _open_remote(self, cache: str) -> IO[bytes]:
         # Without the size, a server that declares no ranges would give a stream that cannot seek.
@@ -92,8 +128,7 @@ class File:
             return self._open_remote("blockcache")
         handle = open(self.path, "rb")  # noqa: SIM115
         try:
-            status = os.fstat(handle.fileno())
-            self._check_unchanged(status.st_size, str(status.st_mtime_ns))
+            self._compare(_local_file(self.path, self.name, os.fstat(handle.fileno())))
         except InputError:
             handle.close()
             raise
@@ -108,12 +143,7 @@ class File:
                         work(partial(_fetch_local, handle), item)
                 return
             jobs: list[Callable[[], None]] = [partial(work, self._fetch_remote, item) for item in items]
-            each(lambda job: job(), [self._check_remote, *jobs], True)
-
-    def _check_remote(self) -> None:
-        self.fs.invalidate_cache(self.path)
-        info = self.fs.info(self.path)
-        self._check_unchanged(info["size"], remote_stamp(info))
+            each(lambda job: job(), [self.check_unchanged, *jobs], True)
 
     def _fetch_remote(self, offset: int, size: int, into: Any = None) -> Any:
         if self.listable:
@@ -130,7 +160,7 @@ class File:
 
     def key(self, key: str, start: int | None = None, end: int | None = None) -> Any:
         """Bytes of a file in this folder; None only where it does not exist."""
-        path = f"{self.path}/{key}"
+        path = self.child(key)
         try:
             if self.remote:
                 data: bytes = self.fs.cat_file(path, start=start, end=end)
@@ -154,18 +184,24 @@ class File:
         if self.is_folder:
             return "zarr"
         with blame(self.name):
-            if self.remote:
-                head = self._fetch_remote(0, min(self.size, _HEAD_BYTES)) if self.size else b""
-            else:
-                with self.open() as handle:
-                    head = handle.read(_HEAD_BYTES)
-        for signature, name in _SIGNATURES.items():
-            # An HDF5 file may start with a user block.
-            if any(
-                head.startswith(signature, at) for at in ((0, 512, 1024, 2048) if name == "hdf5" else (0,))
-            ):
-                return name
-        return "text"
+            head = self._bytes_at(0, _HEAD_BYTES)
+            for signature, name in _SIGNATURES.items():
+                if head.startswith(signature):
+                    return name
+            if self.name.lower().endswith((".csv", ".tsv")):
+                return "text"
+            # An HDF5 file may start with a user block, whose size is a power of two.
+            starts = [1 << power for power in range(9, self.size.bit_length())]
+            marks = each(lambda start: self._bytes_at(start, len(_HDF5)), starts, self.remote)
+        return "hdf5" if _HDF5 in marks else "text"
+
+    def _bytes_at(self, start: int, most: int) -> bytes:
+        if (size := min(most, self.size - start)) <= 0:
+            return b""
+        if self.remote:
+            return bytes(self._fetch_remote(start, size))
+        with self.open() as handle:
+            return bytes(_fetch_local(handle, start, size))
 
 
 def _fetch_local(handle: Any, offset: int, size: int, into: Any = None) -> Any:
@@ -177,13 +213,17 @@ def _fetch_local(handle: Any, offset: int, size: int, into: Any = None) -> Any:
 
 
 def remote_stamp(info: Mapping[str, Any]) -> str:
-    keys = ("ETag", "etag", "mtime", "LastModified", "last_modified", "created")
+    keys = ("ETag", "etag", "mtime", "LastModified", "last_modified", "Last-Modified", "created", "CRC")
     return next((str(info[key]) for key in keys if info.get(key)), "")
+
+
+def _local_file(path: str, name: str, status: os.stat_result) -> File:
+    is_folder = stat.S_ISDIR(status.st_mode)
+    return File(path, name, None, status.st_size, str(status.st_mtime_ns), is_folder, status.st_ctime_ns)
 
 
 def describe(path: str, fs: Any, name: str) -> File:
     if fs is None:
-        status = os.stat(path)
-        return File(path, name, None, status.st_size, str(status.st_mtime_ns), stat.S_ISDIR(status.st_mode))
+        return _local_file(path, name, os.stat(path))
     info = fs.info(path)
     return File(path, name, fs, info.get("size") or 0, remote_stamp(info), info["type"] == "directory")

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from streampca.readers.decoding import Coding, Decoded, coding_of
-from streampca.readers.lazy import Array, LazyArray
+from streampca.readers.lazy import Array, Box, LazyArray, Sliced
+from streampca.readers.storage import blame
+from streampca.readers.unwritten import FillValue
 
 
 def bare_dims(ndim: int) -> tuple[str, ...]:
@@ -47,10 +49,53 @@ class Stored:
     def coding(self, valid_range: bool) -> Coding:
         return coding_of(self.dtype, self.attrs, self.what, valid_range=valid_range, netcdf=self.netcdf)
 
-    def values(self, coding: Coding, absent_chunks: str | None) -> tuple[LazyArray, int]:
-        """The decoded array, and how many of its chunks are absent."""
-        return Decoded(self.raw(), coding), 0
+    def values(self, coding: Coding) -> LazyArray:
+        return Decoded(self.raw(), coding)
+
+    def fill_value(self, values: LazyArray, coding: Coding, sample_axis: int) -> FillValue | None:
+        """What lost or unwritten parts would read as, if there may be any and it would pass for data."""
+        return None
 
     def stamp(self) -> str:
         """Changes when the variable is rewritten, in formats where the file's own stamp does not."""
         return ""
+
+
+class Variables(Mapping[str, Stored]):
+    """The variables of a file, or of one group in it."""
+
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        return {}
+
+
+class Listed(Variables):
+    """Variables that are all known from the start."""
+
+    def __init__(self, variables: Mapping[str, Stored], attrs: Mapping[str, Any] | None = None) -> None:
+        self.variables, self.own_attrs = variables, attrs or {}
+
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        return self.own_attrs
+
+    def __getitem__(self, name: str) -> Stored:
+        return self.variables[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.variables)
+
+    def __len__(self) -> int:
+        return len(self.variables)
+
+
+class Foreign(Sliced):
+    """An array that another library reads from storage. Whatever that raises is blamed on `what`."""
+
+    def __init__(self, array: Any, what: str, *, portable: bool = True) -> None:
+        super().__init__(array)
+        self.what, self.portable = what, portable
+
+    def read(self, box: Box) -> Array:
+        with blame(self.what):
+            return super().read(box)

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import json
-import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import product
 from math import prod
 from typing import Any
 
 import numcodecs
 import numpy as np
 
-from streampca.errors import InputError
 from streampca.readers.buffers import new_buffer
-from streampca.readers.decoding import CODING_ATTRS, Coding
+from streampca.readers.decoding import Coding
 from streampca.readers.lazy import Array, Box, LazyArray, chunk_overlaps, each, extent
-from streampca.readers.storage import File, blame
+from streampca.readers.storage import blame
+from streampca.readers.zarr_files import ArrayFiles
 
 _COMPRESSORS = ("zstd", "blosc", "lz4", "gzip", "zlib")
 _ABSENT = 2**64 - 1
@@ -55,13 +52,17 @@ def _stated_size(codec: Any, data: bytes) -> int | None:
     return None
 
 
-class ZarrChunks(LazyArray):
-    """Decoded values, with `absent` where a chunk was never written."""
+def decoded_fill(array: Any, coding: Coding) -> Any:
+    return coding.decoded(np.array([array.fill_value or 0], array.dtype.newbyteorder("=")))[0]
 
-    def __init__(self, array: Any, folder: File, coding: Coding, absent: Any) -> None:
-        self.array, self.folder, self.coding, self.absent = array, folder, coding, absent
-        self.shape, self.dtype, self.remote = array.shape, coding.dtype, folder.remote
-        self.files = self.chunks = array.shards or array.chunks
+
+class ZarrChunks(LazyArray):
+    """Decoded values, with the fill value where a chunk is absent."""
+
+    def __init__(self, array: Any, files: ArrayFiles, coding: Coding) -> None:
+        self.array, self.files, self.folder, self.coding = array, files, files.folder, coding
+        self.shape, self.dtype, self.remote = array.shape, coding.dtype, files.remote
+        self.chunks = files.cell
         self.index_at: str | None = None
         codecs = [codec.to_dict() for codec in getattr(array.metadata, "codecs", ())]
         if [codec["name"] for codec in codecs] == ["sharding_indexed"]:
@@ -70,52 +71,34 @@ class ZarrChunks(LazyArray):
             if index_codecs == [("bytes", {"endian": "little"}), ("crc32c", {})]:
                 self.index_at = "start" if "start" in str(sharding["index_location"]) else "end"
                 self.chunks, codecs = array.chunks, sharding["codecs"]
-        self.per_file = tuple(size // chunk for size, chunk in zip(self.files, self.chunks, strict=True))
+        self.per_file = tuple(size // chunk for size, chunk in zip(files.cell, self.chunks, strict=True))
         self.layout = _plain_layout(array, codecs)
-        self.metadata = self._stored_metadata()
 
-    def _stored_metadata(self) -> str | None:
-        """The array's metadata but for its shape, which an append may change without harm."""
-        text = self.folder.key(".zarray" if self.array.metadata.zarr_format == 2 else "zarr.json")
-        if text is None:
-            return None
-        stored = json.loads(bytes(text))
-        stored.pop("shape", None)
-        attrs = stored.pop("attributes", {})
-        return json.dumps([stored, [attrs.get(name) for name in CODING_ATTRS]], sort_keys=True)
-
-    def _check_unchanged(self) -> None:
-        # Otherwise a store that was moved or deleted would read as absent chunks.
-        if self._stored_metadata() != self.metadata:
-            raise InputError(f"{self.folder.name} has changed or is no longer there: open it again")
-
-    def _key(self, position: tuple[int, ...]) -> str:
-        key: str = self.array.metadata.encode_chunk_key(position)
-        return key
-
-    def _grid(self, cell: Sequence[int]) -> list[int]:
-        return [-(-size // step) for size, step in zip(self.shape, cell, strict=True)]
+    @property
+    def inputs(self) -> Sequence[Any]:
+        return [self.files]
 
     def _shard_index(self, shard: tuple[int, ...]) -> Array | None:
         size = 16 * prod(self.per_file) + 4
-        data = self.folder.key(self._key(shard), *((0, size) if self.index_at == "start" else (-size, None)))
+        data = self.folder.key(
+            self.files.key_of(shard), *((0, size) if self.index_at == "start" else (-size, None))
+        )
         if data is None:
             return None
         checked = numcodecs.get_codec({"id": "crc32c"}).decode(data)
         return np.frombuffer(checked, "<u8").reshape(*self.per_file, 2)
 
-    def count_absent(self) -> int:
-        folder, shards = self.folder, list(product(*map(range, self._grid(self.files))))
-        if self.index_at:
-            indexes = each(self._shard_index, shards, self.remote)
-            present = sum(int((index[..., 0] != _ABSENT).sum()) for index in indexes if index is not None)
-            return max(0, prod(self._grid(self.chunks)) - present)
-        if not self.remote:
-            return sum(not os.path.exists(f"{folder.path}/{self._key(shard)}") for shard in shards)
-        if not folder.listable:
-            return each(lambda shard: folder.key(self._key(shard), 0, 1), shards, True).count(None)
-        keys = set(folder.fs.find(folder.path))
-        return sum(f"{folder.path}/{self._key(shard)}" not in keys for shard in shards)
+    def absent(self) -> Array:
+        """For each of `chunks`, whether it is absent."""
+        if not self.index_at:
+            return self.files.absent()
+        absent = np.ones(np.multiply(self.files.grid, self.per_file), bool)
+        shards = list(np.ndindex(self.files.grid))
+        for shard, index in zip(shards, each(self._shard_index, shards, self.remote), strict=True):
+            if index is not None:
+                place = tuple(slice(i * n, (i + 1) * n) for i, n in zip(shard, self.per_file, strict=True))
+                absent[place] = index[..., 0] == _ABSENT
+        return absent[tuple(slice(-(-size // n)) for size, n in zip(self.shape, self.chunks, strict=True))]
 
     def read_into(self, box: Box, out: Array) -> None:
         with blame(self.folder.name):
@@ -124,15 +107,17 @@ class ZarrChunks(LazyArray):
             for overlap in chunk_overlaps(box, self.chunks):
                 by_file[tuple(i // n for i, n in zip(overlap[0], self.per_file, strict=True))].append(overlap)
             if not self.index_at:
-                places = [(overlaps[0], self._key(shard), None) for shard, overlaps in by_file.items()]
+                places = [
+                    (overlaps[0], self.files.key_of(shard), None) for shard, overlaps in by_file.items()
+                ]
             else:
                 for shard, index in zip(by_file, each(self._shard_index, by_file, self.remote), strict=True):
                     for overlap in by_file[shard]:
                         inner = tuple(i % n for i, n in zip(overlap[0], self.per_file, strict=True))
                         span = [_ABSENT, 0] if index is None else index[inner].tolist()
-                        places.append((overlap, self._key(shard), span))
+                        places.append((overlap, self.files.key_of(shard), span))
             jobs: list[Callable[[], None]] = [partial(self._read_chunk, out, *place) for place in places]
-            each(lambda job: job(), [self._check_unchanged, *jobs], self.remote)
+            each(lambda job: job(), [self.files.check_metadata, *jobs], self.remote)
 
     def _read_chunk(self, out: Array, overlap: _Overlap, key: str, span: list[int] | None) -> None:
         position, inside, target = overlap
@@ -145,7 +130,7 @@ class ZarrChunks(LazyArray):
             else:
                 data = self.folder.key(key, *(() if span is None else (span[0], sum(span))))
             if data is None:
-                out[...] = self.absent
+                out[...] = decoded_fill(self.array, self.coding)
             elif self.layout is None:
                 corner = [i * size for i, size in zip(position, self.chunks, strict=True)]
                 region = tuple(slice(c + s.start, c + s.stop) for c, s in zip(corner, inside, strict=True))

@@ -7,6 +7,7 @@ import os
 import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,16 @@ import zarr
 from zarr.storage import FsspecStore, LocalStore
 
 from streampca.errors import InputError
-from streampca.locations import is_url
-from streampca.readers.backing import store_location
-from streampca.readers.decoding import Coding, Decoded
-from streampca.readers.lazy import Array, LazyArray, Sliced, each
-from streampca.readers.request import AbsentChunks, listing
-from streampca.readers.storage import File, describe
-from streampca.readers.stored import Stored, bare_dims
-from streampca.readers.zarr_chunks import ZarrChunks
+from streampca.locations import is_url, local_path, redact
+from streampca.readers.decoding import CODING_ATTRS, Coding, declares_missing
+from streampca.readers.lazy import Array, LazyArray, each
+from streampca.readers.request import listing
+from streampca.readers.serial_fs import for_threads
+from streampca.readers.storage import File, blame, changed
+from streampca.readers.stored import Foreign, Listed, Stored, Variables, bare_dims
+from streampca.readers.unwritten import FillValue
+from streampca.readers.zarr_chunks import ZarrChunks, decoded_fill
+from streampca.readers.zarr_files import ArrayFiles
 
 
 def open_store(file: File) -> Any:
@@ -48,57 +51,83 @@ class ZarrVariable(Stored):
             attrs.setdefault("_FillValue", array.fill_value)  # version 2 has one field for both
         self.attrs = attrs
 
+    @cached_property
+    def files(self) -> ArrayFiles | None:
+        return None if self.folder is None else ArrayFiles(self.array, self.folder)
+
     def raw(self) -> LazyArray:
-        return Sliced(self.array)
+        return Foreign(self.array, self.what)
 
     def load(self) -> Array:
         values = np.asarray(self.array[...])
         return values.astype(object) if values.dtype.kind == "T" else values
 
     def stamp(self) -> str:
-        assert self.folder is not None
-        key = ".zarray" if self.array.metadata.zarr_format == 2 else "zarr.json"
-        return describe(f"{self.folder.path}/{key}", self.folder.fs, self.what).stamp
+        return self.files.stamp if self.files else ""
 
-    def values(self, coding: Coding, absent_chunks: str | None) -> tuple[LazyArray, int]:
-        fill = np.array([self.array.fill_value or 0], self.dtype.newbyteorder("="))
-        value = coding.decoded(fill)[0]
-        if self.folder is None or not self.shape:
-            if absent_chunks == "missing" and not np.isnan(value):
-                raise InputError(f"absent_chunks='missing' needs the path or URL of {self.what}: pass that")
-            return Decoded(self.raw(), coding), 0
-        chunks = ZarrChunks(self.array, self.folder, coding, value)
-        if np.isnan(value) or not (absent := chunks.count_absent()):
-            return chunks, 0
-        if absent_chunks is None and {"_FillValue", "missing_value"} & self.attrs.keys():
-            raise AbsentChunks(
-                f"{absent} chunk(s) of {self.what} are absent and would read as {value:g}, which is not its "
-                "missing value: set absent_chunks='fill' to take that number, or absent_chunks='missing'"
-            )
-        if absent_chunks == "missing":
-            chunks = ZarrChunks(self.array, self.folder, replace(coding, gaps=True), np.nan)
-        return chunks, absent
+    def values(self, coding: Coding) -> LazyArray:
+        if self.files is None or not self.shape:
+            return super().values(coding)
+        return ZarrChunks(self.array, self.files, coding)
+
+    def fill_value(self, values: LazyArray, coding: Coding, sample_axis: int) -> FillValue | None:
+        if np.isnan(value := decoded_fill(self.array, coding)) or not self.array.size or not self.shape:
+            return None
+        fill = FillValue(values, self.what, float(value), coding.step, self.array.chunks, sample_axis)
+        if self.files is None:
+            lacks = self.array.nchunks_initialized < self.array.nchunks
+            return replace(fill, contested=lacks and declares_missing(self.attrs))
+        layout = ZarrChunks(self.array, self.files, coding)
+        absent = layout.absent()
+        for axis, (cell, chunk) in enumerate(zip(layout.chunks, fill.chunks, strict=True)):
+            absent = absent.repeat(cell // chunk, axis).take(range(-(-self.shape[axis] // chunk)), axis)
+        return replace(fill, absent=absent, contested=bool(absent.any()) and declares_missing(self.attrs))
+
+
+def _folder_of(array: Any) -> File | None:
+    """Where the files of an array that the caller opened lie, if its store tells."""
+    store = array.store
+    if isinstance(store, LocalStore):
+        root = local_path(str(store.root))
+    elif isinstance(store, FsspecStore):
+        root = store.fs.unstrip_protocol(store.path)
+    else:
+        return None
+    if not is_url(root):
+        return File(os.path.normpath(f"{local_path(root)}/{array.path}"), local_path(root), is_folder=True)
+    # zarr's own instance belongs to its event loop.
+    fs = getattr(store.fs, "sync_fs", None) or type(store.fs)(
+        *store.fs.storage_args, **{**store.fs.storage_options, "asynchronous": False}
+    )
+    path = "/".join(filter(None, (store.path.rstrip("/"), array.path)))
+    return File(path, redact(root), for_threads(fs), is_folder=True)
 
 
 def from_array(array: Any) -> ZarrVariable:
-    """A Zarr array that the caller opened."""
-    folder = None
-    if (root := store_location(array.store)) and not is_url(root):
-        path = os.path.normpath(f"{root}/{array.path}")
-        folder = File(path, path, is_folder=True)
-    return ZarrVariable(array, folder, folder.name if folder else "the Zarr array")
+    """A Zarr array that the caller opened. Raises if its store no longer holds it as it was."""
+    array = zarr.Array(array) if isinstance(array, zarr.AsyncArray) else array
+    folder = _folder_of(array)
+    where = folder.name if folder else "the Zarr store"
+    variable = ZarrVariable(array, folder, f"{array.path!r} in {where}" if array.path else where)
+    with blame(where):
+        try:
+            now = zarr.open_array(
+                array.store, path=array.path, mode="r", zarr_format=array.metadata.zarr_format
+            )
+        except FileNotFoundError:
+            raise changed(where) from None
+        if _meaning(now) != _meaning(array) or np.less(now.shape, array.shape).any():
+            raise changed(where)
+    return variable
 
 
-def as_stored(array: Any) -> LazyArray | None:
-    """The quick reader of a local array's values, which decodes nothing and so gives what zarr would."""
-    variable = from_array(array)
-    if variable.folder is None or not array.size:
-        return None
-    coding = Coding(array.dtype.newbyteorder("="))
-    return ZarrChunks(array, variable.folder, coding, array.fill_value or 0)
+def _meaning(array: Any) -> str:
+    """What gives an array's bytes their values."""
+    coding = [array.attrs.get(name) for name in CODING_ATTRS]
+    return repr((array.ndim, array.dtype, array.chunks, array.shards, float(array.fill_value or 0), coding))
 
 
-class _Variables(Mapping[str, Stored]):
+class _Variables(Variables):
     """The arrays of a group. Listing them is slow, so one that is asked for by name is opened alone."""
 
     def __init__(self, file: File, group: Any) -> None:
@@ -106,10 +135,14 @@ class _Variables(Mapping[str, Stored]):
         self.opened: dict[str, Stored | None] = {}
         self.listed = False
 
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        return dict(self.group.attrs)
+
     def _add(self, name: str, node: Any) -> None:
         self.opened[name] = None
         if isinstance(node, zarr.Array):
-            folder = replace(self.file, path=f"{self.file.path}/{node.path}")
+            folder = replace(self.file, path=self.file.child(node.path))
             self.opened[name] = ZarrVariable(node, folder, f"{name!r} in {self.file.name}")
 
     def __getitem__(self, name: str) -> Stored:
@@ -139,7 +172,7 @@ class _Variables(Mapping[str, Stored]):
         return sum(1 for _ in self)
 
 
-def zarr_variables(file: File, group: str | None) -> Mapping[str, Stored]:
+def zarr_variables(file: File, group: str | None) -> Variables:
     store = open_store(file)
     node = zarr.open(store, mode="r", use_consolidated=False)
     if group and group.strip("/"):
@@ -150,5 +183,5 @@ def zarr_variables(file: File, group: str | None) -> Mapping[str, Stored]:
             raise InputError(f"{file.name} has no group {group!r}: set group= to one of {names}")
         node = zarr.open_group(store, path=group.strip("/"), mode="r", use_consolidated=False)
     if isinstance(node, zarr.Array):
-        return {"data": ZarrVariable(node, file, file.name)}
+        return Listed({"data": ZarrVariable(node, file, file.name)})
     return _Variables(file, node)

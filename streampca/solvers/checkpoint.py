@@ -131,7 +131,7 @@ def checkpointing(
 ) -> Iterator[Resources]:
     """`resources` with a checkpoint for this fit, which is removed if the block succeeds."""
     folder = Target.of(path, storage_options)
-    folder.check_apart_from(source.paths)
+    folder.check_apart_from(source.all_paths)
     folder.check_folder()
     checkpoint = Checkpoint(folder)
     data = data_identity(source, resources)

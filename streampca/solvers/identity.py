@@ -18,7 +18,7 @@ from streampca.errors import InputError
 from streampca.graph import Load, Resources, cut, fold
 from streampca.preprocess import Block
 from streampca.readers import Source
-from streampca.readers.labelled import comes_from_open
+from streampca.readers.published import comes_from_open
 from streampca.readers.stamps import stored_chunks
 
 _PROBES, _PROBED_VALUES = 4, 1024
@@ -100,7 +100,7 @@ def _dask_names(array: Any) -> tuple[str, ...]:
             "a fit that resumes could not know this data again, as it is computed from `streampca.open`: "
             "pass the path or the unchanged dataset, or open it with xarray"
         )
-    return (array.name,) if dask.is_dask_collection(array) else getattr(array, "dask_names", ())
+    return (array.name,) if dask.is_dask_collection(array) else ()
 
 
 def data_identity(source: Source, resources: Resources) -> str:
@@ -116,7 +116,7 @@ def data_identity(source: Source, resources: Resources) -> str:
     ]
     loads: list[Load] = []
     for field in stored if source.n_samples else ():
-        if source.paths and not isinstance(field.array, np.ndarray):
+        if source.paths and not source.in_memory:
             loads += _probes(field.array)
         else:
             strips = cut(replace(source, fields=(field,)), "rows", _TILE_VALUES, whole=False).strips

@@ -6,10 +6,14 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path, PurePath
 
+import psutil
 import xarray as xr
 
 from streampca.errors import InputError, require
 from streampca.locations import Location, Options
+from streampca.readers import Source
+from streampca.readers.origins import is_mapped
+from streampca.writers.signature import is_signed
 from streampca.writers.staging import stage
 from streampca.writers.target import Target
 
@@ -64,12 +68,33 @@ def check_output(
     _check(target, _format(target, default_format), overwrite, inputs)
 
 
+def _check_replaceable(out: Location, storage_options: Options, source: Source) -> None:
+    """Where `source` may read more than it can name, only an earlier output is surely not an only copy."""
+    target = Target.of(out, storage_options)
+    if source.provenance == "known" and not any(is_mapped(each) for each in source.held_arrays):
+        return
+    if not target.exists() or target.is_empty():
+        return
+    if source.provenance == "opaque" or not is_signed(out, storage_options):
+        raise InputError(
+            f"{target.shown} is not replaced, as there is no telling whether the lazy input reads it: "
+            "delete it first, choose another output, or pass the input by its path"
+        )
+
+
+def _open_files(target: Target, source: Source | None) -> set[str]:
+    """Only where the output could be among those that `source` opens."""
+    unsure = source is not None and source.provenance != "known" and target.remote is None and target.exists()
+    return {file.path for file in psutil.Process().open_files()} if unsure else set()
+
+
 def write(
     result: xr.DataArray | xr.Dataset,
     out: Location,
     *,
     overwrite: bool = False,
     inputs: Iterable[Location] = (),
+    source: Source | None = None,
     storage_options: Options = None,
     default_format: str | None = None,
 ) -> None:
@@ -77,14 +102,27 @@ def write(
 
     Args:
         out: a path or URL. Its suffix gives the format.
-        inputs: the files and stores that the result comes from, which are never replaced.
+        inputs: files and stores that are never replaced.
+        source: what the result is computed from. That is never replaced either, and must not change.
         default_format: such as "netcdf", for a suffix that names no format.
     """
     target = Target.of(out, storage_options)
     chosen = _format(target, default_format)
-    _check(target, chosen, overwrite, inputs)
-    # Something else may take the name while a long result is computed.
-    recheck = partial(target.check_replaceable, overwrite, as_store=chosen == "zarr")
+    _check(target, chosen, overwrite, (*inputs, *(source.all_paths if source else ())))
+    if source is not None:
+        _check_replaceable(out, storage_options, source)
+    check_unchanged = source.watch() if source else lambda: None
+    open_before = _open_files(target, source)
+
+    def recheck() -> None:
+        """Something else may take the name while a long result is computed."""
+        target.check_replaceable(overwrite, as_store=chosen == "zarr")
+        if source is not None:
+            _check_replaceable(out, storage_options, source)
+        # A task may have opened it by a name that it put together itself.
+        target.check_apart_from(_open_files(target, source) - open_before)
+        check_unchanged()
+
     if chosen == "zarr":
         from streampca.writers.zarr_store import write_zarr
 

@@ -50,6 +50,11 @@ class Target:
         size = os.path.getsize if self.remote is None else self.remote.size
         return (self.remote or os.path).isfile(self.path) and not size(self.path)
 
+    def is_empty(self) -> bool:
+        return self.is_empty_file() or (
+            self.remote is None and self._is_folder() and not os.listdir(self.path)
+        )
+
     def _is_folder(self) -> bool:
         return bool((self.remote or os.path).isdir(self.path))
 

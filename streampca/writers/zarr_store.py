@@ -144,21 +144,23 @@ def _remove(store: Target) -> None:
         store.remote.rm(store.path, recursive=True)
 
 
-def _write_remote(contents: Contents, description: dict[str, bytes], target: Target) -> None:
-    """Object stores cannot rename, so a store that replaces another is built beside it and copied."""
+def _write_remote(
+    contents: Contents, description: dict[str, bytes], target: Target, recheck: Callable[[], None]
+) -> None:
+    """Object stores cannot rename, so the store is built under a hidden name and copied.
+
+    Written in place, its chunks would mix with those of any other job that takes the name meanwhile.
+    """
     folder, name = posixpath.split(target.path)
-    building = (
-        Target(f"{folder}/{hidden_name(name)}", target.shown, target.remote) if target.exists() else target
-    )
+    building = Target(f"{folder}/{hidden_name(name)}", target.shown, target.remote)
     try:
         _write_chunks(contents, building)
         _write_description(description, building)
+        recheck()
     except BaseException:
         with suppress(OSError):
             _remove(building)
         raise
-    if building is target:
-        return
     try:
         _remove(target)
         for name in contents.bulk:
@@ -178,7 +180,7 @@ def write_zarr(result: xr.DataArray | xr.Dataset, target: Target, recheck: Calla
     contents = prepare(result)
     description = _describe(contents)
     if target.remote is not None:
-        _write_remote(contents, description, target)
+        _write_remote(contents, description, target, recheck)
         return
     with stage(target) as temporary:
         store = Target(str(temporary), target.shown)

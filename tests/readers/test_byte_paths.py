@@ -69,7 +69,7 @@ def test_zarr(tmp_path_factory, version, sharded, case, data):
     )
     first = data.draw(st.integers(0, len(values) - 1))
     array[first:] = values[first:]
-    check(read(path), array[...], box)
+    check(read(path, absent_chunks="fill"), array[...], box)
     assert read(array).fields[0].grain == chunks
     absent = first // chunks[0] * np.prod(np.ceil(np.divide(values.shape, chunks))[1:])
     assert read(path).notes.get("absent_chunks", 0) >= absent
@@ -82,18 +82,21 @@ def test_zarr(tmp_path_factory, version, sharded, case, data):
     shuffle=st.booleans(),
     checksum=st.booleans(),
     first=st.integers(0, 3),
+    unlimited=st.sets(st.integers(0, 2)),
+    libver=st.sampled_from(["earliest", "latest"]),
 )
-def test_hdf5(tmp_path_factory, compression, case, chunked, shuffle, checksum, first):
+def test_hdf5(tmp_path_factory, compression, case, chunked, shuffle, checksum, first, unlimited, libver):
     values, chunks, box = case
     path = tmp_path_factory.mktemp("h5") / "a"
     layout = {"chunks": chunks, "shuffle": shuffle, "fletcher32": checksum, "compression": compression}
-    with h5py.File(path, "w") as file:
+    layout["maxshape"] = [None if axis in unlimited else size for axis, size in enumerate(values.shape)]
+    with h5py.File(path, "w", libver=libver) as file:
         dataset = file.create_dataset(
             "a", values.shape, values.dtype, fillvalue=7, **(layout if chunked else {})
         )
         dataset[first:] = values[first:]
         expected = dataset[...]
-    check(read(path), expected, box)
+    check(read(path, absent_chunks="fill"), expected, box)
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,8 @@ def test_valid_range(cube, save, values):
     data.sst.attrs["valid_range"] = [0.0, 283.0]
     path = save(data)
     assert_array_equal(values(read(path)), data.sst.where(data.sst <= 283))
-    assert "valid_range=False" in read(path).gap_hint
+    values(source := read(path))
+    assert "valid_range=False" in source.gap_hint
     kept = read(path, valid_range=False)
     assert_array_equal(values(kept), data.sst)
     assert (kept.options, kept.gap_hint) == ({"valid_range": False}, "")
@@ -154,7 +155,8 @@ def test_absent_chunks(tmp_path, values):
     array = zarr.create_array(tmp_path / "a", shape=(4, 2), chunks=(2, 2), dtype="i2", fill_value=0)
     array[:2] = 5
     assert read(tmp_path / "a").notes == {"absent_chunks": 1}
-    assert values(read(tmp_path / "a"))[3, 0] == 0
+    with pytest.raises(InputError, match="does not occur amid its data"):
+        values(read(tmp_path / "a"))
     array.attrs.update({"_FillValue": -999, "add_offset": 280})
     with pytest.raises(InputError, match="absent_chunks='fill'"):
         read(tmp_path / "a")

@@ -1,5 +1,3 @@
-import pickle
-
 import dask
 import dask.array as da
 import h5py
@@ -75,8 +73,9 @@ def test_open_handles_report_their_files(tmp_path):
         assert_array_equal(read(file["a"]).fields[0].array[:], MATRIX)
     with h5py.File(tmp_path / "a.h5") as file:
         source = read(file["a"])
+        assert_array_equal(source.fields[0].array[:], MATRIX)
     assert source.paths == (str(tmp_path / "a.h5"),)
-    assert_array_equal(pickle.loads(pickle.dumps(source.fields[0].array))[:], MATRIX)
+    assert source.local  # a handle cannot travel to a worker
 
 
 @pytest.mark.parametrize(
@@ -152,7 +151,7 @@ def test_an_opened_dataset_is_unwrapped(cube, tmp_path, values):
     for same in opened, opened.sst:
         source = read(same)
         assert not dask.is_dask_collection(source.fields[0].array)
-        for name in "paths", "parts", "options", "gap_hint":
+        for name in "paths", "parts", "options", "inputs":
             assert getattr(source, name) == getattr(direct, name) != ()
     changed = read(opened.sst.sel(time="2001") * 2)
     assert (changed.paths, changed.parts) == (direct.paths, ())
