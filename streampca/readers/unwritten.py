@@ -86,10 +86,24 @@ class FillValue:
             filled & np.logical_or.accumulate(~filled.ravel()[::-1])[::-1].reshape(filled.shape)
         )
 
+    def _lacks_only_tiles_of_counts(self) -> bool:
+        """Counts that come within one of the fill value may reach it, as when some sensors are off.
+
+        Each absent chunk must then lie amid stored ones: of the same samples, and of later ones.
+        """
+        if self.absent is None or not self.n_absent or self.array.dtype.kind not in "iu":
+            return False
+        steps = np.moveaxis(self.absent, self.sample_axis, 0).reshape(self.absent.shape[self.sample_axis], -1)
+        if steps.all(axis=1).any() or steps[-1].any():
+            return False
+        return any((np.abs(values - self.value) == 1).any() for values in self._stored_chunks())
+
     @cached_property
     def is_data(self) -> bool:
         if self.contested:
             return False
+        if self._lacks_only_tiles_of_counts():
+            return True
         searched = found = samples = 0
         in_runs = False
         for values in self._stored_chunks():

@@ -144,3 +144,13 @@ def test_unwritten_hdf5_chunks(tmp_path):
     with pytest.raises(sp.InputError, match="1 chunk"):
         sp.PCA(2).fit(tmp_path / "a.h5")
     assert_within(sp.PCA(2).fit(sp.open(tmp_path / "a.h5", absent_chunks="missing")), eigenvalues(WARM[:130]))
+
+
+def test_a_tile_of_counts_may_be_zero_but_whole_samples_may_not(tmp_path):
+    counts = RANDOM.integers(1, 50, WARM.shape)
+    counts[50:100, 10:] = 0
+    store(tmp_path, counts)
+    assert_within(sp.PCA(2).fit(tmp_path), eigenvalues(counts))
+    shutil.rmtree(tmp_path / "v/c/1")
+    with pytest.raises(sp.InputError, match="2 chunk"):
+        sp.PCA(2).fit(tmp_path)
