@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import xarray as xr
 
 from streampca.errors import InputError
 from streampca.locations import redact
+from streampca.netcdf_lock import netcdf_lock
 from streampca.readers.locating import locate
 from streampca.readers.netcdf3 import netcdf3_variables
 from streampca.readers.storage import blame
+from streampca.shared_settings import keeping_warning_filters
 
 
 @contextmanager
@@ -25,7 +27,7 @@ def opened_whole(
     file = files[0]
     kind = file.format()
     target: Any
-    with blame(file.name):
+    with keeping_warning_filters(), blame(file.name):
         if kind == "zarr":
             from streampca.readers.zarr_store import open_store
 
@@ -37,8 +39,12 @@ def opened_whole(
             if kind == "netcdf3":
                 netcdf3_variables(file)  # refuses a truncated file
             target = memoryview(file.fs.cat_file(file.path)) if file.remote else file.path
-            options |= {"engine": "netcdf4"}
+            options |= {"engine": "netcdf4", "lock": False}
         else:
             raise InputError(f"{file.name} is not a NetCDF file or a Zarr store: check the path")
-        with xr.open_dataset(target, **options) as dataset:
+        # xarray's own locking leaves out the file's attributes, so the lock is held from opening to closing.
+        with (
+            nullcontext() if kind == "zarr" else netcdf_lock(),
+            xr.open_dataset(target, **options) as dataset,
+        ):
             yield dataset

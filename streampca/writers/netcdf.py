@@ -11,16 +11,20 @@ from typing import Any
 import netCDF4
 import numpy as np
 import xarray as xr
+from xarray.backends import DummyFileManager, NetCDF4DataStore
 
+from streampca.netcdf_lock import netcdf_lock
+from streampca.shared_settings import keeping_warning_filters
 from streampca.writers.blocks import stream
 from streampca.writers.prepare import prepare
 
 
 @contextmanager
-def _reporting(path: Path) -> Iterator[None]:
-    """netCDF4 gives no cause when the disk is full."""
+def _writing(path: Path) -> Iterator[None]:
+    """Take the library's lock, and explain its errors, which give no cause when the disk is full."""
     try:
-        yield
+        with netcdf_lock():
+            yield
     except RuntimeError as error:
         free = shutil.disk_usage(path.parent).free / 1e6
         raise OSError(
@@ -42,29 +46,35 @@ def _define(file: Any, name: str, variable: xr.Variable) -> Any:
     return stored
 
 
+@keeping_warning_filters()
 def write_netcdf(result: xr.DataArray | xr.Dataset, path: Path) -> None:
     contents = prepare(result)
-    with _reporting(path):
-        contents.frame.to_netcdf(path, engine="netcdf4", format="NETCDF4")
-        file = netCDF4.Dataset(path, "a")
+    with _writing(path):
+        file = netCDF4.Dataset(path, "w", format="NETCDF4")
     try:
-        lazy, destinations = [], []
-        with _reporting(path):
+        with _writing(path):
+            # `to_netcdf` would define the variables with no lock, and wait for ours to write them.
+            store = NetCDF4DataStore(DummyFileManager(file), lock=False)  # type: ignore[no-untyped-call]
+            contents.frame.dump_to_store(store)
             file.set_fill_off()  # every value is about to be written
-            for name, variable in contents.bulk.items():
+        lazy, destinations = [], []
+        for name, variable in contents.bulk.items():
+            values = variable.values if variable.chunks is None else None
+            with _writing(path):
                 stored = _define(file, name, variable)
-                if variable.chunks is None:
-                    stored[...] = variable.values
-                else:
+                if values is None:
                     lazy.append(variable.data)
                     destinations.append(stored)
+                else:
+                    stored[...] = values
+        # The graph may read NetCDF itself, so it runs without the lock.
         for which, box, block in stream(lazy):
             if block.size:
-                with _reporting(path):
+                with _writing(path):
                     destinations[which][box] = block
     except BaseException:
-        with suppress(RuntimeError):
+        with suppress(RuntimeError), netcdf_lock():
             file.close()
         raise
-    with _reporting(path):
+    with _writing(path):
         file.close()
