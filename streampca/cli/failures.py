@@ -3,7 +3,7 @@
 import signal
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -11,15 +11,17 @@ import click
 
 from streampca.errors import InputError
 
+_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
 
 class Stopped(KeyboardInterrupt):
-    """SIGTERM, raised so that it unwinds through the same clean-up as Ctrl-C."""
+    """SIGTERM or SIGHUP, raised with its number so that it unwinds through the same clean-up as Ctrl-C."""
 
 
 class TidyGroup(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with _sigterm_raises(), warnings.catch_warnings():
+            with _signals_raise(), warnings.catch_warnings():
                 warnings.showwarning = _show_warning
                 return super().invoke(ctx)
         except click.UsageError as error:
@@ -30,14 +32,16 @@ class TidyGroup(click.Group):
             _fail(ctx, error, 1)
         except MemoryError:
             _fail(ctx, "out of memory: close other programs or lower --memory", 1)
-        except Stopped:
-            _fail(ctx, "terminated", 128 + signal.SIGTERM)
+        except Stopped as stopped:
+            (number,) = stopped.args
+            _fail(ctx, "terminated" if number == signal.SIGTERM else "hung up", 128 + number)
         except KeyboardInterrupt:
             _fail(ctx, "interrupted", 128 + signal.SIGINT)
 
 
 def _fail(ctx: click.Context, message: object, status: int) -> NoReturn:
-    click.echo(f"Error: {_one_line(message)}", err=True)
+    with suppress(OSError):  # after a hangup there is no terminal
+        click.echo(f"Error: {_one_line(message)}", err=True)
     ctx.exit(status)
 
 
@@ -50,12 +54,24 @@ def _one_line(message: object) -> str:
 
 
 @contextmanager
-def _sigterm_raises() -> Iterator[None]:
-    def stop(number: int, frame: FrameType | None) -> NoReturn:
-        raise Stopped
+def _signals_raise() -> Iterator[None]:
+    received: list[int] = []
 
-    previous = signal.signal(signal.SIGTERM, stop)
+    def stop(number: int, frame: FrameType | None) -> None:
+        # The terminal and the shell each send a hangup, and the second must not cut the clean-up short.
+        if number == signal.SIGTERM or not received:
+            received.append(number)
+            raise Stopped(number)
+
+    # A signal that is ignored, as under nohup, stays so.
+    heeded = [number for number in _STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, stop) for number in heeded}
     try:
         yield
+    except OSError:
+        if received:  # the progress bar fails to erase itself from a closed terminal
+            raise Stopped(received[0]) from None
+        raise
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)

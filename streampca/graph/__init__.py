@@ -3,9 +3,10 @@
 from streampca.graph.fold import fold
 from streampca.graph.resources import Resources
 from streampca.graph.rowmap import RowJob, map_rows, row_resources
+from streampca.graph.scratch import scratch_space
 from streampca.graph.shuffle import Shuffled, shuffled
 from streampca.graph.tiling import Cut, Load, Side, cut, smallest_strip
-from streampca.graph.turn import scratch_space, turned
+from streampca.graph.turn import turned
 
 __all__ = [
     "Cut",

@@ -18,9 +18,9 @@ from streampca.eigensystem import Array
 from streampca.graph.cluster import leaf_maker, release
 from streampca.graph.fold import fold
 from streampca.graph.resources import Resources, sending_operands
+from streampca.graph.scratch import scratch_folder
 from streampca.graph.tasks import Graph, add_constant, add_tree, merge
 from streampca.graph.tiling import Cut
-from streampca.graph.turn import scratch_folder
 from streampca.graph.worker import Lanes
 from streampca.preprocess import Block
 

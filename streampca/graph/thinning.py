@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
+from contextlib import ExitStack
 from dataclasses import replace
 from math import ceil, inf
 from pathlib import Path
@@ -17,20 +18,33 @@ from dask.utils import format_bytes
 from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.graph.resources import Resources
+from streampca.graph.scratch import scratch_folder, scratch_root, scratch_space
 from streampca.graph.tiling import smallest_strip
-from streampca.graph.turn import scratch_root, scratch_space
 from streampca.readers import Field, Source
+
+
+class _Folder:
+    """A scratch folder, which lasts as long as this object."""
+
+    def __init__(self, root: Path) -> None:
+        stack = ExitStack()
+        self.path = stack.enter_context(scratch_folder(root))
+        weakref.finalize(self, stack.close)
+
+
+# Chunks share a folder, since each folder keeps a lock file open.
+_folders: weakref.WeakValueDictionary[tuple[Path, int], _Folder] = weakref.WeakValueDictionary()
 
 
 class _Parked:
     """A chunk in a scratch file, which lasts as long as Dask keeps this object."""
 
-    def __init__(self, chunk: Array, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self.dtype, self.path = chunk.dtype, folder / f"streampca-{uuid4().hex}.npy"
-        with open(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            weakref.finalize(self, self.path.unlink, missing_ok=True)
-            np.save(file, np.ascontiguousarray(chunk))
+    def __init__(self, chunk: Array, root: Path) -> None:
+        key = root, os.getpid()  # a forked process must not use a folder that its parent will remove
+        self.folder = _folders[key] = _folders.get(key) or _Folder(root)
+        self.dtype, self.path = chunk.dtype, self.folder.path / f"{uuid4().hex}.npy"
+        weakref.finalize(self, self.path.unlink, missing_ok=True)
+        np.save(self.path, np.ascontiguousarray(chunk))
 
     def __getitem__(self, box: Any) -> Array:
         return np.array(np.load(self.path, mmap_mode="r")[box])

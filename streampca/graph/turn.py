@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
-import tempfile
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -14,38 +12,17 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-import dask
 import numpy as np
-import psutil
 
 from streampca.eigensystem import Array
 from streampca.graph.fold import fold
 from streampca.graph.resources import Resources
+from streampca.graph.scratch import scratch_folder
 from streampca.graph.tiling import Cut, Side, cut
 from streampca.preprocess import Block, Index, positions
 from streampca.preprocess.gaps import empty_columns
 from streampca.readers import Source
 from streampca.readers.lazy import each
-
-
-def scratch_root() -> Path:
-    return Path(dask.config.get("temporary-directory", None) or tempfile.gettempdir()).resolve()
-
-
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    scratch_root().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="streampca-", dir=scratch_root()) as folder:
-        yield Path(folder)
-
-
-def scratch_space() -> int:
-    """Free bytes for scratch files. A RAM disk has none, as it would spend memory outside the budget."""
-    folder = next(path for path in (scratch_root(), *scratch_root().parents) if path.exists())
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
-    if mounts and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in ("tmpfs", "ramfs"):
-        return 0
-    return shutil.disk_usage(folder).free
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from streampca.graph.resources import Resources
+from streampca.graph.scratch import scratch_space
 from streampca.graph.shuffle import shuffled
 from streampca.graph.tiling import Cut, Side, cut, smallest_strip
-from streampca.graph.turn import scratch_space, turned
+from streampca.graph.turn import turned
 from streampca.readers import Source
 
 _READ_COPIES = 3  # encoded, decoded, and joined or transposed

@@ -8,12 +8,12 @@ import os
 import secrets
 import shutil
 import sys
-import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from streampca.graph.scratch import scratch_folder
 from streampca.writers.target import Target
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -88,9 +88,9 @@ def _publish(temporary: Path, final: Path) -> None:
 @contextmanager
 def stage(target: Target) -> Iterator[Path]:
     if target.remote is not None:
-        with tempfile.TemporaryDirectory(prefix="streampca-") as folder:
-            yield Path(folder, "upload.tmp")
-            target.remote.put_file(os.path.join(folder, "upload.tmp"), target.path)
+        with scratch_folder() as folder:
+            yield folder / "upload.tmp"
+            target.remote.put_file(str(folder / "upload.tmp"), target.path)
         return
     target.check_folder()
     final = Path(target.path)
