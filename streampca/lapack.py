@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -12,8 +13,10 @@ from numpy.typing import NDArray
 from scipy.linalg import blas, cython_blas, cython_lapack
 from threadpoolctl import ThreadpoolController
 
+from streampca.shared_settings import SharedSetting
+
 # The search goes through every loaded library, so it is several times quicker before the readers' are.
-LIBRARIES = ThreadpoolController().select(user_api="blas")
+_LIBRARIES = ThreadpoolController().select(user_api="blas").lib_controllers
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -25,6 +28,39 @@ _UNTHREADED = 400_000  # and up to which it keeps a cross-product on one thread
 NARROW = 56  # the side up to which it does the same for a symmetric eigenproblem
 IN_CACHE = 256  # the side up to which LAPACK's wide panels cost more than they save
 _QR_TILE_ROWS = 256  # keeps a tile and a panel of reflectors in the cache
+
+
+def _has_limit_per_thread(library: Any) -> bool:
+    return getattr(library, "threading_layer", "") == "openmp" or "MKL_Set_Num_Threads_Local" in getattr(
+        library, "check_symbols", ()
+    )
+
+
+def _thread_limits(libraries: list[Any]) -> SharedSetting[list[int]]:
+    def write(counts: list[int]) -> None:
+        for library, count in zip(libraries, counts, strict=True):
+            library.set_num_threads(count)
+            # Otherwise threadpoolctl ignores every other thread, and one of those may be the last to end.
+            if hasattr(library, "clear_controlling_thread"):
+                library.clear_controlling_thread()
+
+    return SharedSetting(lambda: [library.get_num_threads() for library in libraries], write)
+
+
+_PER_THREAD = [library for library in _LIBRARIES if _has_limit_per_thread(library)]
+_PER_PROCESS = [library for library in _LIBRARIES if library not in _PER_THREAD]
+_process_limits = _thread_limits(_PER_PROCESS)
+
+
+@contextmanager
+def blas_threads(count: int) -> Iterator[None]:
+    """Limit the BLAS threads while inside. With most builds the limit holds for the whole process."""
+    count = max(1, count)
+    with (
+        _process_limits.set([count] * len(_PER_PROCESS)),
+        _thread_limits(_PER_THREAD).set([count] * len(_PER_THREAD)) if _PER_THREAD else nullcontext(),
+    ):
+        yield
 
 
 @cache

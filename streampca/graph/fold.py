@@ -19,6 +19,7 @@ from streampca.graph.cluster import on_workers
 from streampca.graph.detach import detach
 from streampca.graph.progress import progress_bar
 from streampca.graph.resources import Resources
+from streampca.graph.scheduling import registered_callbacks
 from streampca.graph.tasks import State, Step, add_constant, add_tree, chunk_keys, merge, run_loads
 from streampca.graph.tiling import Load
 
@@ -51,7 +52,8 @@ def _in_threads(
                 for group in (part[lane::lanes] for lane in range(lanes))
             ]
             root: Any = add_tree(graph, name, leaves)
-            return dask.threaded.get(cull(graph, [root])[0], root, pool=pool)
+            with registered_callbacks() as callbacks:
+                return dask.threaded.get(cull(graph, [root])[0], root, pool=pool, callbacks=callbacks)
 
         # Each round would compute again whatever Dask's chunks share, so those take few.
         most = ceil(len(loads) / _FEWEST_ROUNDS) if resources.checkpoint else len(loads)

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from dask.callbacks import Callback
-
 
 def _shown(show: bool | None) -> bool:
     return sys.stderr.isatty() if show is None else show
@@ -26,21 +24,6 @@ def progress_bar(show: bool | None, label: str, total: int | None) -> Iterator[C
     with Progress(console=Console(stderr=True), transient=show is None, redirect_stdout=False) as bar:
         task = bar.add_task(label, total=total)
         yield lambda **change: bar.update(task, **change)
-
-
-@contextmanager
-def task_progress(show: bool | None, label: str) -> Iterator[None]:
-    """A bar over the tasks of whatever Dask computes in this process meanwhile."""
-    with progress_bar(show, label, None) as update:
-
-        def count(key: Any, result: Any, graph: Any, state: Any, worker: Any) -> None:
-            done = len(state["finished"])
-            update(
-                completed=done, total=done + sum(len(state[name]) for name in ("ready", "waiting", "running"))
-            )
-
-        with Callback(posttask=count):
-            yield
 
 
 def progress_topic(client: Any) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 from typing import Any, Protocol
 from uuid import uuid4
 
@@ -18,26 +17,21 @@ from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 
 from streampca.errors import InputError
-from streampca.graph.progress import cluster_progress, task_progress
-from streampca.lapack import LIBRARIES
+from streampca.graph.cgroups import memory_limits
+from streampca.graph.progress import cluster_progress, progress_bar
+from streampca.graph.scheduling import local_lanes
+from streampca.lapack import blas_threads
+from streampca.netcdf_lock import netcdf_lock
 from streampca.readers import Source
+from streampca.shared_settings import SharedSetting, keeping_warning_filters
 
 _SMALL_SIDE = 1024
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_LARGE_GRAPH = "distributed.admin.large-graph-warning-threshold"
 
 
 @cache
 def machine_memory() -> int:
-    limits = [psutil.virtual_memory().total]
-    for path in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return int(min(limits))
-
-
-def blas_threads(count: int) -> Any:
-    """A context whose limit holds for the whole process, from this call on."""
-    return LIBRARIES.limit(limits=max(1, count))
+    return int(min([psutil.virtual_memory().total, *memory_limits()]))
 
 
 def threads_for(side: int) -> Any:
@@ -45,9 +39,24 @@ def threads_for(side: int) -> Any:
     return blas_threads(1) if side <= _SMALL_SIDE else nullcontext()
 
 
+def _file_cache_size() -> int:
+    return int(xr.get_options()["file_cache_maxsize"])  # type: ignore[no-untyped-call]
+
+
+def _resize_file_cache(size: int) -> None:
+    with netcdf_lock():  # xarray closes the files that no longer fit, and takes no lock to do so
+        xr.set_options(file_cache_maxsize=size)  # type: ignore[no-untyped-call]
+
+
+_file_cache = SharedSetting(_file_cache_size, _resize_file_cache)
+_large_graph = SharedSetting(
+    lambda: dask.config.get(_LARGE_GRAPH), lambda size: dask.config.set({_LARGE_GRAPH: size})
+)
+
+
 def sending_operands() -> AbstractContextManager[Any]:
     """Operands ride in the graph, not by `scatter`, so that they outlive any worker. Dask would warn."""
-    return dask.config.set({"distributed.admin.large-graph-warning-threshold": "1TB"})
+    return _large_graph.set("1TB")
 
 
 def parse_memory(memory: int | float | str) -> int:
@@ -149,20 +158,28 @@ class Resources:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Share the cores between lanes and BLAS. A client leaves half to any workers on its machine."""
-        with ExitStack() as stack:
+        with keeping_warning_filters(), ExitStack() as stack:
             stack.enter_context(
                 blas_threads(self.cores // self.lanes if self.client is None else CPU_COUNT // 2)
             )
-            if self.open_files and self.open_files < xr.get_options()["file_cache_maxsize"]:  # type: ignore[no-untyped-call]
-                stack.enter_context(xr.set_options(file_cache_maxsize=self.open_files))  # type: ignore[no-untyped-call]
+            if self.open_files:
+                stack.enter_context(_file_cache.set(min(self.open_files, _file_cache_size())))
             yield
 
     @contextmanager
     def computing(self, label: str) -> Iterator[None]:
-        """For Dask collections that are computed inside: these lanes, and a progress bar."""
+        """For Dask collections that are computed inside, on `own_threads`: these lanes, and a bar."""
         if self.client is not None:
-            with sending_operands(), cluster_progress(self.client, self.progress, label):
+            with (
+                keeping_warning_filters(),
+                sending_operands(),
+                cluster_progress(self.client, self.progress, label),
+            ):
                 yield
             return
-        with self.running(), dask.config.set(num_workers=self.lanes), task_progress(self.progress, label):
+        with (
+            self.running(),
+            progress_bar(self.progress, label, None) as update,
+            local_lanes(self.lanes, update),
+        ):
             yield

@@ -6,43 +6,46 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from threading import Condition
 from typing import Any
 
 from streampca.graph.progress import progress_topic
-from streampca.graph.resources import Resources, blas_threads
+from streampca.graph.resources import Resources
+from streampca.lapack import blas_threads
+from streampca.shared_settings import SharedSetting
 
 _changed = Condition()
 _at_work: list[Any] = []  # the worker of each task that holds a lane; one process may run several workers
-_settings = ExitStack()
-_keeper = ThreadPoolExecutor(1)  # only the thread that set a process-wide BLAS limit can lift it
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_TRIM_VARIABLE = "MALLOC_TRIM_THRESHOLD_"
+_REUSING = 32 << 20, 64 << 20
 
 
-@contextmanager
-def _reusing_memory() -> Iterator[None]:
+def _set_malloc_thresholds(thresholds: tuple[int, int]) -> None:
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, thresholds[0])
+    libc.mallopt(_M_TRIM_THRESHOLD, thresholds[1])
+    if thresholds != _REUSING:
+        libc.malloc_trim(0)
+
+
+_malloc_thresholds = SharedSetting(
+    lambda: (128 << 10, int(os.environ[_TRIM_VARIABLE])), _set_malloc_thresholds
+)
+
+
+def _reusing_memory() -> AbstractContextManager[None]:
     """Dask starts workers with a glibc setting under which every tile is mapped and zeroed anew.
 
     Meanwhile, this restores the limits that glibc would have reached by itself.
     """
-    trim = os.environ.get("MALLOC_TRIM_THRESHOLD_", "")
+    trim = os.environ.get(_TRIM_VARIABLE, "")
     if not trim.isdigit() or "MALLOC_MMAP_THRESHOLD_" in os.environ or platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    mallopt = libc.mallopt
-    mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-    mallopt(_M_TRIM_THRESHOLD, 64 << 20)
-    try:
-        yield
-    finally:
-        mallopt(_M_MMAP_THRESHOLD, 128 << 10)
-        mallopt(_M_TRIM_THRESHOLD, int(trim))
-        libc.malloc_trim(0)
+        return nullcontext()
+    return _malloc_thresholds.set(_REUSING)
 
 
 @dataclass(frozen=True)
@@ -76,18 +79,12 @@ class Lanes:
         helpers = worker.state.nthreads // self.count
         with _changed:
             _changed.wait_for(lambda: _at_work.count(worker) < self.count)
-            if not _at_work:
-                _keeper.submit(lambda: _settings.enter_context(blas_threads(helpers))).result()
-                if loads > 1:
-                    _settings.enter_context(_reusing_memory())
             _at_work.append(worker)
         try:
-            with blas_threads(helpers):  # under OpenMP, each thread has its own limit
+            with blas_threads(helpers), _reusing_memory() if loads > 1 else nullcontext():
                 yield
         finally:
             with _changed:
                 _at_work.remove(worker)
-                if not _at_work:
-                    _keeper.submit(_settings.close).result()
                 _changed.notify_all()
         worker.log_event(self.topic, [self.name, self.total, first, loads])

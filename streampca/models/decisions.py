@@ -21,6 +21,7 @@ from streampca.models.linear import Density
 from streampca.models.measuring import Contributions, Distances
 from streampca.models.model import Location, StorageOptions, source_dtype
 from streampca.readers import Source
+from streampca.shared_settings import keeping_warning_filters
 from streampca.solvers import Problem, Stream, Window
 
 
@@ -121,9 +122,10 @@ class Deciding(Derivable, Density):
             cache["limits", alpha] = scoring.control_limits(self._sampled, alpha)
         limits: scoring.Limits = cache["limits", alpha]
         if limits.reason:
-            warnings.warn(limits.reason, stacklevel=3)
+            warnings.warn(limits.reason, stacklevel=4)
         return limits
 
+    @keeping_warning_filters()
     def monitor(
         self,
         data: Any,
@@ -166,6 +168,7 @@ class Deciding(Derivable, Density):
         self._write(result, source, jobs[0] if jobs else job, out, overwrite, storage_options)
         return None
 
+    @keeping_warning_filters()
     def score_samples(self, data: Any, *, storage_options: StorageOptions = None) -> Any:
         """Each sample's log-density under probabilistic PCA, in the data's own units. A gap gives NaN."""
         fitted = self._unrotated

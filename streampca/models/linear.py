@@ -6,11 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import dask
 import numpy as np
 import xarray as xr
 
 from streampca.eigensystem import Array
 from streampca.errors import InputError
+from streampca.graph.scheduling import own_threads
 from streampca.layout.times import in_calendar
 from streampca.models.jobs import Reconstruct
 from streampca.models.model import Location, Model, StorageOptions, source_dtype
@@ -26,7 +28,11 @@ class Density(Model):
         """The mean of `score_samples`, over the samples for which it is not NaN."""
         values = self.score_samples(data, storage_options=storage_options)
         with self._resources().computing("score"):
-            return float(np.nanmean(values.data if isinstance(values, xr.DataArray) else values))
+            mean = np.nanmean(values.data if isinstance(values, xr.DataArray) else values)
+            if not dask.is_dask_collection(mean):
+                return float(mean)
+            with own_threads([mean]) as options:
+                return float(mean.compute(**options))
 
 
 class LinearModel(Model):

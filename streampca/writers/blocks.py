@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from math import prod
 from typing import Any
 
-import dask.threaded
 import numpy as np
 from dask.base import get_scheduler
 from dask.core import flatten, get_dependencies
-from dask.system import CPU_COUNT
 from dask.task_spec import DataNode
 from numpy.typing import NDArray
 
+from streampca.graph.scheduling import local_threads, own_threads
 from streampca.readers.lazy import Box
 
 _WINDOW_BYTES = 32 * 2**20
@@ -34,20 +31,6 @@ def boxes(chunks: Sequence[Sequence[int]]) -> Iterator[tuple[tuple[int, ...], Bo
     spans = [[slice(*ends) for ends in pairwise(accumulate(axis, initial=0))] for axis in chunks]
     for index in np.ndindex(*map(len, spans)):
         yield index, tuple(span[at] for span, at in zip(spans, index, strict=True))
-
-
-def _local_threads() -> int:
-    return int(dask.config.get("num_workers", None) or CPU_COUNT)
-
-
-@contextmanager
-def own_threads(arrays: Sequence[Any]) -> Iterator[dict[str, Any]]:
-    """Scheduler options under which no thread is still at work when a failure is cleaned up."""
-    if get_scheduler(collections=arrays) is not dask.threaded.get or dask.config.get("pool", None):
-        yield {}
-        return
-    with ThreadPoolExecutor(_local_threads()) as pool:
-        yield {"pool": pool}
 
 
 def _windows(arrays: Sequence[Any], threads: int) -> list[list[tuple[int, Box, Any]]]:
@@ -95,7 +78,7 @@ def stream(arrays: Sequence[Any]) -> Iterator[tuple[int, Box, NDArray[Any]]]:
         return
     get = get_scheduler(collections=arrays)
     client = getattr(get, "__self__", None)
-    threads = sum(client.nthreads().values()) if client else _local_threads()
+    threads = sum(client.nthreads().values()) if client else local_threads()
     # Left unfused: fusing each array's graph would copy the tasks that the arrays share.
     graph: dict[Any, Any] = {}
     for array in arrays:
