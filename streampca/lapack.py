@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import scipy.linalg
 from numpy.typing import NDArray
 from scipy.linalg import blas, cython_blas, cython_lapack
 from threadpoolctl import ThreadpoolController
@@ -155,6 +156,15 @@ def absorb_rows(triangle: NDArray[Any], rows: NDArray[Any], *, triangular: bool 
         count = len(tile)
         shape = (count, size, size if triangular else 0, panel)
         _call("tpqrt", tile.dtype, *shape, triangle, size, tile, count, reflectors, panel, work, 0)
+
+
+def svd(matrix: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    """The thin SVD: by divide and conquer, or by QR iteration where close singular values defeat that."""
+    try:
+        left, singular, right = np.linalg.svd(matrix, full_matrices=False)
+    except np.linalg.LinAlgError:
+        left, singular, right = scipy.linalg.svd(matrix, full_matrices=False, lapack_driver="gesvd")
+    return left, singular, right
 
 
 def apply_tridiagonal_reflectors(packed: NDArray[Any], tau: NDArray[Any], rows: NDArray[Any]) -> None:

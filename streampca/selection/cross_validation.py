@@ -12,6 +12,7 @@ import numpy as np
 
 from streampca.eigensystem import Array, Eigensystem
 from streampca.errors import InputError
+from streampca.lapack import svd
 from streampca.spectra import degrees_of_freedom
 from streampca.sums import GroupSums, RunPass
 
@@ -70,7 +71,7 @@ def _errors_by_iteration(run: RunPass, dealt: partial[GroupSums], bases: list[Ar
     for _ in range(_POWER_PASSES):
         term = partial(_training_products, bases)
         products = run(partial(dealt, term, (len(bases), p, width), pooled=True)).sums[0]
-        bases = [np.linalg.svd(product, full_matrices=False).U for product in products]
+        bases = [svd(product)[0] for product in products]
     held_out = run(partial(dealt, partial(_held_out_products, bases), (p, width + 1))).sums
     errors = [prediction_errors(bases[fold], sums[:, 1:], sums[:, 0]) for fold, sums in held_out.items()]
     return np.asarray(np.sum(errors, axis=0))

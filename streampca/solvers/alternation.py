@@ -10,6 +10,7 @@ import numpy as np
 
 from streampca.eigensystem import Array
 from streampca.errors import AccuracyError, InputError
+from streampca.lapack import svd
 from streampca.updaters.lasso import Lasso
 
 Map: TypeAlias = Callable[[Array], Array]
@@ -102,9 +103,9 @@ def _nearest_orthonormal(rows: Array) -> Array:
     values, vectors = np.linalg.eigh(overlap / lengths / lengths[:, None])
     if values[0] > 1e-3:
         # Rows that are far from parallel lose no digits to their cross-product, which is much quicker.
-        left, _, right = np.linalg.svd(lengths[:, None] * vectors * np.sqrt(values))
+        left, _, right = svd(lengths[:, None] * vectors * np.sqrt(values))
         return np.asarray(left @ right @ (vectors / np.sqrt(values)).T / lengths @ rows)
-    left, _, right = np.linalg.svd(rows.T, full_matrices=False)
+    left, _, right = svd(rows.T)
     return np.asarray(right.T @ left.T)
 
 

@@ -220,5 +220,9 @@ def iterate(
         del sums, mixed
     raise AccuracyError(
         f"EM has not converged to tol={tol:g} in max_iter={limit} passes: raise `max_iter` or `tol`, "
-        + ("or ask for fewer modes" if prior else "ask for fewer modes, or leave prior=True")
+        + (
+            "or ask for fewer modes"
+            if prior
+            else "ask for fewer modes, or leave prior=True if there are gaps"
+        )
     )

@@ -12,6 +12,7 @@ from dask.utils import format_bytes
 from streampca.eigensystem import Array, Eigensystem, orientation
 from streampca.errors import InputError
 from streampca.graph import Resources
+from streampca.lapack import svd
 from streampca.preprocess import Block, GapsFound, Preprocessor
 from streampca.solvers.costs import enough_memory
 from streampca.solvers.em import LEAST_NOISE, Converged, Estimate, Totals, em_bytes, iterate
@@ -105,7 +106,7 @@ def _finish(filled: Solution, pre: Preprocessor, found: Converged) -> tuple[Solu
     if latent.moments is not None:
         latent.moments[:size] -= latent.loadings[0] * latent.loadings
     latent.loadings[0] = 0
-    axes, lengths, turn = np.linalg.svd(latent.loadings[1:].T, full_matrices=False)
+    axes, lengths, turn = svd(latent.loadings[1:].T)
     signs = orientation(axes.T)
     vectors, variance = np.zeros((size - 1, len(kept))), np.zeros(len(kept))
     vectors[:, kept] = (axes * signs).T
@@ -188,16 +189,17 @@ class ProbabilisticFit:
         counts = census.sums[1, 0, filled.summary.columns]
         pre, start, totals = _start(problem, filled, counts)
         gaps, filled.summary.residuals = census.gaps, None
+        prior = self.prior and gaps > 0
         del repair, census
         wanted = tile_rows(start.loadings.shape[1], modes)
         with self._rereading.passes(resources, wanted) as (run, rows):
             anomalies = RowAnomalies(modelled(pre), data.samples, rows)
             found = iterate(
                 lambda latent: run(partial(_expect, anomalies, latent), "EM"),
-                start, totals, self.prior, self.problem.tol, self.max_iter,
+                start, totals, prior, self.problem.tol, self.max_iter,
             )  # fmt: skip
         latent = found.latent
-        if not self.prior:
+        if not prior:
             # The likelihood divides by n, and the closed form by n - ddof.
             growth = filled.summary.counts.weight / problem.divisor(filled.summary.counts)
             latent.loadings[1:] *= np.sqrt(growth)

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import scipy.linalg
 from dask.utils import format_bytes
 
 from streampca.eigensystem import Array, orientation
@@ -30,6 +29,7 @@ from streampca.solvers.problem import Data, Problem, Solution
 from streampca.solvers.rereading import Rereading
 from streampca.solvers.spectrum import check_before_reading
 from streampca.updaters import Covariance, LowRank, Summary, Triangle
+from streampca.updaters.accumulator import symmetric_decomposition
 
 _RIDGE = 1e-6
 _MATRICES = 7  # of p by p: the state, the covariance, the modes' factors, and one factor's update
@@ -139,8 +139,9 @@ def sparsify(solution: Solution, sparsity: Sparsity, resources: Resources) -> Sp
     with replace(resources, client=None, lanes=resources.cores if small else 1).running():
         if dense:
             matrix = _covariance(state, scale)
-            values, columns = scipy.linalg.eigh(matrix, subset_by_index=(features - modes, features - 1))
-            values, axes, covary = values[::-1], np.ascontiguousarray(columns.T[::-1]), matrix.__rmatmul__
+            principal = symmetric_decomposition(matrix.copy())
+            values, axes, covary = principal.values, principal.vectors(modes), matrix.__rmatmul__
+            del principal  # it holds a second matrix
         else:
             values, axes, covary = system.values, system.vectors, partial(_through, state.parts, scale)
         _check_rank(values, modes)

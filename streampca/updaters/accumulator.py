@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -10,7 +11,7 @@ import scipy.linalg
 from scipy.linalg import lapack
 
 from streampca.eigensystem import Array
-from streampca.lapack import IN_CACHE, apply_tridiagonal_reflectors
+from streampca.lapack import IN_CACHE, apply_tridiagonal_reflectors, svd
 
 EPSILON = float(np.finfo(np.float64).eps)
 SINGLE_EPSILON = float(np.finfo(np.float32).eps)
@@ -70,20 +71,28 @@ def _all_at_once(matrix: Array) -> tuple[Array, Callable[[int], Array]]:
     return values, lambda count: columns.T[::-1][:count].copy()
 
 
+def _clustered_vectors(diagonal: Array, beside: Array, values: Array, count: int) -> Array:
+    """Bisection tells which block of the matrix each value belongs to, and inverse iteration follows."""
+    # Asked for by their indices, the values cannot be found where equal ones straddle the last index.
+    margin = _DISTINCT * max(values[-1], 1)
+    low, high = values[-count] - margin, values[-1] + margin
+    found, near, blocks, splits = _converged(*lapack.dstebz(diagonal, beside, 1, low, high, 0, 0, 0.0, "B"))
+    largest = np.sort(np.argsort(near[:found])[-count:])
+    blocks[:count] = blocks[largest]
+    (columns,) = _converged(*lapack.dstein(diagonal, beside, near[largest], blocks, splits))
+    return np.asarray(columns[:, np.argsort(near[largest])])
+
+
 def _tridiagonal_vectors(diagonal: Array, beside: Array, values: Array, count: int) -> Array:
     """Columns that end with those of the `count` largest values."""
     size = len(values)
-    if count <= size // 3 and min(values[-count:] - values[-count - 1 : -1]) > _DISTINCT * values[-1]:
-        one_block = np.ones(size, np.intc), np.full(size, size, np.intc)
-        return np.asarray(_converged(*lapack.dstein(diagonal, beside, values[-count:], *one_block))[0])
-    if count > size // 8:  # inverse iteration slows down on many vectors that cluster
-        return np.asarray(_converged(*lapack.dstevd(diagonal, beside))[1])
-    last = (size - count, size - 1)
-    return np.asarray(
-        scipy.linalg.eigh_tridiagonal(diagonal, beside, select="i", select_range=last, lapack_driver="stebz")[
-            1
-        ]
-    )
+    with suppress(np.linalg.LinAlgError):  # divide and conquer needs more memory, but copes with any cluster
+        if count <= size // 3 and min(values[-count:] - values[-count - 1 : -1]) > _DISTINCT * values[-1]:
+            one_block = np.ones(size, np.intc), np.full(size, size, np.intc)
+            return np.asarray(_converged(*lapack.dstein(diagonal, beside, values[-count:], *one_block))[0])
+        if count <= size // 8:  # inverse iteration slows down on many vectors that cluster
+            return _clustered_vectors(diagonal, beside, values, count)
+    return np.asarray(_converged(*lapack.dstevd(diagonal, beside))[1])
 
 
 def _through_tridiagonal(matrix: Array) -> tuple[Array, Callable[[int], Array]]:
@@ -109,10 +118,10 @@ def singular_decomposition(factor: Array) -> Decomposition:
     """Of `factor.T @ factor`, without forming it: small values keep twice as many digits."""
     # LAPACK is quicker on the tall one of a matrix and its transpose.
     if len(factor) < factor.shape[1]:
-        columns, singular, _ = np.linalg.svd(factor.T, full_matrices=False)
+        columns, singular, _ = svd(factor.T)
         rows = columns.T
     else:
-        _, singular, rows = np.linalg.svd(factor, full_matrices=False)
+        _, singular, rows = svd(factor)
     shift = 16 * EPSILON * singular[0]
     errors = (2 * singular + shift) * shift + 64 * EPSILON * singular**2
     return Decomposition(singular**2, lambda count: np.ascontiguousarray(rows[:count]), lambda _: errors)
