@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import comb
 
 import numpy as np
@@ -72,6 +72,12 @@ class Design:
             elapsed = (samples.times - self.origin) / self.unit
             columns[:, -self.degree :] = np.vander(elapsed, self.degree + 1, increasing=True)[:, 1:]
         return columns
+
+    def centred(self, times: Array, weights: Array, reach: Array | float = 0.0) -> Design:
+        """With the origin at the weighted mean of `times`, and a unit that spans them and their `reach`."""
+        heaviest = times[weights.argmax()]  # measured from here, equal times give exactly that time
+        origin = float(heaviest + weights @ (times - heaviest) / (weights.sum() or 1))
+        return replace(self, origin=origin, unit=float(np.max(np.abs(times - origin) + reach)) or self.unit)
 
     def conversion_to(self, other: Design) -> Array:
         """The matrix that turns these columns into those of a design with another time origin."""

@@ -19,6 +19,7 @@ class Preprocessor:
     Attributes:
         columns: (p,) the unmasked features, ascending. The other arrays run over these.
         groups_seen: for each climatology group, whether the fit had a sample of it.
+        weights: the features' weights, kept only where `standardize` has zeroed a multiplier.
     """
 
     columns: Array
@@ -29,6 +30,7 @@ class Preprocessor:
     scale: Array
     multiplier: Array
     groups_seen: Array
+    weights: Array | None = None
 
     def forward(self, values: Array, samples: Samples, dtype: type[np.floating] = np.float64) -> Array:
         """Weighted anomalies of (rows, p) values, in a new array. Gaps stay NaN."""

@@ -3,6 +3,9 @@
 An orthogonal transform turns the rows `[design | data]` of a block into a few rows that carry all of
 the design, and residuals that carry none. Two blocks merge by doing the same to their few rows, which
 for the column of ones is the pairwise formula of Chan, Golub and LeVeque.
+
+Far from their origin, powers of time are nearly dependent and lose their digits. So each block measures
+time from its own middle, and each merge from the middle of all its parts.
 """
 
 from __future__ import annotations
@@ -16,11 +19,13 @@ import numpy as np
 
 from streampca.eigensystem import Array
 from streampca.errors import InputError
-from streampca.lapack import subtract_product
+from streampca.lapack import subtract_product, svd
+from streampca.preprocess.design import Design, Samples
 
 Measure: TypeAlias = Callable[[Array], Array]
 
 _RANK_TOLERANCE = 1e-11
+_ROUNDING = 16 * float(np.finfo(np.float64).eps)  # of the fitted terms, which may cancel each other
 SINGLE_RANGE = (1e-28, 1e32)  # sums of squares that float32 holds, with room to add more
 SINGLE_CANCELLATION = 1e3  # float32 may remove this many times the variance that it leaves
 _RUN = 32  # float32 sums this short have no bias that matters
@@ -29,31 +34,39 @@ _FEW_VALUES = 1 << 16  # so few can be squared inside the cache
 
 
 class Basis(NamedTuple):
-    """`design = vectors @ rows`, with orthonormal `vectors` and as many rows as its rank."""
+    """`design = vectors @ rows`, with orthonormal `vectors` and as many rows as its rank.
+
+    Where there is a trend, `centred` is the `Design` that gave these columns.
+    """
 
     vectors: Array
     rows: Array
+    centred: Design | None = None
 
     @classmethod
-    def of(cls, design: Array) -> Basis:
+    def of(cls, design: Array, centred: Design | None = None) -> Basis:
         if design.shape[1] == 1 and (norm := sqrt(np.vdot(design, design))):
             return cls(design / norm, np.array([[norm]]))
         norms = np.sqrt(np.einsum("ij,ij->j", design, design))
         used = norms > 0
         vectors = design[:, used] / norms[used]
         if vectors.shape[1] > 1:
-            vectors, strengths, _ = np.linalg.svd(vectors, full_matrices=False)
+            vectors, strengths, _ = svd(vectors)
             vectors = vectors[:, strengths > _RANK_TOLERANCE * strengths[0]]
-        return cls(vectors, vectors.T @ design)
+        return cls(vectors, vectors.T @ design, centred)
 
 
 @dataclass(frozen=True, eq=False)
 class Regression:
-    """The rows that carry the design. `data` is relative to `origin`, so a large mean costs no digits."""
+    """The rows that carry the design. `data` is relative to `origin`, so a large mean costs no digits.
+
+    Where there is a trend, `centred` is the `Design` that the columns and the coefficients belong to.
+    """
 
     origin: Array
     design: Array
     data: Array
+    centred: Design | None = None
 
     def coefficients(self) -> Array:
         """(design width, p), relative to `origin`."""
@@ -74,10 +87,15 @@ class Regression:
         return np.asarray(self.origin + ones @ self.data / (ones @ ones))
 
     def select(self, columns: Array) -> Regression:
-        return Regression(self.origin[columns], self.design, self.data[:, columns])
+        return Regression(self.origin[columns], self.design, self.data[:, columns], self.centred)
 
     def scaled(self, factor: float) -> Regression:
-        return Regression(self.origin, self.design * factor, self.data * factor)
+        return Regression(self.origin, self.design * factor, self.data * factor, self.centred)
+
+    def rounding(self, multiplier: Array) -> float:
+        """How far rounding in the fit may move a singular value of the residuals times `multiplier`."""
+        terms = np.linalg.norm(self.design, axis=0)[:, None] * self.coefficients() * multiplier
+        return _ROUNDING * float(np.linalg.norm(terms))
 
     @staticmethod
     def combine(parts: Sequence[Regression]) -> tuple[Regression, Array]:
@@ -86,9 +104,20 @@ class Regression:
         if len(parts) == 1 or not parts[0].design.size:
             return parts[0], np.empty((0, len(origin)))
         data = np.concatenate([part.data + part.design[:, :1] * (part.origin - origin) for part in parts])
-        basis = Basis.of(np.concatenate([part.design for part in parts]))
+        basis = Basis.of(*_stacked_design(parts))
         fitted = _remove(data, basis)
-        return Regression(origin, basis.rows, fitted), data
+        return Regression(origin, basis.rows, fitted, basis.centred), data
+
+
+def _stacked_design(parts: Sequence[Regression]) -> tuple[Array, Design | None]:
+    """The parts' design rows, with any trend measured from the middle of them all."""
+    if not (own := [part.centred for part in parts if part.centred is not None]):
+        return np.concatenate([part.design for part in parts]), None
+    origins, units = np.array([(each.origin, each.unit) for each in own]).T
+    weights = np.array([part.design[:, 0] @ part.design[:, 0] for part in parts])
+    joint = own[0].centred(origins, weights, units)
+    rows = [part.design @ each.conversion_to(joint) for part, each in zip(parts, own, strict=True)]
+    return np.concatenate(rows), joint
 
 
 class Residuals(NamedTuple):
@@ -112,8 +141,13 @@ def column_squares(values: Array) -> Array:
     return np.asarray(squares)
 
 
-def weighted_basis(design: Array, weights: Array | None) -> Basis:
-    return Basis.of(design if weights is None else design * np.sqrt(weights)[:, None])
+def weighted_basis(design: Design, samples: Samples, count: int) -> Basis:
+    """For the design's columns over `count` samples, times their root weights."""
+    weights, centred = samples.weights, None
+    if design.degree and samples.times is not None:
+        design = centred = design.centred(samples.times, np.ones(count) if weights is None else weights)
+    columns = design.columns(samples, count)
+    return Basis.of(columns if weights is None else columns * np.sqrt(weights)[:, None], centred)
 
 
 def regress(
@@ -150,7 +184,9 @@ def _regress(
     if weights is not None:
         residuals *= np.sqrt(weights).astype(dtype)[:, None]
     fitted = _remove(residuals, basis)
-    regression = Regression(origin.astype(np.float64), basis.rows, fitted.astype(np.float64, copy=False))
+    regression = Regression(
+        origin.astype(np.float64), basis.rows, fitted.astype(np.float64, copy=False), basis.centred
+    )
     return Residuals(residuals, measure(residuals), regression)
 
 

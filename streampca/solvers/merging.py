@@ -27,8 +27,6 @@ def merge_into(first: Stream, second: Stream, resources: Resources) -> None:
     first.offered += second.offered
     if (theirs := second.summary) is None:
         return
-    fit, conversion = theirs.regression, second.problem.design.conversion_to(first.problem.design)
-    theirs.regression = replace(fit, design=fit.design @ conversion)
     if (ours := first.summary) is None:
         first.summary, first.columns, first.now = theirs, theirs.columns, second.now
         return

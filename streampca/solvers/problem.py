@@ -54,13 +54,27 @@ class Problem:
     def factors_of(self, summary: Summary[Any]) -> tuple[Array, Array]:
         return self.factors(summary.columns, summary.regression, summary.squares, summary.counts)
 
+    def design_of(self, summary: Summary[Any]) -> Design:
+        """The design that the summary's coefficients belong to."""
+        return summary.regression.centred or self.design
+
     def preprocessor(self, summary: Summary[Any], factors: tuple[Array, Array] | None = None) -> Preprocessor:
         """`factors` are those of the summary, where they are known already."""
-        fit, design = summary.regression, self.design
+        fit, design = summary.regression, self.design_of(summary)
         scale, multiplier = factors or self.factors_of(summary)
         seen = np.logical_or.reduce(fit.design[:, 1 : 1 + design.n_groups])
+        zeroed = self.scaling.standardize and not multiplier.all()
+        weights = self.scaling.weights_of(summary.columns) if zeroed else None
         return Preprocessor(
-            summary.columns, design, fit.origin, fit.coefficients(), fit.mean(), scale, multiplier, seen
+            summary.columns,
+            design,
+            fit.origin,
+            fit.coefficients(),
+            fit.mean(),
+            scale,
+            multiplier,
+            seen,
+            weights,
         )
 
 

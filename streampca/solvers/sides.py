@@ -143,7 +143,7 @@ class Passes:
     def _settled(self, gathered: Gathered[Any], single: bool) -> Settled:
         reader, summary, (n, p) = self.reader, gathered.summary, self.shape
         dtype = np.float32 if single and suits_single(summary, gathered.multiplier) else np.float64
-        fit, design = summary.regression, reader.problem.design
+        fit, design = summary.regression, reader.problem.design_of(summary)
         columns, origin, offsets = np.zeros(p, bool), np.zeros(p, dtype), np.zeros((design.width, p), dtype)
         columns[summary.columns], origin[summary.columns] = True, fit.mean()
         coefficients = fit.coefficients()
@@ -188,7 +188,7 @@ class Passes:
         if vectors is not None:
             # Vectors that are orthogonal to the design regress it out as they multiply.
             own = settled.samples.take(gathered.axis)
-            basis = weighted_basis(settled.design.columns(own, len(gathered.axis)), own.weights).vectors
+            basis = weighted_basis(settled.design, own, len(gathered.axis)).vectors
             vectors = vectors - vectors @ basis @ basis.T
             vectors = (vectors if own.weights is None else vectors * np.sqrt(own.weights)).astype(
                 settled.origin.dtype

@@ -103,6 +103,13 @@ def with_errors(problem: Problem, summary: Summary[Any], system: Eigensystem, ab
     return system.changed(values=np.where(zero, 0, values), errors=np.where(zero, 0, errors))
 
 
+def with_rounding(system: Eigensystem, shift: float) -> Eigensystem:
+    """With errors that allow for the square root of each eigenvalue to be off by `shift` more."""
+    roots = np.sqrt(system.values)
+    share = np.divide(shift, roots, out=np.zeros(len(roots)), where=roots > 0)
+    return system.changed(errors=system.errors + share * (2 + share))
+
+
 def worst_error(system: Eigensystem, count: int) -> float:
     """The largest error among the first `count` modes that `tol` binds."""
     values, errors = system.values[:count], system.errors[:count]

@@ -18,7 +18,7 @@ from streampca.solvers.costs import exact_state_fits
 from streampca.solvers.forms import Policy
 from streampca.solvers.gaps import gap_error, naming_infinities, survey
 from streampca.solvers.problem import Data, Problem, Solution
-from streampca.solvers.spectrum import extract, finished, worst_error
+from streampca.solvers.spectrum import extract, finished, with_rounding, worst_error
 from streampca.updaters import Covariance, LowRank, Summary, Triangle
 from streampca.updaters.summary import runs
 
@@ -79,6 +79,13 @@ class Stream:
     columns: Array | None = None
     buffer: list[tuple[Array, Samples, Array | None]] = field(default_factory=list)
     buffered: int = 0
+
+    def __post_init__(self) -> None:
+        if self.summary is not None and self.problem.design.degree:
+            # A state that version 0.1 saved measures time as its problem does.
+            self.summary.regression = replace(
+                self.summary.regression, centred=self.problem.design_of(self.summary)
+            )
 
     def policy(self, resources: Resources) -> Policy:
         return Policy(self.problem, resources.memory, forgets=self.half_life is not None)
@@ -290,5 +297,8 @@ class Stream:
             system, count, vectors = extract(
                 problem, summary, multiplier, state.decompose(multiplier, precise=True)
             )
+        if problem.design.degree:
+            shift = summary.regression.rounding(multiplier) / problem.divisor(counts) ** 0.5
+            system = with_rounding(system, shift)
         solver = "incremental" if truncated else "covariance" if isinstance(state, Covariance) else "tsqr"
         return Solution(finished(system, vectors), problem.preprocessor(summary), summary, solver)

@@ -47,7 +47,7 @@ class Panels(Generic[A]):
                 continue
             rows, columns, own = positions(block.rows), positions(block.columns), samples.take(block.rows)
             if panels is None:
-                basis = weighted_basis(design.columns(own, len(rows)), own.weights)
+                basis = weighted_basis(design, own, len(rows))
                 panels = Panels(rows, Counts.of(len(rows), own), basis, [], start(rows))
             elif not np.array_equal(rows, panels.rows):
                 raise GapsFound
@@ -77,6 +77,6 @@ class Panels(Generic[A]):
             np.concatenate([fit.origin for fit in fits]),
             np.concatenate([fit.data for fit in fits], axis=1),
         )
-        regression = Regression(origin, self.basis.rows, data).select(order)
+        regression = Regression(origin, self.basis.rows, data, self.basis.centred).select(order)
         squared = np.concatenate(squares)[order]
         return Summary(joined[order], self.counts, regression, squared, self.gram, [runs(self.rows)])

@@ -92,7 +92,7 @@ class Summary(Generic[A]):
             if not block.values.size:
                 continue
             columns, own = positions(block.columns), samples.take(block.rows)
-            basis = weighted_basis(design.columns(own, len(block.values)), own.weights)
+            basis = weighted_basis(design, own, len(block.values))
             state = start(columns) if summary is None else summary.residuals
             if summary is not None and not np.array_equal(columns, summary.columns):
                 raise GapsFound
