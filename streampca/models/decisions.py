@@ -10,17 +10,18 @@ import numpy as np
 import xarray as xr
 
 from streampca import inference, scoring, selection
-from streampca.eigensystem import Eigensystem
+from streampca.eigensystem import Array, Eigensystem
 from streampca.errors import InputError
-from streampca.layout import label_samples
+from streampca.layout import feature_weights, label_samples
 from streampca.layout.samples import series_like
 from streampca.models.anomalies import Anomalies, SamplePasses
 from streampca.models.derived import Derivable
 from streampca.models.display import as_html
+from streampca.models.fitted import Fitted
 from streampca.models.linear import Density
 from streampca.models.measuring import Contributions, Distances
 from streampca.models.model import Location, StorageOptions, source_dtype
-from streampca.readers import Source
+from streampca.readers import Source, read
 from streampca.shared_settings import keeping_warning_filters
 from streampca.solvers import Problem, Stream, Window
 
@@ -125,6 +126,41 @@ class Deciding(Derivable, Density):
             warnings.warn(limits.reason, stacklevel=4)
         return limits
 
+    def _feature_weights(self) -> Array:
+        """Of the unmasked features. A file from version 0.1 has them only in its state, or in its options."""
+        pre, layout = self._fitted.preprocessor, self._fitted.layout
+        if pre.weights is not None:
+            return pre.weights
+        if self._stream is not None:
+            return self._stream.problem.scaling.weights_of(pre.columns)
+        if self.weights is None:
+            return np.ones(len(pre.columns))
+        if not isinstance(self.weights, str):
+            return np.asarray(pre.multiplier * pre.scale)
+        grid = read(layout.unflatten(np.zeros((1, layout.n_features)), {"mode": [1]}), dim="mode")
+        return np.asarray(feature_weights(self.weights, grid))[pre.columns]
+
+    @property
+    def _monitored(self) -> Fitted:
+        """The fit, with a scale of 1 for the constant features that `standardize` left out of it.
+
+        They have no part in any mode, so all of their anomaly is residual.
+        """
+        fitted = self._principal
+        if "monitored" not in fitted.cache:
+            pre, system = fitted.preprocessor, fitted.eigensystem
+            if not self.standardize or (varying := pre.multiplier > 0).all():
+                return fitted
+            fitted.cache["monitored"] = replace(
+                fitted,
+                preprocessor=replace(
+                    pre, multiplier=np.where(varying, pre.multiplier, self._feature_weights())
+                ),
+                eigensystem=replace(system, vectors=system.vectors * varying),
+            )
+        monitored: Fitted = fitted.cache["monitored"]
+        return monitored
+
     @keeping_warning_filters()
     def monitor(
         self,
@@ -144,7 +180,7 @@ class Deciding(Derivable, Density):
             alpha: the rate at which fresh Gaussian samples exceed each limit.
             contributions: add `t2_contribution` and `q_contribution`, shaped like the data.
         """
-        fitted = self._principal
+        fitted = self._monitored
         source, order = fitted.inputs.open(data, storage_options)
         limits, dtype = self._limits(alpha), source_dtype(source)
         job = Distances.of(fitted, order, fitted.samples(source), dtype)
