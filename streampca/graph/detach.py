@@ -58,12 +58,13 @@ def detach(loads: Sequence[Load], inputs: Mapping[Any, Any]) -> list[Load] | Non
     ]
 
 
+def tiles_of(load: Load) -> Sequence[Any]:
+    load = load.load if isinstance(load, Detached) else load
+    return getattr(load, "tiles", [load])
+
+
 def sources(loads: Iterable[Load]) -> Iterator[Any]:
     """What the loads read from. It may describe thousands of files, so it should travel once."""
     for load in loads:
-        if isinstance(load, Detached):
-            yield from load.common
-            load = load.load
-        for tile in getattr(load, "tiles", [load]):
-            if (array := getattr(tile, "array", None)) is not None:
-                yield array
+        yield from load.common if isinstance(load, Detached) else ()
+        yield from (array for tile in tiles_of(load) if (array := getattr(tile, "array", None)) is not None)

@@ -15,6 +15,7 @@ from uuid import uuid4
 import dask.threaded
 from dask.optimization import cull
 
+from streampca.errors import InputError
 from streampca.graph.cluster import on_workers
 from streampca.graph.detach import detach
 from streampca.graph.progress import progress_bar
@@ -79,6 +80,18 @@ def fold(
     Args:
         inputs: the Dask graph that holds the loads' keys.
     """
+    try:
+        state = _fold(loads, inputs, step, resources, label)
+    except InputError:
+        resources.check_inputs()  # a change explains whatever else was found
+        raise
+    resources.check_inputs()
+    return state
+
+
+def _fold(
+    loads: Sequence[Load], inputs: Mapping[Hashable, Any], step: Step[State], resources: Resources, label: str
+) -> State | None:
     if not loads:
         return None
     local = resources.client is None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -106,6 +106,7 @@ class Resources:
     spare: the part of `memory` that a pass leaves for reading ahead. None takes an eighth.
     checkpoint: where passes keep their progress.
     open_files: how many files xarray may keep open, where their caches would crowd the budget.
+    check_inputs: raises if the files that are being read have changed. Each pass ends with it.
     """
 
     memory: int
@@ -117,6 +118,7 @@ class Resources:
     spare: int | None = None
     checkpoint: Journal | None = None
     open_files: int | None = None
+    check_inputs: Callable[[], None] = lambda: None
 
     @classmethod
     def detect(
@@ -151,9 +153,11 @@ class Resources:
     @classmethod
     def reading(cls, source: Source, memory: int | float | str | None, progress: bool | None) -> Resources:
         """For passes over `source`."""
-        resources = cls.detect(memory, progress, local=source.in_memory)
+        resources = cls.detect(memory, progress, local=source.local)
         keep = source.file_cache and max(resources.cores + 1, resources.memory // (4 * source.file_cache))
-        return replace(resources, open_files=keep) if 0 < keep < len(source.paths) else resources
+        if 0 < keep < len(source.paths):
+            resources = replace(resources, open_files=keep)
+        return replace(resources, check_inputs=source.watch) if source.inputs else resources
 
     @contextmanager
     def running(self) -> Iterator[None]:

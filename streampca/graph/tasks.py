@@ -11,7 +11,7 @@ from itertools import count
 from typing import Any, TypeAlias, TypeVar
 
 from streampca.eigensystem import Array
-from streampca.graph.detach import sources
+from streampca.graph.detach import tiles_of
 from streampca.graph.tiling import Load
 from streampca.preprocess import Block
 from streampca.readers.buffers import reusing_buffers
@@ -45,7 +45,7 @@ def run_loads(
     loads: Sequence[Load], spare: int, go_on: Callable[[], bool] | None, step: Step[State], *chunks: Array
 ) -> State | None:
     """A task changes only the state that it made, so it can safely run twice."""
-    if spare and not chunks and any(getattr(array, "remote", False) for array in sources(loads[:1])):
+    if spare and not chunks and any(getattr(tile, "remote", False) for tile in tiles_of(loads[0])):
         blocks = _read_ahead(loads, spare)
     else:
         remaining = iter(chunks)

@@ -45,7 +45,7 @@ class Variable:
 
     def __init__(self, source: Source, field: Field, first_column: int) -> None:
         self.array = field.array
-        self.dims = field.dims
+        self.dims, self.remote = field.dims, field.remote or getattr(field.array, "remote", False)
         self.first_column = first_column
         self.sample_sizes = dict(zip(source.sample_dims, source.sample_shape, strict=True))
         self.feature_sizes = source.feature_sizes(field)
@@ -84,7 +84,7 @@ class Tile:
     def __init__(self, variable: Variable, box: Box) -> None:
         self.box, self.axes, self.first_column = box, variable.axes, variable.first_column
         self.sample_sizes, self.feature_sizes = variable.sample_sizes, variable.feature_sizes
-        self.array = None if variable.lazy else variable.array
+        self.array, self.remote = None if variable.lazy else variable.array, variable.remote
         shape = variable.array.shape
         self.slices = tuple(
             box.get(dim, slice(0, size)) for dim, size in zip(variable.dims, shape, strict=True)

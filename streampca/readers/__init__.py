@@ -20,6 +20,7 @@ from streampca.readers.locating import locate
 from streampca.readers.origins import is_a
 from streampca.readers.request import Request, as_names
 from streampca.readers.source import Field, Part, Source
+from streampca.shared_settings import keeping_warning_filters
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 __all__ = ["Field", "Part", "Source", "open", "read", "read_attributes", "read_stored"]
 
 
+@keeping_warning_filters()
 def read(
     data: Any,
     variables: Any = None,

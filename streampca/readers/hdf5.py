@@ -16,6 +16,7 @@ import h5py
 import numpy as np
 
 from streampca.errors import InputError
+from streampca.netcdf_lock import netcdf_lock
 from streampca.readers import conventions
 from streampca.readers.contiguous import Contiguous, c_strides
 from streampca.readers.decoding import Coding
@@ -144,6 +145,8 @@ class _ThroughLibrary(LazyArray):
         return [self.file, *self.others]
 
     def read_into(self, box: Box, out: Array) -> None:
+        for file in self.inputs if self.remote else self.others:  # opening a local file checks it
+            file.check_unchanged()
         with blame(self.file.name):
             if self.needs_plugin and not self.file.remote:
                 out[...] = self._through_netcdf(box)
@@ -161,8 +164,9 @@ class _ThroughLibrary(LazyArray):
         group, _, name = self.name.rpartition("/")
         with (
             self.file.open(),
+            netcdf_lock(),
             xr.open_dataset(
-                self.file.path, engine="netcdf4", group=group or None, decode_cf=False
+                self.file.path, engine="netcdf4", group=group or None, decode_cf=False, lock=False
             ) as dataset,
         ):
             return dataset.variables[name.removeprefix(_RENAMED)][box].values

@@ -127,8 +127,9 @@ class Source:
             *(getattr(array, "array", None) for array in self.arrays),
         ]
 
+    @cached_property
     def watch(self) -> Callable[[], None]:
-        """A function that raises once an input has changed: a file since it was opened, a store since now."""
+        """A function that raises once an input changes: a file since opening, a store since now."""
         size, remote = self.n_samples * self.n_features * self.item_size, any(i.remote for i in self.inputs)
         snapshots = each(lambda item: item.snapshot(size), self.inputs, remote)
 

@@ -71,6 +71,8 @@ def gap_error(data: Data, resources: Resources, remedy: str = _CHOOSE) -> InputE
         return InputError("the data changed while it was being read: fit again once it is at rest")
     row = int(found.gappy_rows.argmax())
     column = int((found.gappy_columns & (survey(data, resources, row=row).in_column == 0)).argmax())
+    if resources.client is not None and not data.source.from_dask:  # only a read here tells of its cause
+        survey(data, replace(resources, client=None), row=row)
     return InputError(
         f"the data has {found.gaps} gap{'s' * (found.gaps > 1)} (NaN), "
         f"in {found.gappy_rows.sum()} samples and "

@@ -13,6 +13,7 @@ from streampca.errors import InputError, require
 from streampca.locations import Location, Options
 from streampca.readers import Source
 from streampca.readers.origins import is_mapped
+from streampca.shared_settings import keeping_warning_filters
 from streampca.writers.signature import is_signed
 from streampca.writers.staging import stage
 from streampca.writers.target import Target
@@ -88,6 +89,7 @@ def _open_files(target: Target, source: Source | None) -> set[str]:
     return {file.path for file in psutil.Process().open_files()} if unsure else set()
 
 
+@keeping_warning_filters()
 def write(
     result: xr.DataArray | xr.Dataset,
     out: Location,
@@ -111,7 +113,7 @@ def write(
     _check(target, chosen, overwrite, (*inputs, *(source.all_paths if source else ())))
     if source is not None:
         _check_replaceable(out, storage_options, source)
-    check_unchanged = source.watch() if source else lambda: None
+    check_unchanged = source.watch if source else lambda: None
     open_before = _open_files(target, source)
 
     def recheck() -> None:

@@ -21,8 +21,9 @@ from numpy.typing import NDArray
 from zarr.codecs import BytesCodec, ZstdCodec
 
 from streampca.errors import InputError
+from streampca.graph.scheduling import own_threads
 from streampca.layout.portable import plain
-from streampca.writers.blocks import boxes, own_threads, slab_shape
+from streampca.writers.blocks import boxes, slab_shape
 from streampca.writers.prepare import Contents, prepare
 from streampca.writers.staging import hidden_name, stage
 from streampca.writers.target import Target
