@@ -62,10 +62,12 @@ def default_fills(values: Array, what: str, *, either_sign: bool = False) -> Arr
         return None
     sizes = np.abs(values, dtype=np.float64)
     fills = np.abs(sizes - _DEFAULT_FLOAT_FILL) <= 1e-6 * _DEFAULT_FLOAT_FILL  # text has fewer digits
-    huge = sizes[(sizes >= _HUGE) & (sizes < _HUGEST) & ~fills]
+    huge = values[(sizes >= _HUGE) & (sizes < _HUGEST) & ~fills]
     # Measurements of that size would differ from one another, or have neighbours just below them.
+    if not huge.size or huge.min() < 0 < huge.max():
+        return np.asarray(fills)
     alone = not (sizes[~fills] >= _HUGEST).any() and sizes[sizes < _HUGE].max(initial=0) < 1e-12 * _HUGE
-    if huge.size and alone and (2 * len(np.unique(huge)) <= huge.size or 1000 * huge.size < sizes.size):
+    if alone and (2 * len(np.unique(huge)) <= huge.size or 1000 * huge.size < sizes.size):
         raise InputError(
             f"{what} holds {huge[0]:.3g}, which looks like a fill value that was never masked: "
             "replace it with NaN, as in data.where(abs(data) < 1e30), or change the units if it is real"

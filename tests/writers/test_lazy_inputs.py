@@ -102,10 +102,10 @@ def test_an_array_that_cannot_be_looked_into_replaces_nothing():
 
 @pytest.mark.parametrize("out", ["a.zarr", "memory://taken/a.zarr"])
 def test_a_store_that_appears_meanwhile_is_left_whole(out):
-    def another_job():
-        xr.Dataset({"scores": ("a", [1, 2])}).to_zarr(out, consolidated=False)
+    def another_job(letters):
+        xr.Dataset({"scores": ("a", [1, 2])}).to_zarr("".join(letters), consolidated=False)
         return VALUES
 
-    with pytest.raises(sp.InputError, match="choose another output"):
-        MODEL.transform(by_task(another_job), out=out)
+    with pytest.raises(sp.InputError, match="exists"):
+        MODEL.transform(by_task(another_job, list(out)), out=out)
     assert xr.open_zarr(out, consolidated=False).scores.values.tolist() == [1, 2]
