@@ -21,6 +21,7 @@ from streampca.graph.detach import detach
 from streampca.graph.progress import progress_bar
 from streampca.graph.resources import Resources
 from streampca.graph.scheduling import registered_callbacks
+from streampca.graph.side_sum import SideSum
 from streampca.graph.tasks import State, Step, add_constant, add_tree, chunk_keys, merge, run_loads
 from streampca.graph.tiling import Load
 
@@ -71,7 +72,12 @@ def _in_threads(
 
 
 def fold(
-    loads: Sequence[Load], inputs: Mapping[Hashable, Any], step: Step[State], resources: Resources, label: str
+    loads: Sequence[Load],
+    inputs: Mapping[Hashable, Any],
+    step: Step[State],
+    resources: Resources,
+    label: str,
+    side_sum: SideSum | None = None,
 ) -> State | None:
     """Run `step(state, block)` over every load, starting from None, and `merge` the states.
 
@@ -79,9 +85,14 @@ def fold(
 
     Args:
         inputs: the Dask graph that holds the loads' keys.
+        side_sum: is given every block too.
     """
+    state: State | None
     try:
-        state = _fold(loads, inputs, step, resources, label)
+        if side_sum is None:
+            state = _fold(loads, inputs, step, resources, label)
+        else:
+            state = side_sum.take(_fold(loads, inputs, side_sum.around(step), resources, label))
     except InputError:
         resources.check_inputs()  # a change explains whatever else was found
         raise

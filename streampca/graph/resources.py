@@ -16,10 +16,12 @@ import xarray as xr
 from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 
+from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.graph.cgroups import memory_limits
 from streampca.graph.progress import cluster_progress, progress_bar
 from streampca.graph.scheduling import local_lanes
+from streampca.graph.side_sum import SideSum
 from streampca.lapack import blas_threads
 from streampca.netcdf_lock import netcdf_lock
 from streampca.readers import Source
@@ -107,6 +109,7 @@ class Resources:
     checkpoint: where passes keep their progress.
     open_files: how many files xarray may keep open, where their caches would crowd the budget.
     check_inputs: raises if the files that are being read have changed. Each pass ends with it.
+    side_sum: what the first pass over all the values is to sum besides.
     """
 
     memory: int
@@ -119,6 +122,7 @@ class Resources:
     checkpoint: Journal | None = None
     open_files: int | None = None
     check_inputs: Callable[[], None] = lambda: None
+    side_sum: SideSum | None = None
 
     @classmethod
     def detect(
@@ -158,6 +162,16 @@ class Resources:
         if 0 < keep < len(source.paths):
             resources = replace(resources, open_files=keep)
         return replace(resources, check_inputs=source.watch) if source.inputs else resources
+
+    @contextmanager
+    def reading_all(self, kept: Array | None) -> Iterator[SideSum | None]:
+        """For a pass over every value, which uses the rows `kept`: the side sum, if it is still due."""
+        if (side_sum := self.side_sum) is None or side_sum.complete:
+            yield None
+            return
+        side_sum.total, side_sum.kept = None, kept
+        yield side_sum
+        side_sum.complete = True
 
     @contextmanager
     def running(self) -> Iterator[None]:

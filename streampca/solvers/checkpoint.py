@@ -33,7 +33,12 @@ from streampca.writers.target import Location, Options, Target
 
 _MARK = "streampca-checkpoint.json"
 _OURS = re.compile(rf"pass-[0-9a-f]+\.npz|\.(pass-|{_MARK}).*\.tmp")
-_STATE_LAYERS = ("streampca.updaters", "streampca.preprocess", "streampca.solvers")
+_STATE_LAYERS = (
+    "streampca.updaters",
+    "streampca.preprocess",
+    "streampca.solvers",
+    "streampca.graph.side_sum",
+)
 _WORK_PER_SAVE = 20  # saving takes at most one part in this many of the time
 
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from streampca.eigensystem import Array
 from streampca.graph import Cut, Resources, Shuffled, fold
+from streampca.graph.side_sum import SideSum
 from streampca.preprocess import Block, Regression, Repair, Samples, screen
 from streampca.preprocess.regression import weighted_basis
 from streampca.solvers.planner import Plan
@@ -94,8 +95,8 @@ class Passes:
         """Of the source, as against a turned copy."""
         return self.made * self.plan.rereads
 
-    def _fold(self, strips: list[Any], step: Any, label: str) -> Any:
-        return fold(strips, self.tiling.graph, step, self.resources, label)
+    def _fold(self, strips: list[Any], step: Any, label: str, side_sum: SideSum | None = None) -> Any:
+        return fold(strips, self.tiling.graph, step, self.resources, label, side_sum)
 
     def glance(self, start: Callable[[Array], A], part: slice) -> Gathered[A] | None:
         """Like `gather`, of some of the strips only. None where they hold no values."""
@@ -104,7 +105,9 @@ class Passes:
     def gather(self, start: Callable[[Array], A]) -> Gathered[A]:
         """One pass into the accumulator that `start` makes for the unmasked features or samples."""
         self.made += 1
-        gathered = self._gather(self.tiling.strips, start, self.plan.solver)
+        repair = self.reader.repair
+        with self.resources.reading_all(None if repair is None else repair.rows) as side_sum:
+            gathered = self._gather(self.tiling.strips, start, self.plan.solver, side_sum)
         problem = self.reader.problem
         if gathered is None:
             check_counts(problem, 0, 0, 0, 0)
@@ -119,17 +122,21 @@ class Passes:
         )
         return gathered
 
-    def _gather(self, strips: list[Any], start: Callable[[Array], A], label: str) -> Gathered[A] | None:
+    def _gather(
+        self, strips: list[Any], start: Callable[[Array], A], label: str, side_sum: SideSum | None = None
+    ) -> Gathered[A] | None:
         problem = self.reader.problem
         if self.by_rows:
-            if (summary := self._fold(strips, partial(self.reader.by_rows, start), label)) is None:
+            if (summary := self._fold(strips, partial(self.reader.by_rows, start), label, side_sum)) is None:
                 return None
             scale, multiplier = problem.factors_of(summary)
             return Gathered(summary, scale, multiplier, summary.columns, multiplier)
         apart = problem.scaling.standardize == "variable"
         total = None
         for _, group in groupby(strips, lambda strip: apart and strip.first_column):
-            if (panels := self._fold(list(group), partial(self.reader.by_columns, start), label)) is None:
+            if (
+                panels := self._fold(list(group), partial(self.reader.by_columns, start), label, side_sum)
+            ) is None:
                 continue
             if apart:
                 scale, multiplier = problem.factors_of(panels.summary())

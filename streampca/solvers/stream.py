@@ -213,7 +213,8 @@ class Stream:
 
         def state_under(own: Policy) -> Summary[Any] | None:
             step = partial(_absorb_strip, own, samples, repair, order)
-            part = fold(tiling.strips, tiling.graph, step, resources, "update")
+            with resources.reading_all(None if repair is None else repair.rows) as side_sum:
+                part = fold(tiling.strips, tiling.graph, step, resources, "update", side_sum)
             return None if part is None else part.summary
 
         own = policy.joining(self.summary)
