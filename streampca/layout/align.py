@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 
 from streampca.errors import InputError
 from streampca.layout.labels import Grid, Label, in_radians, renamed, show
-from streampca.readers.conventions import differing_units, is_axis, is_level, is_position
+from streampca.readers.conventions import differing_units, is_axis, is_identifier, is_level, is_position
+from streampca.readers.places import all_distinct, differing_parameter, equal_values
+from streampca.readers.source import Source
 
 if TYPE_CHECKING:
     from streampca.layout.features import Layout
@@ -24,7 +26,7 @@ _ROUNDING = 2 * float(np.finfo(np.float32).eps)
 
 
 def _identical(a: NDArray[Any], b: NDArray[Any]) -> bool:
-    return a is b or (a.shape == b.shape and bool(np.all(a == b)))
+    return a is b or (a.shape == b.shape and bool(equal_values(a, b).all()))
 
 
 def _inexact(a: NDArray[Any], b: NDArray[Any]) -> bool:
@@ -46,7 +48,7 @@ def _rounding(values: NDArray[Any], period: float | None) -> float:
 def _agree(a: NDArray[Any], b: NDArray[Any], period: float | None) -> NDArray[np.bool_]:
     same = np.asarray(pd.isna(a) & pd.isna(b))
     if not (_inexact(a, b) or (period and a.dtype.kind in "iu" and b.dtype.kind in "iu")):
-        return np.asarray(same | (a == b))
+        return equal_values(a, b)
     gap = a.astype(np.float64) - b
     if period:
         gap = (gap + period / 2) % period - period / 2
@@ -140,12 +142,19 @@ def locate(
         label = labels.get(name)
         if label is None or name in known_sizes or not known.dims or set(label.dims) != set(known.dims):
             continue
-        if not set(known.dims) <= known_sizes.keys() or not _identifies(name, known, indexed):
+        if not set(known.dims) <= known_sizes.keys():
             continue
         given = label.values.transpose([label.dims.index(dim) for dim in known.dims])
         held = take(known, moves).values
-        if not _identical(given, held) and not (same := _agree(given, held, _period(name, known))).all():
+        if _identical(given, held) or not _identifies(name, known, known_labels, indexed):
+            continue
+        if not (same := _agree(given, held, _period(name, known))).all():
             first = int(np.argmin(same))
+            if given.ndim == 1 and all_distinct(held) and (_lookup(name, label, known, ()) >= 0).all():
+                dim = known.dims[0]
+                remedy = (
+                    f"to match by {name!r}, make it the index on both sides, with swap_dims({dim}={name!r})"
+                )
             raise InputError(
                 f"the coordinate {name!r} is {show(given.flat[first])} in the data where it is "
                 f"{show(held.flat[first])} in {owner}: {remedy}"
@@ -153,9 +162,45 @@ def locate(
     return moves
 
 
-def _identifies(name: str, label: Label, indexed: set[str]) -> bool:
-    """Positions must always agree; other auxiliary coordinates, where they are all that names a point."""
-    return is_position(name, label.attrs) or (len(label.dims) == 1 and label.dims[0] not in indexed)
+def _identifies(name: str, label: Label, labels: Mapping[str, Label], indexed: set[str]) -> bool:
+    """Positions and names must always agree; other coordinates, where they are all that tells a point."""
+    if is_position(name, label.attrs) or is_identifier(label.attrs):
+        return True
+    if len(label.dims) > 1:
+        return False
+    if label.dims[0] not in indexed:
+        return True
+    index = labels[label.dims[0]].values
+    running = index.dtype.kind in "iuf" and index[0] in (0, 1) and bool((np.diff(index) == 1).all())
+    return (running or label.values.dtype.kind in "OSUT") and all_distinct(label.values)
+
+
+def check_at_rest(known: Mapping[str, Label], given: Mapping[str, Label], source: Source) -> None:
+    """Refuse data in which a coordinate of the model's features changes from sample to sample."""
+    assert source.labels is not None
+    for name in known.keys() - given.keys():
+        label, dims = source.labels.variables.get(name), known[name].dims
+        if label is None or not dims or not set(dims) < set(label.dims) or not label.size:
+            continue
+        steps = label.size // known[name].values.size
+        if steps > 1 and (
+            is_position(name, label.attrs) or is_identifier(label.attrs) or label.dtype.kind in "OSUT"
+        ):
+            raise InputError(
+                f"the coordinate {name!r} varies along {source.sample_dims} in the data, but is fixed in the "
+                "model: select the samples that are on the model's grid, or regrid the others"
+            )
+
+
+def _check_mapping(model: Layout, ours: Grid, data: Layout, theirs: Grid) -> None:
+    known, given = (
+        side.labels.get(grid.attrs.get("grid_mapping", "")) for side, grid in ((model, ours), (data, theirs))
+    )
+    if known and given and (key := differing_parameter(known.attrs, given.attrs)):
+        raise InputError(
+            f"the grid mapping has {key}={show(given.attrs[key])} in the data, and {show(known.attrs[key])} "
+            "in the model: regrid the data to the model's projection"
+        )
 
 
 def take(label: Label, moves: Mapping[str, Positions]) -> Label:
@@ -194,6 +239,7 @@ def check_identity(known: Mapping[str, str], given: Mapping[str, str], remedy: s
 
 def _match_grid(model: Layout, ours: Grid, data: Layout, theirs: Grid) -> Positions | None:
     _check_units(ours, theirs)
+    _check_mapping(model, ours, data, theirs)
     known, sizes, labels = ours.sizes, theirs.sizes, data.labels
     if len(known) == len(sizes) == 1 and ours.dims != theirs.dims:
         (dim,), (other,) = known, sizes

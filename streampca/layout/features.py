@@ -15,18 +15,18 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from streampca.layout import storage
-from streampca.layout.align import Positions, check_shapes, match_layouts
+from streampca.layout.align import Positions, check_at_rest, check_shapes, match_layouts
 from streampca.layout.labels import (
     Grid,
     Label,
     describe_point,
     feature_labels,
-    is_grid_mapping,
     renamed,
     to_coordinates,
     without_storage,
 )
-from streampca.layout.samples import sample_coordinates, sample_index, without_default_names
+from streampca.layout.samples import mapping_attrs, sample_coordinates, sample_index, without_default_names
+from streampca.readers.places import is_grid_mapping, is_map
 from streampca.readers.source import Kind, Source
 
 
@@ -38,10 +38,7 @@ def _linked(attrs: Mapping[str, Any], labels: Mapping[str, Label]) -> dict[str, 
     for key in ("grid_mapping", "cell_measures"):
         if not all(word in labels for word in str(kept.get(key, "")).split() if not word.endswith(":")):
             del kept[key]
-    mappings = [name for name, label in labels.items() if is_grid_mapping(label.attrs)]
-    if len(mappings) == 1:
-        kept.setdefault("grid_mapping", mappings[0])
-    return kept
+    return kept if "grid_mapping" in kept else kept | mapping_attrs(labels)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +67,10 @@ class Layout:
         if source.labels is not None:
             dims = {dim for each in sizes for dim in each}
             labels = feature_labels(source.labels, dims, source.sample_dims)
+            mappings = [name for name, label in labels.items() if is_grid_mapping(label.attrs)]
+            variables = source.labels.variables
+            if mappings and is_map(variables, source.sample_dims) and not is_map(variables, dims):
+                labels = {name: label for name, label in labels.items() if name not in mappings}
         grids = tuple(
             Grid(field.name, tuple(each), tuple(each.values()), _linked(field.attrs, labels))
             for field, each in zip(source.fields, sizes, strict=True)
@@ -122,7 +123,9 @@ class Layout:
     def match(self, source: Source) -> Positions | None:
         """For each column of the source, the model's feature; None where they are in the same order."""
         if self.labelled and source.labels is not None:
-            return match_layouts(self, self._view(source))
+            view = self._view(source)
+            check_at_rest(self.labels, view.labels, source)
+            return match_layouts(self, view)
         check_shapes(self, [tuple(source.feature_sizes(field).values()) for field in source.fields])
         return None
 
@@ -157,6 +160,7 @@ class Layout:
             within = {name: label for name, label in labels.items() if set(label.dims) <= set(own)}
             attrs = {key: value for key, value in grid.attrs.items() if units or key == "grid_mapping"}
             both = to_coordinates(within).assign(coords)
+            attrs |= mapping_attrs(coords.variables)
             results.append(xr.DataArray(array, both, (*dims, *own), grid.name, attrs))
         return results
 
@@ -195,6 +199,8 @@ class Layout:
             if label.dims or is_grid_mapping(label.attrs) or source.labels is None
         }
         coords = sample_coordinates(source, without=self.feature_dims)
+        if mapping_attrs(coords.variables):
+            labels = {name: label for name, label in labels.items() if not is_grid_mapping(label.attrs)}
         fields = self._label(arrays, source.sample_dims, coords, labels, units=True)
         if len(fields) > 1 or (self.kind == "dataset" and fields[0].name not in fields[0].coords):
             return xr.Dataset({field.name: field for field in fields})

@@ -11,8 +11,9 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
-from streampca.readers.conventions import holds_dates, is_position
+from streampca.readers.conventions import is_position, tells_dates
 from streampca.readers.decoding import plain_attrs
+from streampca.readers.places import may_identify, unrepeated
 
 # These too describe how the input was stored, or name variables that results do not carry.
 _UNCARRIED = frozenset(
@@ -83,10 +84,6 @@ def in_radians(attrs: Mapping[Any, Any]) -> bool:
     return str(attrs.get("units")).lower().startswith("rad")
 
 
-def is_grid_mapping(attrs: Mapping[Any, Any]) -> bool:
-    return "grid_mapping_name" in attrs or "crs_wkt" in attrs or "spatial_ref" in attrs
-
-
 def labels_along(labels: xr.Dataset | xr.Coordinates, dims: Collection[str]) -> dict[str, Label]:
     """The coordinates that span no other dimension."""
     within = set(dims)
@@ -98,21 +95,19 @@ def labels_along(labels: xr.Dataset | xr.Coordinates, dims: Collection[str]) -> 
 
 
 def feature_labels(labels: xr.Dataset, dims: Collection[str], samples: Collection[str]) -> dict[str, Label]:
-    """The coordinates of the features, with positions that a file repeats for every sample."""
+    """The coordinates of the features, with those that a file repeats for every sample."""
     found = labels_along(labels, dims)
     for name, variable in labels.variables.items():
-        repeated = [dim for dim in variable.dims if dim in samples]
-        if not variable.dims and (name == "time" or holds_dates(variable)):
-            del found[str(name)]
+        if not variable.dims:
+            if name == "time" or tells_dates(variable):
+                del found[str(name)]
         elif (
-            0 < len(repeated) < variable.ndim
-            and variable.size
+            name not in found
             and {*dims, *samples}.issuperset(variable.dims)
-            and is_position(name, variable.attrs)
+            and may_identify(name, variable, samples)
+            and (step := unrepeated(name, variable, samples)) is not None
         ):
-            first, last = (Label.of(variable.isel(dict.fromkeys(repeated, end))) for end in (0, -1))
-            if np.array_equal(first.values, last.values, equal_nan=True):
-                found[str(name)] = first
+            found[str(name)] = Label.of(step)
     return found
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import cftime
@@ -60,14 +61,32 @@ def legal_attrs(attrs: Mapping[Any, Any]) -> dict[str, Any]:
     return kept
 
 
+def _spells_text(value: bytes) -> bool:
+    return value.decode(errors="surrogateescape").isprintable()
+
+
 def as_text(values: NDArray[Any]) -> NDArray[np.object_]:
-    """Each label as a string, with "" for a missing one."""
-    text = [str(plain(value)) for value in values.flat]
+    """Each label as a string, with "" for a missing one. Bytes that are not text are given in hexadecimal."""
+    binary = not all(_spells_text(value) for value in values.flat if isinstance(value, bytes))
+    text = [
+        value.hex() if binary and isinstance(value, bytes) else str(plain(value)) for value in values.flat
+    ]
     return np.where(pd.isna(values), "", np.array(text, dtype=object).reshape(values.shape))
 
 
 def is_text(values: NDArray[Any]) -> bool:
     return bool(pd.api.types.infer_dtype(values.ravel(), skipna=False) == "string")
+
+
+def typed(values: NDArray[Any]) -> Any:
+    """Objects that are all whole numbers, flags or floats, as a flat nullable pandas array; else None."""
+    kind = pd.api.types.infer_dtype(values.ravel(), skipna=True) if values.dtype == object else ""
+    for dtype in {"integer": ("Int64", "UInt64"), "boolean": ("boolean",), "floating": ("Float64",)}.get(
+        kind, ()
+    ):
+        with suppress(TypeError, ValueError, OverflowError):
+            return pd.array(np.where(pd.isna(values), np.array(None), values).ravel().tolist(), dtype)
+    return None
 
 
 def legal_values(values: NDArray[Any]) -> NDArray[Any]:

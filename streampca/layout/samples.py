@@ -11,12 +11,13 @@ import xarray as xr
 
 from streampca.layout.labels import (
     describe_point,
-    is_grid_mapping,
     labels_along,
     show,
     without_storage,
 )
 from streampca.readers.conventions import holds_dates
+from streampca.readers.frames import COLUMN_TYPE
+from streampca.readers.places import is_grid_mapping, is_map
 from streampca.readers.source import Source
 
 UNNAMED = "sample"  # what the readers call rows that have no name
@@ -33,12 +34,20 @@ def sample_coordinates(source: Source, without: Collection[str] = ()) -> xr.Coor
     dims, indexes = set(source.sample_dims), source.labels.xindexes
     variables = {}
     for name, variable in source.labels.variables.items():
-        unwanted = not variable.dims and (name in without or is_grid_mapping(variable.attrs))
+        unwanted = not variable.dims and (
+            name in without or (is_grid_mapping(variable.attrs) and not is_map(source.labels.variables, dims))
+        )
         if dims.issuperset(variable.dims) and not unwanted:
             variables[name] = variable.copy(deep=False)
             variables[name].attrs = without_storage(variable.attrs)
-            variables[name].encoding = {}
+            variables[name].encoding = {k: v for k, v in variable.encoding.items() if k == COLUMN_TYPE}
     return xr.Coordinates(variables, {name: indexes[name] for name in variables if name in indexes})
+
+
+def mapping_attrs(labels: Mapping[Any, Any]) -> dict[str, Any]:
+    """The attribute that names the grid mapping among these labels, if there is just one."""
+    mappings = [name for name, label in labels.items() if not label.dims and is_grid_mapping(label.attrs)]
+    return {"grid_mapping": mappings[0]} if len(mappings) == 1 else {}
 
 
 def without_default_names(index: pd.Index, dim: str) -> pd.Index:
@@ -76,7 +85,7 @@ def label_samples(source: Source, values: Any, trailing: Mapping[str, Any], name
         coords = labels.rename({old: new for old, new in aside.items() if old in coords}).coords
         dims = tuple(aside.get(dim, dim) for dim in dims)
     coords = coords.assign({dim: (dim, np.asarray(labels)) for dim, labels in trailing.items()})
-    return xr.DataArray(values, coords, (*dims, *trailing), name, attrs={})
+    return xr.DataArray(values, coords, (*dims, *trailing), name, mapping_attrs(coords.variables))
 
 
 def series_like(source: Source, values: Any, name: str) -> Any:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import cftime
 import numpy as np
@@ -19,8 +20,9 @@ from numpy.typing import NDArray
 from streampca.errors import InputError
 from streampca.layout.labels import Label, values_of
 from streampca.layout.samples import sample_sizes
-from streampca.readers.conventions import has_time_units, holds_dates, named_as_time
+from streampca.readers.conventions import VALID_TIME_NAMES, holds_dates, time_dim
 from streampca.readers.source import Source
+from streampca.readers.times import SampleTime, dates_of, sample_time, stamped_time
 
 _MONTHS = (
     *("January", "February", "March", "April", "May", "June"),
@@ -34,6 +36,8 @@ _DAYS = tuple(
 )
 _CALENDARS = {"gregorian": "standard", "proleptic_gregorian": "standard"}
 _ISO_DATE = re.compile(r"(\d{4,})-(\d\d)-(\d\d)(?:[ T](\d\d):(\d\d):(\d\d))?")
+_STAMPS_ONLY, _POSITION = "stamps_only", "position"  # attributes of a source's labels
+_FOUND: WeakKeyDictionary[Source, SampleTime | None] = WeakKeyDictionary()  # a fit asks several times
 
 
 @dataclass(frozen=True)
@@ -63,52 +67,70 @@ class Times:
     calendar: str
 
 
-def _rank(name: str, variable: xr.Variable, source: Source) -> tuple[bool, ...] | None:
-    """How good a claim a coordinate has to be the time of the samples; None for no claim."""
-    attrs, dates = variable.attrs, holds_dates(variable)
-    standard = attrs.get("standard_name") == "time" or name == "valid_time"
-    named = named_as_time(name, attrs, loosely=True) or has_time_units(variable)
-    axis = name in source.sample_dims
-    if not variable.dims and source.n_samples > 1 and not named:
-        return None
-    sole_axis = source.sample_dims == (name,) and name != "sample"
-    if not dates and not (variable.dtype.kind in "iufm" and (named or sole_axis)):
-        return None
-    varies = variable.size > 1
-    return (varies and (dates or named), dates, standard, axis, named)
+def read_as(source: Source, valid: bool, position: float | None) -> Source:
+    """The source as one model reads its times, whoever asks for them later. See `Clock` for the terms."""
+    marks = {_STAMPS_ONLY: True} if not valid else {} if position is None else {_POSITION: position}
+    if source.labels is None or source.labels.attrs == marks:
+        return source
+    labels = source.labels.copy()
+    labels.attrs = marks
+    return replace(source, labels=labels)
 
 
-def _time_coordinate(source: Source) -> tuple[str, xr.Variable] | None:
+def find_time(source: Source) -> SampleTime | None:
+    """The samples' time, which may have a fault."""
     if source.labels is None:
         return None
-    dims, variables = set(source.sample_dims), source.labels.variables
-    ranks = {
-        str(name): rank
-        for name, variable in variables.items()
-        if dims.issuperset(variable.dims) and (rank := _rank(str(name), variable, source))
-    }
-    if not ranks:
+    if source not in _FOUND:
+        finder = stamped_time if _STAMPS_ONLY in source.labels.attrs else sample_time
+        _FOUND[source] = finder(source.labels.variables, sample_sizes(source))
+    return _FOUND[source]
+
+
+def time_of(source: Source) -> SampleTime | None:
+    """The samples' time, which can be relied on."""
+    if (time := find_time(source)) is None:
         return None
-    first, *others = (name for name, rank in ranks.items() if rank == max(ranks.values()))
-    if others:
+    if time.fault:
+        raise InputError(time.fault)
+    if (absent := int(np.count_nonzero(pd.isna(values_of(time.stamps))))) > 0:
         raise InputError(
-            f"both {first!r} and {others[0]!r} could be the time of the samples: "
-            "name the right one 'time', or drop the other"
+            f"{time.name!r} has {absent} missing values: give those samples a time, or drop them"
         )
-    if (absent := int(np.count_nonzero(pd.isna(values_of(variables[first]))))) > 0:
-        raise InputError(f"{first!r} has {absent} missing values: give those samples a time, or drop them")
-    return first, variables[first]
+    return time
 
 
-def _dates(variable: xr.Variable) -> pd.DatetimeIndex | xr.CFTimeIndex:
-    values = values_of(variable).ravel()
-    if isinstance(variable.dtype, pd.DatetimeTZDtype):
-        return pd.DatetimeIndex(variable.to_index())
+def _dates(source: Source, times: xr.Variable) -> xr.Variable | None:
+    assert source.labels is not None
+    return None if _STAMPS_ONLY in source.labels.attrs and not holds_dates(times) else dates_of(times)
+
+
+def as_index(dates: xr.Variable) -> pd.DatetimeIndex | xr.CFTimeIndex:
+    if isinstance(dates.dtype, pd.DatetimeTZDtype):
+        return pd.DatetimeIndex(dates.to_index())
+    values = dates.values.ravel()
     if isinstance(values[0], cftime.datetime):
         return xr.CFTimeIndex(values)  # type: ignore[no-untyped-call]
     if isinstance(values[0], pd.Period):
         return pd.PeriodIndex(values).to_timestamp()
-    return pd.DatetimeIndex(values)
+    try:
+        return pd.DatetimeIndex(values)
+    except (TypeError, ValueError):
+        raise InputError(
+            "the samples' dates are of several time zones, or mixed with other values: "
+            "convert them, as with pandas.to_datetime(dates, utc=True)"
+        ) from None
+
+
+def seconds_of(dates: xr.Variable) -> tuple[NDArray[np.float64], str]:
+    """Seconds since 1970, flattened, and the calendar that they count in."""
+    index = as_index(dates)
+    if isinstance(index, xr.CFTimeIndex):
+        calendar = index[0].calendar
+        seconds = cftime.date2num(dates.values.ravel(), "seconds since 1970-01-01", calendar)
+        return np.asarray(seconds, np.float64), _CALENDARS.get(calendar, calendar)
+    utc = np.asarray(index.tz_convert(None) if index.tz else index)
+    return (utc - np.datetime64(0, "s")) / np.timedelta64(1, "s"), "standard"
 
 
 def _per_sample(source: Source, variable: xr.Variable, values: Any, dtype: type) -> NDArray[Any]:
@@ -116,41 +138,45 @@ def _per_sample(source: Source, variable: xr.Variable, values: Any, dtype: type)
     return label.spread(sample_sizes(source))
 
 
-def sample_times(source: Source) -> Times | None:
-    """The time of each sample, or None where no coordinate gives it."""
-    if (found := _time_coordinate(source)) is None:
+def _as_times(source: Source, times: xr.Variable, months_as_dates: bool) -> Times:
+    dates = _dates(source, times) if months_as_dates or holds_dates(times) else None
+    if dates is not None:
+        values, calendar = seconds_of(dates)
+    else:
+        values, calendar = (
+            times.values / np.timedelta64(1, "s") if times.dtype.kind == "m" else times.values,
+            "",
+        )
+    return Times(_per_sample(source, times, values, np.float64), calendar)
+
+
+def sample_times(source: Source, months_as_dates: bool = False) -> Times | None:
+    """The time that each sample is valid for, or None where no coordinate gives it."""
+    time = time_of(source)
+    return None if time is None else _as_times(source, time.valid, months_as_dates)
+
+
+def sample_stamps(source: Source) -> Times | None:
+    """Times by which to know samples again. They do not depend on bounds, which a DataArray loses."""
+    if (time := time_of(source)) is None:
         return None
-    variable, calendar = found[1], ""
-    values: Any = values_of(variable)
-    if holds_dates(variable):
-        dates = _dates(variable)
-        if isinstance(dates, xr.CFTimeIndex):
-            calendar = dates[0].calendar
-            values = cftime.date2num(values.ravel(), "seconds since 1970-01-01", calendar)
-        else:
-            calendar = "standard"
-            values = (
-                np.asarray(dates.tz_convert(None) if dates.tz else dates) - np.datetime64(0, "s")
-            ) / np.timedelta64(1, "s")
-    elif variable.dtype.kind == "m":
-        values = values / np.timedelta64(1, "s")
-    return Times(_per_sample(source, variable, values, np.float64), _CALENDARS.get(calendar, calendar))
+    assert source.labels is not None
+    return _as_times(source, time.stamped_at(source.labels.attrs.get(_POSITION)), months_as_dates=False)
 
 
 def time_units(source: Source) -> str:
     """What times that are plain numbers count, such as "months since 2000-01"; else ""."""
-    with suppress(InputError):
-        if (found := _time_coordinate(source)) and found[1].dtype.kind in "iuf":
-            return " ".join(str(found[1].attrs.get("units", "")).split())
-    return ""
+    time = find_time(source)
+    if time is None or time.fault or time.stamps.dtype.kind not in "iuf":
+        return ""
+    return " ".join(str(time.stamps.attrs.get("units", "")).split())
 
 
 def time_zone(source: Source) -> str:
     """The zone of the samples' dates, by a name that pandas reads back."""
-    found = _time_coordinate(source)
-    zone = (
-        getattr(_dates(found[1]), "tz", None) if found and found[1].size and holds_dates(found[1]) else None
-    )
+    time = time_of(source)
+    dated = time is not None and time.stamps.size and holds_dates(time.stamps)
+    zone = getattr(as_index(time.stamps), "tz", None) if time and dated else None
     if zone is None:
         return "UTC"
     if (offset := zone.utcoffset(None)) is not None:
@@ -189,18 +215,23 @@ def _climatology(name: str) -> _Climatology:
     return _CLIMATOLOGIES[name]
 
 
+def groups_of(dates: xr.Variable, climatology: str) -> NDArray[np.intp]:
+    """By the dates' own clock, flattened."""
+    return np.asarray(_climatology(climatology).group(as_index(dates)), np.intp)
+
+
 def sample_groups(source: Source, climatology: str, zone: str | None = None) -> tuple[NDArray[np.intp], int]:
     """Each sample's group, and how many groups there can be. The numbering does not depend on the data.
 
     Dates are grouped by the clock of `zone`, or without one, by their own.
     """
-    scheme, found = _climatology(climatology), _time_coordinate(source)
-    if found is None or not holds_dates(found[1]):
-        fault = f"{found[0]!r} holds plain numbers" if found else "the samples have none"
-        raise InputError(
-            f"climatology={climatology!r} needs dates, but {fault}: give the samples a date coordinate"
-        )
-    dates = _dates(found[1])
+    scheme = _climatology(climatology)
+    if not source.n_samples:
+        return np.empty(0, np.intp), len(scheme.labels)
+    time = time_of(source)
+    if time is None or (valid := _dates(source, time.valid)) is None:
+        raise InputError(f"climatology={climatology!r} needs dates, but {lack_of_dates(source)}")
+    dates = as_index(valid)
     if zone and isinstance(dates, pd.DatetimeIndex) and (dates.tz or zone != "UTC"):
         # NetCDF and xarray keep times in UTC, but a DataFrame's may as well be local.
         if dates.tz is None and source.kind == "dataframe":
@@ -208,7 +239,38 @@ def sample_groups(source: Source, climatology: str, zone: str | None = None) -> 
                 f"the climatology follows the zone {zone}, but these dates have none: use tz_localize"
             )
         dates = (dates if dates.tz else dates.tz_localize("UTC")).tz_convert(zone)
-    return _per_sample(source, found[1], scheme.group(dates), np.intp), len(scheme.labels)
+    return _per_sample(source, valid, scheme.group(dates), np.intp), len(scheme.labels)
+
+
+def lack_of_dates(source: Source) -> str:
+    """Why the samples have no dates, and what gives them some."""
+    if (time := find_time(source)) is not None:
+        fault = f"{time.name!r} holds plain numbers"
+        if units := time_units(source):
+            return (
+                f"{fault}, as its units {units!r} and calendar give no dates: correct them, or assign dates"
+            )
+        return f"{fault}: assign dates, or give it units such as 'days since 2000-01-01'"
+    dims, labels = source.fields[0].dims, source.labels
+    if labels is not None and dims[1:] == ("feature",):
+        return (
+            "the samples have none: write dates as 2000-01-31, or name a column of dates such as 20000131 in "
+            "dim=. A DataFrame keeps its dates in the scores only as its index"
+        )
+    dim = None if labels is None else time_dim(dims, labels.variables)
+    if dim is not None and dim not in source.sample_dims:
+        return f"the samples along {source.sample_dims} have none: include {dim!r} in dim="
+    return "the samples have none: pass a DataArray with a date coordinate, or a DataFrame indexed by date"
+
+
+def with_valid_time(source: Source, valid: xr.Variable) -> Source:
+    """Label the samples with their valid time, which their results could not otherwise tell."""
+    assert source.labels is not None
+    taken = {*source.labels.variables, *source.labels.dims}
+    name = next((name for name in VALID_TIME_NAMES if name not in taken), VALID_TIME_NAMES[-1])
+    attrs = {} if holds_dates(valid) else {k: v for k, v in valid.attrs.items() if k in ("units", "calendar")}
+    label = xr.Variable(valid.dims, valid.values, {"standard_name": "time", **attrs})
+    return replace(source, labels=source.labels.assign_coords({name: label}))
 
 
 def group_label(climatology: str, group: int) -> str:

@@ -16,12 +16,13 @@ from streampca.errors import InputError
 from streampca.layout.align import locate, take
 from streampca.layout.labels import Label, feature_labels, in_radians, labels_along, show
 from streampca.layout.samples import sample_sizes
-from streampca.readers.conventions import is_axis
+from streampca.readers.conventions import is_axis, marked_as_axis
 from streampca.readers.source import Field, Source
 
 Vector = NDArray[np.float64]
 
 _MEASURES = ("cell_area", "ocean_volume")
+_ROTATED = "rotated_latitude_longitude"
 
 
 def _numbers(values: Any, option: str) -> Vector:
@@ -73,15 +74,61 @@ def _positional(given: Any, sizes: Mapping[str, int], option: str) -> Vector:
     return np.broadcast_to(values, shape).flatten()
 
 
-def _coslat(field: Field, sizes: Mapping[str, int], labels: Mapping[str, Label]) -> Vector:
-    found = {name: label for name, label in labels.items() if is_axis("latitude", name, label.attrs)} or {
-        name: label for name, label in labels.items() if label.attrs.get("standard_name") == "grid_latitude"
+def _latitudes(field: Field, sizes: Mapping[str, int], labels: Mapping[str, Label]) -> dict[str, Label]:
+    """The coordinates that may be the latitude with whose cosine the area of a cell goes."""
+    mapped = any(label.attrs.get("grid_mapping_name") == _ROTATED for label in labels.values())
+    rotated = {
+        name: label
+        for name, label in labels.items()
+        if label.attrs.get("standard_name") == "grid_latitude"
+        or ("standard_name" not in label.attrs and name.lower() in ("rlat", "grid_latitude"))
+        or (mapped and name in sizes and label.attrs.get("axis") == "Y")
     }
-    if not found:
+    found = {name: label for name, label in labels.items() if is_axis("latitude", name, label.attrs)}
+    if mapped and not rotated and all(len(label.dims) > 1 for label in found.values()):
         raise InputError(
-            f"weights='coslat' needs a latitude among the features of {field.name!r}: name that coordinate "
-            "'lat', give it units='degrees_north', or pass an array of weights"
+            f"{field.name!r} is on a rotated-pole grid, where weights='coslat' needs the rotated latitude: "
+            "add that coordinate with standard_name='grid_latitude', or use 'area'"
         )
+    marked = {name: label for name, label in found.items() if marked_as_axis("latitude", label.attrs)}
+    # The scalar latitude of a reference point says nothing of the cells.
+    return rotated or (marked if any(label.dims for label in marked.values()) else found)
+
+
+def _no_latitude(field: Field, source: Source) -> InputError:
+    start = f"weights='coslat' needs a latitude among the features of {field.name!r}"
+    if source.labels is None:
+        return InputError(f"{start}, but a bare array has none: pass a DataArray, or an array of weights")
+    for name, label in source.labels.variables.items():
+        along = [dim for dim in label.dims if dim in source.sample_dims]
+        if is_axis("latitude", name, label.attrs) and along and len(along) == label.ndim:
+            return InputError(
+                f"{start}, but {name!r} labels its samples, along {along[0]!r}: choose another dim=, or give "
+                "the cosines as sample_weight"
+            )
+        if is_axis("latitude", name, label.attrs) and along:
+            return InputError(
+                f"{start}, but {name!r} varies along {along[0]!r}: fix it at one step, as with "
+                f"data.assign_coords({name}=data[{name!r}].isel({along[0]}=0, drop=True)), or pass an array "
+                "of weights"
+            )
+        if is_axis("latitude", name, {}) and not is_axis("latitude", name, label.attrs):
+            said = {key: label.attrs[key] for key in ("standard_name", "units") if key in label.attrs}
+            return InputError(
+                f"{start}, but the attributes of {name!r}, {said}, say that it is none: correct them, or "
+                "pass an array of weights"
+            )
+    if bare := [dim for dim in field.dims if is_axis("latitude", dim, {}) and dim not in source.labels]:
+        return InputError(f"{start}, but the dimension {bare[0]!r} has no values: assign its coordinate")
+    return InputError(
+        f"{start}: add a coordinate named 'lat' or with units='degrees_north', or pass an array of weights"
+    )
+
+
+def _coslat(field: Field, source: Source, labels: Mapping[str, Label]) -> Vector:
+    sizes = source.feature_sizes(field)
+    if not (found := _latitudes(field, sizes, labels)):
+        raise _no_latitude(field, source)
     declared = str(field.attrs.get("coordinates", "")).split()
     ranks = {name: (name in sizes, name in declared, len(label.dims)) for name, label in found.items()}
     name, *others = (name for name, rank in ranks.items() if rank == max(ranks.values()))
@@ -141,7 +188,7 @@ def _field_weights(spec: Any, field: Field, source: Source) -> Vector:
     if isinstance(spec, str):
         if spec not in ("coslat", "area"):
             raise InputError(f"weights={spec!r} is unknown: use 'coslat', 'area' or an array")
-        return (_coslat if spec == "coslat" else _area)(field, sizes, labels)
+        return _coslat(field, source, labels) if spec == "coslat" else _area(field, sizes, labels)
     if source.labels is not None and isinstance(spec, xr.DataArray | pd.Series):
         weights = _aligned(spec, sizes, labels, "weights")
     else:

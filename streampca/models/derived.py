@@ -18,6 +18,7 @@ from streampca.models.anomalies import Anomalies, SamplePasses
 from streampca.models.fitted import Fitted
 from streampca.models.jobs import Project
 from streampca.models.model import StorageOptions, source_dtype
+from streampca.models.scaling import ROTATED, stating
 from streampca.models.streaming import Streaming
 from streampca.preprocess import Block
 from streampca.readers import Source
@@ -153,9 +154,13 @@ class Derivable(Streaming):
         else:
             divisor = fitted.preprocessor.multiplier
         values = fitted.spread(values / np.where(divisor > 0, divisor, np.nan))
-        return fitted.layout.unflatten(
+        loadings = fitted.layout.unflatten(
             values, {"mode": self._modes}, name="loadings", keep_units=kind == "covariance"
         )
+        return stating(loadings, self._scaling(kind))
+
+    def _score_meaning(self) -> str:
+        return super()._score_meaning() if self._rotation is None else ROTATED
 
     @property
     def derivation_(self) -> str:

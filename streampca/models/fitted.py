@@ -14,7 +14,8 @@ from streampca.eigensystem import Array, Eigensystem
 from streampca.errors import InputError
 from streampca.layout import Layout, group_label, substitute_groups
 from streampca.layout.align import check_identity, identity
-from streampca.models.options import Clock
+from streampca.models.clock import Clock
+from streampca.models.fingerprint import Fingerprint
 from streampca.preprocess import Preprocessor, Samples
 from streampca.readers import Source, read
 from streampca.readers.request import NoSuchVariable, SeveralVariables
@@ -58,12 +59,14 @@ class Inputs:
     Attributes:
         variables: the variables or table columns that were fitted, for picking them out of new data.
         reader: the reader options of the first data, which new paths take too.
+        fingerprint: of the fitted samples, where a trend was fitted to their positions.
     """
 
     layout: Layout
     clock: Clock
     variables: tuple[str, ...] | None = None
     reader: Mapping[str, Any] = field(default_factory=dict)
+    fingerprint: Fingerprint | None = None
 
     @cached_property
     def _feature_dims(self) -> tuple[str, ...] | None:
@@ -88,7 +91,18 @@ class Inputs:
             if self.identity and source.labels is not None and (adding or not picked):
                 given = identity([each.name for each in source.fields], source.labels.variables)
                 check_identity(self.identity, given, _TO_ADD if adding else _TO_SCORE)
-        return source, self.layout.match(source)
+        order, source = self.layout.match(source), self.clock.read(source)
+        if adding:
+            return source, order
+        if self.fingerprint is not None:
+            self.fingerprint.check(source, order)
+        return self.clock.labelled(source), order
+
+    def after(self, source: Source, order: Array | None) -> Inputs:
+        """Once these samples have been added to the model."""
+        if self.fingerprint is None:
+            return self
+        return replace(self, fingerprint=self.fingerprint.extended(source, order))
 
     def read(self, data: Any, variables: Any, storage_options: Mapping[str, Any] | None) -> Source:
         """These variables, read as the fitted data was."""
@@ -152,12 +166,13 @@ class Fitted:
     @cached_property
     def _clock(self) -> Clock:
         """Forgetting needs times only while samples are added."""
-        clock = self.inputs.clock
-        return replace(clock, purpose="") if clock.purpose and not self.preprocessor.design.degree else clock
+        return replace(self.inputs.clock, purpose="detrend" if self.preprocessor.design.degree else "")
 
     def samples(self, source: Source) -> Samples:
         """The groups and times of new data, whose climatology must be known."""
         clock, seen = self._clock, self.preprocessor.groups_seen
+        if self.inputs.fingerprint is not None:
+            self.inputs.fingerprint.check_count(source)
         samples = clock.samples(source)
         if samples.groups is None or clock.climatology is None or seen[samples.groups].all():
             return samples

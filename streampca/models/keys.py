@@ -14,9 +14,9 @@ import pandas as pd
 
 from streampca.eigensystem import Array
 from streampca.errors import InputError
-from streampca.layout import sample_times
 from streampca.layout.labels import Label
 from streampca.layout.samples import sample_sizes
+from streampca.layout.times import find_time, sample_stamps
 from streampca.readers import Source
 from streampca.readers.conventions import is_time, tells_dates
 
@@ -153,7 +153,7 @@ def dated(source: Source) -> Dated | None:
         and is_time(name, variable)
     }
     try:
-        times = sample_times(source) if timed else None
+        times = sample_stamps(source) if timed else None
     except InputError:
         return None
     if times is None:
@@ -164,7 +164,9 @@ def dated(source: Source) -> Dated | None:
         grid = ticks.reshape(shape)
         axis = next((axis for axis in range(len(shape)) if np.diff(grid, axis=axis).any()), 0)
     table = source.kind in ("path", "dataframe") and source.fields[0].dims[1:] == ("feature",)
-    naming = any(tells_dates(source.labels.variables[name]) for name in (timed & dims if table else timed))
+    names, time = timed & dims if table else timed, find_time(source)
+    naming = any(tells_dates(source.labels.variables[name]) for name in names)
+    naming |= time is not None and time.converted and time.name in names
     return Dated(ticks + _series(source, timed), times.calendar, axis, table, naming)
 
 

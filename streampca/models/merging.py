@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from copy import copy
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from streampca.eigensystem import Array
 from streampca.errors import InputError
+from streampca.models.clock import merged_clock
 from streampca.models.fitted import check_one_variable
 from streampca.models.overlap import merged_record
 from streampca.models.record import Record
@@ -92,6 +94,7 @@ def merge(models: Iterable[S]) -> S:
     first._check_options()
     notes = dict(first._notes or {})
     check_one_variable([model._inputs for model in models if _stream_of(model) and model._inputs])
+    clock = merged_clock([model._inputs.clock for model in models if model._inputs])
     for other in models[1:]:
         try:
             merge_into(stream, copied(_stream_of(other), resources, _check_alike(first, other)), resources)
@@ -103,5 +106,5 @@ def merge(models: Iterable[S]) -> S:
     merged = copy(first)
     merged._reset()
     merged._record, merged._fixed, merged._loaded = record, first._fixed, first._loaded
-    merged._stream, merged._inputs, merged._notes = stream, first._inputs, notes
+    merged._stream, merged._inputs, merged._notes = stream, replace(first._inputs, clock=clock), notes
     return merged

@@ -15,9 +15,11 @@ from streampca.layout import Layout, label_samples, scores_like
 from streampca.locations import Location
 from streampca.locations import Options as StorageOptions
 from streampca.models.estimator import Estimator
+from streampca.models.fingerprint import Fingerprint
 from streampca.models.fitted import Fitted, Inputs, Report
 from streampca.models.jobs import Project, result_dtype
 from streampca.models.options import resolve
+from streampca.models.scaling import PROJECTED, SCORES, scaling, stating
 from streampca.readers import Source, read
 from streampca.solvers import Problem, Solution
 from streampca.writers import write
@@ -64,7 +66,9 @@ class Model(Estimator):
         reader = dict(source.options)
         if layout.labelled and self.dim is not None:
             reader["dim"] = source.sample_dims
-        return source, Inputs(layout, clock, names, reader), problem
+        counted = problem.design.degree and clock.calendar is None
+        inputs = Inputs(layout, clock, names, reader, Fingerprint.of(source) if counted else None)
+        return clock.read(source), inputs, problem
 
     def _describe(self, inputs: Inputs, solution: Solution, offered: int, notes: Mapping[str, int]) -> Fitted:
         system = solution.eigensystem
@@ -126,9 +130,10 @@ class Model(Estimator):
         job = self._score_job(source, order)
         scores = self._map(source, job, "transform", out)
         if out is None:
-            return scores_like(source, scores, self.get_feature_names_out() if self._wants_frames else None)
+            result = scores_like(source, scores, self.get_feature_names_out() if self._wants_frames else None)
+            return stating(result, self._scaling("scores")) if hasattr(result, "attrs") else result
         labelled = label_samples(source, scores, {"mode": self._modes}, "scores")
-        self._write(labelled, source, job, out, overwrite, storage_options)
+        self._write(stating(labelled, self._scaling("scores")), source, job, out, overwrite, storage_options)
         return None
 
     def fit_transform(
@@ -159,8 +164,18 @@ class Model(Estimator):
 
     def components(self) -> xr.DataArray | xr.Dataset:
         """The modes as (mode, *feature dims), NaN where masked. A Dataset for several variables."""
-        return self._fitted.layout.unflatten(
+        modes = self._fitted.layout.unflatten(
             self.components_.copy(), {"mode": self._modes}, name="components"
+        )
+        return stating(modes, self._scaling("components"))
+
+    def _scaling(self, result: str) -> str:
+        return scaling(result, self._fitted, getattr(self, "weights", None), self._score_meaning())
+
+    def _score_meaning(self) -> str:
+        """What the scores are, unless they are whitened. "{}" stands for the preprocessed data."""
+        return next(
+            (SCORES[kind.__name__] for kind in type(self).__mro__ if kind.__name__ in SCORES), PROJECTED
         )
 
     def spectrum(self) -> xr.Dataset:
@@ -172,7 +187,11 @@ class Model(Estimator):
             "cumulative_ratio": np.cumsum(ratio),
             "solver_error": self.eigensystem_.errors[: len(ratio)].copy(),
         }
-        return xr.Dataset({name: ("mode", values) for name, values in columns.items()}, {"mode": self._modes})
+        result = xr.Dataset(
+            {name: ("mode", values) for name, values in columns.items()}, {"mode": self._modes}
+        )
+        stating(result["explained_variance"], self._scaling("explained_variance"))
+        return result
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         if input_features is not None and len(input_features) != self.n_features_in_:

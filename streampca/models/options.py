@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,9 +11,10 @@ import numpy as np
 import pandas as pd
 
 from streampca.errors import InputError
-from streampca.layout import Layout, feature_weights, sample_groups, sample_times, sample_weights
-from streampca.layout.times import time_units, time_zone
-from streampca.preprocess import Design, Samples, Scaling
+from streampca.layout import Layout, feature_weights, sample_groups
+from streampca.layout.times import lack_of_dates
+from streampca.models.clock import Clock
+from streampca.preprocess import Design, Scaling
 from streampca.readers import Source
 from streampca.selection import check_rule
 from streampca.solvers import Problem
@@ -22,7 +23,6 @@ from streampca.solvers.problem import GAP_POLICIES, SOLVERS
 _WHOLE = (int, Integral)  # the abstract class alone is slow to check
 _MAX_DEGREE = 6
 _DAY = 86400.0
-_NOTHING_KNOWN = Samples()
 
 
 def _is_number(value: Any) -> bool:
@@ -92,78 +92,19 @@ def _seed(value: Any) -> int:
     return int(value)
 
 
-@dataclass(frozen=True)
-class Clock:
-    """What a model needs to know of each sample's time.
-
-    Attributes:
-        purpose: the option that needs times, or "" if none does.
-        calendar: of the fitted times; "" for plain numbers, None where samples are merely counted.
-        zone: whose clock the climatology follows; None where each date's own does.
-        units: of times that are plain numbers; "" where none were stated.
-    """
-
-    climatology: str | None = None
-    purpose: str = ""
-    calendar: str | None = None
-    zone: str | None = None
-    units: str = ""
-
-    def check_units(self, units: str) -> None:
-        if self.units and units and units != self.units:
-            raise InputError(
-                f"these times count {units!r}, but the model's count {self.units!r}: convert them to that"
-            )
-
-    def samples(self, source: Source, weights: Any = None, first: int | None = None) -> Samples:
-        """`first` numbers the first sample, where the position of samples stands in for their time."""
-        if weights is None and not self.climatology and not self.purpose:
-            return _NOTHING_KNOWN
-        if not source.n_samples:
-            return Samples(np.empty(0, int), np.empty(0))
-        groups = sample_groups(source, self.climatology, self.zone)[0] if self.climatology else None
-        return Samples(
-            groups, self._times(source, first) if self.purpose else None, sample_weights(weights, source)
-        )
-
-    def _times(self, source: Source, first: int | None) -> Any:
-        if self.calendar is None:
-            # Unlabelled samples are evenly spaced, and new data starts where the fitted data did.
-            return np.arange(source.n_samples, dtype=float) + (first or 0)
-        times = sample_times(source)
-        if times is None or times.calendar != self.calendar:
-            found = (
-                "none"
-                if times is None
-                else f"the calendar {times.calendar!r}"
-                if times.calendar
-                else "plain numbers"
-            )
-            wanted = f"dates in the calendar {self.calendar!r}" if self.calendar else "numeric times"
-            raise InputError(
-                f"`{self.purpose}` was fitted on {wanted}, but this data has {found}: convert its times"
-            )
-        if self.units:
-            self.check_units(time_units(source))
-        return times.values
-
-
 def _clock(options: Mapping[str, Any], source: Source, degree: int) -> Clock:
     durations = [name for name in ("half_life", "window") if checked_span(name, options.get(name))[1]]
-    purpose = durations[0] if durations else "detrend" if degree else ""
-    times = sample_times(source) if purpose else None
-    if durations and (times is None or not times.calendar):
-        raise InputError(
-            f"{purpose}={options[purpose]!r} is a duration, but the samples have no dates: give a count"
-        )
-    if purpose and times is None and len(source.sample_dims) > 1:
-        raise InputError(f"`detrend` needs a time coordinate along one of {source.sample_dims}: add one")
-    climatology, calendar = options.get("climatology"), None if times is None else times.calendar
-    if source.labels is None:
-        return Clock(climatology, purpose, calendar)
-    return Clock(
-        climatology, purpose, calendar, time_zone(source) if climatology else None, time_units(source)
+    clock = Clock.of(
+        source, options.get("climatology"), durations[0] if durations else "detrend" if degree else ""
     )
+    if durations and not clock.calendar:
+        raise InputError(
+            f"{clock.purpose}={options[clock.purpose]!r} is a duration, which data with no dates cannot "
+            f"measure, and {lack_of_dates(source)}; or give a count"
+        )
+    if degree and clock.calendar is None and len(source.sample_dims) > 1:
+        raise InputError(f"`detrend` needs a time coordinate along one of {source.sample_dims}: add one")
+    return clock
 
 
 def _epsilon(dtype: np.dtype[Any]) -> float:

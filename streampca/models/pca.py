@@ -19,7 +19,9 @@ from streampca.models.growing import Growing
 from streampca.models.linear import LinearModel
 from streampca.models.model import Location, StorageOptions
 from streampca.models.record import View
+from streampca.models.unshared import naming_unshared_samples
 from streampca.readers import Source
+from streampca.readers.subset import check_selection
 from streampca.solvers import Data, Plan, Problem, Window, first_plan, solve
 from streampca.solvers.spectrum import check_before_reading
 
@@ -116,13 +118,15 @@ class PCA(Deciding, Growing, LinearModel):
             fresh._fit_batches(data, sample_weight, storage_options)
         else:
             source, inputs, problem = self._open_first(data, storage_options)
+            if source.labels is not None:
+                check_selection(source, samples=True)
             budget: Any = nullcontext(resources := self._resources(source))
             if checkpoint is not None:
                 from streampca.solvers.checkpoint import checkpointing
 
                 options = problem, inputs.clock.samples(source, sample_weight), self.half_life
                 budget = checkpointing(checkpoint, storage_options, source, options, resources)
-            with budget as resources:
+            with budget as resources, naming_unshared_samples(source, resources):
                 fresh._fit_source(source, inputs, problem, sample_weight, resources)
         vars(self).update(vars(fresh))
         return self

@@ -16,16 +16,18 @@ from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
 from streampca.layout import Layout
 from streampca.locations import redact
+from streampca.models.clock import Clock
+from streampca.models.fingerprint import Fingerprint
 from streampca.models.fitted import Fitted, Inputs, Report
 from streampca.models.kernel import KernelPCA, KernelReport
 from streampca.models.keys import Keys
 from streampca.models.locking import version_of
 from streampca.models.model import Location, Model, StorageOptions
-from streampca.models.options import Clock
 from streampca.models.pca import PCA
 from streampca.models.probabilistic import ProbabilisticPCA
 from streampca.models.record import Group, Piece, Record
 from streampca.models.robust import RobustPCA, RobustReport
+from streampca.models.scaling import stating
 from streampca.models.sparse import SparsePCA
 from streampca.packing import Packer, unpack
 from streampca.preprocess import Design, Preprocessor, Regression, Samples, Scaling
@@ -46,7 +48,7 @@ _MODELS: dict[str, type[Model]] = {
 # The names of these classes and of their fields are part of the format.
 STORED: list[type] = [
     *(Fitted, Inputs, Report, Clock, Eigensystem, Preprocessor, Design, Scaling, Samples, Regression),
-    *(Generative, Latent),
+    *(Fingerprint, Generative, Latent),
     *(KernelReport, Expansion, Kernel, RobustReport),
     *(Problem, Stream, Window, Summary, Counts, Covariance, Triangle, LowRank),
     *(Record, Piece, Group, Keys),
@@ -104,7 +106,10 @@ def save(model: Model, path: Location, state: bool, storage_options: StorageOpti
     outside: dict[str, Any] = {"layout": layout}
     if hasattr(model, "components_"):
         components = model.components_
-        dataset = dataset.assign(layout.store("components", components, "mode"))
+        stored = layout.store("components", components, "mode")
+        dataset = dataset.assign(
+            {key: stating(each, model._scaling("components")) for key, each in stored.items()}
+        )
         if type(model).components_ is Model.components_ and len(vectors):
             outside["vectors"] = vectors
     contents = {"_result": fitted, **model._contents(state)}

@@ -203,6 +203,8 @@ class Streaming(Model):
             }
         if self._stream is None:
             self._start(stream, inputs)
+        else:
+            self._inputs = inputs.after(source, order)
         self._result = None
         return dealt_with(taken, data)
 

@@ -72,7 +72,9 @@ def _places(ax: Axes, series: xr.DataArray) -> Array:
     ax.set_xlabel(text(", ".join(map(str, series.dims))))
     if series.ndim != 1 or not series.size:
         return np.arange(series.size)
-    coordinate = series[series.dims[0]]
+    dim = series.dims[0]
+    dated = dim not in series.coords and "valid_time" in series.coords and series["valid_time"].ndim
+    coordinate = series["valid_time" if dated else dim]
     values = coordinate.values
     if hasattr(values[0], "calendar"):
         values = coordinate.dt.decimal_year.values

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from streampca.errors import InputError
-from streampca.readers.arrays import check_features, is_a, read_array
+from streampca.readers.arrays import is_a, read_array
 from streampca.readers.lazy import each
 from streampca.readers.locating import locate
 from streampca.readers.request import Request, as_names
 from streampca.readers.source import Field, Part, Source
+from streampca.readers.subset import check_selection
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -76,8 +77,7 @@ def read(
         raise InputError("cannot read a list of DataFrames: combine them with pandas.concat")
     else:
         return read_array(data, request)
-    for field in source.fields:
-        check_features(field.array.shape, source.feature_sizes(field).values())
+    check_selection(source)
     return source
 
 

@@ -63,12 +63,26 @@ def _shared_labels(sources: Sequence[Source]) -> xr.Dataset:
             if label.dims or coords[name].dims:
                 clashes.append(str(name))
             own_scalars.add(name)
+        if clashes and (clashes[0] in dims or clashes[0] in source.sample_dims):
+            raise InputError(
+                f"{clashes[0]!r} differs between the files of {sources[0].fields[0].name!r} and those of "
+                f"{source.fields[0].name!r} ({_span(sources[0])}, against {_span(source)}): pass files of "
+                "the same times, or open each variable and give both the same labels"
+            )
         if clashes:
             raise InputError(
                 f"{clashes[0]!r} differs between the files of {source.fields[0].name!r} and those of the "
                 "variables before it: give all the same samples, and each grid its own dimension names"
             )
     return xr.Dataset(coords={name: label for name, label in coords.items() if name not in own_scalars})
+
+
+def _span(source: Source) -> str:
+    dim = source.sample_dims[0]
+    if source.labels is None or dim not in source.labels.indexes or not source.n_samples:
+        return f"{source.n_samples} along {dim!r}"
+    index = source.labels.indexes[dim]
+    return f"{len(index)} from {index[0]} to {index[-1]}"
 
 
 def _plain(label: xr.Variable) -> Label:

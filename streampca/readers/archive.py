@@ -20,21 +20,6 @@ def held_variables(file: File, kind: str, request: Request) -> set[str]:
         return {name for name in request.variables or () if name in variables}
 
 
-def _unlinked_labels(variables: Mapping[str, Stored], data: list[str]) -> list[str]:
-    """Latitudes, longitudes and times that no attribute points to."""
-    return [
-        name
-        for name, variable in variables.items()
-        if variable.named
-        and variable.dtype.kind in "fiu"
-        and len(variable.dims) < len(variables[data[0]].dims)
-        and (
-            conventions.is_position(name, variable.attrs)
-            or (len(variable.dims) <= 1 and conventions.has_time_units(variable))
-        )
-    ]
-
-
 def open_member(file: File, kind: str, request: Request, like: Member | None = None) -> Member:
     """Open a file. After the first, `like` says what to look for, and so what can be left unread."""
     member = Member(file)
@@ -52,15 +37,47 @@ def open_member(file: File, kind: str, request: Request, like: Member | None = N
                 for f in member.fields
             ]
         if like is None:
-            labels = conventions.label_names(variables, names, _unlinked_labels(variables, names))
+            member.labels = load_labels(variables, conventions.label_names(variables, names), brief=False)
         else:
-            labels = [name for name in _worth_comparing(like) if name in variables]
-        member.labels = load_labels(variables, labels, brief=like is not None)
+            _load_like(like, member, variables)
         if kind == "zarr":
             size = sum(prod(f.array.shape) * f.array.dtype.itemsize for f in member.fields)
             member.file = replace(file, size=size, stamp=" ".join(variables[n].stamp() for n in names))
     _check_sizes(member)
     return member
+
+
+def _load_like(first: Member, member: Member, variables: Mapping[str, Stored]) -> None:
+    """Load the labels that the first file has, and give the time axis the name that it has there."""
+    stored = {name: name for name in _worth_comparing(first) if name in variables}
+    dims = _renamed_time(first, member.fields[0].dims, variables)
+    for theirs, ours in dims.items():
+        if theirs in variables and (ours not in variables or variables[ours].dims != (theirs,)):
+            stored[ours] = theirs
+    for name, own in list(stored.items()):
+        if name in first.labels and conventions.is_time(name, first.labels[name]):
+            bounds = conventions.links(variables[own], ("bounds",))
+            stored |= {each: each for each in bounds if each in variables}
+    loaded = load_labels(variables, list(dict.fromkeys(stored.values())), brief=True)
+    member.labels = {name: loaded[own] for name, own in stored.items()}
+    if dims:
+        member.fields = [replace(f, dims=tuple(dims.get(d, d) for d in f.dims)) for f in member.fields]
+        for name, label in member.labels.items():
+            member.labels[name] = label._replace(dims=tuple(dims.get(d, d) for d in label.dims))
+
+
+def _renamed_time(first: Member, dims: tuple[str, ...], variables: Mapping[str, Stored]) -> dict[str, str]:
+    """This file's name for the time axis and the first's, if they differ, as "time" and "valid_time" do."""
+    known = first.fields[0].dims
+    differing = [pair for pair in zip(dims, known, strict=False) if pair[0] != pair[1]]
+    if len(dims) != len(known) or len(differing) != 1:
+        return {}
+    for dim, labels in zip(differing[0], (variables, first.labels), strict=True):
+        # The start of a forecast cannot stand in for another file's valid time.
+        forecast = "valid_time" not in labels and any(conventions.is_lead(*pair) for pair in labels.items())
+        if forecast or not conventions.is_time(dim, labels.get(dim)):
+            return {}
+    return dict(differing)
 
 
 def _worth_comparing(first: Member) -> list[str]:

@@ -15,8 +15,30 @@ Variables: TypeAlias = Mapping[Any, Any]
 _LABEL_LINKS = ("coordinates", "bounds", "climatology", "grid_mapping", "cell_measures", "mesh")
 _MESH_LINKS = ("node_coordinates", "edge_coordinates", "face_coordinates")
 _OTHER_LINKS = ("ancillary_variables", "formula_terms", "geometry")
-_TIME_NAMES = ("time", "valid_time", "times", "date", "datetime", "time_counter", "timestep")
+_TIME_NAMES = ("time", "valid_time", "times", "date", "datetime", "time_counter", "timestep", "xtime")
 _LOOSE_TIME_NAMES = ("t", "timestamp", "year")
+_START_NAMES = ("forecast_reference_time", "reference_time", "reftime", "init", "init_time", "initial_time")
+_LEAD_NAMES = ("forecast_period", "step", "lead", "lead_time", "leadtime", "prediction_timedelta", "time")
+_TIME_STANDARD_NAMES = ("time", "forecast_reference_time", "forecast_period")
+VALID_TIME_NAMES = ("valid_time", "valid_time_centered")  # the second, where the first is taken
+DURATIONS = {  # in seconds, by their units without a final "s"
+    "nanosecond": 1e-9,
+    "microsecond": 1e-6,
+    "millisecond": 1e-3,
+    "second": 1,
+    "sec": 1,
+    "minute": 60,
+    "min": 60,
+    "hour": 3600,
+    "hr": 3600,
+    "h": 3600,
+    "day": 86400,
+    "d": 86400,
+    "week": 604800,
+}
+_DIGITS = re.compile(r".*(?:yyyymm|%y%m)(dd|%d)?(hh|%h)?(?:\.%f|\.f+)?\W*")
+_GRID_AXES = ("grid_latitude", "grid_longitude", "projection_x_coordinate", "projection_y_coordinate")
+_ANGLE_UNITS = re.compile(r".*(deg|°|north|east).*|rad.*|[ne1-]?|none|unknown")
 _AXIS_NAMES = {
     "latitude": {"lat", "latitude", "lats", "nav_lat", "xlat", "tlat", "clat", "latcell", "lat_rho"},
     "longitude": {"lon", "longitude", "lons", "long", "nav_lon", "xlong", "tlong", "clon", "lon_rho"},
@@ -46,8 +68,22 @@ def links(variable: Any, attributes: Iterable[str]) -> list[str]:
     return names
 
 
+def units_of(attrs: Mapping[Any, Any]) -> str:
+    return str(attrs.get("units", "")).strip().lower()
+
+
+def _standard_name(attrs: Mapping[Any, Any]) -> str:
+    return str(attrs.get("standard_name", "")).strip().lower()
+
+
 def has_time_units(variable: Any) -> bool:
-    return " since " in str(variable.attrs.get("units", "")).lower()
+    return " since " in units_of(variable.attrs)
+
+
+def digits_in_units(attrs: Mapping[Any, Any]) -> int:
+    """How many digits a date has, by units such as "YYYYMMDD" or CDO's "day as %Y%m%d.%f"; else 0."""
+    match = _DIGITS.fullmatch(units_of(attrs))
+    return 6 + 2 * bool(match[1]) + 2 * bool(match[2]) if match else 0
 
 
 def holds_dates(variable: Any) -> bool:
@@ -65,8 +101,30 @@ def tells_dates(variable: Any) -> bool:
 def named_as_time(name: Any, attrs: Mapping[Any, Any], *, loosely: bool = False) -> bool:
     """Names such as "year" count only `loosely`: they serve a trend, but never choose or identify samples."""
     word = str(name).lower()
-    marked = str(attrs.get("axis")) == "T" or str(attrs.get("standard_name")) == "time"
-    return marked or word in _TIME_NAMES or (loosely and word in _LOOSE_TIME_NAMES)
+    named = word in _TIME_NAMES or (loosely and word in _LOOSE_TIME_NAMES)
+    if not attrs:
+        return named
+    standard = _standard_name(attrs)
+    overruled = str(attrs.get("axis")) in ("X", "Y", "Z") or standard not in ("", word, *_TIME_STANDARD_NAMES)
+    return _marked_as_time(attrs) or (named and not overruled)
+
+
+def _marked_as_time(attrs: Mapping[Any, Any]) -> bool:
+    return str(attrs.get("axis")) == "T" or _standard_name(attrs) == "time" or bool(digits_in_units(attrs))
+
+
+def is_start(name: Any, attrs: Mapping[Any, Any]) -> bool:
+    """Whether a time is that at which a forecast began."""
+    return (_standard_name(attrs) or str(name).lower()) in _START_NAMES
+
+
+def is_lead(name: Any, variable: Any) -> bool:
+    """Whether a label is the time from a forecast's start."""
+    standard = _standard_name(variable.attrs)
+    if variable.dtype.kind not in "fium" or (standard or str(name).lower()) not in _LEAD_NAMES:
+        return False
+    units = units_of(variable.attrs).removesuffix("s")
+    return standard == "forecast_period" or variable.dtype.kind == "m" or units in (*DURATIONS, "month")
 
 
 def is_time(name: Any, variable: Any) -> bool:
@@ -75,21 +133,44 @@ def is_time(name: Any, variable: Any) -> bool:
     return named_as_time(name, variable.attrs) or tells_dates(variable)
 
 
+def marked_as_axis(axis: str, attrs: Mapping[Any, Any]) -> bool:
+    """Whether attributes say that a coordinate is the true "latitude" or "longitude"."""
+    standard = _standard_name(attrs)
+    by_units = standard not in _GRID_AXES and _AXIS_UNITS[axis].fullmatch(units_of(attrs))
+    return standard == axis or bool(by_units)
+
+
 def is_axis(axis: str, name: Any, attrs: Mapping[Any, Any]) -> bool:
-    """Whether a coordinate is the "latitude" or the "longitude"."""
+    """Whether a coordinate is the "latitude" or the "longitude". A name counts unless attributes deny it."""
+    if marked_as_axis(axis, attrs):
+        return True
     return (
-        str(attrs.get("standard_name")) == axis
-        or str(name).lower() in _AXIS_NAMES[axis]
-        or bool(_AXIS_UNITS[axis].fullmatch(str(attrs.get("units"))))
+        str(name).lower() in _AXIS_NAMES[axis]
+        and _standard_name(attrs) in ("", *_AXIS_NAMES[axis])
+        and bool(_ANGLE_UNITS.fullmatch(units_of(attrs)))
+        and not any(marked_as_axis(other, attrs) for other in _AXIS_NAMES)
     )
 
 
 def is_position(name: Any, attrs: Mapping[Any, Any]) -> bool:
-    return is_axis("latitude", name, attrs) or is_axis("longitude", name, attrs)
+    """A latitude or longitude, or a coordinate of a rotated or projected grid."""
+    on_grid = _standard_name(attrs) in _GRID_AXES
+    return on_grid or is_axis("latitude", name, attrs) or is_axis("longitude", name, attrs)
+
+
+def is_horizontal(name: Any, attrs: Mapping[Any, Any]) -> bool:
+    return is_position(name, attrs) or str(attrs.get("axis", name)).upper() in ("X", "Y")
+
+
+def is_identifier(attrs: Mapping[Any, Any]) -> bool:
+    """The name of a station, profile or trajectory."""
+    return str(attrs.get("cf_role")).endswith("_id")
 
 
 def is_level(name: Any, attrs: Mapping[Any, Any]) -> bool:
-    return "positive" in attrs or str(attrs.get("axis")) == "Z" or bool(_LEVEL_NAME.fullmatch(str(name)))
+    if "axis" in attrs:
+        return str(attrs["axis"]).upper() == "Z"
+    return "positive" in attrs or bool(_LEVEL_NAME.fullmatch(str(name)))
 
 
 def differing_units(*attrs: Mapping[Any, Any]) -> list[str]:
@@ -101,6 +182,9 @@ def differing_units(*attrs: Mapping[Any, Any]) -> list[str]:
 def time_dim(dims: Sequence[Any], variables: Variables, labels: Iterable[Any] = ()) -> Any:
     """The time axis among `dims`: known by its own coordinate, or else by a label along it."""
     timed = [dim for dim in dims if is_time(dim, variables.get(dim))]
+    if len(timed) > 1:
+        own = {dim: variables[dim] for dim in timed if dim in variables}
+        timed = [dim for dim, v in own.items() if tells_dates(v) or _marked_as_time(v.attrs)] or timed
     if timed:
         return "time" if "time" in timed else timed[0]
     others = (variables[name] for name in labels if name in variables)
@@ -155,6 +239,26 @@ def choose_data(
     return names
 
 
+def _is_unlinked_label(name: Any, variables: Variables, dims: Sequence[Any], samples: Any) -> bool:
+    """A position, a time or a name, which is a label although no attribute points to it."""
+    variable = variables[name]
+    own, text = tuple(variable.dims), variable.dtype.kind in "SUTO"
+    own = own[:-1] if variable.dtype == "S1" and own[-1:] != tuple(dims[-1:]) else own  # a run of characters
+    if not getattr(variable, "named", True) or not set(own) <= set(dims):
+        return False
+    if is_position(name, variable.attrs) and not text:
+        return len(own) < len(dims) or len(own) > 2  # the latter is a grid, repeated for each step
+    if len(own) > 1:
+        return name in VALID_TIME_NAMES
+    if tells_dates(variable) or is_lead(name, variable) or is_identifier(variable.attrs):
+        return True
+    if own != (samples,):
+        return text and bool(own)
+    spelled = str(name).lower() in (_TIME_NAMES if text else ("date",))
+    undated = samples not in variables or not tells_dates(variables[samples])
+    return undated and (spelled or bool(digits_in_units(variable.attrs)))
+
+
 def label_names(variables: Variables, data: Sequence[Any], coordinates: Iterable[Any] = ()) -> list[Any]:
     """The variables that describe `data`: coordinates, bounds, grid mappings and cell measures."""
     found: dict[Any, None] = {}
@@ -162,6 +266,10 @@ def label_names(variables: Variables, data: Sequence[Any], coordinates: Iterable
     queue = [*dims, *(name for name in coordinates if set(variables[name].dims) <= set(dims))]
     for name in data:
         queue += links(variables[name], _LABEL_LINKS)
+    if others := [name for name in variables if name not in queue and name not in data]:
+        dims = list(dict.fromkeys(dims))
+        samples = time_dim(dims, variables, queue) or next(iter(dims), None)
+        queue += [name for name in others if _is_unlinked_label(name, variables, dims, samples)]
     for name in queue:
         if name not in found and name not in data and name in variables:
             found[name] = None
@@ -189,6 +297,12 @@ def sample_dims(
         if len(set(dims)) < len(dims):
             raise InputError(f"{name!r} has a dimension twice, in {tuple(dims)}: rename one of them")
         for dim in chosen:
-            if dim not in dims:
-                raise InputError(f"{name!r} has no dimension {dim!r}: set dim= to one of {listing(dims)}")
+            if dim in dims:
+                continue
+            if other := next((other for other, own in fields.items() if dim in own), None):
+                raise InputError(
+                    f"{other!r} lies along {dim!r}, but {name!r} along {listing(dims)}, so they share no "
+                    "samples: give both one sample dimension with the same labels, or fit them apart"
+                )
+            raise InputError(f"{name!r} has no dimension {dim!r}: set dim= to one of {listing(dims)}")
     return chosen

@@ -30,6 +30,7 @@ _BLANK = " \t\r\n,;|"
 _EXCEL_HINT = re.compile(r"sep=.\s*$")
 _DECIMAL_COMMA = r"^(-?\d+),(\d+)$"
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d\.?(e[+-]?\d+)?", re.IGNORECASE)
+_SEVERAL_NUMBERS = re.compile(r"\S(\s+|[:^~#])[+-]?\.?\d[\d.eE+-]*(\s|$)")
 
 
 def _filled_end(handle: IO[bytes], end: int) -> int:
@@ -60,6 +61,17 @@ def _blocks(handle: IO[bytes], file: File) -> Iterator[tuple[int, bytes]]:
         yield offset, bytes(data)
 
 
+def _separator(line: str, below: list[str]) -> str:
+    """The first mark that parts the lines below as it does the first. Any other stands within cells."""
+    unquoted = re.sub(r'"[^"]*"', "", line)
+    marks = [mark for mark in "\t;|," if mark in unquoted] or [","]
+    for mark in marks if len(marks) > 1 else ():
+        first, *rows = (row for row in csv.reader([line, *below], delimiter=mark) if any(row))
+        if all(len(row) - len(first) in (0, 1) for row in rows[:-1] or rows):  # the last may be cut short
+            return mark
+    return marks[0]
+
+
 def _header(file: File, handle: IO[bytes], header: bool | None) -> dict[str, Any]:
     """Read any header line, and return the options that parse the lines under it."""
     line, top = "", 0
@@ -75,13 +87,18 @@ def _header(file: File, handle: IO[bytes], header: bool | None) -> dict[str, Any
     start = handle.tell()
     below = [handle.readline().decode() for _ in range(20)]
     handle.seek(top if header is False else start)
-    unquoted = re.sub(r'"[^"]*"', "", line)
-    separator = next((mark for mark in "\t;|" if mark in unquoted), ",")  # commas also stand within cells
+    separator = _separator(line, below)
     names = [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
     rows = [row for row in csv.reader(below, delimiter=separator) if any(row)]
     if header is False:
         rows.insert(0, names)
         names = [str(number) for number in range(len(names))]
+    if len(names) == 1 and rows and len(rows[-1]) == 1 and _SEVERAL_NUMBERS.search(rows[-1][0]):
+        raise InputError(
+            f"{file.name} has no comma, tab, semicolon or bar as the separator in "
+            f"{rows[-1][0].strip()[:40]!r}: save it as CSV, or pass pandas.read_csv(path, sep=...), "
+            "with sep=r'\\s+' for spaces and header=None if it has no column names"
+        )
     if len(names) > 1 and rows and all(len(row) == len(names) + 1 and row[-1].strip() for row in rows):
         names.insert(0, _INDEX)  # R names no column of row names
     if rows and len(rows[0]) > len(names) and any(rows[0][len(names) :]):
@@ -161,12 +178,30 @@ def _check_no_totals(file: File, last_row: pd.Series[float], totals: pd.Series[f
         )
 
 
+def _typed(keys: pd.Series[Any], decimal: str) -> pd.Series[Any]:
+    """A column of keys as numbers, unless that would change them, as it would 007."""
+    text = keys.dropna().astype(str)
+    if text.str.match(r"0\d").any():
+        return keys
+    try:
+        numbers = pd.to_numeric(text.str.replace(decimal, "."))
+    except ValueError:
+        return keys
+    if numbers.dtype.kind in "iu" and len(numbers) < len(keys):
+        numbers = numbers.astype(object)  # as floats, long keys would lose digits
+    return numbers.reindex(keys.index)
+
+
 def _scan(file: File, request: Request, order: Sequence[Any] | None) -> Table:
     with file.open() as handle:
         options = _header(file, handle, request.header)
         names = [name for name in options["names"] if name != _INDEX]
         unnamed = {name for name in names if name.startswith("unnamed ")}
         wanted = wanted_columns(names, request, file.name)
+        keys = [
+            name for name in (_INDEX, request.key) if name in options["names"] and name not in (wanted or ())
+        ]
+        options["dtype"] = dict.fromkeys(keys, object)
         spans, rows, labels, used = [], list[int](), [], []
         numeric: set[str] = set()
         totals = last_row = pd.Series(dtype=float)
@@ -221,9 +256,11 @@ def _scan(file: File, request: Request, order: Sequence[Any] | None) -> Table:
     # Among labelled rows an empty one is a spacer. Where only their place tells rows apart, it is a sample.
     if labelled := bool(kept.notna().any(axis=None)):
         kept, rows = kept[np.concatenate(used)].reset_index(drop=True), counts
+    for name in keys:
+        kept[name] = _typed(kept[name], options["decimal"])
     if _INDEX in kept:
         index = kept.pop(_INDEX)
-        kept = kept.set_axis(pd.Index(index.to_numpy())) if index.notna().any() else kept
+        kept = kept.set_axis(pd.Index(index).rename(None)) if index.notna().any() else kept
     return Table(_Lines(file, options, features, spans, rows, labelled), rows, features, kept)
 
 

@@ -28,15 +28,20 @@ _DRESSED_NUMBER = (
 )
 _NUMBER_AND_UNIT = r"^\s*[+-]?\d+(?:[.,]\d*)?([a-zA-Z°µ/]{1,4}|[dD](?=[+-]\d+$))(?:[+-]\d+)?$"
 _RESERVED = ("feature", "data", "mode", "scores")
+COLUMN_TYPE = "streampca_column_type"  # in a label's encoding: the pandas or Arrow type that its column had
 
 
 class Table(NamedTuple):
-    """One table file. `rows` are the lengths of the blocks that can be read alone."""
+    """One table file. `rows` are the lengths of the blocks that can be read alone.
+
+    `types` are those of the label columns, in a format that has types.
+    """
 
     array: LazyArray
     rows: Sequence[int]
     features: Sequence[Any]
     labels: pd.DataFrame
+    types: Mapping[Any, Any] = {}
 
 
 def in_order(features: list[Any], order: Sequence[Any] | None) -> list[Any]:
@@ -62,7 +67,10 @@ def check_label(column: pd.Series[Any], where: str, first_row: int = 0, wanted: 
     is_text = column.dtype.kind in "OU" and not isinstance(column.dtype, pd.CategoricalDtype)
     if not is_text and not wanted:
         return
-    present = column.reset_index(drop=True).dropna().astype(str)
+    present = column.reset_index(drop=True).dropna()
+    if infer_dtype(present) != "string":  # pandas would decode bytes
+        present = present.astype(object).map(str)
+    present = present.astype(str)
     text = present.drop_duplicates()
     numeric = text[text.str.fullmatch(_DRESSED_NUMBER)]
     if numeric.empty and not wanted and not _share_a_unit(text):
@@ -97,7 +105,7 @@ def check_some(features: Sized, n_rows: int, where: str) -> None:
     if not len(features):
         raise InputError(
             f"{where} has no numeric column: found 0 feature(s) (shape=({n_rows}, 0)) "
-            "while a minimum of 1 is required."
+            "while a minimum of 1 is required. Text, dates and the column in dim= are labels"
         )
 
 
@@ -113,6 +121,13 @@ def _coordinates(index: pd.Index[Any], dim: str) -> xr.Coordinates:
     return xr.Coordinates(own.create_variables(), {dim: own})
 
 
+def _label_values(column: Any) -> Array:
+    """Whole numbers and flags with gaps stay exact, as objects."""
+    if not isinstance(column.dtype, np.dtype) and column.dtype.kind in "iub" and column.isna().any():
+        return np.asarray(column.to_numpy(object, na_value=None))
+    return np.asarray(column)
+
+
 def table_source(
     array: Any,
     grain: Grain,
@@ -121,6 +136,7 @@ def table_source(
     others: Mapping[Any, Any],
     request: Request,
     kind: Any,
+    types: Mapping[Any, Any],
 ) -> Source:
     """One field of samples by features, with `index` and the `others` as labels along the samples."""
     name = None if index is None else index.name
@@ -129,7 +145,10 @@ def table_source(
         dim, index = request.key, None
     elif request.dims not in (None, (dim,)) and request.feature_dims is None:
         if request.key != "sample":
-            raise InputError(f"the table has no dimension {listing(request.dims)}: leave out dim=")
+            raise InputError(
+                f"dim={listing(request.dims or ())} is not one column of the table: name the one that "
+                "labels its rows, or leave out dim="
+            )
         dim = "sample"
     axes = [_coordinates(features, "feature")]
     if index is not None and (dim == name or dim not in others or not isinstance(index, pd.RangeIndex)):
@@ -143,9 +162,12 @@ def table_source(
     ).to_dataset()
     taken = {*_RESERVED, *labels.coords}
     extra = {
-        f"{n}_label" if n in taken else str(n): (dim, np.asarray(values)) for n, values in others.items()
+        f"{n}_label" if n in taken else str(n): (dim, _label_values(values)) for n, values in others.items()
     }
     labels = labels.assign_coords(extra) if extra else labels
+    for column, label in ((name, dim), *zip(others, extra, strict=False)):
+        if column in types and label in labels.variables:
+            labels.variables[label].encoding[COLUMN_TYPE] = types[column]
     return Source((Field("data", (dim, "feature"), array, grain),), (dim,), labels, kind)
 
 
@@ -195,4 +217,5 @@ def read_frame(frame: pd.DataFrame, request: Request) -> Source:
         check_real(np.dtype(complex), where)
     array = _FrameColumns(frame, positions, used)
     features = frame.columns if array.whole else frame.columns[positions]
-    return table_source(array, (1, 1), features, frame.index, others, request, "dataframe")
+    types = {name: column.dtype for name, column in others.items()}
+    return table_source(array, (1, 1), features, frame.index, others, request, "dataframe", types)

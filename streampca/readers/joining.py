@@ -12,6 +12,7 @@ import xarray as xr
 
 from streampca.errors import InputError
 from streampca.readers import conventions, labels
+from streampca.readers.alike import check_alike
 from streampca.readers.archive import open_member
 from streampca.readers.arrays import check_bare_shape
 from streampca.readers.lazy import Joined, Stacked, each, lengths, swap
@@ -20,6 +21,7 @@ from streampca.readers.repeats import drop_repeats
 from streampca.readers.request import Request
 from streampca.readers.source import Field, Part, Source
 from streampca.readers.storage import File
+from streampca.readers.times import FROM_EACH_FILE, SampleTime, sample_time
 
 
 def read_arrays(files: Sequence[File], kinds: Sequence[str], request: Request) -> Source:
@@ -29,6 +31,7 @@ def read_arrays(files: Sequence[File], kinds: Sequence[str], request: Request) -
     if not first.named:
         check_bare_shape(first.fields[0].array.shape)
     if len(members) > 1:
+        _share_time_bounds(members)
         _add_missing_dim(members, request)
     dims = conventions.sample_dims(
         {f.name: f.dims for f in first.fields}, request, first.labels, first.labels
@@ -38,12 +41,12 @@ def read_arrays(files: Sequence[File], kinds: Sequence[str], request: Request) -
         coords = {name: labels.decode(label) for name, label in first.labels.items()}
     else:
         dim = _joining_dim(members, dims, request)
-        for member in members[1:]:
-            _check_alike(first, member, dim)
-        coords = _joined_labels(members, dim)
-    time = _time_label(coords, dim)
+        spread = _spread_forecast_times(members, dim)
+        check_alike(members, dim, dims)
+        coords = _joined_labels(members, dim, spread)
+    time = _time_along(coords, dim)
     if time is not None and len(members) > 1:
-        members, coords = _in_time_order(members, coords, time, dim)
+        members, coords, time = _in_time_order(members, coords, time, dim)
 
     edges = [0, *accumulate(_length(member, dim) for member in members)]
     spans = [
@@ -102,6 +105,44 @@ def _add_missing_dim(members: Sequence[Member], request: Request) -> None:
             member.labels[name] = label._replace(dims=(dim, *label.dims), values=label.values[np.newaxis])
 
 
+def _share_time_bounds(members: Sequence[Member]) -> None:
+    """Give time bounds one name in all the files. In a file with none, each stamp is both of its bounds."""
+    for name, label in list(members[0].labels.items()):
+        if not conventions.is_time(name, label) or any(name not in member.labels for member in members):
+            continue
+        own = [member.labels[name].attrs.get("bounds") for member in members]
+        held = [(key, m.labels[key]) for key, m in zip(own, members, strict=True) if key in m.labels]
+        if not held:
+            continue
+        shared, dims = held[0][0], held[0][1].dims
+        label.attrs["bounds"] = shared
+        for key, member in zip(own, members, strict=True):
+            stamps = member.labels[name]
+            if key is None:
+                clock = {k: v for k, v in stamps.attrs.items() if k in ("units", "calendar")}
+                member.labels[shared] = labels.Label(dims, np.stack([stamps.values] * 2, -1), clock)
+            elif key in member.labels and member.labels[key].dims[:-1] == dims[:-1]:
+                member.labels[shared] = member.labels.pop(key)._replace(dims=dims)
+
+
+def _spread_forecast_times(members: Sequence[Member], dim: str) -> list[str]:
+    """Repeat each file's own start, lead or valid time for each of its steps. Returns those labels' names."""
+    spread = []
+    for name, label in list(members[0].labels.items()):
+        timing = conventions.is_start(name, label.attrs) or conventions.is_lead(name, label)
+        if not (timing or name in ("time", "valid_time")) or dim in label.dims or name in label.dims:
+            continue
+        pieces = [member.labels[name] for member in members if name in member.labels]
+        if len(pieces) < len(members) or any(piece.dims != label.dims for piece in pieces):
+            continue
+        if not all(labels.same(label, piece) for piece in pieces[1:]):
+            for member, piece in zip(members, pieces, strict=True):
+                values = np.repeat(piece.values[np.newaxis], _length(member, dim), 0)
+                member.labels[name] = labels.Label((dim, *piece.dims), values, piece.attrs)
+            spread.append(name)
+    return spread
+
+
 def _has_time(member: Member) -> bool:
     return conventions.time_dim(member.fields[0].dims, member.labels, member.labels) is not None
 
@@ -121,24 +162,7 @@ def _joining_dim(members: Sequence[Member], dims: Sequence[str], request: Reques
     return dim
 
 
-def _check_alike(first: Member, other: Member, dim: str) -> None:
-    def refuse(what: str, way_out: str = "put the files on one grid first") -> InputError:
-        return InputError(f"{what} differs between {first.file.name} and {other.file.name}: {way_out}")
-
-    for ours, theirs in zip(first.fields, other.fields, strict=True):
-        if ours.dims != theirs.dims or ours.sizes | {dim: 0} != theirs.sizes | {dim: 0}:
-            raise refuse(f"the grid of {ours.name!r} ({ours.sizes} against {theirs.sizes})")
-        if units := conventions.differing_units(ours.attrs, theirs.attrs):
-            raise refuse(f"the unit of {ours.name!r} ({units[0]} against {units[1]})", "convert them to one")
-    for name, label in first.labels.items():
-        found = other.labels.get(name)
-        if found is None and label.dims == (name,):
-            raise refuse(f"the presence of the coordinate {name!r}", "add it where it is absent")
-        if found is not None and label.dims and dim not in label.dims and not labels.same(label, found):
-            raise refuse(f"the coordinate {name!r}")
-
-
-def _joined_labels(members: Sequence[Member], dim: str) -> dict[str, xr.Variable]:
+def _joined_labels(members: Sequence[Member], dim: str, spread: Sequence[str]) -> dict[str, xr.Variable]:
     coords = {}
     files = [member.file.name for member in members]
     for name, label in members[0].labels.items():
@@ -146,38 +170,33 @@ def _joined_labels(members: Sequence[Member], dim: str) -> dict[str, xr.Variable
         if dim in label.dims:
             if len(pieces) == len(members) and all(piece.dims == label.dims for piece in pieces):
                 coords[name] = labels.join(name, pieces, dim, files)
+                if name in spread:
+                    coords[name].encoding[FROM_EACH_FILE] = True
         elif label.dims or all(labels.same(label, piece) for piece in pieces[1:]):
             coords[name] = labels.decode(label)
     return coords
 
 
-def _time_label(coords: dict[str, xr.Variable], dim: str | None) -> str | None:
-    """The label that tells the time of each step: real dates before counters, the axis's own first."""
-    times = [name for name, v in coords.items() if v.dims == (dim,) and conventions.is_time(name, v)]
-    times = [
-        name for name in times if coords[name].dtype.kind in "fiu" or conventions.tells_dates(coords[name])
-    ]
-
-    def rank(name: str) -> tuple[bool, ...]:
-        is_valid_time = coords[name].attrs.get("standard_name") == "time"
-        return not conventions.tells_dates(coords[name]), name != dim, not is_valid_time
-
-    return min(times, key=rank, default=None)
+def _time_along(coords: dict[str, xr.Variable], dim: str | None) -> SampleTime | None:
+    """The time of each step, where it has one of its own."""
+    size = next((label.sizes[dim] for label in coords.values() if dim in label.dims), None)
+    time = None if dim is None or size is None else sample_time(coords, {dim: size}, strict=True)
+    return time if time is not None and time.stamps.dims == (dim,) else None
 
 
 def _in_time_order(
-    members: list[Member], coords: dict[str, xr.Variable], time: str, dim: str
-) -> tuple[list[Member], dict[str, xr.Variable]]:
+    members: list[Member], coords: dict[str, xr.Variable], time: SampleTime, dim: str
+) -> tuple[list[Member], dict[str, xr.Variable], SampleTime | None]:
     edges = [0, *accumulate(_length(member, dim) for member in members)]
-    values = coords[time].values
+    values = time.valid.values
     filled = [i for i in range(len(members)) if edges[i] < edges[i + 1]]
     order = sorted(filled, key=lambda i: values[edges[i]])
     if order == filled:
-        return members, coords
+        return members, coords, time
     index = np.concatenate([np.arange(edges[i], edges[i + 1]) for i in order])
     order += sorted(set(range(len(members))) - set(filled))
     coords = {name: v.isel({dim: index}, missing_dims="ignore") for name, v in coords.items()}
-    return [members[i] for i in order], coords
+    return [members[i] for i in order], coords, _time_along(coords, dim)
 
 
 def _joined_field(members: Sequence[Member], number: int, dim: str, first: Member) -> Field:

@@ -16,6 +16,7 @@ from streampca.readers import conventions
 from streampca.readers.arrays import as_values
 from streampca.readers.backing import backing_files
 from streampca.readers.decoding import CODING_ATTRS, Decoded, check_real, coding_of, plain_attrs
+from streampca.readers.labels import labels_of
 from streampca.readers.lazy import Array, Box, LazyArray, Sliced, as_lazy, lengths
 from streampca.readers.request import Request
 from streampca.readers.rerouting import rerouted
@@ -168,11 +169,8 @@ def read_xarray(data: xr.Dataset | xr.DataArray, request: Request) -> Source:
     if opened and not request.dims and all(set(opened.sample_dims) <= set(f.dims) for f in fields):
         request = request._replace(dims=opened.sample_dims)
 
-    names = conventions.label_names(variables, chosen, data.coords)
-    dims = conventions.sample_dims({f.name: f.dims for f in fields}, request, variables, names)
-    labels = data.drop_vars([name for name in variables if name not in names])
-    labels = labels.set_coords(list(labels.data_vars)) if labels.data_vars else labels
-    labels.attrs = {}
+    labels = labels_of(data, chosen, opened)
+    dims = conventions.sample_dims({f.name: f.dims for f in fields}, request, variables, labels.variables)
     source = Source(fields, dims, labels, kind, tuple(dict.fromkeys(paths)), file_cache=cache)
     if opened is None:
         return source

@@ -11,9 +11,11 @@ import numpy as np
 import xarray as xr
 
 from streampca.errors import InputError
-from streampca.readers.conventions import has_time_units, links
+from streampca.readers.conventions import has_time_units, label_names, links
 from streampca.readers.decoding import coding_of, plain_attrs
 from streampca.readers.lazy import Array
+from streampca.readers.places import equal_values, is_grid_mapping
+from streampca.readers.source import Source
 from streampca.readers.stored import Stored
 
 _TIME_ATTRS = ("units", "calendar")
@@ -40,14 +42,20 @@ def _load(variable: Stored, brief: bool) -> Label:
     if values.dtype.kind == "S":
         if values.dtype.itemsize == 1 and values.size and dims:
             dims, values = dims[:-1], np.ascontiguousarray(values).view(f"S{values.shape[-1]}")[..., 0]
-        values = np.asarray(np.char.decode(values, "utf-8", "replace"))
+        try:
+            values = np.asarray(np.char.decode(values, "utf-8"))
+        except UnicodeDecodeError:  # binary, or text in an encoding that nothing states
+            values = values.astype(object)
+    elif values.dtype.kind in "OU" and isinstance(missing := attrs.get("missing_value"), str):
+        values = np.where(values == missing, np.array(None), values)
     elif values.dtype.kind in "fiu":
         coding = coding_of(values.dtype, attrs, variable.what, valid_range=False)
         values = values.astype(values.dtype.newbyteorder("="), copy=False)
         if values.size and (coding.packed or np.any(coding.missing(values))):
             values = coding.decoded(values)
-    kept = {name: attrs[name] for name in _TIME_ATTRS if name in attrs} if brief else plain_attrs(attrs)
-    return Label(dims, values, kept)
+    if brief and (dims or not is_grid_mapping(attrs)):
+        return Label(dims, values, {name: attrs[name] for name in (*_TIME_ATTRS, "bounds") if name in attrs})
+    return Label(dims, values, plain_attrs(attrs))
 
 
 def load_labels(variables: Mapping[str, Stored], names: Sequence[str], brief: bool) -> dict[str, Label]:
@@ -58,6 +66,25 @@ def load_labels(variables: Mapping[str, Stored], names: Sequence[str], brief: bo
             for bounds in labels.keys() & links(variables[name], ("bounds", "climatology")):
                 for attribute in label.attrs.keys() & _TIME_ATTRS:
                     labels[bounds].attrs.setdefault(attribute, label.attrs[attribute])
+    return labels
+
+
+def labels_of(data: xr.Dataset, chosen: Sequence[Any], opened: Source | None) -> xr.Dataset:
+    """The labels of these variables of an xarray object. `opened` is the source that `open` made it from."""
+    names = label_names(data.variables, chosen, data.coords)
+    labels = data.drop_vars([name for name in data.variables if name not in names])
+    labels = labels.set_coords(list(labels.data_vars)) if labels.data_vars else labels
+    labels.attrs = {}
+    known: Mapping[Any, Any] = {} if opened is None or opened.labels is None else opened.labels.variables
+    for name in names if known else ():
+        # A DataArray cannot carry bounds, but those of the same labels are at hand.
+        for bounds in links(labels.variables[name], ("bounds",)):
+            if (
+                bounds not in labels
+                and {name, bounds} <= known.keys()
+                and known[name].equals(labels.variables[name])
+            ):
+                labels = labels.assign_coords({bounds: known[bounds]})
     return labels
 
 
@@ -110,7 +137,7 @@ def same(first: Label, second: Label) -> bool:
         return False
     if has_time_units(first) and first.clock != second.clock:
         return bool(np.array_equal(decode(first).values, decode(second).values))
-    if np.array_equal(ours, theirs):
+    if equal_values(ours, theirs).all():
         return True
     kinds = {ours.dtype.kind, theirs.dtype.kind}
     if "f" not in kinds or not kinds <= set("fiu"):

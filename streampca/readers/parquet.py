@@ -58,7 +58,10 @@ def _load_labels(parquet: Any, names: list[str], index: list[str]) -> pd.DataFra
     names = [name for name in names if name in paths and is_short(name)]
     if not names and not index:
         return pd.DataFrame(index=pd.RangeIndex(metadata.num_rows))
-    frame: pd.DataFrame = parquet.read([*names, *index]).to_pandas(date_as_object=False, ignore_metadata=True)
+    # As floats, long keys with a null among them would lose digits.
+    frame: pd.DataFrame = parquet.read([*names, *index]).to_pandas(
+        date_as_object=False, ignore_metadata=True, integer_object_nulls=True
+    )
     if index:
         frame = frame.set_index(index)
         frame.index.names = [None if name.startswith("__index_level_") else name for name in index]
@@ -98,4 +101,5 @@ def open_parquet(file: File, request: Request, order: Sequence[Any] | None) -> T
                 check_label(column, file.name)
         dtype = common_type(np.dtype(kind.to_pandas_dtype()) for kind in set(kinds))
         array = RowGroups(file, parquet.metadata, columns, len(features), dtype, is_vector)
-    return Table(array, array.grain, features, labels)
+        stored = {field.name: pd.ArrowDtype(field.type) for field in schema if field.name not in columns}
+    return Table(array, array.grain, features, labels, stored)

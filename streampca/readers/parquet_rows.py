@@ -28,7 +28,9 @@ Tiles = Generator[tuple[tuple[int, int], Array], None, None]
 def open_file(file: File, metadata: Any = None) -> Iterator[Any]:
     pq, pa = require("pyarrow.parquet", "parquet"), require("pyarrow", "parquet")
     with file.open() as handle, closing(handle if file.remote else pa.OSFile(file.path)) as source:
-        yield pq.ParquetFile(source, metadata=metadata, buffer_size=1 << 18, pre_buffer=False)
+        yield pq.ParquetFile(
+            source, metadata=metadata, buffer_size=1 << 18, pre_buffer=False, page_checksum_verification=True
+        )
 
 
 class _Cursor:

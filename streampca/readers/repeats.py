@@ -15,12 +15,13 @@ from streampca.readers.conventions import tells_dates
 from streampca.readers.lazy import SCRATCH_BYTES, Array, along
 from streampca.readers.source import Source
 from streampca.readers.subset import take_along
+from streampca.readers.times import SampleTime
 
 
-def drop_repeats(source: Source, time: str, dim: str, edges: Sequence[int], duplicates: str) -> Source:
+def drop_repeats(source: Source, time: SampleTime, dim: str, edges: Sequence[int], duplicates: str) -> Source:
     """Apply the `duplicates` policy. File `i` of the source supplies `edges[i]:edges[i + 1]` of `dim`."""
     assert source.labels is not None
-    label = source.labels.variables[time]
+    label, axis = time.valid, source.labels.variables.get(dim)
     codes, distinct = pd.factorize(label.values)
     codes = np.where(codes < 0, len(distinct) + np.cumsum(codes < 0) - 1, codes)  # unknown times all differ
     firsts = np.unique(codes, return_index=True)[1]
@@ -29,8 +30,10 @@ def drop_repeats(source: Source, time: str, dim: str, edges: Sequence[int], dupl
         return source
     originals = firsts[codes[repeats]]
     within_a_file = np.searchsorted(edges, repeats, "right") == np.searchsorted(edges, originals, "right")
-    if within_a_file.any() and (time != dim or not tells_dates(label)):
-        return source  # observations that share a time, or a placeholder: it does not name the samples
+    if within_a_file.any():
+        inside = repeats[within_a_file], originals[within_a_file]
+        if axis is None or not tells_dates(axis) or (axis.values[inside[0]] != axis.values[inside[1]]).any():
+            return source  # observations that share a time, or a placeholder: it does not name the samples
     source = replace(source, notes={**source.notes, "repeated_times": len(repeats)})
     if duplicates == "keep":
         return source
@@ -38,7 +41,7 @@ def drop_repeats(source: Source, time: str, dim: str, edges: Sequence[int], dupl
         one, other = (source.paths[bisect_right(edges, position) - 1] for position in clash)
         where = f"twice in {one}" if one == other else f"in both {one} and {other}"
         raise InputError(
-            f"{time} {pd.Index(label.values)[clash[0]]} is {where}, with different values: "
+            f"{time.name} {pd.Index(label.values)[clash[0]]} is {where}, with different values: "
             "choose with duplicates='first', 'last' or 'keep'"
         )
     if duplicates == "last":

@@ -7,8 +7,22 @@ from typing import Any
 
 import numpy as np
 
+from streampca.errors import InputError
 from streampca.readers.lazy import Array, Taken, along, as_lazy, grain_counts, swap
 from streampca.readers.source import Field, Source, is_dask
+
+
+def check_selection(source: Source, *, samples: bool = False) -> None:
+    """Refuse an empty dimension of the features, or with `samples` of the samples too, and name it."""
+    for field in source.fields:
+        for dim, size in field.sizes.items():
+            if size or (dim in source.sample_dims and not samples):
+                continue
+            found = "no samples (n_samples=0)" if dim in source.sample_dims else "0 feature(s)"
+            causes = "a slice must run in the order of the coordinate and lie within its range"
+            if dim in source.sample_dims:
+                causes += ", and variables that are combined must share some of its values"
+            raise InputError(f"{dim!r} of {field.name!r} is empty, which leaves {found}: {causes}")
 
 
 def take_along(source: Source, dim: str, positions: Array) -> Source:

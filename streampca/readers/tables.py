@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from pandas.api.types import infer_dtype
 
 from streampca.errors import InputError
+from streampca.readers.dates import parse_iso
 from streampca.readers.delimited import open_delimited
 from streampca.readers.frames import Table, table_source
 from streampca.readers.lazy import Joined, each
@@ -29,12 +31,9 @@ def _is_row_count(index: pd.Index[Any]) -> bool:
 
 
 def _with_dates(values: Any) -> Any:
-    """ISO 8601 is the one spelling of a date that cannot be misread. Any other stays text."""
-    if values.dtype.kind == "O" and pd.Series(values).astype(str).str.match(r"\d{4}-\d\d(-\d\d|$)").all():
-        with suppress(ValueError):
-            dates = pd.DatetimeIndex(pd.to_datetime(values, format="ISO8601", utc=True)).tz_localize(None)
-            return dates.rename(values.name)
-    return values
+    is_text = values.dtype.kind == "O" and infer_dtype(np.asarray(values), skipna=True) == "string"
+    dates = parse_iso(np.asarray(values)) if is_text else None
+    return values if dates is None else dates.rename(values.name)
 
 
 def read_tables(files: Sequence[File], kinds: Sequence[str], request: Request) -> Source:
@@ -53,10 +52,13 @@ def read_tables(files: Sequence[File], kinds: Sequence[str], request: Request) -
     if index is not None and index.nlevels == 1:
         index = _with_dates(index)
     others = {name: _with_dates(column) for name, column in labels.items()}
+    types = {
+        name: kind for name, kind in first.types.items() if all(t.types.get(name) == kind for t in tables)
+    }
     grain = (tuple(rows for table in tables for rows in table.rows if rows) or 1, array.shape[1])
     spans = zip(files, array.edges, array.edges[1:], strict=False)
     return replace(
-        table_source(array, grain, pd.Index(first.features), index, others, request, "path"),
+        table_source(array, grain, pd.Index(first.features), index, others, request, "path", types),
         options={} if request.header is None else {"header": request.header},
         paths=tuple(file.name for file in files),
         parts=tuple(Part(file.name, file.size, file.stamp, start, stop) for file, start, stop in spans),

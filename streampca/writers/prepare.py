@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import NDArray
 
 from streampca.layout.labels import values_of, without_storage
-from streampca.layout.portable import legal_attrs, legal_names, legal_values
+from streampca.layout.portable import as_text, legal_attrs, legal_names, legal_values, typed
+from streampca.layout.samples import mapping_attrs
 from streampca.readers.conventions import holds_dates
+from streampca.readers.dates import as_array
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,31 @@ def data_variables(result: xr.DataArray | xr.Dataset) -> dict[Any, xr.Variable]:
     return {f"{name}_values" if name in result.coords or name in result.dims else name: result.variable}
 
 
+def _label_values(values: NDArray[Any]) -> tuple[NDArray[Any], dict[str, Any]]:
+    """Labels in a type that the formats have, and the attribute that marks those that are missing."""
+    if values.dtype != object or not values.size:
+        return legal_values(values), {}
+    missing = pd.isna(values)
+    if (numbers := typed(values)) is not None:
+        dtype = numbers.dtype.numpy_dtype
+        if dtype.kind == "f" or not missing.any():
+            return numbers.to_numpy(dtype, na_value=np.nan if dtype.kind == "f" else 0).reshape(
+                values.shape
+            ), {}
+        dtype = np.dtype(np.int8) if dtype.kind == "b" else dtype
+        fill = dtype.type(np.iinfo(dtype).min or np.iinfo(dtype).max)
+        return numbers.to_numpy(dtype, na_value=fill).reshape(values.shape), {"_FillValue": fill}
+    if pd.api.types.infer_dtype(values.ravel(), skipna=True) in ("date", "datetime"):
+        return as_array(values), {}
+    if not missing.any():
+        return legal_values(values), {}
+    text, mark = as_text(values), ""
+    while (text[~missing] == mark).any():
+        mark += "_"
+    # Zarr has no _FillValue for text.
+    return np.where(missing, mark, text), {"missing_value": mark}
+
+
 def _portable(variable: xr.Variable, names: dict[Any, str], is_bulk: bool) -> xr.Variable:
     attrs = legal_attrs(without_storage(variable.attrs))
     if mapping := attrs.get("grid_mapping", variable.encoding.get("grid_mapping")):
@@ -43,9 +71,10 @@ def _portable(variable: xr.Variable, names: dict[Any, str], is_bulk: bool) -> xr
         dtype = np.dtype(np.float32) if variable.dtype == np.float16 else variable.dtype.newbyteorder("=")
         data = variable.data if variable.dtype == dtype else variable.data.astype(dtype)
     else:
-        data = legal_values(values_of(variable))
-        if variable.dtype.kind == "m" or holds_dates(variable):  # xarray chooses how to encode these
+        data, fill = _label_values(values_of(variable))
+        if data.dtype.kind in "mM" or holds_dates(variable):  # xarray chooses how to encode these
             attrs = {key: value for key, value in attrs.items() if key not in ("units", "calendar", "dtype")}
+        attrs |= fill
     return xr.Variable([names[dim] for dim in variable.dims], data, attrs)
 
 
@@ -61,6 +90,8 @@ def prepare(result: xr.DataArray | xr.Dataset) -> Contents:
                 for key, coord in coords.items()
                 if key not in result.dims and set(coord.dims) <= set(variable.dims)
             ]
+            for key, mapping in mapping_attrs(coords).items() if variable.ndim > 1 else ():
+                stored.attrs.setdefault(key, names[mapping])
             if auxiliary:
                 stored.attrs["coordinates"] = " ".join(auxiliary)
         else:

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from streampca.errors import InputError
 from streampca.layout.labels import Label
-from streampca.layout.portable import as_text
 from streampca.layout.samples import UNNAMED
 from streampca.readers.conventions import holds_dates
 from streampca.readers.lazy import Box
@@ -139,19 +138,22 @@ class Table:
             computed = {places[which]: block for which, _, block in (next(blocks) for _ in places)}
             yield box, [computed[at] if at in lazy else v.values[box] for at, v in enumerate(self.variables)]
 
-    def _frame(self, box: Box, blocks: Sequence[NDArray[Any]]) -> pd.DataFrame:
+    def _frame(self, box: Box, blocks: Sequence[NDArray[Any]], columns: Sequence[pd.Series]) -> pd.DataFrame:
         spans = dict(zip(self.sizes, box, strict=True))
         sizes = {dim: span.stop - span.start for dim, span in spans.items()}
         parts: list[Any] = []
-        for label in self.labels.values():
-            piece = label[tuple(spans[dim] for dim in label.dims)]
-            parts.append(_column(Label.of(piece).spread(sizes), label.dtype))
+        for label, column in zip(self.labels.values(), columns, strict=True):
+            within = np.ix_(*(np.arange(spans[dim].start, spans[dim].stop) for dim in label.dims))
+            places = np.ravel_multi_index(within, label.shape) if label.dims else 0
+            rows = Label(tuple(map(str, label.dims)), np.asarray(places)).spread(sizes)
+            parts.append(column.take(rows).reset_index(drop=True))
         for block in blocks:
             values = block.reshape(prod(sizes.values()), prod(block.shape[len(box) :]))
             parts.append(pd.DataFrame(values, copy=False))
         return pd.concat(parts, axis=1).set_axis(self.headers, axis=1)
 
-    def frames(self) -> Iterator[pd.DataFrame]:
+    def frames(self, columns: Sequence[pd.Series]) -> Iterator[pd.DataFrame]:
+        """The rows, a piece at a time. `columns` holds each of `labels` flattened, in the type to write."""
         for box, blocks in self._slabs():
             shape = tuple(span.stop - span.start for span in box)
             pieces = (
@@ -161,13 +163,4 @@ class Table:
                 within = tuple(
                     slice(a.start + b.start, a.start + b.stop) for a, b in zip(box, inner, strict=True)
                 )
-                yield self._frame(within, [np.asarray(block[inner]) for block in blocks])
-
-
-def _column(values: NDArray[Any], dtype: Any) -> pd.Series:
-    """Labels in a type that is the same for every piece of the table."""
-    if isinstance(dtype, pd.DatetimeTZDtype):
-        return pd.Series(pd.to_datetime(values, utc=True).tz_convert(dtype.tz).as_unit(dtype.unit))
-    if values.dtype.kind in "biufmM":
-        return pd.Series(values)
-    return pd.Series(as_text(values), dtype="string").mask(pd.isna(values))
+                yield self._frame(within, [np.asarray(block[inner]) for block in blocks], columns)
