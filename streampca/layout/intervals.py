@@ -69,9 +69,10 @@ def evenly_spaced(time: SampleTime, step: float, calendar: str | None) -> bool:
 
 def lost_bounds(time: SampleTime, option: str) -> InputError:
     name, bounds = time.name, time.lost_bounds
+    place = "encoding" if "bounds" in time.stamps.encoding else "attrs"
     return InputError(
         f"{name!r} refers to the bounds {bounds!r}, which this data lacks, and its values may be the starts "
         f"or the ends of intervals, so `{option}` cannot place the samples. Pass the path or the Dataset "
         f"that has {bounds!r}, or assign the mean of each pair of bounds as {name!r}. If the values are the "
-        f"samples' own times, drop the reference: data[{name!r}].attrs.pop('bounds')"
+        f"samples' own times, drop the reference: data[{name!r}].{place}.pop('bounds')"
     )

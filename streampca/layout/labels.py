@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from streampca.readers.conventions import is_position, tells_dates
 from streampca.readers.decoding import plain_attrs
+from streampca.readers.frames import exact_values
 from streampca.readers.places import may_identify, unrepeated
 
 # These too describe how the input was stored, or name variables that results do not carry.
@@ -73,6 +74,8 @@ def values_of(variable: xr.Variable) -> NDArray[Any]:
     """A coordinate as a NumPy array. Times with a zone are given in UTC."""
     if isinstance(variable.dtype, pd.DatetimeTZDtype):
         return np.asarray(variable.to_index().tz_convert(None))
+    if not isinstance(variable.dtype, np.dtype) and variable.dtype.kind in "iub" and variable.ndim == 1:
+        return exact_values(variable.to_index())
     return variable.values
 
 

@@ -16,7 +16,7 @@ from streampca.errors import InputError
 from streampca.layout.align import locate, take
 from streampca.layout.labels import Label, feature_labels, in_radians, labels_along, show
 from streampca.layout.samples import sample_sizes
-from streampca.readers.conventions import is_axis, marked_as_axis
+from streampca.readers.conventions import is_axis, is_rotated_latitude, marked_as_axis
 from streampca.readers.source import Field, Source
 
 Vector = NDArray[np.float64]
@@ -80,8 +80,7 @@ def _latitudes(field: Field, sizes: Mapping[str, int], labels: Mapping[str, Labe
     rotated = {
         name: label
         for name, label in labels.items()
-        if label.attrs.get("standard_name") == "grid_latitude"
-        or ("standard_name" not in label.attrs and name.lower() in ("rlat", "grid_latitude"))
+        if is_rotated_latitude(name, label.attrs)
         or (mapped and name in sizes and label.attrs.get("axis") == "Y")
     }
     found = {name: label for name, label in labels.items() if is_axis("latitude", name, label.attrs)}

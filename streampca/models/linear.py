@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,6 @@ from streampca.layout.times import in_calendar
 from streampca.models.jobs import Reconstruct
 from streampca.models.model import Location, Model, StorageOptions, source_dtype
 from streampca.readers import Source, read
-from streampca.readers.conventions import VALID_TIME_NAMES, named_as_time
 
 
 class Density(Model):
@@ -42,21 +40,12 @@ class LinearModel(Model):
         if source.kind != "path" or source.labels is None or "feature" not in source.labels.coords:
             return source
         # A table from `transform` holds the samples' labels beside the modes.
-        columns = [str(name) for name in source.labels["feature"].values]
-        modes = [name for name in columns if name.startswith("mode_")]
         dims = self._fitted.layout.sample_dims
-        named = len(dims) == 1 and (dims[0] in columns or dims[0] in source.labels.coords)
-        clock, reader = self._fitted.inputs.clock, partial(reader, dim=dims if named else None)
-        source = reader(modes or None)
-        # Times that are numbers would otherwise be left behind with the other numeric columns.
-        times = [
-            name for name in columns if named_as_time(name, {}, loosely=True) or name in VALID_TIME_NAMES
-        ]
-        for name in times if modes and (clock.climatology or clock.purpose) else ():
-            if source.labels is not None and name not in source.labels:
-                label = source.sample_dims, reader(name).fields[0].array[:, 0]
-                source = replace(source, labels=source.labels.assign_coords({name: label}))
-        return in_calendar(source, clock.calendar)
+        if len(dims) == 1 and (
+            dims[0] in source.labels.coords or dims[0] in source.labels["feature"].values.tolist()
+        ):
+            source = reader(dim=dims)
+        return in_calendar(source, self._fitted.inputs.clock.calendar)
 
     def _open_scores(self, scores: Any, storage_options: StorageOptions) -> tuple[Source, Array]:
         """The scores, and the mode (from 0) of each of their columns."""

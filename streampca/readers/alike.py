@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import xarray as xr
 
 from streampca.errors import InputError
 from streampca.readers import conventions, places
 from streampca.readers.labels import Label, same
+from streampca.readers.lazy import Array
 from streampca.readers.member import Member
 
 
@@ -58,6 +60,14 @@ def _check_fields(first: Member, other: Member, dim: str) -> None:
             raise _refusal(what, first, other, "convert them to one")
 
 
+def _within_a_cell(ours: Array, theirs: Array) -> bool:
+    """Whether two grids are less than a tenth of a cell apart, as the steps of one WRF run can be."""
+    if ours.ndim < 2 or min(ours.shape) < 2 or ours.shape != theirs.shape or ours.dtype.kind != "f":
+        return False
+    cell = max(np.median(np.abs(np.diff(ours, axis=axis))) for axis in range(ours.ndim))
+    return bool(np.abs(ours - theirs).max() <= cell / 10)
+
+
 def _check_repeated(name: str, members: Sequence[Member], samples: Sequence[str]) -> None:
     """Compare a label that is repeated for each step, unless it moves within a file, as a buoy's does."""
     attrs, steps = members[0].labels[name].attrs, []
@@ -70,6 +80,6 @@ def _check_repeated(name: str, members: Sequence[Member], samples: Sequence[str]
                 return
             steps.append((member, Label(tuple(map(str, step.dims)), step.values, attrs)))
     for member, each in steps[1:]:
-        if not same(steps[0][1], each):
+        if not (same(steps[0][1], each) or _within_a_cell(steps[0][1].values, each.values)):
             way_out = "put the files on one grid first; or, if the features move, join them with xarray"
             raise _refusal(f"the coordinate {name!r}", steps[0][0], member, way_out)

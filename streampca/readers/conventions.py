@@ -37,7 +37,14 @@ DURATIONS = {  # in seconds, by their units without a final "s"
     "week": 604800,
 }
 _DIGITS = re.compile(r".*(?:yyyymm|%y%m)(dd|%d)?(hh|%h)?(?:\.%f|\.f+)?\W*")
-_GRID_AXES = ("grid_latitude", "grid_longitude", "projection_x_coordinate", "projection_y_coordinate")
+_ROTATED_LATITUDES = ("grid_latitude", "rlat")
+_GRID_AXES = (
+    *_ROTATED_LATITUDES,
+    "grid_longitude",
+    "rlon",
+    "projection_x_coordinate",
+    "projection_y_coordinate",
+)
 _ANGLE_UNITS = re.compile(r".*(deg|°|north|east).*|rad.*|[ne1-]?|none|unknown")
 _AXIS_NAMES = {
     "latitude": {"lat", "latitude", "lats", "nav_lat", "xlat", "tlat", "clat", "latcell", "lat_rho"},
@@ -152,9 +159,13 @@ def is_axis(axis: str, name: Any, attrs: Mapping[Any, Any]) -> bool:
     )
 
 
+def is_rotated_latitude(name: Any, attrs: Mapping[Any, Any]) -> bool:
+    return (_standard_name(attrs) or str(name).lower()) in _ROTATED_LATITUDES
+
+
 def is_position(name: Any, attrs: Mapping[Any, Any]) -> bool:
     """A latitude or longitude, or a coordinate of a rotated or projected grid."""
-    on_grid = _standard_name(attrs) in _GRID_AXES
+    on_grid = (_standard_name(attrs) or str(name).lower()) in _GRID_AXES
     return on_grid or is_axis("latitude", name, attrs) or is_axis("longitude", name, attrs)
 
 
@@ -292,6 +303,8 @@ def sample_dims(
     else:
         shared = [dim for dim in first if all(dim in dims for dims in fields.values())] or list(first)
         time = time_dim(shared, variables, labels)
+        if time is None and len(fields) > 1:  # one that they do not all have is refused below
+            time = time_dim([dim for dims in fields.values() for dim in dims], variables)
         chosen = tuple(shared[:1]) if time is None else (time,)
     for name, dims in fields.items():
         if len(set(dims)) < len(dims):

@@ -61,7 +61,7 @@ def _from_digits(name: str, numbers: Array, variable: xr.Variable) -> Array | No
     """YYYYMM, YYYYMMDD or YYYYMMDDHH, where a fraction is a part of the last field."""
     length = digits_in_units(variable.attrs)
     if not length:
-        if units_of(variable.attrs) not in ("", "1") or (numbers % 1).any():
+        if units_of(variable.attrs) not in ("", "1") or numbers.min() < 1e5 or (numbers % 1).any():
             return None
         length = len(str(int(numbers.flat[0])))
         year = numbers // 10.0 ** (length - 4)
@@ -153,10 +153,10 @@ def as_dates(name: str, variable: xr.Variable, *, digits: bool) -> xr.Variable |
         decoded = decode(Label(tuple(map(str, variable.dims)), values, attrs))
         return decoded if holds_dates(decoded) else None
     try:
-        dates = _from_digits(name, values, variable) if np.isfinite(values).all() else None
+        dates = _from_digits(name, values, variable) if not pd.isna(values).any() else None
     except InputError:
         raise
-    except ValueError:  # a calendar that cftime does not know
+    except (ValueError, OverflowError):  # such as a calendar that cftime does not know
         return None
     return None if dates is None else xr.Variable(variable.dims, dates.reshape(variable.shape))
 

@@ -17,7 +17,15 @@ import numpy as np
 import pandas as pd
 
 from streampca.errors import InputError
-from streampca.readers.frames import Table, check_label, check_some, holds_numbers, in_order, wanted_columns
+from streampca.readers.frames import (
+    Table,
+    check_label,
+    check_some,
+    holds_numbers,
+    in_order,
+    score_columns,
+    wanted_columns,
+)
 from streampca.readers.lazy import Array, Box, LazyArray, edge_overlaps
 from streampca.readers.request import Request
 from streampca.readers.storage import Fetch, File
@@ -188,7 +196,7 @@ def _typed(keys: pd.Series[Any], decimal: str) -> pd.Series[Any]:
     except ValueError:
         return keys
     if numbers.dtype.kind in "iu" and len(numbers) < len(keys):
-        numbers = numbers.astype(object)  # as floats, long keys would lose digits
+        numbers = numbers.convert_dtypes()  # as floats, long keys would lose digits
     return numbers.reindex(keys.index)
 
 
@@ -198,19 +206,18 @@ def _scan(file: File, request: Request, order: Sequence[Any] | None) -> Table:
         names = [name for name in options["names"] if name != _INDEX]
         unnamed = {name for name in names if name.startswith("unnamed ")}
         wanted = wanted_columns(names, request, file.name)
-        keys = [
-            name for name in (_INDEX, request.key) if name in options["names"] and name not in (wanted or ())
-        ]
+        keys = options["names"] if score_columns(names, request) else [_INDEX, request.key]
+        keys = [name for name in keys if name in options["names"] and name not in (wanted or ())]
         options["dtype"] = dict.fromkeys(keys, object)
         spans, rows, labels, used = [], list[int](), [], []
         numeric: set[str] = set()
         totals = last_row = pd.Series(dtype=float)
-        textual: dict[str, None] = {request.key: None} if request.key in names else {}
+        textual: dict[str, None] = dict.fromkeys(name for name in (*keys, request.key) if name in names)
         for offset, data in _blocks(handle, file):
             frame = _parse(data, options)
             present = frame.notna()
             used.append(present.any(axis=1).to_numpy())
-            filled = frame.columns[present.any()].drop([_INDEX, request.key], errors="ignore")
+            filled = frame.columns[present.any()].drop([*keys, request.key], errors="ignore")
             for name in sorted(filled, key=lambda name: name not in unnamed):  # a title explains the rest
                 if holds_numbers(frame[name]):
                     numeric.add(name)

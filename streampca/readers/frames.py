@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,11 +88,19 @@ def check_label(column: pd.Series[Any], where: str, first_row: int = 0, wanted: 
     )
 
 
+def score_columns(columns: Iterable[Any], request: Request) -> list[Any]:
+    """The modes, in a table that `transform` wrote and that is read as scores. All the rest are labels."""
+    wants_scores = request.feature_dims == ("mode",) and request.variables is None
+    return [name for name in columns if re.fullmatch(r"mode_\d+", str(name))] if wants_scores else []
+
+
 def wanted_columns(columns: Sequence[Any], request: Request, where: str) -> list[Any] | None:
     """The columns asked for by name, or None for every numeric one."""
     names = columns if isinstance(columns, pd.Index) else pd.Index(columns)
     if names.has_duplicates:
         raise InputError(f"{where} has two columns named {names[names.duplicated()][0]!r}: rename one")
+    if modes := score_columns(names, request):
+        return modes
     if request.variables is None or (request.variables == ("data",) and "data" not in names):
         return None
     for name in request.variables:
@@ -121,7 +129,7 @@ def _coordinates(index: pd.Index[Any], dim: str) -> xr.Coordinates:
     return xr.Coordinates(own.create_variables(), {dim: own})
 
 
-def _label_values(column: Any) -> Array:
+def exact_values(column: Any) -> Array:
     """Whole numbers and flags with gaps stay exact, as objects."""
     if not isinstance(column.dtype, np.dtype) and column.dtype.kind in "iub" and column.isna().any():
         return np.asarray(column.to_numpy(object, na_value=None))
@@ -162,7 +170,7 @@ def table_source(
     ).to_dataset()
     taken = {*_RESERVED, *labels.coords}
     extra = {
-        f"{n}_label" if n in taken else str(n): (dim, _label_values(values)) for n, values in others.items()
+        f"{n}_label" if n in taken else str(n): (dim, exact_values(values)) for n, values in others.items()
     }
     labels = labels.assign_coords(extra) if extra else labels
     for column, label in ((name, dim), *zip(others, extra, strict=False)):

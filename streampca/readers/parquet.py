@@ -9,7 +9,15 @@ import numpy as np
 import pandas as pd
 
 from streampca.errors import InputError, require
-from streampca.readers.frames import Table, check_label, check_some, common_type, in_order, wanted_columns
+from streampca.readers.frames import (
+    Table,
+    check_label,
+    check_some,
+    common_type,
+    in_order,
+    score_columns,
+    wanted_columns,
+)
 from streampca.readers.parquet_rows import RowGroups, open_file
 from streampca.readers.request import Request, listing
 from streampca.readers.storage import File
@@ -87,8 +95,9 @@ def open_parquet(file: File, request: Request, order: Sequence[Any] | None) -> T
                 raise InputError(
                     f"column {columns[0]!r} of {file.name} starts with no values: drop the empty rows"
                 )
+        all_labels = is_vector or score_columns(types, request)
         others = [
-            n for n in types if n not in columns and (is_vector or n not in data or not _is_number(types[n]))
+            n for n in types if n not in columns and (all_labels or n not in data or not _is_number(types[n]))
         ]
         labels = _load_labels(parquet, others, index)
         for entry in stored_index:  # pandas stores an evenly spaced index as its range

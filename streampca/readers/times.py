@@ -167,7 +167,7 @@ def _is_start_of(name: str, lead: str, labels: Variables) -> bool:
     if conventions.is_start(name, label.attrs) or not set(dims) <= set(label.dims):
         return True
     # ECMWF and WeatherBench call the start "time".
-    unmarked = name == "time" and "standard_name" not in label.attrs and name not in dims
+    unmarked = name == "time" and label.attrs.keys().isdisjoint(("standard_name", "axis"))
     return unmarked and not any(conventions.is_start(other, each.attrs) for other, each in labels.items())
 
 

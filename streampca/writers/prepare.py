@@ -100,5 +100,7 @@ def prepare(result: xr.DataArray | xr.Dataset) -> Contents:
     for name, label in labels.items():
         if label.dims == (name,) and label.dtype.kind == "f":
             label.encoding["_FillValue"] = None  # CF forbids one on an axis
+        elif label.dtype.kind in "mM" and np.isnat(label.values).any():
+            label.encoding |= {"dtype": "int64", "_FillValue": np.iinfo(np.int64).min}
     attrs = legal_attrs(result.attrs) if isinstance(result, xr.Dataset) else {}
     return Contents(xr.Dataset(rest, xr.Coordinates(labels, indexes={}), attrs), bulk)

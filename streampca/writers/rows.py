@@ -104,7 +104,11 @@ class Table:
         labels = {}
         for dim, size in self.sizes.items():
             if dim in coords:
-                if dim != UNNAMED or len(self.sizes) > 1 or not np.array_equal(coords[dim], np.arange(size)):
+                if (
+                    dim != UNNAMED
+                    or len(self.sizes) > 1
+                    or not coords[dim].to_index().equals(pd.RangeIndex(size))
+                ):
                     labels[dim] = coords[dim]
             elif len(self.sizes) > 1 and dim not in self.result.coords:
                 labels[dim] = xr.Variable(dim, np.arange(size))

@@ -1,0 +1,41 @@
+"""Separators, and damage that a table file can detect."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import streampca as sp
+
+VALUES = np.random.default_rng(0).normal(size=(30, 3))
+
+
+@pytest.mark.parametrize("separator", ",;|\t")
+@pytest.mark.parametrize("name", ["|v|", "a;b", "x, y", "a|b;c,d"])
+def test_a_mark_in_a_name_is_not_the_separator(tmp_path, separator, name):
+    pd.DataFrame(VALUES, columns=[name, "b", "c"]).to_csv(tmp_path / "t.csv", sep=separator, index=False)
+    data = sp.open(tmp_path / "t.csv")
+    assert data.feature.values.tolist() == [name, "b", "c"]
+    assert_allclose(data["data"], VALUES)
+
+
+@pytest.mark.parametrize("header", [None, False, True])
+@pytest.mark.parametrize("first_line", ["", "a b c"])
+def test_numbers_parted_by_spaces(tmp_path, header, first_line):
+    np.savetxt(tmp_path / "t.txt", VALUES, header=first_line, comments="")
+    with pytest.raises(sp.InputError, match=r"separator.*read_csv.*sep=r'\\s\+'"):
+        sp.open(tmp_path / "t.txt", header=header)
+    frame = pd.read_csv(tmp_path / "t.txt", sep=r"\s+", header=0 if first_line else None)
+    assert_allclose(sp.open(frame)["data"], VALUES)
+
+
+@pytest.mark.parametrize("stored", [VALUES[5, 0].tobytes(), b"row 17"])
+def test_parquet_page_checksums_are_verified(tmp_path, stored):
+    pytest.importorskip("pyarrow")
+    path, frame = tmp_path / "t.parquet", pd.DataFrame(VALUES, columns=list("abc"))
+    frame["name"] = [f"row {row}" for row in range(30)]
+    frame.to_parquet(path, compression=None, write_page_checksum=True, write_statistics=False)
+    assert_allclose(sp.open(path)["data"], VALUES)
+    path.write_bytes(path.read_bytes().replace(stored, stored[::-1]))
+    with pytest.raises(sp.InputError, match=r"t\.parquet.*checksum"):
+        sp.PCA(2).fit(path)
