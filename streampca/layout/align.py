@@ -48,7 +48,9 @@ def _rounding(values: NDArray[Any], period: float | None) -> float:
 def _agree(a: NDArray[Any], b: NDArray[Any], period: float | None) -> NDArray[np.bool_]:
     same = np.asarray(pd.isna(a) & pd.isna(b))
     if not (_inexact(a, b) or (period and a.dtype.kind in "iu" and b.dtype.kind in "iu")):
-        return equal_values(a, b)
+        # A model file holds labels of rare types as text.
+        texts = [_as_text(side.ravel()).reshape(side.shape) for side in (a, b)]
+        return np.asarray(equal_values(a, b) | (texts[0] == texts[1]))
     gap = a.astype(np.float64) - b
     if period:
         gap = (gap + period / 2) % period - period / 2

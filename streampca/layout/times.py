@@ -93,7 +93,8 @@ def time_of(source: Source) -> SampleTime | None:
         return None
     if time.fault:
         raise InputError(time.fault)
-    if (absent := int(np.count_nonzero(pd.isna(values_of(time.stamps))))) > 0:
+    values = values_of(time.stamps)
+    if absent := np.count_nonzero(~np.isfinite(values) if values.dtype.kind == "f" else pd.isna(values)):
         raise InputError(
             f"{time.name!r} has {absent} missing values: give those samples a time, or drop them"
         )
@@ -109,16 +110,16 @@ def as_index(dates: xr.Variable) -> pd.DatetimeIndex | xr.CFTimeIndex:
     if isinstance(dates.dtype, pd.DatetimeTZDtype):
         return pd.DatetimeIndex(dates.to_index())
     values = dates.values.ravel()
-    if isinstance(values[0], cftime.datetime):
-        return xr.CFTimeIndex(values)  # type: ignore[no-untyped-call]
-    if isinstance(values[0], pd.Period):
-        return pd.PeriodIndex(values).to_timestamp()
     try:
+        if isinstance(values[0], cftime.datetime):
+            return xr.CFTimeIndex(values)  # type: ignore[no-untyped-call]
+        if isinstance(values[0], pd.Period):
+            return pd.PeriodIndex(values).to_timestamp()
         return pd.DatetimeIndex(values)
     except (TypeError, ValueError):
         raise InputError(
-            "the samples' dates are of several time zones, or mixed with other values: "
-            "convert them, as with pandas.to_datetime(dates, utc=True)"
+            "the samples' dates are of several calendars or time zones, or mixed with other values: "
+            "convert them to one, as with pandas.to_datetime(dates, utc=True)"
         ) from None
 
 

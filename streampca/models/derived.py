@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from copy import copy
 from dataclasses import dataclass, replace
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
@@ -116,6 +116,8 @@ class Derivable(Streaming):
         components have unit length, and come in descending order of their scores' variance.
         """
         system = self._require_principal("rotate")
+        if not isinstance(method, str) or not isinstance(power, Real):
+            raise InputError(f"cannot rotate by {method!r} with power={power!r}: give a name and a number")
         k = system.n_modes
         if system.values[k - 1] <= 1e-16 * system.values[0]:
             raise InputError("a mode with no variance cannot be rotated: truncate to fewer modes first")
@@ -143,7 +145,7 @@ class Derivable(Streaming):
 
     def loadings(self, kind: str = "correlation") -> xr.DataArray | xr.Dataset:
         """The "correlation" or "covariance" of each unweighted anomaly with each unit-variance score."""
-        if kind not in ("correlation", "covariance"):
+        if not isinstance(kind, str) or kind not in ("correlation", "covariance"):
             raise InputError(f"unknown kind of loading {kind!r}: choose correlation or covariance")
         fitted = self._principal
         values = _loadings(fitted.eigensystem)

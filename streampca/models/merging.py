@@ -84,6 +84,8 @@ def _check_alike(first: Streaming, other: Streaming) -> Array | None:
 
 def merge(models: Iterable[S]) -> S:
     """The model of all the samples that these models saw, with the first one's options. None is changed."""
+    if not isinstance(models, Iterable):
+        raise InputError(f"cannot merge a {type(models).__name__}: give a list of models")
     models = list(models)
     if not models:
         raise InputError("there are no models to merge: give at least one")

@@ -124,7 +124,14 @@ def resolve(options: Mapping[str, Any], source: Source, layout: Layout) -> tuple
     _require("ddof", ddof, _is_number(ddof) and 0 <= ddof < np.inf, "a number of at least 0")
     _require("tol", tol, _is_number(tol) and 0 < tol < 1, "a relative error between 0 and 1")
     _one_of("whiten", options.get("whiten", False), (True, False))
-    if not center and (degree or options.get("climatology")):
+    climatology = options.get("climatology")
+    _require(
+        "climatology",
+        climatology,
+        isinstance(climatology, str | None) or climatology is False,
+        "a name such as 'month'",
+    )
+    if not center and (degree or climatology):
         raise InputError("`climatology` and `detrend` remove the mean too: leave center=True")
     if options.get("half_life") is not None and options.get("window") is not None:
         raise InputError("`half_life` and `window` are two ways to forget: give one")

@@ -54,8 +54,8 @@ def component(model: PCA, mode: int = 1, *, variable: str | None = None, ax: Axe
 
 def components(model: PCA, modes: Sequence[int] | None = None) -> Figure:
     """A grid of patterns: of the first four modes by default, and of the first four variables."""
-    modes = modes or range(1, min(4, model.n_components_) + 1)
-    check_modes(modes, model.n_components_)
+    count = model.n_components_
+    modes = check_modes(range(1, min(4, count) + 1) if modes is None else modes, count)
     grid = Patterns(model, modes)
     figure = new_figure(10, grid.height)
     grid.draw(figure)

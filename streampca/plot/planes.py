@@ -65,9 +65,9 @@ def correlation_circle(model: PCA, modes: tuple[int, int] = (1, 2), *, ax: Axes 
 
 
 def _plane(model: PCA, modes: tuple[int, int], ax: Axes | None) -> tuple[Figure, Axes]:
-    check_modes(modes, model.n_components_)
-    if len(modes) != 2 or modes[0] == modes[1]:
-        raise InputError(f"a plane needs two different modes, not {list(modes)}")
+    numbers = check_modes(modes, model.n_components_)
+    if len(numbers) != 2 or numbers[0] == numbers[1]:
+        raise InputError(f"a plane needs two different modes, not {numbers}")
     figure, ax = panel(ax, 5.6, 5.2)
     ax.axhline(0, color="#cccccc", lw=0.6, zorder=0)
     ax.axvline(0, color="#cccccc", lw=0.6, zorder=0)

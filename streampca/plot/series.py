@@ -76,7 +76,7 @@ def _places(ax: Axes, series: xr.DataArray) -> Array:
     dated = dim not in series.coords and "valid_time" in series.coords and series["valid_time"].ndim
     coordinate = series["valid_time" if dated else dim]
     values = coordinate.values
-    if hasattr(values[0], "calendar"):
+    if all(hasattr(value, "calendar") for value in values):
         values = coordinate.dt.decimal_year.values
     if values.dtype.kind not in "iufM" or not (values[1:] > values[:-1]).all():
         return np.arange(series.size)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -45,9 +46,19 @@ def axis_label(coordinate: xr.DataArray) -> str:
     return text(coordinate.name) + (f" ({text(units)})" if units else "")
 
 
-def check_modes(modes: Sequence[int], count: int) -> None:
-    if not all(1 <= mode <= count for mode in modes):
-        raise InputError(f"cannot draw modes {list(modes)}: there are {count}, counted from 1")
+def mode_numbers(modes: Any) -> list[int]:
+    """One mode or several, as a list."""
+    numbers = list(modes) if isinstance(modes, Iterable) else [modes]
+    if not numbers or not all(isinstance(mode, Integral) and not isinstance(mode, bool) for mode in numbers):
+        raise InputError(f"cannot draw modes {modes!r}: give whole numbers, counted from 1")
+    return numbers
+
+
+def check_modes(modes: Any, count: int) -> list[int]:
+    numbers = mode_numbers(modes)
+    if not all(1 <= mode <= count for mode in numbers):
+        raise InputError(f"cannot draw modes {numbers}: there are {count}, counted from 1")
+    return numbers
 
 
 def mode_title(model: PCA, mode: int) -> str:
@@ -67,6 +78,7 @@ def read_scores(scores: Any, modes: Sequence[int] | None = None) -> xr.DataArray
     if "mode" not in scores.coords:
         scores = scores.assign_coords(mode=np.arange(1, scores.sizes["mode"] + 1))
     known = scores["mode"].values.tolist()
+    modes = None if modes is None else mode_numbers(modes)
     if modes is not None and not set(modes) <= set(known):
         raise InputError(f"cannot draw modes {list(modes)}: the scores have {known[0]} to {known[-1]}")
     chosen: xr.DataArray = scores.sel(mode=known[:3] if modes is None else list(modes))

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from streampca.errors import InputError
+from streampca.models.options import checked_count
 from streampca.plot.style import BLUE, GREY, ORANGE, panel
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ def scree(
         rules: the default is those of five common rules that this model can answer.
         n_effective: the number of independent samples, for the error bars.
     """
+    modes = None if modes is None else checked_count("modes", modes)
     kept = model.n_components_
     system = model.eigensystem_
     total = system.total_variance or 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from streampca.errors import InputError
@@ -60,6 +60,10 @@ def as_names(value: Any, option: str) -> tuple[Any, ...] | None:
     if value is None:
         return None
     names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(name, Hashable) for name in names):
+        raise InputError(
+            f"{option}={value!r} holds something other than names: give a name, or a list of them"
+        )
     if not names or len(set(names)) < len(names):
         raise InputError(f"{option}={value!r} is empty or repeats a name: give each name once")
     return names

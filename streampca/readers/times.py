@@ -108,7 +108,7 @@ def stamped_time(labels: Variables, sizes: Mapping[str, int]) -> SampleTime | No
         if claim and (dates or (label.dtype.kind in "iufm" and claim[1])):
             if label.encoding.get(FROM_EACH_FILE):
                 continue
-            standard = label.attrs.get("standard_name") == "time" or name == "valid_time"
+            standard = str(label.attrs.get("standard_name")) == "time" or name == "valid_time"
             ranks[name] = (label.size > 1 and (dates or claim[0]), dates, standard, name in sizes, claim[0])
     if not ranks:
         return None
@@ -137,7 +137,7 @@ def sample_time(labels: Variables, sizes: Mapping[str, int], *, strict: bool = F
             continue
         stamps = label if dates is None else dates
         found[name] = SampleTime(name, stamps, converted=stamps is not label, fault=fault)
-        dated, standard = dates_of(stamps) is not None, label.attrs.get("standard_name")
+        dated, standard = dates_of(stamps) is not None, str(label.attrs.get("standard_name"))
         ranks[name] = (
             label.size > 1 and (dated or claim[0]) and name not in leads,
             dated,

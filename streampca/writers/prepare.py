@@ -15,6 +15,7 @@ from streampca.layout.portable import as_text, legal_attrs, legal_names, legal_v
 from streampca.layout.samples import mapping_attrs
 from streampca.readers.conventions import holds_dates
 from streampca.readers.dates import as_array
+from streampca.readers.places import is_map
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def prepare(result: xr.DataArray | xr.Dataset) -> Contents:
                 for key, coord in coords.items()
                 if key not in result.dims and set(coord.dims) <= set(variable.dims)
             ]
-            for key, mapping in mapping_attrs(coords).items() if variable.ndim > 1 else ():
+            for key, mapping in mapping_attrs(coords).items() if is_map(coords, variable.dims) else ():
                 stored.attrs.setdefault(key, names[mapping])
             if auxiliary:
                 stored.attrs["coordinates"] = " ".join(auxiliary)

@@ -65,13 +65,14 @@ def write_text(result: xr.DataArray | xr.Dataset, path: Path, separator: str) ->
     table = Table(result)
     header: list[str] | bool = [_inert(name) for name in table.headers]
     # Left alone, pandas drops the time of day from any piece that has only midnights.
-    stamps = [values_of(label) for label in table.labels.values() if label.dtype.kind == "M"]
+    columns = [_column(label) for label in table.labels.values()]
+    stamps = [np.asarray(column.values) for column in columns if column.dtype.kind == "M"]
     formats = {"D": "%Y-%m-%d", "s": "%Y-%m-%d %H:%M:%S", "us": "%Y-%m-%d %H:%M:%S.%f"}
     exact = (form for unit, form in formats.items() if all(_whole(each, unit) for each in stamps))
     zoned = any(isinstance(label.dtype, pd.DatetimeTZDtype) for label in table.labels.values())
     date_format = None if zoned else next(exact, None)
     with open(path, "w", encoding="utf-8", newline="") as file:
-        for frame in table.frames([_column(label) for label in table.labels.values()]):
+        for frame in table.frames(columns):
             for name in frame.select_dtypes(["string", "object"]):
                 frame[name] = frame[name].map(_inert)
             frame.to_csv(

@@ -320,3 +320,17 @@ def test_a_trend_without_times_follows_a_stream():
         pca.transform(frame[24:])
     for timed in frame.rename_axis("time"), xr.DataArray(VALUES, {"time": np.arange(N)}, ("time", "feature")):
         assert_allclose(sp.PCA(4, detrend=1).fit(timed).transform(timed[24:]), wanted[24:], atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    "times, message",
+    [
+        (np.append(np.arange(N - 1), np.inf), "1 missing"),
+        (np.array([*EDGES[: N - 1], "soon"], object), "mixed with other values"),
+        (np.array([*xr.date_range("2000", periods=N - 1, calendar="noleap"), EDGES[0]], object), "calendars"),
+    ],
+)
+def test_times_that_cannot_be_read_matter_only_to_options_that_use_them(times, message):
+    sp.PCA(2).fit(series(time=times))
+    with pytest.raises(sp.InputError, match=message):
+        sp.PCA(2, detrend=1).fit(series(time=times))
