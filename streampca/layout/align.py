@@ -49,8 +49,7 @@ def _agree(a: NDArray[Any], b: NDArray[Any], period: float | None) -> NDArray[np
     same = np.asarray(pd.isna(a) & pd.isna(b))
     if not (_inexact(a, b) or (period and a.dtype.kind in "iu" and b.dtype.kind in "iu")):
         # A model file holds labels of rare types as text.
-        texts = [_as_text(side.ravel()).reshape(side.shape) for side in (a, b)]
-        return np.asarray(equal_values(a, b) | (texts[0] == texts[1]))
+        return np.asarray(equal_values(a, b) | equal_values(*_as_texts(a, b)))
     gap = a.astype(np.float64) - b
     if period:
         gap = (gap + period / 2) % period - period / 2
@@ -85,8 +84,14 @@ def _exact(wanted: NDArray[Any], known: NDArray[Any]) -> Positions:
     return np.asarray(np.where(found < 0, -1, np.where(repeated[found], -2, firsts[found])))
 
 
-def _as_text(values: NDArray[Any]) -> NDArray[Any]:
-    return np.array([v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values], object)
+def _as_texts(*sides: NDArray[Any]) -> list[NDArray[Any]]:
+    """Labels of different types, as text. Models of release 0.1.0 hold bytes that are not UTF-8 so too."""
+    if all(any(isinstance(value, bytes) for value in side.flat) for side in sides):
+        return list(sides)
+    texts = (
+        [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in side.flat] for side in sides
+    )
+    return [np.array(text, object).reshape(side.shape) for text, side in zip(texts, sides, strict=True)]
 
 
 def _lookup(name: str, wanted: Label, known: Label, labels: tuple[Mapping[str, Label], ...]) -> Positions:
@@ -110,7 +115,7 @@ def _lookup(name: str, wanted: Label, known: Label, labels: tuple[Mapping[str, L
     found = _exact(a, b)
     if (found == -1).any() and {a.dtype.kind, b.dtype.kind} & set("OUST"):
         # A header read from a file is text, where the same columns of a DataFrame may be numbers.
-        return _exact(_as_text(a), _as_text(b))
+        return _exact(*_as_texts(a, b))
     return found
 
 
