@@ -46,13 +46,12 @@ class LinearModel(Model):
         if source.kind != "path" or source.labels is None or "feature" not in source.labels.coords:
             return source
         # A table from `transform` holds the samples' labels beside the modes.
-        columns = [str(name) for name in source.labels["feature"].values]
-        modes = [name for name in columns if name.startswith("mode_")]
         dims = self._fitted.layout.sample_dims
-        named = len(dims) == 1 and (dims[0] in columns or dims[0] in source.labels.coords)
-        return in_calendar(
-            reader(modes or None, dim=dims if named else None), self._fitted.inputs.clock.calendar
-        )
+        if len(dims) == 1 and (
+            dims[0] in source.labels.coords or dims[0] in source.labels["feature"].values.tolist()
+        ):
+            source = reader(dim=dims)
+        return in_calendar(source, self._fitted.inputs.clock.calendar)
 
     def _open_scores(self, scores: Any, storage_options: StorageOptions) -> tuple[Source, Array]:
         """The scores, and the mode (from 0) of each of their columns."""

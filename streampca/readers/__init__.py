@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from streampca.errors import InputError
-from streampca.readers.arrays import check_features, read_array
+from streampca.readers.arrays import read_array
 from streampca.readers.decoding import Coding, decoded
 from streampca.readers.lazy import each
 from streampca.readers.locating import locate
 from streampca.readers.origins import is_a
 from streampca.readers.request import Request, as_names
 from streampca.readers.source import Field, Part, Source
+from streampca.readers.subset import check_selection
 from streampca.shared_settings import keeping_warning_filters
 
 if TYPE_CHECKING:
@@ -81,8 +82,7 @@ def read(
         raise InputError("cannot read a list of DataFrames: combine them with pandas.concat")
     else:
         return read_array(data, request)
-    for field in source.fields:
-        check_features(field.array.shape, source.feature_sizes(field).values())
+    check_selection(source)
     return source
 
 

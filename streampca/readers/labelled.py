@@ -13,6 +13,7 @@ from streampca.readers import conventions
 from streampca.readers.arrays import as_values
 from streampca.readers.decoding import CODING_ATTRS, Coding, check_real, decoded, plain_attrs
 from streampca.readers.foreign import Backing, with_backing
+from streampca.readers.labels import labels_of
 from streampca.readers.origins import is_mapped
 from streampca.readers.published import origin_of, sources_behind
 from streampca.readers.request import Request
@@ -107,11 +108,8 @@ def read_xarray(data: xr.Dataset | xr.DataArray, request: Request) -> Source:
     if opened and not request.dims and all(set(opened.sample_dims) <= set(f.dims) for f in fields):
         request = request._replace(dims=opened.sample_dims)
 
-    names = conventions.label_names(variables, chosen, data.coords)
-    dims = conventions.sample_dims({f.name: f.dims for f in fields}, request, variables, names)
-    labels = data.drop_vars([name for name in variables if name not in names])
-    labels = labels.set_coords(list(labels.data_vars)) if labels.data_vars else labels
-    labels.attrs = {}
+    labels = labels_of(data, chosen, opened)
+    dims = conventions.sample_dims({f.name: f.dims for f in fields}, request, variables, labels.variables)
     source = Source(
         fields,
         dims,

@@ -9,7 +9,15 @@ import numpy as np
 import pandas as pd
 
 from streampca.errors import InputError, require
-from streampca.readers.frames import Table, check_label, check_some, common_type, in_order, wanted_columns
+from streampca.readers.frames import (
+    Table,
+    check_label,
+    check_some,
+    common_type,
+    in_order,
+    score_columns,
+    wanted_columns,
+)
 from streampca.readers.parquet_rows import RowGroups, open_file
 from streampca.readers.request import Request, listing
 from streampca.readers.storage import File
@@ -58,7 +66,10 @@ def _load_labels(parquet: Any, names: list[str], index: list[str]) -> pd.DataFra
     names = [name for name in names if name in paths and is_short(name)]
     if not names and not index:
         return pd.DataFrame(index=pd.RangeIndex(metadata.num_rows))
-    frame: pd.DataFrame = parquet.read([*names, *index]).to_pandas(date_as_object=False, ignore_metadata=True)
+    # As floats, long keys with a null among them would lose digits.
+    frame: pd.DataFrame = parquet.read([*names, *index]).to_pandas(
+        date_as_object=False, ignore_metadata=True, integer_object_nulls=True
+    )
     if index:
         frame = frame.set_index(index)
         frame.index.names = [None if name.startswith("__index_level_") else name for name in index]
@@ -84,8 +95,9 @@ def open_parquet(file: File, request: Request, order: Sequence[Any] | None) -> T
                 raise InputError(
                     f"column {columns[0]!r} of {file.name} starts with no values: drop the empty rows"
                 )
+        all_labels = is_vector or score_columns(types, request)
         others = [
-            n for n in types if n not in columns and (is_vector or n not in data or not _is_number(types[n]))
+            n for n in types if n not in columns and (all_labels or n not in data or not _is_number(types[n]))
         ]
         labels = _load_labels(parquet, others, index)
         for entry in stored_index:  # pandas stores an evenly spaced index as its range
@@ -98,4 +110,5 @@ def open_parquet(file: File, request: Request, order: Sequence[Any] | None) -> T
                 check_label(column, file.name)
         dtype = common_type(np.dtype(kind.to_pandas_dtype()) for kind in set(kinds))
         array = RowGroups(file, parquet.metadata, columns, len(features), dtype, is_vector)
-    return Table(array, array.grain, features, labels)
+        stored = {field.name: pd.ArrowDtype(field.type) for field in schema if field.name not in columns}
+    return Table(array, array.grain, features, labels, stored)
