@@ -62,7 +62,7 @@ def sending_operands() -> AbstractContextManager[Any]:
 
 
 def parse_memory(memory: int | float | str) -> int:
-    with suppress(ValueError, TypeError, OverflowError):
+    with suppress(ValueError, TypeError, OverflowError, AttributeError):
         if not isinstance(memory, bool) and (size := parse_bytes(memory)) > 0:
             return int(size)
     raise InputError(f"memory={memory!r} is not a size: give bytes, or text such as '512MB'")

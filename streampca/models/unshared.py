@@ -12,7 +12,7 @@ from streampca.errors import InputError
 from streampca.graph import Resources
 from streampca.layout import describe_sample
 from streampca.readers import Source
-from streampca.readers.labelled import to_dataset
+from streampca.readers.published import to_dataset
 
 
 @contextmanager

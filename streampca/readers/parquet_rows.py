@@ -107,7 +107,7 @@ class RowGroups(LazyArray):
 
     def read_into(self, box: Box, out: Array) -> None:
         with blame(self.file.name):
-            self.file.open().close()  # refuses a file that has changed under a cursor
+            self.file.check_unchanged()  # a cursor may hold it open
             for group, rows, target in edge_overlaps(box[0], self.edges):
                 self._read_group(group, (rows, box[1]), out[target])
 

@@ -16,6 +16,7 @@ from streampca.layout.samples import mapping_attrs
 from streampca.readers.conventions import holds_dates
 from streampca.readers.dates import as_array
 from streampca.readers.places import is_map
+from streampca.writers.signature import SIGNED
 
 
 @dataclass(frozen=True)
@@ -104,4 +105,4 @@ def prepare(result: xr.DataArray | xr.Dataset) -> Contents:
         elif label.dtype.kind in "mM" and np.isnat(label.values).any():
             label.encoding |= {"dtype": "int64", "_FillValue": np.iinfo(np.int64).min}
     attrs = legal_attrs(result.attrs) if isinstance(result, xr.Dataset) else {}
-    return Contents(xr.Dataset(rest, xr.Coordinates(labels, indexes={}), attrs), bulk)
+    return Contents(xr.Dataset(rest, xr.Coordinates(labels, indexes={}), attrs | SIGNED), bulk)

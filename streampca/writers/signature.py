@@ -12,6 +12,7 @@ from streampca.readers.parquet_rows import open_file
 from streampca.readers.storage import blame
 
 SIGNATURE = "streampca_output"  # a global attribute, or a key in Parquet's metadata
+SIGNED = {SIGNATURE: "true"}
 
 # A text table has no place for it, so only the headers of scores and of `monitor` are known.
 _HEADER = re.compile(rb"(.*[,\t])?(mode_1([,\t]mode_\d+)*|t2[,\t].*\balarm\b.*)\r\n")

@@ -17,6 +17,7 @@ from streampca.layout.labels import values_of
 from streampca.layout.portable import as_text, is_text, typed
 from streampca.readers.frames import COLUMN_TYPE
 from streampca.writers.rows import Table
+from streampca.writers.signature import SIGNED
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -114,7 +115,7 @@ def write_parquet(result: xr.DataArray | xr.Dataset, path: Path) -> None:
                 schema = arrow.schema([*zip(labels, (kind for _, kind in columns), strict=True), *values])
             piece = arrow.Table.from_pandas(frame, schema, preserve_index=False)
             if writer is None:
-                piece = piece.replace_schema_metadata(piece.schema.metadata | _metadata(result))
+                piece = piece.replace_schema_metadata(piece.schema.metadata | _metadata(result) | SIGNED)
                 # A dictionary is wasted on measurements.
                 writer = stack.enter_context(parquet.ParquetWriter(path, piece.schema, use_dictionary=labels))
             writer.write_table(piece)
