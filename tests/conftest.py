@@ -1,11 +1,22 @@
 import json
 from pathlib import Path
 
+import dask
 import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_stale_scheduler():
+    """Dask's settings are process-wide, and a cluster's own threads may put one back after its test."""
+    if dask.config.get("scheduler", None) == "dask.distributed":
+        try:
+            pytest.importorskip("distributed").default_client()
+        except ValueError:
+            dask.config.set(scheduler=None)
 
 
 @pytest.fixture(scope="session")

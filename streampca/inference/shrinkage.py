@@ -14,6 +14,8 @@ from streampca.sums import GroupSums, RunPass
 
 
 def shrink(system: Eigensystem, method: str, run: RunPass | None = None) -> Eigensystem:
+    if not isinstance(method, str):
+        raise InputError("the first argument of `shrink` is a method: choose ledoit_wolf, oas or spiked")
     if method == "spiked":
         return _spiked(system)
     if method == "oas":

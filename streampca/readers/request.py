@@ -40,7 +40,7 @@ class Request(NamedTuple):
 
     def check(self) -> None:
         for option, choices in _CHOICES.items():
-            if (value := getattr(self, option)) not in choices:
+            if not isinstance(value := getattr(self, option), Hashable) or value not in choices:
                 raise InputError(f"{option}={value!r} is not known: use one of {listing(choices)}")
 
     @property

@@ -87,10 +87,13 @@ def test_an_output_that_fails_does_not_open(client, s3, urls):
     assert not [key for key in s3.fs.find(out) if key.endswith("zarr.json")]
 
 
-def test_each_chunk_costs_one_request(s3, urls):
+def test_each_chunk_costs_one_request(s3, tmp_path):
+    # A store of its own, as workers may still be reading the other for a job that failed.
+    DATA.to_zarr(tmp_path / "own.zarr", encoding={"sst": {"chunks": (20, 12, 20)}}, consolidated=False)
+    url = s3.upload(tmp_path / "own.zarr")
     s3.behave()
-    sp.PCA(5, solver="covariance").fit(urls["zarr"], storage_options=s3.options)
-    assert sum("/sst/c/" in path for _, path, _ in s3.behave()) == 12
+    sp.PCA(5, solver="covariance").fit(url, storage_options=s3.options)
+    assert sum("own.zarr/sst/c/" in path for _, path, _ in s3.behave()) == 12
 
 
 @pytest.mark.parametrize("spare", [0, 1 << 20])
