@@ -84,7 +84,8 @@ class Regression:
         if self.design.shape == (1, 1):
             return np.asarray(self.origin + self.data[0] / self.design.item())
         ones = self.design[:, 0]
-        return np.asarray(self.origin + ones @ self.data / (ones @ ones))
+        direction = ones / np.abs(ones).max()  # the squares of long-forgotten samples underflow
+        return np.asarray(self.origin + direction @ self.data / (direction @ ones))
 
     def select(self, columns: Array) -> Regression:
         return Regression(self.origin[columns], self.design, self.data[:, columns], self.centred)
@@ -99,14 +100,36 @@ class Regression:
 
     @staticmethod
     def combine(parts: Sequence[Regression]) -> tuple[Regression, Array]:
-        """The joint fit, and the residual rows that joining adds."""
+        """The joint fit, and the residual rows that joining adds: one for each degree of freedom."""
         origin = parts[0].origin
         if len(parts) == 1 or not parts[0].design.size:
             return parts[0], np.empty((0, len(origin)))
         data = np.concatenate([part.data + part.design[:, :1] * (part.origin - origin) for part in parts])
         basis = Basis.of(*_stacked_design(parts))
         fitted = _remove(data, basis)
-        return Regression(origin, basis.rows, fitted, basis.centred), data
+        return Regression(origin, basis.rows, fitted, basis.centred)._about_mean(), _independent(data, basis)
+
+    def _about_mean(self) -> Regression:
+        """The origin of a block of one sample is that sample, which a model must not keep."""
+        mean = self.mean()
+        data = self.data - self.design[:, :1] * (mean - self.origin)
+        return Regression(mean, self.design, data, self.centred)
+
+
+def _independent(residuals: Array, basis: Basis) -> Array:
+    """Rows with the same cross-product, fewer by the rank of the basis that they are orthogonal to.
+
+    A block Householder reflection turns the basis onto the first rows, which leaves those zero.
+    """
+    rank = len(basis.rows)
+    top, rest = basis.vectors[:rank], residuals[rank:].copy()
+    if rank == 1:
+        inverse = 1 / (top + np.copysign(1, top))
+    else:
+        left, cosines, right = svd(top)
+        inverse = (right.T / (1 + cosines)) @ left.T
+    subtract_product(rest, basis.vectors[rank:] @ inverse, residuals[:rank])
+    return rest
 
 
 def _stacked_design(parts: Sequence[Regression]) -> tuple[Array, Design | None]:
