@@ -9,7 +9,7 @@ from math import comb
 import numpy as np
 
 from streampca.eigensystem import Array
-from streampca.preprocess.block import Index
+from streampca.preprocess.block import Block, Index, positions
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,12 +26,17 @@ class Samples:
             return self
         return Samples(*[None if part is None else part[rows] for part in vars(self).values()])
 
-    def forgetting(self, ages: Array) -> Samples:
-        """With each weight halved once for each unit of age."""
-        decay = np.exp2(-ages)
-        return Samples(
-            self.groups, self.times, decay if self.weights is None else self.weights * decay, decay
-        )
+    def weights_at(self, rows: Index) -> Array | None:
+        return None if self.weights is None else self.weights[rows]
+
+    def weighing(self, block: Block) -> Block:
+        """The block without its rows of zero weight."""
+        weights = self.weights_at(block.rows)
+        return block if weights is None else block.keep_rows(weights > 0)
+
+    @property
+    def weighted(self) -> bool:
+        return self.weights is not None
 
     @staticmethod
     def join(parts: Sequence[Samples], counts: Sequence[int]) -> Samples:
@@ -44,6 +49,37 @@ class Samples:
                 None if absent else np.concatenate([np.ones(n) if a is None else a for a, n in pairs])
             )
         return Samples(*joined)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AgedSamples(Samples):
+    """Samples whose weights halve with each `half_life` before `now`.
+
+    The decay is worked out for the rows that are taken, so it needs no memory for each sample.
+    `weights` itself lacks it.
+
+    Attributes:
+        moments: each sample's, or the first one's where they are counted.
+    """
+
+    moments: Array | int
+    now: float
+    half_life: float
+
+    def take(self, rows: Index) -> Samples:
+        moments = (
+            self.moments[rows] if isinstance(self.moments, np.ndarray) else self.moments + positions(rows)
+        )
+        decay = np.exp2((moments - self.now) / self.half_life)
+        own = Samples(self.groups, self.times, self.weights).take(rows)
+        return replace(own, weights=decay if own.weights is None else own.weights * decay, decay=decay)
+
+    def weights_at(self, rows: Index) -> Array | None:
+        return self.take(rows).weights
+
+    @property
+    def weighted(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True)

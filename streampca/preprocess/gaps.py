@@ -62,8 +62,7 @@ def screen(block: Block, samples: Samples, repair: Repair | None = None, *, veri
 
     Without `verify`, gaps and infinities may be left for `regress_block`, which sees every value anyway.
     """
-    if samples.weights is not None:
-        block = block.keep_rows(samples.weights[block.rows] > 0)
+    block = samples.weighing(block)
     if repair is not None:
         block = repair.apply(block, samples)
     values = block.values

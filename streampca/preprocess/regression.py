@@ -189,7 +189,9 @@ def regress(
                 return result
         result = _regress(values, basis, weights, np.float64, measure)
     largest = np.maximum.reduce(result.squares, initial=0)
-    if not largest < 1e150 or (largest < 1e-150 and result.values.any()):
+    # A block that is nearly forgotten has small squares whatever its units.
+    least = 1e-150 if weights is None else 1e-150 * min(weights.max(), 1)
+    if not largest < 1e150 or (largest < least and result.values.any()):
         raise InputError("the values vary by more than 1e70 or less than 1e-70: change their units")
     return result
 

@@ -41,7 +41,7 @@ def reorder(block: Block, order: Array | None) -> Block:
 
 def dealt_with(taken: list[Array] | None, data: Data) -> Array | None:
     """The samples that are in the runs `taken`, or weigh nothing; None for all."""
-    count, weights = data.source.n_samples, data.samples.weights
+    count = data.source.n_samples
     if taken is None or sum(int((spans[:, 1] - spans[:, 0]).sum()) for spans in taken) == count:
         return None
     edges = np.zeros(count + 1, np.int8)
@@ -49,7 +49,11 @@ def dealt_with(taken: list[Array] | None, data: Data) -> Array | None:
         edges[spans[:, 0]] += 1
         edges[spans[:, 1]] -= 1
     seen = np.cumsum(edges[:-1], dtype=np.int8) > 0
-    return seen if weights is None else seen | (weights == 0)
+    for start in range(0, count, SMALL_BATCH):
+        rows = slice(start, min(start + SMALL_BATCH, count))
+        if (weights := data.samples.weights_at(rows)) is not None:
+            seen[rows] |= weights == 0
+    return seen
 
 
 def row_strips(source: Source, resources: Resources) -> Cut:

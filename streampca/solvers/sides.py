@@ -177,7 +177,7 @@ class Passes:
         """`again` for a product. A small mean is taken off afterwards, which spares each tile two sweeps."""
         summary, settled = gathered.summary, self._settled(gathered, self.plan.single)
         mean, weight = summary.regression.mean(), summary.counts.weight
-        plain = self.by_rows and settled.design.width <= 1 and settled.samples.weights is None
+        plain = self.by_rows and settled.design.width <= 1 and not settled.samples.weighted
         # A feature that hardly leaves its mean rounds the same way in every row.
         steady = (weight * mean**2 > _STEADY * summary.squares).any()
         if not plain or steady or (weight * mean**2 - summary.squares) @ gathered.multiplier**2 > 0:

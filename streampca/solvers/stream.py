@@ -12,7 +12,7 @@ import numpy as np
 from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.graph import Resources, fold
-from streampca.preprocess import Block, GapsFound, Repair, Samples, positions, screen
+from streampca.preprocess import AgedSamples, Block, GapsFound, Repair, Samples, positions, screen
 from streampca.solvers.batches import SMALL_BATCH, MaskChanged, reorder, row_strips, small_block
 from streampca.solvers.costs import exact_state_fits
 from streampca.solvers.forms import Policy
@@ -97,13 +97,17 @@ class Stream:
 
     def aged(self, data: Data) -> tuple[Samples, float | None]:
         """The samples with their decay, and the moment to which it runs."""
-        return self._aged(data.samples, self.moments(data.samples, data.source.n_samples))
+        samples, count = data.samples, data.source.n_samples
+        return self._aged(samples, samples.times if self.timed else self.offered, count)
 
-    def _aged(self, samples: Samples, moments: Array | None) -> tuple[Samples, float | None]:
+    def _aged(
+        self, samples: Samples, moments: Array | int | None, count: int
+    ) -> tuple[Samples, float | None]:
         if moments is None or self.half_life is None:
             return samples, None
-        now = float(moments.max(initial=-np.inf if self.now is None else self.now))
-        return samples.forgetting((now - moments) / self.half_life), now
+        latest = moments.max(initial=-np.inf) if isinstance(moments, np.ndarray) else moments + count - 1
+        now = float(latest if self.now is None else max(latest, self.now))
+        return AgedSamples(**vars(samples), moments=moments, now=now, half_life=self.half_life), now
 
     def advance(self, now: float | None) -> None:
         if now is not None and self.now is not None and self.half_life and self.summary is not None:
@@ -259,7 +263,7 @@ class Stream:
         when = None if self.half_life is None else np.concatenate(moments)
         self.buffer = [(values, joined, when)]
         del arrays
-        joined, now = self._aged(joined, when)
+        joined, now = self._aged(joined, when, len(values))
         ahead = Stream(
             self.problem, self.half_life, summary=self.summary and _spare(self.summary), now=self.now
         )

@@ -30,8 +30,7 @@ class Survey:
         return cls(np.zeros(shape[0], np.int32), np.zeros(shape[1], np.int64), sums)
 
     def update(self, block: Block, design: Design, samples: Samples) -> None:
-        if samples.weights is not None:
-            block = block.keep_rows(samples.weights[block.rows] > 0)
+        block = samples.weighing(block)
         refuse_infinity(block)
         present = ~np.isnan(block.values)
         self.in_row[block.rows] += np.count_nonzero(present, axis=1)
