@@ -34,7 +34,7 @@ from streampca.preprocess import Design, Preprocessor, Regression, Samples, Scal
 from streampca.readers import read_attributes, read_stored
 from streampca.solvers import Problem, Stream, Window
 from streampca.solvers.probabilistic import Generative
-from streampca.updaters import Counts, Covariance, LowRank, Summary, Triangle
+from streampca.updaters import Counts, Covariance, Discarded, LowRank, Summary, Triangle
 from streampca.updaters.kernels import Expansion, Kernel
 from streampca.updaters.latent import Latent
 from streampca.writers import write
@@ -50,7 +50,7 @@ STORED: list[type] = [
     *(Fitted, Inputs, Report, Clock, Eigensystem, Preprocessor, Design, Scaling, Samples, Regression),
     *(Fingerprint, Generative, Latent),
     *(KernelReport, Expansion, Kernel, RobustReport),
-    *(Problem, Stream, Window, Summary, Counts, Covariance, Triangle, LowRank),
+    *(Problem, Stream, Window, Summary, Counts, Covariance, Triangle, LowRank, Discarded),
     *(Record, Piece, Group, Keys),
 ]
 

@@ -288,7 +288,7 @@ class Streaming(Model):
     def _contents(self, state: bool) -> dict[str, Any]:
         if not state or self._stream is None:
             return {}
-        self._stream.flush(self._resources())
+        stream = self._stream.for_saving(self._resources())
         self._check_options()
         record = self._record and self._record.flushed()
-        return {"_stream": self._stream, "_notes": self._notes, "_record": record, "_fixed": self._fixed}
+        return {"_stream": stream, "_notes": self._notes, "_record": record, "_fixed": self._fixed}

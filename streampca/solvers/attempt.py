@@ -9,15 +9,16 @@ import numpy as np
 
 from streampca.eigensystem import Array, Eigensystem
 from streampca.errors import InputError
-from streampca.solvers.costs import USABLE, enough_memory, exact_state_fits, kept_rank
+from streampca.solvers.bounds import Bounds
+from streampca.solvers.costs import USABLE, enough_memory, kept_rank
 from streampca.solvers.krylov import Krylov, Stalled
 from streampca.solvers.problem import Solution
 from streampca.solvers.sides import Gathered, Passes
 from streampca.solvers.spectrum import count_modes, extract, finished, spectrum_of, worst_error
-from streampca.updaters import Covariance, Decomposition, LowRank, Triangle
-from streampca.updaters.accumulator import orthonormalize
-
-_FEW_VALUES = 1 << 20  # so few residuals are always kept whole
+from streampca.updaters import Covariance, Decomposition, Discarded, LowRank, Triangle
+from streampca.updaters.accumulator import SINGLE_EPSILON, orthonormalize
+from streampca.updaters.lowrank import SINGLE_ROUNDING
+from streampca.updaters.sketch import gaussian
 
 
 def _covariance(axis: Array) -> Covariance:
@@ -43,35 +44,63 @@ def _with_repeats(system: Eigensystem, vectors: Array, memory: int) -> tuple[Eig
     return padded, np.pad(vectors, ((0, extra), (0, 0)))
 
 
-def _leading_state(gathered: Gathered[Any], rows: Array, values: Array, missed: float) -> LowRank:
-    """The stream state of a fit that keeps only `rows`, which stand for the first of `values`."""
+def _leading_state(
+    gathered: Gathered[Any], rows: Array, values: Array, norm: float, sketch: Array | None, rounding: float
+) -> LowRank:
+    """The state of a fit that keeps only `rows`, which stand for the first of `values` and lack `norm`."""
     summary, rest = gathered.summary, values[len(rows) :]
-    lost_sum = max(float(summary.squares @ gathered.multiplier**2 - values[: len(rows)].sum()), 0.0)
-    lost = float(rest[:1].sum()) + missed
-    return LowRank([rows], gathered.multiplier, lost, lost_sum, float(rest @ rest), rows.dtype == np.float32)
+    total = max(float(summary.squares @ gathered.multiplier**2 - values[: len(rows)].sum()), 0.0)
+    discarded = Discarded(gathered.multiplier, norm, total, float(rest @ rest))
+    return LowRank([rows], discarded if sketch is None else discarded.with_sketch(sketch), rounding)
 
 
 def _finish_columns(
-    passes: Passes, gathered: Gathered[Any], found: Decomposition, count: int, missed: float
+    passes: Passes, gathered: Gathered[Any], found: Decomposition, count: int, bounds: Bounds | None
 ) -> tuple[Array, LowRank]:
     """The components, and the stream state, from a decomposition over the samples."""
-    plan, budget = passes.plan, passes.resources.memory
-    n, p = len(gathered.axis), len(gathered.summary.columns)
-    spare = (budget - plan.memory) * USABLE
-    if 16 * n * p <= spare and (n * p <= _FEW_VALUES or exact_state_fits(p, budget)):
+    plan, summary, values = passes.plan, gathered.summary, found.values
+    n, p = len(gathered.axis), len(summary.columns)
+    if passes.keeps_residuals(n, p):
         residuals = passes.carry_over(gathered, None)
         leading, state = found.vectors(count) @ residuals, LowRank([residuals])
     else:
         # The plan has room for the modes; the Gram matrices that it also counted are gone by now.
-        room = int((spare + 8 * n * n * (plan.solver != "randomized")) / (2 * p * (4 if plan.single else 8)))
-        rows = passes.carry_over(
-            gathered, found.vectors(min(kept_rank(count), count + room, len(found.values)))
+        room = int((passes.spare + 8 * n * n * (bounds is None)) / (2 * p * (4 if plan.single else 8)))
+        rank = min(kept_rank(count), count + room, len(values))
+        mixing = found.vectors(rank)
+        if passes.sketches:
+            random = gaussian(n, summary.squares, summary.regression.origin)
+            mixing = np.concatenate([mixing, random - random @ mixing.T @ mixing])
+        rows = passes.carry_over(gathered, mixing)
+        if bounds is None:
+            norm = values[rank] + plan.single * 8 * SINGLE_EPSILON * values[0] if rank < n else 0.0
+        else:
+            norm = bounds.beyond(rank)
+        sketch, rounding = (
+            rows[rank:] if passes.sketches else None,
+            SINGLE_ROUNDING * (rows.dtype == np.float32),
         )
-        leading, state = rows[:count].astype(np.float64), _leading_state(gathered, rows, found.values, missed)
-        if plan.solver != "randomized":
-            state.note_orthogonal(found.values[0])
+        leading = rows[:count].astype(np.float64)
+        state = _leading_state(gathered, rows[:rank], values, float(norm), sketch, rounding)
     leading *= gathered.multiplier
     return orthonormalize(leading), state
+
+
+def _nystrom_state(
+    krylov: Krylov, gathered: Gathered[Any], everything: Decomposition, count: int, bounds: Bounds
+) -> LowRank:
+    """The stream state after Krylov passes by rows."""
+    if isinstance(krylov.state, LowRank):
+        return krylov.state
+    values, multiplier = everything.values, gathered.multiplier
+    rank = min(kept_rank(count), len(values))
+    rows = everything.vectors(rank)
+    rows *= np.sqrt(values[:rank, None])
+    rows *= np.divide(1, multiplier, out=np.zeros(len(multiplier)), where=multiplier > 0)
+    sizes = np.sqrt(values[0]) * np.sqrt(values[:count])
+    rounding = float((bounds.rounding[:count][sizes > 0] / sizes[sizes > 0]).max(initial=0))
+    sketch = krylov.sketch_beyond(bounds, rows)
+    return _leading_state(gathered, rows, values, bounds.beyond(rank), sketch, rounding)
 
 
 def _check_room(passes: Passes, gathered: Gathered[Any], found: Decomposition) -> None:
@@ -91,15 +120,16 @@ def attempt(passes: Passes, limit: int, start: Array | None, earlier_reads: int)
     """Raises Stalled where this plan does not reach `tol`."""
     plan, problem = passes.plan, passes.reader.problem
     gathered: Gathered[Any]
+    bounds: Bounds | None = None
     if plan.solver == "randomized":
         # Between passes, idle BLAS threads would spin on the cores that the next pass needs.
         with passes.resources.running():
-            gathered, found, everything, missed = Krylov(passes).run(limit, start if passes.by_rows else None)
+            krylov = Krylov(passes)
+            gathered, found, everything, bounds = krylov.run(limit, start if passes.by_rows else None)
     else:
         gathered = passes.gather(_triangle if plan.solver == "tsqr" else _covariance)
         modes = problem.expected_modes(len(gathered.axis))
         found = everything = gathered.summary.residuals.decompose(gathered.pending, True, modes)
-        missed = 0.0
         _check_room(passes, gathered, found)
     summary, multiplier = gathered.summary, gathered.multiplier
     system, count, vectors = extract(problem, summary, multiplier, found)
@@ -112,14 +142,9 @@ def attempt(passes: Passes, limit: int, start: Array | None, earlier_reads: int)
             if len(found.values) >= len(everything.values) or not system.values[count - 1]
             else everything
         )
-        vectors, summary.residuals = _finish_columns(passes, gathered, best, count, missed)
-    elif plan.solver == "randomized":
-        rows = everything.vectors(min(kept_rank(count), len(everything.values)))
-        rows *= np.sqrt(everything.values[: len(rows), None])
-        rows *= np.divide(1, multiplier, out=np.zeros(len(multiplier)), where=multiplier > 0)
-        summary.residuals = _leading_state(
-            gathered, rows, everything.values, missed + system.errors[0] * found.values[0]
-        )
+        vectors, summary.residuals = _finish_columns(passes, gathered, best, count, bounds)
+    elif bounds is not None:
+        summary.residuals = _nystrom_state(krylov, gathered, everything, count, bounds)
     if problem.n_components is None:
         system, vectors = _with_repeats(system, vectors, passes.resources.own_memory)
     preprocessor = problem.preprocessor(summary, (gathered.scale, multiplier))

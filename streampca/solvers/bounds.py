@@ -23,6 +23,7 @@ class Bounds:
     truncation, rounding: the two parts of each lower bound's error.
     missed: an upper estimate of the norm of what the Nystrom approximation lacks.
     exhausted: whether the values add up to the total variance, so that none can have been missed.
+        factor: the Nystrom vectors times their root values, as columns, along the basis and then outside it.
     """
 
     ritz: Array
@@ -33,6 +34,13 @@ class Bounds:
     rounding: Array
     missed: float
     exhausted: bool
+    factor: Array
+
+    def beyond(self, rank: int) -> float:
+        """An upper estimate of the norm of the operator less its first `rank` Nystrom modes."""
+        rest, size = self.factor[:, rank:], len(self.values)
+        matrix = rest @ rest.T + np.diag(np.repeat([0, self.missed + self.shift], size))
+        return float(np.linalg.eigvalsh(matrix)[-1])
 
 
 def bounds_from(
@@ -77,7 +85,8 @@ def bounds_from(
     if len(basis) == basis.shape[1]:
         missed = unseen = 0.0
     strengths, directions = np.linalg.eigh(scaled)
-    coupling = root[:, None] * directions * np.sqrt(np.maximum(strengths, 0))
+    outside = directions * np.sqrt(np.maximum(strengths, 0))
+    coupling = root[:, None] * outside
     beyond = np.diag(np.maximum(strengths, 0) + missed + shift)
     upper = np.linalg.eigvalsh(np.block([[np.diag(root**2), coupling], [coupling.T, beyond]]))[::-1] - shift
     return Bounds(
@@ -89,4 +98,5 @@ def bounds_from(
         rounding,
         float(missed),
         bool(unseen <= rounding.sum()),
+        np.concatenate([(mixing * root).T, (mixing @ outside).T]),
     )

@@ -13,11 +13,15 @@ from streampca.graph import Resources, Side, smallest_strip
 from streampca.readers import Source
 from streampca.readers.buffers import RECYCLED_BYTES
 from streampca.solvers.problem import Problem
+from streampca.updaters.sketch import SKETCH_ROWS
 
 Turn = Literal["memory", "disk", "workers"] | None
 
 USABLE = 0.91  # the rest covers the allocator, BLAS buffers and Python objects
 _FIXED_BYTES = 45e6  # the same for a small budget, of which they take a larger share
+_EXACT_BYTES = 256e6  # of rows that a stream keeps whole
+_ROWS_HELD = 5  # times the kept rank: the kept rows, twice as many from a batch, their mix, and tiles in work
+_SKETCH_HELD = 3 * SKETCH_ROWS // 2  # float64 rows that two float32 sketches and their sum take
 _RANDOMIZED_PASSES = 4
 _RANDOMIZED_SHARE = 0.9  # of those passes' time: it often needs one fewer, and the last is narrow
 _LOST_SCRATCH_RISK = 10  # a fit that resumes must fill its scratch again
@@ -43,6 +47,39 @@ def kept_rank(modes: int) -> int:
 def exact_state_fits(features: int, memory: int) -> bool:
     """Whether a stream has room for an R factor, and for its SVD."""
     return 10 * 8 * features**2 <= memory * USABLE
+
+
+def exact_rows_fit(rows: int, features: int, problem: Problem, memory: int) -> bool:
+    """Whether a stream keeps so many rows whole. It needs room for their SVD too."""
+    size = 8 * rows * features
+    needed = _ROWS_HELD * size + 8 * (6 * min(rows, features) ** 2 + features * _other_rows(problem))
+    return size <= _EXACT_BYTES and needed <= memory * USABLE
+
+
+def _other_rows(problem: Problem) -> int:
+    """The arrays over the features that a stream holds besides its rows and their sketch."""
+    return 16 + 6 * problem.design.width
+
+
+def stream_modes(problem: Problem) -> int:
+    """The modes that a truncated stream must have room for."""
+    return problem.n_components if isinstance(problem.n_components, int) else 32
+
+
+def stream_memory(rank: int, features: int, problem: Problem) -> float:
+    """What a stream needs to keep this rank in float64, with a sketch."""
+    return 8 * features * (_ROWS_HELD * rank + _other_rows(problem) + _SKETCH_HELD) / USABLE
+
+
+def sketch_fits(features: int, problem: Problem, memory: int) -> bool:
+    """Whether a truncated stream has room for a sketch of what it discards. If not, a fit makes none."""
+    return stream_memory(stream_modes(problem) + 2, features, problem) <= memory
+
+
+def stream_room(features: int, problem: Problem, memory: int) -> int:
+    """The greatest rank that a stream can keep in float64."""
+    others = _other_rows(problem) + _SKETCH_HELD * sketch_fits(features, problem, memory)
+    return int(memory * USABLE / (8 * features) - others) // _ROWS_HELD
 
 
 def enough_memory(size: float) -> str:
@@ -111,6 +148,10 @@ class Costs:
         return self.values * self.dtype.itemsize
 
     @cached_property
+    def _sketch_rows(self) -> int:
+        return SKETCH_ROWS * sketch_fits(self.source.n_features, self.problem, self.resources.memory)
+
+    @cached_property
     def _least(self) -> dict[Side | None, int]:
         return {side: smallest_strip(self.source, side) for side in ("rows", "columns", None)}
 
@@ -135,9 +176,10 @@ class Costs:
         size, modes = self.size(way.side), self.modes
         if way.solver == "randomized":
             block = block_size(modes, size)
+            sketch = self._sketch_rows * (way.side == "rows")
             return _Needs(
-                state=(block + 8) * size * (8 + 2 * way.real),
-                standing=8 * size * (2 * min(way.blocks * block, size) + 2 * block),
+                state=size * max((block + 8) * (8 + 2 * way.real), block * (8 + 2 * way.real) + 12 * sketch),
+                standing=8 * size * (2 * min(way.blocks * block, size) + 2 * block + sketch),
                 final=8 * size * (3 * block + kept_rank(modes)),
                 per_value=block
                 * way.real
@@ -178,7 +220,7 @@ class Costs:
         state, standing, final, *_ = self._needs(way)
         p, regressors, lanes = self.source.n_features, self.problem.design.width, way.lanes
         read, busy = self._strip_bytes(way) * (1 if self.source.in_memory else 2), lanes * self._lane(way)
-        pieces = (way.side == "columns") * 2 * self.modes * p * way.real
+        pieces = (way.side == "columns") * (2 * self.modes + self._sketch_rows) * p * way.real
         results = 8 * p * (2 * self.modes + 3 * regressors + 12) + pieces
         standing += self.source.n_samples * 8 * 3 * (regressors > 1) + self.total * (way.turn == "memory")
         if self.resources.client is not None:

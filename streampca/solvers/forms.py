@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,11 +13,20 @@ from streampca.errors import InputError
 from streampca.preprocess import Block, Repair, Samples, screen
 from streampca.readers import Source
 from streampca.solvers.batches import SMALL_BATCH
-from streampca.solvers.costs import USABLE, enough_memory, exact_state_fits
+from streampca.solvers.costs import (
+    USABLE,
+    enough_memory,
+    exact_rows_fit,
+    exact_state_fits,
+    sketch_fits,
+    stream_memory,
+    stream_modes,
+    stream_room,
+)
 from streampca.solvers.problem import Problem
 from streampca.updaters import Covariance, LowRank, Summary, Triangle
+from streampca.updaters.lowrank import SINGLE_ROUNDING
 
-_ROWS_HELD = 5  # times the kept rank: the kept rows, twice as many from a batch, their mix, and tiles in work
 _RANK_FOR_A_RULE = 512
 _COARSE = 1e-5  # a state that may have lost this share of the variance has no use for float64
 
@@ -27,6 +37,7 @@ class Policy:
     single: whether new rows may be worked on in float32.
     forgets: whether the state is rescaled, which it is in float64.
     squared: whether new rows are summed as a covariance, although there may be room for an R factor.
+    lossy: whether the rows will join a truncated state, so that keeping them all would gain nothing.
     """
 
     problem: Problem
@@ -34,6 +45,7 @@ class Policy:
     single: bool = False
     forgets: bool = False
     squared: bool = False
+    lossy: bool = False
 
     def exact(self, features: int) -> bool:
         """Whether there is room at least for a covariance, and for its eigenproblem."""
@@ -56,7 +68,8 @@ class Policy:
         """For a batch's own state, which need be no more precise than the one that it will join."""
         state = summary and summary.residuals
         squared = isinstance(state, Covariance) and bool(state.single.any())
-        return replace(self, single=self.coarse(summary), squared=squared)
+        lossy = isinstance(state, LowRank) and state.lost > 0
+        return replace(self, single=self.coarse(summary), squared=squared, lossy=lossy)
 
     def tries_squares(self, summary: Summary[Any] | None, source: Source) -> bool:
         """Whether a batch is first summed as a covariance, and taken again if that proves ill-conditioned.
@@ -72,20 +85,20 @@ class Policy:
             return not state.hard and (source.in_memory or state.rounding > 0)
         return source.in_memory and state is None
 
-    def _others(self) -> int:
-        """The arrays over the features that a stream holds besides its rows."""
-        return 16 + 6 * self.problem.design.width
-
     def _room(self, features: int) -> int:
-        return int(self.memory * USABLE / (8 * features) - self._others()) // _ROWS_HELD
+        return stream_room(features, self.problem, self.memory)
+
+    def _keeps_whole(self, state: LowRank, features: int) -> bool:
+        if state.lost or self.lossy or self.problem.solver == "incremental":
+            return False
+        return exact_rows_fit(len(state), features, self.problem, self.memory)
 
     def rank(self, features: int, itemsize: int = 8) -> int:
         """The rank to keep where no exact state fits."""
-        wanted = self.problem.n_components
-        modes = wanted if isinstance(wanted, int) else 32
+        wanted, modes = self.problem.n_components, stream_modes(self.problem)
         room = self._room(features)
         if room < min(modes + 2, features):
-            needed = 8 * features * (_ROWS_HELD * 2 * (modes + 2) + self._others()) / USABLE
+            needed = stream_memory(2 * (modes + 2), features, self.problem)
             raise InputError(
                 f"a stream of {features} features cannot keep {modes} modes inside its budget: "
                 f"set memory={enough_memory(needed)}, or ask for fewer modes"
@@ -107,17 +120,20 @@ class Policy:
             return Covariance.empty(len(columns))
         return LowRank()
 
-    def coarse(self, summary: Summary[Any] | None) -> bool:
-        """Whether float32 rounding is small beside what the state has lost, and its numbers are in range."""
-        if summary is None or not isinstance(state := summary.residuals, LowRank) or not state.lost:
+    def coarse(self, summary: Summary[Any] | None, share: float = _COARSE) -> bool:
+        """Whether the state may have lost this share of the variance, and its numbers suit float32."""
+        if summary is None or not isinstance(state := summary.residuals, LowRank) or not state.discarded:
             return False
-        assert state.multiplier is not None
-        total, used = summary.squares @ state.multiplier**2, summary.squares[summary.squares > 0]
+        total = summary.squares @ state.discarded.multiplier**2
+        used = summary.squares[summary.squares > 0]
         in_range = min(total, used.min(initial=1)) > 1e-20 and max(total, used.max(initial=1)) < 1e25
-        return bool(in_range and state.lost > _COARSE * total)
+        return bool(in_range and state.lost > share * total)
 
-    def compact(self, summary: Summary[Any], *, fully: bool = False) -> None:
-        """Rows are kept as they are while they are few. Then they become a square, or are truncated."""
+    def compact(self, summary: Summary[Any], slack: float = 2) -> None:
+        """Rows are kept as they are while they fit. Then they become a square, or are truncated.
+
+        `slack` is how many times its rank a truncated state may hold.
+        """
         state, features = summary.residuals, len(summary.columns)
         if not isinstance(state, LowRank):
             return
@@ -125,12 +141,30 @@ class Policy:
             form = Triangle if self.precise(features) else Covariance
             if len(state) > (features if form is Triangle else features // 3):
                 summary.residuals = _added(form.empty(features), state)
-        elif len(state) > self.rank(features) * (1 if fully else 2):
+        elif len(state) > self.rank(features) * slack and not self._keeps_whole(state, features):
             single = self.coarse(summary)
             rank = self.rank(features, 4 if single and not self.forgets else 8)
             crowded = sum(part.nbytes for part in state.parts) > 2 * 8 * self._room(features) * features
-            if len(state) > rank * (1 if fully or crowded else 2):
-                state.truncate(rank, self.problem.factors_of(summary)[1], single=single)
+            if len(state) > rank * (1 if crowded else slack):
+                # The bound on the discarded norm grows with each truncation, so they are kept far apart.
+                fewer = max(len(state) - rank // 2, 2 * stream_modes(self.problem) + 2)
+                state.truncate(
+                    min(rank, fewer),
+                    self.problem.factors_of(summary)[1],
+                    single=single,
+                    sketched=sketch_fits(features, self.problem, self.memory),
+                )
+
+    def stored(self, summary: Summary[Any]) -> Summary[Any]:
+        """With a factor in place of any rows, which are samples less their mean. `summary` is not changed."""
+        summary = replace(summary, residuals=copy(summary.residuals))
+        if self.exact(len(summary.columns)):
+            self.compact(summary)
+        if isinstance(state := summary.residuals, LowRank):
+            # Rows that have been through float32 already lose little more by being stored in it.
+            single = self.coarse(summary, 0 if state.rounding >= SINGLE_ROUNDING else _COARSE)
+            summary.residuals = state.factored(self.problem.factors_of(summary)[1], single=single)
+        return summary
 
     def continued(self, summary: Summary[Any]) -> Summary[Any]:
         """A fit's covariance becomes an R factor, so that later rows cannot drown its small eigenvalues."""
@@ -174,7 +208,7 @@ def _added(state: Any, rows: LowRank) -> Any:
 
 def _common_form(*states: Any) -> type:
     """The most exact form that can hold them all."""
-    if any(isinstance(state, LowRank) and (state.lost or state.rounded) for state in states):
+    if any(isinstance(state, LowRank) and (state.lost or state.rounding) for state in states):
         return LowRank
     return next(
         form for form in (Covariance, Triangle, LowRank) if any(isinstance(state, form) for state in states)
@@ -188,7 +222,7 @@ def _as(form: Any, summary: Summary[Any]) -> Any:
     if isinstance(state, Covariance):
         state.settle()
         rows = Triangle.of_product(state.total).factor
-        state = LowRank([np.ascontiguousarray(rows)], rounded=bool(state.single.any()))
+        state = LowRank([np.ascontiguousarray(rows)], rounding=SINGLE_ROUNDING * bool(state.single.any()))
     elif isinstance(state, Triangle):
         state = LowRank([np.array(state.factor, order="C")])
     return state if form is LowRank else _added(form.empty(size), state)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from streampca.solvers.bounds import Bounds, bounds_from
 from streampca.solvers.costs import USABLE, block_size, enough_memory
 from streampca.solvers.sides import Gathered, Passes
 from streampca.solvers.spectrum import count_modes, spectrum_of, with_errors, worst_error
-from streampca.updaters import Decomposition, Product, Restriction, Triangle
+from streampca.updaters import Decomposition, LowRank, Product, ProductAndState, Restriction, Sketch, Triangle
 from streampca.updaters.accumulator import mix_in_place, orthonormalize
 
 _PROBES = 8  # random vectors that estimate the sum of the squared eigenvalues that are not found
@@ -39,11 +40,19 @@ def _product(vectors: Array, known: Array, axis: Array) -> Product:
     return Product.of(_narrowed(vectors, known, axis))
 
 
+def _with_state(start: Callable[[Array], Product], kind: type, axis: Array) -> ProductAndState:
+    return ProductAndState(start(axis), kind())
+
+
 def _restriction(vectors: Array, multiplier: Array) -> Restriction:
     return Restriction(vectors, multiplier, Triangle.empty(len(vectors)))
 
 
 class Krylov:
+    """Attributes:
+    state: what the first pass by rows has kept for a stream: all the residuals, or their sketch.
+    """
+
     def __init__(self, passes: Passes) -> None:
         self.passes, self.problem = passes, passes.reader.problem
         self.random = np.random.default_rng(self.problem.seed)
@@ -54,6 +63,20 @@ class Krylov:
         self.used = 0
         self.noise = 0.0
         self.probes: tuple[Array, Array] | None = None
+        self.state: LowRank | Sketch | None = None
+
+    def _gather(self, start: Callable[[Array], Product]) -> Gathered[Any]:
+        """The first pass. By columns, a last pass makes the state instead."""
+        passes = self.passes
+        whole = passes.keeps_residuals(passes.shape[0], len(self.axis))
+        if not passes.by_rows or not (whole or passes.sketches):
+            return passes.gather(start)
+        gathered: Gathered[Any] = passes.gather(
+            partial(_with_state, start, LowRank if whole else Sketch), double=whole
+        )
+        both = gathered.summary.residuals
+        gathered.summary.residuals, self.state = both.product, both.state
+        return gathered
 
     def _apply(self, vectors: Array, part: slice | None = None) -> tuple[Gathered[Any], Array, Array] | None:
         """One pass: the vectors as they stand under the mask and scale that it found, and their image."""
@@ -63,7 +86,7 @@ class Krylov:
             product = self.passes.multiply(gathered, operand)
         else:
             start = partial(_product, operand, self.axis)
-            gathered = self.passes.gather(start) if part is None else self.passes.glance(start, part)
+            gathered = self._gather(start) if part is None else self.passes.glance(start, part)
             if gathered is None:
                 return None
             product, gathered.summary.residuals = gathered.summary.residuals, None
@@ -161,6 +184,18 @@ class Krylov:
         subtract_product(vectors, -bounds.shift * weights, self.basis[: self.used])
         return orthonormalize(vectors)
 
+    def sketch_beyond(self, bounds: Bounds, rows: Array) -> Array | None:
+        """An unscaled sketch of what the leading Nystrom modes lack, which `rows` are, unscaled too.
+
+        They are the data's projection on some orthonormal scores, so it is the data's sketch less theirs.
+        """
+        if not isinstance(self.state, Sketch):
+            return None
+        sketch, count = self.state.total(), len(rows)
+        weights = bounds.weights[:count] * np.sqrt(bounds.values[:count, None] + bounds.shift)
+        subtract_product(sketch, (sketch * self.pending) @ self.basis[: self.used].T @ weights.T, rows)
+        return sketch
+
     def _tail_squares(self, bounds: Bounds, known: int) -> float:
         if self.probes is None:
             return 0.0
@@ -191,11 +226,11 @@ class Krylov:
 
     def run(
         self, limit: int, start: Array | None
-    ) -> tuple[Gathered[Any], Decomposition, Decomposition, float]:
+    ) -> tuple[Gathered[Any], Decomposition, Decomposition, Bounds]:
         """Iterate for at most `limit` passes.
 
         Returns:
-            The first pass, the known modes, all the modes of the basis, and the norm of what those miss.
+            The first pass, the known modes, all the modes of the basis, and their bounds.
         """
         problem = self.problem
         modes = problem.expected_modes(min(self.passes.shape))
@@ -228,7 +263,7 @@ class Krylov:
                 everything = self._decomposition(bounds, self.used)
                 if error <= problem.tol and (self.probes is not None or bounds.exhausted):
                     tail = self._tail_squares(bounds, known)
-                    return gathered, found._replace(tail_squares=tail), everything, bounds.missed
+                    return gathered, found._replace(tail_squares=tail), everything, bounds
                 settled = (
                     bounds.truncation <= np.maximum(problem.tol * bounds.values / 4, bounds.rounding.sum())
                 )[:count]
@@ -237,7 +272,7 @@ class Krylov:
                     if self.passes.plan.single:
                         break
                     found = self._resolve_small(gathered, bounds, known)
-                    return gathered, found, everything, bounds.missed
+                    return gathered, found, everything, bounds
             # Where one more pass should do, only the leading modes' residuals are worth multiplying.
             nearly = error * (error / before) <= 2 * problem.tol < error < before < np.inf
             width = block_size(modes, size)

@@ -24,7 +24,7 @@ class _Moments(Policy):
     def start(self, columns: Array) -> LowRank:
         return LowRank()
 
-    def compact(self, summary: Summary[Any], *, fully: bool = False) -> None:
+    def compact(self, summary: Summary[Any], slack: float = 2) -> None:
         summary.residuals = LowRank()
 
 

@@ -19,6 +19,7 @@ from streampca.graph import Cut, Resources, Shuffled, fold
 from streampca.graph.side_sum import SideSum
 from streampca.preprocess import Block, Regression, Repair, Samples, screen
 from streampca.preprocess.regression import weighted_basis
+from streampca.solvers.costs import USABLE, exact_rows_fit, exact_state_fits, sketch_fits
 from streampca.solvers.planner import Plan
 from streampca.solvers.problem import Problem
 from streampca.solvers.settled import Settled, suits_single
@@ -26,6 +27,7 @@ from streampca.solvers.spectrum import check_counts
 from streampca.updaters import Counts, Panels, Product, Summary
 from streampca.updaters.summary import A
 
+_FEW_VALUES = 1 << 20  # so few residuals are always kept whole
 _STEADY = 32  # a squared mean of so many variances
 
 
@@ -95,6 +97,32 @@ class Passes:
         """Of the source, as against a turned copy."""
         return self.made * self.plan.rereads
 
+    @property
+    def spare(self) -> float:
+        """The bytes of the budget that the plan leaves."""
+        return (self.resources.memory - self.plan.memory) * USABLE
+
+    def keeps_residuals(self, n: int, p: int) -> bool:
+        """Whether the fit leaves an exact state, by keeping all of `n` by `p` residuals."""
+        problem, budget = self.reader.problem, self.resources.memory
+        if (
+            exact_rows_fit(n, p, problem, budget)
+            and 8 * n * p * (1 if self.places_pieces else 2) <= self.spare
+        ):
+            return True
+        small = n * p <= _FEW_VALUES or (not self.by_rows and exact_state_fits(p, budget))
+        return small and 16 * n * p <= self.spare
+
+    @property
+    def sketches(self) -> bool:
+        """Whether a truncated state gets a sketch of what it lacks."""
+        return sketch_fits(self.shape[1], self.reader.problem, self.resources.memory)
+
+    @property
+    def places_pieces(self) -> bool:
+        """Whether threads put their results in place, so that those are not held twice."""
+        return self.resources.client is None and not self.resources.checkpoint
+
     def _fold(self, strips: list[Any], step: Any, label: str, side_sum: SideSum | None = None) -> Any:
         return fold(strips, self.tiling.graph, step, self.resources, label, side_sum)
 
@@ -102,12 +130,16 @@ class Passes:
         """Like `gather`, of some of the strips only. None where they hold no values."""
         return self._gather(self.tiling.strips[part], start, "first look")
 
-    def gather(self, start: Callable[[Array], A]) -> Gathered[A]:
-        """One pass into the accumulator that `start` makes for the unmasked features or samples."""
+    def gather(self, start: Callable[[Array], A], *, double: bool = False) -> Gathered[A]:
+        """One pass into the accumulator that `start` makes for the unmasked features or samples.
+
+        `double` gives it float64 rows, whatever the plan's precision.
+        """
         self.made += 1
         repair = self.reader.repair
+        passes = replace(self, reader=replace(self.reader, single=False)) if double else self
         with self.resources.reading_all(None if repair is None else repair.rows) as side_sum:
-            gathered = self._gather(self.tiling.strips, start, self.plan.solver, side_sum)
+            gathered = passes._gather(self.tiling.strips, start, self.plan.solver, side_sum)
         problem = self.reader.problem
         if gathered is None:
             check_counts(problem, 0, 0, 0, 0)
@@ -214,7 +246,7 @@ class Passes:
         result = np.empty(
             (len(gathered.axis if vectors is None else vectors), len(columns)), settled.origin.dtype
         )
-        if resources.client is None and not resources.checkpoint:  # threads can place their own pieces
+        if self.places_pieces:
             self._fold(
                 self.tiling.strips,
                 lambda _, block: step(None, block).move_into(result, columns),

@@ -67,7 +67,7 @@ def _refusal(features: int, needed: float, resources: Resources, way_out: str) -
 
 def _truncated(summary: Summary[Any]) -> bool:
     return isinstance(summary.residuals, LowRank) and (
-        summary.residuals.lost > 0 or summary.residuals.rounded
+        summary.residuals.lost > 0 or summary.residuals.rounding > 0
     )
 
 

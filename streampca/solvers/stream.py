@@ -22,6 +22,7 @@ from streampca.solvers.spectrum import extract, finished, with_rounding, worst_e
 from streampca.updaters import Covariance, LowRank, Summary, Triangle
 from streampca.updaters.summary import runs
 
+_SLACK_AT_REST = 1.25  # times its rank that a truncated state may hold once it is solved, and so when saved
 _SQUARES = (1e-120, 1e140)  # the range in which a small batch's sum of squares is sure to be usable
 _CLEAN_SQUARES = (1e-120, 1e60)  # and in which it holds no undecoded fill value
 
@@ -212,7 +213,7 @@ class Stream:
         roomy = policy.exact(features) and exact_state_fits(features, resources.memory // resources.cores)
         resources = replace(resources, lanes=resources.cores if roomy else 1)
         if self.summary is not None and not roomy and source.n_samples > 64:
-            policy.compact(self.summary, fully=True)  # makes room for the batch's own state
+            policy.compact(self.summary, slack=1)  # makes room for the batch's own state
         tiling = row_strips(source, resources)
 
         def state_under(own: Policy) -> Summary[Any] | None:
@@ -275,6 +276,14 @@ class Stream:
             summary.taken = []
         self.summary, self.now, self.buffer, self.buffered = summary, now, [], 0
 
+    def for_saving(self, resources: Resources) -> Stream:
+        """An equivalent stream that holds no sample. It shares arrays with this one, so only store it."""
+        self.flush(resources)
+        if (summary := self.summary) is None:
+            return self
+        with _here(resources, len(summary.columns)).running():
+            return replace(self, summary=self.policy(resources).stored(summary), buffer=[])
+
     def solution(self, resources: Resources) -> Solution | None:
         """None until a sample with values has been added."""
         self.flush(resources)
@@ -285,7 +294,7 @@ class Stream:
 
     def _solve(self, summary: Summary[Any], resources: Resources) -> Solution:
         problem = self.problem
-        self.policy(resources).compact(summary, fully=True)
+        self.policy(resources).compact(summary, _SLACK_AT_REST)
         state = summary.residuals
         counts = summary.counts
         rank = max(counts.rows - len(summary.regression.design), 0) * (counts.weight > problem.ddof)

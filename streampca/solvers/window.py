@@ -136,6 +136,11 @@ class Window:
         self.pieces = [(kept[0] if len(kept) == 1 else np.concatenate(kept), described, joined[inside])]
         self.held = self.held_after_trim = int(inside.sum())
 
+    def for_saving(self, resources: Resources) -> Window:
+        """Unlike a stream, a window must store its rows."""
+        self.flush(resources)
+        return self
+
     def solution(self, resources: Resources) -> Solution | None:
         self.flush(resources)
         if not self.pieces or np.isnan(self.pieces[0][0]).all():

@@ -2,9 +2,10 @@
 
 from streampca.updaters.accumulator import Accumulator, Decomposition
 from streampca.updaters.covariance import Covariance
-from streampca.updaters.lowrank import LowRank
+from streampca.updaters.lowrank import Discarded, LowRank
 from streampca.updaters.panels import Panels
-from streampca.updaters.product import Product, Restriction
+from streampca.updaters.product import Product, ProductAndState, Restriction
+from streampca.updaters.sketch import Sketch
 from streampca.updaters.summary import Counts, Summary
 from streampca.updaters.survey import Survey
 from streampca.updaters.triangle import Triangle
@@ -14,10 +15,13 @@ __all__ = [
     "Counts",
     "Covariance",
     "Decomposition",
+    "Discarded",
     "LowRank",
     "Panels",
     "Product",
+    "ProductAndState",
     "Restriction",
+    "Sketch",
     "Summary",
     "Survey",
     "Triangle",

@@ -15,123 +15,205 @@ from streampca.updaters.accumulator import (
     singular_decomposition,
     symmetric_decomposition,
 )
-from streampca.updaters.leakage import carried, shifts
+from streampca.updaters.leakage import shifts
+from streampca.updaters.sketch import gaussian, norm_bound, variance_bounds
 
 _PANEL = 1 << 19  # values scaled at a time
+_RESOLVED = 1e-12  # of the largest variance; a Gram matrix gives weaker modes no reliable direction
+SINGLE_ROUNDING = 2 * SINGLE_EPSILON  # the `rounding` of rows that were computed in float32
+
+
+def _panels(parts: list[Array], dtype: type[np.floating]) -> Iterator[tuple[slice, Array]]:
+    """Runs of columns of the stacked parts, in one buffer that stays in the cache."""
+    count, size = sum(map(len, parts)), parts[0].shape[1]
+    step = max(256, min(count, 1024), _PANEL // count)
+    buffer = np.empty(count * min(step, size), dtype)
+    for start in range(0, size, step):
+        columns = slice(start, min(start + step, size))
+        panel = buffer[: count * (columns.stop - start)].reshape(count, -1)
+        yield columns, np.concatenate([part[:, columns] for part in parts], out=panel)
+
+
+def _ratios(new: Array, old: Array) -> Array:
+    return np.divide(new, old, out=np.zeros(len(new)), where=old > 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Discarded:
+    """What is known of the positive semidefinite part that some rows' cross-product lacks.
+
+    Attributes:
+        multiplier: of the features, under which the rest is measured.
+        norm: an upper bound on its largest eigenvalue.
+        total, squares: the sum of its eigenvalues, and an estimate of the sum of their squares.
+        sketch: a Gaussian sketch of it, over the root of `norm`, so that float32 holds it in any units.
+            None where there was no room, which leaves only Weyl's bound.
+    """
+
+    multiplier: Array
+    norm: float
+    total: float
+    squares: float
+    sketch: Array | None = None
+
+    def with_sketch(self, unscaled: Array) -> Discarded:
+        """`unscaled` is a sketch of the discarded rows, and is overwritten."""
+        unscaled *= self.multiplier / np.sqrt(self.norm or np.inf)
+        return replace(self, sketch=unscaled.astype(np.float32, copy=False))
+
+    def scaled(self, factor: float) -> Discarded:
+        """With every eigenvalue multiplied by `factor`."""
+        return replace(
+            self, norm=self.norm * factor, total=self.total * factor, squares=self.squares * factor**2
+        )
+
+    def select(self, columns: Array) -> Discarded:
+        sketch = None if self.sketch is None else self.sketch.take(columns, axis=1)
+        return replace(self, multiplier=self.multiplier[columns], sketch=sketch)
+
+    def under(self, multiplier: Array) -> Discarded:
+        """As measured under another multiplier, but for its sketch."""
+        used = self.multiplier > 0
+        growth = _ratios(multiplier, self.multiplier)[used] ** 2 if used.any() else np.ones(1)
+        greatest, typical = float(growth.max()), float(growth.mean())
+        return Discarded(multiplier, self.norm * greatest, self.total * typical, self.squares * typical**2)
+
+    def sketch_factors(self, multiplier: Array) -> Array:
+        """The factors that turn the columns of `sketch` into those of a sketch under `multiplier`."""
+        return np.asarray(_ratios(multiplier, self.multiplier) * np.sqrt(self.norm))
+
+    def merge(self, other: Discarded) -> Discarded:
+        """Under the other one's multiplier, except where that would hide a feature of this one."""
+        multiplier = np.where(other.multiplier > 0, other.multiplier, self.multiplier)
+        ours = self.under(multiplier)
+        # Parts discarded at different times overlap as random directions would.
+        squares = ours.squares + other.squares + 2 * ours.total * other.total / len(multiplier)
+        merged = Discarded(multiplier, ours.norm + other.norm, ours.total + other.total, squares)
+        if self.sketch is None or other.sketch is None or not merged.norm:
+            return merged
+        factors = [each.sketch_factors(multiplier) / np.sqrt(merged.norm) for each in (self, other)]
+        sketch, gram = np.empty_like(self.sketch), np.zeros((len(self.sketch),) * 2)
+        for columns, panel in _panels([self.sketch], np.float64):
+            panel *= factors[0][columns]
+            panel += other.sketch[:, columns] * factors[1][columns]
+            sketch[:, columns] = panel
+            gram += panel @ panel.T
+        # The sum of the norms grows with each truncation, as if they all discarded the same direction.
+        if 0 < (share := norm_bound(gram)) < 1:
+            sketch /= np.sqrt(share)
+            merged = replace(merged, norm=merged.norm * share)
+        return replace(merged, sketch=sketch)
+
+
+def _joined(first: Discarded | None, second: Discarded | None) -> Discarded | None:
+    if first is None or not first.norm:
+        return second
+    return first if second is None or not second.norm else first.merge(second)
 
 
 @dataclass(eq=False)
 class LowRank:
-    """Unscaled rows whose cross-product falls short of the true one by a positive semidefinite part.
+    """Unscaled rows whose cross-product is the true one, less what was `discarded`.
 
     Attributes:
         parts: the rows, in any number of arrays, which are never changed in place.
-        lost: an upper bound on the largest eigenvalue of the discarded part, under `multiplier`.
-        lost_sum, lost_squares: the sum of its eigenvalues, and an estimate of the sum of their squares.
-        rounded: whether some rows were computed in float32.
-        leak: a bound on the discarded part within the directions of the first rows, where one is known.
+        rounding: how far float32 may have moved an eigenvalue, over its geometric mean with the largest.
     """
 
     parts: list[Array] = field(default_factory=list)
-    multiplier: Array | None = None
-    lost: float = 0.0
-    lost_sum: float = 0.0
-    lost_squares: float = 0.0
-    rounded: bool = False
-    leak: Array | None = None
+    discarded: Discarded | None = None
+    rounding: float = 0.0
 
     def __len__(self) -> int:
         return sum(map(len, self.parts))
 
+    @property
+    def lost(self) -> float:
+        """An upper bound on the largest discarded eigenvalue."""
+        return 0.0 if self.discarded is None else self.discarded.norm
+
     def add(self, rows: Array, squares: Array | None = None) -> None:
         if len(rows):
             self.parts.append(rows)
-            self.rounded |= rows.dtype == np.float32
+            self.rounding = max(self.rounding, SINGLE_ROUNDING * (rows.dtype == np.float32))
 
     def merge(self, other: LowRank) -> LowRank:
-        merged = replace(self, parts=self.parts + other.parts, rounded=self.rounded or other.rounded)
-        if other.multiplier is not None:
-            merged._lose(other.multiplier, other.lost, other.lost_sum, other.lost_squares)
-            merged.leak = None
-        return merged
+        discarded = _joined(self.discarded, other.discarded)
+        return LowRank(self.parts + other.parts, discarded, max(self.rounding, other.rounding))
 
     def rescale(self, factor: float) -> None:
-        if factor == 1:
-            return
-        self.parts = [np.multiply(part, factor, dtype=np.float64) for part in self.parts]
-        self.leak = None if self.leak is None else self.leak * factor**2
-        self.lost *= factor**2
-        self.lost_sum *= factor**2
-        self.lost_squares *= factor**4
+        if factor != 1:
+            self.parts = [np.multiply(part, factor, dtype=np.float64) for part in self.parts]
+            self.discarded = self.discarded and self.discarded.scaled(factor**2)
 
     def select(self, columns: Array) -> LowRank:
-        multiplier = None if self.multiplier is None else self.multiplier[columns]
-        return replace(
-            self, parts=[part[:, columns] for part in self.parts], multiplier=multiplier, leak=None
-        )
+        discarded = self.discarded and self.discarded.select(columns)
+        return LowRank([part[:, columns] for part in self.parts], discarded, self.rounding)
 
-    def _stretch(self, multiplier: Array) -> tuple[float, float]:
-        """The greatest and the typical growth of a variance, from the stored multiplier to this one."""
-        if self.multiplier is None or not (used := self.multiplier > 0).any():
-            return 1.0, 1.0
-        ratios = (multiplier[used] / self.multiplier[used]) ** 2
-        return float(ratios.max()), float(ratios.mean())
-
-    def _lose(self, multiplier: Array, largest: float, total: float, squares: float) -> None:
-        greatest, typical = self._stretch(multiplier)
-        earlier = self.lost_sum * typical
-        # Parts discarded at different times overlap as random directions would.
-        self.lost_squares = self.lost_squares * typical**2 + squares + 2 * earlier * total / len(multiplier)
-        self.lost, self.lost_sum, self.multiplier = (
-            self.lost * greatest + largest,
-            earlier + total,
-            multiplier,
-        )
-
-    def _panels(self, dtype: type[np.floating]) -> Iterator[tuple[slice, Array]]:
-        """Runs of columns, in one buffer that stays in the cache."""
-        count, size = len(self), self.parts[0].shape[1]
-        step = max(256, _PANEL // count)
-        buffer = np.empty(count * min(step, size), dtype)
-        for start in range(0, size, step):
-            columns = slice(start, min(start + step, size))
-            panel = buffer[: count * (columns.stop - start)].reshape(count, -1)
-            yield columns, np.concatenate([part[:, columns] for part in self.parts], out=panel)
-
-    def _gram(self, multiplier: Array, dtype: type[np.floating] = np.float64) -> Decomposition:
+    def _gram(
+        self, multiplier: Array, dtype: type[np.floating] = np.float64, modes: int = 0
+    ) -> Decomposition:
         gram, scaled = np.zeros((len(self), len(self))), (multiplier != 1).any()
-        for columns, panel in self._panels(dtype):
+        for columns, panel in _panels(self.parts, dtype):
             if scaled:
                 panel *= multiplier[columns].astype(dtype)
             gram += panel @ panel.T
-        return symmetric_decomposition(gram)
+        return symmetric_decomposition(gram, modes)
 
-    def _mix(self, mixing: Array, dtype: type[np.floating] = np.float64) -> Array:
-        rows, mixing = np.empty((len(mixing), self.parts[0].shape[1]), dtype), mixing.astype(dtype)
-        for columns, panel in self._panels(dtype):
+    def _mix(
+        self, mixing: Array, dtype: type[np.floating] = np.float64, stored: type[np.floating] | None = None
+    ) -> Array:
+        """`mixing @ rows`, computed in `dtype`."""
+        rows = np.empty((len(mixing), self.parts[0].shape[1]), stored or dtype)
+        mixing = mixing.astype(dtype, copy=False)
+        for columns, panel in _panels(self.parts, dtype):
             np.matmul(mixing, panel, out=rows[:, columns])
         return rows
 
-    def note_orthogonal(self, largest: float) -> None:
-        """The rows are leading principal directions, of which the first has the variance `largest`."""
-        self.leak = 32 * SINGLE_EPSILON * largest * np.eye(len(self))
+    def factored(self, multiplier: Array, *, single: bool = False) -> LowRank:
+        """The same state as singular values times right singular vectors, from which no row can be told.
 
-    def _leak_in(self, gram: Decomposition, multiplier: Array) -> Array:
-        """The leak in the principal directions of all the rows."""
-        size = len(gram.values)
-        if self.leak is None or not self.lost or not np.array_equal(multiplier, self.multiplier):  # type: ignore[arg-type]
-            return self.lost * self._stretch(multiplier)[0] * np.eye(size)
-        return carried(self.leak, self.lost, gram.values, gram.vectors(size))
+        `single` stores them in float32.
+        """
+        if not len(self):
+            return self
+        mixing = self._gram(multiplier, modes=len(self)).vectors(len(self))
+        rows = self._mix(mixing, stored=np.float32 if single else np.float64)
+        return LowRank([rows], self.discarded, float(np.hypot(self.rounding, single * SINGLE_EPSILON / 2)))
 
-    def truncate(self, rank: int, multiplier: Array, *, single: bool = False) -> None:
+    def truncate(self, rank: int, multiplier: Array, *, single: bool, sketched: bool) -> None:
         """Keep the `rank` directions of most variance under `multiplier`. `single` works in float32."""
         dtype = np.float32 if single else np.float64
         gram = self._gram(multiplier, dtype)
-        rest = gram.values[rank:]
+        kept, rest = gram.vectors(rank), gram.values[rank:]
         slack = float(gram.errors(rest[:0])[0] + single * 8 * SINGLE_EPSILON * gram.values[0])
-        self.leak = self._leak_in(gram, multiplier)[:rank, :rank] + 2 * slack * np.eye(rank)
-        self.parts, self.rounded = [self._mix(gram.vectors(rank), dtype)], self.rounded or single
-        self._lose(multiplier, float(rest[0]) + slack, float(rest.sum()), float(rest @ rest))
+        new = Discarded(multiplier, float(rest[0]) + slack, float(rest.sum()), float(rest @ rest))
+        if sketched and (not self.lost or (self.discarded and self.discarded.sketch is not None)):
+            mixing = gaussian(len(self), gram.values, self.parts[-1][-1])
+            new = new.with_sketch(self._mix(mixing - mixing @ kept.T @ kept, dtype))
+        discarded = _joined(self.discarded, new)
+        del new
+        self.parts, self.discarded = [self._mix(kept, dtype)], discarded
+        if single:  # roundings are independent, but for that of a weight that is nearly one
+            self.rounding = float(np.hypot(self.rounding, SINGLE_ROUNDING)) + SINGLE_EPSILON / 2
+
+    def _leaks(self, gram: Decomposition, multiplier: Array, norm: float) -> tuple[Array, float]:
+        """Bounds on the discarded variance along each principal direction of the rows, and along any."""
+        discarded = self.discarded
+        if discarded is None or discarded.sketch is None:
+            return np.full(len(self), norm), norm
+        factors, size = discarded.sketch_factors(multiplier), len(discarded.sketch)
+        products, own = np.zeros((size, len(self))), np.zeros((size, size))
+        for columns, panel in _panels(self.parts, np.float64):
+            sketch = discarded.sketch[:, columns] * factors[columns]
+            own += sketch @ sketch.T
+            sketch *= multiplier[columns]
+            products += sketch @ panel.T
+        norm = min(norm, norm_bound(own))
+        count = int(np.count_nonzero(gram.values > _RESOLVED * gram.values[0]))
+        leaks = np.full(len(self), norm)
+        leaks[:count] = variance_bounds(products @ gram.vectors(count).T / np.sqrt(gram.values[:count]))
+        return np.minimum(leaks, norm), norm
 
     def decompose(self, multiplier: Array, precise: bool = False) -> Decomposition:
         if precise:
@@ -145,13 +227,13 @@ class LowRank:
                 return orthonormalize(rows)
 
             result = gram._replace(vectors=vectors)
-        greatest, typical = self._stretch(multiplier)
-        lost = self.lost * greatest
-        rounding = self.rounded * 2 * SINGLE_EPSILON * np.sqrt(result.values[0] * result.values)
-        leaks = None if precise or not lost else np.minimum(self._leak_in(gram, multiplier).diagonal(), lost)
+        discarded = self.discarded and self.discarded.under(multiplier)
+        lost = discarded.norm if discarded else 0.0
+        rounding = self.rounding * np.sqrt(result.values[0]) * np.sqrt(result.values)
+        leaks, norm = (None, lost) if precise or not lost else self._leaks(gram, multiplier, lost)
 
         def errors(vectors: Array) -> Array:
-            raised = lost if leaks is None else shifts(result.values, leaks, lost, len(vectors))
+            raised = norm if leaks is None or not norm else shifts(result.values, leaks, norm, len(vectors))
             return np.asarray(result.errors(vectors) + raised + rounding)
 
-        return result._replace(errors=errors, tail_squares=self.lost_squares * typical**2 if lost else None)
+        return result._replace(errors=errors, tail_squares=discarded.squares if discarded and lost else None)

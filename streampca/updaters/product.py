@@ -86,6 +86,25 @@ class Product:
 
 
 @dataclass(eq=False)
+class ProductAndState:
+    """A product, and from the same rows what a stream will go on from: those rows, or their sketch."""
+
+    product: Product
+    state: Any
+
+    def add(self, rows: Array, squares: Array | None = None) -> None:
+        self.product.add(rows)
+        self.state.add(rows, squares)
+
+    def merge(self, other: ProductAndState) -> ProductAndState:
+        return ProductAndState(self.product.merge(other.product), self.state.merge(other.state))
+
+    def rescale(self, factor: float) -> None:
+        self.product.rescale(factor)
+        self.state.rescale(factor)
+
+
+@dataclass(eq=False)
 class Restriction:
     """The R factor of scaled rows inside the span of orthonormal vectors, and the sum of squares outside it.
 

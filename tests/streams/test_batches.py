@@ -137,7 +137,7 @@ def test_truncated_state_owns_up_to_its_error_and_refines(standardize, dtype, si
     values = reference.decaying(400, 1000, rank=100).astype(dtype)
     values[250:] *= np.linspace(1, 3, 1000, dtype=dtype)
     truth = reference.eigenvalues(values, standardize=standardize)
-    model = fed(in_batches(values, size), 5, standardize=standardize, memory="30MB")
+    model = fed(in_batches(values, size), 5, standardize=standardize, memory="15MB")
     with pytest.warns(AccuracyWarning, match="refine"):
         reference.assert_within(model, truth, 1e-2)
     assert_allclose(model.eigensystem_.total_variance, truth.sum(), rtol=1e-7)
@@ -169,7 +169,7 @@ def test_solver_error_covers_what_truncation_costs(seed, half_life, dtype):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_wide_fit_is_continued_with_a_small_bound(dtype):
     values = reference.decaying(410, 3000, rank=100).astype(dtype)
-    model = sp.PCA(10, solver="gram", memory="200MB").fit(values[:400]).partial_fit(values[400:])
+    model = sp.PCA(10, solver="gram", memory="50MB").fit(values[:400]).partial_fit(values[400:])
     with pytest.warns(AccuracyWarning):
         reference.assert_within(model, reference.eigenvalues(values), 1e-3)
     assert model.spectrum().solver_error.max() < 0.01
