@@ -17,7 +17,7 @@ from streampca.solvers.sides import Gathered, Passes
 from streampca.solvers.spectrum import count_modes, extract, finished, spectrum_of, worst_error
 from streampca.updaters import Covariance, Decomposition, Discarded, LowRank, Triangle
 from streampca.updaters.accumulator import SINGLE_EPSILON, orthonormalize
-from streampca.updaters.lowrank import SINGLE_ROUNDING
+from streampca.updaters.lowrank import SINGLE_ROUNDING, relative_rounding
 from streampca.updaters.sketch import gaussian
 
 
@@ -45,13 +45,21 @@ def _with_repeats(system: Eigensystem, vectors: Array, memory: int) -> tuple[Eig
 
 
 def _leading_state(
-    gathered: Gathered[Any], rows: Array, values: Array, norm: float, sketch: Array | None, rounding: float
+    gathered: Gathered[Any], rows: Array, values: Array, norm: float, sketch: Array | None
 ) -> LowRank:
     """The state of a fit that keeps only `rows`, which stand for the first of `values` and lack `norm`."""
     summary, rest = gathered.summary, values[len(rows) :]
     total = max(float(summary.squares @ gathered.multiplier**2 - values[: len(rows)].sum()), 0.0)
     discarded = Discarded(gathered.multiplier, norm, total, float(rest @ rest))
+    rounding = SINGLE_ROUNDING * (rows.dtype == np.float32)
     return LowRank([rows], discarded if sketch is None else discarded.with_sketch(sketch), rounding)
+
+
+def _inherit_errors(state: LowRank, multiplier: Array, values: Array, errors: Array) -> None:
+    """The leading rows are off by the `errors` of the fit, and by their distance from its `values`."""
+    if state.discarded is not None and (state.lost or state.rounding):
+        squares = np.array([np.square(row * multiplier).sum() for row in state.parts[0][: len(values)]])
+        state.rounding = max(state.rounding, relative_rounding(errors + np.abs(squares - values), values))
 
 
 def _finish_columns(
@@ -76,12 +84,9 @@ def _finish_columns(
             norm = values[rank] + plan.single * 8 * SINGLE_EPSILON * values[0] if rank < n else 0.0
         else:
             norm = bounds.beyond(rank)
-        sketch, rounding = (
-            rows[rank:] if passes.sketches else None,
-            SINGLE_ROUNDING * (rows.dtype == np.float32),
-        )
+        sketch = rows[rank:] if passes.sketches else None
         leading = rows[:count].astype(np.float64)
-        state = _leading_state(gathered, rows[:rank], values, float(norm), sketch, rounding)
+        state = _leading_state(gathered, rows[:rank], values, float(norm), sketch)
     leading *= gathered.multiplier
     return orthonormalize(leading), state
 
@@ -97,10 +102,8 @@ def _nystrom_state(
     rows = everything.vectors(rank)
     rows *= np.sqrt(values[:rank, None])
     rows *= np.divide(1, multiplier, out=np.zeros(len(multiplier)), where=multiplier > 0)
-    sizes = np.sqrt(values[0]) * np.sqrt(values[:count])
-    rounding = float((bounds.rounding[:count][sizes > 0] / sizes[sizes > 0]).max(initial=0))
     sketch = krylov.sketch_beyond(bounds, rows)
-    return _leading_state(gathered, rows, values, bounds.beyond(rank), sketch, rounding)
+    return _leading_state(gathered, rows, values, bounds.beyond(rank), sketch)
 
 
 def _check_room(passes: Passes, gathered: Gathered[Any], found: Decomposition) -> None:
@@ -135,6 +138,7 @@ def attempt(passes: Passes, limit: int, start: Array | None, earlier_reads: int)
     system, count, vectors = extract(problem, summary, multiplier, found)
     if (error := worst_error(system, count)) > problem.tol:
         raise Stalled(error)
+    errors = found.errors(vectors)[:count] if bounds is not None or not passes.by_rows else None
     if not passes.by_rows:
         summary.residuals = None
         best = (
@@ -145,6 +149,8 @@ def attempt(passes: Passes, limit: int, start: Array | None, earlier_reads: int)
         vectors, summary.residuals = _finish_columns(passes, gathered, best, count, bounds)
     elif bounds is not None:
         summary.residuals = _nystrom_state(krylov, gathered, everything, count, bounds)
+    if errors is not None:
+        _inherit_errors(summary.residuals, multiplier, found.values[:count], errors)
     if problem.n_components is None:
         system, vectors = _with_repeats(system, vectors, passes.resources.own_memory)
     preprocessor = problem.preprocessor(summary, (gathered.scale, multiplier))

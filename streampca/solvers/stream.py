@@ -38,9 +38,11 @@ class _Part:
         return _Part(self.policy, self.policy.merge(self.summary, other.summary))
 
 
-def _here(resources: Resources, features: int) -> Resources:
-    """In this process. Products over few features lose more by waking BLAS threads than they gain."""
-    return replace(resources, client=None, lanes=resources.cores if features < 1024 else 1)
+def _here(resources: Resources, features: int, summary: Summary[Any] | None = None) -> Resources:
+    """In this process. Products of few features or rows lose more to BLAS threads than they gain."""
+    state = summary and summary.residuals
+    thin = features < 1024 or (isinstance(state, LowRank) and len(state) < 256)
+    return replace(resources, client=None, lanes=resources.cores if thin else 1)
 
 
 def _spare(summary: Summary[Any]) -> Summary[Any]:
@@ -270,7 +272,7 @@ class Stream:
         )
         ahead.advance(now)
         block = Block(values, slice(0, len(values)), self.columns)
-        with _here(resources, len(self.columns)).running():
+        with _here(resources, len(self.columns), self.summary).running():
             summary = self.policy(resources).absorb(ahead.summary, block, joined, None)
         if summary is not None:
             summary.taken = []
@@ -281,7 +283,7 @@ class Stream:
         self.flush(resources)
         if (summary := self.summary) is None:
             return self
-        with _here(resources, len(summary.columns)).running():
+        with _here(resources, len(summary.columns), summary).running():
             return replace(self, summary=self.policy(resources).stored(summary), buffer=[])
 
     def solution(self, resources: Resources) -> Solution | None:
@@ -289,7 +291,7 @@ class Stream:
         self.flush(resources)
         if (summary := self.summary) is None:
             return None
-        with _here(resources, len(summary.columns)).running():
+        with _here(resources, len(summary.columns), summary).running():
             return self._solve(summary, resources)
 
     def _solve(self, summary: Summary[Any], resources: Resources) -> Solution:

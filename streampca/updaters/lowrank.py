@@ -38,6 +38,11 @@ def _ratios(new: Array, old: Array) -> Array:
     return np.divide(new, old, out=np.zeros(len(new)), where=old > 0)
 
 
+def relative_rounding(errors: Array, values: Array) -> float:
+    """The `rounding` of a `LowRank` that covers these errors in these eigenvalues."""
+    return float(_ratios(errors, np.sqrt(values.max()) * np.sqrt(values)).max())
+
+
 @dataclass(frozen=True, eq=False)
 class Discarded:
     """What is known of the positive semidefinite part that some rows' cross-product lacks.
@@ -117,7 +122,7 @@ class LowRank:
 
     Attributes:
         parts: the rows, in any number of arrays, which are never changed in place.
-        rounding: how far float32 may have moved an eigenvalue, over its geometric mean with the largest.
+        rounding: how far rounding may have moved an eigenvalue, over its geometric mean with the largest.
     """
 
     parts: list[Array] = field(default_factory=list)
@@ -160,15 +165,32 @@ class LowRank:
             gram += panel @ panel.T
         return symmetric_decomposition(gram, modes)
 
-    def _mix(
-        self, mixing: Array, dtype: type[np.floating] = np.float64, stored: type[np.floating] | None = None
-    ) -> Array:
-        """`mixing @ rows`, computed in `dtype`."""
-        rows = np.empty((len(mixing), self.parts[0].shape[1]), stored or dtype)
-        mixing = mixing.astype(dtype, copy=False)
+    def _mix(self, mixing: Array, dtype: type[np.floating] = np.float64) -> Array:
+        rows, mixing = (
+            np.empty((len(mixing), self.parts[0].shape[1]), dtype),
+            mixing.astype(dtype, copy=False),
+        )
         for columns, panel in _panels(self.parts, dtype):
             np.matmul(mixing, panel, out=rows[:, columns])
         return rows
+
+    def _turned(self, mixing: Array, multiplier: Array, *, single: bool) -> tuple[list[Array], float]:
+        """The `parts` and the `rounding` after a turn to principal directions.
+
+        `single` stores them in float32. They are still summed in float64, as a small new row would be lost
+        beside an old one. A row's sum of squares is an eigenvalue, so what rounding does to it is measured.
+        """
+        if not single:
+            return [self._mix(mixing)], self.rounding
+        rows = np.empty((len(mixing), len(multiplier)), np.float32)
+        squares, change = np.zeros((2, len(mixing)))
+        for columns, panel in _panels(self.parts, np.float64):
+            rows[:, columns] = exact = mixing @ panel
+            weighted = exact * multiplier[columns] ** 2
+            squares += np.vecdot(weighted, exact)
+            exact -= rows[:, columns]
+            change += 2 * np.vecdot(weighted, exact)
+        return [rows], max(self.rounding, SINGLE_ROUNDING) + 2 * relative_rounding(np.abs(change), squares)
 
     def factored(self, multiplier: Array, *, single: bool = False) -> LowRank:
         """The same state as singular values times right singular vectors, from which no row can be told.
@@ -178,8 +200,8 @@ class LowRank:
         if not len(self):
             return self
         mixing = self._gram(multiplier, modes=len(self)).vectors(len(self))
-        rows = self._mix(mixing, stored=np.float32 if single else np.float64)
-        return LowRank([rows], self.discarded, float(np.hypot(self.rounding, single * SINGLE_EPSILON / 2)))
+        parts, rounding = self._turned(mixing, multiplier, single=single)
+        return LowRank(parts, self.discarded, rounding)
 
     def truncate(self, rank: int, multiplier: Array, *, single: bool, sketched: bool) -> None:
         """Keep the `rank` directions of most variance under `multiplier`. `single` works in float32."""
@@ -193,9 +215,8 @@ class LowRank:
             new = new.with_sketch(self._mix(mixing - mixing @ kept.T @ kept, dtype))
         discarded = _joined(self.discarded, new)
         del new
-        self.parts, self.discarded = [self._mix(kept, dtype)], discarded
-        if single:  # roundings are independent, but for that of a weight that is nearly one
-            self.rounding = float(np.hypot(self.rounding, SINGLE_ROUNDING)) + SINGLE_EPSILON / 2
+        self.parts, self.rounding = self._turned(kept, multiplier, single=single)
+        self.discarded = discarded
 
     def _leaks(self, gram: Decomposition, multiplier: Array, norm: float) -> tuple[Array, float]:
         """Bounds on the discarded variance along each principal direction of the rows, and along any."""
