@@ -211,12 +211,12 @@ class Layout:
         return storage.FileNames.of(self)
 
     def to_dataset(self) -> xr.Dataset:
-        """The coordinates and one attribute, fit for NetCDF4 and Zarr as they are."""
-        return storage.encode(self, self._file_names)
+        """The coordinates, fit for NetCDF4 and Zarr as they are."""
+        return storage.coordinates(self, self._file_names)
 
-    @classmethod
-    def from_dataset(cls, dataset: xr.Dataset) -> Layout:
-        return cls(**storage.decode(dataset))
+    def unaltered_labels(self) -> dict[str, NDArray[Any]]:
+        """The values of the coordinates in `to_dataset` that a file holds exactly."""
+        return storage.unaltered_labels(self, self._file_names)
 
     def store(
         self, name: str, values: NDArray[Any], leading_dim: str | tuple[str, ...] | None = None
@@ -230,11 +230,3 @@ class Layout:
             dims = (*leading, *(names.labels[dim] for dim in grid.dims))
             stored[key] = xr.Variable(dims, array, {"grid_mapping": mapping} if mapping else None)
         return stored
-
-    def restore(self, dataset: xr.Dataset, name: str) -> NDArray[Any]:
-        """The (..., p) array that `store` was given."""
-        parts = []
-        for key, grid in zip(self._file_names.arrays(name), self.grids, strict=True):
-            values = dataset.variables[key].values
-            parts.append(values.reshape(*values.shape[: values.ndim - len(grid.dims)], prod(grid.shape)))
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)

@@ -1,15 +1,16 @@
 """A layout inside a model file.
 
-Coordinates are ordinary variables, under names that the format allows. One JSON attribute gives their
-true names. Labels that a format would alter, such as mixed column names, also have an exact copy.
+Other tools see its coordinates as ordinary variables, under names and in types that the format allows.
+The model's own copy is exact, even of labels that a format would alter, such as mixed column names.
 """
 
 from __future__ import annotations
 
 import datetime as dt
-import json
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 import cftime
@@ -18,15 +19,12 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
-from streampca.errors import InputError
-from streampca.layout.labels import Grid, Label
-from streampca.layout.portable import is_text, legal_attrs, legal_names, legal_values, plain
+from streampca.layout.labels import Label
+from streampca.layout.portable import legal_attrs, legal_names, legal_values, plain
 
 if TYPE_CHECKING:
     from streampca.layout.features import Layout
 
-_ATTRIBUTE = "streampca_layout"
-_EXACT = "streampca_exact_"
 _RESERVED = r"mode$|components|explained_variance|streampca_"
 _TIME_UNITS = re.compile(r" since |^(days|hours|minutes|(milli|micro|nano)?seconds)$")
 
@@ -100,79 +98,79 @@ def _untag(tagged: Any) -> Any:
     return tagged
 
 
-def _objects(items: Any, shape: tuple[int, ...]) -> NDArray[np.object_]:
-    return np.fromiter(items, dtype=object).reshape(shape)
+@dataclass(frozen=True, eq=False)
+class StoredLabel:
+    """A coordinate as a file holds it. That of a MultiIndex has no values, as its levels give them.
+
+    Attributes:
+        values: an array; or for objects and text of any length, a flat list of plain or tagged values.
+    """
+
+    name: str
+    dims: tuple[str, ...]
+    shape: tuple[int, ...]
+    values: NDArray[Any] | list[Any] | None
+    string_dtype: bool
+    attrs: Mapping[str, Any]
+    levels: tuple[str, ...]
+
+    @classmethod
+    def of(cls, name: str, label: Label) -> StoredLabel:
+        values: Any = label.values
+        if label.levels:
+            values = None
+        elif values.dtype.kind in "OT":
+            values = [value if type(value) is str else _tag(value) for value in values.flat]
+        string_dtype, attrs = label.values.dtype.kind == "T", plain(label.attrs)
+        return cls(name, label.dims, label.values.shape, values, string_dtype, attrs, label.levels)
+
+    def array(self) -> NDArray[Any]:
+        if isinstance(self.values, np.ndarray):
+            return self.values
+        objects = np.fromiter(map(_untag, self.values or ()), dtype=object).reshape(self.shape)
+        return objects.astype("T") if self.string_dtype else objects
 
 
-def _exact_copy(values: NDArray[Any]) -> NDArray[Any] | None:
-    if values.dtype.kind in "biuf" or is_text(values):
-        return None
-    if values.dtype.kind in "mM":
-        return values.view(np.int64)
-    return _objects((json.dumps(_tag(value)) for value in values.flat), values.shape)
+def store_labels(labels: Mapping[str, Label]) -> list[StoredLabel]:
+    return [StoredLabel.of(name, label) for name, label in labels.items()]
 
 
-def encode(layout: Layout, names: FileNames) -> xr.Dataset:
-    coords, copies, entries = {}, {}, []
+def restore_labels(stored: Sequence[StoredLabel]) -> dict[str, Label]:
+    values = {each.name: each.array() for each in stored if not each.levels}
+    for each in stored:
+        if each.levels:
+            values[each.name] = pd.MultiIndex.from_arrays([values[name] for name in each.levels]).to_numpy()
+    return {each.name: Label(each.dims, values[each.name], each.attrs, each.levels) for each in stored}
+
+
+def coordinates(layout: Layout, names: FileNames) -> xr.Dataset:
+    """The coordinates as other tools see them."""
+    coords = {}
     for name, label in layout.labels.items():
-        key, dims = names.labels[name], [names.labels[dim] for dim in label.dims]
-        entries.append([name, key, label.dims, str(label.values.dtype), plain(label.attrs), label.levels])
         if label.levels:
             continue
         attrs = legal_attrs(label.attrs)
         if label.values.dtype.kind not in "biuf" or _TIME_UNITS.search(str(attrs.get("units"))):
             # xarray would try to decode these on opening the file.
             attrs = {key: value for key, value in attrs.items() if key not in ("units", "calendar", "dtype")}
-        coords[key] = xr.Variable(dims, legal_values(label.values), attrs)
-        if (exact := _exact_copy(label.values)) is not None:
-            copies[_EXACT + key] = xr.Variable(dims, exact)
-    description = {
-        "grids": [[grid.name, grid.dims, grid.shape, plain(grid.attrs)] for grid in layout.grids],
-        "labels": entries,
-        "sample_dims": layout.sample_dims,
-        "kind": layout.kind,
-        "labelled": layout.labelled,
+        dims = [names.labels[dim] for dim in label.dims]
+        coords[names.labels[name]] = xr.Variable(dims, legal_values(label.values), attrs)
+    return xr.Dataset(coords=coords)
+
+
+def unaltered_labels(layout: Layout, names: FileNames) -> dict[str, NDArray[Any]]:
+    """The values of those `coordinates` that both formats give back to the bit, by their names there."""
+    return {
+        names.labels[name]: values
+        for name, label in layout.labels.items()
+        if (values := label.values).dtype.kind in "iuf"
+        and values.dtype.isnative
+        and legal_values(values) is values
+        and np.isfinite(values).all()  # Zarr stores no chunk of NaNs, whatever their bits
     }
-    return xr.Dataset(copies, coords, {_ATTRIBUTE: json.dumps(description)})
 
 
-def _read_values(dataset: xr.Dataset, key: str, dtype: str) -> NDArray[Any]:
-    if _EXACT + key not in dataset.variables:
-        values = dataset.variables[key].values
-    elif (values := dataset.variables[_EXACT + key].values).dtype.kind != "i":
-        values = _objects((_untag(json.loads(text)) for text in values.flat), values.shape)
-    if values.dtype.kind == "T":
-        values = values.astype(object)
-    return values.astype("T" if dtype.startswith("StringDType") else dtype)
-
-
-def decode(dataset: xr.Dataset) -> dict[str, Any]:
-    """The fields of the layout that `encode` was given."""
-    try:
-        description = json.loads(dataset.attrs[_ATTRIBUTE])
-        entries = description["labels"]
-        values = {
-            name: _read_values(dataset, key, dtype)
-            for name, key, _, dtype, _, levels in entries
-            if not levels
-        }
-        for name, *_, levels in entries:
-            if levels:
-                values[name] = pd.MultiIndex.from_arrays([values[level] for level in levels]).to_numpy()
-        return {
-            "grids": tuple(
-                Grid(name, tuple(dims), tuple(shape), attrs)
-                for name, dims, shape, attrs in description["grids"]
-            ),
-            "labels": {
-                name: Label(tuple(dims), values[name], attrs, tuple(levels))
-                for name, _, dims, _, attrs, levels in entries
-            },
-            "sample_dims": tuple(description["sample_dims"]),
-            "kind": description["kind"],
-            "labelled": description["labelled"],
-        }
-    except (KeyError, TypeError, ValueError) as error:
-        raise InputError(
-            f"the model file's labels are missing or damaged ({error!r}): use a file as `save` wrote it"
-        ) from error
+def columns_of(variables: Sequence[NDArray[Any]], columns: NDArray[Any]) -> NDArray[Any]:
+    """Some columns of the (k, p) array that `Layout.store` made these variables of."""
+    parts = [each.reshape(len(each), prod(each.shape[1:])) for each in variables]
+    return (parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)).take(columns, axis=1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
@@ -61,7 +62,12 @@ class Derivable(Streaming):
     def _contents(self, state: bool) -> dict[str, Any]:
         if self._sample is None:
             return super()._contents(state)
-        return {"_derivation": self._derivation, "_sample": self._sample, "_rotation": self._rotation}
+        return {"derivation": self._derivation, "principal": self._sample, "rotation": self._rotation}
+
+    def _restore(self, contents: Mapping[str, Any]) -> None:
+        super()._restore(contents)
+        self._derivation = contents["derivation"] or ""
+        self._sample, self._rotation = contents["principal"], contents["rotation"]
 
     @property
     def _principal(self) -> Fitted:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn, Self
 
@@ -126,7 +126,11 @@ class KernelPCA(Model):
         return self._expansion
 
     def _contents(self, state: bool) -> dict[str, Any]:
-        return {"_expansion": self._expansion}
+        return {"kernel_expansion": self._expansion}
+
+    def _restore(self, contents: Mapping[str, Any]) -> None:
+        super()._restore(contents)
+        self._expansion = contents["kernel_expansion"]
 
     def _score_job(self, source: Source, order: Array | None) -> RowJob:
         resources, width = self._resources(source), max(len(self._model.landmarks), source.n_features)

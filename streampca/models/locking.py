@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from streampca.errors import InputError
+from streampca.model_file import version1
+from streampca.model_file.container import CHECKSUM
 from streampca.writers.target import Target
 
 
@@ -46,4 +48,4 @@ def locked(target: Target, on_waiting: Callable[[], None] = lambda: None) -> Ite
 
 def version_of(attrs: Mapping[Any, Any]) -> str:
     """Differs between two model files unless they have absorbed the same."""
-    return hashlib.sha256(str(attrs.get("streampca_contents")).encode()).hexdigest()
+    return str(attrs.get(CHECKSUM) or version1.checksum(attrs))

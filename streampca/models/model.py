@@ -155,7 +155,15 @@ class Model(Estimator):
         save(self, path, state, storage_options)
 
     def _contents(self, state: bool) -> dict[str, Any]:
-        """The private attributes that a model file holds besides the options and the result."""
+        """What a model file holds besides the options and the result, by the names in `schema.MODEL`."""
+        return {}
+
+    def _restore(self, contents: Mapping[str, Any]) -> None:
+        """Take back the result and `_contents`. What the file does not hold is None."""
+        self._result = contents["result"]
+
+    def _file_attributes(self, state: bool) -> dict[str, Any]:
+        """Numbers and text for the root of a model file, which `load` does not read."""
         return {}
 
     @property

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
@@ -124,7 +124,11 @@ class ProbabilisticPCA(LinearModel, Density):
         return self._generative
 
     def _contents(self, state: bool) -> dict[str, Any]:
-        return {"_generative": self._generative}
+        return {"latent_model": self._generative}
+
+    def _restore(self, contents: Mapping[str, Any]) -> None:
+        super()._restore(contents)
+        self._generative = contents["latent_model"]
 
     def _inference(self, source: Source, order: Array | None) -> Inference:
         fitted, resources = self._fitted, self._resources()

@@ -128,7 +128,11 @@ class SparsePCA(Streaming, LinearModel):
         return super()._describe(inputs, solution, offered, notes)
 
     def _contents(self, state: bool) -> dict[str, Any]:
-        return super()._contents(state) | {"_steps": self._steps}
+        return super()._contents(state) | {"n_iterations": self._steps}
+
+    def _restore(self, contents: Mapping[str, Any]) -> None:
+        super()._restore(contents)
+        self._steps = contents["n_iterations"]
 
     def fit(
         self, data: Any, y: Any = None, *, sample_weight: Any = None, storage_options: StorageOptions = None

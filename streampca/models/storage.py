@@ -1,58 +1,29 @@
-"""The model file: ordinary NetCDF or Zarr, readable with xarray alone."""
+"""Turning a model into the contents of a model file, and back."""
 
 from __future__ import annotations
 
 import glob
-import json
-from collections.abc import Mapping
+from collections.abc import Hashable
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import xarray as xr
 
-import streampca
-from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
-from streampca.layout import Layout
 from streampca.locations import redact
-from streampca.models.clock import Clock
-from streampca.models.fingerprint import Fingerprint
-from streampca.models.fitted import Fitted, Inputs, Report
-from streampca.models.kernel import KernelPCA, KernelReport
-from streampca.models.keys import Keys
+from streampca.model_file.container import Shown, is_model, read_tree, reporting_damage, write_tree
+from streampca.model_file.records import UnknownName
+from streampca.model_file.tree import Node
+from streampca.models.estimator import defaults
 from streampca.models.locking import version_of
 from streampca.models.model import Location, Model, StorageOptions
-from streampca.models.pca import PCA
-from streampca.models.probabilistic import ProbabilisticPCA
-from streampca.models.record import Group, Piece, Record
-from streampca.models.robust import RobustPCA, RobustReport
 from streampca.models.scaling import stating
-from streampca.models.sparse import SparsePCA
-from streampca.packing import Packer, unpack
-from streampca.preprocess import Design, Preprocessor, Regression, Samples, Scaling
-from streampca.readers import read_attributes, read_stored
-from streampca.solvers import Problem, Stream, Window
-from streampca.solvers.probabilistic import Generative
-from streampca.updaters import Counts, Covariance, LowRank, Summary, Triangle
-from streampca.updaters.kernels import Expansion, Kernel
-from streampca.updaters.latent import Latent
-from streampca.writers import write
+from streampca.models.schema import ESTIMATORS, MODEL, SCHEMA
+from streampca.readers import read_attributes
 from streampca.writers.target import Target
 
-FORMAT_VERSION = 1
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq")
-_MODELS: dict[str, type[Model]] = {
-    kind.__name__: kind for kind in (PCA, ProbabilisticPCA, SparsePCA, KernelPCA, RobustPCA)
-}
-# The names of these classes and of their fields are part of the format.
-STORED: list[type] = [
-    *(Fitted, Inputs, Report, Clock, Eigensystem, Preprocessor, Design, Scaling, Samples, Regression),
-    *(Fingerprint, Generative, Latent),
-    *(KernelReport, Expansion, Kernel, RobustReport),
-    *(Problem, Stream, Window, Summary, Counts, Covariance, Triangle, LowRank),
-    *(Record, Piece, Group, Keys),
-]
 
 
 def _options(model: Model) -> dict[str, Any]:
@@ -76,10 +47,6 @@ def _options(model: Model) -> dict[str, Any]:
     return options
 
 
-def _is_model(attrs: Mapping[Any, Any]) -> bool:
-    return "streampca_model" in attrs
-
-
 def check_model_path(path: Location, storage_options: StorageOptions) -> None:
     target = Target.of(path, storage_options)
     if target.shown.lower().endswith(_TABLE_SUFFIXES):
@@ -87,7 +54,7 @@ def check_model_path(path: Location, storage_options: StorageOptions) -> None:
     if not target.exists() or target.is_empty_file():
         return
     try:
-        replaceable = _is_model(read_attributes(path, storage_options))
+        replaceable = is_model(read_attributes(path, storage_options))
     except InputError:
         replaceable = False
     if not replaceable:
@@ -96,84 +63,56 @@ def check_model_path(path: Location, storage_options: StorageOptions) -> None:
         )
 
 
-def save(model: Model, path: Location, state: bool, storage_options: StorageOptions) -> None:
+def _estimator(model: Model) -> dict[str, Any]:
+    """The estimator's name and options. A user's subclass is stored as the estimator that it extends."""
+    name, kind = next(pair for base in type(model).__mro__ for pair in ESTIMATORS.items() if pair[1] is base)
+    known = defaults(cast(Hashable, kind))
+    return {
+        "estimator": name,
+        "options": {key: value for key, value in _options(model).items() if key in known},
+    }
+
+
+def _results(model: Model) -> tuple[xr.Dataset, list[Shown]]:
+    """What other tools see of a model, and which of the model's own arrays are among that."""
     fitted = model._fitted
     layout, vectors = fitted.layout, fitted.eigensystem.vectors
-    check_model_path(path, storage_options)
-    dataset = layout.to_dataset()
-    spectrum = model.spectrum()
-    dataset = dataset.assign(spectrum.data_vars)
-    outside: dict[str, Any] = {"layout": layout}
+    results = layout.to_dataset().assign(model.spectrum().data_vars)
+    shown = [Shown(values, [name]) for name, values in layout.unaltered_labels().items()]
     if hasattr(model, "components_"):
-        components = model.components_
-        stored = layout.store("components", components, "mode")
-        dataset = dataset.assign(
-            {key: stating(each, model._scaling("components")) for key, each in stored.items()}
-        )
+        components = layout.store("components", model.components_, "mode")
+        scaling = model._scaling("components")
+        results = results.assign({name: stating(each, scaling) for name, each in components.items()})
         if type(model).components_ is Model.components_ and len(vectors):
-            outside["vectors"] = vectors
-    contents = {"_result": fitted, **model._contents(state)}
-    packer = Packer(outside)
-    description = {
-        "options": packer.pack(_options(model), "streampca_options"),
-        "contents": {name: packer.pack(value, f"streampca{name}") for name, value in contents.items()},
-        "columns": packer.pack(fitted.preprocessor.columns, "streampca_columns"),
-    }
-    arrays = {
-        name: ([f"{name}_axis{axis}" for axis in range(array.ndim)], array)
-        for name, array in packer.arrays.items()
-    }
-    dataset = dataset.assign(arrays).assign_attrs(
-        format_version=FORMAT_VERSION,
-        streampca_version=streampca.__version__,
-        streampca_model=type(model).__name__,
-        streampca_contents=json.dumps(description),
-    )
-    write(dataset, path, overwrite=True, storage_options=storage_options, default_format="netcdf")
+            shown.append(Shown(vectors, list(components), fitted.preprocessor.columns))
+    return results, shown
+
+
+def save(model: Model, path: Location, state: bool, storage_options: StorageOptions) -> None:
+    results, shown = _results(model)
+    check_model_path(path, storage_options)
+    contents = _estimator(model) | {"result": model._fitted} | model._contents(state)
+    tree = SCHEMA.encode_fields("model", MODEL, contents)
+    write_tree(tree, results.assign_attrs(model._file_attributes(state)), shown, path, storage_options)
 
 
 def load(path: Location, *, storage_options: StorageOptions = None) -> Any:
     """A model that `save` wrote. The file holds only numbers and text: loading it runs no code from it."""
-    if not _is_model(header := read_attributes(path, storage_options)):
-        raise InputError(
-            f"{redact(path)} is not a streampca model: give a file written by `save` or `streampca fit`"
-        )
-    if header.get("format_version") != FORMAT_VERSION:
-        raise InputError(
-            f"{redact(path)} has format_version {header.get('format_version')}: upgrade streampca to read it"
-        )
-    dataset = read_stored(path, storage_options)
-    try:
-        model = _rebuild(dataset)
-    except (KeyError, TypeError, IndexError, AttributeError, json.JSONDecodeError) as error:
-        raise InputError(
-            f"the model file {redact(path)} is damaged ({error!r}): save it again, or restore a copy"
-        ) from error
+    with reporting_damage(path):
+        tree, attrs = read_tree(path, storage_options)
+        model = _rebuild(tree)
     if getattr(model, "_stream", None) is not None and not glob.has_magic(str(path)):
-        vars(model)["_loaded"] = Target.of(path, storage_options).path, version_of(dataset.attrs)
+        vars(model)["_loaded"] = Target.of(path, storage_options).path, version_of(attrs)
     return model
 
 
-def _rebuild(dataset: xr.Dataset) -> Model:
-    kind = _MODELS[dataset.attrs["streampca_model"]]
-    description, layout = json.loads(dataset.attrs["streampca_contents"]), Layout.from_dataset(dataset)
-    outside: dict[str, Any] = {"layout": layout}
-
-    def rebuilt(packed: Any) -> Any:
-        return unpack(packed, lambda name: dataset.variables[name].values, outside, STORED)
-
-    if any(str(name).startswith("components") for name in dataset.data_vars):
-        outside["vectors"] = layout.restore(dataset, "components").take(
-            rebuilt(description["columns"]), axis=1
-        )
-    options = rebuilt(description["options"])
+def _rebuild(tree: Node) -> Model:
+    contents = SCHEMA.decode_fields(tree, MODEL)
+    options, layout = contents["options"], contents["result"].layout
+    if (kind := ESTIMATORS.get(contents["estimator"])) is None:
+        raise UnknownName(f"the estimator {contents['estimator']!r}")
     if isinstance(options.get("weights"), np.ndarray) and layout.labelled:
         options["weights"] = layout.unflatten(options["weights"], {})
-    model: Model = kind(**options)
-    for name, packed in description["contents"].items():
-        if not hasattr(kind, name) or callable(getattr(kind, name)):
-            raise KeyError(name)
-        setattr(model, name, rebuilt(packed))
-    if hasattr(kind, "_inputs"):
-        vars(model).update(_inputs=model._fitted.inputs, _known_weights=options.get("weights"))
+    model = kind(**options)
+    model._restore(contents)
     return model

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from operator import is_
 from typing import Any, Self
@@ -291,4 +291,10 @@ class Streaming(Model):
         self._stream.flush(self._resources())
         self._check_options()
         record = self._record and self._record.flushed()
-        return {"_stream": self._stream, "_notes": self._notes, "_record": record, "_fixed": self._fixed}
+        return {"state": self._stream, "notes": self._notes, "manifest": record, "fixed_options": self._fixed}
+
+    def _restore(self, contents: Mapping[str, Any]) -> None:
+        super()._restore(contents)
+        self._stream, self._notes = contents["state"], contents["notes"]
+        self._record, self._fixed = contents["manifest"], contents["fixed_options"]
+        self._inputs, self._known_weights = self._fitted.inputs, self.weights

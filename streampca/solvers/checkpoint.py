@@ -22,9 +22,11 @@ from typing import Any
 import fsspec
 import numpy as np
 
+from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.graph import Resources
-from streampca.packing import Packer, unpack
+from streampca.model_file.records import Record, Schema
+from streampca.model_file.tree import from_json, to_json
 from streampca.readers import Source
 from streampca.readers.storage import blame
 from streampca.solvers.identity import Digest, data_identity, place
@@ -49,6 +51,11 @@ def _state_classes() -> Iterable[type]:
                 record = isinstance(kind, type) and (is_dataclass(kind) or hasattr(kind, "_fields"))
                 if record and kind.__module__ == name:
                     yield kind
+
+
+def _state_schema() -> Schema:
+    """A checkpoint serves only the version that wrote it, so the classes' own names will do."""
+    return Schema(map(Record.mirroring, _state_classes()))
 
 
 class Checkpoint:
@@ -104,15 +111,15 @@ class Checkpoint:
 class _Entry:
     def __init__(self, checkpoint: Checkpoint, digest: Digest) -> None:
         self.checkpoint, self.name, self.saved = checkpoint, f"pass-{digest.text}.npz", 0
-        self.operands = {str(number): array for number, array in enumerate(digest.arrays)}
+        self.operands = {f"operand_{number}": array for number, array in enumerate(digest.arrays)}
 
     def restore(self) -> tuple[Any, int]:
         if (stored := self.checkpoint.read(self.name)) is None:
             return None, 0
         # A damaged file fails its checksums, and costs only the pass that it held.
         with suppress(zipfile.BadZipFile, EOFError, ValueError), np.load(io.BytesIO(stored)) as arrays:
-            packed, done = json.loads(arrays["contents"].tobytes())
-            state = unpack(packed, arrays.__getitem__, self.operands, _state_classes())
+            document, done = json.loads(arrays["contents"].tobytes())
+            state = _state_schema().decode(from_json(document, {**arrays, **self.operands}.__getitem__))
             self.saved = done
             return state, done
         return None, 0
@@ -123,10 +130,19 @@ class _Entry:
     def save(self, state: Any, done: int) -> None:
         if done == self.saved:
             return
-        began, packer = monotonic(), Packer(self.operands)
-        contents = np.frombuffer(json.dumps([packer.pack(state, "state"), done]).encode(), np.uint8)
+        began, names = monotonic(), {id(array): name for name, array in self.operands.items()}
+        arrays: dict[str, Array] = {}
+
+        def store(array: Array) -> str:
+            if id(array) not in names:
+                names[id(array)] = f"array_{len(arrays)}"
+                arrays[names[id(array)]] = array
+            return names[id(array)]
+
+        document = to_json(_state_schema().encode(state), store)
+        contents = np.frombuffer(json.dumps([document, done]).encode(), np.uint8)
         with stage(self.checkpoint.file(self.name)) as path, path.open("wb") as file:
-            np.savez(file, contents=contents, allow_pickle=False, **packer.arrays)
+            np.savez(file, contents=contents, allow_pickle=False, **arrays)
         self.saved, self.checkpoint.next_save = done, began + _WORK_PER_SAVE * (monotonic() - began)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path, PurePath
+from typing import TYPE_CHECKING
 
 import psutil
 import xarray as xr
@@ -17,6 +18,9 @@ from streampca.shared_settings import keeping_warning_filters
 from streampca.writers.signature import is_signed
 from streampca.writers.staging import stage
 from streampca.writers.target import Target
+
+if TYPE_CHECKING:
+    from streampca.writers.prepare import Groups
 
 _FORMATS = {
     ".zarr": "zarr",
@@ -43,12 +47,12 @@ def _check(target: Target, chosen: str, overwrite: bool, inputs: Iterable[Locati
         require("pyarrow", "parquet")
 
 
-def _file_writer(chosen: str) -> Callable[[xr.DataArray | xr.Dataset, Path], None]:
+def _file_writer(chosen: str, groups: Groups | None) -> Callable[[xr.DataArray | xr.Dataset, Path], None]:
     # Each format's library is imported only when it is used.
     if chosen == "netcdf":
         from streampca.writers.netcdf import write_netcdf
 
-        return write_netcdf
+        return partial(write_netcdf, groups=groups)
     from streampca.writers.tables import write_parquet, write_text
 
     if chosen == "parquet":
@@ -99,6 +103,8 @@ def write(
     source: Source | None = None,
     storage_options: Options = None,
     default_format: str | None = None,
+    groups: Groups | None = None,
+    finish: Callable[[Path], None] = lambda path: None,
 ) -> None:
     """Write a result whole or not at all, computing it with the current Dask scheduler.
 
@@ -107,6 +113,8 @@ def write(
         inputs: files and stores that are never replaced.
         source: what the result is computed from. That is never replaced either, and must not change.
         default_format: such as "netcdf", for a suffix that names no format.
+        groups: for NetCDF and Zarr, further arrays of numbers, by group and name. They are written as given.
+        finish: is given an output that is one file, once it is whole and before it takes its name.
     """
     target = Target.of(out, storage_options)
     chosen = _format(target, default_format)
@@ -128,8 +136,9 @@ def write(
     if chosen == "zarr":
         from streampca.writers.zarr_store import write_zarr
 
-        write_zarr(result, target, recheck)
+        write_zarr(result, target, recheck, groups)
         return
     with stage(target) as temporary:
-        _file_writer(chosen)(result, temporary)
+        _file_writer(chosen, groups)(result, temporary)
+        finish(temporary)
         recheck()

@@ -16,7 +16,7 @@ from xarray.backends import DummyFileManager, NetCDF4DataStore
 from streampca.netcdf_lock import netcdf_lock
 from streampca.shared_settings import keeping_warning_filters
 from streampca.writers.blocks import stream
-from streampca.writers.prepare import prepare
+from streampca.writers.prepare import Groups, prepare
 
 
 @contextmanager
@@ -34,11 +34,14 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 def _define(file: Any, name: str, variable: xr.Variable) -> Any:
+    group, _, name = name.rpartition("/")
+    if group:
+        file = file.createGroup(group)  # or the one that is there
     for dim, size in variable.sizes.items():
         if dim not in file.dimensions:
             file.createDimension(dim, size)
     kind = variable.dtype.kind
-    dtype, attrs = ("i1", {"dtype": "bool"}) if kind == "b" else (variable.dtype, {})
+    dtype, attrs = ("i1", {"dtype": "bool"}) if kind == "b" else (variable.dtype.newbyteorder("="), {})
     fill = np.nan if kind == "f" else None
     stored = file.createVariable(name, dtype, variable.dims, contiguous=True, fill_value=fill)
     stored.setncatts(variable.attrs | attrs)
@@ -47,8 +50,8 @@ def _define(file: Any, name: str, variable: xr.Variable) -> Any:
 
 
 @keeping_warning_filters()
-def write_netcdf(result: xr.DataArray | xr.Dataset, path: Path) -> None:
-    contents = prepare(result)
+def write_netcdf(result: xr.DataArray | xr.Dataset, path: Path, groups: Groups | None = None) -> None:
+    contents = prepare(result, groups)
     with _writing(path):
         file = netCDF4.Dataset(path, "w", format="NETCDF4")
     try:

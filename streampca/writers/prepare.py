@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -18,10 +19,15 @@ from streampca.readers.dates import as_array
 from streampca.readers.places import is_map
 from streampca.writers.signature import SIGNED
 
+Groups: TypeAlias = Mapping[str, Mapping[str, xr.Variable]]
+
 
 @dataclass(frozen=True)
 class Contents:
-    """`bulk` holds the arrays of numbers, which may be lazy. `frame` holds all the rest, in memory."""
+    """`bulk` holds the arrays of numbers, which may be lazy. `frame` holds all the rest, in memory.
+
+    An array in a group is named "group/name".
+    """
 
     frame: xr.Dataset
     bulk: dict[str, xr.Variable]
@@ -80,7 +86,7 @@ def _portable(variable: xr.Variable, names: dict[Any, str], is_bulk: bool) -> xr
     return xr.Variable([names[dim] for dim in variable.dims], data, attrs)
 
 
-def prepare(result: xr.DataArray | xr.Dataset) -> Contents:
+def prepare(result: xr.DataArray | xr.Dataset, groups: Groups | None = None) -> Contents:
     coords, variables = flat_coords(result), data_variables(result)
     names = legal_names(dict.fromkeys((*result.dims, *coords, *variables)), longest=200)
     rest, bulk = {}, {}
@@ -104,5 +110,7 @@ def prepare(result: xr.DataArray | xr.Dataset) -> Contents:
             label.encoding["_FillValue"] = None  # CF forbids one on an axis
         elif label.dtype.kind in "mM" and np.isnat(label.values).any():
             label.encoding |= {"dtype": "int64", "_FillValue": np.iinfo(np.int64).min}
+    for group, members in (groups or {}).items():
+        bulk |= {f"{group}/{name}": variable for name, variable in members.items()}
     attrs = legal_attrs(result.attrs) if isinstance(result, xr.Dataset) else {}
     return Contents(xr.Dataset(rest, xr.Coordinates(labels, indexes={}), attrs | SIGNED), bulk)

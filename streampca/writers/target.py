@@ -14,7 +14,7 @@ import fsspec
 from streampca.errors import InputError
 from streampca.locations import ZARR_MARKS, Location, Options, file_system, is_url, local_path, redact
 
-_OUR_CHUNK = re.compile(r"/[^/]+/c(\.\d+)+")
+_OUR_CHUNK = re.compile(r"(/streampca_[^/]+)?/[^/]+/c(\.\d+)+")
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from streampca.errors import InputError
 from streampca.graph.scheduling import own_threads
 from streampca.layout.portable import plain
 from streampca.writers.blocks import boxes, slab_shape
-from streampca.writers.prepare import Contents, prepare
+from streampca.writers.prepare import Contents, Groups, prepare
 from streampca.writers.staging import hidden_name, stage
 from streampca.writers.target import Target
 
@@ -177,8 +177,13 @@ def _write_remote(
     _remove(building)
 
 
-def write_zarr(result: xr.DataArray | xr.Dataset, target: Target, recheck: Callable[[], None]) -> None:
-    contents = prepare(result)
+def write_zarr(
+    result: xr.DataArray | xr.Dataset,
+    target: Target,
+    recheck: Callable[[], None],
+    groups: Groups | None = None,
+) -> None:
+    contents = prepare(result, groups)
     description = _describe(contents)
     if target.remote is not None:
         _write_remote(contents, description, target, recheck)

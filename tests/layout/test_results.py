@@ -8,8 +8,10 @@ import pytest
 import xarray as xr
 from layout.sources import along, curvilinear, field, matrix, source
 
-from streampca.errors import InputError
 from streampca.layout import Layout, describe_sample, label_samples, scores_like
+from streampca.model_file.container import Shown, read_tree, write_tree
+from streampca.model_file.tree import Node
+from streampca.models.schema import SCHEMA
 from streampca.writers import write
 
 
@@ -50,17 +52,24 @@ CASES = {
 }
 
 
+def through_a_file(layout, values, path):
+    """The layout as a model file gives it back, beside (3, p) values that must come back too."""
+    components = layout.store("components", values, "mode")
+    shown = [Shown(labels, [name]) for name, labels in layout.unaltered_labels().items()]
+    shown.append(Shown(values, list(components), np.arange(layout.n_features)))
+    tree = Node("model", {"estimator": "PCA", "layout": SCHEMA.encode(layout), "values": values})
+    write_tree(tree, layout.to_dataset().assign(components).assign_coords(mode=[1, 2, 3]), shown, path, None)
+    found = read_tree(path, None)[0].fields
+    np.testing.assert_array_equal(found["values"], values)
+    return SCHEMA.decode(found["layout"])
+
+
 @pytest.mark.parametrize("suffix", [".nc", ".zarr"])
 @pytest.mark.parametrize("case", CASES)
 def test_a_layout_survives_a_file(case, suffix, tmp_path):
     data = source(CASES[case])
     layout, values, path = Layout.of(data), matrix(data), tmp_path / f"model{suffix}"
-    stored = layout.store("components", values, "mode") | layout.store("streampca_mean", values[0])
-    write(layout.to_dataset().assign(stored).assign_coords(mode=[1, 2, 3]), path)
-    with xr.open_dataset(path) as file:
-        loaded = pickle.loads(pickle.dumps(Layout.from_dataset(file)))
-        np.testing.assert_array_equal(loaded.restore(file, "components"), values)
-        np.testing.assert_array_equal(loaded.restore(file, "streampca_mean"), values[0])
+    loaded = pickle.loads(pickle.dumps(through_a_file(layout, values, path)))
     assert loaded.match(data) is None
     for name, label in layout.labels.items():
         assert loaded.labels[name].values.dtype == label.values.dtype
@@ -77,8 +86,6 @@ def test_a_model_file_shows_its_components(tmp_path):
     components = xr.load_dataset(tmp_path / "m.nc").components
     assert components.dims == ("mode", "y", "x")
     np.testing.assert_array_equal(components.nav_lat, curvilinear().nav_lat)
-    with pytest.raises(InputError, match="missing or damaged"):
-        Layout.from_dataset(components.to_dataset())
 
 
 @pytest.mark.parametrize("case", ["grid", "curvilinear", "multiindex", "several", "mode"])

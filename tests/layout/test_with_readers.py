@@ -3,8 +3,9 @@ import pandas as pd
 import pytest
 import xarray as xr
 
+import streampca as sp
 from streampca.layout import Layout, feature_weights, sample_groups, sample_times, scores_like
-from streampca.readers import read, read_stored
+from streampca.readers import read
 from streampca.writers import write
 
 FILES = {
@@ -23,11 +24,8 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_real_files_round_trip(shared, name, suffix, tmp_path):
     data = read(str(shared / name), FILES[name])
-    fitted, model = Layout.of(data), tmp_path / f"model{suffix}"
-    write(
-        fitted.to_dataset().assign(fitted.store("components", np.ones((1, fitted.n_features)), "mode")), model
-    )
-    layout = Layout.from_dataset(read_stored(model))
+    sp.PCA(1, missing="drop_features").fit(data).save(model := tmp_path / f"model{suffix}")
+    layout = sp.load(model)._fitted.layout
     assert layout.match(data) is None
     write(scores_like(data, np.ones((*data.sample_shape, 2))), tmp_path / f"scores{suffix}")
     scores = read(tmp_path / f"scores{suffix}", feature_dims=["mode"])

@@ -1,17 +1,15 @@
-"""Model files of each released format still open, whole.
+"""Model files of each released format still open, whole. The stored files never change."""
 
-Run this module to write the files of a new format version. Those of earlier versions never change.
-"""
-
-from pathlib import Path
+import json
+import shutil
 
 import numpy as np
 import pytest
 import xarray as xr
+from released_cases import CASES, FOLDER, answers_after_more, answers_of
 
 import streampca as sp
 
-FOLDER = Path(__file__).parent / "stored"
 MODELS = {
     "covariance": lambda data: sp.PCA(2, climatology="season", detrend=1, weights="coslat").fit(data),
     "stream": lambda data: sp.PCA(2, standardize=True, half_life="300D").partial_fit(data),
@@ -26,11 +24,25 @@ MODELS = {
 UPDATABLE = ("covariance", "stream", "truncated", "window")
 
 
+def opened(name, resaved_as, folder):
+    """A stored model; after a save in the present format, if that has a suffix."""
+    path = FOLDER / f"v1-{name}.nc"
+    if not path.exists():
+        shutil.unpack_archive(path.with_suffix(".zip"), path := folder / "released.zarr")
+    model = sp.load(path)
+    if not resaved_as:
+        return model
+    model.save(folder / f"model{resaved_as}")
+    again = sp.load(folder / f"model{resaved_as}")
+    assert repr(again) == repr(model) and again.report_ == model.report_
+    return again
+
+
+@pytest.mark.parametrize("resaved_as", ["", ".nc"])
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("version", [1])
-def test_a_stored_model_scores_and_updates_as_it_did(version, name):
-    answers = xr.load_dataset(FOLDER / f"v{version}-answers.nc")
-    data, model = answers.sst, sp.load(FOLDER / f"v{version}-{name}.nc")
+def test_a_stored_model_scores_and_updates_as_it_did(name, resaved_as, tmp_path):
+    answers = xr.load_dataset(FOLDER / "v1-answers.nc")
+    data, model = answers.sst, opened(name, resaved_as, tmp_path)
     np.testing.assert_allclose(model.transform(data), answers[name], rtol=1e-6, atol=1e-8)
     if name in UPDATABLE:
         np.testing.assert_allclose(
@@ -38,14 +50,17 @@ def test_a_stored_model_scores_and_updates_as_it_did(version, name):
         )
 
 
-if __name__ == "__main__":
-    from reference import field
-
-    from streampca.models.storage import FORMAT_VERSION
-
-    answers = field(36, 3, 3).to_dataset()
-    for name, fit in MODELS.items():
-        model = fit(answers.sst[:30])
-        model.save(FOLDER / f"v{FORMAT_VERSION}-{name}.nc")
-        answers[name] = (("time", f"{name}_mode"), model.transform(answers.sst).values)
-    answers.to_netcdf(FOLDER / f"v{FORMAT_VERSION}-answers.nc")
+@pytest.mark.parametrize("resaved_as", ["", ".nc", ".zarr"])
+@pytest.mark.parametrize("name", CASES)
+def test_a_stored_model_gives_the_answers_of_its_release(name, resaved_as, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    case, model = CASES[name], opened(name, resaved_as, tmp_path)
+    fresh = case.first()  # which also writes the inputs, in another folder than they were in
+    assert repr(model).splitlines()[0] == repr(fresh).splitlines()[0]
+    xr.testing.assert_identical(model.components().isnull(), fresh.components().isnull())
+    found = answers_of(model, case) | (answers_after_more(model, case) if case.more else {})
+    expected = json.loads((FOLDER / f"v1-{name}.json").read_text())
+    assert found.keys() == expected.keys()
+    tolerance = 1e-4 if name == "float32" else 1e-9
+    for key, values in expected.items():
+        np.testing.assert_allclose(found[key], values, tolerance, tolerance, err_msg=key)

@@ -46,7 +46,7 @@ def test_xarray_alone_reads_the_file(tmp_path):
     model = sp.PCA(3, weights=weights).fit(DATA)
     model.save(tmp_path / "model.nc", state=False)
     stored = xr.load_dataset(tmp_path / "model.nc")
-    assert stored.attrs["format_version"] == 1
+    assert stored.attrs["format_version"] == 2
     xr.testing.assert_equal(stored.components, model.components())
     np.testing.assert_array_equal(stored.explained_variance, model.explained_variance_)
     refitted = sp.load(tmp_path / "model.nc").fit(DATA)
@@ -65,22 +65,6 @@ def test_save_replaces_only_a_model(tmp_path):
     model.save(tmp_path / "model.nc")
     sp.PCA(4).fit(DATA).save(tmp_path / "model.nc")
     assert sp.load(tmp_path / "model.nc").n_components_ == 4
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"format_version": 99}, "upgrade"),
-        ({"streampca_model": "open"}, "damaged"),
-        ({"streampca_contents": "{"}, "damaged"),
-        ({"streampca_contents": '{"columns": {"Popen": {"args": "true"}}}'}, "does not know"),
-    ],
-)
-def test_a_file_that_is_not_as_saved_is_refused(tmp_path, change, message):
-    sp.PCA(2).fit(DATA).save(tmp_path / "model.nc")
-    xr.load_dataset(tmp_path / "model.nc").assign_attrs(change).to_netcdf(tmp_path / "changed.nc")
-    with pytest.raises(sp.InputError, match=message):
-        sp.load(tmp_path / "changed.nc")
 
 
 @pytest.mark.parametrize("suffix", [".nc", ".zarr", ".csv", ".parquet"])

@@ -1,14 +1,14 @@
 """A sample's time is the one that it is valid for, however that is spelled and the data is opened."""
 
-import json
+from dataclasses import replace
 
-import netCDF4
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import eigenvalues
+from released_cases import FOLDER
 
 import streampca as sp
 
@@ -254,17 +254,13 @@ def test_update_knows_samples_through_any_door_and_stamp(first):
 
 
 def as_released(pca):
-    """The model, from a file whose clock has only the fields of release 0.1.0."""
-
-    def strip(node):
-        if "Clock" in node:
-            kept = ("climatology", "purpose", "calendar", "zone", "units")
-            return {"Clock": {name: node["Clock"][name] for name in kept}}
-        return {key: value for key, value in node.items() if key != "fingerprint"}
-
+    """The model, with the clock that one of release 0.1.0 is given on loading."""
+    released = sp.load(FOLDER / "v1-covariance.nc")._fitted.inputs.clock
+    kept = ("climatology", "purpose", "calendar", "zone", "units")
+    inputs = pca._fitted.inputs
+    clock = replace(released, **{name: getattr(inputs.clock, name) for name in kept})
+    pca._result = replace(pca._fitted, inputs=replace(inputs, clock=clock, fingerprint=None))
     pca.save("model.nc")
-    with netCDF4.Dataset("model.nc", "a") as file:
-        file.streampca_contents = json.dumps(json.loads(file.streampca_contents, object_hook=strip))
     return sp.load("model.nc")
 
 

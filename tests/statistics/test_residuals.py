@@ -1,9 +1,8 @@
 """Q against its definition, for constant features and for outliers."""
 
-import json
+from dataclasses import replace
 
 import dask.array as da
-import netCDF4
 import numpy as np
 import pytest
 import xarray as xr
@@ -35,10 +34,9 @@ def with_stuck_sensors():
 
 def as_version_0_1(path):
     """Take out the weights that the preprocessor did not have then."""
-    with netCDF4.Dataset(path, "a") as file:
-        contents = json.loads(file.streampca_contents)
-        del contents["contents"]["_result"]["Fitted"]["preprocessor"]["Preprocessor"]["weights"]
-        file.streampca_contents = json.dumps(contents)
+    model = sp.load(path)
+    model._result = replace(model._fitted, preprocessor=replace(model._fitted.preprocessor, weights=None))
+    model.save(path)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])

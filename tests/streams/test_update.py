@@ -1,8 +1,8 @@
 """`update` on stores and folders that grow, fill late, move and change."""
 
-import json
 import os
 import shutil
+from dataclasses import replace
 
 import netCDF4
 import numpy as np
@@ -237,12 +237,8 @@ def test_change_in_the_last_chunk_is_seen_despite_an_append(tmp_path, how):
     write_store(DATA[:53], store)
     model = started(how if hasattr(sp.PCA, how) else "fit", store, window=200 if how == "window" else None)
     if how == "no checksum":  # as in the first model files
+        model._record.pieces[0] = replace(model._record.pieces[0], tail=None)
         model = reloaded(model, tmp_path)
-        with netCDF4.Dataset(tmp_path / "model.nc", "a") as file:
-            contents = json.loads(file.streampca_contents)
-            del contents["contents"]["_record"]["Record"]["pieces"][0]["Piece"]["tail"]
-            file.streampca_contents = json.dumps(contents)
-        model = sp.load(tmp_path / "model.nc")
     for start, stop in ((53, 56), (56, 64), (64, 66)):
         append(DATA[start:stop], store)
         array = zarr.open_array(store / "sst", mode="r+")

@@ -1,0 +1,235 @@
+"""The migration of version 1, which release 0.1.0 wrote: its tree, turned into that of format 2.
+
+Version 1 stored classes under their names of the time. This module alone knows those, and imports none.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from streampca.eigensystem import Array
+from streampca.layout.portable import legal_names
+from streampca.layout.storage import columns_of
+from streampca.model_file.backends import Backend
+from streampca.model_file.records import UnknownName
+from streampca.model_file.tree import Node
+
+_CONTENTS, _LAYOUT, _EXACT = "streampca_contents", "streampca_layout", "streampca_exact_"
+_MERGED, _DROPPED = "<merged>", "<dropped>"
+_LONGEST_LABEL_BYTES = 1 << 20
+
+# For each class, its record, and the fields whose names differ. A _MERGED field gives up its own fields.
+# fmt: off
+_NAMES: dict[str, tuple[str, dict[str, str]]] = {
+    "contents": ("model", {
+        "_result": "result", "_stream": "state", "_record": "manifest", "_notes": "notes",
+        "_fixed": "fixed_options", "_derivation": "derivation", "_sample": "principal",
+        "_rotation": "rotation", "_steps": "n_iterations", "_generative": "latent_model",
+        "_expansion": "kernel_expansion",
+    }),
+    "Fitted": ("result", {"inputs": _MERGED, "preprocessor": "preprocessing"}),
+    "Inputs": ("", {
+        "clock": "time_settings", "variables": "selected_variables", "reader": "reader_options",
+        "fingerprint": "trend_samples",
+    }),
+    "Clock": ("time_settings", {
+        "purpose": "needed_by", "zone": "time_zone", "valid": "valid_time", "position": "position_in_bounds",
+        "step": "step_seconds", "unbounded": "lost_bounds",
+    }),
+    "Fingerprint": ("trend_samples", {"count": "n_samples", "origin": "source_digest"}),
+    "Preprocessor": ("preprocessing", {
+        "columns": "unmasked_features", "origin": "shift", "weights": "feature_weights",
+    }),
+    "Design": ("design", {
+        "center": "intercept", "degree": "trend_degree", "origin": "time_origin", "unit": "time_scale",
+    }),
+    "Eigensystem": ("eigensystem", {
+        "values": "eigenvalues", "errors": "relative_errors", "vectors": "eigenvectors",
+        "tail_sum": "remaining_sum", "tail_squares": "remaining_squares",
+    }),
+    "Report": ("report", {}),
+    "KernelReport": ("kernel_report", {"landmarks": "n_landmarks"}),
+    "RobustReport": ("robust_report", {"iterations": "n_iterations", "residual": "primal_residual"}),
+    "Generative": ("latent_model", {"latent": _MERGED, "history": "objective"}),
+    "Latent": ("", {"noise": "noise_variance", "moments": "loading_moments"}),
+    "Expansion": ("kernel_expansion", {"kernel": _MERGED, "terms": "landmark_terms"}),
+    "Kernel": ("", {"name": "kernel"}),
+    "Stream": ("stream", {
+        "problem": "settings", "summary": "statistics", "offered": "n_offered", "now": "latest",
+        "columns": "unmasked_features", "buffer": _DROPPED, "buffered": _DROPPED,
+    }),
+    "Window": ("window", {
+        "problem": "settings", "offered": "n_offered", "now": "latest", "columns": "unmasked_features",
+        "pieces": "blocks", "held": "n_rows", "held_after_trim": _DROPPED,
+    }),
+    "Samples": ("sample_details", {}),
+    "Problem": ("settings", {"scaling": _MERGED}),
+    "Scaling": ("", {"weights": "feature_weights", "ends": "variable_ends", "epsilons": "variable_epsilons"}),
+    "Summary": ("sufficient_statistics", {
+        "columns": "unmasked_features", "counts": _MERGED, "regression": _MERGED,
+        "squares": "residual_squares", "residuals": "scatter", "taken": _DROPPED,
+    }),
+    "Counts": ("", {"rows": "n_samples", "weight": "sum_of_weights", "decayed": "sum_of_decayed_weights"}),
+    "Regression": ("", {
+        "origin": "shift", "design": "design_factor", "data": "projected_data", "centred": "trend_design",
+    }),
+    "Covariance": ("scatter_matrix", {
+        "total": "lower_triangle", "single": "float32_diagonal", "drift": "float32_error",
+        "partial": _DROPPED, "partial_rows": _DROPPED,  # empty, as a state was solved before it was saved
+    }),
+    "Triangle": ("r_factor", {
+        "factor": "upper_triangle", "rounding": "relative_error", "hard": "ill_conditioned",
+        "floor": "absolute_error",
+    }),
+    "LowRank": ("low_rank_factor", {
+        "parts": "blocks", "lost": "discarded_norm", "lost_sum": "discarded_sum",
+        "lost_squares": "discarded_squares", "rounded": "float32", "leak": "discarded_leading",
+    }),
+    "Record": ("manifest", {}),
+    "Piece": ("file_entry", {}),
+    "Group": ("merged_model", {}),
+    "Keys": ("sample_ids", {}),
+}
+# fmt: on
+
+# Fields that the release lacked, with the values that keep its behaviour.
+_ADDED: dict[str, dict[str, Any]] = {
+    # Time labels are taken as they stand, whatever their bounds and leads.
+    "time_settings": {
+        "units": "",  # which the earliest files lack too
+        "valid_time": False,
+        "converted": False,
+        "position_in_bounds": None,
+        "step_seconds": 0.0,
+        "lost_bounds": False,
+    },
+    "result": {"trend_samples": None},  # a trend with no times places any samples
+    "preprocessing": {"feature_weights": None},  # a constant feature counts with a weight of 1
+    "sufficient_statistics": {"trend_design": None},  # see `_stream`
+}
+
+
+def _stream(fields: dict[str, Any]) -> None:
+    """The statistics measured time as the settings do, and not from an origin of their own."""
+    design, statistics = fields["settings"].fields["design"], fields["statistics"]
+    if statistics is not None and design.fields["trend_degree"]:
+        statistics.fields["trend_design"] = statistics.fields["trend_design"] or design
+
+
+# What takes more than a new name. Each changes a record's fields in place, after those of its members.
+_CHANGES: dict[str, Callable[[dict[str, Any]], None]] = {"stream": _stream}
+
+
+def _record(tag: str, members: Mapping[str, Any]) -> Node:
+    if tag not in _NAMES:
+        raise UnknownName(f"the record {tag!r}")
+    name, renamed = _NAMES[tag]
+    fields = dict(_ADDED.get(name, {}))
+    for old, value in members.items():
+        if (new := renamed.get(old, old)) == _MERGED:
+            fields |= value.fields
+        elif new != _DROPPED:
+            fields[new] = value
+    if name in _CHANGES:
+        _CHANGES[name](fields)
+    return Node(name, fields)
+
+
+def _coordinate(dataset: xr.Dataset, entry: list[Any]) -> Node:
+    name, key, dims, dtype, attrs, levels = entry
+    string_dtype = dtype.startswith("StringDType")
+    fields = {"name": name, "dims": dims, "levels": levels, "string_dtype": string_dtype, "attributes": attrs}
+    if levels:
+        return Node("coordinate", fields | {"shape": []})
+    exact = _EXACT + key in dataset.variables
+    stored = dataset.variables[_EXACT + key if exact else key].values
+    tagged = exact and stored.dtype.kind != "i"  # as labels still are, but each as JSON text of its own
+    values: Any
+    if string_dtype or dtype == "object":
+        values = [json.loads(text) if tagged else text for text in stored.ravel().tolist()]
+    elif tagged:
+        items = [json.loads(text) for text in stored.flat]
+        items = [bytes.fromhex(item[1]) if isinstance(item, list) else item for item in items]
+        values = _with_dtype(np.array(items, object).reshape(stored.shape), dtype)
+    else:
+        values = _with_dtype(stored.astype(object) if stored.dtype.kind == "T" else stored, dtype)
+    return Node("coordinate", fields | {"shape": stored.shape, "values": values})
+
+
+def _with_dtype(labels: Array, dtype: str) -> Array:
+    if np.dtype(dtype).itemsize > _LONGEST_LABEL_BYTES:
+        raise ValueError(f"it declares labels of the dtype {dtype}")
+    return labels.astype(dtype)
+
+
+def _layout(dataset: xr.Dataset) -> Node:
+    stored = json.loads(dataset.attrs[_LAYOUT])
+    variables = [
+        Node("variable", dict(zip(("name", "dims", "shape", "attributes"), grid, strict=True)))
+        for grid in stored["grids"]
+    ]
+    fields = {
+        "variables": variables,
+        "coordinates": [_coordinate(dataset, each) for each in stored["labels"]],
+    }
+    fields |= {name: stored[name] for name in ("sample_dims", "labelled")}
+    return Node("layout", fields | {"input_kind": stored["kind"]})
+
+
+def migrate(dataset: xr.Dataset) -> Node:
+    """The tree of a version-1 file, which xarray has loaded."""
+    description, layout = json.loads(dataset.attrs[_CONTENTS]), _layout(dataset)
+
+    @cache
+    def eigenvectors() -> Array:
+        variables = [each.fields["name"] for each in layout.fields["variables"]]
+        legal = legal_names(variables)
+        names = [f"components_{legal[name]}" for name in variables] if len(variables) > 1 else ["components"]
+        return columns_of([dataset.variables[name].values for name in names], convert(description["columns"]))
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, list):
+            return [convert(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        ((tag, content),) = value.items()
+        match tag:
+            case "outside":
+                return layout if content == "layout" else eigenvectors()
+            case "float":
+                return float(content)
+            case "empty":
+                return np.empty(0, content[1]).reshape(content[0])
+            case "array":
+                return dataset.variables[content].values
+            case "tuple":
+                return tuple(convert(content))
+        members = {name: convert(item) for name, item in content.items()}
+        return members if tag == "dict" else _record(tag, members)
+
+    model: Node = convert({"contents": description["contents"]})
+    model.fields |= {
+        "estimator": dataset.attrs["streampca_model"],
+        "options": convert(description["options"]),
+    }
+    return model
+
+
+def check_whole(file: Backend) -> None:
+    """Version 1 has no checksums, but it shows if a file is oversized, or if a store has lost a chunk."""
+    file.check_size(names := file.names())
+    for name in names:
+        if file.lacks_chunks(name):
+            raise ValueError(f"the variable {name!r} has lost a chunk")
+
+
+def checksum(attrs: Mapping[Any, Any]) -> str:
+    """Stands in for the root attribute by which format 2 tells two files' contents apart."""
+    return hashlib.sha256(str(attrs.get(_CONTENTS)).encode()).hexdigest()

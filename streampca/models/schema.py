@@ -1,0 +1,279 @@
+"""The schema of the model file: every record and field, and the class and attribute that hold it.
+
+The names in the first place of each `Record` and `Field` are the file's, and never change within a format.
+When the code is renamed, change only the classes and attributes. A field that may be null can be added
+freely, as earlier files simply lack it. `python tests/models/test_schema.py` copies this table into
+docs/model-file.md.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from streampca.eigensystem import Array, Eigensystem
+from streampca.layout import Layout
+from streampca.layout.labels import Grid
+from streampca.layout.portable import plain
+from streampca.layout.storage import StoredLabel, restore_labels, store_labels
+from streampca.model_file.records import Field, Record, Schema
+from streampca.models import record
+from streampca.models.clock import Clock
+from streampca.models.fingerprint import Fingerprint
+from streampca.models.fitted import Fitted, Inputs, Report
+from streampca.models.kernel import KernelPCA, KernelReport
+from streampca.models.keys import Keys
+from streampca.models.model import Model
+from streampca.models.pca import PCA
+from streampca.models.probabilistic import ProbabilisticPCA
+from streampca.models.robust import RobustPCA, RobustReport
+from streampca.models.sparse import SparsePCA
+from streampca.preprocess import Design, Preprocessor, Regression, Samples, Scaling
+from streampca.solvers import Problem, Stream, Window
+from streampca.solvers.probabilistic import Generative
+from streampca.updaters import Counts, Covariance, LowRank, Summary, Triangle
+from streampca.updaters.kernels import Expansion, Kernel
+from streampca.updaters.latent import Latent
+
+ESTIMATORS: dict[str, type[Model]] = {
+    "PCA": PCA,
+    "ProbabilisticPCA": ProbabilisticPCA,
+    "SparsePCA": SparsePCA,
+    "KernelPCA": KernelPCA,
+    "RobustPCA": RobustPCA,
+}
+
+# fmt: off
+# The root of the tree. `Model._contents` gives, and `Model._restore` takes, values under these names.
+MODEL = [
+    Field("estimator", str, "The name of the public class."),
+    Field("options", dict[str, Any], "Its options. An array of weights is flat, over all P features."),
+    Field("result", Fitted, "All that scoring needs."),
+    Field("state", Stream | Window | None, "What updates go on from."),
+    Field("manifest", record.Record | None, "The samples that the state has absorbed."),
+    Field("notes", dict[str, int] | None, "The readers' counts, summed over all updates."),
+    Field("fixed_options", dict[str, Any] | None, "The options that shaped the state, and cannot change."),
+    Field("derivation", str | None, 'Such as "varimax rotation".'),
+    Field("principal", Eigensystem | None, "The eigensystem before rotation or shrinkage."),
+    Field("rotation", Array | None, "(k, k) from principal to rotated loadings."),
+    Field("n_iterations", int | None, "Of sparse PCA."),
+    Field("latent_model", Generative | None, "Of probabilistic PCA."),
+    Field("kernel_expansion", Expansion | None, "Of kernel PCA."),
+]
+
+_REPORT = [
+    Field("solver", str, "The method that gave the result."),
+    Field("precision", str, "The dtype of its large products."),
+    Field("passes", int, "How many times the data was read."),
+    Field("masked_features", int, "Features left out."),
+    Field("skipped_samples", int, "Samples left out."),
+    Field("filled_gaps", int, "Values filled with the mean."),
+    Field("constant_features", int, "Features with no variance."),
+    Field("swapped_modes", tuple[int, ...], "Modes that the last update moved."),
+    Field("notes", dict[str, int], "The readers' counts."),
+]
+
+_RESULT = [
+    Record("result", Fitted, "A fitted model, and how new data is matched to it.", [
+        Field("layout", Layout, "The features.", "inputs.layout"),
+        Field("time_settings", Clock, "How the samples' times are read.", "inputs.clock"),
+        Field("selected_variables", tuple[Any, ...] | None, "What to pick out of new data.",
+              "inputs.variables"),
+        Field("reader_options", dict[str, Any], "Those of `sp.open` that new paths take.", "inputs.reader"),
+        Field("trend_samples", Fingerprint | None, "Where a trend has no times.", "inputs.fingerprint"),
+        Field("preprocessing", Preprocessor, "From values to anomalies.", "preprocessor"),
+        Field("eigensystem", Eigensystem, "Of the anomalies' covariance."),
+        Field("report", Report | KernelReport | RobustReport, "How the fit went."),
+        Field("missing", str, "The option, as it stood at the fit."),
+        Field("whiten", bool, "The option, as it stood at the fit."),
+    ], parts={"inputs": Inputs}),
+    Record("layout", Layout, "Which variable and grid point each feature is.", [
+        Field("variables", tuple[Grid, ...], "Flattened in C order, and set side by side.", "grids"),
+        Field("coordinates", list[StoredLabel], "Those of the features.", "labels",
+              store_labels, restore_labels),
+        Field("sample_dims", tuple[str, ...], "The dimensions of the fitted samples."),
+        Field("input_kind", str, "path, dataset, dataarray, dataframe, array or dask.", "kind"),
+        Field("labelled", bool, "Whether features are matched by label, and not by position."),
+    ]),
+    Record("variable", Grid, "The features of one variable.", [
+        Field("name", str, "As in the data."),
+        Field("dims", tuple[str, ...], "Its feature dimensions."),
+        Field("shape", tuple[int, ...], "Their lengths."),
+        Field("attributes", dict[str, Any], "Such as its units.", "attrs", plain),
+    ]),
+    Record("coordinate", StoredLabel, "The exact labels along some feature dimensions.", [
+        Field("name", str, "As in the data."),
+        Field("dims", tuple[str, ...], "Its dimensions."),
+        Field("shape", tuple[int, ...], "Their lengths."),
+        Field("values", Array | list[Any] | None, "A list is flat, of [labels](#labels)."),
+        Field("string_dtype", bool, "Whether that list was of NumPy's StringDType, and not of objects."),
+        Field("attributes", dict[str, Any], "Such as its units.", "attrs"),
+        Field("levels", tuple[str, ...], "The coordinates that make up a MultiIndex, which has no values."),
+    ]),
+    Record("time_settings", Clock, "What the model needs to know of each sample's time.", [
+        Field("climatology", str | None, 'Such as "month".'),
+        Field("needed_by", str, "The option that needs times, or empty.", "purpose"),
+        Field("calendar", str | None, "Empty for plain numbers; null where samples are only counted."),
+        Field("time_zone", str | None, "That the climatology follows; null for each date's own.", "zone"),
+        Field("units", str, "Of times that are plain numbers."),
+        Field("valid_time", bool, "Whether bounds and leads are applied to the time label.", "valid"),
+        Field("converted", bool, "Whether the fitted times were other than that label's values."),
+        Field("position_in_bounds", float | None, "Of the fitted labels, from 0 to 1.", "position"),
+        Field("step_seconds", float, "Between the fitted labels; 0 if unknown.", "step"),
+        Field("lost_bounds", bool, "Whether they may have been either end of lost bounds.", "unbounded"),
+    ]),
+    Record("trend_samples", Fingerprint, "The samples to whose positions a trend was fitted.", [
+        Field("n_samples", int, "How many there were.", "count"),
+        Field("source_digest", str, "Of the names of their files or arrays, or empty.", "origin"),
+        Field("rows", tuple[int, ...], "The positions of a few."),
+        Field("digests", tuple[str, ...], "Of the values of each of those."),
+    ]),
+    Record("preprocessing", Preprocessor, "`(value - shift - regressors @ coefficients) * multiplier`.", [
+        Field("unmasked_features", Array, "(p,) ascending positions among the P features.", "columns"),
+        Field("design", Design, "The q regressors."),
+        Field("shift", Array, "(p,) near the mean, so that a large one costs no digits.", "origin"),
+        Field("coefficients", Array, "(q, p) of mean, climatology and trend."),
+        Field("mean", Array, "(p,)"),
+        Field("scale", Array, "(p,) what `standardize` divides by."),
+        Field("multiplier", Array, "(p,) weight over scale; 0 for a standardised constant."),
+        Field("groups_seen", Array, "For each group of the climatology, whether it had a sample."),
+        Field("feature_weights", Array | None, "(p,) only where a multiplier was zeroed.", "weights"),
+    ]),
+    Record("design", Design, "The regressors: a constant, groups, and powers of scaled time.", [
+        Field("intercept", bool, "Whether the mean is removed.", "center"),
+        Field("n_groups", int, "Of the climatology."),
+        Field("trend_degree", int, "0 for no trend.", "degree"),
+        Field("time_origin", float, "Subtracted from times.", "origin"),
+        Field("time_scale", float, "What times are then divided by.", "unit"),
+    ]),
+    Record("eigensystem", Eigensystem, "The eigenvalues and eigenvectors of a covariance.", [
+        Field("eigenvalues", Array, "(m,) all that are known, descending.", "values"),
+        Field("relative_errors", Array, "(m,) an upper estimate for each.", "errors"),
+        Field("eigenvectors", Array, "(k, p) one a row.", "vectors"),
+        Field("feature_variance", Array, "(p,) after scaling and weighting."),
+        Field("n_samples", float, "Their number, or the sum of their weights."),
+        Field("n_effective", float, "As many equally weighted samples would be as informative."),
+        Field("n_regressors", int, "The degrees of freedom spent on preprocessing."),
+        Field("ddof", float, "Variances were divided by `n_samples - ddof`."),
+        Field("remaining_sum", float, "Of the eigenvalues that are not known.", "tail_sum"),
+        Field("remaining_squares", float, "An estimate of the sum of their squares.", "tail_squares"),
+        Field("standardized", bool, "Whether each varying feature has unit variance."),
+    ]),
+    Record("report", Report, "How a fit went.", _REPORT),
+]
+
+_VARIANTS = [
+    Record("kernel_report", KernelReport, "How a fit of kernel PCA went.", [
+        *_REPORT,
+        Field("n_landmarks", int, "The samples that the model keeps.", "landmarks"),
+        Field("approximation_error", float, "The share of the variance that they do not span."),
+    ]),
+    Record("robust_report", RobustReport, "How a fit of robust PCA went.", [
+        *_REPORT,
+        Field("penalty", float, "The weight of the sparse part."),
+        Field("n_iterations", int, "Of principal component pursuit.", "iterations"),
+        Field("primal_residual", float, "What the two parts leave of the data, relatively.", "residual"),
+        Field("dual_residual", float, "The relative distance from the conditions of an optimum."),
+    ]),
+    Record("latent_model", Generative, "Probabilistic PCA, over the features whose multiplier is not 0.", [
+        Field("loadings", Array, "(1 + k, features) the offset, then the loadings.", "latent.loadings"),
+        Field("noise_variance", float, "What is left in each feature.", "latent.noise"),
+        Field("loading_moments", Array | None, "Their packed second moments.", "latent.moments"),
+        Field("rotation", Array, "(k, k) from latent scores to those along the principal axes."),
+        Field("objective", Array, "After each step of EM.", "history"),
+    ], parts={"latent": Latent}),
+    Record("kernel_expansion", Expansion, "`scores = kernel(rows, landmarks) @ coefficients - offsets`.", [
+        Field("kernel", str, "linear, rbf, poly or cosine.", "kernel.name"),
+        Field("gamma", float, "As given or as chosen.", "kernel.gamma"),
+        Field("degree", int, "Of a polynomial kernel.", "kernel.degree"),
+        Field("coef0", float, "Of a polynomial kernel.", "kernel.coef0"),
+        Field("landmarks", Array, "Preprocessed training rows."),
+        Field("landmark_terms", Array, "What the kernel needs of each landmark alone.", "terms"),
+        Field("coefficients", Array, "(landmarks, k)"),
+        Field("offsets", Array, "(k,) which do the centring."),
+    ], parts={"kernel": Kernel}),
+]
+
+_STATE = [
+    Record("stream", Stream, "The state of a model that keeps, or gradually forgets, every sample.", [
+        Field("settings", Problem, "The options, resolved.", "problem"),
+        Field("half_life", float | None, "In samples, or in time."),
+        Field("timed", bool, "Whether that is in time."),
+        Field("statistics", Summary | None, "Of the samples so far.", "summary"),
+        Field("n_offered", int, "The samples given, empty ones included.", "offered"),
+        Field("latest", float | None, "The time or position at which weights are undecayed.", "now"),
+        Field("unmasked_features", Array | None, "(p,)", "columns"),
+    ], transient=("buffer", "buffered")),
+    Record("window", Window, "The state of a model of the latest samples. It holds them.", [
+        Field("settings", Problem, "The options, resolved.", "problem"),
+        Field("length", float, "In samples, or in time."),
+        Field("timed", bool, "Whether that is in time."),
+        Field("n_offered", int, "The samples given, empty ones included.", "offered"),
+        Field("latest", float | None, "The time or position at which the window ends.", "now"),
+        Field("unmasked_features", Array | None, "(p,)", "columns"),
+        Field("blocks", list[tuple[Array, Samples, Array]], "Rows (n, P), details and times.", "pieces"),
+        Field("n_rows", int, "In all the blocks.", "held"),
+    ], transient=("held_after_trim",)),
+    Record("sample_details", Samples, "What is known of n samples besides their values.", [
+        Field("groups", Array | None, "(n,) of the climatology."),
+        Field("times", Array | None, "(n,)"),
+        Field("weights", Array | None, "(n,) with any decay."),
+        Field("decay", Array | None, "(n,) from forgetting."),
+    ]),
+    Record("settings", Problem, "The options of a fit, resolved against the data.", [
+        Field("n_components", int | float | str | None, "A count, a fraction or a rule."),
+        Field("design", Design, "The regressors."),
+        Field("standardize", bool | str, "The option.", "scaling.standardize"),
+        Field("feature_weights", Array | None, "(P,) multipliers of the anomalies.", "scaling.weights"),
+        Field("variable_ends", Array, "The feature after each variable's last.", "scaling.ends"),
+        Field("variable_epsilons", Array, "The precision that each was stored in.", "scaling.epsilons"),
+        Field("missing", str, "The option."),
+        Field("ddof", float, "The option."),
+        Field("solver", str, "The option."),
+        Field("tol", float, "The option."),
+        Field("seed", int, "Of the randomized solver."),
+    ], parts={"scaling": Scaling}),
+    Record("sufficient_statistics", Summary, "A regression on the design, and its residuals' scatter.", [
+        Field("unmasked_features", Array, "(p,)", "columns"),
+        Field("n_samples", int, "With values.", "counts.rows"),
+        Field("sum_of_weights", float, "Theirs.", "counts.weight"),
+        Field("sum_of_decayed_weights", float, "Of weight times decay.", "counts.decayed"),
+        Field("shift", Array, "(p,) subtracted from the values.", "regression.origin"),
+        Field("design_factor", Array, "(r, q) the regressors, in an orthonormal basis.", "regression.design"),
+        Field("projected_data", Array, "(r, p) the shifted values, in that basis.", "regression.data"),
+        Field("trend_design", Design | None, "The regressors, if they have a trend.", "regression.centred"),
+        Field("residual_squares", Array, "(p,) each feature's exact sum.", "squares"),
+        Field("scatter", Covariance | Triangle | LowRank, "The residuals' cross-product.", "residuals"),
+    ], parts={"counts": Counts, "regression": Regression}, transient=("taken",)),
+    Record("scatter_matrix", Covariance, "A cross-product, as it is.", [
+        Field("lower_triangle", Array, "(p, p)", "total"),
+        Field("float32_diagonal", Array, "(p,) the part from float32 rows, summed safely.", "single"),
+        Field("float32_error", Array, "(p,) that part as the products gave it, less the above.", "drift"),
+    ], transient=("partial", "partial_rows"), flush=Covariance.settle),
+    Record("r_factor", Triangle, "A cross-product, as `R.T @ R`.", [
+        Field("upper_triangle", Array, "(p, p) R.", "factor"),
+        Field("relative_error", float, "That Cholesky factors brought to every eigenvalue.", "rounding"),
+        Field("ill_conditioned", bool, "Whether rows have needed QR.", "hard"),
+        Field("absolute_error", Array | float, "Each feature's, from a scatter matrix before it.", "floor"),
+    ]),
+    Record("low_rank_factor", LowRank, "A cross-product, as `F.T @ F` and a discarded part.", [
+        Field("blocks", list[Array], "The rows of F, (any, p) each.", "parts"),
+        Field("multiplier", Array | None, "(p,) under which the discarded part is measured."),
+        Field("discarded_norm", float, "A bound on its largest eigenvalue.", "lost"),
+        Field("discarded_sum", float, "Of its eigenvalues.", "lost_sum"),
+        Field("discarded_squares", float, "An estimate of the sum of their squares.", "lost_squares"),
+        Field("float32", bool, "Whether some rows were computed in float32.", "rounded"),
+        Field("discarded_leading", Array | None, "A bound on it along the first rows.", "leak"),
+    ]),
+]
+
+# As version 1 has them, until the manifest by content replaces them.
+_MANIFEST = [
+    Record(name, kind, "Provisional.", Record.mirroring(kind).fields)
+    for name, kind in (
+        ("manifest", record.Record), ("file_entry", record.Piece), ("merged_model", record.Group),
+        ("sample_ids", Keys),
+    )
+]
+# fmt: on
+
+SCHEMA = Schema([*_RESULT, *_VARIANTS, *_STATE, *_MANIFEST])

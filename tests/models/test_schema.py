@@ -1,0 +1,60 @@
+"""The schema covers every stored class, and docs/model-file.md states it.
+
+Run this module to copy the schema into that page.
+"""
+
+from pathlib import Path
+from types import NoneType
+from typing import Any
+
+import numpy as np
+import pytest
+
+from streampca.model_file.records import alternatives, attributes_of
+from streampca.models.schema import MODEL, SCHEMA
+
+PAGE = Path(__file__).parents[2] / "docs" / "model-file.md"
+MARK = "<!-- From here on, tests/models/test_schema.py writes this page. -->\n"
+WORDS = {NoneType: "null", bool: "bool", int: "int", float: "float", str: "text", np.ndarray: "array"}
+
+
+def spelled(annotation):
+    def one(kind, arguments):
+        if kind in SCHEMA.by_class:
+            name = SCHEMA.by_class[kind].name
+            return f"[{name}](#{name})"
+        if kind is dict:
+            return f"map of {spelled(arguments[1])}"
+        if kind is tuple and arguments[-1] is not ...:
+            return f"({', '.join(map(spelled, arguments))})"
+        if kind in (list, tuple):
+            return f"list of {spelled(arguments[0])}"
+        return "any" if kind is Any else WORDS[kind]
+
+    return " or ".join(one(*each) for each in alternatives(annotation))
+
+
+def section(name, meaning, fields):
+    rows = "".join(f"| `{each.name}` | {spelled(each.type)} | {each.meaning} |\n" for each in fields)
+    return f"\n### {name}\n\n{meaning}\n\n| Field | Type | Holds |\n|---|---|---|\n{rows}"
+
+
+def tables():
+    records = (section(each.name, each.meaning, each.fields) for each in SCHEMA.by_name.values())
+    return section("model", "The root of the tree.", MODEL) + "".join(records)
+
+
+@pytest.mark.parametrize("record", SCHEMA.by_name.values(), ids=SCHEMA.by_name)
+def test_every_attribute_of_a_stored_class_is_stored_once_or_declared_transient(record):
+    attributes = [name for name in attributes_of(record.kind) if name not in record.parts]
+    attributes += [f"{part}.{name}" for part, kind in record.parts.items() for name in attributes_of(kind)]
+    assert sorted([*(each.path for each in record.fields), *record.transient]) == sorted(attributes)
+    assert len({each.name for each in record.fields}) == len(record.fields)
+
+
+def test_the_page_states_the_schema():
+    assert PAGE.read_text().partition(MARK)[2] == tables(), f"run python {__file__}"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(PAGE.read_text().partition(MARK)[0] + MARK + tables())
