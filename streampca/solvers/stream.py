@@ -83,13 +83,6 @@ class Stream:
     buffer: list[tuple[Array, Samples, Array | None]] = field(default_factory=list)
     buffered: int = 0
 
-    def __post_init__(self) -> None:
-        if self.summary is not None and self.problem.design.degree:
-            # A state that version 0.1 saved measures time as its problem does.
-            self.summary.regression = replace(
-                self.summary.regression, centred=self.problem.design_of(self.summary)
-            )
-
     def policy(self, resources: Resources) -> Policy:
         return Policy(self.problem, resources.memory, forgets=self.half_life is not None)
 
