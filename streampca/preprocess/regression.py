@@ -11,7 +11,7 @@ time from its own middle, and each merge from the middle of all its parts.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import sqrt
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -107,7 +107,9 @@ class Regression:
         data = np.concatenate([part.data + part.design[:, :1] * (part.origin - origin) for part in parts])
         basis = Basis.of(*_stacked_design(parts))
         fitted = _remove(data, basis)
-        return Regression(origin, basis.rows, fitted, basis.centred)._about_mean(), _independent(data, basis)
+        return Regression(origin, basis.rows, fitted, basis.centred)._about_mean(), independent_rows(
+            data, basis
+        )
 
     def _about_mean(self) -> Regression:
         """The origin of a block of one sample is that sample, which a model must not keep."""
@@ -116,7 +118,7 @@ class Regression:
         return Regression(mean, self.design, data, self.centred)
 
 
-def _independent(residuals: Array, basis: Basis) -> Array:
+def independent_rows(residuals: Array, basis: Basis) -> Array:
     """Rows with the same cross-product, fewer by the rank of the basis that they are orthogonal to.
 
     A block Householder reflection turns the basis onto the first rows, which leaves those zero.
@@ -231,6 +233,12 @@ def subtract_row(
         np.subtract(values[:whole].reshape(-1, width), rows, out=result[:whole].reshape(-1, width))
     np.subtract(values[whole:], row, out=result[whole:], casting="same_kind")
     return result
+
+
+def regress_again(residuals: Array, basis: Basis, fit: Regression) -> Residuals:
+    """Remove in place what the rounding of a float32 `fit` has left in its float64 residuals."""
+    data = fit.data + _remove(residuals, basis)
+    return Residuals(residuals, column_squares(residuals), replace(fit, data=data))
 
 
 def _remove(values: Array, basis: Basis) -> Array:

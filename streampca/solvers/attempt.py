@@ -9,6 +9,7 @@ import numpy as np
 
 from streampca.eigensystem import Array, Eigensystem
 from streampca.errors import InputError
+from streampca.preprocess.regression import regress_again, weighted_basis
 from streampca.solvers.bounds import Bounds
 from streampca.solvers.costs import USABLE, enough_memory, kept_rank
 from streampca.solvers.krylov import Krylov, Stalled
@@ -70,13 +71,16 @@ def _finish_columns(
     n, p = len(gathered.axis), len(summary.columns)
     if passes.keeps_residuals(n, p):
         residuals = passes.carry_over(gathered, None)
+        if plan.single:
+            basis = weighted_basis(passes.reader.problem.design, passes.reader.samples.take(gathered.axis), n)
+            _, summary.squares, summary.regression = regress_again(residuals, basis, summary.regression)
         leading, state = found.vectors(count) @ residuals, LowRank([residuals])
     else:
         # The plan has room for the modes; the Gram matrices that it also counted are gone by now.
         room = int((passes.spare + 8 * n * n * (bounds is None)) / (2 * p * (4 if plan.single else 8)))
         rank = min(kept_rank(count), count + room, len(values))
         mixing = found.vectors(rank)
-        if passes.sketches:
+        if plan.sketch:
             random = gaussian(n, summary.squares, summary.regression.origin)
             mixing = np.concatenate([mixing, random - random @ mixing.T @ mixing])
         rows = passes.carry_over(gathered, mixing)
@@ -84,7 +88,7 @@ def _finish_columns(
             norm = values[rank] + plan.single * 8 * SINGLE_EPSILON * values[0] if rank < n else 0.0
         else:
             norm = bounds.beyond(rank)
-        sketch = rows[rank:] if passes.sketches else None
+        sketch = rows[rank:] if plan.sketch else None
         leading = rows[:count].astype(np.float64)
         state = _leading_state(gathered, rows[:rank], values, float(norm), sketch)
     leading *= gathered.multiplier

@@ -97,6 +97,7 @@ class Way(NamedTuple):
     lanes: int
     tile: int
     blocks: int
+    sketch: bool
 
     @property
     def kept(self) -> bool:
@@ -148,10 +149,6 @@ class Costs:
         return self.values * self.dtype.itemsize
 
     @cached_property
-    def _sketch_rows(self) -> int:
-        return SKETCH_ROWS * sketch_fits(self.source.n_features, self.problem, self.resources.memory)
-
-    @cached_property
     def _least(self) -> dict[Side | None, int]:
         return {side: smallest_strip(self.source, side) for side in ("rows", "columns", None)}
 
@@ -176,7 +173,7 @@ class Costs:
         size, modes = self.size(way.side), self.modes
         if way.solver == "randomized":
             block = block_size(modes, size)
-            sketch = self._sketch_rows * (way.side == "rows")
+            sketch = SKETCH_ROWS * (way.sketch and way.side == "rows")
             return _Needs(
                 state=size * max((block + 8) * (8 + 2 * way.real), block * (8 + 2 * way.real) + 12 * sketch),
                 standing=8 * size * (2 * min(way.blocks * block, size) + 2 * block + sketch),
@@ -220,7 +217,7 @@ class Costs:
         state, standing, final, *_ = self._needs(way)
         p, regressors, lanes = self.source.n_features, self.problem.design.width, way.lanes
         read, busy = self._strip_bytes(way) * (1 if self.source.in_memory else 2), lanes * self._lane(way)
-        pieces = (way.side == "columns") * (2 * self.modes + self._sketch_rows) * p * way.real
+        pieces = (way.side == "columns") * (2 * self.modes + SKETCH_ROWS * way.sketch) * p * way.real
         results = 8 * p * (2 * self.modes + 3 * regressors + 12) + pieces
         standing += self.source.n_samples * 8 * 3 * (regressors > 1) + self.total * (way.turn == "memory")
         if self.resources.client is not None:

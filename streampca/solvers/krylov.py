@@ -69,7 +69,7 @@ class Krylov:
         """The first pass. By columns, a last pass makes the state instead."""
         passes = self.passes
         whole = passes.keeps_residuals(passes.shape[0], len(self.axis))
-        if not passes.by_rows or not (whole or passes.sketches):
+        if not passes.by_rows or not (whole or passes.plan.sketch):
             return passes.gather(start)
         gathered: Gathered[Any] = passes.gather(
             partial(_with_state, start, LowRank if whole else Sketch), double=whole

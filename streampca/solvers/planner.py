@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from dask.utils import format_bytes
@@ -12,7 +12,7 @@ from streampca.errors import InputError
 from streampca.graph import Resources, Side, scratch_space
 from streampca.readers import Source
 from streampca.selection import NEED_ALL_MODES
-from streampca.solvers.costs import Costs, Turn, Way, enough_memory
+from streampca.solvers.costs import Costs, Turn, Way, enough_memory, sketch_fits
 from streampca.solvers.problem import Problem
 
 Method = tuple[str, bool]  # a solver, and whether its products are float32
@@ -20,6 +20,7 @@ Method = tuple[str, bool]  # a solver, and whether its products are float32
 SMALL = 1 << 18  # values that one thread takes in one piece
 _BRIEF = 5e8  # the same for tall data, in multiplications
 _SINGLE = 2e9  # multiplications from which float32 is tried
+_NO_SKETCH = 2  # times its cost that a plan counts for, if its state would soon need another fit
 _CACHED = 1 << 17
 _SIDES: tuple[Side, Side] = ("rows", "columns")
 _TILE_LINES = {"tsqr": 8192, "randomized": 256, "covariance": 2048, "gram": 2048}
@@ -39,6 +40,7 @@ class Plan:
         strip, tile: values read, and values multiplied, at a time.
         basis_blocks: how many blocks `randomized` keeps before it restarts.
         cost: the time, for comparing plans.
+        sketch: whether a truncated state gets a sketch of what it lacks.
     """
 
     solver: str
@@ -53,6 +55,7 @@ class Plan:
     tile: int
     basis_blocks: int
     cost: float
+    sketch: bool = False
 
     @property
     def single(self) -> bool:
@@ -101,6 +104,9 @@ def _roomiest(costs: Costs, way: Way) -> Plan:
     way = way._replace(tile=max(size, min(wanted, costs.values, max(SMALL, costs.values // (2 * way.lanes)))))
     while (memory := costs.memory(way)) > costs.resources.memory and way.tile > size:
         way = way._replace(tile=max(size, way.tile * 2 // 3))
+    if way.sketch and memory > costs.resources.memory:  # which is no reason to refuse a fit
+        plan = _roomiest(costs, way._replace(sketch=False))
+        return replace(plan, cost=plan.cost * _NO_SKETCH)
     return Plan(
         solver=way.solver,
         precision="float32" if way.single else "float64",
@@ -114,6 +120,7 @@ def _roomiest(costs: Costs, way: Way) -> Plan:
         tile=way.tile,
         basis_blocks=way.blocks,
         cost=costs.seconds(way),
+        sketch=way.sketch,
     )
 
 
@@ -124,8 +131,9 @@ def candidate_plans(
     costs = Costs(source, problem, resources)
     turns, cores = _turns(costs), resources.cores
     lane_counts = {1} if costs.values <= SMALL else {max(1, cores >> shift) for shift in range(10)}
+    sketch = sketch_fits(source.n_features, problem, resources.memory)
     plans = [
-        _roomiest(costs, Way(solver, side, single, turn, lanes, 0, blocks))
+        _roomiest(costs, Way(solver, side, single, turn, lanes, 0, blocks, sketch))
         for solver, side, single in _methods(costs)
         if problem.solver in ("auto", solver) and (solver, single) not in failed
         for turn in turns

@@ -19,7 +19,7 @@ from streampca.graph import Cut, Resources, Shuffled, fold
 from streampca.graph.side_sum import SideSum
 from streampca.preprocess import Block, Regression, Repair, Samples, screen
 from streampca.preprocess.regression import weighted_basis
-from streampca.solvers.costs import USABLE, exact_rows_fit, exact_state_fits, sketch_fits
+from streampca.solvers.costs import USABLE, exact_rows_fit, exact_state_fits
 from streampca.solvers.planner import Plan
 from streampca.solvers.problem import Problem
 from streampca.solvers.settled import Settled, suits_single
@@ -112,11 +112,6 @@ class Passes:
             return True
         small = n * p <= _FEW_VALUES or (not self.by_rows and exact_state_fits(p, budget))
         return small and 16 * n * p <= self.spare
-
-    @property
-    def sketches(self) -> bool:
-        """Whether a truncated state gets a sketch of what it lacks."""
-        return sketch_fits(self.shape[1], self.reader.problem, self.resources.memory)
 
     @property
     def places_pieces(self) -> bool:

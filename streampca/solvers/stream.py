@@ -291,7 +291,9 @@ class Stream:
         problem = self.problem
         self.policy(resources).compact(summary, _SLACK_AT_REST)
         state = summary.residuals
-        counts = summary.counts
+        counts, features = summary.counts, len(summary.columns)
+        if isinstance(state, LowRank) and not state.lost:  # an exact spectrum has a value for each sample
+            state.add(np.zeros((max(min(counts.rows, features) - len(state), 0), features)))
         rank = max(counts.rows - len(summary.regression.design), 0) * (counts.weight > problem.ddof)
         if not rank or (isinstance(problem.n_components, int) and rank < problem.n_components):
             problem = replace(problem, n_components=rank)

@@ -20,12 +20,14 @@ from streampca.preprocess import (
     positions,
     regress_block,
 )
-from streampca.preprocess.regression import weighted_basis
+from streampca.preprocess.regression import independent_rows, weighted_basis
 from streampca.updaters.accumulator import Accumulator
 from streampca.updaters.covariance import Covariance
+from streampca.updaters.lowrank import LowRank
 
 A = TypeVar("A", bound=Accumulator)
 
+_FEW_ROWS = 8  # for each regressor: so few are worth reducing to their degrees of freedom
 _FEW_FEATURES = 128  # features up to which a sweep for their squares costs a fair share of their product
 
 
@@ -105,6 +107,8 @@ class Summary(Generic[A]):
             summary.counts += Counts.of(len(values), own)
             summary.taken.append(runs(block.rows))
             summary.squares += squares
+            if isinstance(state, LowRank) and len(values) <= _FEW_ROWS * len(basis.rows):
+                values = independent_rows(values, basis)
             if measure is column_squares:
                 state.add(values, squares)
             del values
