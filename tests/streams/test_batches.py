@@ -137,7 +137,7 @@ def test_truncated_state_owns_up_to_its_error_and_refines(standardize, dtype, si
     values = reference.decaying(400, 1000, rank=100).astype(dtype)
     values[250:] *= np.linspace(1, 3, 1000, dtype=dtype)
     truth = reference.eigenvalues(values, standardize=standardize)
-    model = fed(in_batches(values, size), 5, standardize=standardize, memory="15MB")
+    model = fed(in_batches(values, size), 5, standardize=standardize, memory="10MB")
     with pytest.warns(AccuracyWarning, match="refine"):
         reference.assert_within(model, truth, 1e-2)
     assert_allclose(model.eigensystem_.total_variance, truth.sum(), rtol=1e-7)
