@@ -5,7 +5,7 @@ To save the files of a new release, run this module with that release first on t
     python tests/released_cases.py VERSION /data
 
 The last argument is a new, neutral folder to work in, as version 1 stores the paths of its inputs.
-The files of earlier versions never change.
+Files that are there already never change.
 """
 
 import json
@@ -64,6 +64,7 @@ class Case(NamedTuple):
     more: Callable[[Any], Any] | None
     scored: Any
     suffix: str = ".nc"
+    state: bool = True
 
 
 def in_memory(data, first=None, *, by="update", suffix=".nc", **options):
@@ -86,6 +87,15 @@ def merged(data):
     return sp.merge([sp.PCA(2, detrend=1).fit(data[:14]), sp.PCA(2, detrend=1).fit(data[14:])])
 
 
+def with_a_constant(weights, state):
+    """`standardize` leaves one feature out, and version 1 does not keep its weight beside the others'."""
+    data = grid()
+    data[:FITTED, 1, 2] = 280
+    return in_memory(data, by="update" if state else None, standardize=True, weights=weights)._replace(
+        state=state
+    )
+
+
 MIXED_NAMES = ["a", 2, ("c", 3), pd.Timestamp("2001-02-03"), 4.5, "Montréal"]
 CASES = {
     "table": in_memory(pd.DataFrame(values(), columns=list("abcdef")), by="partial_fit", standardize=True),
@@ -104,6 +114,9 @@ CASES = {
     "wide": in_memory(values(50), by="partial_fit", solver="gram"),
     "shrunk": in_memory(values(), lambda data: sp.PCA(2).fit(data).shrink("oas"), by=None),
     "zarr": in_memory(grid(), suffix=".zarr", climatology="season", whiten=True),
+    "constant": with_a_constant(None, state=False),
+    "constant-coslat": with_a_constant("coslat", state=False),
+    "constant-weighted": with_a_constant(1 + abs(grid().lat) / 15, state=True),
     "store": on_disk(write_store, grid()),
     "netcdf-files": on_disk(lambda stop: write_files(stop, ".nc"), grid()),
     "npy-files": on_disk(lambda stop: write_files(stop, ".npy"), values()),
@@ -124,10 +137,12 @@ def answers_after_more(model, case):
 
 def save_all(version, work):
     for name, case in CASES.items():
+        stem = FOLDER / f"v{version}-{name}"
+        if Path(f"{stem}.json").exists():
+            continue
         (work / name).mkdir(parents=True)
         os.chdir(work / name)
-        case.first().save(path := f"model{case.suffix}")
-        stem = FOLDER / f"v{version}-{name}"
+        case.first().save(path := f"model{case.suffix}", state=case.state)
         if case.suffix == ".zarr":
             shutil.make_archive(stem, "zip", path)
         else:

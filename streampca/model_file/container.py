@@ -23,7 +23,7 @@ from streampca.layout.storage import columns_of
 from streampca.locations import Location, Options, redact
 from streampca.model_file import version1
 from streampca.model_file.backends import Backend, opened
-from streampca.model_file.records import UnknownName
+from streampca.model_file.records import Schema, UnknownName
 from streampca.model_file.seal import append_seal
 from streampca.model_file.tree import Node, from_json, to_json
 from streampca.readers import read_stored
@@ -172,7 +172,7 @@ def _read_verified(file: Backend) -> Any:
     return from_json(description["model"], _ArrayReader(variables).fetch)
 
 
-def read_tree(path: Location, storage_options: Options) -> tuple[Node, dict[str, Any]]:
+def read_tree(path: Location, storage_options: Options, schema: Schema) -> tuple[Node, dict[str, Any]]:
     """The tree of a model file of any version, as format 2 has it, and the root's attributes.
 
     Call it within `reporting_damage`.
@@ -191,7 +191,7 @@ def read_tree(path: Location, storage_options: Options) -> tuple[Node, dict[str,
             return _read_verified(file), file.attrs
         version1.check_whole(file)
     dataset = read_stored(path, storage_options)
-    return version1.migrate(dataset), dict(dataset.attrs)
+    return version1.migrate(dataset, schema), dict(dataset.attrs)
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """The migration of version 1, which release 0.1.0 wrote: its tree, turned into that of format 2.
 
-Version 1 stored classes under their names of the time. This module alone knows those, and imports none.
+Version 1 stored classes under their names of the time. This module alone knows those.
 """
 
 from __future__ import annotations
@@ -15,11 +15,14 @@ import numpy as np
 import xarray as xr
 
 from streampca.eigensystem import Array
+from streampca.errors import InputError
+from streampca.layout import feature_weights
 from streampca.layout.portable import legal_names
 from streampca.layout.storage import columns_of
 from streampca.model_file.backends import Backend
-from streampca.model_file.records import UnknownName
+from streampca.model_file.records import Schema, UnknownName
 from streampca.model_file.tree import Node
+from streampca.readers import read
 
 _CONTENTS, _LAYOUT, _EXACT = "streampca_contents", "streampca_layout", "streampca_exact_"
 _MERGED, _DROPPED = "<merged>", "<dropped>"
@@ -111,7 +114,7 @@ _ADDED: dict[str, dict[str, Any]] = {
         "lost_bounds": False,
     },
     "result": {"trend_samples": None},  # a trend with no times places any samples
-    "preprocessing": {"feature_weights": None},  # a constant feature counts with a weight of 1
+    "preprocessing": {"feature_weights": None},  # see `_weigh_constant_features`
     "sufficient_statistics": {"trend_design": None},  # see `_stream`
 }
 
@@ -183,7 +186,29 @@ def _layout(dataset: xr.Dataset) -> Node:
     return Node("layout", fields | {"input_kind": stored["kind"]})
 
 
-def migrate(dataset: xr.Dataset) -> Node:
+def _weigh_constant_features(model: dict[str, Any], schema: Schema) -> None:
+    """Where `standardize` zeroed a multiplier, the feature's weight was only in the state or the options."""
+    result, option = model["result"].fields, model["options"].get("weights")
+    pre = result["preprocessing"].fields
+    if (
+        not model["options"].get("standardize")
+        or pre["multiplier"].all()
+        or pre["feature_weights"] is not None
+    ):
+        return
+    weights = model["state"].fields["settings"].fields["feature_weights"] if model.get("state") else option
+    if isinstance(weights, str):
+        layout = schema.decode(result["layout"])
+        try:
+            grid = read(layout.unflatten(np.zeros((1, layout.n_features)), {"mode": [1]}), dim="mode")
+            weights = feature_weights(weights, grid)
+        except InputError:  # they came from more than the model kept: such features stay out, as they did
+            return
+    columns = pre["unmasked_features"]
+    pre["feature_weights"] = np.ones(len(columns)) if weights is None else weights[columns]
+
+
+def migrate(dataset: xr.Dataset, schema: Schema) -> Node:
     """The tree of a version-1 file, which xarray has loaded."""
     description, layout = json.loads(dataset.attrs[_CONTENTS]), _layout(dataset)
 
@@ -219,6 +244,7 @@ def migrate(dataset: xr.Dataset) -> Node:
         "estimator": dataset.attrs["streampca_model"],
         "options": convert(description["options"]),
     }
+    _weigh_constant_features(model.fields, schema)
     return model
 
 

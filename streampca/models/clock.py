@@ -30,7 +30,7 @@ _NOTHING_KNOWN = Samples()
 
 @dataclass(frozen=True)
 class Clock:
-    """What a model needs to know of each sample's time. The defaults are those of release 0.1.0.
+    """What a model needs to know of each sample's time.
 
     Attributes:
         purpose: the option that needs times, or "" if none does.

@@ -10,9 +10,9 @@ import numpy as np
 import xarray as xr
 
 from streampca import inference, scoring, selection
-from streampca.eigensystem import Array, Eigensystem
+from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
-from streampca.layout import feature_weights, label_samples
+from streampca.layout import label_samples
 from streampca.layout.samples import series_like
 from streampca.models.anomalies import Anomalies, SamplePasses
 from streampca.models.derived import Derivable
@@ -21,7 +21,7 @@ from streampca.models.fitted import Fitted
 from streampca.models.linear import Density
 from streampca.models.measuring import Contributions, Distances
 from streampca.models.model import Location, StorageOptions, source_dtype
-from streampca.readers import Source, read
+from streampca.readers import Source
 from streampca.shared_settings import keeping_warning_filters
 from streampca.solvers import Problem, Stream, Window
 
@@ -126,20 +126,6 @@ class Deciding(Derivable, Density):
             warnings.warn(limits.reason, stacklevel=4)
         return limits
 
-    def _feature_weights(self) -> Array:
-        """Of the unmasked features. A file from version 0.1 has them only in its state, or in its options."""
-        pre, layout = self._fitted.preprocessor, self._fitted.layout
-        if pre.weights is not None:
-            return pre.weights
-        if self._stream is not None:
-            return self._stream.problem.scaling.weights_of(pre.columns)
-        if self.weights is None:
-            return np.ones(len(pre.columns))
-        if not isinstance(self.weights, str):
-            return np.asarray(pre.multiplier * pre.scale)
-        grid = read(layout.unflatten(np.zeros((1, layout.n_features)), {"mode": [1]}), dim="mode")
-        return np.asarray(feature_weights(self.weights, grid))[pre.columns]
-
     @property
     def _monitored(self) -> Fitted:
         """The fit, with a scale of 1 for the constant features that `standardize` left out of it.
@@ -149,13 +135,12 @@ class Deciding(Derivable, Density):
         fitted = self._principal
         if "monitored" not in fitted.cache:
             pre, system = fitted.preprocessor, fitted.eigensystem
-            if not self.standardize or (varying := pre.multiplier > 0).all():
+            if pre.weights is None:
                 return fitted
+            varying = pre.multiplier > 0
             fitted.cache["monitored"] = replace(
                 fitted,
-                preprocessor=replace(
-                    pre, multiplier=np.where(varying, pre.multiplier, self._feature_weights())
-                ),
+                preprocessor=replace(pre, multiplier=np.where(varying, pre.multiplier, pre.weights)),
                 eigensystem=replace(system, vectors=system.vectors * varying),
             )
         monitored: Fitted = fitted.cache["monitored"]

@@ -99,7 +99,7 @@ def save(model: Model, path: Location, state: bool, storage_options: StorageOpti
 def load(path: Location, *, storage_options: StorageOptions = None) -> Any:
     """A model that `save` wrote. The file holds only numbers and text: loading it runs no code from it."""
     with reporting_damage(path):
-        tree, attrs = read_tree(path, storage_options)
+        tree, attrs = read_tree(path, storage_options, SCHEMA)
         model = _rebuild(tree)
     if getattr(model, "_stream", None) is not None and not glob.has_magic(str(path)):
         vars(model)["_loaded"] = Target.of(path, storage_options).path, version_of(attrs)

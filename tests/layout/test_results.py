@@ -59,7 +59,7 @@ def through_a_file(layout, values, path):
     shown.append(Shown(values, list(components), np.arange(layout.n_features)))
     tree = Node("model", {"estimator": "PCA", "layout": SCHEMA.encode(layout), "values": values})
     write_tree(tree, layout.to_dataset().assign(components).assign_coords(mode=[1, 2, 3]), shown, path, None)
-    found = read_tree(path, None)[0].fields
+    found = read_tree(path, None, SCHEMA)[0].fields
     np.testing.assert_array_equal(found["values"], values)
     return SCHEMA.decode(found["layout"])
 

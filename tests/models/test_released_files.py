@@ -64,3 +64,13 @@ def test_a_stored_model_gives_the_answers_of_its_release(name, resaved_as, tmp_p
     tolerance = 1e-4 if name == "float32" else 1e-9
     for key, values in expected.items():
         np.testing.assert_allclose(found[key], values, tolerance, tolerance, err_msg=key)
+
+
+@pytest.mark.parametrize("resaved_as", ["", ".nc"])
+@pytest.mark.parametrize("name", ["constant", "constant-coslat", "constant-weighted"])
+def test_a_constant_feature_counts_by_its_weight_in_a_stored_model(name, resaved_as, tmp_path):
+    case = CASES[name]
+    found, expected = (
+        each.monitor(case.scored).q for each in (opened(name, resaved_as, tmp_path), case.first())
+    )
+    np.testing.assert_allclose(found, expected, 1e-9)

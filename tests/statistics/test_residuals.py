@@ -1,6 +1,5 @@
 """Q against its definition, for constant features and for outliers."""
 
-from dataclasses import replace
 
 import dask.array as da
 import numpy as np
@@ -32,13 +31,6 @@ def with_stuck_sensors():
     return train, new, np.r_[train[:, :-2].std(axis=0, ddof=1), 1, 1]
 
 
-def as_version_0_1(path):
-    """Take out the weights that the preprocessor did not have then."""
-    model = sp.load(path)
-    model._result = replace(model._fitted, preprocessor=replace(model._fitted.preprocessor, weights=None))
-    model.save(path)
-
-
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize("weights", [None, [1, 2, 0, 1, 1, 1, 0, 3]])
 def test_a_constant_feature_counts_by_its_weight(tmp_path, dtype, weights):
@@ -64,22 +56,6 @@ def test_a_constant_variable_counts():
     model = sp.PCA(2, standardize="variable").fit(dataset(train))
     scale = np.r_[np.full(6, np.sqrt(train.var(axis=0, ddof=1).sum())), 1, 1]
     assert_allclose(model.monitor(dataset(new)).q, squared_residuals(train, new, 1 / scale).sum(axis=1))
-
-
-@pytest.mark.parametrize(("weights", "state"), [(None, False), ("coslat", False), ("array", True)])
-def test_a_constant_feature_counts_in_an_older_file(tmp_path, weights, state):
-    train, new, scale = with_stuck_sensors()
-    lat = np.linspace(-10, 60, 8)
-    factors = np.sqrt(np.cos(np.radians(lat))) if weights else 1
-
-    def field(values):
-        return xr.DataArray(values, {"lat": lat}, ["time", "lat"], name="v")
-
-    model = sp.PCA(2, standardize=True, weights=factors if weights == "array" else weights)
-    model.fit(field(train)).save(tmp_path / "model.nc", state=state)
-    as_version_0_1(tmp_path / "model.nc")
-    q = sp.load(tmp_path / "model.nc").monitor(field(new)).q
-    assert_allclose(q, squared_residuals(train, new, factors / scale).sum(axis=1))
 
 
 @pytest.mark.parametrize("route", ["array", "split rows", "gaps"])
