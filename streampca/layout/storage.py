@@ -27,6 +27,25 @@ if TYPE_CHECKING:
 
 _RESERVED = r"mode$|components|explained_variance|streampca_"
 _TIME_UNITS = re.compile(r" since |^(days|hours|minutes|(milli|micro|nano)?seconds)$")
+_FOLDERS = re.compile(
+    r"""(?:^|(?<=[\s"'=,;:(\[]))  # at the start of a word
+    (?: (?:file://)? /[^\s/"',;]{3,}/ (?:[^\s/"',;]+/+)* | [A-Za-z]:\\ (?:[^\s\\]+\\)* )""",
+    re.VERBOSE,
+)
+_MAY_DIVIDE = ("units", "long_name")  # as in "kg /day/m2"
+
+
+def _without_folders(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_folders(item) for item in value]
+    if isinstance(value, dict):
+        return {key: item if key in _MAY_DIVIDE else _without_folders(item) for key, item in value.items()}
+    return _FOLDERS.sub("", value) if isinstance(value, str) else value
+
+
+def stored_attrs(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    """Attributes as plain values, with each absolute path, as in a `history`, cut to its last part."""
+    return dict(_without_folders(plain(attrs)))
 
 
 @dataclass(frozen=True)
@@ -121,7 +140,7 @@ class StoredLabel:
             values = None
         elif values.dtype.kind in "OT":
             values = [value if type(value) is str else _tag(value) for value in values.flat]
-        string_dtype, attrs = label.values.dtype.kind == "T", plain(label.attrs)
+        string_dtype, attrs = label.values.dtype.kind == "T", stored_attrs(label.attrs)
         return cls(name, label.dims, label.values.shape, values, string_dtype, attrs, label.levels)
 
     def array(self) -> NDArray[Any]:
@@ -149,7 +168,7 @@ def coordinates(layout: Layout, names: FileNames) -> xr.Dataset:
     for name, label in layout.labels.items():
         if label.levels:
             continue
-        attrs = legal_attrs(label.attrs)
+        attrs = _without_folders(legal_attrs(label.attrs))
         if label.values.dtype.kind not in "biuf" or _TIME_UNITS.search(str(attrs.get("units"))):
             # xarray would try to decode these on opening the file.
             attrs = {key: value for key, value in attrs.items() if key not in ("units", "calendar", "dtype")}

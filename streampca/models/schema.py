@@ -13,8 +13,7 @@ from typing import Any
 from streampca.eigensystem import Array, Eigensystem
 from streampca.layout import Layout
 from streampca.layout.labels import Grid
-from streampca.layout.portable import plain
-from streampca.layout.storage import StoredLabel, restore_labels, store_labels
+from streampca.layout.storage import StoredLabel, restore_labels, store_labels, stored_attrs
 from streampca.model_file.records import Field, Record, Schema
 from streampca.models import record
 from streampca.models.clock import Clock
@@ -98,7 +97,7 @@ _RESULT = [
         Field("name", str, "As in the data."),
         Field("dims", tuple[str, ...], "Its feature dimensions."),
         Field("shape", tuple[int, ...], "Their lengths."),
-        Field("attributes", dict[str, Any], "Such as its units.", "attrs", plain),
+        Field("attributes", dict[str, Any], "Such as its units.", "attrs", stored_attrs),
     ]),
     Record("coordinate", StoredLabel, "The exact labels along some feature dimensions.", [
         Field("name", str, "As in the data."),
