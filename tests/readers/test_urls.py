@@ -138,3 +138,24 @@ def test_a_model_loads_from_a_server_that_ignores_ranges(web, tmp_path):
     model = sp.PCA(1).fit(np.eye(3))
     model.save(tmp_path / "model.nc")
     assert_array_equal(sp.load(f"http://{web[0]}/model.nc").components_, model.components_)
+
+
+def test_a_zarr_model_loads_from_a_server_that_lists_nothing(web, tmp_path):
+    model = sp.PCA(2).fit(np.random.default_rng(0).normal(size=(20, 4)))
+    model.save(tmp_path / "model.zarr")
+    assert_array_equal(sp.load(f"http://{web[0]}/model.zarr").components_, model.components_)
+
+
+@pytest.mark.parametrize("suffix", [".nc", ".zarr"])
+def test_a_model_in_a_bucket_is_replaced_and_checked(s3, suffix):
+    (fs, options), values = s3, np.random.default_rng(0).normal(size=(20, 4))
+    url, where = f"s3://readers/model{suffix}", {"storage_options": options}
+    sp.PCA(2).fit(values[:10]).save(url, **where)
+    sp.load(url, **where).partial_fit(values[10:]).save(url, **where)
+    assert sp.load(url, **where).n_samples_seen_ == 20
+    if suffix == ".zarr":
+        fs.rm(f"{url}/streampca_internal/small_arrays/c.0")
+    else:
+        fs.pipe(url, (content := fs.cat(url))[:500] + b"?" * 64 + content[564:])
+    with pytest.raises(InputError, match="checksum"):
+        sp.load(url, **where)

@@ -1,6 +1,5 @@
 """Q against its definition, for constant features and for outliers."""
 
-
 import dask.array as da
 import numpy as np
 import pytest
