@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from math import prod
 from typing import Any, NamedTuple
 
@@ -172,11 +172,7 @@ def _read_verified(file: Backend) -> Any:
     return from_json(description["model"], _ArrayReader(variables).fetch)
 
 
-def read_tree(path: Location, storage_options: Options, schema: Schema) -> tuple[Node, dict[str, Any]]:
-    """The tree of a model file of any version, as format 2 has it, and the root's attributes.
-
-    Call it within `reporting_damage`.
-    """
+def _read_once(path: Location, storage_options: Options, schema: Schema) -> tuple[Node, dict[str, Any]]:
     with opened(path, storage_options) as file:
         if not is_model(file.attrs):
             raise InputError(
@@ -192,6 +188,17 @@ def read_tree(path: Location, storage_options: Options, schema: Schema) -> tuple
         version1.check_whole(file)
     dataset = read_stored(path, storage_options)
     return version1.migrate(dataset, schema), dict(dataset.attrs)
+
+
+def read_tree(path: Location, storage_options: Options, schema: Schema) -> tuple[Node, dict[str, Any]]:
+    """The tree of a model file of any version, as format 2 has it, and the root's attributes.
+
+    Call it within `reporting_damage`.
+    """
+    # A model that another process replaces while it is read looks damaged, but only once.
+    with suppress(ValueError, LookupError):
+        return _read_once(path, storage_options, schema)
+    return _read_once(path, storage_options, schema)
 
 
 @contextmanager

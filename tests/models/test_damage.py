@@ -14,6 +14,7 @@ from reference import field
 from released_cases import FOLDER
 
 import streampca as sp
+from streampca.model_file.backends import Backend
 from streampca.model_file.container import CHECKSUM, GROUP
 
 DATA = field(48, 3, 4).assign_coords(city=("lat", ["a", "b", "c"]))
@@ -85,6 +86,18 @@ def test_an_added_attribute_does_no_harm(note):
     with netCDF4.Dataset("model.nc", "a") as file:
         file.history = note
     assert_same(answers("model.nc"), expected)
+
+
+def test_a_store_that_is_replaced_while_it_is_read_is_not_damaged(monkeypatch):
+    read, newer = Backend.read, [sp.PCA(3).fit(DATA)]
+
+    def replacing(self, name):
+        if name == "components" and newer:
+            newer.pop().save("model.zarr")
+        return read(self, name)
+
+    monkeypatch.setattr(Backend, "read", replacing)
+    assert sp.load("model.zarr").n_components_ == 3
 
 
 def test_a_copy_without_the_group_is_refused():
