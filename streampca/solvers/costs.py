@@ -174,8 +174,10 @@ class Costs:
         if way.solver == "randomized":
             block = block_size(modes, size)
             sketch = SKETCH_ROWS * (way.sketch and way.side == "rows")
+            # The first pass makes the sketch, while there is no basis yet.
+            unused = 0 if self.resources.client is not None else way.blocks * block // (2 * way.lanes)
             return _Needs(
-                state=size * max((block + 8) * (8 + 2 * way.real), block * (8 + 2 * way.real) + 12 * sketch),
+                state=max(block + 8, block + sketch - unused) * size * (8 + 2 * way.real),
                 standing=8 * size * (2 * min(way.blocks * block, size) + 2 * block + sketch),
                 final=8 * size * (3 * block + kept_rank(modes)),
                 per_value=block

@@ -16,8 +16,9 @@ from streampca.solvers.bounds import Bounds, bounds_from
 from streampca.solvers.costs import USABLE, block_size, enough_memory
 from streampca.solvers.sides import Gathered, Passes
 from streampca.solvers.spectrum import count_modes, spectrum_of, with_errors, worst_error
-from streampca.updaters import Decomposition, LowRank, Product, ProductAndState, Restriction, Sketch, Triangle
+from streampca.updaters import Decomposition, LowRank, Product, ProductAndRows, Restriction, Triangle
 from streampca.updaters.accumulator import mix_in_place, orthonormalize
+from streampca.updaters.summary import A
 
 _PROBES = 8  # random vectors that estimate the sum of the squared eigenvalues that are not found
 _GLANCE_SHARE = 20  # each of the first looks reads one strip in this many
@@ -36,12 +37,8 @@ def _narrowed(vectors: Array, known: Array, axis: Array) -> Array:
     return vectors.take(np.searchsorted(known, axis), axis=1, mode="clip")
 
 
-def _product(vectors: Array, known: Array, axis: Array) -> Product:
-    return Product.of(_narrowed(vectors, known, axis))
-
-
-def _with_state(start: Callable[[Array], Product], kind: type, axis: Array) -> ProductAndState:
-    return ProductAndState(start(axis), kind())
+def _product(kind: Callable[[Array], A], vectors: Array, known: Array, axis: Array) -> A:
+    return kind(_narrowed(vectors, known, axis))
 
 
 def _restriction(vectors: Array, multiplier: Array) -> Restriction:
@@ -63,19 +60,21 @@ class Krylov:
         self.used = 0
         self.noise = 0.0
         self.probes: tuple[Array, Array] | None = None
-        self.state: LowRank | Sketch | None = None
+        self.state: LowRank | Array | None = None
 
-    def _gather(self, start: Callable[[Array], Product]) -> Gathered[Any]:
+    def _gather(self, operand: Array) -> Gathered[Any]:
         """The first pass. By columns, a last pass makes the state instead."""
         passes = self.passes
-        whole = passes.keeps_residuals(passes.shape[0], len(self.axis))
-        if not passes.by_rows or not (whole or passes.plan.sketch):
-            return passes.gather(start)
-        gathered: Gathered[Any] = passes.gather(
-            partial(_with_state, start, LowRank if whole else Sketch), double=whole
-        )
-        both = gathered.summary.residuals
-        gathered.summary.residuals, self.state = both.product, both.state
+        gathered: Gathered[Any]
+        if passes.by_rows and passes.keeps_residuals(passes.shape[0], len(self.axis)):
+            gathered = passes.gather(partial(_product, ProductAndRows.of, operand, self.axis), double=True)
+            both = gathered.summary.residuals
+            gathered.summary.residuals, self.state = both.product, both.rows
+        elif passes.by_rows and passes.plan.sketch:
+            gathered = passes.gather(partial(_product, Product.sketching, operand, self.axis))
+            self.state = gathered.summary.residuals.sketch.copy()
+        else:
+            gathered = passes.gather(partial(_product, Product.of, operand, self.axis))
         return gathered
 
     def _apply(self, vectors: Array, part: slice | None = None) -> tuple[Gathered[Any], Array, Array] | None:
@@ -85,8 +84,8 @@ class Krylov:
         if (gathered := self.gathered) is not None:
             product = self.passes.multiply(gathered, operand)
         else:
-            start = partial(_product, operand, self.axis)
-            gathered = self._gather(start) if part is None else self.passes.glance(start, part)
+            start = partial(_product, Product.of, operand, self.axis)
+            gathered = self._gather(operand) if part is None else self.passes.glance(start, part)
             if gathered is None:
                 return None
             product, gathered.summary.residuals = gathered.summary.residuals, None
@@ -187,11 +186,12 @@ class Krylov:
     def sketch_beyond(self, bounds: Bounds, rows: Array) -> Array | None:
         """An unscaled sketch of what the leading Nystrom modes lack, which `rows` are, unscaled too.
 
-        They are the data's projection on some orthonormal scores, so it is the data's sketch less theirs.
+        They are the data's projection on some orthonormal scores, so it is the data's sketch less theirs,
+        which takes its place.
         """
-        if not isinstance(self.state, Sketch):
+        if not isinstance(self.state, np.ndarray):
             return None
-        sketch, count = self.state.total(), len(rows)
+        sketch, count = self.state, len(rows)
         weights = bounds.weights[:count] * np.sqrt(bounds.values[:count, None] + bounds.shift)
         subtract_product(sketch, (sketch * self.pending) @ self.basis[: self.used].T @ weights.T, rows)
         return sketch

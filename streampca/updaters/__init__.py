@@ -4,8 +4,7 @@ from streampca.updaters.accumulator import Accumulator, Decomposition
 from streampca.updaters.covariance import Covariance
 from streampca.updaters.lowrank import Discarded, LowRank
 from streampca.updaters.panels import Panels
-from streampca.updaters.product import Product, ProductAndState, Restriction
-from streampca.updaters.sketch import Sketch
+from streampca.updaters.product import Product, ProductAndRows, Restriction
 from streampca.updaters.summary import Counts, Summary
 from streampca.updaters.survey import Survey
 from streampca.updaters.triangle import Triangle
@@ -19,9 +18,8 @@ __all__ = [
     "LowRank",
     "Panels",
     "Product",
-    "ProductAndState",
+    "ProductAndRows",
     "Restriction",
-    "Sketch",
     "Summary",
     "Survey",
     "Triangle",

@@ -10,6 +10,8 @@ import numpy as np
 from streampca.eigensystem import Array
 from streampca.lapack import subtract_product
 from streampca.preprocess import column_squares
+from streampca.updaters.lowrank import LowRank
+from streampca.updaters.sketch import SKETCH_ROWS, gaussian
 from streampca.updaters.triangle import Triangle
 
 SINGLE_ROWS = 1024  # rows summed in float32 before their sum moves to float64
@@ -21,6 +23,7 @@ class Product:
 
     Attributes:
         vectors: what to multiply, one a row.
+        total: the product, and under it any sketch of the rows, which then needs no sweep of its own.
         energy: each vector's `|rows @ vector|**2`: the same number by another road, to measure rounding.
         rounded, partial: the vectors, and the sum that is not yet in `total`, for float32 rows.
     """
@@ -36,19 +39,30 @@ class Product:
     def of(cls, vectors: Array) -> Product:
         return cls(vectors, np.zeros(vectors.shape), np.zeros(len(vectors)))
 
+    @classmethod
+    def sketching(cls, vectors: Array) -> Product:
+        return cls(vectors, np.zeros((len(vectors) + SKETCH_ROWS, vectors.shape[1])), np.zeros(len(vectors)))
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(Product(self.vectors, self._sum(), self.energy))  # without its float32 work arrays
 
     def _sum(self) -> Array:
         return self.total if self.partial is None else self.total + self.partial
 
-    @property
-    def image(self) -> Array:
-        """The product itself, which the caller may change."""
+    def _settled(self) -> Array:
         if self.partial is not None:
             self.total += self.partial
             self.partial, self.partial_rows = None, 0
         return self.total
+
+    @property
+    def image(self) -> Array:
+        """The product itself, which the caller may change."""
+        return self._settled()[: len(self.vectors)]
+
+    @property
+    def sketch(self) -> Array:
+        return self._settled()[len(self.vectors) :]
 
     def add(self, rows: Array, squares: Array | None = None) -> None:
         operand, target = self.vectors.T, self.total
@@ -65,6 +79,9 @@ class Product:
             self.partial_rows += len(rows)
         scores = rows @ operand
         self.energy += column_squares(scores.astype(np.float64))
+        if len(target) > len(self.vectors):
+            random = gaussian(len(rows), rows[0], scores)
+            scores = np.concatenate([scores, random.T], axis=1, dtype=scores.dtype)
         subtract_product(target, -scores.T, rows)
 
     def remove(self, row: Array) -> None:
@@ -81,27 +98,31 @@ class Product:
         return Product(self.vectors, total, self.energy + other.energy)
 
     def rescale(self, factor: float) -> None:
-        self.total = self.image * factor**2
+        self.total = self._settled() * factor**2
         self.energy *= factor**2
 
 
 @dataclass(eq=False)
-class ProductAndState:
-    """A product, and from the same rows what a stream will go on from: those rows, or their sketch."""
+class ProductAndRows:
+    """A product that keeps its rows, for a stream to go on from."""
 
     product: Product
-    state: Any
+    rows: LowRank
+
+    @classmethod
+    def of(cls, vectors: Array) -> ProductAndRows:
+        return cls(Product.of(vectors), LowRank())
 
     def add(self, rows: Array, squares: Array | None = None) -> None:
         self.product.add(rows)
-        self.state.add(rows, squares)
+        self.rows.add(rows)
 
-    def merge(self, other: ProductAndState) -> ProductAndState:
-        return ProductAndState(self.product.merge(other.product), self.state.merge(other.state))
+    def merge(self, other: ProductAndRows) -> ProductAndRows:
+        return ProductAndRows(self.product.merge(other.product), self.rows.merge(other.rows))
 
     def rescale(self, factor: float) -> None:
         self.product.rescale(factor)
-        self.state.rescale(factor)
+        self.rows.rescale(factor)
 
 
 @dataclass(eq=False)

@@ -7,12 +7,10 @@ times a chi-square variable with a degree of freedom for each row of G. Bounds d
 from __future__ import annotations
 
 import zlib
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from streampca.eigensystem import Array
-from streampca.lapack import subtract_product
 from streampca.preprocess import column_squares
 
 SKETCH_ROWS = 32
@@ -37,32 +35,3 @@ def norm_bound(gram: Array) -> float:
     """
     values = np.linalg.eigvalsh(gram)
     return float((values[-1] - values).mean() * SKETCH_ROWS / (SKETCH_ROWS - 1) / _LOW_QUANTILE)
-
-
-@dataclass(eq=False)
-class Sketch:
-    """The sketch of all the rows that it is given.
-
-    Attributes:
-        totals: by the name of the rows' dtype, so that float32 rows need no conversion.
-    """
-
-    totals: dict[str, Array] = field(default_factory=dict)
-
-    def add(self, rows: Array, squares: Array | None = None) -> None:
-        if (total := self.totals.get(rows.dtype.name)) is None:
-            total = self.totals[rows.dtype.name] = np.zeros((SKETCH_ROWS, rows.shape[1]), rows.dtype)
-        mixing = gaussian(len(rows), rows[0], column_squares(rows) if squares is None else squares)
-        subtract_product(total, -mixing.astype(rows.dtype), rows)
-
-    def merge(self, other: Sketch) -> Sketch:
-        ours, theirs = self.totals, other.totals
-        return Sketch({name: np.add(ours.get(name, 0), theirs.get(name, 0)) for name in ours | theirs})
-
-    def rescale(self, factor: float) -> None:
-        for total in self.totals.values():
-            total *= factor
-
-    def total(self) -> Array:
-        first, *others = self.totals.values()
-        return np.asarray(sum(others, first.astype(np.float64)))
