@@ -1,5 +1,6 @@
 """Paths and URLs: which is which, the file system behind one, and how to show one safely."""
 
+import hashlib
 import os
 import re
 from collections.abc import Mapping
@@ -41,3 +42,8 @@ def redact(text: Location) -> str:
     text = re.sub(r"(?<=://)[^/]*@", "", str(text))
     # Except on the web, a question mark with no "=" after it is a wildcard.
     return re.sub(r"(https?://[^?\s]*|://[^?]*(?=\?\S*=))\?\S*", r"\1", text)
+
+
+def digest(*facts: object) -> str:
+    """Stands for a path or its stamp, so that a model file holds neither."""
+    return hashlib.blake2b(repr(facts).encode(), digest_size=8).hexdigest()

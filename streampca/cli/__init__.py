@@ -7,7 +7,7 @@ from streampca.cli.apply import reconstruct, transform
 from streampca.cli.decompose import decompose
 from streampca.cli.failures import TidyGroup
 from streampca.cli.fit import fit
-from streampca.cli.grow import merge, update
+from streampca.cli.grow import merge, refine, update
 from streampca.cli.impute import impute
 from streampca.cli.info import info
 from streampca.cli.monitor import monitor
@@ -16,7 +16,7 @@ from streampca.cli.plot import plot
 
 @click.group(
     cls=TidyGroup,
-    commands=[fit, update, merge, transform, reconstruct, impute, decompose, monitor, info, plot],
+    commands=[fit, update, refine, merge, transform, reconstruct, impute, decompose, monitor, info, plot],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="streampca")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import streampca as sp
@@ -37,7 +36,7 @@ def data_for(
     if not reader:
         return paths
     variables, fitted = reader.pop("variables", None), pca._fitted.inputs
-    flagged = replace(fitted, reader={**fitted.reader, **reader})
+    flagged = fitted.reading(**reader, growing=adding)
     if variables is None:
         return flagged.open(paths, storage_options, adding=adding)[0]
     return flagged.read(paths, variables, storage_options)

@@ -123,13 +123,17 @@ def as_index(dates: xr.Variable) -> pd.DatetimeIndex | xr.CFTimeIndex:
         ) from None
 
 
+def calendar_of(index: pd.DatetimeIndex | xr.CFTimeIndex) -> str:
+    calendar = index[0].calendar if isinstance(index, xr.CFTimeIndex) else "standard"
+    return str(_CALENDARS.get(calendar, calendar))
+
+
 def seconds_of(dates: xr.Variable) -> tuple[NDArray[np.float64], str]:
     """Seconds since 1970, flattened, and the calendar that they count in."""
     index = as_index(dates)
     if isinstance(index, xr.CFTimeIndex):
-        calendar = index[0].calendar
-        seconds = cftime.date2num(dates.values.ravel(), "seconds since 1970-01-01", calendar)
-        return np.asarray(seconds, np.float64), _CALENDARS.get(calendar, calendar)
+        seconds = cftime.date2num(dates.values.ravel(), "seconds since 1970-01-01", index[0].calendar)
+        return np.asarray(seconds, np.float64), calendar_of(index)
     utc = np.asarray(index.tz_convert(None) if index.tz else index)
     return (utc - np.datetime64(0, "s")) / np.timedelta64(1, "s"), "standard"
 
@@ -157,12 +161,18 @@ def sample_times(source: Source, months_as_dates: bool = False) -> Times | None:
     return None if time is None else _as_times(source, time.valid, months_as_dates)
 
 
-def sample_stamps(source: Source) -> Times | None:
+def stamp_label(source: Source) -> xr.Variable | None:
     """Times by which to know samples again. They do not depend on bounds, which a DataArray loses."""
     if (time := time_of(source)) is None:
         return None
     assert source.labels is not None
-    return _as_times(source, time.stamped_at(source.labels.attrs.get(_POSITION)), months_as_dates=False)
+    return time.stamped_at(source.labels.attrs.get(_POSITION))
+
+
+def sample_stamps(source: Source) -> Times | None:
+    """`stamp_label` for each sample."""
+    label = stamp_label(source)
+    return None if label is None else _as_times(source, label, months_as_dates=False)
 
 
 def time_units(source: Source) -> str:

@@ -5,10 +5,13 @@ Version 1 stored classes under their names of the time. This module alone knows 
 
 from __future__ import annotations
 
+import base64
 import hashlib
 import json
+import os
 from collections.abc import Callable, Mapping
 from functools import cache
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -19,10 +22,12 @@ from streampca.errors import InputError
 from streampca.layout import feature_weights
 from streampca.layout.portable import legal_names
 from streampca.layout.storage import columns_of
+from streampca.locations import digest
 from streampca.model_file.backends import Backend
 from streampca.model_file.records import Schema, UnknownName
 from streampca.model_file.tree import Node
 from streampca.readers import read
+from streampca.runs import Runs, decode_page
 
 _CONTENTS, _LAYOUT, _EXACT = "streampca_contents", "streampca_layout", "streampca_exact_"
 _MERGED, _DROPPED = "<merged>", "<dropped>"
@@ -32,7 +37,7 @@ _LONGEST_LABEL_BYTES = 1 << 20
 # fmt: off
 _NAMES: dict[str, tuple[str, dict[str, str]]] = {
     "contents": ("model", {
-        "_result": "result", "_stream": "state", "_record": "manifest", "_notes": "notes",
+        "_result": "result", "_stream": "accumulator", "_record": "manifest", "_notes": "notes",
         "_fixed": "fixed_options", "_derivation": "derivation", "_sample": "principal",
         "_rotation": "rotation", "_steps": "n_iterations", "_generative": "latent_model",
         "_expansion": "kernel_expansion",
@@ -96,9 +101,9 @@ _NAMES: dict[str, tuple[str, dict[str, str]]] = {
         "lost_squares": "discarded_squares", "rounded": "float32", "leak": "discarded_leading",
     }),
     "Record": ("manifest", {}),
-    "Piece": ("file_entry", {}),
-    "Group": ("merged_model", {}),
-    "Keys": ("sample_ids", {}),
+    "Piece": ("inherited_file", {}),
+    "Group": ("", {}),
+    "Keys": ("", {}),
 }
 # fmt: on
 
@@ -113,6 +118,10 @@ _ADDED: dict[str, dict[str, Any]] = {
         "step_seconds": 0.0,
         "lost_bounds": False,
     },
+    **{
+        name: {"added_samples": 0, "revised_samples": 0, "last_update": ""}
+        for name in ("report", "kernel_report", "robust_report")
+    },
     "result": {"trend_samples": None},  # a trend with no times places any samples
     "preprocessing": {"feature_weights": None},  # see `_weigh_constant_features`
     "sufficient_statistics": {"trend_design": None},  # see `_stream`
@@ -126,8 +135,67 @@ def _stream(fields: dict[str, Any]) -> None:
         statistics.fields["trend_design"] = statistics.fields["trend_design"] or design
 
 
+def _keys(keys: Node) -> Array:
+    """A set of integers, which was text: the run-length coded steps between them."""
+    packed = base64.b64decode(keys.fields["text"])
+    return decode_page(np.frombuffer(packed, np.uint8)) if packed else np.empty(0, np.int64)
+
+
+def _integers(values: Array) -> Node:
+    runs = Runs.of(values)
+    return Node("integers", {"pages": runs.pages, "count": runs.count})
+
+
+def _inherited_file(fields: dict[str, Any]) -> None:
+    old = dict(fields)
+    fields.clear()
+    fields |= {
+        "path": digest(old["path"]),
+        "name": digest(os.path.basename(old["path"])),
+        "stamp": digest(old["size"], old["stamp"]),
+        "excerpt": old["glimpse"],
+        "n_samples": old["keys"].fields["count"],
+        "rows": _integers(_keys(old["keys"]) - old["first"]) if old["first"] else None,
+    }
+
+
+def _state(model: dict[str, Any]) -> Node | None:
+    """What updates need was spread over the root. The samples have no fingerprints, and so are inherited."""
+    accumulator, record, notes, fixed = (
+        model.pop(name, None) for name in ("accumulator", "manifest", "notes", "fixed_options")
+    )
+    if accumulator is None:
+        return None
+    old = record.fields
+    variables = model["result"].fields["layout"].fields["variables"]
+    inherited = {
+        "calendar": old["calendar"],
+        "times": _integers(_keys(old["times"])),
+        "files": old["pieces"],
+        "other_paths": [digest(path) for path in old["paths"]],
+    }
+    manifest = {
+        "n_features": sum(prod(each.fields["shape"]) for each in variables),
+        "origins": old["origins"],
+        "segments": [],
+        "files": {},
+        "feature_orders": [],
+        "inherited": Node("inherited_samples", inherited),
+    }
+    state = {
+        "accumulator": accumulator,
+        "manifest": Node("manifest", manifest),
+        "fixed_options": fixed,
+        "notes": notes or {},
+        "n_recounted": old["recounted"],
+        "weighted": old["weighted"],
+        "revisions": [],
+    }
+    return Node("state", state)
+
+
 # What takes more than a new name. Each changes a record's fields in place, after those of its members.
-_CHANGES: dict[str, Callable[[dict[str, Any]], None]] = {"stream": _stream}
+_CHANGES: dict[str, Callable[[dict[str, Any]], None]] = {"stream": _stream, "inherited_file": _inherited_file}
 
 
 def _record(tag: str, members: Mapping[str, Any]) -> Node:
@@ -196,7 +264,8 @@ def _weigh_constant_features(model: dict[str, Any], schema: Schema) -> None:
         or pre["feature_weights"] is not None
     ):
         return
-    weights = model["state"].fields["settings"].fields["feature_weights"] if model.get("state") else option
+    stream = model.get("accumulator")
+    weights = stream.fields["settings"].fields["feature_weights"] if stream else option
     if isinstance(weights, str):
         layout = schema.decode(result["layout"])
         try:
@@ -245,6 +314,13 @@ def migrate(dataset: xr.Dataset, schema: Schema) -> Node:
         "options": convert(description["options"]),
     }
     _weigh_constant_features(model.fields, schema)
+    options = model.fields["options"]
+    weights = options.get("weights")
+    model.fields["result"].fields |= {
+        "standardize": options.get("standardize", False),
+        "weighting": "" if weights is None else weights if isinstance(weights, str) else "given",
+    }
+    model.fields["state"] = _state(model.fields)
     return model
 
 

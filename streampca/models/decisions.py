@@ -20,20 +20,19 @@ from streampca.models.display import as_html
 from streampca.models.fitted import Fitted
 from streampca.models.linear import Density
 from streampca.models.measuring import Contributions, Distances
-from streampca.models.model import Location, StorageOptions, source_dtype
+from streampca.models.model import Location, StorageOptions, on_one_result, source_dtype
 from streampca.readers import Source
 from streampca.shared_settings import keeping_warning_filters
 from streampca.solvers import Problem, Stream, Window
 
 
 class Deciding(Derivable, Density):
-    standardize: Any
-
     @property
     def _sampled(self) -> Eigensystem:
         """For sampling theory, where what counts is that scales were estimated, whatever weights followed."""
-        return replace(self._principal.eigensystem, standardized=self.standardize in (True,))
+        return replace(self._principal.eigensystem, standardized=self._fitted.standardize is True)
 
+    @on_one_result
     def select(
         self, rule: str, data: Any = None, *, storage_options: StorageOptions = None, **options: Any
     ) -> int:
@@ -66,6 +65,7 @@ class Deciding(Derivable, Density):
             )
         return stream
 
+    @on_one_result
     def uncertainty(
         self,
         method: str,
@@ -123,7 +123,7 @@ class Deciding(Derivable, Density):
             cache["limits", alpha] = scoring.control_limits(self._sampled, alpha)
         limits: scoring.Limits = cache["limits", alpha]
         if limits.reason:
-            warnings.warn(limits.reason, stacklevel=4)
+            warnings.warn(limits.reason, stacklevel=5)
         return limits
 
     @property
@@ -146,6 +146,7 @@ class Deciding(Derivable, Density):
         monitored: Fitted = fitted.cache["monitored"]
         return monitored
 
+    @on_one_result
     @keeping_warning_filters()
     def monitor(
         self,
@@ -189,6 +190,7 @@ class Deciding(Derivable, Density):
         self._write(result, source, jobs[0] if jobs else job, out, overwrite, storage_options)
         return None
 
+    @on_one_result
     @keeping_warning_filters()
     def score_samples(self, data: Any, *, storage_options: StorageOptions = None) -> Any:
         """Each sample's log-density under probabilistic PCA, in the data's own units. A gap gives NaN."""

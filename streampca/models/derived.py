@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from copy import copy
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Self
@@ -18,7 +17,7 @@ from streampca.graph import RowJob
 from streampca.models.anomalies import Anomalies, SamplePasses
 from streampca.models.fitted import Fitted
 from streampca.models.jobs import Project
-from streampca.models.model import StorageOptions, source_dtype
+from streampca.models.model import StorageOptions, on_one_result, source_dtype
 from streampca.models.scaling import ROTATED, stating
 from streampca.models.streaming import Streaming
 from streampca.preprocess import Block
@@ -99,13 +98,13 @@ class Derivable(Streaming):
         return SamplePasses(source, anomalies, fitted, self._resources(source))
 
     def _derive(self, system: Eigensystem, derivation: str = "", matrix: Array | None = None) -> Self:
-        model = copy(self)
-        model._reset()
+        model = self._unfitted_copy()
         model._result = replace(self._fitted, eigensystem=system)
         if derivation:
             model._derivation, model._sample, model._rotation = derivation, self.eigensystem_, matrix
         return model
 
+    @on_one_result
     def truncate(self, k: int) -> Self:
         """A new model of the first `k` modes, which cannot be updated."""
         system = self._require_principal("truncate")
@@ -115,6 +114,7 @@ class Derivable(Streaming):
         model.n_components = int(k)
         return model
 
+    @on_one_result
     def rotate(self, method: str = "varimax", *, power: float = 4) -> Self:
         """A new model whose modes span the same space, rotated by "varimax" or by "promax" with `power`.
 
@@ -138,6 +138,7 @@ class Derivable(Streaming):
         )
         return self._derive(rotated, f"{method} rotation", matrix)
 
+    @on_one_result
     def shrink(self, method: str, data: Any = None, *, storage_options: StorageOptions = None) -> Self:
         """A new model with the same components, and eigenvalues by "ledoit_wolf", "oas" or "spiked".
 
@@ -149,6 +150,7 @@ class Derivable(Streaming):
         shrunk = inference.shrink(system, method, self._passes(data, storage_options))
         return self._derive(shrunk, f"{method} shrinkage")
 
+    @on_one_result
     def loadings(self, kind: str = "correlation") -> xr.DataArray | xr.Dataset:
         """The "correlation" or "covariance" of each unweighted anomaly with each unit-variance score."""
         if not isinstance(kind, str) or kind not in ("correlation", "covariance"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -11,9 +12,11 @@ import pandas as pd
 import xarray as xr
 
 from streampca.eigensystem import Array
+from streampca.graph import Resources
 from streampca.layout.labels import values_of
-from streampca.models.keys import Dated, date_keys
-from streampca.readers import Source
+from streampca.manifest import SampleKeys
+from streampca.manifest.fingerprints import value_type
+from streampca.manifest.manifest import BatchKind
 from streampca.readers.decoding import CODING_ATTRS
 from streampca.solvers.batches import SMALL_BATCH
 
@@ -32,26 +35,33 @@ class Express:
         shape: of one sample.
         labels: a DataFrame's columns; or a DataArray's name, dimensions, attributes and other coordinates.
         time: the name of the one coordinate along the samples, if that holds dates.
-        series: what the labels add to a date's key.
+        dtypes: of the values, and of the dates.
+        entry: how the manifest takes the batch.
     """
 
     kind: type
     shape: tuple[int, ...]
+    entry: BatchKind
+    resources: Resources
+    dtypes: tuple[Any, Any]
     labels: Any = None
     time: Any = None
-    series: int = 0
 
     @classmethod
-    def after(cls, batch: Any, source: Source, dated: Dated | None) -> Express | None:
+    def after(cls, batch: Any, keys: SampleKeys, resources: Resources) -> Express | None:
         """For a batch whose features were in the model's order. None where its like need the long way."""
+        source = keys.source
         kind, field = type(batch), source.fields[0]
         if kind not in (np.ndarray, xr.DataArray, pd.DataFrame) or source.sample_dims != field.dims[:1]:
             return None
         shape, dim = batch.shape[1:], field.dims[0]
         if shape != field.array.shape[1:] or source.parts:
             return None
+        entry = BatchKind(int(keys.series[0]), keys.scale, value_type(source))
+        like = partial(cls, kind, shape, entry, resources)
+        dtype = (batch.iloc[:1].to_numpy() if kind is pd.DataFrame else batch).dtype
         if kind is np.ndarray:
-            return cls(kind, shape)
+            return like((dtype, None))
         if kind is pd.DataFrame:
             assert source.labels is not None
             if not batch.columns.equals(source.labels.indexes.get("feature")):  # `variables` reordered them
@@ -63,11 +73,15 @@ class Express:
             if (along and dim not in batch.coords) or not batch.attrs.keys().isdisjoint(CODING_ATTRS):
                 return None
             labels = batch.name, batch.dims, dict(batch.attrs), coords
-        if dated is None:
-            return None if along else cls(kind, shape, labels)
-        if len(along) != 1 or (keys := date_keys(along[0].values)) is None:
+        if keys.scale is None or keys.ticks is None:
+            return None if along else like((dtype, None), labels)
+        if len(along) != 1 or (dates := along[0].values).dtype.kind != "M" or keys.scale.tagged:
             return None
-        return cls(kind, shape, labels, dim, int(dated.keys[0] - keys[0]))
+        return (
+            like((dtype, dates.dtype), labels, dim)
+            if np.array_equal(dates.view(np.int64), keys.ticks)
+            else None
+        )
 
     def _of_frame(self, frame: pd.DataFrame) -> tuple[Any, Any]:
         if not frame.columns.equals(self.labels) or (
@@ -92,19 +106,19 @@ class Express:
         return (batch.data, coords.get(self.time)) if alike else (None, None)
 
     def rows(self, batch: Any) -> tuple[Array, Array | None] | None:
-        """The batch as a matrix, and the keys of its dates; None if it is not like the last."""
+        """The batch as a matrix, and the ticks of its dates; None if it is not like the last."""
         kind = type(batch)
         if kind is not self.kind or (shape := batch.shape)[1:] != self.shape or not shape:
             return None
         if not 0 < prod(shape) <= SMALL_BATCH:
             return None
-        values, dates, keys = batch, None, None
+        values, dates, ticks = batch, None, None
         if self.kind is not np.ndarray:
             values, dates = self._of_frame(batch) if self.kind is pd.DataFrame else self._of_labelled(batch)
-        if type(values) is not np.ndarray or values.dtype.kind not in "fiu":
+        if type(values) is not np.ndarray or values.dtype != self.dtypes[0] or values.dtype.kind not in "fiu":
             return None
         if self.time is not None:
-            if dates is None or (keys := date_keys(dates.values)) is None:
+            if dates is None or (dates := dates.values).dtype != self.dtypes[1] or np.isnat(dates).any():
                 return None
-            keys += self.series
-        return values.reshape(shape[0], -1), keys
+            ticks = dates.view(np.int64).copy()
+        return values.reshape(shape[0], -1), ticks

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from streampca.models.fingerprint import Fingerprint
 from streampca.preprocess import Preprocessor, Samples
 from streampca.readers import Source, read
 from streampca.readers.request import NoSuchVariable, SeveralVariables
+
+T = TypeVar("T", Preprocessor, Eigensystem)
 
 _TO_ADD = "if it is the same quantity, label it as the model's is; else fit it a model of its own"
 _TO_SCORE = (
@@ -38,7 +40,10 @@ class Report:
         filled_gaps: values filled under `missing="mean"`.
         constant_features: features with no variance, or with none beyond rounding under `standardize`.
         swapped_modes: modes that the last update or refinement moved to another place.
-        notes: counts from the reader, such as absent chunks and repeated times.
+        notes: counts from the reader, such as absent chunks and repeated times, and "waiting_samples".
+        added_samples: how many the last `update` absorbed.
+        revised_samples: how many it passed over, as they differ from those that were absorbed.
+        last_update: what it did, in words; "" where the last change was no `update`.
     """
 
     solver: str
@@ -50,6 +55,9 @@ class Report:
     constant_features: int = 0
     swapped_modes: tuple[int, ...] = ()
     notes: Mapping[str, int] = field(default_factory=dict)
+    added_samples: int = 0
+    revised_samples: int = 0
+    last_update: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +106,10 @@ class Inputs:
             self.fingerprint.check(source, order)
         return self.clock.labelled(source), order
 
+    def reading(self, **options: Any) -> Inputs:
+        """With these reader options in place of its own."""
+        return replace(self, reader={**self.reader, **options})
+
     def after(self, source: Source, order: Array | None) -> Inputs:
         """Once these samples have been added to the model."""
         if self.fingerprint is None:
@@ -121,6 +133,19 @@ class Inputs:
             raise InputError(f"{error}; {_TO_SCORE}") from None
 
 
+def read_only(array: Array) -> Array:
+    view = array.view() if array.flags.writeable else array
+    view.flags.writeable = False
+    return view
+
+
+def frozen(record: T) -> T:
+    """A dataclass whose arrays cannot be changed."""
+    arrays = {name: each for name, each in vars(record).items() if isinstance(each, np.ndarray)}
+    changed: dict[str, Any] = {name: read_only(each) for name, each in arrays.items() if each.flags.writeable}
+    return replace(record, **changed) if changed else record
+
+
 def check_one_variable(merged: Iterable[Inputs]) -> None:
     known: dict[str, str] = {}
     for inputs in merged:
@@ -130,7 +155,11 @@ def check_one_variable(merged: Iterable[Inputs]) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Fitted:
-    """The result, with the options that apply to new data as they stood at the fit."""
+    """The result, with the options that bear on it as they stood at the fit. Its arrays are read-only.
+
+    Attributes:
+        weighting: the name of the weights; "given" for an array, and "" for none.
+    """
 
     inputs: Inputs
     preprocessor: Preprocessor
@@ -138,6 +167,34 @@ class Fitted:
     report: Report
     missing: str = "raise"
     whiten: bool = False
+    standardize: bool | str = False
+    weighting: str = ""
+
+    def __post_init__(self) -> None:
+        for name in ("preprocessor", "eigensystem"):
+            object.__setattr__(self, name, frozen(getattr(self, name)))
+
+    @classmethod
+    def of(
+        cls,
+        options: Mapping[str, Any],
+        inputs: Inputs,
+        preprocessor: Preprocessor,
+        eigensystem: Eigensystem,
+        report: Report,
+    ) -> Fitted:
+        """The result of an estimator that has these options."""
+        weights, standardize = options.get("weights"), options.get("standardize", False)
+        return cls(
+            inputs,
+            preprocessor,
+            eigensystem,
+            report,
+            options.get("missing", "raise"),
+            bool(options.get("whiten")),
+            standardize if isinstance(standardize, str) else bool(standardize),
+            "" if weights is None else weights if isinstance(weights, str) else "given",
+        )
 
     @property
     def layout(self) -> Layout:
@@ -158,6 +215,10 @@ class Fitted:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "cache"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
     def spread(self, values: Array) -> Array:
         """(..., p) over all the features, with NaN where masked."""
@@ -198,7 +259,8 @@ def keep_orientation(fitted: Fitted, previous: Fitted) -> Fitted:
     overlap = new @ old.T
     nearest = np.abs(overlap).argmax(axis=1)
     modes = np.arange(len(new))
-    new[overlap[modes, nearest] < 0] *= -1
+    system = replace(fitted.eigensystem, vectors=new * np.where(overlap[modes, nearest, None] < 0, -1, 1))
     moved = (nearest != modes) | (np.abs(overlap[modes, nearest]) < 0.5)
     moved &= (modes < len(old)) & (fitted.eigensystem.values[: len(new)] > 0)
-    return replace(fitted, report=replace(fitted.report, swapped_modes=tuple((modes[moved] + 1).tolist())))
+    report = replace(fitted.report, swapped_modes=tuple((modes[moved] + 1).tolist()))
+    return replace(fitted, eigensystem=system, report=report)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -25,13 +24,13 @@ _FIXED = (
     "half_life",
     "window",
 )
-fixed_values = attrgetter(*_FIXED)
 
 
 def plain_options(model: object) -> dict[str, Any]:
     """As a model file holds them."""
     plain = {}
-    for name, value in zip(_FIXED, fixed_values(model), strict=True):
+    for name in _FIXED:
+        value = getattr(model, name)
         if name in ("half_life", "window"):
             value = checked_span(name, value)
         elif name == "weights" and not isinstance(value, str | None):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -12,112 +13,246 @@ import numpy as np
 from streampca.eigensystem import Array
 from streampca.errors import InputError, NotFittedError
 from streampca.layout.times import time_units
-from streampca.models.fitted import Fitted, Inputs, keep_orientation
+from streampca.manifest import Comparison, SampleKeys
+from streampca.manifest.comparison import Request
+from streampca.manifest.keys import time_text
+from streampca.manifest.scan import covering, take_places
+from streampca.manifest.unfinished import Expectation
+from streampca.models.fitted import Fitted
 from streampca.models.model import StorageOptions
-from streampca.models.record import Record, View
+from streampca.models.options import checked_span
+from streampca.models.stream_state import StreamState
 from streampca.models.streaming import Streaming
-from streampca.models.tails import covering
-from streampca.models.updating import Comparison
 from streampca.readers import Source
 from streampca.readers.request import AbsentChunks
-from streampca.readers.unwritten import with_unwritten
 from streampca.selection import MoreModesNeeded
 from streampca.solvers import Data, Stream, Window
 from streampca.solvers.refining import holds_same_samples, refine
+from streampca.solvers.spectrum import worst_error
 
 
-def _only(view: View, wanted: Array) -> tuple[Source, Array | None]:
-    """The steps of the wanted samples, with weights that leave out any others in those steps."""
-    source, rows = covering(view, np.flatnonzero(wanted))
-    return source, None if wanted[rows].all() else wanted[rows].astype(float)
+def _only(keys: SampleKeys, wanted: Array) -> tuple[Source, Array | None, Array]:
+    """The steps of the wanted samples, weights that leave out any others in those steps, and their rows."""
+    source, places = keys.source, covering(keys, wanted)
+    count, first = int(np.count_nonzero(places)), int(places.argmax())
+    if count < len(places):
+        consecutive = places[first : first + count].all()
+        source = take_places(
+            keys, source, slice(first, first + count) if consecutive else np.flatnonzero(places)
+        )
+    shape = keys.source.sample_shape or (1,)
+    rows = np.broadcast_to(places.reshape(-1, *[1] * (len(shape) - keys.axis - 1)), shape).reshape(-1)
+    return source, None if source.n_samples == np.count_nonzero(wanted) else wanted[rows].astype(float), rows
+
+
+def _summary(added: int, newest: str, found: Comparison) -> str:
+    """Such as "added 3 samples, to 2024-05-02; 1 waits"."""
+    if added:
+        parts = [f"added {added:,} sample{'s' * (added != 1)}" + (f", to {newest}" if newest else "")]
+    else:
+        parts = ["no new samples" + (f" since {newest}" if newest else "")]
+    if found.n_waiting:
+        parts.append(f"{found.n_waiting:,} wait{'s' * (found.n_waiting == 1)}")
+    if found.n_revised:
+        parts.append(f"{found.n_revised:,} revised, and left as absorbed")
+    return "; ".join(parts)
 
 
 class Growing(Streaming):
-    def _previous(self) -> Fitted | None:
-        with suppress(NotFittedError, MoreModesNeeded):
-            return self._fitted
-        return None
+    def _solved(self, state: StreamState) -> Fitted | None:
+        """The result, with no warning; None while there are too few samples for one."""
+        if self._result is None and state is self._state:
+            with suppress(NotFittedError, MoreModesNeeded):
+                self._solve(state)
+        return self._result
 
     def _open_growing(
-        self, source: Any, storage_options: StorageOptions
-    ) -> tuple[Source, Array | None, Inputs, Stream | Window]:
+        self, data: Any, storage_options: StorageOptions
+    ) -> tuple[StreamState, Source, Array | None]:
         try:
-            whole, *rest = self._open_batch(source, storage_options)
-            return with_unwritten(whole), *rest  # type: ignore[return-value]
+            return self._open_batch(data, storage_options, growing=True)
         except AbsentChunks:  # they may be yet to come
-            if self._inputs is None or self._stream is None:
+            if self._state is None:
                 raise
-        patient = replace(self._inputs, reader={**self._inputs.reader, "absent_chunks": "missing"})
-        return *patient.open(source, storage_options, adding=True), self._inputs, self._stream
+        return self._open_batch(data, storage_options, growing=True, absent_chunks="missing")
 
-    def _same_samples(self, view: View, order: Array | None, seen: Array) -> bool | None:
-        stream, record = self._stream, self._record
-        assert record is not None and self._inputs is not None
-        if not isinstance(stream, Stream) or record.weighted or (stream.half_life and not stream.timed):
+    def _same_moments(
+        self, state: StreamState, order: Array | None, keys: SampleKeys, rows: Array
+    ) -> bool | None:
+        """Whether the rows marked are just the model's samples; None where that cannot be told."""
+        stream, clock = state.stream, state.inputs.clock
+        if not isinstance(stream, Stream) or state.weighted or stream.problem.missing == "mean":
             return None
-        if (
-            stream.problem.missing == "mean"
-            or seen.sum() + record.skipped.count != stream.offered - record.recounted
+        if (stream.half_life and not stream.timed) or (
+            stream.problem.design.degree and clock.calendar is None
         ):
+            return None  # these ran over the order of arrival
+        if stream.summary is None or not stream.summary.counts.rows <= rows.sum() <= state.n_offered:
             return None
-        if stream.problem.design.degree and self._inputs.clock.calendar is None:
-            return None  # the trend ran over the order of arrival
-        source, weights = _only(view, seen)
-        data = Data(source, self._inputs.clock.samples(source, weights))
-        return holds_same_samples(stream, data, order, self._resources(source))
+        source, weights, _ = _only(keys, rows)
+        return holds_same_samples(
+            stream, Data(source, clock.samples(source, weights)), order, self._resources(source)
+        )
 
-    def update(self, source: Any, *, storage_options: StorageOptions = None) -> Self:
+    def _compare(
+        self, state: StreamState, source: Source, order: Array | None, stack: ExitStack, **options: Any
+    ) -> Comparison:
+        expectation = None
+        if (fitted := self._solved(state)) is not None:
+            expectation = Expectation(
+                *map(fitted.spread, (fitted.preprocessor.mean, fitted.eigensystem.feature_variance))
+            )
+        drops_gaps, verify = (
+            state.stream.problem.missing == "drop_samples",
+            partial(self._same_moments, state, order),
+        )
+        request = Request(expectation, drops_gaps, verify, **options)
+        return Comparison(state.manifest, source, order, request, self._resources(source), stack)
+
+    def update(
+        self,
+        source: Any,
+        *,
+        lag: Any = None,
+        revised: str = "raise",
+        refine_above: float = 1e-3,
+        storage_options: StorageOptions = None,
+    ) -> Self:
         """Add the samples of a growing store, folder or dataset that the model has not seen.
 
-        Samples are known by their time, or else by their file and row. Steps that are announced but not
-        yet written wait, counted in `report_.notes`. The modes keep their orientation.
+        Samples are known by their times and their values, whatever file they are in. Those that are not yet
+        written wait. `report_.last_update` says what was done. The modes keep their orientation.
+
+        Parameters
+        ----------
+        source : path, list of paths, xarray object or DataFrame
+            Any of the absorbed samples, and the new ones.
+        lag : int or duration, optional
+            Leave the source's newest samples for later: so many steps, or a duration such as "90D".
+        revised : {"raise", "keep"}
+            What to do about samples that differ from those absorbed. "keep" leaves the model's as they are.
+        refine_above : float
+            Once `solver_error` passes this, read all the samples again if the source holds them; else warn.
+        storage_options : dict, optional
+            Passed to fsspec, for URLs.
+
+        Returns
+        -------
+        self
+            Unchanged if an `InputError` is raised.
         """
-        whole, order, inputs, stream = self._open_growing(source, storage_options)
-        if not whole.n_samples:
-            return self
-        inputs.clock.check_units(time_units(whole))
-        view, previous, before = View(whole), self._previous(), (self._record or Record()).flushed()
-        compare = partial(self._same_samples, view, order)
-        reopen = partial(inputs.open, adding=True)
-        new, record = Comparison(
-            before, view, order, previous, self._resources(whole), compare, reopen, stream.offered
-        ).outcome()
-        if new.any():
-            part, weights = _only(view, new)
-            self._add(replace(part, notes={}), order, inputs, stream, weights)
-            record.recounted += part.n_samples - int(new.sum())
-            self._oriented_by = previous
-        elif record is before or self._stream is None:
-            return self
-        notes = {**(self._notes or {}), **whole.notes, "waiting_samples": record.waiting.count}
-        self._record, self._notes = record, {name: count for name, count in notes.items() if count}
-        if self._result is not None:
-            self._result = replace(self._result, report=replace(self._result.report, notes=self._notes))
+        length, timed = checked_span("lag", lag or None)
+        if not isinstance(revised, str) or revised not in ("raise", "keep"):
+            raise InputError(f"revised={revised!r} is not known: use 'raise' or 'keep'")
+        if not isinstance(refine_above, Real) or not refine_above > 0:
+            raise InputError(
+                f"refine_above={refine_above!r} is not valid: give a relative error, or inf for never"
+            )
+        with self._lock, ExitStack() as stack:
+            state, whole, order = self._open_growing(source, storage_options)
+            if not whole.n_samples and state is not self._state:
+                return self
+            state.inputs.clock.check_units(time_units(whole))
+            keep = revised == "keep" or whole.options.get("duplicates") == "first"
+            found = self._compare(state, whole, order, stack, lag=length, timed=timed, keep=keep)
+            added = self._absorb(state, found, order)
+            counts = {"waiting_samples": found.n_waiting, "unverified_samples": found.n_unproven}
+            state.notes = {
+                name: count for name, count in (state.notes | dict(whole.notes) | counts).items() if count
+            }
+            if self._solved(state) is not None:
+                if added:
+                    self._keep_accurate(state, found, order, float(refine_above))
+                self._report(state, added, found)
         return self
+
+    def _absorb(self, state: StreamState, found: Comparison, order: Array | None) -> int:
+        """Add the new samples, and say how many had values."""
+        absorbed, previous = found.new, self._result
+        manifest = found.manifest_after(absorbed)  # first, so that nothing can fail between the two changes
+        if count := int(np.count_nonzero(absorbed)):
+            source, weights, rows = _only(found.keys, absorbed)
+            seen = self._add(state, source, order, weights, self._resources(source))
+            if seen is not None:
+                absorbed = absorbed.copy()
+                absorbed[rows] &= seen
+                manifest = found.manifest_after(absorbed)
+            state.recounted += source.n_samples - count + found.n_refilled
+            state.oriented_by = previous
+        state.manifest = manifest
+        return int(np.count_nonzero(absorbed))
+
+    def _keep_accurate(
+        self, state: StreamState, found: Comparison, order: Array | None, limit: float
+    ) -> None:
+        stream, system = state.stream, self._fitted.eigensystem
+        limit = max(limit, stream.problem.tol)
+        if (
+            not isinstance(stream, Stream)
+            or stream.summary is None
+            or worst_error(system, system.n_modes) <= limit
+        ):
+            return
+        held = found.known | found.new
+        complete = stream.summary.counts.rows <= np.count_nonzero(held) <= state.n_offered + found.n_waiting
+        if complete and not state.weighted and not found.n_revised:
+            with suppress(InputError):  # the samples are not the model's after all
+                self._refine(state, *_only(found.keys, held)[:2], order)
+        self._warn_if_inexact(state, limit)
+
+    def _report(self, state: StreamState, added: int, found: Comparison) -> None:
+        fitted, manifest = self._fitted, state.manifest
+        newest = "" if manifest.latest is None else time_text(manifest.latest, manifest.calendar or "")
+        report = replace(
+            fitted.report,
+            notes=dict(state.notes),
+            added_samples=added,
+            revised_samples=found.n_revised,
+            last_update=_summary(added, newest, found),
+        )
+        self._result = replace(fitted, report=report)
 
     def refine(self, data: Any, *, sample_weight: Any = None, storage_options: StorageOptions = None) -> Self:
         """Read the absorbed samples again, and reach `tol`. The modes keep their orientation.
 
-        `data` must hold those samples and no others, except steps that are still waiting to be written.
+        Parameters
+        ----------
+        data : as for `fit`
+            Those samples and no others, except any that the last `update` left waiting.
+        sample_weight : array of shape (n_samples,), optional
+            The weights that they were absorbed with.
+        storage_options : dict, optional
+            Passed to fsspec, for URLs.
+
+        Returns
+        -------
+        self
         """
         if not self.__sklearn_is_fitted__():
             raise NotFittedError(
                 "there is nothing to refine yet: call `fit`, `partial_fit` or `update` first"
             )
-        source, order, inputs, stream = self._open_growing(data, storage_options)
-        if isinstance(stream, Window):
-            raise InputError("a model with a `window` is always exact, and needs no `refine`: leave it out")
-        assert self._record is not None
-        record, previous, view = self._record.flushed(), self._previous(), View(source)
-        if record.waiting.count and sample_weight is None and (view.dated or view.rows):
-            source, sample_weight = _only(view, ~record.waiting.holds(view.keys()))
-        self._follow_options(stream)
-        start = None if previous is None else previous.spread(previous.eigensystem.vectors)
-        samples = inputs.clock.samples(source, sample_weight)
-        refined, solution = refine(stream, Data(source, samples), order, self._resources(source), start)
-        refined.now = stream.now
-        offered = stream.offered - record.recounted
-        fitted = self._describe(inputs, solution, offered, self._notes or {})
-        self._result = fitted if previous is None else keep_orientation(fitted, previous)
-        self._stream, self._oriented_by, self._warned = refined, None, False
+        with self._lock, ExitStack() as stack:
+            waiting = self._state is not None and "waiting_samples" in self._state.notes
+            state, source, order = (self._open_growing if waiting else self._open_batch)(
+                data, storage_options
+            )
+            if isinstance(state.stream, Window):
+                raise InputError(
+                    "a model with a `window` is always exact, and needs no `refine`: leave it out"
+                )
+            if waiting and sample_weight is None and (source.labels is not None or source.paths):
+                found = self._compare(state, source, order, stack, reread_waiting=True)
+                source, sample_weight, _ = _only(found.keys, found.known)
+            self._refine(state, source, sample_weight, order)
         return self
+
+    def _refine(self, state: StreamState, source: Source, weights: Any, order: Array | None) -> None:
+        stream, previous = state.stream, self._solved(state)
+        assert isinstance(stream, Stream)
+        start = None if previous is None else previous.spread(previous.eigensystem.vectors)
+        data = Data(source, state.inputs.clock.samples(source, weights))
+        refined, solution = refine(stream, data, order, self._resources(source), start)
+        refined.now = stream.now
+        state.stream, state.oriented_by, state.warned = refined, previous, False
+        self._take_result(state, solution)

@@ -116,7 +116,7 @@ class KernelPCA(Model):
             landmarks=len(found.expansion.landmarks),
             approximation_error=found.missed,
         )
-        self._result = Fitted(inputs, found.preprocessor, found.eigensystem, report)
+        self._result = Fitted.of(self.get_params(), inputs, found.preprocessor, found.eigensystem, report)
         self._expansion = found.expansion
         return self
 

@@ -15,7 +15,7 @@ from streampca.errors import InputError
 from streampca.graph.scheduling import own_threads
 from streampca.layout.times import in_calendar
 from streampca.models.jobs import Reconstruct
-from streampca.models.model import Location, Model, StorageOptions, source_dtype
+from streampca.models.model import Location, Model, StorageOptions, on_one_result, source_dtype
 from streampca.readers import Source, read
 
 
@@ -82,6 +82,7 @@ class LinearModel(Model):
         fitted = self._fitted
         return Reconstruct.each(fitted, modes, fitted.samples(source), source_dtype(source))
 
+    @on_one_result
     def inverse_transform(
         self,
         scores: Any,

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from streampca.errors import InputError
+from streampca.locations import Location, Options
 from streampca.model_file import version1
-from streampca.model_file.container import CHECKSUM
+from streampca.model_file.container import CHECKSUM, is_model
+from streampca.models.stream_state import StreamState
+from streampca.readers import read_attributes
 from streampca.writers.target import Target
+
+ORIGINS = "streampca_origins"  # a root attribute: the fits that a model descends from
+_KEPT_REVISIONS = 256
 
 
 def _lock_path(target: Target) -> Path:
@@ -46,6 +52,42 @@ def locked(target: Target, on_waiting: Callable[[], None] = lambda: None) -> Ite
         lock.release()
 
 
-def version_of(attrs: Mapping[Any, Any]) -> str:
-    """Differs between two model files unless they have absorbed the same."""
-    return str(attrs.get(CHECKSUM) or version1.checksum(attrs))
+def _revision(attrs: Mapping[Any, Any]) -> str:
+    """Differs between two model files unless their contents are the same."""
+    return str(attrs.get(CHECKSUM) or version1.checksum(attrs))[:16]
+
+
+def note_file(state: StreamState, target: Target, attrs: Mapping[Any, Any]) -> None:
+    """The state holds all the samples of the model file that has these attributes."""
+    state.revisions = [*state.revisions[1 - _KEPT_REVISIONS :], _revision(attrs)]
+    state.paths = state.paths | {target.path}
+
+
+def _attributes(target: Target, path: Location, options: Options) -> dict[Any, Any]:
+    try:
+        return read_attributes(path, options) if target.exists() else {}
+    except InputError:  # it is no model, which `save` goes on to say
+        return {}
+
+
+@contextmanager
+def guarding_samples(state: StreamState, target: Target, path: Location, options: Options) -> Iterator[None]:
+    """For saving `state`, unless the file is a version of the same model that it does not descend from."""
+
+    def is_related(attrs: Mapping[Any, Any]) -> bool:
+        origins = str(attrs.get(ORIGINS, "")).split()
+        return is_model(attrs) and (
+            target.path in state.paths or bool(set(origins) & set(state.manifest.origins))
+        )
+
+    with ExitStack() as stack:
+        if (target.path in state.paths and target.exists()) or is_related(_attributes(target, path, options)):
+            stack.enter_context(locked(target))
+            attrs = _attributes(target, path, options)
+            if is_related(attrs) and _revision(attrs) not in state.revisions:
+                raise InputError(
+                    f"{target.shown} has been replaced since this model was loaded or saved, and saving "
+                    "would lose what was added there: load it and update again, or save under another name"
+                )
+        yield
+        note_file(state, target, read_attributes(path, options))

@@ -3,43 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from copy import copy
 from dataclasses import replace
-from typing import Any, TypeVar
+from itertools import combinations
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from streampca.eigensystem import Array
 from streampca.errors import InputError
+from streampca.manifest.merging import merge_manifests, same_samples_error, times_may_meet
 from streampca.models.clock import merged_clock
 from streampca.models.fitted import check_one_variable
-from streampca.models.overlap import merged_record
-from streampca.models.record import Record
+from streampca.models.stream_state import StreamState
 from streampca.models.streaming import Streaming, mask_error
 from streampca.solvers import MaskChanged, Stream
 from streampca.solvers.merging import copied, merge_into
+from streampca.solvers.refining import AGREEMENT, same_samples
+from streampca.updaters import Summary
 
 S = TypeVar("S", bound=Streaming)
 
 
-def _stream_of(model: Any) -> Stream:
-    stream = getattr(model, "_stream", None)
-    if stream is None:
+def _state_of(model: Any) -> StreamState:
+    state: StreamState | None = getattr(model, "_state", None)
+    if state is None:
         raise InputError(
             "only fitted models with their state can be merged: not those saved with state=False"
         )
+    stream = state.stream
     if not isinstance(stream, Stream) or (stream.half_life is not None and not stream.timed):
         raise InputError(
             "models with a `window`, or a `half_life` in samples, depend on the order of their samples: "
             "add the data to one model with `partial_fit` instead"
         )
-    return stream
+    return state
 
 
 def _settings(model: Streaming) -> dict[str, Any]:
-    stream = _stream_of(model)
-    problem, inputs = stream.problem, model._inputs
-    assert inputs is not None
+    state = _state_of(model)
+    stream, problem, inputs = cast(Stream, state.stream), state.stream.problem, state.inputs
     return {
         "kind": type(model).__name__,
         "center": problem.design.center,
@@ -70,16 +72,31 @@ def _check_alike(first: Streaming, other: Streaming) -> Array | None:
         raise InputError(
             "merging models with `detrend` needs a time coordinate, to place their samples: add one"
         )
-    assert first._inputs is not None and other._inputs is not None
+    inputs, other_inputs = _state_of(first).inputs, _state_of(other).inputs
     if ours["detrend"]:
-        first._inputs.clock.check_units(other._inputs.clock.units)
-    order = first._inputs.layout.match_layout(other._inputs.layout)
-    size = first._inputs.layout.n_features
-    weights = [_stream_of(model).problem.scaling.weights for model in (first, other)]
+        inputs.clock.check_units(other_inputs.clock.units)
+    order, size = inputs.layout.match_layout(other_inputs.layout), inputs.layout.n_features
+    weights = [_state_of(model).stream.problem.scaling.weights for model in (first, other)]
     mine, others = (np.ones(size) if each is None else each for each in weights)
     if not np.allclose(mine if order is None else mine[order], others, rtol=1e-5, atol=0, equal_nan=True):
         raise InputError("the models differ in `weights`: fit them alike")
     return order
+
+
+def _is_distinctive(summary: Summary[Any]) -> bool:
+    """Different samples have the same moments if they are very few, or were standardised beforehand."""
+    moments = np.array([summary.regression.mean(), np.sqrt(summary.squares / summary.counts.weight)])
+    return summary.counts.weight > 2 and bool(np.ptp(moments, axis=1).max() > AGREEMENT * moments[1].max())
+
+
+def _check_moments(states: list[StreamState]) -> None:
+    """The last guard, where fingerprints cannot be compared: as for features in another order."""
+    for pair in combinations(states, 2):
+        ours, theirs = (cast(Stream, state.stream).summary for state in pair)
+        if ours is None or theirs is None or not times_may_meet(*(state.manifest for state in pair)):
+            continue
+        if ours.counts.rows == theirs.counts.rows and _is_distinctive(ours) and same_samples(ours, theirs):
+            raise same_samples_error()
 
 
 def merge(models: Iterable[S]) -> S:
@@ -89,24 +106,35 @@ def merge(models: Iterable[S]) -> S:
     models = list(models)
     if not models:
         raise InputError("there are no models to merge: give at least one")
-    first, stream = models[0], _stream_of(models[0])
-    resources = first._resources()
-    assert first._inputs is not None
-    stream = copied(stream, resources)
-    first._check_options()
-    notes = dict(first._notes or {})
-    check_one_variable([model._inputs for model in models if _stream_of(model) and model._inputs])
-    clock = merged_clock([model._inputs.clock for model in models if model._inputs])
-    for other in models[1:]:
+    first, inputs = models[0], _state_of(models[0]).inputs
+    resources, states = first._resources(), []
+    check_one_variable([_state_of(model).inputs for model in models])
+    clock = merged_clock([_state_of(model).inputs.clock for model in models])
+    orders = [None, *(_check_alike(first, other) for other in models[1:])]
+    for model, order in zip(models, orders, strict=True):
+        with model._lock:
+            state = _state_of(model)
+            stream = copied(cast(Stream, state.stream), resources, order)
+            states.append(replace(state, stream=stream, manifest=state.manifest.copy(), express=None))
+    first._take_options(states[0])
+    state = replace(
+        states[0],
+        manifest=merge_manifests([each.manifest for each in states], orders),
+        inputs=replace(inputs, clock=clock),
+        recounted=sum(each.recounted for each in states),
+        weighted=any(each.weighted for each in states),
+        revisions=[revision for each in reversed(states) for revision in each.revisions],
+        paths={path for each in states for path in each.paths},
+        oriented_by=None,
+        warned=False,
+    )
+    _check_moments(states)
+    for other in states[1:]:
         try:
-            merge_into(stream, copied(_stream_of(other), resources, _check_alike(first, other)), resources)
+            merge_into(cast(Stream, state.stream), cast(Stream, other.stream), resources)
         except MaskChanged as error:
-            raise mask_error(error, first._inputs, "a later model") from None
-        notes |= {name: notes.get(name, 0) + count for name, count in (other._notes or {}).items()}
-    records = [model._record or Record() for model in models]
-    record = merged_record(records, [_stream_of(model).summary for model in models])
-    merged = copy(first)
-    merged._reset()
-    merged._record, merged._fixed, merged._loaded = record, first._fixed, first._loaded
-    merged._stream, merged._inputs, merged._notes = stream, replace(first._inputs, clock=clock), notes
+            raise mask_error(error, inputs, "a later model") from None
+        state.add_notes(other.notes)
+    merged = first._unfitted_copy()
+    merged._state = state
     return merged

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from functools import wraps
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 import xarray as xr
@@ -16,7 +17,7 @@ from streampca.locations import Location
 from streampca.locations import Options as StorageOptions
 from streampca.models.estimator import Estimator
 from streampca.models.fingerprint import Fingerprint
-from streampca.models.fitted import Fitted, Inputs, Report
+from streampca.models.fitted import Fitted, Inputs, Report, read_only
 from streampca.models.jobs import Project, result_dtype
 from streampca.models.options import resolve
 from streampca.models.scaling import PROJECTED, SCORES, scaling, stating
@@ -24,9 +25,21 @@ from streampca.readers import Source, read
 from streampca.solvers import Problem, Solution
 from streampca.writers import write
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
 
 def source_dtype(source: Source) -> np.dtype[Any]:
     return result_dtype([field.array.dtype for field in source.fields])
+
+
+def on_one_result(method: Method) -> Method:
+    """For a method that reads the result more than once, while another thread may be replacing it."""
+
+    @wraps(method)
+    def call(self: Model, *args: Any, **options: Any) -> Any:
+        return method(self._snapshot(), *args, **options)
+
+    return cast(Method, call)
 
 
 class Model(Estimator):
@@ -48,16 +61,26 @@ class Model(Estimator):
     def __sklearn_is_fitted__(self) -> bool:
         return self._result is not None
 
+    def _clone(self) -> Self:
+        """Another object with the same attributes."""
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self))
+        return clone
+
+    def _snapshot(self) -> Self:
+        """The model as it is now, which no other thread changes."""
+        return self._clone()
+
     def _resources(self, source: Source | None = None) -> Resources:
         if source is None:
             return Resources.detect(self.memory, self.progress, local=True)
         return Resources.reading(source, self.memory, self.progress)
 
     def _open_first(
-        self, data: Any, storage_options: StorageOptions = None
+        self, data: Any, storage_options: StorageOptions = None, **reader: Any
     ) -> tuple[Source, Inputs, Problem]:
         """Open the data that defines the model's features, and resolve the options against it."""
-        source = read(data, self.variables, dim=self.dim, storage_options=storage_options)
+        source = read(data, self.variables, dim=self.dim, storage_options=storage_options, **reader)
         layout = Layout.of(source)
         problem, clock = resolve(self.get_params(), source, layout)
         names = layout.variables if source.kind in ("path", "dataset") else None
@@ -82,8 +105,7 @@ class Model(Estimator):
             system.n_features - system.n_varying,
             notes=dict(notes),
         )
-        options = getattr(self, "missing", "raise"), bool(getattr(self, "whiten", False))
-        return Fitted(inputs, solution.preprocessor, system, report, *options)
+        return Fitted.of(vars(self), inputs, solution.preprocessor, system, report)
 
     def _map(self, source: Source, job: RowJob, label: str, out: Location | None) -> Any:
         """Data in memory is mapped at once, unless it goes to a file, which `_write` may yet refuse."""
@@ -114,6 +136,7 @@ class Model(Estimator):
         fitted = self._fitted
         return Project.of(fitted, order, fitted.samples(source), source_dtype(source))
 
+    @on_one_result
     def transform(
         self,
         data: Any,
@@ -170,6 +193,7 @@ class Model(Estimator):
     def _modes(self) -> Array:
         return np.arange(1, self.n_components_ + 1)
 
+    @on_one_result
     def components(self) -> xr.DataArray | xr.Dataset:
         """The modes as (mode, *feature dims), NaN where masked. A Dataset for several variables."""
         modes = self._fitted.layout.unflatten(
@@ -178,7 +202,7 @@ class Model(Estimator):
         return stating(modes, self._scaling("components"))
 
     def _scaling(self, result: str) -> str:
-        return scaling(result, self._fitted, getattr(self, "weights", None), self._score_meaning())
+        return scaling(result, self._fitted, self._score_meaning())
 
     def _score_meaning(self) -> str:
         """What the scores are, unless they are whitened. "{}" stands for the preprocessed data."""
@@ -186,6 +210,7 @@ class Model(Estimator):
             (SCORES[kind.__name__] for kind in type(self).__mro__ if kind.__name__ in SCORES), PROJECTED
         )
 
+    @on_one_result
     def spectrum(self) -> xr.Dataset:
         """Each mode's variance, its share, the running share, and the solver's relative error."""
         ratio = self.explained_variance_ratio_
@@ -219,24 +244,29 @@ class Model(Estimator):
         return self._fitted.report
 
     @property
+    @on_one_result
     def components_(self) -> Array:
-        return self._fitted.spread(self.eigensystem_.vectors)
+        return read_only(self._fitted.spread(self.eigensystem_.vectors))
 
     @property
+    @on_one_result
     def explained_variance_(self) -> Array:
         return self.eigensystem_.values[: self.n_components_].copy()
 
     @property
+    @on_one_result
     def explained_variance_ratio_(self) -> Array:
         return self.explained_variance_ / (self.eigensystem_.total_variance or 1.0)
 
     @property
+    @on_one_result
     def mean_(self) -> Array:
-        return self._fitted.spread(self._fitted.preprocessor.mean)
+        return read_only(self._fitted.spread(self._fitted.preprocessor.mean))
 
     @property
+    @on_one_result
     def scale_(self) -> Array:
-        return self._fitted.spread(self._fitted.preprocessor.scale)
+        return read_only(self._fitted.spread(self._fitted.preprocessor.scale))
 
     @property
     def n_components_(self) -> int:
@@ -268,4 +298,5 @@ class Model(Estimator):
             f"variance of {self.n_samples_seen_:,} samples "
             f"by {len(self._fitted.preprocessor.columns):,} features "
             f"({report.solver}, {report.passes} pass{'es' * (report.passes != 1)})"
+            + (f"\n  last update: {report.last_update}" if report.last_update else "")
         )

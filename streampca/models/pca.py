@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -17,8 +18,7 @@ from streampca.models.decisions import Deciding
 from streampca.models.fitted import Inputs
 from streampca.models.growing import Growing
 from streampca.models.linear import LinearModel
-from streampca.models.model import Location, StorageOptions
-from streampca.models.record import View
+from streampca.models.model import Location, StorageOptions, on_one_result
 from streampca.models.unshared import naming_unshared_samples
 from streampca.readers import Source
 from streampca.readers.subset import check_selection
@@ -128,7 +128,7 @@ class PCA(Deciding, Growing, LinearModel):
                 budget = checkpointing(checkpoint, storage_options, source, options, resources)
             with budget as resources, naming_unshared_samples(source, resources):
                 fresh._fit_source(source, inputs, problem, sample_weight, resources)
-        vars(self).update(vars(fresh))
+        self._become(fresh)
         return self
 
     def _fit_source(
@@ -144,20 +144,18 @@ class PCA(Deciding, Growing, LinearModel):
         stream = self._new_stream(problem)
         data = Data(source, inputs.clock.samples(source, weights))
         if isinstance(stream, Window):
-            self._add_whole(source, None, inputs, stream, weights)
+            self._add_whole(self._new_state(stream, inputs), source, None, weights)
             self._check_stream_fit()
             return
-        view = View.of(source)
         samples, stream.now = stream.aged(data)
-        solution = solve(Data(source, samples), problem, resources)
-        self._adopt(stream, solution, inputs, Data(source, samples), view, weighted=weights is not None)
-        self._result = self._describe(inputs, solution, source.n_samples, source.notes)
+        state = self._new_state(stream, inputs, weighted=weights is not None)
+        self._fit_with(partial(solve, problem=problem), state, Data(source, samples), resources)
 
     def fit_covariance(self, matrix: Any, n_samples: float) -> Self:
         """Fit from a covariance or correlation matrix of `n_samples` samples. The mean is taken as zero."""
-        fitted = fit_covariance(self, matrix, n_samples)
-        self._reset()
-        self._result = fitted
+        fresh = self._unfitted_copy()
+        fresh._result = fit_covariance(self, matrix, n_samples)
+        self._become(fresh)
         return self
 
     def plan(self, data: Any, *, storage_options: StorageOptions = None) -> Plan:
@@ -167,6 +165,7 @@ class PCA(Deciding, Growing, LinearModel):
         return first_plan(source, problem, self._resources(source))
 
     @property
+    @on_one_result
     def singular_values_(self) -> Array:
         system = self.eigensystem_
         return np.asarray(np.sqrt(self.explained_variance_ * max(system.n_samples - system.ddof, 0)))
@@ -187,11 +186,13 @@ class PCA(Deciding, Growing, LinearModel):
         matrix[np.diag_indices_from(matrix)] += tail
         return self._fitted.spread(self._fitted.spread(matrix).T)
 
+    @on_one_result
     def get_covariance(self) -> Array:
         """The preprocessed features' covariance: the kept modes, and `noise_variance_` elsewhere."""
         values = self._unrotated.eigensystem.values[: self.n_components_]
         return self._with_flat_tail(values, self.noise_variance_)
 
+    @on_one_result
     def get_precision(self) -> Array:
         """The inverse of `get_covariance()`."""
         system, noise = self._unrotated.eigensystem, self.noise_variance_

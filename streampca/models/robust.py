@@ -148,7 +148,7 @@ class RobustPCA(LinearModel):
             residual=found.residual,
             dual_residual=found.dual_residual,
         )
-        self._result = Fitted(inputs, found.preprocessor, found.eigensystem, report)
+        self._result = Fitted.of(self.get_params(), inputs, found.preprocessor, found.eigensystem, report)
         return self
 
     def _operands(self, source: Source, order: Array | None) -> tuple[WholeRows, Splitter]:

@@ -27,21 +27,21 @@ _RESULTS = {
 _WEIGHTS = {"coslat": "the square root of cos(latitude)", "area": "the square root of the cell area"}
 
 
-def _preprocessed(fitted: Fitted, weights: Any) -> str:
+def _preprocessed(fitted: Fitted) -> str:
     if "standardised" not in fitted.cache:
         fitted.cache["standardised"] = bool((fitted.preprocessor.scale != 1).any())
     noun = "anomalies" if fitted.preprocessor.design.center else "uncentred values"
     noun = f"standardised {noun}" if fitted.cache["standardised"] else noun
-    if weights is None:
+    if not fitted.weighting:
         return f"the unweighted {noun}"
-    name = _WEIGHTS.get(weights) if isinstance(weights, str) else None
+    name = _WEIGHTS.get(fitted.weighting)
     return f"the {noun} weighted by {name or 'the given multipliers'}"
 
 
-def scaling(result: str, fitted: Fitted, weights: Any, scores: str) -> str:
+def scaling(result: str, fitted: Fitted, scores: str) -> str:
     """A sentence on how a kind of result is scaled. `scores` is the one for scores that are not whitened."""
     text = (_RESULTS["whitened"] if fitted.whiten else scores) if result == "scores" else _RESULTS[result]
-    return text.format(_preprocessed(fitted, weights))
+    return text.format(_preprocessed(fitted))
 
 
 def stating(result: T, text: str) -> T:

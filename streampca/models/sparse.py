@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any, Literal, Self
 
@@ -18,7 +19,6 @@ from streampca.models.jobs import Project, Reconstruct
 from streampca.models.linear import LinearModel
 from streampca.models.model import StorageOptions, source_dtype
 from streampca.models.options import checked_count
-from streampca.models.record import View
 from streampca.models.streaming import Streaming
 from streampca.readers import Source
 from streampca.solvers import Data, Problem, Solution, Stream, Window
@@ -143,20 +143,19 @@ class SparsePCA(Streaming, LinearModel):
             fresh._fit_batches(data, sample_weight, storage_options)
         else:
             source, inputs, problem = self._open_first(data, storage_options)
-            view = View.of(source)
             rows = Data(source, inputs.clock.samples(source, sample_weight))
-            solution = solve_sparse(rows, problem, sparsity, self._resources(source))
-            fresh._adopt(Stream(problem), solution, inputs, rows, view, weighted=sample_weight is not None)
-            fresh._result = fresh._describe(inputs, solution, source.n_samples, source.notes)
-        vars(self).update(vars(fresh))
+            state = fresh._new_state(Stream(problem), inputs, weighted=sample_weight is not None)
+            solver = partial(solve_sparse, problem=problem, sparsity=sparsity)
+            fresh._fit_with(solver, state, rows, self._resources(source))
+        self._become(fresh)
         return self
 
     def fit_covariance(self, matrix: Any, n_samples: float) -> Self:
         """Fit from a covariance or correlation matrix of `n_samples` samples. The mean is taken as zero."""
         self._sparsity()
-        fitted = fit_covariance(self, matrix, n_samples)
-        self._reset()
-        self._result = fitted
+        fresh = self._unfitted_copy()
+        fresh._result = fit_covariance(self, matrix, n_samples)
+        self._become(fresh)
         return self
 
     def _score_job(self, source: Source, order: Array | None) -> RowJob:

@@ -16,7 +16,7 @@ from streampca.model_file.container import Shown, is_model, read_tree, reporting
 from streampca.model_file.records import UnknownName
 from streampca.model_file.tree import Node
 from streampca.models.estimator import defaults
-from streampca.models.locking import version_of
+from streampca.models.locking import note_file
 from streampca.models.model import Location, Model, StorageOptions
 from streampca.models.scaling import stating
 from streampca.models.schema import ESTIMATORS, MODEL, SCHEMA
@@ -36,11 +36,11 @@ def _options(model: Model) -> dict[str, Any]:
             options[name] = None
         elif name == "weights" and not isinstance(value, str | None):
             pre = model._fitted.preprocessor
-            problem = getattr(getattr(model, "_stream", None), "problem", None)
+            state = getattr(model, "_state", None)
             options[name] = (
                 model._fitted.spread(pre.multiplier * pre.scale)
-                if problem is None
-                else problem.scaling.weights
+                if state is None
+                else state.stream.problem.scaling.weights
             )
         elif hasattr(value, "tolist"):
             options[name] = value.tolist()
@@ -101,8 +101,8 @@ def load(path: Location, *, storage_options: StorageOptions = None) -> Any:
     with reporting_damage(path):
         tree, attrs = read_tree(path, storage_options, SCHEMA)
         model = _rebuild(tree)
-    if getattr(model, "_stream", None) is not None and not glob.has_magic(str(path)):
-        vars(model)["_loaded"] = Target.of(path, storage_options).path, version_of(attrs)
+    if (state := getattr(model, "_state", None)) is not None and not glob.has_magic(str(path)):
+        note_file(state, Target.of(path, storage_options), attrs)
     return model
 
 

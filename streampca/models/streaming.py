@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import nullcontext
+from copy import deepcopy
 from dataclasses import replace
-from operator import is_
-from typing import Any, Self
+from functools import cache
+from operator import attrgetter, is_
+from threading import RLock
+from typing import Any, Self, cast
 
 from streampca.eigensystem import Array
 from streampca.errors import AccuracyWarning, InputError, NotFittedError
 from streampca.graph import Resources
+from streampca.manifest import Manifest, Recording, SampleKeys
+from streampca.manifest.fingerprints import project, projection
+from streampca.models.estimator import defaults
 from streampca.models.express import Express
 from streampca.models.fitted import Fitted, Inputs, keep_orientation
-from streampca.models.fixed import fixed_values, option_changed, plain_options, same_weights
-from streampca.models.locking import locked, version_of
+from streampca.models.fixed import option_changed, plain_options, same_weights
+from streampca.models.locking import ORIGINS, guarding_samples
 from streampca.models.model import Location, Model, StorageOptions
 from streampca.models.options import checked_modes, checked_span
-from streampca.models.record import Record, View
-from streampca.models.tails import note_tails
+from streampca.models.stream_state import StreamState
 from streampca.preprocess import Samples
-from streampca.readers import Source, read_attributes
+from streampca.readers import Source
 from streampca.solvers import Data, MaskChanged, Problem, Solution, Stream, Window
 from streampca.solvers.batches import dealt_with
 from streampca.solvers.spectrum import check_counts, worst_error
@@ -40,46 +46,79 @@ def mask_error(error: MaskChanged, inputs: Inputs, new: str) -> InputError:
     )
 
 
+@cache
+def _option_getter(kind: Hashable) -> Callable[[Any], tuple[Any, ...]]:
+    return attrgetter(*defaults(kind))
+
+
 class Streaming(Model):
-    """`_result` is None while `_stream` holds samples that have not been solved for."""
+    """`_result` is None while `_state` holds samples that have not been solved for."""
 
     n_components: Any
     weights: Any
-    _stream: Stream | Window | None = None
-    _inputs: Inputs | None = None
-    _notes: dict[str, int] | None = None
-    _oriented_by: Fitted | None = None
-    _warned: bool = False
-    _record: Record | None = None
-    _fixed: dict[str, Any] | None = None
-    _checked: tuple[Any, ...] = ()
-    _known_weights: Any = None  # the object that the state's weights came from
-    _express: tuple[Express, Resources] | None = None
-    _loaded: tuple[str, str] | None = None  # the path and version of the file that the model came from
+    _state: StreamState | None = None
+
+    @property
+    def _lock(self) -> RLock:
+        """Guards `_state`. The first caller makes it, as options are all that `__init__` may set."""
+        lock: RLock = vars(self).get("_own_lock") or vars(self).setdefault("_own_lock", RLock())
+        return lock
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy shares no state that changes."""
+        if self._state is None:
+            return {name: value for name, value in vars(self).items() if name != "_own_lock"}
+        with self._lock:
+            own = {name: value for name, value in vars(self).items() if name != "_own_lock"}
+            state = self._state
+            stream, manifest = deepcopy(state.stream), state.manifest.copy()
+            own["_state"] = replace(state, stream=stream, manifest=manifest, express=None)
+        return own
 
     @property
     def _fitted(self) -> Fitted:
-        if self._result is None and self._stream is not None:
-            self._solve_stream(self._stream)
-        return super()._fitted
+        if (result := self._result) is not None or self._state is None:
+            return result or super()._fitted
+        with self._lock:
+            if self._result is None:
+                self._solve(self._state)
+                self._warn_if_inexact(self._state, self._state.stream.problem.tol)
+            return super()._fitted
+
+    def _snapshot(self) -> Self:
+        clone = self._clone()
+        if clone._result is None and clone._state is not None:
+            with self._lock:
+                assert self._fitted
+                clone = self._clone()
+        return clone
 
     def __sklearn_is_fitted__(self) -> bool:
-        return self._result is not None or self._stream is not None
+        return self._result is not None or self._state is not None
 
-    def _solve_stream(self, stream: Stream | Window) -> None:
-        assert self._inputs is not None
-        self._follow_options(stream)
-        if (solution := stream.solution(self._resources())) is None:
+    def _solve(self, state: StreamState) -> None:
+        if (solution := state.stream.solution(self._resources())) is None:
             raise NotFittedError("the model has seen no sample with values yet: add some first")
-        recounted = self._record.recounted if self._record else 0
-        offered = (stream.held if isinstance(stream, Window) else stream.offered) - recounted
-        offered = max(offered, solution.summary.counts.rows)
-        fitted = self._describe(self._inputs, solution, offered, self._notes or {})
-        self._result = fitted if self._oriented_by is None else keep_orientation(fitted, self._oriented_by)
-        self._oriented_by = None
-        system = fitted.eigensystem
-        if (error := worst_error(system, system.n_modes)) > stream.problem.tol and not self._warned:
-            self._warned = True
+        self._take_result(state, solution)
+
+    def _take_result(self, state: StreamState, solution: Solution) -> None:
+        """Under the options as they stood when the samples were added."""
+        solver, names = self._clone(), defaults(cast(Hashable, type(self)))
+        then = dict(zip(names, state.options, strict=False)) | {
+            "memory": self.memory,
+            "progress": self.progress,
+        }
+        vars(solver).update(then)
+        offered = max(state.n_offered, solution.summary.counts.rows)
+        fitted = solver._describe(state.inputs, solution, offered, state.notes)
+        vars(self).update({name: value for name, value in vars(solver).items() if name not in names})
+        self._result = fitted if state.oriented_by is None else keep_orientation(fitted, state.oriented_by)
+        state.oriented_by = None
+
+    def _warn_if_inexact(self, state: StreamState, allowed: float) -> None:
+        system = super()._fitted.eigensystem
+        if (error := worst_error(system, system.n_modes)) > allowed and not state.warned:
+            state.warned = True
             remedy = "refine" if hasattr(type(self), "refine") else "fit"
             warnings.warn(
                 f"the eigenvalues may be off by up to {error:.1g} of their size (see solver_error), as "
@@ -94,84 +133,84 @@ class Streaming(Model):
             return Window(problem, length, timed)
         return Stream(problem, *checked_span("half_life", getattr(self, "half_life", None)))
 
+    def _new_state(self, stream: Stream | Window, inputs: Inputs, *, weighted: bool = False) -> StreamState:
+        return StreamState(
+            stream,
+            Manifest(inputs.layout.n_features),
+            plain_options(self),
+            weighted=weighted,
+            inputs=inputs,
+            options=_option_getter(cast(Hashable, type(self)))(self),
+            known_weights=self.weights,
+        )
+
     def _check_stream_fit(self) -> None:
         """A `fit` that went through a stream must have what any other would."""
-        if self._stream is None:
+        if self._state is None:
             raise InputError(
                 "the data has no samples (n_samples=0): check the selection, or that the iterator is fresh"
             )
-        system = self.eigensystem_
-        rows = (
-            self._stream.offered - self.report_.skipped_samples
-            if isinstance(self._stream, Stream)
-            else self._stream.held
-        )
-        check_counts(self._stream.problem, rows, system.n_samples, system.n_features, system.n_regressors)
+        system, stream = self.eigensystem_, self._state.stream
+        rows = stream.offered - self.report_.skipped_samples if isinstance(stream, Stream) else stream.held
+        check_counts(stream.problem, rows, system.n_samples, system.n_features, system.n_regressors)
 
     def _reset(self) -> None:
-        self._result = self._stream = self._inputs = self._notes = self._oriented_by = None
-        self._record = self._fixed = self._loaded = self._express = None
-        self._warned, self._checked = False, ()
+        self._result = self._state = None
 
     def _unfitted_copy(self) -> Self:
         """For a fit to work on, so that one that fails changes nothing."""
-        fresh = object.__new__(type(self))
-        vars(fresh).update(vars(self))
+        fresh = self._clone()
+        vars(fresh).pop("_own_lock", None)
         fresh._reset()
         return fresh
 
-    def _check_options(self) -> None:
-        values = fixed_values(self)
-        if self._checked and all(map(is_, values, self._checked)):
-            return
-        for name, value in plain_options(self).items():
-            if self._fixed is not None and value != self._fixed[name]:
-                raise option_changed(name)
-        if self.weights is not self._known_weights and not isinstance(self.weights, str | None):
-            assert self._stream is not None and self._inputs is not None
-            if not same_weights(self.weights, self._inputs.layout, self._stream.problem.scaling.weights):
-                raise option_changed("weights")
-        self._checked = values
+    def _become(self, fresh: Self) -> None:
+        vars(fresh).pop("_own_lock", None)
+        with self._lock:
+            vars(self).update(vars(fresh))
 
-    def _follow_options(self, stream: Stream | Window) -> None:
-        """Take up the options that only the solve depends on."""
-        problem = stream.problem
+    def _check_options(self, state: StreamState) -> None:
+        for name, value in plain_options(self).items():
+            if value != state.fixed[name]:
+                raise option_changed(name)
+        changed = self.weights is not state.known_weights and not isinstance(self.weights, str | None)
+        if changed and not same_weights(
+            self.weights, state.inputs.layout, state.stream.problem.scaling.weights
+        ):
+            raise option_changed("weights")
+
+    def _take_options(self, state: StreamState) -> None:
+        """Before samples are added: refuse new preprocessing, and take up what only the solve depends on."""
+        options = _option_getter(cast(Hashable, type(self)))(self)
+        if state.options and all(map(is_, options, state.options)):
+            return
+        self._check_options(state)
+        problem = state.stream.problem
         if self.n_components not in (problem.n_components, "cv"):  # "cv" keeps the fit's count
-            stream.problem = replace(problem, n_components=checked_modes(self.n_components))
+            problem = replace(problem, n_components=checked_modes(self.n_components))
         if (tol := getattr(self, "tol", problem.tol)) != problem.tol:
             if not isinstance(tol, float) or not 0 < tol < 1:
                 raise InputError(f"tol={tol!r} is not valid: give a relative error between 0 and 1")
-            stream.problem = replace(stream.problem, tol=tol)
+            problem = replace(problem, tol=tol)
+        state.stream.problem, state.options, state.express = problem, options, None
 
-    def _start(self, stream: Stream | Window, inputs: Inputs) -> Record:
-        self._stream, self._inputs, self._fixed = stream, inputs, plain_options(self)
-        self._record, self._known_weights = Record(), self.weights
-        return self._record
-
-    def _adopt(
-        self,
-        stream: Stream,
-        solution: Solution,
-        inputs: Inputs,
-        data: Data,
-        view: View | None,
-        *,
-        weighted: bool,
+    def _fit_with(
+        self, solve: Callable[..., Solution], state: StreamState, data: Data, resources: Resources
     ) -> None:
-        """Go on from the state that a fit of `data` left."""
-        summary, count = solution.summary, data.source.n_samples
-        stream.summary, stream.columns, stream.offered = summary, summary.columns, count
-        record, self._notes = self._start(stream, inputs), dict(data.source.notes)
-        record.weighted = weighted
-        if view is not None:
-            self._note(view, dealt_with(summary.taken or None, data), None)
+        """Fit by `solve(data, resources=...)`, and go on from the statistics that it leaves."""
+        source, stream = data.source, state.stream
+        assert isinstance(stream, Stream)
+        recording = Recording(state.manifest, source, None)
+        solution = solve(data, resources=recording.riding_on(resources))
+        summary = solution.summary
+        stream.summary, stream.columns, stream.offered = summary, summary.columns, source.n_samples
+        recording.finish(dealt_with(summary.taken or None, data), resources)
         summary.taken = []
-
-    def _note(self, view: View, seen: Array | None, order: Array | None) -> None:
-        assert self._record is not None
-        self._record.note(view, seen)
-        if view.stores:
-            note_tails(self._record, view, seen, order, self._resources(view.source))
+        state.add_notes(source.notes)
+        self._state, self._result = (
+            state,
+            self._describe(state.inputs, solution, source.n_samples, source.notes),
+        )
 
     def _fit_batches(self, batches: Iterator[Any], weights: Any, storage_options: StorageOptions) -> None:
         if weights is not None:
@@ -183,118 +222,107 @@ class Streaming(Model):
         self._check_stream_fit()
 
     def _add(
-        self, source: Source, order: Any, inputs: Inputs, stream: Stream | Window, weights: Any
+        self, state: StreamState, source: Source, order: Any, weights: Any, resources: Resources
     ) -> Array | None:
-        """Add a batch, and adopt `stream` only if that worked. Returns the rows dealt with; None for all."""
-        samples = inputs.clock.samples(source, weights, stream.offered)
+        """Add a batch, and adopt `state` only if that worked. Returns the rows dealt with; None for all."""
+        samples = state.inputs.clock.samples(source, weights, state.stream.offered)
         if samples.weights is not None:  # the caller may reuse its array while this one is buffered
             samples = replace(samples, weights=samples.weights.copy())
         data = Data(source, samples)
-        resources = self._resources(source)
-        self._follow_options(stream)
+        inputs = state.inputs.after(source, order) if state is self._state else state.inputs
         try:
-            taken = stream.add(data, order, resources)
+            taken = state.stream.add(data, order, resources)
         except MaskChanged as error:
             raise mask_error(error, inputs, "the new data") from None
-        if source.notes:
-            earlier = self._notes or {}
-            self._notes = earlier | {
-                name: earlier.get(name, 0) + count for name, count in source.notes.items()
-            }
-        if self._stream is None:
-            self._start(stream, inputs)
-        else:
-            self._inputs = inputs.after(source, order)
-        self._result = None
+        state.inputs, self._state, self._result = inputs, state, None
         return dealt_with(taken, data)
 
-    def _add_whole(
-        self, source: Source, order: Any, inputs: Inputs, stream: Stream | Window, weights: Any
-    ) -> View | None:
-        view = View.of(source)
-        seen = self._add(source, order, inputs, stream, weights)
-        assert self._record is not None
-        self._record.weighted |= weights is not None
-        if view is not None:
-            self._note(view, seen, order)
-        return view
+    def _add_whole(self, state: StreamState, source: Source, order: Any, weights: Any) -> SampleKeys:
+        recording, resources = Recording(state.manifest, source, order), self._resources(source)
+        if state.stream.problem.missing == "raise":
+            recording.read_if_small(resources)
+        seen = self._add(state, source, order, weights, recording.riding_on(resources))
+        recording.finish(seen, resources)
+        state.weighted |= weights is not None
+        state.add_notes(source.notes)
+        return recording.keys
 
-    def _add_express(self, batch: Any, express: Express, resources: Resources) -> bool:
-        stream, found = self._stream, express.rows(batch)
-        if found is None or not isinstance(stream, Stream) or self._record is None:
+    def _add_express(self, state: StreamState, batch: Any) -> bool:
+        stream, express = state.stream, state.express
+        if express is None or (found := express.rows(batch)) is None or not isinstance(stream, Stream):
             return False
-        self._check_options()
-        if not stream.add_clean(found[0], _PLAIN):
+        values, ticks = found
+        if not stream.add_clean(values, _PLAIN):
             return False
-        if found[1] is not None:
-            self._record.note_times(found[1])
         self._result = None
-        if stream.full(resources.memory):
+        state.manifest.note_batch(express.entry, project(values, projection(values.shape[1])), ticks)
+        if stream.full(express.resources.memory):
             stream.flush(self._resources())
         return True
 
     def _open_batch(
-        self, batch: Any, storage_options: StorageOptions = None
-    ) -> tuple[Source, Any, Inputs, Stream | Window]:
-        if self._stream is not None and self._inputs is not None:
-            self._check_options()
-            return *self._inputs.open(batch, storage_options, adding=True), self._inputs, self._stream
+        self, batch: Any, storage_options: StorageOptions, **reader: Any
+    ) -> tuple[StreamState, Source, Array | None]:
+        """The state that the batch is to join, which may be new; the batch; and the order of its features."""
+        if (state := self._state) is not None:
+            self._take_options(state)
+            inputs = state.inputs.reading(**reader) if reader else state.inputs
+            return state, *inputs.open(batch, storage_options, adding=True)
         if self._result is not None:
             raise InputError(
                 "this model holds no state to update, as it was saved with state=False, derived from another "
                 "model, or fitted from a covariance: update the full model, or fit again"
             )
-        source, inputs, problem = self._open_first(batch, storage_options)
+        source, inputs, problem = self._open_first(batch, storage_options, **reader)
         if isinstance(problem.n_components, int) and problem.n_components > source.n_features:
             raise InputError(
                 f"n_components={problem.n_components} is too many for n_features={source.n_features}"
             )
-        return source, None, inputs, self._new_stream(problem)
+        return self._new_state(self._new_stream(problem), inputs), source, None
 
     def partial_fit(
         self, batch: Any, y: Any = None, *, sample_weight: Any = None, storage_options: StorageOptions = None
     ) -> Self:
         """Add exactly this batch, of any size. A batch that is refused leaves the model as it was."""
-        if self._express is not None and sample_weight is None and self._add_express(batch, *self._express):
-            return self
-        source, order, inputs, stream = self._open_batch(batch, storage_options)
-        if not source.n_samples:
-            return self
-        view, clock = self._add_whole(source, order, inputs, stream, sample_weight), inputs.clock
-        if order is None and stream.problem.missing == "raise" and not (clock.climatology or clock.purpose):
-            express = Express.after(batch, source, view.dated if view else None)
-            self._express = (express, self._resources()) if express and isinstance(stream, Stream) else None
+        with self._lock:
+            if (state := self._state) is not None and sample_weight is None:
+                self._take_options(state)
+                if self._add_express(state, batch):
+                    return self
+            state, source, order = self._open_batch(batch, storage_options)
+            if not source.n_samples:
+                return self
+            keys, clock = self._add_whole(state, source, order, sample_weight), state.inputs.clock
+            if (
+                order is None
+                and state.stream.problem.missing == "raise"
+                and not (clock.climatology or clock.purpose)
+            ):
+                state.express = Express.after(batch, keys, self._resources())
         return self
 
     def save(self, path: Location, *, state: bool = True, storage_options: StorageOptions = None) -> None:
         """Write the model as NetCDF, or as Zarr for a `.zarr` path. Only an earlier model is ever replaced.
 
-        `state=False` leaves out what only updates need. A loaded model does not replace its own file
-        if another process has updated that meanwhile.
+        `state=False` leaves out what only updates need. A file to which another process has added samples
+        since this model was read from it, or written to it, is not replaced.
         """
-        target = Target.of(path, storage_options)
-        if self._loaded is None or self._loaded[0] != target.path or not target.exists():
-            super().save(path, state=state, storage_options=storage_options)
-            return
-        with locked(target):
-            if version_of(read_attributes(path, storage_options)) != self._loaded[1]:
-                raise InputError(
-                    f"{target.shown} has been replaced since this model was loaded, and saving would lose "
-                    "what was added there: load it and update again, or save under another name"
-                )
-            super().save(path, state=state, storage_options=storage_options)
-            self._loaded = target.path, version_of(read_attributes(path, storage_options))
+        with self._lock:
+            target, own = Target.of(path, storage_options), self._state
+            with nullcontext() if own is None else guarding_samples(own, target, path, storage_options):
+                super().save(path, state=state, storage_options=storage_options)
 
     def _contents(self, state: bool) -> dict[str, Any]:
-        if not state or self._stream is None:
+        if not state or self._state is None:
             return {}
-        self._stream.flush(self._resources())
-        self._check_options()
-        record = self._record and self._record.flushed()
-        return {"state": self._stream, "notes": self._notes, "manifest": record, "fixed_options": self._fixed}
+        self._state.stream.flush(self._resources())
+        self._check_options(self._state)
+        return {"state": self._state}
+
+    def _file_attributes(self, state: bool) -> dict[str, Any]:
+        return {ORIGINS: " ".join(self._state.manifest.origins)} if self._state else {}
 
     def _restore(self, contents: Mapping[str, Any]) -> None:
         super()._restore(contents)
-        self._stream, self._notes = contents["state"], contents["notes"]
-        self._record, self._fixed = contents["manifest"], contents["fixed_options"]
-        self._inputs, self._known_weights = self._fitted.inputs, self.weights
+        if (state := contents["state"]) is not None:
+            self._state = replace(state, inputs=contents["result"].inputs, known_weights=self.weights)

@@ -42,12 +42,14 @@ def read(
     header: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
     feature_dims: Sequence[str] | None = None,
+    growing: bool = False,
 ) -> Source:
     """Describe `data` without reading its values. The options are those of `open`.
 
     Args:
         feature_dims: a fitted model's feature dimensions. Where labelled data has them all, its other
             dimensions are the sample dimensions.
+        growing: leave out a last line of text that has no line end, as it may still be being written.
     """
     if isinstance(data, Source):
         return data
@@ -61,6 +63,7 @@ def read(
         valid_range,
         absent_chunks,
         header,
+        growing,
     )
     request.check()
     if type(data) is np.ndarray:

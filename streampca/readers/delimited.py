@@ -52,9 +52,20 @@ def _filled_end(handle: IO[bytes], end: int) -> int:
     return end
 
 
-def _blocks(handle: IO[bytes], file: File) -> Iterator[tuple[int, bytes]]:
+def _open_line(handle: IO[bytes], size: int) -> int:
+    """The length of a last line that has values and no line end; else 0."""
+    line, end = b"", size
+    while end and b"\n" not in line:
+        start = handle.seek(max(0, end - _TAIL_BYTES))
+        line, end = handle.read(end - start) + line, start
+    handle.seek(0)
+    _, found, line = line.rpartition(b"\n")
+    return len(line) if found and line.strip(_BLANK.encode()) else 0
+
+
+def _blocks(handle: IO[bytes], file: File, size: int) -> Iterator[tuple[int, bytes]]:
     """Runs of whole records, each with its offset. A line break inside quotes ends no record."""
-    end = _filled_end(handle, file.size)
+    end = _filled_end(handle, size)
     while (offset := handle.tell()) < end and (
         data := bytearray(handle.read(min(BLOCK_BYTES, end - offset)))
     ):
@@ -80,7 +91,7 @@ def _separator(line: str, below: list[str]) -> str:
     return marks[0]
 
 
-def _header(file: File, handle: IO[bytes], header: bool | None) -> dict[str, Any]:
+def _header(file: File, handle: IO[bytes], header: bool | None, size: int) -> dict[str, Any]:
     """Read any header line, and return the options that parse the lines under it."""
     line, top = "", 0
     while not line.strip(_BLANK) or _EXCEL_HINT.match(line):
@@ -93,7 +104,7 @@ def _header(file: File, handle: IO[bytes], header: bool | None) -> dict[str, Any
     if "\r" in line.rstrip("\r\n").replace("\r\n", ""):
         raise InputError(f"{file.name} ends its lines with bare carriage returns: save it as CSV UTF-8")
     start = handle.tell()
-    below = [handle.readline().decode() for _ in range(20)]
+    below = [handle.readline(max(0, size - handle.tell())).decode() for _ in range(20)]
     handle.seek(top if header is False else start)
     separator = _separator(line, below)
     names = [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
@@ -202,7 +213,9 @@ def _typed(keys: pd.Series[Any], decimal: str) -> pd.Series[Any]:
 
 def _scan(file: File, request: Request, order: Sequence[Any] | None) -> Table:
     with file.open() as handle:
-        options = _header(file, handle, request.header)
+        unended = _open_line(handle, file.size)
+        size = file.size - unended * request.growing
+        options = _header(file, handle, request.header, size)
         names = [name for name in options["names"] if name != _INDEX]
         unnamed = {name for name in names if name.startswith("unnamed ")}
         wanted = wanted_columns(names, request, file.name)
@@ -213,7 +226,7 @@ def _scan(file: File, request: Request, order: Sequence[Any] | None) -> Table:
         numeric: set[str] = set()
         totals = last_row = pd.Series(dtype=float)
         textual: dict[str, None] = dict.fromkeys(name for name in (*keys, request.key) if name in names)
-        for offset, data in _blocks(handle, file):
+        for offset, data in _blocks(handle, file, size):
             frame = _parse(data, options)
             present = frame.notna()
             used.append(present.any(axis=1).to_numpy())
@@ -268,7 +281,8 @@ def _scan(file: File, request: Request, order: Sequence[Any] | None) -> Table:
     if _INDEX in kept:
         index = kept.pop(_INDEX)
         kept = kept.set_axis(pd.Index(index).rename(None)) if index.notna().any() else kept
-    return Table(_Lines(file, options, features, spans, rows, labelled), rows, features, kept)
+    lines, cut = _Lines(file, options, features, spans, rows, labelled), size < file.size
+    return Table(lines, rows, features, kept, open_line=bool(unended) and not cut, cut_line=cut)
 
 
 def open_delimited(file: File, request: Request, order: Sequence[Any] | None) -> Table:

@@ -34,7 +34,7 @@ COLUMN_TYPE = "streampca_column_type"  # in a label's encoding: the pandas or Ar
 class Table(NamedTuple):
     """One table file. `rows` are the lengths of the blocks that can be read alone.
 
-    `types` are those of the label columns, in a format that has types.
+    `types` are those of the label columns, in a format that has types. For the rest, see `Part`.
     """
 
     array: LazyArray
@@ -42,6 +42,8 @@ class Table(NamedTuple):
     features: Sequence[Any]
     labels: pd.DataFrame
     types: Mapping[Any, Any] = {}
+    open_line: bool = False
+    cut_line: bool = False
 
 
 def in_order(features: list[Any], order: Sequence[Any] | None) -> list[Any]:

@@ -63,7 +63,8 @@ def read_arrays(files: Sequence[File], kinds: Sequence[str], request: Request) -
         options=request.options,
         notes={"absent_chunks": absent} if absent else {},
         parts=tuple(
-            Part(m.file.name, m.file.size, m.file.stamp, *s) for m, s in zip(members, spans, strict=True)
+            Part(m.file.name, m.file.size, m.file.stamp, *s, m.file.ctime)
+            for m, s in zip(members, spans, strict=True)
         ),
     )
     return source if time is None else drop_repeats(source, time, dim, edges, request.duplicates)

@@ -18,6 +18,7 @@ from streampca.readers.places import equal_values, is_grid_mapping
 from streampca.readers.source import Source
 from streampca.readers.stored import Stored
 
+STORED_AS = "streampca_stored_as"  # in the encoding of dates: the dtypes and units that files had
 _TIME_ATTRS = ("units", "calendar")
 
 
@@ -88,6 +89,13 @@ def labels_of(data: xr.Dataset, chosen: Sequence[Any], opened: Source | None) ->
     return labels
 
 
+def _coding(times: Label) -> dict[str, Any]:
+    return {
+        "dtype": times.values.dtype,
+        **{key: times.attrs[key] for key in _TIME_ATTRS if key in times.attrs},
+    }
+
+
 def decode(label: Label, use_cftime: bool | None = None) -> xr.Variable:
     """Times that cannot be decoded stay numbers."""
     variable = xr.Variable(*label)
@@ -97,7 +105,8 @@ def decode(label: Label, use_cftime: bool | None = None) -> xr.Variable:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             dates = xr.coders.CFDatetimeCoder(use_cftime=use_cftime).decode(variable)
-            return xr.Variable(dates.dims, dates.values, dates.attrs, dates.encoding)
+            encoding = {**dates.encoding, STORED_AS: [_coding(label)]}
+            return xr.Variable(dates.dims, dates.values, dates.attrs, encoding)
     except (ValueError, OverflowError, TypeError):
         return variable
 
@@ -126,7 +135,10 @@ def join(name: str, pieces: Sequence[Label], dim: str, files: Sequence[str]) -> 
                 "and the two cannot be compared: convert the files to one calendar and origin"
             )
     values = np.concatenate([variable.values for variable in decoded], axis)
-    encoding = decoded[0].encoding if len(runs) == 1 else {}
+    # Joined numbers take the widest dtype, so each file's own must be told apart.
+    codings = {(piece.clock, piece.values.dtype): piece for piece in pieces if piece.values.dtype.kind == "f"}
+    stored = [_coding(piece) for piece in codings.values() if has_time_units(piece)]
+    encoding = (decoded[0].encoding if len(runs) == 1 else {}) | {STORED_AS: stored}
     return xr.Variable(pieces[0].dims, values, decoded[0].attrs, encoding)
 
 

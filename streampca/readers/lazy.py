@@ -142,6 +142,26 @@ class Stacked(LazyArray):
         self.array.read_into(box[1:], out[0, ...])
 
 
+class Span(LazyArray):
+    """Consecutive positions along one axis."""
+
+    def __init__(self, array: LazyArray, axis: int, span: slice) -> None:
+        self.array, self.axis, self.start = array, axis, span.start
+        self.shape, self.dtype = swap(array.shape, axis, span.stop - span.start), array.dtype
+        self.remote, self.held = array.remote, array.held
+
+    def _in_whole(self, box: Box) -> Box:
+        return swap(
+            box, self.axis, slice(box[self.axis].start + self.start, box[self.axis].stop + self.start)
+        )
+
+    def read(self, box: Box) -> Array:
+        return self.array.read(self._in_whole(box))
+
+    def read_into(self, box: Box, out: Array) -> None:
+        self.array.read_into(self._in_whole(box), out)
+
+
 class Taken(LazyArray):
     """Ascending positions along one axis of an array whose grain there is `grain`."""
 

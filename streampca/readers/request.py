@@ -37,6 +37,7 @@ class Request(NamedTuple):
     valid_range: bool
     absent_chunks: str | None
     header: bool | None
+    growing: bool = False
 
     def check(self) -> None:
         for option, choices in _CHOICES.items():

@@ -64,6 +64,8 @@ class Part:
     Attributes:
         size: bytes in a file; bytes in the decoded variables of a Zarr store.
         stamp: changes when the file, or a store's array metadata, is written again.
+        ctime: on the local disk, changes even where a writer keeps the time of modification.
+        open_line, cut_line: whether a last line that has no line end is among the samples, or was left out.
     """
 
     path: str
@@ -71,6 +73,9 @@ class Part:
     stamp: str
     start: int
     stop: int
+    ctime: int = 0
+    open_line: bool = False
+    cut_line: bool = False
 
 
 @dataclass(frozen=True, eq=False)

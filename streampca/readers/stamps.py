@@ -1,9 +1,7 @@
-"""What files tell without being read through: whether they were written again, or are copies."""
+"""Whether the chunks of a Zarr store were written again, told without reading them."""
 
 from __future__ import annotations
 
-import hashlib
-import os
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,10 +12,8 @@ import numpy as np
 
 from streampca.readers.lazy import Array, LazyArray, Stacked
 from streampca.readers.origins import is_a
-from streampca.readers.source import Part, Source
+from streampca.readers.source import Source
 from streampca.readers.storage import blame
-
-_GLIMPSE_BYTES = 8192
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +24,6 @@ class StoredChunks:
         fill: the value of whatever has not been written.
         length: the steps that one file holds.
         stamps: for each count of file lengths from the start, a digest of those files' sizes and times.
-        sizes: the same of their sizes alone, which a copy keeps.
         listed: False where the server lists no files, so that `stamps` tell only of the metadata.
     """
 
@@ -36,7 +31,6 @@ class StoredChunks:
     fill: float
     length: int
     stamps: list[int]
-    sizes: list[int]
     listed: bool
 
 
@@ -48,29 +42,15 @@ def _leaves(array: Any, axis: int) -> Iterator[tuple[Any, int]]:
             yield from _leaves(inner, axis - isinstance(array, Stacked))
 
 
-def _stamps(files: Any, axis: int, listed: bool) -> tuple[list[int], list[int]]:
+def _stamps(files: Any, axis: int, listed: bool) -> list[int]:
     found: list[list[Any]] = [[] for _ in range(files.grid[axis] if axis >= 0 else 1)]
     for position, stamp in zip(np.ndindex(files.grid), files.file_stamps() if listed else (), strict=False):
         if stamp is not None:
             found[position[axis] if axis >= 0 else 0].append((position, *stamp))
     digests = [zlib.crc32(str(files.metadata).encode())]
-    sizes = digests.copy()
     for stamps in found:
         digests.append(zlib.crc32(repr(stamps).encode(), digests[-1]))
-        sizes.append(zlib.crc32(repr([stamp[:2] for stamp in stamps]).encode(), sizes[-1]))
-    return digests, sizes
-
-
-def glimpse(part: Part) -> str:
-    """A digest of a local file's size, start, middle and end. Empty for a store or a URL."""
-    if not os.path.isfile(part.path):
-        return ""
-    digest = hashlib.blake2b(str(part.size).encode(), digest_size=8)
-    with blame(part.path), open(part.path, "rb", buffering=0) as handle:
-        for start in (0, part.size // 2, max(0, part.size - _GLIMPSE_BYTES)):
-            handle.seek(start)
-            digest.update(handle.read(_GLIMPSE_BYTES))
-    return digest.hexdigest()
+    return digests
 
 
 def stored_chunks(source: Source, dim: str) -> dict[str, list[StoredChunks]]:
@@ -83,5 +63,5 @@ def stored_chunks(source: Source, dim: str) -> dict[str, list[StoredChunks]]:
             with blame(chunks.folder.name):
                 stamps = _stamps(chunks.files, axis, listed)
             fill, length = float(chunks.coding.decoded(raw)[0]), chunks.files.cell[axis] if axis >= 0 else 1
-            stores[chunks.folder.name].append(StoredChunks(number, fill, length, *stamps, listed))
+            stores[chunks.folder.name].append(StoredChunks(number, fill, length, stamps, listed))
     return dict(stores)

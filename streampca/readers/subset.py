@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from streampca.errors import InputError
-from streampca.readers.lazy import Array, Taken, along, as_lazy, grain_counts, swap
+from streampca.readers.lazy import Array, Span, Taken, along, as_lazy, lengths, swap
 from streampca.readers.source import Field, Source, is_dask
 
 
@@ -25,33 +25,43 @@ def check_selection(source: Source, *, samples: bool = False) -> None:
             raise InputError(f"{dim!r} of {field.name!r} is empty, which leaves {found}: {causes}")
 
 
-def take_along(source: Source, dim: str, positions: Array) -> Source:
-    """The samples at ascending positions of a sample dimension."""
+def take_along(source: Source, dim: str, positions: Array | slice) -> Source:
+    """The samples at ascending positions of a sample dimension. A slice costs no memory for each."""
     index: Any = positions
-    if np.all(np.diff(positions) == 1):
-        index = slice(int(positions[0]), int(positions[-1]) + 1) if positions.size else slice(0, 0)
+    if not isinstance(index, slice) and (not index.size or index[-1] - index[0] < index.size):
+        index = slice(int(index[0]), int(index[-1]) + 1) if index.size else slice(0, 0)
     parts = source.parts
     if dim == source.sample_dims[0]:
-        spans = np.searchsorted(positions, [(part.start, part.stop) for part in parts]).tolist()
+        spans = _count_before(index, np.array([(part.start, part.stop) for part in parts], int)).tolist()
         parts = tuple(
             replace(p, start=start, stop=stop) for p, (start, stop) in zip(parts, spans, strict=True)
         )
     return replace(
         source,
-        fields=tuple(_take_field(field, field.dims.index(dim), positions, index) for field in source.fields),
+        fields=tuple(_take_field(field, field.dims.index(dim), index) for field in source.fields),
         labels=None if source.labels is None else source.labels.isel({dim: index}, missing_dims="ignore"),
         parts=parts,
     )
 
 
-def _take_field(field: Field, axis: int, positions: Array, index: Any) -> Field:
+def _count_before(index: Array | slice, ends: Array) -> Array:
+    if isinstance(index, slice):
+        return np.asarray(np.clip(ends, index.start, index.stop) - index.start)
+    return np.searchsorted(index, ends)
+
+
+def _take_field(field: Field, axis: int, index: Array | slice) -> Field:
     grain = field.grain[axis]
     if is_dask(field.array):
         array = field.array[along(axis, index)]
         return replace(field, array=array, grain=array.chunks)
-    if isinstance(field.array, np.ndarray) and isinstance(index, slice):
+    if not isinstance(index, slice):
+        array = Taken(as_lazy(field.array), axis, index, grain)
+    elif isinstance(field.array, np.ndarray):
         array = field.array[along(axis, index)]
     else:
-        array = Taken(as_lazy(field.array), axis, positions, grain)
-    grain = 1 if grain == 1 or not positions.size else grain_counts(positions, grain)
+        array = Span(as_lazy(field.array), axis, index)
+    if grain != 1:
+        ends = _count_before(index, np.cumsum((0, *lengths(grain, field.array.shape[axis]))))
+        grain = tuple(count for count in np.diff(ends).tolist() if count) or 1
     return replace(field, array=array, grain=swap(field.grain, axis, grain))

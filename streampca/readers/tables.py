@@ -56,10 +56,13 @@ def read_tables(files: Sequence[File], kinds: Sequence[str], request: Request) -
         name: kind for name, kind in first.types.items() if all(t.types.get(name) == kind for t in tables)
     }
     grain = (tuple(rows for table in tables for rows in table.rows if rows) or 1, array.shape[1])
-    spans = zip(files, array.edges, array.edges[1:], strict=False)
+    spans = zip(files, tables, array.edges, array.edges[1:], strict=False)
     return replace(
         table_source(array, grain, pd.Index(first.features), index, others, request, "path", types),
         options={} if request.header is None else {"header": request.header},
         paths=tuple(file.name for file in files),
-        parts=tuple(Part(file.name, file.size, file.stamp, start, stop) for file, start, stop in spans),
+        parts=tuple(
+            Part(file.name, file.size, file.stamp, start, stop, file.ctime, table.open_line, table.cut_line)
+            for file, table, start, stop in spans
+        ),
     )

@@ -345,8 +345,9 @@ def test_ensemble_members_are_different_samples():
     models = [sp.PCA(3).fit(member) for member in members]
     merged = sp.merge([sp.merge(models[:2]), models[2]])
     reference.assert_within(merged, reference.eigenvalues(np.concatenate(members)), 1e-9)
+    assert merged.update(members[0]).n_samples_seen_ == 360
     with pytest.raises(sp.InputError, match="ensemble members"):
-        merged.update(members[0])
+        merged.update(reference.field(seed=3))
     named = [member[: 50 + number].assign_coords(member=number) for number, member in enumerate(members)]
     merged = sp.merge([sp.PCA(3).fit(member) for member in named])
     reference.assert_within(merged, reference.eigenvalues(np.concatenate(named)), 1e-9)

@@ -1,7 +1,5 @@
 """No sample is dropped, repeated or misaligned without a word: shared times, odd orders, interruptions."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,7 +8,6 @@ import xarray as xr
 from numpy.testing import assert_allclose
 
 import streampca as sp
-from streampca.models.keys import Keys
 from streampca.solvers.forms import Policy
 
 VALUES = reference.decaying(40, 3) + np.array([0, 10, 100])
@@ -79,18 +76,6 @@ def test_tables_of_the_same_dates_grow_in_turn(tmp_path, write, how, together):
         assert_holds(model, *(tables[name][:length] for name, length in lengths.items()))
 
 
-def test_record_that_numbers_repeats_across_files(tmp_path, write):
-    first, second = table([0, 1, 2], 0), table([2, 2, 3, 4], 10)
-    model = sp.PCA(2).fit([write("a.csv", first), write("b.csv", second[:3])])
-    record, (a, b) = model._record.flushed(), model._record.pieces
-    record.pieces[1] = replace(
-        b, keys=Keys.of(np.setdiff1d(record.times.array(), a.keys.array()))
-    )  # as 0.1.0
-    assert_holds(model.update(tmp_path), first, second[:3])
-    write("b.csv", second)
-    assert_holds(model.update(tmp_path), first, second)
-
-
 def test_shared_dates_that_cannot_be_compared_are_refused(write):
     old, new = table([0, 1, 2], 0), table([2, 3, 4], 10)
     both, from_file = pd.concat([old, new], ignore_index=True), sp.PCA(2).fit(path := write("a.csv", old))
@@ -99,13 +84,13 @@ def test_shared_dates_that_cannot_be_compared_are_refused(write):
         (from_file, write("b.csv", new)),
         (sp.PCA(2).fit(old), new),
         (sp.PCA(2).fit(table([0, 2, 2], 0).set_index("date")), new.set_index("date")),
-        (sp.PCA(2).fit(iter([old, new])), both),
         (sp.PCA(2).fit(run(range(9), 0)), run(range(4), 10)),
     ):
         with pytest.raises(sp.InputError, match="partial_fit"):
             model.update(data)
     assert_holds(from_file.partial_fit(path.with_name("b.csv")).update(path.parent), both)
     assert_holds(sp.PCA(2).fit(old).update(both), both)
+    assert_holds(sp.PCA(2).fit(iter([old, new])).update(both), both)
 
 
 @pytest.mark.parametrize("steps", [4, 12])
@@ -120,7 +105,7 @@ def test_file_that_revises_times_of_one_left_out(write):
     times = pd.date_range("2020", periods=8)
     old, new = run(times[:5], 0), run(times[4:], 10)
     model = sp.PCA(2).fit(write("1.nc", old))
-    with pytest.raises(sp.InputError, match="duplicates='first'"):
+    with pytest.raises(sp.InputError, match="revised='keep'"):
         model.update(path := write("2.nc", new))
     assert_holds(model.update(sp.open(path, duplicates="first")), old, new[1:])
 
@@ -129,7 +114,7 @@ def test_name_of_a_moved_file_is_used_again(tmp_path, write):
     old, new = (frame.drop(columns="date") for frame in (table(range(9), 0), table(range(4), 10)))
     model = sp.PCA(2).fit(inbox := write("inbox.csv", old))
     model.update(inbox.rename(tmp_path / "done.csv"))
-    with pytest.raises(sp.InputError, match="shorter"):
+    with pytest.raises(sp.InputError, match=r"inbox\.csv has changed"):
         model.update(write("inbox.csv", new))
     assert_holds(model.update(tmp_path).update(tmp_path), old, new)
 

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from dataclasses import replace
 
 import netCDF4
 import numpy as np
@@ -11,11 +10,8 @@ import pytest
 import reference
 import xarray as xr
 import zarr
-from hypothesis import given
-from hypothesis import strategies as st
 
 import streampca as sp
-from streampca.models.keys import Keys
 from streampca.readers.lazy import LazyArray
 
 DATA = reference.field()
@@ -68,16 +64,6 @@ def folder(tmp_path):
 
 def started(how, source, **options):
     return getattr(sp.PCA(3, **options), how)(source)
-
-
-@given(st.lists(st.lists(st.integers(-(1 << 62), 1 << 62) | st.integers(0, 30))))
-def test_keys_are_a_set(batches):
-    keys = Keys()
-    for batch in batches:
-        keys = keys.with_keys(np.array(batch, np.int64))
-    wanted = {key for batch in batches for key in batch}
-    assert keys.array().tolist() == sorted(wanted)
-    assert keys.holds(np.arange(40)).tolist() == [key in wanted for key in range(40)]
 
 
 def test_record_of_a_regular_axis_stays_small(tmp_path):
@@ -231,14 +217,11 @@ def test_store_may_be_copied_but_not_changed(tmp_path, row):
         model.update(copy)
 
 
-@pytest.mark.parametrize("how", ["fit", "update", "partial_fit", "window", "no checksum"])
+@pytest.mark.parametrize("how", ["fit", "update", "partial_fit", "window"])
 def test_change_in_the_last_chunk_is_seen_despite_an_append(tmp_path, how):
     store = tmp_path / "sst.zarr"
     write_store(DATA[:53], store)
     model = started(how if hasattr(sp.PCA, how) else "fit", store, window=200 if how == "window" else None)
-    if how == "no checksum":  # as in the first model files
-        model._record.pieces[0] = replace(model._record.pieces[0], tail=None)
-        model = reloaded(model, tmp_path)
     for start, stop in ((53, 56), (56, 64), (64, 66)):
         append(DATA[start:stop], store)
         array = zarr.open_array(store / "sst", mode="r+")

@@ -1,0 +1,65 @@
+"""A sample's fingerprint: the product of its values with a fixed pseudo-random vector.
+
+It is linear, so blocks of any shape add up to it, and it does not depend on chunking or file format.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import numpy as np
+
+from streampca.eigensystem import Array
+from streampca.readers import Source
+
+_TILE = 1 << 16  # values; their float64 copy stays in the cache
+# Relative to a sample's norm: the rounding of the product, and that of values which went through float32.
+_EXACT, _SINGLE = 1e-12, 1e-6
+
+
+@lru_cache(maxsize=4)
+def projection(n_features: int) -> Array:
+    """Numbers of either sign between 1 and 2, from SplitMix64. Saved models depend on them."""
+    bits = np.arange(1, n_features + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(factor)
+    bits ^= bits >> np.uint64(31)
+    vector = (1 + (bits >> np.uint64(11)) * 2.0**-53) * np.where(bits & np.uint64(1), 1, -1)
+    vector.flags.writeable = False
+    return np.asarray(vector)
+
+
+def finite(values: Array) -> Array:
+    """Missing values count as zero."""
+    return np.where(np.isfinite(values), values, 0)
+
+
+def project(values: Array, vector: Array) -> Array:
+    """The fingerprint of each row, in float64."""
+    count, width = values.shape
+    if width > _TILE:
+        panels = (slice(at, at + _TILE) for at in range(0, width, _TILE))
+        return np.asarray(sum(project(values[:, panel], vector[panel]) for panel in panels))
+    found, step, clean = np.empty(count), _TILE // max(1, width), True
+    with np.errstate(all="ignore"):
+        for at in range(0, count, step):
+            tile, out = values[at : at + step], found[at : at + step]
+            # A mask is in every tile, so once one has shown it the first product is left out.
+            if not (
+                clean := clean and np.isfinite(np.dot(tile.astype(float, copy=False), vector, out).sum())
+            ):
+                np.dot(finite(tile).astype(float, copy=False), vector, out)
+    return found
+
+
+def value_type(source: Source) -> str:
+    """How a source holds its values, as far as that decides their rounding."""
+    if any(field.packed for field in source.fields):
+        return "packed"
+    dtypes = [field.array.dtype for field in source.fields]
+    return "float32" if any(dtype.kind == "f" and dtype.itemsize < 8 for dtype in dtypes) else "float64"
+
+
+def tolerance(ours: str, theirs: str) -> float:
+    """How far the fingerprints of one sample may differ between two value types, relative to its norm."""
+    return _EXACT if ours == theirs != "packed" else _SINGLE

@@ -1,0 +1,328 @@
+"""Where in a source the manifest's segments lie."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from streampca.eigensystem import Array
+from streampca.errors import InputError
+from streampca.manifest.files import FileEntry, FileStamps, Link
+from streampca.manifest.keys import TimeIndex
+from streampca.manifest.manifest import Manifest
+from streampca.manifest.matching import DIFFERENT, EQUAL, Match, Matcher
+from streampca.manifest.search import Heads, PrintIndex
+from streampca.manifest.segment import HEAD, Segment, time_ranges
+from streampca.runs import PAGE
+
+_ONE_SERIES = (np.zeros(1, int), np.zeros(1, int))
+
+
+def _covered(links: list[Link], start: int, stop: int) -> Array:
+    """For these positions of a segment, whether one of its links holds them."""
+    found = np.zeros(stop - start, bool)
+    for link in links:
+        found[max(0, link.start - start) : max(0, link.stop - start)] = True
+    return found
+
+
+class Locator:
+    """Flags the samples of the parts that were read.
+
+    Attributes:
+        flags: for each sample, those of `matching`.
+        entries: what the manifest had for the path of each part.
+        links: for each part, the absorbed samples that it holds.
+        held: for each segment, those links of all the parts, read or not.
+        disputed: the segments that some samples differ from.
+        rivals: segments whose times some steps may have with other values, with those steps and their index.
+    """
+
+    def __init__(
+        self, manifest: Manifest, matcher: Matcher, stamps: FileStamps, stale: list[int], flags: Array
+    ) -> None:
+        self.manifest, self.matcher, self.keys, self.stamps = manifest, matcher, matcher.keys, stamps
+        self.stale, self.flags = stale, flags
+        self.entries: list[FileEntry | None] = [manifest.files.get(name) for name in stamps.names] or [None]
+        self.links: dict[int, list[Link]] = defaultdict(list)
+        self.held: dict[int, list[Link]] = defaultdict(list)
+        for part in set(range(len(self.entries))).difference(stale):
+            self._hold(self.entries[part])
+        self.disputed: set[int] = set()
+        self.rivals: list[tuple[int, slice, TimeIndex]] = []
+        self._starts = [steps.start for steps, _ in self.keys.parts]
+
+    def _hold(self, entry: FileEntry | None) -> None:
+        for link in entry.links if entry else ():
+            self.held[link.segment].append(link)
+
+    def run(self) -> None:
+        keys, segments = self.keys, dict(enumerate(self.manifest.segments))
+        searched = {number: each for number, each in segments.items() if not self.matcher.shares_clock(each)}
+        unnamed = dict(searched)
+        if keys.ticks is not None:
+            for steps, index in self._time_indexes():
+                for number in self._overlapping(index):
+                    segment = segments[number]
+                    assert segment.keys is not None
+                    if index.unique and segment.keys.step:
+                        self._match_times(number, steps, index)
+                    elif len(keys.series) == 1 == len(segment.series):
+                        unnamed[number] = segment
+                        self.rivals.append((number, steps, index))
+                    elif any(named for _, named in self.matcher.series_pairs(segment)):
+                        self.rivals.append((number, steps, index))
+        if len(keys.series) == 1:
+            self._search({number: each for number, each in unnamed.items() if len(each.series) == 1})
+        self._settle_rivals()
+        self._refuse_shuffled(searched)
+
+    def _time_indexes(self) -> Iterator[tuple[slice, TimeIndex]]:
+        """Of the whole source; or of each part, where files share times."""
+        keys = self.keys
+        assert keys.ticks is not None and keys.scale is not None
+        if not keys.table and keys.index.unique:
+            yield slice(0, keys.n_steps), keys.index
+            return
+        for part in self.stale:
+            if (steps := keys.parts[part][0]).stop > steps.start:
+                yield steps, TimeIndex(keys.ticks[steps], keys.scale)
+
+    @cached_property
+    def _ranges(self) -> Array:
+        return time_ranges(self.manifest.segments)
+
+    def _overlapping(self, index: TimeIndex) -> list[int]:
+        ticks = index.ticks[[0, -1]]
+        if index.order is None and len(index.ticks) == self.keys.n_steps:
+            read = self.keys.steps_with(self.matcher.read)
+            ticks = index.ticks[[read.argmax(), -1 - read[::-1].argmax()]]
+        low, high = (
+            ticks * 10.0**index.scale.exponent
+            + np.array([-1, 1]) * index.scale.as_if_single(int(ticks[1])).precision
+        )
+        numbers = np.flatnonzero((self._ranges[:, 0] <= high) & (self._ranges[:, 1] >= low)).tolist()
+        return [number for number in numbers if self.matcher.shares_clock(self.manifest.segments[number])]
+
+    def _accept(self, number: int, match: Match) -> None:
+        self.matcher.mark(match, self.flags)
+        if match.different:
+            self.disputed.add(number)
+        by_members = len(self.keys.series) > 1 and self.keys.axis  # then each file holds every step
+        for positions, steps in match.pairs():
+            owners = np.zeros_like(steps) if by_members else np.searchsorted(self._starts, steps, "right") - 1
+            for part in np.unique(owners).tolist():
+                first, last = np.flatnonzero(owners == part)[[0, -1]]
+                offset = int(steps[first] - positions[first]) - self._starts[part]
+                self.links[part].append(
+                    link := Link(number, offset, int(positions[first]), int(positions[last]) + 1)
+                )
+                self.held[number].append(link)
+
+    def _match_times(self, number: int, steps: slice, index: TimeIndex) -> None:
+        segment = self.manifest.segments[number]
+        keys, matcher = segment.keys, self.matcher
+        assert keys is not None
+        # Dates may not say that they went through float32. Equal values at nearly equal times then show it.
+        spaced = keys.scale.calendar and min(keys.step, index.step) < np.inf
+        near = keys.scale.as_if_single(keys.high) if spaced else keys.scale
+        for series, named in matcher.series_pairs(segment):
+            match = matcher.compare(segment, matcher.by_time(segment, near, index, steps.start), series)
+            if match.different or (match.unproven and not match.equal):
+                match = matcher.compare(
+                    segment, matcher.by_time(segment, keys.scale, index, steps.start), series
+                )
+            if not named:
+                if match.equal and match.equal >= match.different:
+                    self._accept(number, match)
+            elif match.different and not match.equal and self._may_share_times:
+                self.rivals.append((number, steps, index))
+            else:
+                self._accept(number, match)
+
+    @property
+    def _may_share_times(self) -> bool:
+        return self.keys.table or self.keys.source.options.get("duplicates") == "keep"
+
+    def _settle_rivals(self) -> None:
+        """Rows at a segment's times are other samples only if its own are known to be still there."""
+        source = self.keys.source
+        if self._may_share_times and any(self._absent_ticks(*rival) for rival in self.rivals):
+            for path, entry in self.stamps.unchanged_neighbours(self.manifest.files):
+                self._hold(None if path in source.paths else entry)
+        for number, steps, index in self.rivals:
+            unseen = source.parts and self.entries[self._part_at(steps)] is None
+            if unseen and source.options.get("duplicates") == "keep":
+                continue
+            assert self.keys.ticks is not None
+            for absent in self._absent_ticks(number, steps, index):
+                self.disputed.add(number)
+                for start in range(steps.start, steps.stop, PAGE):
+                    ticks = self.keys.ticks[start : min(start + PAGE, steps.stop)]
+                    shared = np.flatnonzero(absent.find(ticks, index.scale, index.step) >= 0)
+                    rows = self.keys.rows(shared + start, np.arange(len(self.keys.series)))
+                    self.flags[rows] |= np.uint8(DIFFERENT) * self.matcher.read[rows]
+
+    def _part_at(self, steps: slice) -> int:
+        return bisect_right(self._starts, steps.start) - 1
+
+    def _absent_ticks(self, number: int, steps: slice, index: TimeIndex) -> list[TimeIndex]:
+        """The segment's times that are in `index`, although the source lacks their samples."""
+        segment, part, found = self.manifest.segments[number], self._part_at(steps), []
+        entry, links = self.entries[part], self.held[number]
+        had, has = (
+            [each for each in own if each.segment == number]
+            for own in (entry.links if entry else (), self.links[part])
+        )
+        assert segment.keys is not None
+        for start, stop in segment.pages():
+            # A copy elsewhere does not speak for the file that had the samples itself.
+            held = np.where(
+                _covered(had, start, stop), _covered(has, start, stop), _covered(links, start, stop)
+            )
+            ticks = segment.keys.ticks.between(start, stop)[~held]
+            if len(ticks := ticks[index.find(ticks, segment.keys.scale, segment.keys.step) >= 0]):
+                found.append(TimeIndex(ticks, segment.keys.scale))
+        return found
+
+    def _indexes(
+        self, part: int, segments: dict[int, Segment]
+    ) -> Iterator[tuple[slice, int, Segment, PrintIndex]]:
+        """Each page of a part's rows, with each segment and an index of the rows that are not yet placed."""
+        rows = self.keys.part_rows(part)
+        for start in range(rows.start, rows.stop, 2 * PAGE):
+            page = slice(start, min(start + 2 * PAGE, rows.stop))
+            unplaced = self.matcher.read[page] & (self.flags[page] & EQUAL == 0)
+            if not len(places := np.flatnonzero(unplaced) + start):
+                continue
+            indexes: dict[tuple[str, int], PrintIndex] = {}
+            for number, segment in segments.items():
+                if (kind := (segment.value_type, segment.feature_order)) not in indexes:
+                    indexes[kind] = PrintIndex(*self.matcher.prints(places, segment), places)
+                yield page, number, segment, indexes[kind]
+
+    def _overlay(self, number: int, offset: int, within: slice) -> Match | None:
+        segment = self.manifest.segments[number]
+        if not any(self.matcher.series_pairs(segment)):
+            return None
+        pairs = self.matcher.by_offset(segment, offset, within)
+        return None if pairs is None else self.matcher.compare(segment, pairs, _ONE_SERIES)
+
+    def _search(self, segments: dict[int, Segment]) -> None:
+        """First where each part had its segments, then from its start on, and then anywhere."""
+        if not segments:
+            return
+        kinds: dict[tuple[str, int], dict[int, Segment]] = defaultdict(dict)
+        for number, segment in segments.items():
+            kinds[segment.value_type, segment.feature_order][number] = segment
+        heads, unmoved = [(next(iter(each.values())), Heads(each)) for each in kinds.values()], []
+        for part in self.stale:
+            steps, entry = self.keys.parts[part][0], self.entries[part]
+            for link in entry.links if entry else ():
+                offset = steps.start + link.offset
+                within = slice(offset + link.start, min(steps.stop, offset + link.stop))
+                if link.segment in segments and (match := self._overlay(link.segment, offset, within)):
+                    if match.equal and not match.different:
+                        if link.stop < match.segment.length:  # the file may have caught up with a copy
+                            whole = self._overlay(link.segment, offset, slice(within.start, steps.stop))
+                            match = whole if whole and not whole.different else match
+                        self._accept(link.segment, match)
+                    elif match.different:
+                        unmoved.append((part, link, match))
+            self._follow_heads(part, heads)
+            if (self.matcher.read[steps] & (self.flags[steps] & EQUAL == 0)).any():
+                self._follow_votes(part, segments)
+        for part, link, match in unmoved:
+            entry = self.entries[part]
+            assert entry is not None
+            rolled = not {each[:2] for each in self.links[part]} <= {each[:2] for each in entry.links}
+            moved = self.keys.scale or _covered(self.held[link.segment], link.start, link.stop).all()
+            # Other values stand where the samples were, unless those have moved or the file has rolled on.
+            if not rolled and (match.equal or not moved):
+                self._accept(link.segment, match)
+
+    @cached_property
+    def _file_ends(self) -> dict[int, set[int]]:
+        """For each segment, the positions at which a file stopped holding it."""
+        ends = defaultdict(set)
+        for entry in self.manifest.files.values():
+            for link in entry.links:
+                ends[link.segment].add(link.stop)
+        return ends
+
+    def _overlay_or_fork(self, part: int, number: int, offset: int) -> tuple[Match | None, bool]:
+        """The segment over a part, and whether that is a copy which grew apart after a known file's end."""
+        steps, entry = self.keys.parts[part][0], self.entries[part]
+        match = self._overlay(number, offset, steps)
+        if match is not None and not match.different:
+            return match, False
+        own = [
+            link.stop for link in (entry.links if entry else ()) if link[:2] == (number, offset - steps.start)
+        ]
+        for end in sorted(self._file_ends[number]):
+            if end < max(own, default=0) or not steps.start < offset + end < steps.stop:
+                continue
+            before = self._overlay(number, offset, slice(steps.start, offset + end))
+            if before and before.equal >= max(1, match.equal if match else 0):
+                return before, not before.different
+        return match, False
+
+    def _follow_heads(self, part: int, heads: list[tuple[Segment, Heads]]) -> None:
+        """Whole segments, one after the other, from the start of a part."""
+        steps = self.keys.parts[part][0]
+        start = steps.start
+        while start < steps.stop and self.matcher.read[start] and not self.flags[start] & EQUAL:
+            matches = []
+            for example, each in heads:
+                found = self.matcher.prints(slice(start, min(start + HEAD, steps.stop)), example)
+                for number in each.starting(*found):
+                    match, segment = self._overlay(number, start, steps), self.manifest.segments[number]
+                    # Few equal samples may be chance, unless they are all that the part holds.
+                    telling = segment.count >= HEAD or segment.length == steps.stop - steps.start
+                    if (
+                        match
+                        and match.equal == segment.count
+                        and (telling or self.matcher.shares_clock(segment))
+                    ):
+                        matches.append((segment.count, number, match))
+            if not matches:
+                return
+            _, number, match = max(matches, key=lambda each: each[0])
+            self._accept(number, match)
+            start += match.segment.length
+
+    def _follow_votes(self, part: int, segments: dict[int, Segment]) -> None:
+        steps, tried = self.keys.parts[part][0], set()
+        for page, number, segment, index in self._indexes(part, segments):
+            for offset in index.offsets(segment, page):
+                if (number, offset) in tried:
+                    continue
+                tried.add((number, offset))
+                match, forked = self._overlay_or_fork(part, number, offset)
+                if match and match.unproven and not forked:  # its blocks may span several files
+                    across = self._overlay(number, offset, slice(0, self.keys.n_steps))
+                    match = across if across and across.equal and not across.different else match
+                if match and (forked or self._is_copy(match, steps, index)):
+                    self._accept(number, match)
+
+    def _is_copy(self, match: Match, steps: slice, index: PrintIndex) -> bool:
+        if match.equal + match.unproven > 1 or self.matcher.shares_clock(match.segment):
+            return match.equal >= match.different
+        alone = 1 in (match.segment.length, steps.stop - steps.start)
+        return alone and not match.different and not index.has_repeats(match.segment)
+
+    def _refuse_shuffled(self, segments: dict[int, Segment]) -> None:
+        if not segments:
+            return
+        for part in self.stale:
+            for _, _, segment, index in self._indexes(part, segments):
+                if shared := index.shared_with(segment):
+                    raise InputError(
+                        f"{self.stamps.shown(part)} has changed, or repeats samples: at least {shared} of "
+                        "those that the model has are in it, but in another order or among others, so its "
+                        "new ones cannot be told: add just those with `partial_fit`, or fit afresh"
+                    )
