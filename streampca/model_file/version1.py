@@ -9,6 +9,7 @@ import base64
 import hashlib
 import json
 import os
+import zlib
 from collections.abc import Callable, Mapping
 from functools import cache
 from math import prod
@@ -96,10 +97,7 @@ _NAMES: dict[str, tuple[str, dict[str, str]]] = {
         "factor": "upper_triangle", "rounding": "relative_error", "hard": "ill_conditioned",
         "floor": "absolute_error",
     }),
-    "LowRank": ("low_rank_factor", {
-        "parts": "blocks", "lost": "discarded_norm", "lost_sum": "discarded_sum",
-        "lost_squares": "discarded_squares", "rounded": "float32", "leak": "discarded_leading",
-    }),
+    "LowRank": ("low_rank_factor", {"parts": "blocks"}),  # see `_low_rank_factor`
     "Record": ("manifest", {}),
     "Piece": ("inherited_file", {}),
     "Group": ("", {}),
@@ -194,8 +192,41 @@ def _state(model: dict[str, Any]) -> Node | None:
     return Node("state", state)
 
 
+def _dominating_sketch(rows: Array, leak: Array) -> Array:
+    """A sketch of a matrix that is at least the discarded part, whose norm is taken as 1.
+
+    `leak` bounds that part along the directions of the scaled `rows`. Twice that, and twice the norm in all
+    other directions, bound it everywhere.
+    """
+    squares = np.vecdot(rows, rows)
+    count = int(np.cumprod(squares > 1e-4 * squares.max()).sum())  # weaker rows had no reliable direction
+    basis, triangle = np.linalg.qr(rows[:count].T)
+    basis *= np.sign(triangle.diagonal())
+    values, vectors = np.linalg.eigh(leak[:count, :count])
+    root = (vectors * np.sqrt(np.maximum(values, 0) + 1e-6)) @ vectors.T  # with float32's share
+    sketch = np.random.default_rng(zlib.crc32(rows[0].tobytes())).standard_normal((32, rows.shape[1]))
+    sketch += sketch @ basis @ (root - np.eye(count)) @ basis.T
+    return np.multiply(sketch, np.sqrt(2), dtype=np.float32)
+
+
+def _low_rank_factor(fields: dict[str, Any]) -> None:
+    """The discarded part had no sketch, but perhaps a bound along the first rows."""
+    multiplier, norm, leak = (fields.pop(name, None) for name in ("multiplier", "lost", "leak"))
+    part = {"multiplier": multiplier, "norm": norm}
+    part |= {"sum": fields.pop("lost_sum"), "squares": fields.pop("lost_squares")}
+    if norm and leak is not None:
+        rows = np.concatenate(fields["blocks"])[: len(leak)] * multiplier
+        part["sketch"] = _dominating_sketch(rows, leak / norm)
+    fields["discarded"] = None if multiplier is None else Node("discarded_part", part)
+    fields["rounding"] = 2 * float(np.finfo(np.float32).eps) * fields.pop("rounded")
+
+
 # What takes more than a new name. Each changes a record's fields in place, after those of its members.
-_CHANGES: dict[str, Callable[[dict[str, Any]], None]] = {"stream": _stream, "inherited_file": _inherited_file}
+_CHANGES: dict[str, Callable[[dict[str, Any]], None]] = {
+    "stream": _stream,
+    "low_rank_factor": _low_rank_factor,
+    "inherited_file": _inherited_file,
+}
 
 
 def _record(tag: str, members: Mapping[str, Any]) -> Node:

@@ -36,7 +36,7 @@ from streampca.preprocess import Design, Preprocessor, Regression, Samples, Scal
 from streampca.runs import Runs
 from streampca.solvers import Problem, Stream, Window
 from streampca.solvers.probabilistic import Generative
-from streampca.updaters import Counts, Covariance, LowRank, Summary, Triangle
+from streampca.updaters import Counts, Covariance, Discarded, LowRank, Summary, Triangle
 from streampca.updaters.kernels import Expansion, Kernel
 from streampca.updaters.latent import Latent
 
@@ -282,13 +282,16 @@ _STATE = [
         Field("absolute_error", Array | float, "Each feature's, from a scatter matrix before it.", "floor"),
     ]),
     Record("low_rank_factor", LowRank, "A cross-product, as `F.T @ F` and a discarded part.", [
-        Field("blocks", list[Array], "The rows of F, (any, p) each.", "parts"),
-        Field("multiplier", Array | None, "(p,) under which the discarded part is measured."),
-        Field("discarded_norm", float, "A bound on its largest eigenvalue.", "lost"),
-        Field("discarded_sum", float, "Of its eigenvalues.", "lost_sum"),
-        Field("discarded_squares", float, "An estimate of the sum of their squares.", "lost_squares"),
-        Field("float32", bool, "Whether some rows were computed in float32.", "rounded"),
-        Field("discarded_leading", Array | None, "A bound on it along the first rows.", "leak"),
+        Field("blocks", list[Array], "The rows of F: singular values times right singular vectors.", "parts"),
+        Field("discarded", Discarded | None, "Null where nothing was."),
+        Field("rounding", float, "Of any eigenvalue, over its geometric mean with the largest."),
+    ]),
+    Record("discarded_part", Discarded, "A positive semidefinite part of a cross-product.", [
+        Field("multiplier", Array, "(p,) under which it is measured."),
+        Field("norm", float, "A bound on its largest eigenvalue."),
+        Field("sum", float, "Of its eigenvalues.", "total"),
+        Field("squares", float, "An estimate of the sum of their squares."),
+        Field("sketch", Array | None, "(32, p) Gaussian rows whose covariance is at least it, over `norm`."),
     ]),
 ]
 

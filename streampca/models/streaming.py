@@ -315,9 +315,8 @@ class Streaming(Model):
     def _contents(self, state: bool) -> dict[str, Any]:
         if not state or self._state is None:
             return {}
-        self._state.stream.flush(self._resources())
         self._check_options(self._state)
-        return {"state": self._state}
+        return {"state": replace(self._state, stream=self._state.stream.for_saving(self._resources()))}
 
     def _file_attributes(self, state: bool) -> dict[str, Any]:
         return {ORIGINS: " ".join(self._state.manifest.origins)} if self._state else {}

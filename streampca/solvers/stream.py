@@ -12,7 +12,7 @@ import numpy as np
 from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.graph import Resources, fold
-from streampca.preprocess import Block, GapsFound, Repair, Samples, positions, screen
+from streampca.preprocess import AgedSamples, Block, GapsFound, Repair, Samples, positions, screen
 from streampca.solvers.batches import SMALL_BATCH, MaskChanged, reorder, row_strips, small_block
 from streampca.solvers.costs import exact_state_fits
 from streampca.solvers.forms import Policy
@@ -22,6 +22,7 @@ from streampca.solvers.spectrum import extract, finished, with_rounding, worst_e
 from streampca.updaters import Covariance, LowRank, Summary, Triangle
 from streampca.updaters.summary import runs
 
+_SLACK_AT_REST = 1.25  # times its rank that a truncated state may hold once it is solved, and so when saved
 _SQUARES = (1e-120, 1e140)  # the range in which a small batch's sum of squares is sure to be usable
 _CLEAN_SQUARES = (1e-120, 1e60)  # and in which it holds no undecoded fill value
 
@@ -37,9 +38,11 @@ class _Part:
         return _Part(self.policy, self.policy.merge(self.summary, other.summary))
 
 
-def _here(resources: Resources, features: int) -> Resources:
-    """In this process. Products over few features lose more by waking BLAS threads than they gain."""
-    return replace(resources, client=None, lanes=resources.cores if features < 1024 else 1)
+def _here(resources: Resources, features: int, summary: Summary[Any] | None = None) -> Resources:
+    """In this process. Products of few features or rows lose more to BLAS threads than they gain."""
+    state = summary and summary.residuals
+    thin = features < 1024 or (isinstance(state, LowRank) and len(state) < 256)
+    return replace(resources, client=None, lanes=resources.cores if thin else 1)
 
 
 def _spare(summary: Summary[Any]) -> Summary[Any]:
@@ -80,13 +83,6 @@ class Stream:
     buffer: list[tuple[Array, Samples, Array | None]] = field(default_factory=list)
     buffered: int = 0
 
-    def __post_init__(self) -> None:
-        if self.summary is not None and self.problem.design.degree:
-            # A state that version 0.1 saved measures time as its problem does.
-            self.summary.regression = replace(
-                self.summary.regression, centred=self.problem.design_of(self.summary)
-            )
-
     def policy(self, resources: Resources) -> Policy:
         return Policy(self.problem, resources.memory, forgets=self.half_life is not None)
 
@@ -97,13 +93,17 @@ class Stream:
 
     def aged(self, data: Data) -> tuple[Samples, float | None]:
         """The samples with their decay, and the moment to which it runs."""
-        return self._aged(data.samples, self.moments(data.samples, data.source.n_samples))
+        samples, count = data.samples, data.source.n_samples
+        return self._aged(samples, samples.times if self.timed else self.offered, count)
 
-    def _aged(self, samples: Samples, moments: Array | None) -> tuple[Samples, float | None]:
+    def _aged(
+        self, samples: Samples, moments: Array | int | None, count: int
+    ) -> tuple[Samples, float | None]:
         if moments is None or self.half_life is None:
             return samples, None
-        now = float(moments.max(initial=-np.inf if self.now is None else self.now))
-        return samples.forgetting((now - moments) / self.half_life), now
+        latest = moments.max(initial=-np.inf) if isinstance(moments, np.ndarray) else moments + count - 1
+        now = float(latest if self.now is None else max(latest, self.now))
+        return AgedSamples(**vars(samples), moments=moments, now=now, half_life=self.half_life), now
 
     def advance(self, now: float | None) -> None:
         if now is not None and self.now is not None and self.half_life and self.summary is not None:
@@ -208,7 +208,7 @@ class Stream:
         roomy = policy.exact(features) and exact_state_fits(features, resources.memory // resources.cores)
         resources = replace(resources, lanes=resources.cores if roomy else 1)
         if self.summary is not None and not roomy and source.n_samples > 64:
-            policy.compact(self.summary, fully=True)  # makes room for the batch's own state
+            policy.compact(self.summary, slack=1)  # makes room for the batch's own state
         tiling = row_strips(source, resources)
 
         def state_under(own: Policy) -> Summary[Any] | None:
@@ -259,31 +259,41 @@ class Stream:
         when = None if self.half_life is None else np.concatenate(moments)
         self.buffer = [(values, joined, when)]
         del arrays
-        joined, now = self._aged(joined, when)
+        joined, now = self._aged(joined, when, len(values))
         ahead = Stream(
             self.problem, self.half_life, summary=self.summary and _spare(self.summary), now=self.now
         )
         ahead.advance(now)
         block = Block(values, slice(0, len(values)), self.columns)
-        with _here(resources, len(self.columns)).running():
+        with _here(resources, len(self.columns), self.summary).running():
             summary = self.policy(resources).absorb(ahead.summary, block, joined, None)
         if summary is not None:
             summary.taken = []
         self.summary, self.now, self.buffer, self.buffered = summary, now, [], 0
+
+    def for_saving(self, resources: Resources) -> Stream:
+        """An equivalent stream that holds no sample. It shares arrays with this one, so only store it."""
+        self.flush(resources)
+        if (summary := self.summary) is None:
+            return self
+        with _here(resources, len(summary.columns), summary).running():
+            return replace(self, summary=self.policy(resources).stored(summary), buffer=[])
 
     def solution(self, resources: Resources) -> Solution | None:
         """None until a sample with values has been added."""
         self.flush(resources)
         if (summary := self.summary) is None:
             return None
-        with _here(resources, len(summary.columns)).running():
+        with _here(resources, len(summary.columns), summary).running():
             return self._solve(summary, resources)
 
     def _solve(self, summary: Summary[Any], resources: Resources) -> Solution:
         problem = self.problem
-        self.policy(resources).compact(summary, fully=True)
+        self.policy(resources).compact(summary, _SLACK_AT_REST)
         state = summary.residuals
-        counts = summary.counts
+        counts, features = summary.counts, len(summary.columns)
+        if isinstance(state, LowRank) and not state.lost:  # an exact spectrum has a value for each sample
+            state.add(np.zeros((max(min(counts.rows, features) - len(state), 0), features)))
         rank = max(counts.rows - len(summary.regression.design), 0) * (counts.weight > problem.ddof)
         if not rank or (isinstance(problem.n_components, int) and rank < problem.n_components):
             problem = replace(problem, n_components=rank)
