@@ -36,7 +36,7 @@ DURATIONS = {  # in seconds, by their units without a final "s"
     "d": 86400,
     "week": 604800,
 }
-_DIGITS = re.compile(r".*(?:yyyymm|%y%m)(dd|%d)?(hh|%h)?(?:\.%f|\.f+)?\W*")
+_DIGITS = re.compile(r".*(?:yyyymm|%y%m)(dd|%d)?(hh|%h)?(mm|%m)?(ss|%s)?(?:\.%f|\.f+)?\W*")
 _ROTATED_LATITUDES = ("grid_latitude", "rlat")
 _GRID_AXES = (
     *_ROTATED_LATITUDES,
@@ -90,13 +90,14 @@ def has_time_units(variable: Any) -> bool:
 def digits_in_units(attrs: Mapping[Any, Any]) -> int:
     """How many digits a date has, by units such as "YYYYMMDD" or CDO's "day as %Y%m%d.%f"; else 0."""
     match = _DIGITS.fullmatch(units_of(attrs))
-    return 6 + 2 * bool(match[1]) + 2 * bool(match[2]) if match else 0
+    return 6 + 2 * sum(map(bool, match.groups())) if match else 0
 
 
 def holds_dates(variable: Any) -> bool:
     """Whether the values are dates already: NumPy's, pandas', cftime's or Python's."""
     if variable.dtype.kind == "O" and getattr(variable, "size", 0):
-        return hasattr(variable[(0,) * variable.ndim].values.item(), "year")
+        first = variable[(0,) * variable.ndim].values  # as an item, a date in nanoseconds is an integer
+        return first.dtype.kind == "M" or hasattr(first.item(), "year")
     return bool(variable.dtype.kind == "M")
 
 

@@ -21,10 +21,11 @@ from streampca.readers.labels import Label, decode
 from streampca.readers.lazy import Array
 
 _ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d|$)")
-_MONTHS_SINCE = re.compile(r"(month|year)s? since (\d+)(?:-(\d+)(?:-(\d+))?)?")
+_MONTHS_SINCE = re.compile(r"(?:calendar[_ ])?(month|year)s? since (\d+)(?:-(\d+)(?:-(\d+))?)?")
 _CALENDAR_SPELLINGS = {"360": "360_day", "365": "noleap", "366": "all_leap"}
 _STANDARD = ("standard", "gregorian", "proleptic_gregorian")
-_LIKELY_YEARS = 1800, 2200  # for digits that no attribute declares a date
+# For digits that no attribute declares a date. Six may well be a counter, and ten may be Unix time.
+_LIKELY_YEARS = {6: (1800, 2200), 8: (1000, 3000), 10: (1800, 2200), 12: (1000, 3000), 14: (1000, 3000)}
 
 
 def _calendar(variable: xr.Variable) -> str:
@@ -57,20 +58,28 @@ def parse_iso(values: Array) -> pd.DatetimeIndex | None:
     return None
 
 
+def _undeclared_length(numbers: Array) -> int:
+    """How many digits these numbers have, if they could be dates; else 0."""
+    length = len(str(int(numbers.flat[0])))
+    if length not in _LIKELY_YEARS or (length != 8 and (numbers % 1).any()):
+        return 0
+    (first, last), year = _LIKELY_YEARS[length], numbers // 10.0 ** (length - 4)
+    return length if first <= year.min() and year.max() < last else 0
+
+
 def _from_digits(name: str, numbers: Array, variable: xr.Variable) -> Array | None:
-    """YYYYMM, YYYYMMDD or YYYYMMDDHH, where a fraction is a part of the last field."""
+    """From YYYYMM to YYYYMMDDhhmmss, where a fraction is a part of the last field."""
     length = digits_in_units(variable.attrs)
-    if not length:
-        if units_of(variable.attrs) not in ("", "1") or numbers.min() < 1e5 or (numbers % 1).any():
-            return None
-        length = len(str(int(numbers.flat[0])))
-        year = numbers // 10.0 ** (length - 4)
-        if length not in (6, 8, 10) or year.min() < _LIKELY_YEARS[0] or year.max() >= _LIKELY_YEARS[1]:
-            return None
+    if not length and (
+        units_of(variable.attrs) not in ("", "1") or not (length := _undeclared_length(numbers))
+    ):
+        return None
     whole, part = np.divmod(numbers.ravel().astype(np.float64), 1)
-    digits = whole.astype(np.int64) * 10 ** (10 - length) + 100 * (length == 6)
-    year, month, day, hour = digits // 10**6, digits // 10**4 % 100, digits // 100 % 100, digits % 100
-    if not ((month >= 1) & (month <= 12) & (day >= 1) & (day <= 31) & (hour <= 24)).all():
+    digits = whole.astype(np.int64) * 10 ** (14 - length) + 10**6 * (length == 6)
+    year = digits // 10**10
+    month, day, hour, minute, second = (digits // 10**power % 100 for power in (8, 6, 4, 2, 0))
+    on_the_clock = (hour <= 24) & (minute < 60) & (second <= 60)
+    if not ((month >= 1) & (month <= 12) & (day >= 1) & (day <= 31) & on_the_clock).all():
         return None
     calendar = _calendar(variable)
     months, which = np.unique(year * 12 + month - 1, return_inverse=True)
@@ -81,8 +90,9 @@ def _from_digits(name: str, numbers: Array, variable: xr.Variable) -> Array | No
             f"{name!r} holds {int(whole[np.argmax(day > days)])}, which is no date in the calendar "
             f"{calendar!r}: correct it, or set its 'calendar' attribute"
         )
-    hours = 24 * (day - 1) + hour + part * {6: 24 * days, 8: 24, 10: 1}[length]
-    return later(as_array(firsts)[which], np.rint(3600 * hours))
+    seconds = 86400 * (day - 1) + 3600 * hour + 60 * minute + second
+    last_field = {6: 86400 * days, 8: 86400, 10: 3600, 12: 60, 14: 1}[length]
+    return later(as_array(firsts)[which], np.rint(seconds + part * last_field))
 
 
 def _date(year: int, month: int, day: int, calendar: str) -> Any:

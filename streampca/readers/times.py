@@ -198,6 +198,6 @@ def _with_bounds(time: SampleTime, labels: Variables) -> SampleTime:
 def _around(stamps: Array, first: Array, second: Array) -> tuple[Array, Array]:
     """Bounds that do not hold their stamp are unwritten, or were left behind when the times were changed."""
     lower, upper = np.where(first < second, first, second), np.where(first < second, second, first)
-    slack = (upper - lower) / 100
+    slack = (upper - lower) / 20  # a month's bounds may end on its last day, and its stamp come a day later
     holds = (lower - slack <= stamps) & (stamps <= upper + slack)
     return np.where(holds, lower, stamps), np.where(holds, upper, stamps)

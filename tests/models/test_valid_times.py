@@ -65,6 +65,18 @@ SPELLINGS = {
     "starts": (bounded(EDGES[:-1]), MIDDLES),
     "digits": (series("date", date=TENTHS.strftime("%Y%m%d").astype(int)), TENTHS),
     "months in digits": (series(time=TENTHS.strftime("%Y%m").astype(int)), EDGES[:-1]),
+    "minutes in digits": (
+        series(time=TENTHS.strftime("%Y%m%d0130").astype(int)),
+        TENTHS + pd.Timedelta("90min"),
+    ),
+    "seconds in digits": (
+        series(time=("time", TENTHS.strftime("%Y%m%d000030").astype(int), {"units": "YYYYMMDDhhmmss"})),
+        TENTHS + pd.Timedelta("30s"),
+    ),
+    "noon in digits": (
+        series(time=TENTHS.strftime("%Y%m%d").astype(int) + 0.5),
+        TENTHS + pd.Timedelta("12h"),
+    ),
     "cdo": (
         series(time=("time", TENTHS.strftime("%Y%m%d").astype(int) + 0.5, {"units": "day as %Y%m%d.%f"})),
         TENTHS + pd.Timedelta(hours=12),
@@ -326,7 +338,7 @@ def test_a_trend_without_times_follows_a_stream():
     "times, message",
     [
         (np.append(np.arange(N - 1), np.inf), "1 missing"),
-        (np.array([*EDGES[: N - 1], "soon"], object), "mixed with other values"),
+        (np.array([*EDGES[: N - 1].as_unit("ns"), "soon"], object), "mixed with other values"),
         (np.array([*xr.date_range("2000", periods=N - 1, calendar="noleap"), EDGES[0]], object), "calendars"),
     ],
 )
@@ -334,3 +346,19 @@ def test_times_that_cannot_be_read_matter_only_to_options_that_use_them(times, m
     sp.PCA(2).fit(series(time=times))
     with pytest.raises(sp.InputError, match=message):
         sp.PCA(2, detrend=1).fit(series(time=times))
+
+
+def test_digits_of_another_century():
+    pca = sp.PCA(2, **BOTH).fit(series(time=TENTHS.strftime("%Y%m%d").astype(int) + 400 * 10_000))
+    assert_allclose(pca.explained_variance_, truth(TENTHS)[:2], 1e-6)
+
+
+def test_calendar_months():
+    data = series(time=("time", np.arange(N), {"units": "calendar_months since 2000-01-01"}))
+    assert_allclose(sp.PCA(2, **BOTH).fit(data).explained_variance_, truth(EDGES[:-1])[:2], 1e-6)
+
+
+def test_bounds_that_end_on_the_day_before_their_stamp():
+    data, pca = bounded(EDGES[1:]), sp.PCA(2, climatology="month").fit(series(time=MIDDLES))
+    data["time_bnds"] = data.time_bnds - np.array([0, 1], "m8[D]")
+    assert_allclose(pca.transform(data), pca.transform(series(time=MIDDLES)), atol=1e-9)
