@@ -65,6 +65,10 @@ def read(
     request.check()
     if type(data) is np.ndarray:
         return read_array(data, request)
+    if is_a(data, "xarray", "Variable"):
+        import xarray as xr
+
+        data = xr.DataArray(data)
     items = data if isinstance(data, list | tuple) and data else [data]
     if all(isinstance(item, str | os.PathLike) for item in items):
         source = _read_paths(items, request, storage_options)
@@ -75,9 +79,11 @@ def read(
     elif is_a(data, "pandas", "DataFrame"):
         from streampca.readers.frames import read_frame
 
-        source = _without_fills(read_frame(data, request))
+        source = _as_table(read_frame(data, request), request)
     elif is_a(items[0], "xarray", "Dataset") or is_a(items[0], "xarray", "DataArray"):
         raise InputError("cannot read a list of xarray objects: combine them with xarray.merge or concat")
+    elif is_a(data, "xarray", "DataTree"):
+        raise InputError("a DataTree holds several datasets: pass one, as in tree['group'].dataset")
     elif is_a(items[0], "pandas", "DataFrame"):
         raise InputError("cannot read a list of DataFrames: combine them with pandas.concat")
     else:
@@ -86,8 +92,13 @@ def read(
     return source
 
 
-def _without_fills(table: Source) -> Source:
-    """A table that was exported from NetCDF may hold its default fill."""
+def _as_table(table: Source, request: Request) -> Source:
+    """What holds for every table, whatever it was read from."""
+    from streampca.readers.frames import check_no_dates
+
+    if request.variables is None and request.feature_dims is None:
+        check_no_dates(table)
+    # One that was exported from NetCDF may hold its default fill.
     (field,) = table.fields
     array = decoded(field.array, Coding(field.array.dtype, "the table"))
     return replace(table, fields=(replace(field, array=array),))
@@ -99,7 +110,7 @@ def _read_paths(paths: Sequence[Any], request: Request, storage_options: Mapping
     if set(kinds) <= {"text", "parquet"}:
         from streampca.readers.tables import read_tables
 
-        return _without_fills(read_tables(files, kinds, request))
+        return _as_table(read_tables(files, kinds, request), request)
     from streampca.readers.apart import read_variables
 
     return read_variables(files, kinds, request)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from math import prod
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from streampca.readers.source import Field, Grain, Source, is_dask
 from streampca.readers.stored import bare_dims
 
 DENSE_BLOCK_BYTES = 16 << 20
+_CONTAINERS = (("h5py", "Group"), ("zarr", "Group"), ("netCDF4", "Dataset"))
 
 
 def _is_sparse(data: Any) -> bool:
@@ -140,6 +142,13 @@ def read_array(data: Any, request: Request) -> Source:
             backings.append(Backing(data))
         elif not _is_sparse(data) and not np.ma.isMaskedArray(data):
             data = _to_numpy(data)
+    if (
+        data.shape[:1] > (0,)
+        and data.ndim == 1
+        and data.dtype.kind in "OUT"
+        and isinstance(data[0], str | PathLike)
+    ):
+        raise InputError("cannot read an array of text: if it holds paths, pass them as a list")
     check_bare_shape(data.shape)
     dims, (array, grain) = bare_dims(data.ndim), as_values(data, "the array")
     field = Field("data", dims, decoded(array, Coding(array.dtype, "the array")), grain)
@@ -155,8 +164,14 @@ def _to_numpy(data: Any) -> Array:
             f"cannot read a {type(data).__module__.partition('.')[0]} {type(data).__name__}: "
             "pass a pandas DataFrame, or the path of its Parquet or CSV files"
         )
-    if is_a(data, "h5py", "Group") or is_a(data, "zarr", "Group") or is_a(data, "netCDF4", "Dataset"):
+    if any(is_a(data, *kind) for kind in _CONTAINERS):
         raise InputError(f"a {type(data).__name__} holds several arrays: pass one of them, or the path")
+    if isinstance(data, np.lib.npyio.NpzFile):
+        raise InputError(f"an .npz file holds several arrays: pass one of {listing(data)}")
+    if type(data).__module__.startswith("netCDF4"):
+        raise InputError("cannot read a variable of a netCDF4.MFDataset: pass the list of its files' paths")
+    if hasattr(data, "read") and hasattr(data, "seek"):
+        raise InputError("cannot read an open file: pass its path or URL")
     if isinstance(data, list | tuple) and data and getattr(data[0], "ndim", 0) > 1:
         raise InputError(
             "a list of arrays may be batches or samples: pass iter(arrays) for batches of samples, "

@@ -279,7 +279,8 @@ def open_delimited(file: File, request: Request, order: Sequence[Any] | None) ->
     except UnicodeDecodeError:
         raise InputError(
             f"{file.name} is not NetCDF, HDF5, Zarr, .npy or Parquet, nor text in UTF-8: "
-            "unpack it if it is compressed, or save it as CSV UTF-8"
+            "unpack it if it is compressed, name a member as in zip://a.nc::b.zip if it is an archive, "
+            "or save it as CSV UTF-8"
         ) from None
     except (pd.errors.ParserError, pd.errors.ParserWarning, csv.Error) as error:
         raise InputError(

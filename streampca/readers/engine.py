@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -86,6 +87,10 @@ class StreampcaBackend(BackendEntrypoint):
     ) -> xr.Dataset:
         request = Request(None, None, None, group, "raise", valid_range, absent_chunks, None)
         request.check()
+        if not isinstance(filename_or_obj, str | os.PathLike):
+            raise InputError(
+                f"engine='streampca' takes a path or a URL, not a {type(filename_or_obj).__name__}"
+            )
         file, *others = locate([filename_or_obj], storage_options)
         if others:
             raise InputError(f"{redact(filename_or_obj)} names several files: use xarray.open_mfdataset")

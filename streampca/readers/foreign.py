@@ -30,7 +30,7 @@ class Backing:
 
     Attributes:
         formats: of the data files among them. A log that a task appends to is no input.
-        stores: the Zarr arrays among them, which are still as they were opened.
+        stores: the Zarr arrays among them, which are still as they were opened, and the h5py datasets.
     """
 
     def __init__(self, array: Any) -> None:
@@ -48,6 +48,11 @@ class Backing:
 
             arrays = self.origins.zarr_arrays.values()
             self.stores = [from_array(each) for each in arrays if each.dtype.kind in "fiub"]
+        if self.origins.hdf5_arrays:
+            from streampca.readers.hdf5 import H5pyVariable
+
+            arrays = self.origins.hdf5_arrays.values()
+            self.stores += [H5pyVariable(each) for each in arrays if each.dtype.kind in "fiub"]
 
     @property
     def netcdf(self) -> dict[Any, str]:
@@ -60,10 +65,11 @@ class Backing:
     @property
     def inputs(self) -> list[Any]:
         own = (each for array in self.own_arrays for each in array.inputs)
-        return [*self.formats, *(store.files for store in self.stores if store.files), *own]
+        stores = (getattr(store, "files", None) for store in self.stores)
+        return [*self.formats, *filter(None, stores), *own]
 
     def written_only(self, field: Field, request: Request, *, as_stored: bool) -> Field:
-        """The field, guarded against lost and unwritten Zarr data.
+        """The field, guarded against lost and unwritten data.
 
         Args:
             as_stored: whether its values are the store's own, so that the fill value can be seen in them.
@@ -77,7 +83,9 @@ class Backing:
         if not as_stored and choice != "fill":
             for fill in fills:
                 _refuse_unwritten(fill, request)
-            return field
+            if not fills or not is_dask(array):
+                return field
+            return replace(field, array=map_blocks(array, _ComputedGuard(fills).confirm, array.dtype))
         for fill in fills:
             if choice == "missing" and fill.n_absent and fill.is_data:
                 raise InputError(f"absent_chunks='missing' needs the path or URL of {fill.what}: pass that")
@@ -104,6 +112,19 @@ class _Guard:
         ranked = sorted(self.fills, key=lambda fill: fill.n_absent)
         for fill in {fill.value: fill for fill in ranked}.values() if self.choice != "fill" else ():
             block = fill.mask(block) if self.choice == "missing" else fill.refuse(block)
+        return block
+
+
+@dataclass(frozen=True)
+class _ComputedGuard:
+    """For Dask blocks that may still show the fill value, or may have come to hold it by arithmetic."""
+
+    fills: Sequence[FillValue]
+
+    def confirm(self, block: Array) -> Array:
+        for fill in self.fills:
+            if fill.unwritten(block) is not None and fill.found_unwritten:
+                raise fill.refusal(_TAKE_AS_IT_IS)
         return block
 
 

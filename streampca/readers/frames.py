@@ -13,6 +13,7 @@ from pandas.api.types import infer_dtype, is_numeric_dtype
 from xarray.indexes import PandasIndex
 
 from streampca.errors import InputError
+from streampca.readers.dates import as_dates
 from streampca.readers.decoding import check_real, float_type
 from streampca.readers.lazy import Array, Box, LazyArray
 from streampca.readers.request import NoSuchVariable, Request, listing
@@ -27,6 +28,10 @@ _DRESSED_NUMBER = (
     '([ \u00a0][a-zA-Z°µ/]{1,4})?[\\s\u00a0\u202f"%)*$€£¥-]*'
 )
 _NUMBER_AND_UNIT = r"^\s*[+-]?\d+(?:[.,]\d*)?([a-zA-Z°µ/]{1,4}|[dD](?=[+-]\d+$))(?:[+-]\d+)?$"
+_DATE_COLUMN = re.compile(
+    r"(\b|_)(date|time|datetime|timestamp|day|month|datum|yyyymm\w*)(\b|_)", re.IGNORECASE
+)
+_ROWS_OF_DATES = 1000
 _RESERVED = ("feature", "data", "mode", "scores")
 COLUMN_TYPE = "streampca_column_type"  # in a label's encoding: the pandas or Arrow type that its column had
 
@@ -107,6 +112,20 @@ def wanted_columns(columns: Sequence[Any], request: Request, where: str) -> list
         if name not in names:
             raise NoSuchVariable(f"{where} has no column {name!r}: its columns are {listing(names)}")
     return list(request.variables)
+
+
+def check_no_dates(table: Source) -> None:
+    """Refuse a feature that is named as a time and holds dates such as 20000131. It would be mode 1."""
+    assert table.labels is not None
+    names = table.labels.variables["feature"].values.tolist() if table.n_samples else []
+    for column, name in enumerate(names):
+        if isinstance(name, str) and _DATE_COLUMN.search(name):
+            first = xr.Variable("row", table.fields[0].array[:_ROWS_OF_DATES, column])
+            if as_dates(name, first, digits=True) is not None:
+                raise InputError(
+                    f"the column {name!r} holds dates such as {first.values[0]:.0f}, which would be analysed "
+                    f"as numbers: set dim={name!r}, or name the features in variables="
+                )
 
 
 def check_some(features: Sized, n_rows: int, where: str) -> None:

@@ -8,7 +8,6 @@ import numpy as np
 
 from streampca.netcdf_lock import netcdf_lock
 from streampca.readers.arrays import bare_sample_dims, check_bare_shape
-from streampca.readers.decoding import Coding
 from streampca.readers.foreign import Backing, with_backing
 from streampca.readers.lazy import Array, Box, LazyArray
 from streampca.readers.member import Member, add_field
@@ -17,25 +16,6 @@ from streampca.readers.request import Request
 from streampca.readers.source import Source
 from streampca.readers.storage import File, blame
 from streampca.readers.stored import Foreign, Stored, bare_dims
-from streampca.readers.unwritten import FillValue
-
-
-class _H5pyVariable(Stored):
-    def __init__(self, dataset: Any) -> None:
-        from streampca.readers.hdf5 import Attributes, is_netcdf
-
-        self.dataset, self.what, self.attrs = dataset, f"the HDF5 dataset {dataset.name}", Attributes(dataset)
-        self.shape, self.dtype, self.chunks = dataset.shape or (), dataset.dtype, dataset.chunks
-        self.dims = bare_dims(dataset.ndim)
-        self.netcdf = "DIMENSION_LIST" in dataset.attrs and is_netcdf(dataset.file, dataset.parent)
-
-    def raw(self) -> LazyArray:
-        return Foreign(self.dataset, self.what, portable=False)
-
-    def fill_value(self, values: LazyArray, coding: Coding, sample_axis: int) -> FillValue | None:
-        from streampca.readers.hdf5 import hdf5_fill_value
-
-        return hdf5_fill_value(self.dataset, self.what, values, coding, sample_axis)
 
 
 class _StoredNumbers(Foreign):
@@ -73,7 +53,11 @@ def _variable(data: Any) -> Stored:
         from streampca.readers.zarr_store import from_array
 
         return from_array(data)
-    return _H5pyVariable(data) if is_a(data, "h5py", "Dataset") else _NetcdfVariable(data)
+    if is_a(data, "h5py", "Dataset"):
+        from streampca.readers.hdf5 import H5pyVariable
+
+        return H5pyVariable(data)
+    return _NetcdfVariable(data)
 
 
 def read_handle(data: Any, request: Request) -> Source:

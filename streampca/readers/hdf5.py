@@ -8,6 +8,7 @@ import posixpath
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -21,10 +22,10 @@ from streampca.readers import conventions
 from streampca.readers.contiguous import Contiguous, c_strides
 from streampca.readers.decoding import Coding
 from streampca.readers.hdf5_chunks import DeflatedChunks, chunk_index, filters, is_plain
-from streampca.readers.lazy import Array, Box, LazyArray
+from streampca.readers.lazy import Array, Box, LazyArray, along, swap
 from streampca.readers.request import listing
 from streampca.readers.storage import File, blame, describe
-from streampca.readers.stored import Stored, Variables, bare_dims
+from streampca.readers.stored import Foreign, Stored, Variables, bare_dims
 from streampca.readers.unwritten import FillValue
 
 _BOOKKEEPING = frozenset(
@@ -32,6 +33,7 @@ _BOOKKEEPING = frozenset(
 ) | {"_Netcdf4Coordinates", "_nc3_strict"}
 _RENAMED = "_nc4_non_coord_"
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
+_PROBED_BYTES = 4 << 20  # at a time, of an array that has no chunks
 _MOST_LINKS = 16  # HDF5's own limit, which ends a loop of them
 
 _REMOTE_LOCK = threading.RLock()
@@ -234,21 +236,58 @@ class _Variable(Stored):
         return self._reader
 
     def fill_value(self, values: LazyArray, coding: Coding, sample_axis: int) -> FillValue | None:
-        return hdf5_fill_value(self.dataset, self.what, values, coding, sample_axis)
+        return _fill_value(self, values, coding, sample_axis)
 
 
-def hdf5_fill_value(
-    dataset: Any, what: str, values: LazyArray, coding: Coding, sample_axis: int
+class H5pyVariable(Stored):
+    """A dataset that the caller opened."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset, self.what, self.attrs = dataset, f"the HDF5 dataset {dataset.name}", Attributes(dataset)
+        self.shape, self.dtype, self.chunks = dataset.shape or (), dataset.dtype, dataset.chunks
+        self.dims = bare_dims(dataset.ndim)
+        self.netcdf = "DIMENSION_LIST" in dataset.attrs and is_netcdf(dataset.file, dataset.parent)
+
+    def raw(self) -> LazyArray:
+        return Foreign(self.dataset, self.what, portable=False)
+
+    def fill_value(self, values: LazyArray, coding: Coding, sample_axis: int) -> FillValue | None:
+        return _fill_value(self, values, coding, sample_axis)
+
+
+def _fill_value(
+    variable: _Variable | H5pyVariable, values: LazyArray, coding: Coding, sample_axis: int
 ) -> FillValue | None:
-    """Unlike Zarr, HDF5 stores every chunk that is written, so an array that has them all is whole."""
-    if dataset.chunks is None or not dataset.size:
+    """Unlike Zarr, HDF5 stores every chunk that is written. So most arrays show that they are whole."""
+    dataset = variable.dataset
+    if not dataset.size or not dataset.shape:
         return None
     value = coding.decoded(np.array([dataset.fillvalue], dataset.dtype.newbyteorder("=")))[0]
-    n_chunks = prod(-(-size // chunk) for size, chunk in zip(dataset.shape, dataset.chunks, strict=True))
-    if np.isnan(value) or dataset.id.get_num_chunks() >= n_chunks:
+    if np.isnan(value):
         return None
-    absent = None if (index := chunk_index(dataset)) is None else index[..., 1] == 0
-    return FillValue(values, what, float(value), coding.step, dataset.chunks, sample_axis, absent)
+    rows = max(1, _PROBED_BYTES * len(dataset) // dataset.nbytes)
+    chunks = dataset.chunks or (min(rows, len(dataset)), *dataset.shape[1:])
+    fill = FillValue(values, variable.what, float(value), coding.step, chunks, sample_axis)
+    n_chunks = prod(-(-size // chunk) for size, chunk in zip(dataset.shape, chunks, strict=True))
+    if dataset.chunks and dataset.id.get_num_chunks() < n_chunks:
+        return fill if (index := chunk_index(dataset)) is None else replace(fill, absent=index[..., 1] == 0)
+    # A virtual array shows the fill value wherever it maps no source.
+    if dataset.is_virtual:
+        return fill
+    # NetCDF has a fill value of its own, unless the writer has promised to write everything.
+    return fill if not variable.netcdf and _ends_unwritten(dataset, chunks, sample_axis) else None
+
+
+def _ends_unwritten(dataset: Any, chunks: tuple[int, ...], axis: int) -> bool:
+    """Whether the last sample is all fill, as a writer leaves it that made room for more than it wrote."""
+    if chunks[axis] == 1 and dataset.chunks:  # its chunks would be absent
+        return False
+    corner = tuple(slice((size - 1) // n * n, None) for size, n in zip(dataset.shape, chunks, strict=True))
+    try:
+        boxes = (swap(corner, axis, slice(-1, None)), along(axis, -1))  # the first is quick to rule out
+        return all((dataset[box] == dataset.fillvalue).all() for box in boxes)
+    except OSError:  # a filter that h5py lacks, or damage that reading will report
+        return False
 
 
 def is_netcdf(root: Any, group: Any) -> bool:

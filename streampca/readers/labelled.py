@@ -66,13 +66,14 @@ def _field(name: str, variable: xr.Variable, request: Request) -> tuple[Field, C
         bare.attrs, bare.encoding = {}, {}
         backing, grain = Backing(bare), _stored_grain(variable)
         array = Foreign(bare, what, portable=backing.origins.complete)
-    coding = coding_left(variable, array, what, request.valid_range)
+    untouched = as_read(variable) and not (backing and backing.origins.arithmetic)
+    coding = coding_left(name, variable, array, request.valid_range, untouched=untouched)
     packed = str(variable.encoding.get("dtype")) in ("int8", "uint8", "int16", "uint16")
     field = Field(name, dims, decoded(array, coding), grain, attrs, packed)
     if backing is not None:
         if request.valid_range:
-            check_files(variable, backing.origins, backing.netcdf, what)
-        field = backing.written_only(field, request, as_stored=as_read(variable))
+            check_files(variable, backing.origins, backing.netcdf, what, untouched=untouched)
+        field = backing.written_only(field, request, as_stored=untouched)
         if DECODED in variable.encoding:
             codings = (array.coding for array in backing.own_arrays if hasattr(array, "coding"))
             field = replace(field, packed=max((each.stored.itemsize for each in codings), default=8) <= 2)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import io
 import mmap
+import operator
 import os
 import sys
 from _thread import LockType, RLock
@@ -29,6 +30,10 @@ from streampca.readers.unwritten import FillValue
 
 _LONGEST_PATH = 4096
 _MOST_FOLDERS = 16
+_OPERATORS = frozenset(
+    id(getattr(operator, name))
+    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "abs")
+)
 
 
 def is_a(data: Any, module: str, name: str) -> bool:
@@ -55,16 +60,20 @@ class Origins:
         words: every piece of text, such as paths and the names of variables.
         files: local files and stores, and files that fsspec has open.
         zarr_arrays: arrays that zarr has open.
+        hdf5_arrays: datasets that h5py has open.
         own_arrays: arrays that streampca reads.
         guarded: the stored arrays whose unwritten parts have been dealt with already.
+        arithmetic: whether an operator or a NumPy ufunc is applied, whatever an encoding may claim.
         complete: whether everything behind the array could be looked at.
     """
 
     words: dict[str, None] = field(default_factory=dict)
     files: dict[str, File] = field(default_factory=dict)
     zarr_arrays: dict[int, Any] = field(default_factory=dict)
+    hdf5_arrays: dict[int, Any] = field(default_factory=dict)
     own_arrays: dict[int, LazyArray] = field(default_factory=dict)
     guarded: set[str] = field(default_factory=set)
+    arithmetic: bool = False
     complete: bool = True
 
     @property
@@ -85,6 +94,8 @@ class Origins:
             self.note(getattr(value, "filename", None))
             if value.dtype.kind in "OU" and value.size <= _LONGEST_PATH:
                 self.walk(value.tolist())
+        elif isinstance(value, np.ufunc) or id(value) in _OPERATORS:
+            self.arithmetic = True
         elif isinstance(value, FillValue):
             self.guarded.add(value.what)
         elif isinstance(value, LazyArray):
@@ -105,7 +116,9 @@ class Origins:
 
             value.file.flush()
             self.note(value.file.filename)
-            self.walk(other_files(value) if is_a(value, "h5py", "Dataset") else [])
+            if is_a(value, "h5py", "Dataset"):
+                self.hdf5_arrays[id(value)] = value
+                self.walk(other_files(value))
         elif is_a(value, "netCDF4", "Variable"):
             self.note(value.group())
         elif is_a(value, "netCDF4", "Dataset"):

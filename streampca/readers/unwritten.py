@@ -112,7 +112,8 @@ class FillValue:
             # One such sample may be the one that a writer left half done.
             samples += len(np.unique(np.nonzero(amid)[self.sample_axis]))
             in_runs = in_runs or bool(found and self._runs(amid).any())
-            if samples > 1 and (in_runs or found >= searched * (_COMMON_IF_PACKED if self.step else _COMMON)):
+            enough = samples >= min(2, self.array.shape[self.sample_axis])
+            if enough and (in_runs or found >= searched * (_COMMON_IF_PACKED if self.step else _COMMON)):
                 return True
         return False
 
@@ -139,6 +140,11 @@ class FillValue:
         if absent is not None:
             found |= absent
         return found if found.any() and not self.is_data else None
+
+    @cached_property
+    def found_unwritten(self) -> bool:
+        """Whether a search of the stored chunks finds an unwritten part."""
+        return any(self.unwritten(values) is not None for values in self._stored_chunks())
 
     def refusal(self, remedy: str = "") -> AbsentChunks:
         count = self.n_absent

@@ -6,9 +6,11 @@ keeps its attributes although they may no longer hold.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,7 @@ from streampca.readers.lazy import Array
 from streampca.readers.member import open_variables
 from streampca.readers.origins import Origins
 from streampca.readers.source import is_dask
-from streampca.readers.storage import File, blame
+from streampca.readers.storage import File, blame, describe
 from streampca.readers.stored import Stored
 
 DECODED = "sources"  # the key of the encoding by which streampca marks what it has decoded
@@ -28,6 +30,7 @@ _PACKING = ("scale_factor", "add_offset")
 _RANGE = ("valid_range", "valid_min", "valid_max")
 _NOT_NETCDF = ("compressors", "rasterio_dtype", "filter_by_keys")  # keys that other engines set
 _PROBED_VALUES, _PROBED_FILES = 1 << 16, 32
+_FLAGS = 8  # different values that may mark invalid data
 _SPREADS = 50  # interquartile ranges from the median, within which no value is suspect
 _OPEN_DECODED = "open the files with sp.open or engine='streampca'"
 
@@ -41,9 +44,11 @@ def _only(attrs: Any, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: attrs[name] for name in names if name in attrs}
 
 
-def coding_left(variable: xr.Variable, array: Any, what: str, valid_range: bool) -> Coding:
-    """`array` holds the variable's values, as a field would."""
-    attrs, encoding = variable.attrs, variable.encoding
+def coding_left(
+    name: str, variable: xr.Variable, array: Any, valid_range: bool, *, untouched: bool
+) -> Coding:
+    """`array` holds the variable's values, as a field would. It is `untouched` if no arithmetic shows."""
+    what, attrs, encoding = repr(name), variable.attrs, variable.encoding
     stored = np.dtype(encoding.get("dtype", variable.dtype))
     still_packed = coding_of(array.dtype, _only(attrs, _PACKING), what, valid_range=False).packed
     if still_packed and variable.dtype.kind == "f" and not (as_read(variable) and stored.kind == "f"):
@@ -64,15 +69,12 @@ def coding_left(variable: xr.Variable, array: Any, what: str, valid_range: bool)
             original = original.unpacked(array.dtype)
         if original.stored == coding.stored:
             coding = replace(original, fills=tuple({*original.fills, *coding.fills}))
-    if not as_read(variable):
-        coding = replace(coding, computed=True)
+    coding = replace(coding, computed=not untouched)
     # Arithmetic in place keeps even the encoding.
     editable = coding.computed or getattr(array, "held", isinstance(array, np.ndarray))
-    return (
-        _with_current_bounds(coding, array, attrs)
-        if coding.bounded and editable and not still_packed
-        else coding
-    )
+    if not (coding.bounded and editable and not still_packed):
+        return coding
+    return _with_current_bounds(coding, array, attrs, lambda: _file_has_invalid(name, encoding.get("source")))
 
 
 def _probe(array: Any) -> Array:
@@ -92,7 +94,9 @@ def _block_span(lengths: tuple[int, ...], number: int) -> slice:
     return slice(sum(lengths[:number]), sum(lengths[: number + 1]))
 
 
-def _with_current_bounds(coding: Coding, array: Any, attrs: Any) -> Coding:
+def _with_current_bounds(
+    coding: Coding, array: Any, attrs: Any, file_has_invalid: Callable[[], bool]
+) -> Coding:
     """Bounds that hold whether or not arithmetic has moved the values since they were stated."""
     (low, high), actual = coding.bounds, np.ravel(attrs.get("actual_range", ()))
     if (
@@ -104,12 +108,29 @@ def _with_current_bounds(coding: Coding, array: Any, attrs: Any) -> Coding:
         return replace(coding, low=None, high=None)  # the file had no invalid value
     values = _probe(array)
     values = values[np.isfinite(values) & ~np.isin(values, coding.fills)]
-    if values.size and values.min() < values.max() and not ((values >= low) & (values <= high)).any():
+    outside = values[(values < low) | (values > high)]
+    if values.size and values.min() < values.max() and outside.size == values.size:
         # They have all moved. Whatever marked an invalid value still lies far from the rest.
         first, median, third = np.quantile(values, [0.25, 0.5, 0.75]).tolist()
         reach = max(high - low if high - low < np.inf else 0, _SPREADS * (third - first)) or np.inf
         return replace(coding, low=median - reach, high=median + reach, doubt=reach)
-    return replace(coding, doubt=high - low or np.inf) if coding.computed else coding
+    # Flags take few values, and faulty measurements are rare. Anything else must be in the file too.
+    doubtful = coding.computed or (
+        len(np.unique(outside)) > _FLAGS + values.size // 200 and not file_has_invalid()
+    )
+    return replace(coding, doubt=high - low or np.inf) if doubtful else coding
+
+
+def _file_has_invalid(name: str, path: Any) -> bool:
+    """Whether the start of a variable in a local file has several values outside its valid range."""
+    if not isinstance(path, str) or not os.path.exists(path):
+        return False
+    file = describe(path, None, path)
+    for _, stored in _stored_variables(file, file.format(), [name]):
+        raw = stored.raw()[: 1 + _PROBED_VALUES // max(1, prod(stored.shape[1:]))]
+        invalid = np.isnan(stored.coding(True).decoded(raw)) & ~np.isnan(stored.coding(False).decoded(raw))
+        return len(np.unique(raw[invalid])) > _FLAGS
+    return False
 
 
 def _stored_variables(file: File, kind: str, names: Any) -> Iterator[tuple[str, Stored]]:
@@ -119,13 +140,15 @@ def _stored_variables(file: File, kind: str, names: Any) -> Iterator[tuple[str, 
                 yield name, variables[name]
 
 
-def check_files(variable: xr.Variable, origins: Origins, netcdf: dict[File, str], what: str) -> None:
+def check_files(
+    variable: xr.Variable, origins: Origins, netcdf: dict[File, str], what: str, *, untouched: bool
+) -> None:
     """Refuse a lazy array whose files hold missing values that it can no longer tell from data.
 
     Joining files keeps the encoding of the first only. The ends of some files are looked at.
     """
     files = list(netcdf.items())
-    if DECODED in variable.encoding or (as_read(variable) and len(files) < 2):
+    if DECODED in variable.encoding or (untouched and len(files) < 2):
         return
     firsts: dict[Any, Coding] = {}
     for file, kind in files[:: 1 + len(files) // _PROBED_FILES] + files[-1:]:
@@ -134,7 +157,7 @@ def check_files(variable: xr.Variable, origins: Origins, netcdf: dict[File, str]
             first = firsts.setdefault(name, coding)
             repacked = (coding.scale, coding.offset) != (first.scale, first.offset)
             if (repacked and _only(variable.attrs, _PACKING)) or (
-                (repacked or not as_read(variable)) and _hides_missing(stored, coding)
+                (repacked or not untouched) and _hides_missing(stored, coding)
             ):
                 raise InputError(
                     f"xarray has not decoded {stored.what} in full, and {what} no longer tells how to: "

@@ -329,3 +329,43 @@ def test_the_engine_gives_what_xarray_does(cube, tmp_path, kind):
             ours = xr.open_dataset(path, engine="streampca", **more)
             xr.testing.assert_identical(ours, theirs)
             xr.testing.assert_identical(ours.sst[::-2, [2, 0], 1], theirs.sst[::-2, [2, 0], 1])
+
+
+@pytest.mark.parametrize("chunks", [None, {}])
+def test_a_range_is_doubted_after_arithmetic_that_keeps_the_encoding(tmp_path, chunks):
+    path = write_netcdf(tmp_path / "a.nc", Stored(VALUES, {"valid_range": np.array([200.0, 350])}, None))
+    with xr.open_dataarray(path, chunks=chunks) as file:
+        weighted = file.copy(data=file.data * np.array([1, 1, 1, 0.5]))
+        with pytest.raises(sp.InputError, match="out of date"):
+            sp.PCA(3).fit(weighted)
+        assert_within(sp.PCA(3).fit(sp.open(weighted, valid_range=False)), eigenvalues(weighted.values))
+        file -= 273.15
+        assert_within(sp.PCA(3).fit(file), eigenvalues(VALUES))
+
+
+@pytest.mark.parametrize("chunks", [None, {}])
+def test_a_range_that_cuts_through_a_files_own_values_masks_them(tmp_path, values, chunks):
+    high = np.median(VALUES)
+    path = write_netcdf(tmp_path / "a.nc", Stored(VALUES, {"valid_range": np.array([200, high])}, None))
+    with xr.open_dataarray(path, chunks=chunks) as file:
+        for door in file, file.compute():
+            assert_array_equal(values(read(door)), np.where(high < VALUES, np.nan, VALUES))
+
+
+def test_objects_that_are_no_input_are_named(tmp_path):
+    path = write_netcdf(tmp_path / "a.nc", packed(), "NETCDF3_CLASSIC")
+    np.savez(tmp_path / "a.npz", first=VALUES)
+    with open(path, "rb") as handle, netCDF4.MFDataset([path], aggdim="time") as files:
+        for data, advice in [
+            (xr.DataTree(xr.load_dataset(path)), "pass one"),
+            (handle, "pass its path"),
+            (files["v"], "its files' paths"),
+            (np.array([str(path)]), "as a list"),
+            (pd.Series([path]), "as a list"),
+            (np.load(tmp_path / "a.npz"), "one of 'first'"),
+        ]:
+            with pytest.raises(sp.InputError, match=advice):
+                read(data)
+        with pytest.raises(sp.InputError, match="takes a path"):
+            xr.open_dataset(handle, engine="streampca")
+    assert_within(sp.PCA(3).fit(xr.Variable(DIMS, VALUES)), eigenvalues(VALUES))

@@ -39,3 +39,19 @@ def test_parquet_page_checksums_are_verified(tmp_path, stored):
     path.write_bytes(path.read_bytes().replace(stored, stored[::-1]))
     with pytest.raises(sp.InputError, match=r"t\.parquet.*checksum"):
         sp.PCA(2).fit(path)
+
+
+@pytest.mark.parametrize("door", ["DataFrame", "t.csv", "t.parquet"])
+def test_a_column_of_dates_in_digits_is_no_feature(tmp_path, door):
+    frame = pd.DataFrame(VALUES, columns=["a", "time_spent", "day"])
+    frame["obs_date"] = pd.date_range("2000-01-20", periods=30).strftime("%Y%m%d").astype(int)
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    frame.to_parquet(tmp_path / "t.parquet")
+    data = frame if door == "DataFrame" else tmp_path / door
+    with pytest.raises(sp.InputError, match=r"20000120.*dim='obs_date'"):
+        sp.PCA(2).fit(data)
+    for options in {"dim": "obs_date"}, {"variables": list(frame)[:3]}:
+        model = sp.PCA(2, **options).fit(data)
+        assert_allclose(model.mean_, VALUES.mean(axis=0))
+        assert len(model.transform(data)) == 30
+    assert sp.PCA(2, variables=list(frame)).fit(data).n_features_in_ == 4

@@ -154,3 +154,48 @@ def test_a_tile_of_counts_may_be_zero_but_whole_samples_may_not(tmp_path):
     shutil.rmtree(tmp_path / "v/c/1")
     with pytest.raises(sp.InputError, match="2 chunk"):
         sp.PCA(2).fit(tmp_path)
+
+
+def test_a_store_of_one_sample_may_hold_zeros(tmp_path, values):
+    rain = RAIN[:1].copy()
+    rain[0, :9] = 0
+    store(tmp_path, rain, chunks=(1, 20))
+    assert_array_equal(values(read(tmp_path)), rain)
+
+
+def test_rows_lost_within_a_chunk_are_refused_behind_dask(tmp_path):
+    array = store(tmp_path, WARM)
+    clipped = da.where(da.from_zarr(array) > 281, da.from_zarr(array), 0)
+    assert_within(sp.PCA(2).fit(clipped), eigenvalues(clipped.compute()))
+    array[60:70] = 0
+    for data in da.from_zarr(array), opened(tmp_path) * 2:
+        with pytest.raises(sp.InputError, match="seems unwritten"):
+            sp.PCA(2).fit(data)
+        assert_within(sp.PCA(2).fit(sp.open(data, absent_chunks="fill")), eigenvalues(np.asarray(data)))
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "in the last chunk", "absent chunks", "virtual"])
+def test_room_that_an_hdf5_writer_never_filled(tmp_path, layout):
+    path, chunks = tmp_path / "a.h5", {"in the last chunk": (100, 10), "absent chunks": (10, 20)}.get(layout)
+    with h5py.File(path, "w") as file:
+        if layout == "virtual":
+            with h5py.File(tmp_path / "part.h5", "w") as part:
+                mapping = h5py.VirtualLayout(WARM.shape, "f8")
+                mapping[:170] = h5py.VirtualSource(part.create_dataset("v", data=WARM[:170]))
+            file.create_virtual_dataset("v", mapping)
+        else:
+            file.create_dataset("v", WARM.shape, "f8", chunks=chunks)[:170] = WARM[:170]
+    with h5py.File(path) as file:
+        for data in path, file["v"], da.from_array(file["v"], chunks=(50, 20)):
+            with pytest.raises(sp.InputError, match="would read as 0"):
+                sp.PCA(2).fit(data)
+    assert_within(sp.PCA(2).fit(sp.open(path, absent_chunks="missing")), eigenvalues(WARM[:170]))
+
+
+@pytest.mark.parametrize("chunks", [None, (50, 10)])
+def test_zeros_that_hdf5_stores_are_data(tmp_path, chunks):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("padded", data=WARM * (np.arange(200) != 7)[:, None], chunks=chunks)
+        file.create_dataset("dry", data=RAIN[:150], chunks=chunks)
+        for name in file:
+            assert_within(sp.PCA(2).fit(file[name]), eigenvalues(file[name][:]))
