@@ -83,7 +83,8 @@ def _from_digits(name: str, numbers: Array, variable: xr.Variable) -> Array | No
         return None
     calendar = _calendar(variable)
     months, which = np.unique(year * 12 + month - 1, return_inverse=True)
-    firsts = np.array([_date(number // 12, number % 12 + 1, 1, calendar) for number in months.tolist()])
+    origin = _date(int(months[0]) // 12, 1, 1, calendar)  # its type serves for all the later dates
+    firsts = np.array([add_months(origin, number - 12 * origin.year) for number in months.tolist()])
     days = np.array([(add_months(first, 1) - first).days for first in firsts])[which]
     if (day > days).any():
         raise InputError(
@@ -107,6 +108,8 @@ def as_array(dates: Array) -> Array:
     """Dates in one of the two types that have arithmetic: NumPy's or cftime's."""
     if dates.dtype.kind == "M" or isinstance(dates.flat[0], cftime.datetime):
         return dates
+    if all(type(date) is dt.datetime and date.tzinfo is None for date in dates.flat):
+        return dates.astype("M8[us]")  # which, unlike nanoseconds, reach any year
     if isinstance(dates.flat[0], pd.Period):
         return np.asarray(pd.PeriodIndex(dates.ravel()).to_timestamp()).reshape(dates.shape)
     return np.asarray(pd.to_datetime(dates.ravel(), utc=True).tz_localize(None)).reshape(dates.shape)

@@ -362,3 +362,9 @@ def test_bounds_that_end_on_the_day_before_their_stamp():
     data, pca = bounded(EDGES[1:]), sp.PCA(2, climatology="month").fit(series(time=MIDDLES))
     data["time_bnds"] = data.time_bnds - np.array([0, 1], "m8[D]")
     assert_allclose(pca.transform(data), pca.transform(series(time=MIDDLES)), atol=1e-9)
+
+
+def test_digits_across_the_gregorian_reform():
+    digits = TENTHS.strftime("%Y%m01").astype(int) - 420 * 10_000
+    pca = sp.PCA(2, climatology="month").fit(series(time=digits))
+    assert_allclose(pca.explained_variance_, truth(TENTHS, trend=False)[:2], 1e-6)
