@@ -235,11 +235,14 @@ def choose_data(
         return list(request.variables)
     names = _candidates(variables, coordinates)
     sample_dims = set(request.dims or ())
-    if not sample_dims:
-        dims = list(dict.fromkeys(dim for name in names for dim in variables[name].dims))
-        sample_dims = {time_dim(dims, variables)}
-    names = [name for name in names if sample_dims <= set(variables[name].dims)] or names
-    names = [name for name in names if len(variables[name].dims) > len(sample_dims)] or names
+    if sample_dims:
+        names = [name for name in names if sample_dims <= set(variables[name].dims)] or names
+    else:
+        # A field on another time axis is no constant, so it is not left out in silence.
+        dims = dict.fromkeys(dim for name in names for dim in variables[name].dims)
+        times = {dim for dim in dims if is_time(dim, variables.get(dim))}
+        names = [name for name in names if times & set(variables[name].dims)] or names
+    names = [name for name in names if len(variables[name].dims) > max(1, len(sample_dims))] or names
     if not names:
         raise InputError(
             f"{where} has no numeric data variable: name one of {listing(variables)} in variables="

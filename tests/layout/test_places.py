@@ -203,3 +203,18 @@ def test_variables_that_share_no_time(missing):
     with pytest.raises(sp.InputError, match="share no samples"):
         sp.PCA(2, variables=["v", "w"]).fit(xr.merge([early, late.rename(time="valid_time")]))
     sp.PCA(2).fit(xr.merge([early, late.assign_coords(time=TIME)]))
+
+
+def test_a_field_on_another_time_axis_is_not_left_out(tmp_path):
+    values = np.random.default_rng(0).normal(size=(12, 3))
+    first = xr.DataArray(values, {"time": pd.date_range("2000", periods=12)}, ("time", "x"))
+    data = xr.Dataset(
+        {"a": first, "b": first.rename(time="valid_time"), "height": first[0].drop_vars("time")}
+    )
+    with pytest.raises(sp.InputError, match="share no samples"):
+        sp.PCA(2).fit(data)
+    data.to_netcdf(tmp_path / "a.nc")
+    with pytest.raises(sp.InputError, match="choose from 'a', 'b' with"):
+        sp.PCA(2).fit(tmp_path / "a.nc")
+    assert sp.PCA(2, dim="time").fit(data).n_features_in_ == 3
+    assert sp.PCA(2).fit(data.assign(b=data.b.rename(valid_time="time"))).n_features_in_ == 6
