@@ -30,6 +30,7 @@ class ArrayFiles:
         self.folder, self.name, self.remote = folder, folder.name, folder.remote
         self.key_of, self.version = array.metadata.encode_chunk_key, array.metadata.zarr_format
         self.cell: tuple[int, ...] = array.shards or array.chunks
+        self.size: int = array.size
         self.cell_bytes = prod(self.cell) * array.dtype.itemsize
         self.grid = tuple(-(-size // step) for size, step in zip(array.shape, self.cell, strict=True))
         self.stamp, self.metadata = self._stamp(), self._stored_metadata()
@@ -63,6 +64,13 @@ class ArrayFiles:
         # Otherwise a store that was moved or deleted would read as absent chunks.
         if self.metadata is None or self._stored_metadata() != self.metadata:
             raise changed(self.name)
+        # One that was made anew holds other samples under our labels. At a URL, asking would slow each read.
+        if not self.remote and self._stamp() != self.stamp and not self._has_grown():
+            raise changed(self.name)
+
+    def _has_grown(self) -> bool:
+        shape = json.loads(bytes(self.folder.key(self._metadata_key) or b"{}")).get("shape", ())
+        return prod(shape) > self.size
 
     def file_stamps(self) -> list[tuple[int, Any] | None]:
         """The size and the stamp of each file in C order; None where it is absent."""

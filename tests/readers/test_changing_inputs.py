@@ -163,3 +163,20 @@ def test_no_output_is_published_from_an_input_that_changed():
     with pytest.raises(sp.InputError, match="has changed"):
         sp.PCA(2).fit(FIRST).transform(lazy, out="scores.nc")
     assert not os.path.exists("scores.nc")
+
+
+def test_lazy_scores_outlive_an_append_but_not_a_new_store(tmp_path):
+    values = np.random.default_rng(0).normal(size=(30, 4))
+    data = xr.Dataset({"v": (("time", "x"), values)}, {"time": np.arange(30)})
+    path = tmp_path / "latest.zarr"
+    data.isel(time=slice(20)).to_zarr(path, consolidated=False)
+    model = sp.PCA(2).fit(path)
+    scores = model.transform(path)
+    data.isel(time=slice(20, None)).to_zarr(path, append_dim="time", consolidated=False)
+    np.testing.assert_allclose(scores, model.transform(values[:20]))
+    scores = model.transform(path)
+    data.isel(time=slice(None, None, -1)).to_zarr(
+        path, mode="w", consolidated=False, encoding={"v": {"chunks": (20, 4)}}
+    )
+    with pytest.raises(sp.InputError, match="has changed"):
+        scores.compute()
