@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from math import prod
+from dataclasses import dataclass
 
 import numpy as np
 
 from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.graph import Resources
-from streampca.manifest.files import FileEntry, FileStamps, Link, joined
+from streampca.manifest.files import FileEntry, FileStamps, Link
 from streampca.manifest.fingerprints import projection, tolerance
 from streampca.manifest.keys import SampleKeys
 from streampca.manifest.locating import Locator
 from streampca.manifest.manifest import Manifest
 from streampca.manifest.matching import DIFFERENT, EQUAL, HOLE, UNPROVEN, Matcher
 from streampca.manifest.scan import BLANK, GAPPY, Scan
-from streampca.manifest.segment import StepKeys, position_weights
+from streampca.manifest.segment import position_weights
 from streampca.manifest.unfinished import Expectation, boxes_of, newest, unfinished
 from streampca.readers import Source
 from streampca.readers.unwritten import with_unwritten
 from streampca.runs import PAGE
 
 _INHERITED = 16  # a flag beside those of `matching`
+# What a sample is. Those from KNOWN on are the model's: as absorbed; with other values; as release 0.1.0
+# absorbed them; or once their copy in another file has been added.
+NEW, UNWRITTEN, RECENT, SKIPPED, KNOWN, REVISED, ADOPTED, COPY = map(np.uint8, range(8))
 
 
 def _check_identifiable(manifest: Manifest, keys: SampleKeys) -> None:
@@ -39,11 +41,6 @@ def _check_identifiable(manifest: Manifest, keys: SampleKeys) -> None:
         )
     elif keys.source.labels is None and not keys.source.paths:
         raise InputError("`update` takes files or labelled data: add a bare array with `partial_fit`")
-
-
-def _runs(marked: Array) -> list[slice]:
-    edges = np.flatnonzero(np.diff(marked, prepend=False, append=False)).tolist()
-    return list(map(slice, edges[::2], edges[1::2]))
 
 
 @dataclass(frozen=True)
@@ -72,7 +69,9 @@ class Comparison:
 
     Attributes:
         keys: of the source, which shows its unwritten parts as the fill value.
-        known, new: the samples that the model has, and those to add.
+        status: for each sample, one of `NEW` to `COPY`.
+        stale: the parts that were read.
+        settled: the links of those stores whose start was not.
         n_revised, n_waiting, n_unproven: how many differ and were passed over; are left for later; and
             count as known although their values could not be compared.
         n_refilled: how many of the new samples had been left out before.
@@ -91,7 +90,7 @@ class Comparison:
         self.keys = keys = SampleKeys.of(with_unwritten(source))
         _check_identifiable(manifest, keys)
         self.stamps = FileStamps(keys)
-        self.known, self.new = np.zeros((2, source.n_samples), bool)
+        self.status = np.full(source.n_samples, KNOWN)
         self.n_revised = self.n_unproven = self.n_refilled = self.n_waiting = 0
         self.stale: list[int] = []
         self.settled: dict[int, tuple[Link, ...]] = {}
@@ -109,20 +108,32 @@ class Comparison:
         self.locator.run()
         self._sort(flags, read, unfinished(keys, source, self.stamps, self.scan, resources))
 
+    @property
+    def known(self) -> Array:
+        return np.asarray(self.status >= KNOWN)
+
+    @property
+    def new(self) -> Array:
+        return np.asarray(self.status == NEW)
+
     def _choose_rows(self) -> Array:
         """The rows to read: those of parts that may have changed, less the settled start of a store."""
         keys, stamps, manifest = self.keys, self.stamps, self.manifest
-        read = np.zeros(len(self.known), bool)
+        read = np.zeros(len(self.status), bool)
         for part in range(len(keys.parts)):
             rows = keys.part_rows(part)
             entry = manifest.files.get(stamps.names[part]) if stamps.names else None
             unread = entry and entry.stamp and not (entry.waiting and self.request.reread_waiting)
-            if entry and unread and entry.stamp == stamps.stamp(part):
-                self.known[rows] = True
+            # Rows that the reader dropped as repeats of another file's come back when that is deleted.
+            if (
+                entry
+                and unread
+                and entry.stamp == stamps.stamp(part)
+                and rows.stop - rows.start <= entry.length
+            ):
                 self.n_waiting += entry.waiting
                 continue
             if manifest.inherited and not entry and stamps.names and manifest.inherited.is_intact(keys, part):
-                self.known[rows] = True
                 continue
             self.stale.append(part)
             read[rows] = True
@@ -141,7 +152,7 @@ class Comparison:
                 start = int(edges[np.searchsorted(edges, start, "right") - 1])
         shape = (-1, *keys.source.sample_shape[1:])
         settled = (*[slice(None)] * keys.axis, slice(0, max(0, start) // keys.stride))
-        read[rows].reshape(shape)[settled], self.known[rows].reshape(shape)[settled] = False, True
+        read[rows].reshape(shape)[settled] = False
         self.settled[part] = entry.links
 
     def _cut_lines(self) -> int:
@@ -153,48 +164,45 @@ class Comparison:
         )
 
     def _sort(self, flags: Array, read: Array, unwritten: Array) -> None:
-        request, keys = self.request, self.keys
-        self.known |= flags & EQUAL > 0
-        if (inherited := self.manifest.inherited) is not None:
-            flags[inherited.claims(keys, self.stale, read & (flags == 0))] = _INHERITED
-            self._check_inherited(flags)
-        revised = (flags & (DIFFERENT | UNPROVEN) > 0) & ~self.known
-        self.n_revised = int(np.count_nonzero(revised))
-        self.n_unproven += int(np.count_nonzero((flags & UNPROVEN > 0) & self.known))
+        request, status = self.request, self.status
+        if self.manifest.inherited is not None:
+            self._flag_inherited(flags, read)
+        pages = [slice(start, start + PAGE) for start in range(0, len(status), PAGE)]
+        for page in pages:
+            own, unusable = flags[page], self.scan.flags[page] & (BLANK | GAPPY * request.drops_gaps) > 0
+            cases = {
+                KNOWN: ~read[page] | (own & EQUAL > 0),
+                REVISED: own & (DIFFERENT | UNPROVEN) > 0,
+                ADOPTED: own == _INHERITED,
+                SKIPPED: unusable & (own & HOLE > 0),
+                UNWRITTEN: unwritten[page],
+            }
+            status[page] = np.select(list(cases.values()), list(cases), NEW)
+            self.n_unproven += int(np.count_nonzero(cases[KNOWN] & (own & UNPROVEN > 0)))
+        self.n_revised = int(np.count_nonzero(status == REVISED))
         if self.n_revised and not request.keep:
-            raise self._revision(revised, flags)
-        self.known |= revised
-        self.revised = revised if self.n_revised else None
-        self.adopted = (flags == _INHERITED) & ~revised if inherited else None
-        unusable = self.scan.flags & (BLANK | GAPPY * request.drops_gaps) > 0
-        skipped = unusable & (flags & HOLE > 0) & ~self.known
-        self.new = read & ~self.known & ~skipped
-        self.waiting = self.new & unwritten
-        self.new &= ~unwritten
-        self.lagging = None
+            raise self._revision(status == REVISED, flags)
         if request.lag is not None:
-            self.lagging = self.new & newest(keys, self.new | self.known, request.lag, request.timed)
-            self.new &= ~self.lagging
-            self.waiting |= self.lagging
+            recent = newest(self.keys, status != UNWRITTEN, request.lag, request.timed)
+            np.putmask(status, recent & self.new, RECENT)
         self._drop_copies()
-        self.n_waiting += int(np.count_nonzero(self.waiting))
-        self.n_refilled = int(np.count_nonzero(self.new & (flags & HOLE > 0)))
+        for page in pages:
+            self.n_waiting += int(np.count_nonzero((status[page] == UNWRITTEN) | (status[page] == RECENT)))
+            self.n_refilled += int(np.count_nonzero((status[page] == NEW) & (flags[page] & HOLE > 0)))
         if not request.keep:
             self._check_none_lost()
 
-    def _check_inherited(self, flags: Array) -> None:
+    def _flag_inherited(self, flags: Array, read: Array) -> None:
         """Samples with no fingerprints can be checked only all together, by their moments."""
-        assert self.manifest.inherited is not None
-        if not (claimed := flags == _INHERITED).any():
+        inherited = self.manifest.inherited
+        assert inherited is not None
+        if not (claimed := inherited.claims(self.keys, self.stale, read & (flags == 0))).any():
             return
-        same = self.request.verify(self.keys, self.known | claimed)
+        same = self.request.verify(self.keys, ~read | (flags & EQUAL > 0) | claimed)
         if same is None:
-            self.manifest.inherited.check_unverified(self.keys, self.stale, claimed)
+            inherited.check_unverified(self.keys, self.stale, claimed)
             self.n_unproven += int(np.count_nonzero(claimed))
-        if same is False:
-            flags[claimed] = DIFFERENT
-        else:
-            self.known |= claimed
+        flags[claimed] = DIFFERENT if same is False else _INHERITED
 
     def _part_of(self, row: int) -> int:
         return next(part for part in self.stale if row < self.keys.part_rows(part).stop)
@@ -232,12 +240,13 @@ class Comparison:
         entries = {part: entry for part in self.stale if (entry := self.locator.entries[part])}
         if (
             not entries
-            or self.new.any()
-            or self.waiting.any()
+            or self.status.min(initial=KNOWN) < SKIPPED
             or self.keys.source.notes.get("repeated_times")
         ):
             return
-        held = {part: np.count_nonzero(self.known[self.keys.part_rows(part)]) for part in self.stale}
+        held = {
+            part: np.count_nonzero(self.status[self.keys.part_rows(part)] >= KNOWN) for part in self.stale
+        }
         held = {part: count + self.stamps.parts[part].cut_line for part, count in held.items()}
         if sum(held.values()) < sum(entry.count for entry in entries.values()):
             part = next(part for part, entry in entries.items() if held[part] < entry.count)
@@ -253,7 +262,7 @@ class Comparison:
         firsts: dict[tuple[int, ...], list[float]] = {}
         for part in self.stale:
             rows = self.keys.part_rows(part)
-            if not (count := rows.stop - rows.start) or not self.new[rows].all():
+            if not (count := rows.stop - rows.start) or (self.status[rows] != NEW).any():
                 continue
             total = np.zeros(2)
             for start in range(0, count, PAGE):
@@ -263,92 +272,5 @@ class Comparison:
             earlier = firsts.setdefault((count, *times), [])
             slack = total[0] * tolerance(self.matcher.value_type, self.matcher.value_type)
             if total[0] and (np.abs(np.subtract(earlier, total[1])) <= slack).any():
-                self.new[rows], self.known[rows] = False, True
+                self.status[rows] = COPY
             earlier.append(total[1])
-
-    def manifest_after(self, absorbed: Array) -> Manifest:
-        """The manifest once the new samples have been offered, and those marked were absorbed."""
-        if not self.stale:
-            return self.manifest
-        manifest, keys = self.manifest.copy(), self.keys
-        entered = self.new if self.adopted is None else self.new | self.adopted
-        absorbed = absorbed if self.adopted is None else absorbed | self.adopted
-        grid = keys.grid(entered)
-        for part in self.stale:
-            steps, series = keys.parts[part]
-            links = joined([*self.settled.get(part, ()), *self.locator.links[part]])
-            for own, columns in self._rectangles(grid[steps, series]):
-                own = own + steps.start if isinstance(own, np.ndarray) else _shifted(own, steps.start)
-                first = (int(own[0]) if isinstance(own, np.ndarray) else own.start) - steps.start
-                after = self._segment_before(manifest, links, first)
-                number, start = self._enter(manifest, own, columns + series.start, absorbed, after)
-                links = joined([*links, Link(number, first - start, start, manifest.segments[number].length)])
-            if self.stamps.names:
-                manifest.files[self.stamps.names[part]] = self._entry(part, links, absorbed)
-        if (latest := keys.newest(absorbed)) is not None and keys.scale is not None:
-            manifest.note_time(latest, keys.scale)
-        manifest.compact()
-        return manifest if entered.any() or manifest.files != self.manifest.files else self.manifest
-
-    def _segment_before(self, manifest: Manifest, links: tuple[Link, ...], step: int) -> int | None:
-        """The segment that new samples from this step of a part may lengthen, to keep segments few."""
-        ending = [link for link in links if link.stop == manifest.segments[link.segment].length]
-        if self.keys.scale is None or self.keys.table:
-            return next((link.segment for link in ending if link.offset + link.stop == step), None)
-        if ending:
-            return ending[-1].segment
-        return None if self.stamps.names else manifest.loose_end()
-
-    def _rectangles(self, marked: Array) -> Iterator[tuple[Array | slice, Array]]:
-        """The marked cells as steps by series. Steps that no time names must be consecutive."""
-        if not marked.any():
-            return
-        patterns: dict[bytes, list[int]] = {}
-        for column in range(marked.shape[1]):
-            patterns.setdefault(np.packbits(marked[:, column]).tobytes(), []).append(column)
-        named = self.keys.scale is not None and not self.keys.table and self.keys.index.unique
-        for columns in patterns.values():
-            runs = _runs(marked[:, columns[0]])
-            if named and len(runs) > 1:
-                yield np.flatnonzero(marked[:, columns[0]]), np.array(columns)
-            else:
-                yield from ((run, np.array(columns)) for run in runs)
-
-    def _enter(
-        self, manifest: Manifest, steps: Array | slice, series: Array, absorbed: Array, after: int | None
-    ) -> tuple[int, int]:
-        keys = self.keys
-        listed = range(keys.n_steps)[steps] if isinstance(steps, slice) else steps
-
-        def prints(positions: slice) -> Array:
-            own = listed[positions]
-            rows = keys.rows(np.arange(own.start, own.stop) if isinstance(own, range) else own, series)
-            return np.where(absorbed[rows], self.scan.table[rows, 1], np.nan)
-
-        times = StepKeys.of(keys.ticks[steps], keys.scale) if keys.ticks is not None and keys.scale else None
-        return manifest.add(keys.series[series], times, self.matcher.value_type, len(listed), prints, after)
-
-    def _entry(self, part: int, links: tuple[Link, ...], absorbed: Array) -> FileEntry:
-        keys, rows = self.keys, self.keys.part_rows(part)
-        held = self.known[rows] | absorbed[rows]
-        # Whatever was passed over or put off is looked at again, although the file stays as it is.
-        unsettled = ~held if self.revised is None else ~held | self.revised[rows]
-        again = any(each is not None and each[rows].any() for each in (self.revised, self.lagging))
-        shape = (self.stamps.parts[part].stop - self.stamps.parts[part].start, *keys.source.sample_shape[1:])
-        places = unsettled.reshape(prod(shape[: keys.axis]), shape[keys.axis], prod(shape[keys.axis + 1 :]))
-        open_places = np.append(places.any(axis=(0, 2)), True)
-        entry = FileEntry(
-            "" if again else self.stamps.stamp(part),
-            int(np.count_nonzero(held)),
-            int(np.count_nonzero(self.waiting[rows])),
-            links,
-            *self.stamps.settled(part, int(open_places.argmax())),
-        )
-        earlier = self.locator.entries[part]
-        if earlier and self.stamps.parts[part].cut_line and earlier.count == entry.count + 1:
-            return replace(earlier, stamp=entry.stamp)  # a fit took that line as it was
-        return entry
-
-
-def _shifted(steps: slice, by: int) -> slice:
-    return slice(steps.start + by, steps.stop + by)

@@ -39,14 +39,16 @@ class FileEntry:
 
     Attributes:
         stamp: changes with any write; "" where the file must be read again in any case.
-        count: its samples that were dealt with.
-        waiting: its samples that were unwritten.
+        length: its samples.
+        count: those that were absorbed from it, or found in it.
+        waiting: those that were unwritten.
         links: the absorbed samples that it held.
         settled, settled_stamp: for a store, its leading steps that were dealt with and fill whole chunks,
             and a stamp of those chunks.
     """
 
     stamp: str
+    length: int
     count: int
     waiting: int = 0
     links: tuple[Link, ...] = ()

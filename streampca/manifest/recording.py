@@ -153,6 +153,7 @@ class Recording:
                 dealt_with = holes[0] // width if len(holes) else length
                 manifest.files[self.stamps.names[number]] = FileEntry(
                     self.stamps.stamp(number),
+                    length * width,
                     length * width - len(holes),
                     0,
                     tuple(links),

@@ -155,6 +155,8 @@ def _scan_block(
 def covering(keys: SampleKeys, wanted: Array) -> Array:
     """For each place of the growing dimension, whether it holds any of the rows marked."""
     shape = keys.source.sample_shape or (1,)
+    if len(shape) == 1:
+        return wanted
     return np.asarray(wanted.reshape(prod(shape[: keys.axis]), shape[keys.axis], -1).any(axis=(0, 2)))
 
 
@@ -166,7 +168,7 @@ def take_places(keys: SampleKeys, source: Source, places: Array | slice) -> Sour
 def _windows(keys: SampleKeys, wanted: Array) -> Iterator[tuple[Source, Array, Array]]:
     """Parts of the source that cover the rows marked, with the row and the place of each of their samples."""
     shape, needed = keys.source.sample_shape or (1,), covering(keys, wanted)
-    size = max(1, 2 * PAGE * len(needed) // len(wanted))
+    size = max(1, PAGE * len(needed) // len(wanted))
     for start in range(0, len(needed), size):
         if len(places := np.flatnonzero(needed[start : start + size]) + start):
             grid = np.ix_(*(places if axis == keys.axis else np.arange(n) for axis, n in enumerate(shape)))

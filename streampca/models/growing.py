@@ -14,7 +14,8 @@ from streampca.eigensystem import Array
 from streampca.errors import InputError, NotFittedError
 from streampca.layout.times import time_units
 from streampca.manifest import Comparison, SampleKeys
-from streampca.manifest.comparison import Request
+from streampca.manifest.absorption import manifest_after
+from streampca.manifest.comparison import COPY, Request
 from streampca.manifest.keys import time_text
 from streampca.manifest.scan import covering, take_places
 from streampca.manifest.unfinished import Expectation
@@ -169,14 +170,14 @@ class Growing(Streaming):
     def _absorb(self, state: StreamState, found: Comparison, order: Array | None) -> int:
         """Add the new samples, and say how many had values."""
         absorbed, previous = found.new, self._result
-        manifest = found.manifest_after(absorbed)  # first, so that nothing can fail between the two changes
+        manifest = manifest_after(found, absorbed)  # first, so that nothing can fail between the two changes
         if count := int(np.count_nonzero(absorbed)):
             source, weights, rows = _only(found.keys, absorbed)
             seen = self._add(state, source, order, weights, self._resources(source))
             if seen is not None:
                 absorbed = absorbed.copy()
                 absorbed[rows] &= seen
-                manifest = found.manifest_after(absorbed)
+                manifest = manifest_after(found, absorbed)
             state.recounted += source.n_samples - count + found.n_refilled
             state.oriented_by = previous
         state.manifest = manifest
@@ -193,7 +194,7 @@ class Growing(Streaming):
             or worst_error(system, system.n_modes) <= limit
         ):
             return
-        held = found.known | found.new
+        held = (found.known | found.new) & (found.status != COPY)
         complete = stream.summary.counts.rows <= np.count_nonzero(held) <= state.n_offered + found.n_waiting
         if complete and not state.weighted and not found.n_revised:
             with suppress(InputError):  # the samples are not the model's after all

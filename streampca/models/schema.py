@@ -332,7 +332,8 @@ _MANIFEST = [
     ]),
     Record("file_entry", FileEntry, "A file or store as it was last read, so that it need not be again.", [
         Field("stamp", str, "A digest of its sizes and times; empty where it must be read again."),
-        Field("n_samples", int, "That were absorbed from it, or found in it.", "count"),
+        Field("n_samples", int, "In it.", "length"),
+        Field("n_known", int, "That were absorbed from it, or found in it.", "count"),
         Field("n_waiting", int, "That were unwritten.", "waiting"),
         Field("links", tuple[Link, ...], "The absorbed samples that it held."),
         Field("settled_steps", int, "Of a store: those absorbed that fill whole chunks.", "settled"),

@@ -19,6 +19,7 @@ from streampca.readers.source import Source
 from streampca.readers.stored import Stored
 
 STORED_AS = "streampca_stored_as"  # in the encoding of dates: the dtypes and units that files had
+_PAGE = 1 << 18
 _TIME_ATTRS = ("units", "calendar")
 
 
@@ -96,6 +97,20 @@ def _coding(times: Label) -> dict[str, Any]:
     }
 
 
+def _in_pages(dates: xr.Variable) -> Array:
+    """Decoding all the dates at once would take several times their size."""
+    if len(dates) <= _PAGE:
+        return dates.values
+    values = np.empty(dates.shape, dates.dtype)
+    for start in range(0, len(dates), _PAGE):
+        values[start : start + _PAGE] = dates[start : start + _PAGE].values
+    return values
+
+
+def _concatenated(arrays: Sequence[Array], axis: int) -> Array:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis)
+
+
 def decode(label: Label, use_cftime: bool | None = None) -> xr.Variable:
     """Times that cannot be decoded stay numbers."""
     variable = xr.Variable(*label)
@@ -105,8 +120,9 @@ def decode(label: Label, use_cftime: bool | None = None) -> xr.Variable:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             dates = xr.coders.CFDatetimeCoder(use_cftime=use_cftime).decode(variable)
+            values = _in_pages(dates) if dates.dtype.kind == "M" and dates.ndim else dates.values
             encoding = {**dates.encoding, STORED_AS: [_coding(label)]}
-            return xr.Variable(dates.dims, dates.values, dates.attrs, encoding)
+            return xr.Variable(dates.dims, values, dates.attrs, encoding)
     except (ValueError, OverflowError, TypeError):
         return variable
 
@@ -118,7 +134,7 @@ def join(name: str, pieces: Sequence[Label], dim: str, files: Sequence[str]) -> 
     for _, numbers in groupby(range(len(pieces)), lambda number: pieces[number].clock):
         alike = list(numbers)
         starts.append(files[alike[0]])
-        runs.append(pieces[alike[0]]._replace(values=np.concatenate([pieces[i].values for i in alike], axis)))
+        runs.append(pieces[alike[0]]._replace(values=_concatenated([pieces[i].values for i in alike], axis)))
     decoded = [decode(run) for run in runs]
     if len({variable.dtype.kind for variable in decoded}) > 1:
         decoded = [decode(run, use_cftime=True) for run in runs]
@@ -134,7 +150,7 @@ def join(name: str, pieces: Sequence[Label], dim: str, files: Sequence[str]) -> 
                 f"{name!r} is counted as {runs[0].clock} in {starts[0]} but as {run.clock} in {file}, "
                 "and the two cannot be compared: convert the files to one calendar and origin"
             )
-    values = np.concatenate([variable.values for variable in decoded], axis)
+    values = _concatenated([variable.values for variable in decoded], axis)
     # Joined numbers take the widest dtype, so each file's own must be told apart.
     codings = {(piece.clock, piece.values.dtype): piece for piece in pieces if piece.values.dtype.kind == "f"}
     stored = [_coding(piece) for piece in codings.values() if has_time_units(piece)]

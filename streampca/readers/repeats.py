@@ -22,6 +22,8 @@ def drop_repeats(source: Source, time: SampleTime, dim: str, edges: Sequence[int
     """Apply the `duplicates` policy. File `i` of the source supplies `edges[i]:edges[i + 1]` of `dim`."""
     assert source.labels is not None
     label, axis = time.valid, source.labels.variables.get(dim)
+    if label.dtype.kind in "Mmiuf" and (label.values[1:] > label.values[:-1]).all():
+        return source  # a hash table of the times would take several times their size
     codes, distinct = pd.factorize(label.values)
     codes = np.where(codes < 0, len(distinct) + np.cumsum(codes < 0) - 1, codes)  # unknown times all differ
     firsts = np.unique(codes, return_index=True)[1]
