@@ -36,7 +36,7 @@ DURATIONS = {  # in seconds, by their units without a final "s"
     "d": 86400,
     "week": 604800,
 }
-_DIGITS = re.compile(r".*(?:yyyymm|%y%m)(dd|%d)?(hh|%h)?(?:\.%f|\.f+)?\W*")
+_DIGITS = re.compile(r".*(?:yyyymm|%y%m)(dd|%d)?(hh|%h)?(mm|%m)?(ss|%s)?(?:\.%f|\.f+)?\W*")
 _ROTATED_LATITUDES = ("grid_latitude", "rlat")
 _GRID_AXES = (
     *_ROTATED_LATITUDES,
@@ -90,13 +90,14 @@ def has_time_units(variable: Any) -> bool:
 def digits_in_units(attrs: Mapping[Any, Any]) -> int:
     """How many digits a date has, by units such as "YYYYMMDD" or CDO's "day as %Y%m%d.%f"; else 0."""
     match = _DIGITS.fullmatch(units_of(attrs))
-    return 6 + 2 * bool(match[1]) + 2 * bool(match[2]) if match else 0
+    return 6 + 2 * sum(map(bool, match.groups())) if match else 0
 
 
 def holds_dates(variable: Any) -> bool:
     """Whether the values are dates already: NumPy's, pandas', cftime's or Python's."""
     if variable.dtype.kind == "O" and getattr(variable, "size", 0):
-        return hasattr(variable[(0,) * variable.ndim].values.item(), "year")
+        first = variable[(0,) * variable.ndim].values  # as an item, a date in nanoseconds is an integer
+        return first.dtype.kind == "M" or hasattr(first.item(), "year")
     return bool(variable.dtype.kind == "M")
 
 
@@ -234,11 +235,14 @@ def choose_data(
         return list(request.variables)
     names = _candidates(variables, coordinates)
     sample_dims = set(request.dims or ())
-    if not sample_dims:
-        dims = list(dict.fromkeys(dim for name in names for dim in variables[name].dims))
-        sample_dims = {time_dim(dims, variables)}
-    names = [name for name in names if sample_dims <= set(variables[name].dims)] or names
-    names = [name for name in names if len(variables[name].dims) > len(sample_dims)] or names
+    if sample_dims:
+        names = [name for name in names if sample_dims <= set(variables[name].dims)] or names
+    else:
+        # A field on another time axis is no constant, so it is not left out in silence.
+        dims = dict.fromkeys(dim for name in names for dim in variables[name].dims)
+        times = {dim for dim in dims if is_time(dim, variables.get(dim))}
+        names = [name for name in names if times & set(variables[name].dims)] or names
+    names = [name for name in names if len(variables[name].dims) > max(1, len(sample_dims))] or names
     if not names:
         raise InputError(
             f"{where} has no numeric data variable: name one of {listing(variables)} in variables="
