@@ -15,7 +15,6 @@ from scipy.signal import lfilter
 import streampca as sp
 
 RANK, NOISE, PERSISTENCE = 200, 0.5, 0.85
-REFINE_ABOVE = 1e-3
 _PANEL = 5000  # cells at a time
 
 
@@ -43,12 +42,8 @@ def eigenvalues(field, count):
 
 
 def add_day(model, field):
-    """Returns whether that took a `refine`."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", sp.errors.AccuracyWarning)
-        if due := model.partial_fit(field[-1:]).spectrum().solver_error.max() > REFINE_ABOVE:
-            model.refine(field)
-    return bool(due)
+    """Update from the whole record so far. Returns whether the model refined itself."""
+    return model.update(field).report_.solver != "incremental"
 
 
 class Stopwatch:
@@ -96,7 +91,7 @@ def main(cells, first, days, modes, memory, cron):
     error = np.abs(model.explained_variance_ / eigenvalues(field, modes) - 1).max()
     bound = float(model.spectrum().solver_error.max())
     click.echo(f"error {error:.1e}; solver_error {bound:.1e}, {bound / error:.1f} times that")
-    click.echo(f"{refined} refines, {len(warned)} warnings")
+    click.echo(f"{refined} refines (or exact days), {len(warned)} warnings")
     click.echo(f"model {sizes[0] / 1e6:.0f} MB at first, at most {max(sizes) / sizes[0]:.2f} times that")
     for clock in ("wall", "cpu"):
         ours, theirs = getattr(updates, clock), getattr(refits, clock) * days / 3

@@ -146,7 +146,7 @@ def test_bound_holds_where_the_budget_has_no_room_for_a_sketch():
     for batch in np.split(values, 20):
         model.partial_fit(batch)
     assert errors(model, reference.eigenvalues(values))[0] > 1e-6
-    assert model._stream.summary.residuals.discarded.sketch is None
+    assert model._state.stream.summary.residuals.discarded.sketch is None
 
 
 def test_truncated_model_of_the_release_keeps_a_valid_bound():
@@ -157,6 +157,7 @@ def test_truncated_model_of_the_release_keeps_a_valid_bound():
     assert error > 1e-6 and bound < 0.05
 
 
+@pytest.mark.filterwarnings("error::streampca.errors.AccuracyWarning")
 def test_a_year_of_daily_updates(monkeypatch, tmp_path):
     force(monkeypatch, exact=False)
     field, path = year.daily_field(3653 + 365, 1500), tmp_path / "model.nc"
@@ -177,7 +178,7 @@ def test_a_day_adds_one_row_to_a_daily_climatology():
     model = sp.PCA(4, climatology="dayofyear").fit(data[:731])
     for day in range(731, 735):
         assert model.partial_fit(data[day : day + 1]).n_components_ == 4
-        assert len(model._stream.summary.residuals) <= day + 1
+        assert len(model._state.stream.summary.residuals) <= day + 1
     assert_allclose(
         model.explained_variance_, sp.PCA(4, climatology="dayofyear").fit(data).explained_variance_, 1e-10
     )
@@ -192,7 +193,7 @@ def test_saved_state_holds_no_sample(tmp_path, n, p, memory, how):
     for row in values[first:n]:
         assert model.partial_fit(row[None]).n_components_
     loaded = reloaded(model, tmp_path / "model.nc")
-    summary = loaded._stream.summary
+    summary = loaded._state.stream.summary
     assert isinstance(summary.residuals, LowRank)
     stored = np.vstack(
         [*summary.residuals.parts, summary.regression.origin, loaded._fitted.preprocessor.origin]
