@@ -15,7 +15,6 @@ from scipy.signal import lfilter
 import streampca as sp
 
 RANK, NOISE, PERSISTENCE = 200, 0.5, 0.85
-REFINE_ABOVE = 1e-3
 _PANEL = 5000  # cells at a time
 
 
@@ -40,15 +39,6 @@ def eigenvalues(field, count):
         gram += panel @ panel.T
     leading = len(gram) - count, len(gram) - 1
     return scipy.linalg.eigvalsh(gram, subset_by_index=leading)[::-1] / (len(field) - 1)
-
-
-def add_day(model, field):
-    """Returns whether that took a `refine`."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", sp.errors.AccuracyWarning)
-        if due := model.partial_fit(field[-1:]).spectrum().solver_error.max() > REFINE_ABOVE:
-            model.refine(field)
-    return bool(due)
 
 
 class Stopwatch:
@@ -82,7 +72,7 @@ def main(cells, first, days, modes, memory, cron):
         for stop in range(first + 1, first + days + 1):
             with updates:
                 model = sp.load(path) if cron else model
-                refined += add_day(model, field[:stop])
+                refined += model.update(field[:stop]).report_.solver != "incremental"
                 if cron:
                     model.save(path)
             if not cron and (first + days - stop) % 30 == 0:

@@ -77,7 +77,11 @@ def _change(
         before, own = _contents(pca), {name: getattr(pca, name) for name in settings}
         pca.set_params(**{"progress": None, **options.given(settings)})
         data = files.data_for(pca, inputs, reader, storage_options, adding=True)
-        method(pca)(data, storage_options=storage_options)
+        try:
+            method(pca)(data, storage_options=storage_options)
+        except sp.InputError as error:
+            error.args = (str(error).replace("revised='keep'", "--revised keep").replace("`lag`", "--lag"),)
+            raise
         if _contents(pca) != before:
             pca.set_params(**own).save(model, storage_options=storage_options)
     show.model(pca, model, as_json)

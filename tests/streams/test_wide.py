@@ -157,6 +157,7 @@ def test_truncated_model_of_the_release_keeps_a_valid_bound():
     assert error > 1e-6 and bound < 0.05
 
 
+@pytest.mark.filterwarnings("error::streampca.errors.AccuracyWarning")
 def test_a_year_of_daily_updates(monkeypatch, tmp_path):
     force(monkeypatch, exact=False)
     field, path = year.daily_field(3653 + 365, 1500), tmp_path / "model.nc"
@@ -164,12 +165,24 @@ def test_a_year_of_daily_updates(monkeypatch, tmp_path):
     first = reloaded(model, path) and path.stat().st_size
     refines = 0
     for stop in range(3654, len(field) + 1):
-        refines += year.add_day(model, field[:stop])
+        refines += model.update(field[:stop]).report_.solver != "incremental"
         if stop % 20 == 0:
             model = reloaded(model, path)
             assert path.stat().st_size <= 2 * first
     error, bound = errors(model, reference.eigenvalues(field, design=reference.seasons_and_trend(field, 0)))
     assert bound <= 1e-3 and bound <= 30 * error and refines <= 5
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_update_refines_where_the_source_holds_every_sample(monkeypatch, whole):
+    force(monkeypatch, exact=False)
+    data = dated(reference.decaying(400, 1500, rank=200, noise=0.05))
+    model = sp.PCA(3, solver="randomized", memory="40MB").fit(data[:200])
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always", AccuracyWarning)
+        model.update(data if whole else data[150:], refine_above=2e-6)
+    assert (errors(model, reference.eigenvalues(data))[1] <= 1e-6) == whole == (not warned)
+    assert model.report_.added_samples == 200
 
 
 def test_a_day_adds_one_row_to_a_daily_climatology():
