@@ -6,13 +6,16 @@ It is linear, so blocks of any shape add up to it, and it does not depend on chu
 from __future__ import annotations
 
 from functools import lru_cache
+from math import isfinite
 
 import numpy as np
 
 from streampca.eigensystem import Array
 from streampca.readers import Source
 
-_TILE = 1 << 16  # values; their float64 copy stays in the cache
+_TILE = 1 << 17  # values; their float64 copy stays in the cache
+_FEW = 1 << 13  # values, for which BLAS wakes no threads
+_TILE_ROWS = 16  # at least, so that the vector is read from the cache too
 # Relative to a sample's norm: the rounding of the product, and that of values which went through float32.
 _EXACT, _SINGLE = 1e-12, 1e-6
 
@@ -31,24 +34,32 @@ def projection(n_features: int) -> Array:
 
 def finite(values: Array) -> Array:
     """Missing values count as zero."""
-    return np.where(np.isfinite(values), values, 0)
+    if values.dtype.char not in "efd":
+        return np.where(np.isfinite(values), values, 0)
+    # A product of the bits has no branches, and so is several times quicker where a mask is ragged.
+    return np.asarray(values.view(f"u{values.itemsize}") * np.isfinite(values)).view(values.dtype)
 
 
 def project(values: Array, vector: Array) -> Array:
     """The fingerprint of each row, in float64."""
     count, width = values.shape
-    if width > _TILE:
-        panels = (slice(at, at + _TILE) for at in range(0, width, _TILE))
-        return np.asarray(sum(project(values[:, panel], vector[panel]) for panel in panels))
-    found, step, clean = np.empty(count), _TILE // max(1, width), True
-    with np.errstate(all="ignore"):
-        for at in range(0, count, step):
-            tile, out = values[at : at + step], found[at : at + step]
-            # A mask is in every tile, so once one has shown it the first product is left out.
-            if not (
-                clean := clean and np.isfinite(np.dot(tile.astype(float, copy=False), vector, out).sum())
-            ):
-                np.dot(finite(tile).astype(float, copy=False), vector, out)
+    # A stream asks for each sample, so few values must take microseconds.
+    if values.size <= _FEW and isfinite(np.vdot(values, values)):
+        return np.asarray(values.astype(float, copy=False).dot(vector))
+    columns = max(1, min(width, _TILE // max(1, min(count, _TILE_ROWS))))
+    rows, found = _TILE // columns, np.zeros(count)
+    buffer = np.empty(min(rows, count) * columns)
+    for left in range(0, width, columns):
+        masked = False  # a mask is in every tile of a panel, so only the first is tried as it is
+        for top in range(0, count, rows):
+            tile, part = values[top : top + rows, left : left + columns], vector[left : left + columns]
+            double = tile = finite(tile) if masked else tile
+            if tile.dtype != buffer.dtype:
+                np.copyto(double := buffer[: tile.size].reshape(tile.shape), tile)
+            with np.errstate(all="ignore"):
+                if not isfinite((prints := double @ part).sum()):
+                    masked, prints = True, finite(double) @ part
+            found[top : top + rows] += prints
     return found
 
 

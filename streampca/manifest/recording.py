@@ -13,13 +13,14 @@ from streampca.manifest.files import FileEntry, FileStamps, Link
 from streampca.manifest.fingerprints import project, projection, value_type
 from streampca.manifest.keys import SampleKeys, grid_places
 from streampca.manifest.manifest import BatchKind, Manifest
-from streampca.manifest.segment import Segment, StepKeys, coarse_edges, position_weights
+from streampca.manifest.segment import WEIGHT_PERIOD, Segment, StepKeys, coarse_edges, position_weights
 from streampca.preprocess import Block, positions
 from streampca.readers import Source
 from streampca.runs import Runs
 from streampca.solvers.batches import row_strips, small_block
 
 _ROWS = 1 << 15  # of a block, at a time
+_WEIGHTS = position_weights(np.arange(WEIGHT_PERIOD + 2 * _ROWS))
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,9 +64,12 @@ class _BlockSums:
         first, last = np.searchsorted(self.edges, [rows.start, rows.stop - 1], "right") - 1
         blocks = slice(first, last + 1)
         starts = np.maximum(self.edges[blocks] - rows.start, 0)
-        origins = np.repeat(self.origins[blocks], np.diff(starts, append=len(prints)))
-        weighted = prints * position_weights(np.arange(rows.start, rows.stop) - origins)
-        total[0, blocks] += np.add.reduceat(weighted, starts)
+        if self.origins[first] == self.origins[last]:
+            weights = _WEIGHTS[(rows.start - self.origins[first]) % WEIGHT_PERIOD :][: len(prints)]
+        else:
+            origins = np.repeat(self.origins[blocks], np.diff(starts, append=len(prints)))
+            weights = position_weights(np.arange(rows.start, rows.stop) - origins)
+        total[0, blocks] += np.add.reduceat(prints * weights, starts)
         total[1, blocks] += prints[starts] * (self.edges[blocks] >= rows.start)
 
 

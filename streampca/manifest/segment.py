@@ -12,12 +12,13 @@ from streampca.manifest.keys import TimeIndex, TimeScale
 from streampca.runs import PAGE, Runs
 
 HEAD = 8  # leading steps that always have a block each, by which a copy is found
+WEIGHT_PERIOD = 1024
 _BLOCKS = 32  # over the length of a long segment, besides the short ones at its ends
 
 
 def position_weights(positions: Array) -> Array:
     """Factors from 1 to 2, so that a sum changes when two samples of a block change places."""
-    return np.asarray(1 + (positions * 633 & 1023) / 1024)
+    return np.asarray(1 + (positions * 633 & (WEIGHT_PERIOD - 1)) / WEIGHT_PERIOD)
 
 
 def coarse_edges(length: int, among: Array | None = None) -> Array:
