@@ -26,7 +26,7 @@ _SPECTRUM_SECONDS = 0.1  # worth spending on an exact solver, which gives every 
 # Rough rates of one core, a second. Only their ratios matter.
 _DECODED_BYTES, _SPILLED_BYTES, _KEPT_BYTES, _COPIED_BYTES = 1.6e9, 0.7e9, 2e9, 9e9
 _SINGLE_FLOPS, _QR_FLOPS, _EIGEN_FLOPS = 2.2e11, 4e10, 2.5e10
-_TILE_SECONDS = 3e-4
+_TILE_SECONDS, _TASK_SECONDS, _NETCDF_BYTES = 3e-4, 4e-4, 6e8
 _SHUFFLED_BYTES, _SENT_BYTES, _SHARD_SECONDS, _ROUND_SECONDS = 4e8, 5e8, 1e-4, 0.05  # on a cluster
 
 
@@ -114,6 +114,12 @@ class Costs:
     def _least(self) -> dict[Side | None, int]:
         return {side: smallest_strip(self.source, side) for side in ("rows", "columns", None)}
 
+    @cached_property
+    def _locked_seconds(self) -> float:
+        """The part of a read that threads cannot share: Dask's tasks, and the NetCDF library."""
+        tasks: int = sum(getattr(field.array, "npartitions", 0) for field in self.source.fields)
+        return tasks * _TASK_SECONDS + bool(self.source.file_cache) * self.total / _NETCDF_BYTES
+
     def size(self, side: Side) -> int:
         """The length of the lines that are read whole, and so the side of the accumulator."""
         return self.source.n_features if side == "rows" else self.source.n_samples
@@ -197,9 +203,8 @@ class Costs:
     def seconds(self, way: Way) -> float:
         """Threads that are not lanes still help with the products."""
         needs, tiles = self._needs(way), self.values / way.tile
-        reading = (
-            0 if self.source.in_memory else self.total / _DECODED_BYTES * (1 if way.kept else way.sweeps)
-        )
+        reads = 0 if self.source.in_memory else 1 if way.kept else way.sweeps
+        reading = reads * self.total / _DECODED_BYTES
         if way.kept:
             reading += self.total / (_SPILLED_BYTES if way.turn == "disk" else _KEPT_BYTES)
         # Only the first sweep screens and regresses.
@@ -208,12 +213,16 @@ class Costs:
             + way.products * tiles * needs.state / 4
         )
         handling = copies / _COPIED_BYTES + way.sweeps * tiles * _TILE_SECONDS
-        helpers = way.lanes * (self.resources.cores / way.lanes) ** 0.8
-        seconds = (reading + handling) / way.lanes + way.products * self.values * needs.per_value / helpers
-        if self.resources.client is not None:
+        local, lanes = self.resources.client is None, way.lanes
+        if local and reads and not way.turn:  # chunks that lie the other way leave too few strips to share
+            lanes = min(lanes, ceil(self.values / self._least[way.side]))
+        helpers = lanes * (self.resources.cores / way.lanes) ** 0.8
+        seconds = (reading + handling) / lanes + way.products * self.values * needs.per_value / helpers
+        if not local:
             seconds = self._on_workers(way, seconds, needs.state)
-        elif way.turn == "disk" and self.resources.checkpoint:
-            seconds *= _LOST_SCRATCH_RISK
+        else:
+            seconds += reads * self._locked_seconds
+            seconds *= _LOST_SCRATCH_RISK if way.turn == "disk" and self.resources.checkpoint else 1
         seconds += needs.finish / self.resources.cores**0.5
         if way.solver != "randomized":
             return float(seconds)
