@@ -15,7 +15,7 @@ from _thread import LockType, RLock
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
-from types import SimpleNamespace
+from types import BuiltinFunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -145,11 +145,18 @@ class Origins:
     def walk(self, root: Any) -> None:
         import cloudpickle
 
-        note = self.note
+        note, silent = self.note, set(_PLAIN)
 
         class Walker(cloudpickle.Pickler):  # type: ignore[misc]
             def persistent_id(self, value: Any) -> int | None:
-                return 0 if type(value) not in _PLAIN and note(value) else None
+                if type(value) in silent:
+                    return None
+                if note(value):
+                    return 0
+                # Only operators are told by more than their type, and a graph repeats few types.
+                if not isinstance(value, BuiltinFunctionType) and value.__class__ is type(value):
+                    silent.add(type(value))
+                return None
 
         try:
             Walker(SimpleNamespace(write=len)).dump(root)
