@@ -31,10 +31,12 @@ class Backing:
     Attributes:
         formats: of the data files among them. A log that a task appends to is no input.
         stores: the Zarr arrays among them, which are still as they were opened, and the h5py datasets.
+        through_library: False once our decoders have taken over the reading.
     """
 
     def __init__(self, array: Any) -> None:
         self.origins: Origins = origins_of(array)
+        self.through_library = True
         files = self.origins.files.values()
         self.formats = {file: file.format() for file in files if not file.is_folder}
         for file, kind in list(self.formats.items()):
@@ -163,5 +165,5 @@ def with_backing(source: Source, backings: Sequence[Backing], sources: Sequence[
         backing=tuple(each for some in inputs for each in some),
         codings=(*source.codings, *codings),
         provenance="opaque" if "opaque" in known else "partial" if "partial" in known else "known",
-        file_cache=_NETCDF_CACHE * sum(bool(each.netcdf) for each in backings),
+        file_cache=_NETCDF_CACHE * sum(bool(each.netcdf) and each.through_library for each in backings),
     )

@@ -199,6 +199,10 @@ class _Variable(Stored):
             return tuple(axis.label or bare for axis, bare in zip(self.dataset.dims, dims, strict=True))
         return dims
 
+    @property
+    def may_lag(self) -> bool:
+        return None in self.dataset.maxshape
+
     def _name_of(self, reference: Any) -> str:
         path: bytes = h5py.h5r.get_name(reference, self.dataset.id)
         return path.decode().rpartition("/")[2]

@@ -55,7 +55,7 @@ def read_arrays(files: Sequence[File], kinds: Sequence[str], request: Request) -
     ]
     absent = sum(member.absent_chunks for member in members)
     source = Source(
-        tuple(_joined_field(members, number, dim, first) for number in range(len(first.fields))),
+        tuple(joined_field(members, number, dim, first) for number in range(len(first.fields))),
         dims,
         xr.Dataset(coords=coords) if first.named or coords or len(first.fields) > 1 else None,
         "path",
@@ -198,7 +198,7 @@ def _in_time_order(
     return [members[i] for i in order], coords, _time_along(coords, dim)
 
 
-def _joined_field(members: Sequence[Member], number: int, dim: str, first: Member) -> Field:
+def joined_field(members: Sequence[Member], number: int, dim: str, first: Member) -> Field:
     model = first.fields[number]
     if len(members) == 1:
         return model

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -50,7 +51,9 @@ def _published(variable: xr.Variable) -> tuple[Source, Field] | None:
     return origin_of(variable.data.name)
 
 
-def _field(name: str, variable: xr.Variable, request: Request) -> tuple[Field, Coding | None, Backing | None]:
+def _field(
+    name: str, variable: xr.Variable, variables: Mapping[Any, xr.Variable], request: Request
+) -> tuple[Field, Coding | None, Backing | None]:
     what, dims = repr(name), tuple(map(str, variable.dims))
     attrs = {key: variable.encoding[key] for key in _LINK_ENCODINGS if key in variable.encoding}
     attrs |= plain_attrs(variable.attrs)
@@ -67,6 +70,11 @@ def _field(name: str, variable: xr.Variable, request: Request) -> tuple[Field, C
         backing, grain = Backing(bare), _stored_grain(variable)
         array = Foreign(bare, what, portable=backing.origins.complete)
     untouched = as_read(variable) and not (backing and backing.origins.arithmetic)
+    if untouched and backing and backing.netcdf and variable.chunks is not None:
+        from streampca.readers.untouched import from_files
+
+        if direct := from_files(variable, variables, backing):
+            array, grain, backing.through_library = direct.array, direct.grain, False
     coding = coding_left(name, variable, array, request.valid_range, untouched=untouched)
     packed = str(variable.encoding.get("dtype")) in ("int8", "uint8", "int16", "uint16")
     field = Field(name, dims, decoded(array, coding), grain, attrs, packed)
@@ -95,7 +103,7 @@ def read_xarray(data: xr.Dataset | xr.DataArray, request: Request) -> Source:
             variables, request, "the data", several=True, coordinates=data.coords
         )
     fields, codings, backings = zip(
-        *(_field(str(name), variables[name], request) for name in chosen), strict=True
+        *(_field(str(name), variables[name], variables, request) for name in chosen), strict=True
     )
     untouched = [origin[0] for name in chosen if (origin := _published(variables[name]))]
     origins = [

@@ -19,7 +19,7 @@ _DATA_NAME = re.compile(r"\.(nc[34]?|cdf|netcdf|h5|hdf5?|he5|zarr|npy|parquet|pq
 _TABLE_NAME = re.compile(r"\.(csv|tsv|tab)$", re.IGNORECASE)
 
 
-def _natural(file: File) -> list[Any]:
+def natural_order(file: File) -> list[Any]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", file.name))]
 
 
@@ -96,7 +96,7 @@ def _expand(given: str, storage_options: Options) -> list[File]:
     if not paths or not given:
         raise InputError(f"no file matches {redact(given)!r}: check the pattern")
     found = each(partial(_files_at, fs=fs), paths, fs is not None)
-    files = sorted((file for files in found for file in files), key=_natural)
+    files = sorted((file for files in found for file in files), key=natural_order)
     return _in_archive(files, given, storage_options) if is_url(given) and "::" in given else files
 
 

@@ -39,6 +39,11 @@ class Stored:
     named = True
     netcdf = False
 
+    @property
+    def may_lag(self) -> bool:
+        """Whether it may be shorter than the other variables on an unlimited dimension."""
+        return False
+
     def raw(self) -> LazyArray:
         """The stored numbers, readable after the file is closed."""
         raise NotImplementedError
