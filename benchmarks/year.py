@@ -41,11 +41,6 @@ def eigenvalues(field, count):
     return scipy.linalg.eigvalsh(gram, subset_by_index=leading)[::-1] / (len(field) - 1)
 
 
-def add_day(model, field):
-    """Update from the whole record so far. Returns whether the model refined itself."""
-    return model.update(field).report_.solver != "incremental"
-
-
 class Stopwatch:
     def __init__(self):
         self.wall = self.cpu = 0.0
@@ -77,7 +72,7 @@ def main(cells, first, days, modes, memory, cron):
         for stop in range(first + 1, first + days + 1):
             with updates:
                 model = sp.load(path) if cron else model
-                refined += add_day(model, field[:stop])
+                refined += model.update(field[:stop]).report_.solver != "incremental"
                 if cron:
                     model.save(path)
             if not cron and (first + days - stop) % 30 == 0:
