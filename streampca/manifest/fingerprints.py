@@ -13,7 +13,7 @@ import numpy as np
 from streampca.eigensystem import Array
 from streampca.readers import Source
 
-_TILE = 1 << 17  # values; their float64 copy stays in the cache
+_TILE = 1 << 19  # values; their float64 copy stays in the cache
 _FEW = 1 << 13  # values, for which BLAS wakes no threads
 _TILE_ROWS = 16  # at least, so that the vector is read from the cache too
 # Relative to a sample's norm: the rounding of the product, and that of values which went through float32.
