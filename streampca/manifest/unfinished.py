@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from math import prod
+from math import ceil, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -99,15 +99,18 @@ def unfinished(
 
 
 def newest(keys: SampleKeys, written: Array, lag: float, timed: bool) -> Array:
-    """The samples within `lag` of the last one written: in seconds if `timed`, else in steps."""
+    """The samples within `lag` of the last one written: in seconds if `timed`, else in distinct times or rows."""
     if timed:
         if keys.times is None or keys.scale is None or not keys.scale.calendar:
             raise InputError("a duration as `lag` needs samples that have dates: give a number of samples")
         last = keys.newest(written) or 0
         recent = keys.times > last - round(lag / 10.0**keys.scale.exponent)
+    elif keys.times is not None and (keys.times[1:] <= keys.times[:-1]).any():
+        distinct = np.unique(keys.times[keys.steps_with(written)])[-ceil(lag) :]
+        recent = keys.times >= distinct.min(initial=keys.times.max())
     else:
         steps = keys.steps_with(written)
         recent = np.zeros(len(steps), bool)
-        recent[max(0, len(steps) - int(steps[::-1].argmax()) - int(np.ceil(lag))) :] = True
+        recent[max(0, len(steps) - int(steps[::-1].argmax()) - ceil(lag)) :] = True
     shape = (len(keys.series) // keys.inner, len(recent), keys.inner)
     return np.broadcast_to(recent[:, None], shape).reshape(-1)

@@ -158,3 +158,11 @@ def test_interrupted_update_can_be_run_again(monkeypatch):
     monkeypatch.setattr("streampca.solvers.stream.SMALL_BATCH", 1)
     interrupt(monkeypatch, lambda: model.update(data).components())
     assert_holds(model.update(data), data)
+
+
+@pytest.mark.parametrize("days", [np.arange(30) // 3, np.arange(30)[::-1], np.arange(30) * 7 % 10])
+def test_lag_in_steps_leaves_the_newest_times(write, days):
+    frame = table(days, 0)
+    model = sp.PCA(2).update(path := write("a.csv", frame), lag=2)
+    assert_holds(model, frame[days <= days.max() - 2])
+    assert_holds(model.update(path), frame)
