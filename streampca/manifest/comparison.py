@@ -88,12 +88,14 @@ class Comparison:
     ) -> None:
         self.manifest, self.request = manifest.flush(), request
         self.keys = keys = SampleKeys.of(with_unwritten(source))
-        _check_identifiable(manifest, keys)
         self.stamps = FileStamps(keys)
         self.status = np.full(source.n_samples, KNOWN)
         self.n_revised = self.n_unproven = self.n_refilled = self.n_waiting = 0
         self.stale: list[int] = []
         self.settled: dict[int, tuple[Link, ...]] = {}
+        if not source.n_samples:
+            return
+        _check_identifiable(manifest, keys)
         read = self._choose_rows()
         self.n_waiting += self._cut_lines()
         if not self.stale:

@@ -244,6 +244,8 @@ class Growing(Streaming):
                 )
             if waiting and sample_weight is None and (source.labels is not None or source.paths):
                 found = self._compare(state, source, order, stack, reread_waiting=True)
+                if not found.known.any():
+                    raise InputError("the data holds none of the model's samples: give `refine` all of them")
                 source, sample_weight, _ = _only(found.keys, found.known)
             self._refine(state, source, sample_weight, order)
         return self

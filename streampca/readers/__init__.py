@@ -49,7 +49,7 @@ def read(
     Args:
         feature_dims: a fitted model's feature dimensions. Where labelled data has them all, its other
             dimensions are the sample dimensions.
-        growing: leave out a last line of text that has no line end, as it may still be being written.
+        growing: leave out what may still be being written: a last line with no line end, a file with no rows.
     """
     if isinstance(data, Source):
         return data

@@ -27,7 +27,7 @@ from streampca.readers.frames import (
     wanted_columns,
 )
 from streampca.readers.lazy import Array, Box, LazyArray, edge_overlaps
-from streampca.readers.request import Request
+from streampca.readers.request import NoRows, Request
 from streampca.readers.storage import Fetch, File
 
 BLOCK_BYTES = 4 << 20
@@ -97,7 +97,7 @@ def _header(file: File, handle: IO[bytes], header: bool | None, size: int) -> di
     while not line.strip(_BLANK) or _EXCEL_HINT.match(line):
         top = handle.tell()
         if not (raw := handle.readline()):
-            raise InputError(f"{file.name} is empty: give a file with a header line and rows of numbers")
+            raise NoRows(f"{file.name} is empty: give a file with a header line and rows of numbers")
         while raw.count(b'"') % 2 and len(raw) < BLOCK_BYTES and (more := handle.readline()):
             raw += more
         line = raw.decode("utf-8-sig")
@@ -257,9 +257,7 @@ def _scan(file: File, request: Request, order: Sequence[Any] | None) -> Table:
             labels.append(frame[[name for name in frame if name in textual or name == _INDEX]])
     counts = [int(each.sum()) for each in used]
     if not sum(counts):
-        raise InputError(
-            f"{file.name} has no rows under its first line: give a header line and rows of numbers"
-        )
+        raise NoRows(f"{file.name} has no rows under its first line: give a header line and rows of numbers")
     if wanted is None and (mixed := [name for name in textual if name in numeric]):
         raise InputError(
             f"column {mixed[0]!r} of {file.name} starts with text and goes on with numbers: correct it, "

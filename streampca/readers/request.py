@@ -24,6 +24,10 @@ class SeveralVariables(InputError):
     """A file has several variables, and none was asked for."""
 
 
+class NoRows(InputError):
+    """A text file has a header at most."""
+
+
 class AbsentChunks(InputError):
     """A store lacks chunks, and leaves unclear what they hold."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from streampca.readers.delimited import open_delimited
 from streampca.readers.frames import Table, table_source
 from streampca.readers.lazy import Joined, each
 from streampca.readers.parquet import open_parquet
-from streampca.readers.request import Request, listing
+from streampca.readers.request import NoRows, Request, listing
 from streampca.readers.source import Part, Source
 from streampca.readers.storage import File, blame
 
@@ -36,10 +37,28 @@ def _with_dates(values: Any) -> Any:
     return values if dates is None else dates.rename(values.name)
 
 
+def _open_all(files: Sequence[File], kinds: Sequence[str], request: Request) -> list[tuple[File, Table]]:
+    """In a growing archive, a file that has no rows yet is left out, unless all are so."""
+
+    def opened(file: File, kind: str, order: Sequence[Any] | None, needed: bool) -> list[tuple[File, Table]]:
+        try:
+            return [(file, _open(file, kind, request, order))]
+        except NoRows:
+            if needed or not request.growing:
+                raise
+            return []
+
+    rest, found = list(zip(files, kinds, strict=True)), list[tuple[File, Table]]()
+    while not found:
+        found = opened(*rest.pop(0), None, not rest)
+    order = found[0][1].features
+    others = each(lambda pair: opened(pair[0], pair[1], order, False), rest, files[0].remote)
+    return list(chain(found, *others))
+
+
 def read_tables(files: Sequence[File], kinds: Sequence[str], request: Request) -> Source:
-    first = _open(files[0], kinds[0], request)
-    rest = zip(files[1:], kinds[1:], strict=True)
-    tables = [first, *each(lambda pair: _open(*pair, request, first.features), rest, files[0].remote)]
+    files, tables = zip(*_open_all(files, kinds, request), strict=True)
+    first = tables[0]
     for file, table in zip(files, tables, strict=True):
         if odd := set(first.features) ^ set(table.features):
             raise InputError(

@@ -166,3 +166,31 @@ def test_lag_in_steps_leaves_the_newest_times(write, days):
     model = sp.PCA(2).update(path := write("a.csv", frame), lag=2)
     assert_holds(model, frame[days <= days.max() - 2])
     assert_holds(model.update(path), frame)
+
+
+@pytest.mark.parametrize("text", ["", "a,b", "a,b,c,date\n", "a,b,c,date\n1.5,2"])
+def test_file_with_no_rows_yet_holds_nothing_up(tmp_path, write, text):
+    frame = table(range(12), 0)
+    model = sp.PCA(2).fit(write("b.csv", frame[:6]))
+    write("b.csv", frame[:9])
+    for name in ("a.csv", "c.csv"):
+        (tmp_path / name).write_text(text)
+    assert_holds(model.update(tmp_path), frame[:9])
+    with pytest.raises(sp.InputError, match="give a"):
+        model.update(tmp_path / "a.csv")
+    write("c.csv", frame[9:])
+    assert_holds(model.update(tmp_path), frame)
+
+
+@pytest.mark.parametrize("data", [table(range(9), 0), table(range(9), 0)[list("abc")], run(range(9), 0)])
+def test_empty_slice_adds_nothing(data):
+    model = sp.PCA(2).fit(data).update(data[:0], lag=1)
+    assert model.report_.last_update.startswith("no new samples")
+    assert_holds(model, data)
+
+
+@pytest.mark.parametrize("rows", [slice(0), slice(10, None)])
+def test_refine_with_none_of_the_samples(rows):
+    data = run(range(12), 0)
+    with pytest.raises(sp.InputError, match="none of"):
+        sp.PCA(2).update(data, lag=2).refine(data[rows])
