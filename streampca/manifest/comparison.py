@@ -11,14 +11,14 @@ import numpy as np
 from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.graph import Resources
+from streampca.manifest.copies import Overlaps
 from streampca.manifest.files import FileEntry, FileStamps, Link
-from streampca.manifest.fingerprints import projection, tolerance
+from streampca.manifest.fingerprints import projection
 from streampca.manifest.keys import SampleKeys
 from streampca.manifest.locating import Locator
 from streampca.manifest.manifest import Manifest
 from streampca.manifest.matching import DIFFERENT, EQUAL, HOLE, UNPROVEN, Matcher
 from streampca.manifest.scan import BLANK, GAPPY, Scan
-from streampca.manifest.segment import position_weights
 from streampca.manifest.unfinished import Expectation, boxes_of, newest, unfinished
 from streampca.readers import Source
 from streampca.readers.unwritten import with_unwritten
@@ -187,7 +187,9 @@ class Comparison:
         if request.lag is not None:
             recent = newest(self.keys, status != UNWRITTEN, request.lag, request.timed)
             np.putmask(status, recent & self.new, RECENT)
-        self._drop_copies()
+        # Elsewhere the reader has compared repeated times.
+        if len(self.stale) > 1 and (self.keys.table or self.keys.scale is None):
+            status[Overlaps(self.locator, self.new).repeats()] = COPY
         for page in pages:
             self.n_waiting += int(np.count_nonzero((status[page] == UNWRITTEN) | (status[page] == RECENT)))
             self.n_refilled += int(np.count_nonzero((status[page] == NEW) & (flags[page] & HOLE > 0)))
@@ -256,23 +258,3 @@ class Comparison:
                 f"{self.stamps.shown(part)} has changed: it lacks samples that the model took from it, which "
                 "cannot be taken out. Restore it, fit afresh, or pass revised='keep' to keep them"
             )
-
-    def _drop_copies(self) -> None:
-        """New files that are copies of each other count once."""
-        if len(self.stale) < 2 or not (self.keys.table or self.keys.scale is None):
-            return  # the reader has compared repeated times
-        firsts: dict[tuple[int, ...], list[float]] = {}
-        for part in self.stale:
-            rows = self.keys.part_rows(part)
-            if not (count := rows.stop - rows.start) or (self.status[rows] != NEW).any():
-                continue
-            total = np.zeros(2)
-            for start in range(0, count, PAGE):
-                table = self.scan.table[rows.start + start : min(rows.start + start + PAGE, rows.stop)]
-                total += position_weights(np.arange(start, start + len(table))) @ table[:, :2]
-            times = () if self.keys.ticks is None else self.keys.ticks[[rows.start, rows.stop - 1]].tolist()
-            earlier = firsts.setdefault((count, *times), [])
-            slack = total[0] * tolerance(self.matcher.value_type, self.matcher.value_type)
-            if total[0] and (np.abs(np.subtract(earlier, total[1])) <= slack).any():
-                self.status[rows] = COPY
-            earlier.append(total[1])

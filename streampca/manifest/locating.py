@@ -6,16 +6,18 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice, product
 
 import numpy as np
 
 from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.manifest.files import FileEntry, FileStamps, Link
+from streampca.manifest.fingerprints import tolerance
 from streampca.manifest.keys import TimeIndex
 from streampca.manifest.manifest import Manifest
 from streampca.manifest.matching import DIFFERENT, EQUAL, Match, Matcher
-from streampca.manifest.search import Heads, PrintIndex
+from streampca.manifest.search import PrintIndex, SegmentIndex, changes, run_offsets
 from streampca.manifest.segment import HEAD, Segment, time_ranges
 from streampca.runs import PAGE
 
@@ -30,6 +32,13 @@ def _covered(links: list[Link], start: int, stop: int) -> Array:
     return found
 
 
+def copy_or_new_error(name: str) -> InputError:
+    return InputError(
+        f"{name} has the same values as another file, but they are too few or too alike to show that it is "
+        "a copy: if it is one, leave it out; else add it with `partial_fit`"
+    )
+
+
 class Locator:
     """Flags the samples of the parts that were read.
 
@@ -40,6 +49,7 @@ class Locator:
         held: for each segment, those links of all the parts, read or not.
         disputed: the segments that some samples differ from.
         rivals: segments whose times some steps may have with other values, with those steps and their index.
+        shortest_run: of equal samples that shows a copy, among those that were sought by value.
     """
 
     def __init__(
@@ -54,6 +64,8 @@ class Locator:
             self._hold(self.entries[part])
         self.disputed: set[int] = set()
         self.rivals: list[tuple[int, slice, TimeIndex]] = []
+        self.shortest_run = 1
+        self._doubtful: list[tuple[int, slice, TimeIndex, Match]] = []
         self._starts = [steps.start for steps, _ in self.keys.parts]
 
     def _hold(self, entry: FileEntry | None) -> None:
@@ -78,6 +90,7 @@ class Locator:
                         self.rivals.append((number, steps, index))
         if len(keys.series) == 1:
             self._search({number: each for number, each in unnamed.items() if len(each.series) == 1})
+        self._settle_doubts()
         self._settle_rivals()
         self._refuse_shuffled(searched)
 
@@ -139,7 +152,22 @@ class Locator:
             if not named:
                 if match.equal and match.equal >= match.different:
                     self._accept(number, match)
-            elif match.different and not match.equal and self._may_share_times:
+            elif not (match.different and self._may_share_times):
+                self._accept(number, match)
+            elif match.equal:
+                self._doubtful.append((number, steps, index, match))
+            else:
+                self.rivals.append((number, steps, index))
+
+    def _settle_doubts(self) -> None:
+        """Only some rows equal a segment's at their times: by revision, or by chance, as in counts."""
+        for number, steps, index, match in self._doubtful:
+            entry = self.entries[self._part_at(steps)]
+            had = {link.segment for link in entry.links} if entry else set()
+            rows = np.concatenate([self.keys.rows(own, match.series[1]).ravel() for _, own in match.pairs()])
+            known_otherwise = np.count_nonzero(self.flags[rows] & EQUAL) > match.equal
+            by_chance = match.different > match.equal and match.segment.has_repeats
+            if number not in had and (known_otherwise or by_chance):
                 self.rivals.append((number, steps, index))
             else:
                 self._accept(number, match)
@@ -148,12 +176,20 @@ class Locator:
     def _may_share_times(self) -> bool:
         return self.keys.table or self.keys.source.options.get("duplicates") == "keep"
 
+    @cached_property
+    def _neighbours(self) -> list[FileEntry]:
+        """Of the absorbed files that lie unchanged beside the source's."""
+        own = set(self.keys.source.paths)
+        return [
+            entry for path, entry in self.stamps.unchanged_neighbours(self.manifest.files) if path not in own
+        ]
+
     def _settle_rivals(self) -> None:
         """Rows at a segment's times are other samples only if its own are known to be still there."""
         source = self.keys.source
         if self._may_share_times and any(self._absent_ticks(*rival) for rival in self.rivals):
-            for path, entry in self.stamps.unchanged_neighbours(self.manifest.files):
-                self._hold(None if path in source.paths else entry)
+            for entry in self._neighbours:
+                self._hold(entry)
         for number, steps, index in self.rivals:
             unseen = source.parts and self.entries[self._part_at(steps)] is None
             if unseen and source.options.get("duplicates") == "keep":
@@ -189,21 +225,24 @@ class Locator:
                 found.append(TimeIndex(ticks, segment.keys.scale))
         return found
 
-    def _indexes(
-        self, part: int, segments: dict[int, Segment]
-    ) -> Iterator[tuple[slice, int, Segment, PrintIndex]]:
-        """Each page of a part's rows, with each segment and an index of the rows that are not yet placed."""
+    def _indexed(self, segments: dict[int, Segment]) -> list[SegmentIndex]:
+        kinds: dict[tuple[str, int], dict[int, Segment]] = defaultdict(dict)
+        for number, segment in segments.items():
+            kinds[segment.value_type, segment.feature_order][number] = segment
+        return [
+            SegmentIndex(each, tolerance(self.matcher.value_type, kind)) for (kind, _), each in kinds.items()
+        ]
+
+    def _unplaced(self, rows: slice) -> Array:
+        return np.flatnonzero(self.matcher.read[rows] & (self.flags[rows] & EQUAL == 0)) + int(rows.start)
+
+    def _candidates(self, part: int, known: SegmentIndex) -> Iterator[tuple[slice, int, PrintIndex]]:
+        """Each page of a part, each segment that shares a value with its unplaced rows, and their index."""
         rows = self.keys.part_rows(part)
         for start in range(rows.start, rows.stop, 2 * PAGE):
-            page = slice(start, min(start + 2 * PAGE, rows.stop))
-            unplaced = self.matcher.read[page] & (self.flags[page] & EQUAL == 0)
-            if not len(places := np.flatnonzero(unplaced) + start):
-                continue
-            indexes: dict[tuple[str, int], PrintIndex] = {}
-            for number, segment in segments.items():
-                if (kind := (segment.value_type, segment.feature_order)) not in indexes:
-                    indexes[kind] = PrintIndex(*self.matcher.prints(places, segment), places)
-                yield page, number, segment, indexes[kind]
+            if len(places := self._unplaced(page := slice(start, min(start + 2 * PAGE, rows.stop)))):
+                index = PrintIndex(*self.matcher.prints(places, known.example), places)
+                yield from ((page, number, index) for number in known.sharing(index))
 
     def _overlay(self, number: int, offset: int, within: slice) -> Match | None:
         segment = self.manifest.segments[number]
@@ -214,12 +253,7 @@ class Locator:
 
     def _search(self, segments: dict[int, Segment]) -> None:
         """First where each part had its segments, then from its start on, and then anywhere."""
-        if not segments:
-            return
-        kinds: dict[tuple[str, int], dict[int, Segment]] = defaultdict(dict)
-        for number, segment in segments.items():
-            kinds[segment.value_type, segment.feature_order][number] = segment
-        heads, unmoved = [(next(iter(each.values())), Heads(each)) for each in kinds.values()], []
+        unmoved = []
         for part in self.stale:
             steps, entry = self.keys.parts[part][0], self.entries[part]
             for link in entry.links if entry else ():
@@ -233,9 +267,12 @@ class Locator:
                         self._accept(link.segment, match)
                     elif match.different:
                         unmoved.append((part, link, match))
-            self._follow_heads(part, heads)
-            if (self.matcher.read[steps] & (self.flags[steps] & EQUAL == 0)).any():
-                self._follow_votes(part, segments)
+        indexes = self._indexed(segments)
+        self.shortest_run = max((each.shortest_run for each in indexes), default=1)
+        for part in self.stale:
+            self._follow_heads(part, indexes)
+            for known in indexes:
+                self._follow_values(part, known)
         for part, link, match in unmoved:
             entry = self.entries[part]
             assert entry is not None
@@ -254,7 +291,7 @@ class Locator:
                 ends[link.segment].add(link.stop)
         return ends
 
-    def _overlay_or_fork(self, part: int, number: int, offset: int) -> tuple[Match | None, bool]:
+    def _overlay_or_fork(self, part: int, number: int, offset: int, fewest: int) -> tuple[Match | None, bool]:
         """The segment over a part, and whether that is a copy which grew apart after a known file's end."""
         steps, entry = self.keys.parts[part][0], self.entries[part]
         match = self._overlay(number, offset, steps)
@@ -263,64 +300,99 @@ class Locator:
         own = [
             link.stop for link in (entry.links if entry else ()) if link[:2] == (number, offset - steps.start)
         ]
-        for end in sorted(self._file_ends[number]):
+        # Past the fork, samples are equal only by chance.
+        agreeing = match.equal - match.different * match.segment.has_repeats if match else 0
+        for end in sorted(self._file_ends[number], reverse=True):
             if end < max(own, default=0) or not steps.start < offset + end < steps.stop:
                 continue
-            before = self._overlay(number, offset, slice(steps.start, offset + end))
-            if before and before.equal >= max(1, match.equal if match else 0):
-                return before, not before.different
+            if not (before := self._overlay(number, offset, slice(steps.start, offset + end))):
+                continue
+            if before.equal < max(1, agreeing):
+                break
+            if not before.different and self._evidence(before) >= fewest:
+                return before, True
+            match = before if match is None or before.equal >= match.equal else match
         return match, False
 
-    def _follow_heads(self, part: int, heads: list[tuple[Segment, Heads]]) -> None:
+    def _follow_heads(self, part: int, indexes: list[SegmentIndex]) -> None:
         """Whole segments, one after the other, from the start of a part."""
         steps = self.keys.parts[part][0]
         start = steps.start
         while start < steps.stop and self.matcher.read[start] and not self.flags[start] & EQUAL:
-            matches = []
-            for example, each in heads:
-                found = self.matcher.prints(slice(start, min(start + HEAD, steps.stop)), example)
-                for number in each.starting(*found):
+            matches, ambiguous = [], False
+            for known in indexes:
+                head = self.matcher.prints(slice(start, min(start + HEAD, steps.stop)), known.example)
+                for number in known.starting(*head):
                     match, segment = self._overlay(number, start, steps), self.manifest.segments[number]
-                    # Few equal samples may be chance, unless they are all that the part holds.
-                    telling = segment.count >= HEAD or segment.length == steps.stop - steps.start
-                    if (
-                        match
-                        and match.equal == segment.count
-                        and (telling or self.matcher.shares_clock(segment))
-                    ):
-                        matches.append((segment.count, number, match))
+                    if not match or match.equal < segment.count:
+                        continue
+                    whole = segment.length == steps.stop - steps.start
+                    if not self.matcher.shares_clock(segment):
+                        # Few equal samples may be chance, unless they are all that the part holds.
+                        if segment.count < HEAD and not whole:
+                            continue
+                        if self._evidence(match) < known.shortest_run and self._is_held(number):  # not moved
+                            ambiguous |= whole
+                            continue
+                    matches.append((segment.count, number, match))
             if not matches:
+                if ambiguous:
+                    raise copy_or_new_error(self.stamps.shown(part))
                 return
             _, number, match = max(matches, key=lambda each: each[0])
             self._accept(number, match)
             start += match.segment.length
 
-    def _follow_votes(self, part: int, segments: dict[int, Segment]) -> None:
-        steps, tried = self.keys.parts[part][0], set()
-        for page, number, segment, index in self._indexes(part, segments):
-            for offset in index.offsets(segment, page):
+    def _is_held(self, number: int) -> bool:
+        beside = (link.segment for entry in self._neighbours for link in entry.links)
+        return bool(self.held[number]) or number in beside
+
+    def _run_offsets(self, segment: Segment, page: slice, fewest: int) -> list[int]:
+        """Where no sample stands out: the segment's end within the page, or the page's start within it."""
+        prints, slack = self.matcher.prints(page, segment)
+        anchors, loosest = segment.anchors, np.full(len(segment.anchors), slack.max())
+        found = []
+        if len(last := changes(anchors, loosest)[-fewest:]) == fewest:
+            found.append(run_offsets(segment.block_edges[last], anchors[last], prints, slack))
+        if segment.edges is None and len(first := changes(prints, slack)[:fewest]) == fewest:
+            found.append(-run_offsets(first, prints[first], anchors, loosest))
+        # Only periodic values give many.
+        return [page.start + offset for each in found if len(each) <= HEAD for offset in each.tolist()]
+
+    def _follow_values(self, part: int, known: SegmentIndex) -> None:
+        tried, fewest = set(), known.shortest_run
+        for page, number, index in self._candidates(part, known):
+            segment = self.manifest.segments[number]
+            runs = self._run_offsets(segment, page, fewest) if fewest > 1 else []
+            for offset in runs + index.offsets(segment, page):
                 if (number, offset) in tried:
                     continue
                 tried.add((number, offset))
-                match, forked = self._overlay_or_fork(part, number, offset)
+                match, forked = self._overlay_or_fork(part, number, offset, fewest)
                 if match and match.unproven and not forked:  # its blocks may span several files
                     across = self._overlay(number, offset, slice(0, self.keys.n_steps))
                     match = across if across and across.equal and not across.different else match
-                if match and (forked or self._is_copy(match, steps, index)):
+                if match and (forked or self._is_copy(match, index, fewest)):
                     self._accept(number, match)
 
-    def _is_copy(self, match: Match, steps: slice, index: PrintIndex) -> bool:
-        if match.equal + match.unproven > 1 or self.matcher.shares_clock(match.segment):
-            return match.equal >= match.different
-        alone = 1 in (match.segment.length, steps.stop - steps.start)
-        return alone and not match.different and not index.has_repeats(match.segment)
+    def _evidence(self, match: Match) -> int:
+        """How many of the matched samples, among the first, are evidence of a copy."""
+        steps = np.concatenate([np.empty(0, int), *(steps for _, steps in islice(match.pairs(), 2))])
+        return len(changes(*self.matcher.prints(steps, match.segment)))
+
+    def _is_copy(self, match: Match, index: PrintIndex, fewest: int) -> bool:
+        if match.equal < match.different:
+            return False
+        if self.matcher.shares_clock(match.segment):
+            return True
+        if fewest > 1:
+            return self._evidence(match) - 2 * match.different >= fewest
+        return match.equal + match.unproven > 1 or not (match.different or index.has_repeats(match.segment))
 
     def _refuse_shuffled(self, segments: dict[int, Segment]) -> None:
-        if not segments:
-            return
-        for part in self.stale:
-            for _, _, segment, index in self._indexes(part, segments):
-                if shared := index.shared_with(segment):
+        for known, part in product(self._indexed(segments), self.stale):
+            for _, number, index in self._candidates(part, known):
+                if shared := index.shared_with(segments[number], discrete=known.shortest_run > 1):
                     raise InputError(
                         f"{self.stamps.shown(part)} has changed, or repeats samples: at least {shared} of "
                         "those that the model has are in it, but in another order or among others, so its "

@@ -135,6 +135,12 @@ class Segment:
         firsts = self.sums[:, 0] / position_weights(starts) if self.firsts is None else self.firsts
         return np.where(self.is_hole(starts, np.zeros(1, int))[:, 0], np.nan, firsts)
 
+    @cached_property
+    def has_repeats(self) -> bool:
+        """Whether some samples are equal, so that others may equal them by chance."""
+        anchors = np.sort(self.anchors)
+        return bool((np.diff(anchors) <= 1e-12 * np.abs(anchors[1:])).any())
+
     def pages(self) -> list[tuple[int, int]]:
         """Ranges of steps that are small enough to work on at once."""
         size = max(1, PAGE // len(self.series))

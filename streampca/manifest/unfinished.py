@@ -99,7 +99,7 @@ def unfinished(
 
 
 def newest(keys: SampleKeys, written: Array, lag: float, timed: bool) -> Array:
-    """The samples within `lag` of the last one written: in seconds if `timed`, else in distinct times or rows."""
+    """The samples within `lag` of the last one written: seconds if `timed`, else distinct times or rows."""
     if timed:
         if keys.times is None or keys.scale is None or not keys.scale.calendar:
             raise InputError("a duration as `lag` needs samples that have dates: give a number of samples")

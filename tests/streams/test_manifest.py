@@ -206,6 +206,87 @@ def test_new_files_that_are_copies_count_once(tmp_path, npy):
     assert_holds(model.update(tmp_path), LONG[:90])
 
 
+@pytest.mark.parametrize("rows_a_day", [None, 1, 3])
+@pytest.mark.parametrize("counts", [False, True])
+def test_files_that_share_new_samples_count_once(tmp_path, rows_a_day, counts):
+    values = np.random.default_rng(0).integers(0, 3, (200, 4)) if counts else LONG[:200]
+    days = rows_a_day and pd.to_datetime(np.arange(200) // rows_a_day, unit="D").rename("time")
+    frame = pd.DataFrame(values, days, list("abcd"))
+
+    def update(**files):
+        for name, (start, stop) in files.items():
+            frame[start:stop].to_csv(tmp_path / f"{name}.csv", index=bool(rows_a_day))
+        return model.update(tmp_path).update(tmp_path)
+
+    model = sp.PCA(2)
+    assert_holds(update(log=(0, 30)), values[:30])
+    assert_holds(update(log=(0, 60), backup=(0, 60)), values[:60])
+    assert_holds(update(log=(0, 90), backup=(0, 80)), values[:90])
+    assert_holds(update(x=(130, 200), y=(90, 150), z=(100, 120)), values)
+
+
+@pytest.mark.parametrize("length", [100, 20_000])
+def test_counts_that_roll_on(npy, length):
+    counts = np.random.default_rng(0).integers(0, 2, (length + 9000, 3))
+    model = sp.PCA(2).fit(npy("0", counts[:length]))
+    for start in (length // 3, length * 2 // 5):
+        assert_holds(model.update(npy(start, counts[start : start + length])), counts[: start + length])
+
+
+@pytest.mark.parametrize("kind", ["uniform", "rare events", "slow drift"])
+def test_short_files_of_counts_are_not_taken_for_each_other(tmp_path, npy, kind):
+    random, model = np.random.default_rng(0), sp.PCA(2)
+    counts = {
+        "uniform": random.integers(0, 3, (1200, 3)),
+        "rare events": random.poisson(0.3, (1200, 3)),
+        "slow drift": random.normal(0, 0.5, (1200, 3)).cumsum(axis=0).round(),
+    }[kind]
+    for start in range(0, 1200, 24):
+        model.update(npy(start, counts[start : start + 24]))
+    assert_holds(model, counts)
+    assert_holds(sp.PCA(2).update(tmp_path), counts)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_copy_that_grew_apart_may_agree_by_chance(npy, sparse):
+    counts = np.random.default_rng(0).integers(0, 2, (400, 3))
+    values = LONG[:400] * counts[:, :1] if sparse else counts
+    model = sp.PCA(2).fit(npy("a", values[:200])).update(npy("old", values[:200]))
+    model.update(npy("a", values[:300]))
+    assert_holds(model.update(npy("other", np.r_[values[:200], values[300:]])), values)
+
+
+def test_export_that_begins_with_the_last_row(npy):
+    assert_holds(sp.PCA(2).fit(npy("a", LONG[:20])).update(npy("b", LONG[19:30])), LONG[:30])
+
+
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize("quiet", [np.zeros((1, 4)), np.zeros((24, 4)), np.ones((24, 4))])
+def test_second_quiet_file_may_be_a_copy_or_new(tmp_path, npy, together, quiet):
+    model, first = sp.PCA(2).fit(npy("a", LONG[:20])), npy("b", quiet)
+    if not together:
+        model.update(first)
+        first = first.rename(tmp_path / "moved.npy")
+        assert_holds(model.update(tmp_path), np.r_[LONG[:20], quiet])
+    second = npy("z", quiet)
+    with pytest.raises(sp.InputError, match=r"z\.npy has the same values"):
+        model.update(tmp_path)
+    model.partial_fit([first, second] if together else second)
+    assert_holds(model.update(tmp_path), np.r_[LONG[:20], quiet, quiet])
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_stations_whose_counts_agree_on_some_days(tmp_path, together):
+    counts = np.random.default_rng(0).integers(0, 2, (3, 40, 2))
+    frames = [series(each, "D").to_pandas().set_axis(["a", "b"], axis=1) for each in counts]
+    model, lengths = sp.PCA(1), [0, 0, 0]
+    for station, length in [(0, 30), (1, 30), *((n, day) for day in range(31, 41) for n in range(3))]:
+        frames[station][:length].to_csv(path := tmp_path / f"{station}.csv")
+        lengths[station] = length
+        model.update(tmp_path if together else path)
+        assert_holds(model, np.concatenate([each[:n] for each, n in zip(counts, lengths, strict=True)]))
+
+
 def test_merges_know_values_in_any_order_of_features():
     frame = pd.DataFrame(LONG[:300], columns=list("abcd"))
     first, second = sp.PCA(2).fit(frame[:100]), sp.PCA(2).fit(frame[100:200][list("cadb")])
