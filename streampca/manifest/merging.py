@@ -14,7 +14,7 @@ from streampca.manifest.fingerprints import tolerance
 from streampca.manifest.inherited import Inherited
 from streampca.manifest.keys import TimeIndex, TimeScale
 from streampca.manifest.manifest import Manifest
-from streampca.manifest.search import PrintIndex
+from streampca.manifest.search import PrintIndex, SegmentIndex
 from streampca.manifest.segment import Segment, time_ranges
 
 _MICROSECONDS = TimeScale("", -6, 0.0)
@@ -125,6 +125,26 @@ def _check_values(ours: Manifest, theirs: Manifest) -> None:
             raise _shared_error(f"at least {shared}")
 
 
+def _suspects(manifests: Sequence[Manifest]) -> Iterator[tuple[Manifest, Manifest]]:
+    """The pairs that may share a time or a value. Comparing every pair would take long for many models."""
+    segments = [each for manifest in manifests for each in manifest.segments]
+    owners = np.repeat(np.arange(len(manifests)), [len(each.segments) for each in manifests])
+    ranges, kinds = time_ranges(segments), {each.value_type for each in segments}
+    loosest = max((tolerance(*pair) for pair in product(kinds, kinds)), default=0.0)
+    known = SegmentIndex(dict(enumerate(segments)), loosest) if segments else None
+    inherited = {number for number, each in enumerate(manifests) if each.inherited}
+    for number, manifest in enumerate(manifests):
+        others = set(range(number)) if manifest.inherited else set(inherited)
+        if known is not None and manifest.segments:
+            own = ranges[owners == number]
+            low, high = np.fmin.reduce(own[:, 0]), np.fmax.reduce(own[:, 1])
+            others.update(owners[(ranges[:, 0] <= high) & (ranges[:, 1] >= low)].tolist())
+            anchors = np.nan_to_num(np.concatenate([each.anchors for each in manifest.segments]))
+            slack = np.full(len(anchors), loosest * np.abs(anchors).max())
+            others.update(owners[known.sharing(PrintIndex(anchors, slack, np.arange(len(anchors))))].tolist())
+        yield from ((manifests[other], manifest) for other in sorted(others) if other < number)
+
+
 def _renumbered(manifest: Manifest, order: Array | None, orders: list[Array]) -> Manifest:
     """With its feature orders entered in `orders`. Its feature `j` is the merged model's `order[j]`."""
     natural = np.arange(manifest.n_features)
@@ -146,15 +166,16 @@ def merge_manifests(manifests: Sequence[Manifest], orders: Sequence[Array | None
             "leave one out, or fit them on separate data"
         )
     merged = Manifest(manifests[0].n_features, origins)
-    earlier: list[Manifest] = []
-    for manifest, order in zip(manifests, orders, strict=True):
-        manifest = _renumbered(manifest.flush(), order, merged.feature_orders)
-        for other in earlier:
-            _check_times(other, manifest)
-            _check_values(other, manifest)
-            if (other.inherited or manifest.inherited) and _undated_paths(other) & _undated_paths(manifest):
-                raise _shared_error("some")
-        earlier.append(manifest)
+    manifests = [
+        _renumbered(manifest.flush(), order, merged.feature_orders)
+        for manifest, order in zip(manifests, orders, strict=True)
+    ]
+    for earlier, later in _suspects(manifests):
+        _check_times(earlier, later)
+        _check_values(earlier, later)
+        if (earlier.inherited or later.inherited) and _undated_paths(earlier) & _undated_paths(later):
+            raise _shared_error("some")
+    for manifest in manifests:
         first = len(merged.segments)
         for path, file in manifest.files.items():
             links = tuple(link._replace(segment=link.segment + first) for link in file.links)

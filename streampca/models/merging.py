@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import combinations
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -91,12 +90,17 @@ def _is_distinctive(summary: Summary[Any]) -> bool:
 
 def _check_moments(states: list[StreamState]) -> None:
     """The last guard, where fingerprints cannot be compared: as for features in another order."""
-    for pair in combinations(states, 2):
-        ours, theirs = (cast(Stream, state.stream).summary for state in pair)
-        if ours is None or theirs is None or not times_may_meet(*(state.manifest for state in pair)):
-            continue
-        if ours.counts.rows == theirs.counts.rows and _is_distinctive(ours) and same_samples(ours, theirs):
-            raise same_samples_error()
+    found = ((cast(Stream, state.stream).summary, state.manifest) for state in states)
+    known = [(each, manifest) for each, manifest in found if each is not None and _is_distinctive(each)]
+    # One feature's mean rules out nearly all the pairs at once.
+    means = np.array([each.regression.mean()[0] for each, _ in known])
+    for number, (ours, manifest) in enumerate(known):
+        slack = AGREEMENT * np.sqrt(ours.squares[0] / ours.counts.weight) + 1e-12 * abs(means[number])
+        for other in np.flatnonzero(np.abs(means[number + 1 :] - means[number]) <= slack) + number + 1:
+            theirs, other_manifest = known[other]
+            alike = ours.counts.rows == theirs.counts.rows and same_samples(ours, theirs)
+            if alike and times_may_meet(manifest, other_manifest):
+                raise same_samples_error()
 
 
 def merge(models: Iterable[S]) -> S:

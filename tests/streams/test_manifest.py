@@ -299,6 +299,16 @@ def test_merges_know_values_in_any_order_of_features():
         sp.merge([sp.PCA(2).fit(LONG[:100]), sp.PCA(2).fit(LONG[90:200])])
 
 
+@pytest.mark.parametrize("data", [LONG, series(LONG)])
+def test_merge_compares_only_models_that_may_share_samples(monkeypatch, data):
+    models = [sp.PCA(2).fit(data[start : start + 20]) for start in range(0, 600, 20)]
+    with pytest.raises(sp.InputError, match="twice"):
+        sp.merge([*models, sp.PCA(2).fit(data[305:315])])
+    monkeypatch.setattr("streampca.manifest.merging._check_values", None)
+    monkeypatch.setattr("streampca.models.merging.same_samples", None)
+    assert_holds(sp.merge(models), LONG[:600])
+
+
 def test_revised_samples_are_kept_and_counted():
     data, revised = series(LONG[:60], "D"), series(LONG[:60].copy(), "D")
     revised[45:50] += 1
