@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from streampca.eigensystem import Array
+from streampca.errors import InputError
 from streampca.manifest.fingerprints import tolerance
 from streampca.manifest.locating import Locator, copy_or_new_error
 from streampca.manifest.search import PrintIndex, changes, run_offsets, shortest_run
@@ -53,6 +54,9 @@ class Overlaps:
                 return False
         return True
 
+    def _is_run(self, rows: slice, shift: int) -> bool:
+        return len(changes(*self._prints(rows))) == rows.stop - rows.start and self._agree(rows, shift)
+
     def _shifts(self) -> Iterator[tuple[int, int, int, int]]:
         """A file, another that may hold its first new rows, how far on, and the run that would show it."""
         probes = [self._probe(span) for span in self.spans]
@@ -89,12 +93,20 @@ class Overlaps:
             rows = slice(max(own.start, theirs.start - shift), min(own.stop, theirs.stop - shift))
             earlier, later = rows, slice(rows.start + shift, rows.stop + shift)
             earlier, later = (later, earlier) if shift < 0 else (earlier, later)
-            if found[later].all() or not self._agree(rows, shift):
+            if found[later].all():
+                continue
+            names = [self.locator.stamps.shown(self.parts[each]) for each in sorted((number, other))]
+            if not self._agree(rows, shift):
+                first = rows.start + int(self.new[rows].argmax())
+                if fewest == 1 and first + 2 <= rows.stop and self._is_run(slice(first, first + 2), shift):
+                    raise InputError(
+                        f"{names[0]} and {names[1]} share new samples, but disagree on others: pass only one"
+                    )
                 continue
             evidence = len(changes(*self._prints(slice(rows.start, min(rows.start + PAGE, rows.stop)))))
             whole = rows == own and rows.stop - rows.start == theirs.stop - theirs.start
             if self.keys.ticks is not None or evidence >= max(fewest, 1 if whole else 2):
                 found[later] |= self.new[later] & self.new[earlier]
             elif whole:
-                raise copy_or_new_error(self.locator.stamps.shown(self.parts[max(number, other)]))
+                raise copy_or_new_error(names[1])
         return found

@@ -225,6 +225,15 @@ def test_files_that_share_new_samples_count_once(tmp_path, rows_a_day, counts):
     assert_holds(update(x=(130, 200), y=(90, 150), z=(100, 120)), values)
 
 
+def test_new_files_that_overlap_must_agree(tmp_path, npy):
+    model, revised = sp.PCA(2).fit(npy("a", LONG[:30])), LONG[40:90].copy()
+    revised[10] += 1
+    npy("b", LONG[30:60]), npy("c", revised)
+    with pytest.raises(sp.InputError, match=r"b\.npy and .*c\.npy share"):
+        model.update(tmp_path)
+    assert_holds(model, LONG[:30])
+
+
 @pytest.mark.parametrize("length", [100, 20_000])
 def test_counts_that_roll_on(npy, length):
     counts = np.random.default_rng(0).integers(0, 2, (length + 9000, 3))
