@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import islice, product
+from itertools import chain, islice, product
 
 import numpy as np
 
@@ -78,7 +78,7 @@ class Locator:
         unnamed = dict(searched)
         if keys.ticks is not None:
             for steps, index in self._time_indexes():
-                for number in self._overlapping(index):
+                for number in self._at_times(steps, index):
                     segment = segments[number]
                     assert segment.keys is not None
                     if index.unique and segment.keys.step:
@@ -109,11 +109,43 @@ class Locator:
     def _ranges(self) -> Array:
         return time_ranges(self.manifest.segments)
 
-    def _overlapping(self, index: TimeIndex) -> list[int]:
+    @cached_property
+    def _all_indexed(self) -> list[SegmentIndex]:
+        return self._indexed(dict(enumerate(self.manifest.segments)))
+
+    def _at_times(self, steps: slice, index: TimeIndex) -> Iterator[int]:
+        """The segments to compare with these steps, each before the next is asked for.
+
+        Many tables may have the same dates. So a table meets its own segments first, and others only for
+        the rows that those leave.
+        """
         ticks = index.ticks[[0, -1]]
         if index.order is None and len(index.ticks) == self.keys.n_steps:
             read = self.keys.steps_with(self.matcher.read)
             ticks = index.ticks[[read.argmax(), -1 - read[::-1].argmax()]]
+        if not self.keys.table:
+            yield from self._overlapping(ticks, index)
+            return
+        if entry := self.entries[self._part_at(steps)]:
+            own = {link.segment for link in entry.links}
+        else:
+            head = slice(steps.start, min(steps.start + HEAD, steps.stop))
+            starting = (each.starting(*self.matcher.prints(head, each.example)) for each in self._all_indexed)
+            own = set(chain(*starting))
+        yield from sorted(own.intersection(self._overlapping(ticks, index)))
+        yield from (number for number in self._at_unplaced_times(steps, index) if number not in own)
+
+    def _at_unplaced_times(self, steps: slice, index: TimeIndex) -> list[int]:
+        assert self.keys.ticks is not None
+        ticks, unplaced = self.keys.ticks[steps], self.flags[steps] & EQUAL == 0
+        if not unplaced.any():
+            return []
+        first = ticks[unplaced.argmax()]
+        ends = [ticks.min(where=unplaced, initial=first), ticks.max(where=unplaced, initial=first)]
+        return self._overlapping(np.array(ends), index)
+
+    def _overlapping(self, ticks: Array, index: TimeIndex) -> list[int]:
+        """The segments that have times between two ticks."""
         low, high = (
             ticks * 10.0**index.scale.exponent
             + np.array([-1, 1]) * index.scale.as_if_single(int(ticks[1])).precision
@@ -187,6 +219,10 @@ class Locator:
     def _settle_rivals(self) -> None:
         """Rows at a segment's times are other samples only if its own are known to be still there."""
         source = self.keys.source
+        if self.keys.table:
+            indexes = {steps.start: (steps, index) for _, steps, index in self.rivals}
+            relevant = {start: set(self._at_unplaced_times(*each)) for start, each in indexes.items()}
+            self.rivals = [each for each in self.rivals if each[0] in relevant[each[1].start]]
         if self._may_share_times and any(self._absent_ticks(*rival) for rival in self.rivals):
             for entry in self._neighbours:
                 self._hold(entry)

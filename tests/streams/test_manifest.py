@@ -18,6 +18,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import streampca as sp
 from streampca.manifest.fingerprints import projection
+from streampca.manifest.matching import Matcher
 from streampca.runs import PAGE, Runs
 
 LONG = reference.decaying(60_000, 4) + 20
@@ -294,6 +295,21 @@ def test_stations_whose_counts_agree_on_some_days(tmp_path, together):
         lengths[station] = length
         model.update(tmp_path if together else path)
         assert_holds(model, np.concatenate([each[:n] for each, n in zip(counts, lengths, strict=True)]))
+
+
+def test_stations_are_not_each_compared_with_all(tmp_path, monkeypatch):
+    values, calls, compare = LONG[:420].reshape(20, 21, 4), [], Matcher.compare
+
+    def written(folder, days):
+        folder.mkdir(exist_ok=True)
+        for number, own in enumerate(values):
+            series(own[:days]).to_pandas().set_axis(list("abcd"), axis=1).to_csv(folder / f"{number}.csv")
+        return folder
+
+    model = sp.PCA(2).fit(written(tmp_path / "a", 20))
+    monkeypatch.setattr(Matcher, "compare", lambda *args: calls.append(args) or compare(*args))
+    assert_holds(model.update(written(tmp_path / "a", 21)).update(written(tmp_path / "b", 21)), LONG[:420])
+    assert len(calls) <= 4 * len(values)
 
 
 def test_merges_know_values_in_any_order_of_features():
