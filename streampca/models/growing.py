@@ -46,6 +46,10 @@ def _only(keys: SampleKeys, wanted: Array) -> tuple[Source, Array | None, Array]
     return source, None if source.n_samples == np.count_nonzero(wanted) else wanted[rows].astype(float), rows
 
 
+def _forgets_by_count(stream: Stream | Window) -> bool:
+    return not stream.timed and (isinstance(stream, Window) or stream.half_life is not None)
+
+
 def _summary(added: int, newest: str, found: Comparison) -> str:
     """Such as "added 3 samples, to 2024-05-02; 1 waits"."""
     if added:
@@ -84,9 +88,7 @@ class Growing(Streaming):
         stream, clock = state.stream, state.inputs.clock
         if not isinstance(stream, Stream) or state.weighted or stream.problem.missing == "mean":
             return None
-        if (stream.half_life and not stream.timed) or (
-            stream.problem.design.degree and clock.calendar is None
-        ):
+        if _forgets_by_count(stream) or (stream.problem.design.degree and clock.calendar is None):
             return None  # these ran over the order of arrival
         if stream.summary is None or not stream.summary.counts.rows <= rows.sum() <= state.n_offered:
             return None
@@ -173,6 +175,11 @@ class Growing(Streaming):
         manifest = manifest_after(found, absorbed)  # first, so that nothing can fail between the two changes
         if count := int(np.count_nonzero(absorbed)):
             source, weights, rows = _only(found.keys, absorbed)
+            if weights is not None and _forgets_by_count(state.stream):  # the padding would count too
+                raise InputError(
+                    "only some members are new at these times, so they have no place in a `window` or "
+                    "`half_life` that counts samples: use a duration, or add them with `partial_fit`"
+                )
             seen = self._add(state, source, order, weights, self._resources(source))
             if seen is not None:
                 absorbed = absorbed.copy()

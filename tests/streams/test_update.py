@@ -318,6 +318,19 @@ def test_ensemble_grows_in_time_and_in_members(dims):
     assert_holds(model, data.values.reshape(120, -1))
 
 
+@pytest.mark.parametrize("option", ["window", "half_life"])
+def test_late_member_needs_forgetting_by_time(option):
+    data = xr.concat(
+        [reference.field(30, seed=seed) for seed in range(3)], pd.Index(list("abc"), name="member")
+    )
+    model = sp.PCA(3, dim=("time", "member"), **{option: 60}).fit(data[:2, :20]).update(data[:2])
+    with pytest.raises(sp.InputError, match="use a duration"):
+        model.update(data)
+    model.set_params(**{option: "300D"})
+    expected = model.fit(data).explained_variance_
+    np.testing.assert_allclose(model.fit(data[:2]).update(data).explained_variance_, expected)
+
+
 def test_reader_options_are_kept(tmp_path, folder):
     data = DATA.assign_attrs(valid_range=[0.0, 285.0])
     for name, rows in (("30", slice(60)), ("60", slice(60, 120))):
