@@ -17,6 +17,7 @@ from streampca.manifest.scan import BLANK, FILLED, Boxes, Scan, covering, take_p
 from streampca.preprocess import Block
 from streampca.readers import Source
 from streampca.readers.request import AbsentChunks
+from streampca.runs import PAGE
 from streampca.solvers.batches import row_strips
 
 
@@ -106,8 +107,10 @@ def newest(keys: SampleKeys, written: Array, lag: float, timed: bool) -> Array:
         last = keys.newest(written) or 0
         recent = keys.times > last - round(lag / 10.0**keys.scale.exponent)
     elif keys.times is not None and (keys.times[1:] <= keys.times[:-1]).any():
-        distinct = np.unique(keys.times[keys.steps_with(written)])[-ceil(lag) :]
-        recent = keys.times >= distinct.min(initial=keys.times.max())
+        steps, latest = keys.steps_with(written), keys.times[:0]
+        for page in (slice(start, start + PAGE) for start in range(0, len(steps), PAGE)):
+            latest = np.union1d(latest, keys.times[page][steps[page]])[-ceil(lag) :]
+        recent = keys.times >= latest.min(initial=keys.times.max())
     else:
         steps = keys.steps_with(written)
         recent = np.zeros(len(steps), bool)

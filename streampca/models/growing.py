@@ -131,7 +131,8 @@ class Growing(Streaming):
         source : path, list of paths, xarray object or DataFrame
             Any of the absorbed samples, and the new ones.
         lag : int or duration, optional
-            Leave the source's newest samples for later: so many steps, or a duration such as "90D".
+            Leave the source's newest samples for later: so many time steps (rows, if there are no times),
+            or a duration such as "90D".
         revised : {"raise", "keep"}
             What to do about samples that differ from those absorbed. "keep" leaves the model's as they are.
         refine_above : float
