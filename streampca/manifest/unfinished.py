@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from math import prod
+from math import ceil, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from streampca.manifest.scan import BLANK, FILLED, Boxes, Scan, covering, take_p
 from streampca.preprocess import Block
 from streampca.readers import Source
 from streampca.readers.request import AbsentChunks
+from streampca.runs import PAGE
 from streampca.solvers.batches import row_strips
 
 
@@ -99,15 +100,20 @@ def unfinished(
 
 
 def newest(keys: SampleKeys, written: Array, lag: float, timed: bool) -> Array:
-    """The samples within `lag` of the last one written: in seconds if `timed`, else in steps."""
+    """The samples within `lag` of the last one written: seconds if `timed`, else distinct times or rows."""
     if timed:
         if keys.times is None or keys.scale is None or not keys.scale.calendar:
             raise InputError("a duration as `lag` needs samples that have dates: give a number of samples")
         last = keys.newest(written) or 0
         recent = keys.times > last - round(lag / 10.0**keys.scale.exponent)
+    elif keys.times is not None and (keys.times[1:] <= keys.times[:-1]).any():
+        steps, latest = keys.steps_with(written), keys.times[:0]
+        for page in (slice(start, start + PAGE) for start in range(0, len(steps), PAGE)):
+            latest = np.union1d(latest, keys.times[page][steps[page]])[-ceil(lag) :]
+        recent = keys.times >= latest.min(initial=keys.times.max())
     else:
         steps = keys.steps_with(written)
         recent = np.zeros(len(steps), bool)
-        recent[max(0, len(steps) - int(steps[::-1].argmax()) - int(np.ceil(lag))) :] = True
+        recent[max(0, len(steps) - int(steps[::-1].argmax()) - ceil(lag)) :] = True
     shape = (len(keys.series) // keys.inner, len(recent), keys.inner)
     return np.broadcast_to(recent[:, None], shape).reshape(-1)
