@@ -52,11 +52,13 @@ class Request:
         keep: whether samples that differ from the absorbed ones are passed over, and not refused.
         reread_waiting: whether unchanged files are read too, to learn which of their samples wait.
         drops_gaps: whether the model leaves out samples that have gaps.
+        has_no_gaps: whether it is certain that none of the model's samples had any.
         verify: whether the rows marked are just the model's samples, by their moments; None if unknown.
     """
 
     expectation: Expectation | None
     drops_gaps: bool
+    has_no_gaps: bool
     verify: Callable[[SampleKeys, Array], bool | None]
     lag: float | None = None
     timed: bool = False
@@ -172,6 +174,8 @@ class Comparison:
         pages = [slice(start, start + PAGE) for start in range(0, len(status), PAGE)]
         for page in pages:
             own, unusable = flags[page], self.scan.flags[page] & (BLANK | GAPPY * request.drops_gaps) > 0
+            if request.has_no_gaps:  # a gap has the fingerprint of a zero
+                own[(self.scan.flags[page] & GAPPY > 0) & (own & EQUAL > 0)] = DIFFERENT
             cases = {
                 KNOWN: ~read[page] | (own & EQUAL > 0),
                 REVISED: own & (DIFFERENT | UNPROVEN) > 0,
@@ -200,11 +204,13 @@ class Comparison:
         """Samples with no fingerprints can be checked only all together, by their moments."""
         inherited = self.manifest.inherited
         assert inherited is not None
-        if not (claimed := inherited.claims(self.keys, self.stale, read & (flags == 0))).any():
+        claimed = inherited.claims(self.keys, self.stale, read & (flags == 0), self.manifest.files)
+        if not claimed.any():
             return
         same = self.request.verify(self.keys, ~read | (flags & EQUAL > 0) | claimed)
         if same is None:
-            inherited.check_unverified(self.keys, self.stale, claimed)
+            if not self.request.keep:
+                inherited.check_unverified(self.keys, self.stale, claimed)
             self.n_unproven += int(np.count_nonzero(claimed))
         flags[claimed] = DIFFERENT if same is False else _INHERITED
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -84,21 +85,32 @@ class Inherited:
         return {file.path: file for file in self.files}
 
     def is_intact(self, keys: SampleKeys, number: int) -> bool:
+        """Whether a file need not be read. One without times must, as nothing else could find it again."""
         part, rows = keys.source.parts[number], keys.part_rows(number)
-        file = self.by_path.get(digest(part.path))
-        return file is not None and (file.stamp, file.count) == (
-            digest(part.size, part.stamp),
-            rows.stop - rows.start,
-        )
+        if (file := self.by_path.get(digest(part.path))) is None or file.rows is not None:
+            return False
+        return (file.stamp, file.count) == (digest(part.size, part.stamp), rows.stop - rows.start)
 
-    def _file_of(self, part: Part) -> InheritedFile | None:
+    def _file_of(
+        self, part: Part, length: int, present: set[str], adopted: Collection[str]
+    ) -> InheritedFile | None:
+        """By its path; or if it may have been moved, by some of its bytes, or by its name if it has grown."""
         if (file := self.by_path.get(digest(part.path))) is not None:
-            return file
+            return None if file.path in adopted else file
         excerpt, name = _excerpt(part), digest(os.path.basename(part.path))
-        return next((f for f in self.files if (f.excerpt == excerpt if f.excerpt else f.name == name)), None)
+        for file in self.files:
+            named = file.name == name and file.path not in present
+            if (excerpt and file.excerpt == excerpt and file.path not in adopted) or (
+                named and (not excerpt or length > file.count)
+            ):
+                return file
+        return None
 
-    def claims(self, keys: SampleKeys, stale: list[int], among: Array) -> Array:
-        """Those of the rows `among` that have the time, or the file and row, of an inherited sample."""
+    def claims(self, keys: SampleKeys, stale: list[int], among: Array, adopted: Collection[str]) -> Array:
+        """Those of the rows `among` that have the time, or the file and row, of an inherited sample.
+
+        `adopted` are the files whose samples have been given fingerprints.
+        """
         source = keys.source
         if keys.scale is not None and self.calendar is not None:
             return np.asarray(among & np.isin(time_keys(keys), self.times.array()))
@@ -108,17 +120,31 @@ class Inherited:
                 f"the model cannot tell which samples of {path} it has: fit the path itself afresh"
             )
         claimed = np.zeros(len(among), bool)
+        present = {*adopted, *(digest(path) for path in source.paths)}
         for number in stale if source.parts else ():
-            if (file := self._file_of(source.parts[number])) is not None and file.rows is not None:
-                own, rows = claimed[keys.part_rows(number)], file.rows.array()
+            own = claimed[keys.part_rows(number)]
+            file = (
+                self._file_of(source.parts[number], len(own), present, adopted)
+                if among[keys.part_rows(number)].any()
+                else None
+            )
+            if file is not None and file.rows is not None:
+                rows = file.rows.array()
                 own[rows[rows < len(own)]] = True
         return claimed & among
 
     def check_unverified(self, keys: SampleKeys, stale: list[int], claimed: Array) -> None:
         """Dates name their samples. Otherwise only the file that they came from can speak for them."""
+        parts = keys.source.parts
+        for number in stale if parts else ():
+            file = self.by_path.get(digest(parts[number].path))
+            if file and claimed[keys.part_rows(number)].all() and file.excerpt != _excerpt(parts[number]):
+                raise InputError(
+                    f"{parts[number].path} has changed since release 0.1.0 absorbed it, and its samples "
+                    "can be compared only all together: pass all the earlier data too, or revised='keep'"
+                )
         if keys.scale is not None and keys.scale.calendar and not keys.table and keys.index.unique:
             return
-        parts = keys.source.parts
         for number in stale:
             if claimed[keys.part_rows(number)].any() and not (
                 parts and digest(parts[number].path) in self.by_path

@@ -102,6 +102,16 @@ def _undated_paths(manifest: Manifest) -> set[str]:
     return paths | {file.path for file in (inherited.files if inherited else ()) if file.rows is not None}
 
 
+def _hold_one_series(first: Segment, second: Segment, slack: float) -> bool:
+    """Whether some series has the same sums in both. One with no label may be any of the other's."""
+    if len(first.sums) != len(second.sums) or (
+        first.sums.shape != second.sums.shape and 1 not in (len(first.series), len(second.series))
+    ):
+        return False
+    equal = np.abs(first.sums - second.sums) <= slack * first.block_counts()
+    return bool((equal.all(axis=0) & first.sums.any(axis=0)).any())
+
+
 def _check_values(ours: Manifest, theirs: Manifest) -> None:
     """Among segments that had their features in one order. Times that differ tell equal samples apart."""
     meeting = {(id(first), id(second)) for first, second in _meeting(ours.segments, theirs.segments)}
@@ -117,8 +127,7 @@ def _check_values(ours: Manifest, theirs: Manifest) -> None:
         if not len(anchors := first.anchors[~np.isnan(first.anchors)]):
             continue
         slack = np.abs(anchors).mean() * tolerance(first.value_type, second.value_type)
-        alike = first.sums.shape == second.sums.shape and first.count > 1 and np.ptp(anchors) > slack
-        if alike and (np.abs(first.sums - second.sums) <= slack * first.block_counts()).all():
+        if first.count > 1 and np.ptp(anchors) > slack and _hold_one_series(first, second, slack):
             raise same_samples_error()
         index = PrintIndex(anchors, np.full(len(anchors), slack), np.arange(len(anchors)))
         if shared := index.shared_with(second):

@@ -23,7 +23,7 @@ from streampca.readers.subset import take_along
 from streampca.runs import PAGE
 from streampca.solvers.batches import row_strips, small_block
 
-_TILE = 1 << 18
+_TILE = 1 << 20
 _TELLING_BOX = 4  # features; a smaller box may be all zero by chance
 # Flags of a sample: some box of it is wholly missing; holds only the fill value; it lacks any value at all.
 BLANK, FILLED, GAPPY = 1, 2, 4

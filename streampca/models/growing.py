@@ -60,6 +60,8 @@ def _summary(added: int, newest: str, found: Comparison) -> str:
         parts.append(f"{found.n_waiting:,} wait{'s' * (found.n_waiting == 1)}")
     if found.n_revised:
         parts.append(f"{found.n_revised:,} revised, and left as absorbed")
+    if found.n_unproven:
+        parts.append(f"{found.n_unproven:,} known, but not compared")
     return "; ".join(parts)
 
 
@@ -105,11 +107,12 @@ class Growing(Streaming):
             expectation = Expectation(
                 *map(fitted.spread, (fitted.preprocessor.mean, fitted.eigensystem.feature_variance))
             )
-        drops_gaps, verify = (
-            state.stream.problem.missing == "drop_samples",
-            partial(self._same_moments, state, order),
+        missing, verify = state.stream.problem.missing, partial(self._same_moments, state, order)
+        # Samples that weigh nothing, or are too old for a window, were never checked for gaps.
+        checked = isinstance(state.stream, Stream) and not state.weighted and expectation is not None
+        request = Request(
+            expectation, missing == "drop_samples", checked and missing != "mean", verify, **options
         )
-        request = Request(expectation, drops_gaps, verify, **options)
         return Comparison(state.manifest, source, order, request, self._resources(source), stack)
 
     def update(

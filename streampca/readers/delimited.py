@@ -104,7 +104,7 @@ def _header(file: File, handle: IO[bytes], header: bool | None, size: int) -> di
     if "\r" in line.rstrip("\r\n").replace("\r\n", ""):
         raise InputError(f"{file.name} ends its lines with bare carriage returns: save it as CSV UTF-8")
     start = handle.tell()
-    below = [handle.readline(max(0, size - handle.tell())).decode() for _ in range(20)]
+    below = [handle.readline().decode() for _ in range(20) if handle.tell() < size]
     handle.seek(top if header is False else start)
     separator = _separator(line, below)
     names = [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]

@@ -2,11 +2,12 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import xarray as xr
-from released_cases import CASES, FOLDER, answers_after_more, answers_of
+from released_cases import CASES, FOLDER, answers_after_more, answers_of, values
 
 import streampca as sp
 
@@ -62,8 +63,8 @@ def test_a_stored_model_gives_the_answers_of_its_release(name, resaved_as, tmp_p
     expected = json.loads((FOLDER / f"v1-{name}.json").read_text())
     assert found.keys() == expected.keys()
     tolerance = 1e-4 if name == "float32" else 1e-9
-    for key, values in expected.items():
-        np.testing.assert_allclose(found[key], values, tolerance, tolerance, err_msg=key)
+    for key, answer in expected.items():
+        np.testing.assert_allclose(found[key], answer, tolerance, tolerance, err_msg=key)
 
 
 @pytest.mark.parametrize("resaved_as", ["", ".nc"])
@@ -74,3 +75,15 @@ def test_a_constant_feature_counts_by_its_weight_in_a_stored_model(name, resaved
         each.monitor(case.scored).q for each in (opened(name, resaved_as, tmp_path), case.first())
     )
     np.testing.assert_allclose(found, expected, 1e-9)
+
+
+def test_files_with_no_times_may_move_and_grow(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = opened("npy-files", "", tmp_path)
+    CASES["npy-files"].first()
+    np.save("part-24.npy", values()[24:36])
+    assert model.update("part-*.npy").report_.added_samples == 6
+    Path("part-24.npy").unlink()
+    np.save("renamed.npy", values()[24:])
+    expected = np.linalg.eigvalsh(np.cov(values().T))[:-3:-1]
+    np.testing.assert_allclose(model.update("renamed.npy").explained_variance_, expected, 1e-9)

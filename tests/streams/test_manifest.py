@@ -479,3 +479,18 @@ def test_results_do_not_follow_later_options(how):
     for ours, theirs in zip(results(model), results(untouched), strict=True):
         assert_array_equal(ours, theirs)
     assert model.components().scaling == untouched.components().scaling
+
+
+def test_a_zero_that_became_a_gap_is_a_revision():
+    data = series(LONG[:30].copy())
+    data[7, 1] = 0
+    with pytest.raises(sp.InputError, match="changed"):
+        sp.PCA(2).fit(data[:20]).update(data.where(data != 0))
+
+
+def test_an_ensemble_does_not_merge_with_its_own_member():
+    data = xr.concat([series(LONG[:30]), series(LONG[30:60])], pd.Index(["a", "b"], name="member"))
+    with pytest.raises(sp.InputError, match="twice"):
+        sp.merge(
+            [sp.PCA(2, dim=("member", "time")).fit(data), sp.PCA(2).fit(data.sel(member="b", drop=True))]
+        )
