@@ -206,7 +206,9 @@ class Scan:
                 found: _Found | None = step(None, block)
                 resources.check_inputs()
             else:
-                tiling = row_strips(source, resources)
+                tiling = row_strips(
+                    source, resources, 6 * source.item_size
+                )  # thinner ones decode chunks twice
                 found = fold(tiling.strips, tiling.graph, step, resources, "compare")
             assert found is not None
             own, tables, flags = zip(*found.tiles, strict=True)

@@ -56,9 +56,9 @@ def dealt_with(taken: list[Array] | None, data: Data) -> Array | None:
     return seen
 
 
-def row_strips(source: Source, resources: Resources) -> Cut:
-    """Strips of whole rows that leave most of the budget to the state."""
-    allowed = resources.memory // (48 * resources.lanes)
+def row_strips(source: Source, resources: Resources, value_bytes: int = 48) -> Cut:
+    """Strips of whole rows, at this much budget a value. By default most of it is left to the state."""
+    allowed = resources.memory // (value_bytes * resources.lanes)
     share = source.n_samples / resources.lanes
     rounds = ceil(share * source.n_features / max(1, min(6 * SMALL_BATCH, allowed)))  # equal for each lane
     elements = min(allowed, max(SMALL_BATCH, ceil(share / max(rounds, 1)) * source.n_features))
