@@ -131,10 +131,10 @@ def _require_same_files(statuses: Collection[os.stat_result]) -> None:
     times, files = {each.st_mtime for each in statuses}, {(each.st_dev, each.st_ino) for each in statuses}
     for handle in map(int, os.listdir("/dev/fd")):
         with suppress(OSError):  # closed meanwhile
-            status = os.fstat(handle)
+            status, mode = os.fstat(handle), fcntl.fcntl(handle, fcntl.F_GETFL) & os.O_ACCMODE
             if (status.st_dev, status.st_ino) in files:  # a writer may have edits that are not saved
-                _require(fcntl.fcntl(handle, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY)
-            else:
+                _require(mode == os.O_RDONLY)
+            elif mode == os.O_RDONLY:  # as xarray's are; a log may well be written in the same tick
                 _require(status.st_mtime not in times or not os.path.isfile(handle))
 
 

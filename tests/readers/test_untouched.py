@@ -298,3 +298,11 @@ def test_wide_data_in_steps_is_read_once(tmp_path, monkeypatch, least):
     )
     with xr.open_dataset(tmp_path / "a.nc", chunks={}) as opened, dask.config.set(num_workers=2):
         assert sp.PCA(3).fit(opened.v).report_.passes == 1
+
+
+@recent_xarray
+def test_a_log_of_the_same_moment_is_no_sign_of_a_swap(tmp_path):
+    paths = archive(tmp_path)
+    with open(tmp_path / "job.log", "w") as log, xr.open_mfdataset(paths) as opened:
+        os.utime(log.name, ns=(0, paths[0].stat().st_mtime_ns))
+        assert is_direct(opened.v)
