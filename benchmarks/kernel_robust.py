@@ -9,7 +9,7 @@ import streampca as sp
 from benchmarks import loading
 from benchmarks.race import Race, unchecked
 from benchmarks.workloads import VARIABLE, Workload
-from streampca.updaters.pursuit import quickening, update
+from streampca.models.robust.pursuit import quickening, update
 
 # This gamma is about what the median distance gives on these workloads.
 KERNEL = {"n_components": 10, "gamma": 1e-3, "n_landmarks": 1000}

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from streampca.eigensystem import Array, orientation
+from streampca.eigensystem import orientation
 from streampca.errors import InputError
+from streampca.typing import Array
 
 _MAX_STEPS = 5000
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampca.eigensystem import Array
+from streampca.typing import Array
 
 PAGE = 1 << 18  # values that are decoded at a time
 

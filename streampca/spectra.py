@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from streampca.eigensystem import Array, Eigensystem
+from streampca.eigensystem import Eigensystem
+from streampca.typing import Array
 
 
 def degrees_of_freedom(system: Eigensystem) -> int:

@@ -9,8 +9,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from streampca.eigensystem import Array
-from streampca.preprocess import Block, positions
+from streampca.block import Block, positions
+from streampca.typing import Array
 
 _TILE_ROWS = 2048
 _TILE_ENTRIES = 2**20

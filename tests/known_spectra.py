@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from streampca.block import Block
 from streampca.eigensystem import Eigensystem
-from streampca.preprocess import Block
 
 
 def eigensystem(data, k=None, *, standardize=False, ddof=1):

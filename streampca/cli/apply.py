@@ -13,7 +13,7 @@ from streampca.cli import files, options, show
 @options.output("The scores to write: .zarr, .nc, .parquet, .csv or .tsv.")
 @options.scored
 @options.storage
-@options.resources
+@options.executor
 @options.as_json
 def transform(
     model: str, inputs: tuple[str, ...], out: str, overwrite: bool, as_json: bool, **settings: Any
@@ -32,7 +32,7 @@ def transform(
 @click.argument("scores")
 @options.output("The data to write: .zarr, .nc, .parquet, .csv or .tsv.")
 @options.storage
-@options.resources
+@options.executor
 @options.as_json
 def reconstruct(
     model: str,
@@ -41,11 +41,11 @@ def reconstruct(
     overwrite: bool,
     storage_options: dict[str, Any] | None,
     as_json: bool,
-    **resources: Any,
+    **executor: Any,
 ) -> None:
     """Turn scores back into data, in its own units."""
     files.check_output(out, overwrite, [model, scores], storage_options)
-    pca = files.load(model, storage_options, **resources)
+    pca = files.load(model, storage_options, **executor)
     files.require(pca, "inverse_transform", "reconstruct")
     pca.inverse_transform(scores, out=out, overwrite=overwrite, storage_options=storage_options)
     show.written(out, as_json)

@@ -13,7 +13,7 @@ from streampca.cli import files, options, show
 @options.output("The two parts to write: .zarr, .nc, .parquet, .csv or .tsv.")
 @options.scored
 @options.storage
-@options.resources
+@options.executor
 @options.as_json
 def decompose(
     model: str, inputs: tuple[str, ...], out: str, overwrite: bool, as_json: bool, **settings: Any

@@ -87,7 +87,7 @@ analysis = options.together(
 @methods.flags
 @options.reader
 @options.storage
-@options.resources
+@options.executor
 @options.state
 @click.option("--checkpoint", metavar="FOLDER", help="Keep progress here, and resume from it if it exists.")
 @click.option("--dry-run", is_flag=True, help="Show the plan, without reading the data or writing a model.")

@@ -33,7 +33,7 @@ from streampca.cli import files, options, show
 )
 @options.reader
 @options.storage
-@options.resources
+@options.executor
 @options.as_json
 def update(model: str, inputs: tuple[str, ...], as_json: bool, **settings: Any) -> None:
     """Add to a model the samples that it has not seen.
@@ -49,7 +49,7 @@ def update(model: str, inputs: tuple[str, ...], as_json: bool, **settings: Any) 
 @options.inputs
 @options.reader
 @options.storage
-@options.resources
+@options.executor
 @options.as_json
 def refine(model: str, inputs: tuple[str, ...], as_json: bool, **settings: Any) -> None:
     """Read a model's samples again, to make its modes exact.

@@ -14,7 +14,7 @@ from streampca.cli import files, options, show
 @click.option("--std", is_flag=True, help="Add each value's standard deviation, as NAME_std.")
 @options.scored
 @options.storage
-@options.resources
+@options.executor
 @options.as_json
 def impute(
     model: str, inputs: tuple[str, ...], out: str, overwrite: bool, std: bool, as_json: bool, **settings: Any

@@ -17,7 +17,7 @@ from streampca.cli import files, options, show
 @click.option("--contributions", is_flag=True, help="Also write each feature's part of T² and Q.")
 @options.scored
 @options.storage
-@options.resources
+@options.executor
 @options.as_json
 def monitor(
     model: str,

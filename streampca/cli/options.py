@@ -81,7 +81,7 @@ storage = click.option(
     callback=_storage_options,
     help="An fsspec option for URLs, such as anon=true. Repeatable.",
 )
-resources = together(
+executor = together(
     click.option(
         "--memory",
         type=number_or_word,

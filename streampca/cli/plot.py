@@ -17,7 +17,7 @@ _PICTURES = ("png", "pdf", "svg")
 @options.output("The picture to write: .png, .pdf or .svg.")
 @options.scored
 @options.storage
-@options.resources
+@options.executor
 @options.as_json
 def plot(
     model: str, inputs: tuple[str, ...], out: str, overwrite: bool, as_json: bool, **settings: Any

@@ -1,7 +1,7 @@
 """One pass over the data as one Dask graph, inside a memory budget."""
 
+from streampca.graph.executor import Executor
 from streampca.graph.fold import fold
-from streampca.graph.resources import Resources
 from streampca.graph.rowmap import RowJob, map_rows, row_resources
 from streampca.graph.scratch import scratch_space
 from streampca.graph.shuffle import Shuffled, shuffled
@@ -10,8 +10,8 @@ from streampca.graph.turn import turned
 
 __all__ = [
     "Cut",
+    "Executor",
     "Load",
-    "Resources",
     "RowJob",
     "Shuffled",
     "Side",

@@ -20,15 +20,15 @@ from uuid import uuid4
 
 from dask.optimization import cull
 
-from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.graph.detach import sources
+from streampca.graph.executor import Executor, sending_operands
 from streampca.graph.parcel import Parcel, Shared
 from streampca.graph.progress import cluster_progress
-from streampca.graph.resources import Resources, sending_operands
 from streampca.graph.tasks import Graph, add_constant, add_merges, add_tree, chunk_keys, merge, run_loads
 from streampca.graph.tiling import Load, Strip
 from streampca.graph.worker import Lanes
+from streampca.typing import Array
 
 _TASKS_A_THREAD = 2
 _LOADS_A_TASK = 32
@@ -55,13 +55,13 @@ def _read_rows(
 
 
 def leaf_maker(
-    graph: Graph, name: str, strips: Sequence[Strip], step: Hashable, resources: Resources
+    graph: Graph, name: str, strips: Sequence[Strip], step: Hashable, executor: Executor
 ) -> Callable[[Sequence[Load]], tuple[Any, ...]]:
     """For the graph of a lazy result: makes the task that folds some of the strips, or of their tiles."""
-    if resources.client is None:
+    if executor.client is None:
         return lambda group: (partial(run_loads, group, 0, None), step, *chunk_keys(group))
     origins, numbers = Shared(sources(strips)), count()
-    lanes = Lanes.of(resources, name, sum(len(strip.tiles) for strip in strips))
+    lanes = Lanes.of(executor, name, sum(len(strip.tiles) for strip in strips))
     key = add_constant(graph, f"read-{name}", Parcel(origins))
 
     def leaf(group: Sequence[Load]) -> tuple[Any, ...]:
@@ -77,12 +77,12 @@ def release(futures: Iterable[Any]) -> None:
         future.release()
 
 
-def _rounds(total: int, resources: Resources, longest: int) -> Iterator[dict[str | None, list[range]]]:
+def _rounds(total: int, executor: Executor, longest: int) -> Iterator[dict[str | None, list[range]]]:
     """Each round's groups of loads, all of about one length, dealt to the workers that there are by then."""
-    start, saves = 0, _FEWEST_SAVES if resources.checkpoint else 1
+    start, saves = 0, _FEWEST_SAVES if executor.checkpoint else 1
     while start < total:
-        workers = resources.client.nthreads() or {None: 1}
-        lanes = [worker for worker in sorted(workers) for _ in range(min(workers[worker], resources.lanes))]
+        workers = executor.client.nthreads() or {None: 1}
+        lanes = [worker for worker in sorted(workers) for _ in range(min(workers[worker], executor.lanes))]
         tasks, left = _TASKS_A_THREAD * len(lanes), total - start
         size = min(left, max(tasks, min(tasks * longest, ceil(total / saves))))
         size = ceil(left / ceil(left / size))
@@ -95,13 +95,13 @@ def _rounds(total: int, resources: Resources, longest: int) -> Iterator[dict[str
 
 
 def on_workers(
-    loads: Sequence[Load], inputs: Mapping[Hashable, Any], step: Any, resources: Resources, label: str
+    loads: Sequence[Load], inputs: Mapping[Hashable, Any], step: Any, executor: Executor, label: str
 ) -> Generator[tuple[Any, int]]:
     """The state and the length of each run of loads, in order."""
     from distributed import KilledWorker
 
-    client, name = resources.client, f"{label.replace(' ', '-')}-{uuid4().hex}"
-    origins, lanes = Shared(sources(loads)), Lanes.of(resources, name, len(loads))
+    client, name = executor.client, f"{label.replace(' ', '-')}-{uuid4().hex}"
+    origins, lanes = Shared(sources(loads)), Lanes.of(executor, name, len(loads))
     operands, numbers = Parcel((step, origins)), count()
     pending: deque[tuple[Any, int]] = deque()
 
@@ -142,15 +142,15 @@ def on_workers(
     graph = dict(inputs)
     key = add_constant(graph, name, operands)
     try:
-        with cluster_progress(client, resources.progress, label):
+        with cluster_progress(client, executor.progress, label):
             if inputs:
                 # Chunks that share tasks go in one graph, or each round would run those again.
-                rounds = [list(chain(*dealt.values())) for dealt in _rounds(len(loads), resources, 1)]
+                rounds = [list(chain(*dealt.values())) for dealt in _rounds(len(loads), executor, 1)]
                 roots = submit(graph, [add_branch(graph, groups) for groups in rounds])
                 pending.extend(zip(roots, (sum(map(len, groups)) for groups in rounds), strict=True))
             else:
                 (held,) = submit(graph, [key])
-                for dealt in _rounds(len(loads), resources, _LOADS_A_TASK):
+                for dealt in _rounds(len(loads), executor, _LOADS_A_TASK):
                     pending.append((deal(held, dealt), sum(map(len, chain(*dealt.values())))))
                     if len(pending) > 1:
                         yield oldest()

@@ -9,9 +9,9 @@ from typing import Any
 import dask.core
 from dask.task_spec import Alias, TaskRef
 
-from streampca.eigensystem import Array
+from streampca.block import Block
 from streampca.graph.tiling import Load
-from streampca.preprocess import Block
+from streampca.typing import Array
 
 
 @dataclass(frozen=True, eq=False)

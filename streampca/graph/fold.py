@@ -18,8 +18,8 @@ from dask.optimization import cull
 from streampca.errors import InputError
 from streampca.graph.cluster import on_workers
 from streampca.graph.detach import detach
+from streampca.graph.executor import Executor
 from streampca.graph.progress import progress_bar
-from streampca.graph.resources import Resources
 from streampca.graph.scheduling import registered_callbacks
 from streampca.graph.side_sum import SideSum
 from streampca.graph.tasks import State, Step, add_constant, add_tree, chunk_keys, merge, run_loads
@@ -30,14 +30,14 @@ _ROUND_SECONDS = 30
 
 
 def _in_threads(
-    loads: Sequence[Load], inputs: Mapping[Hashable, Any], step: Any, resources: Resources, label: str
+    loads: Sequence[Load], inputs: Mapping[Hashable, Any], step: Any, executor: Executor, label: str
 ) -> Generator[tuple[Any, int]]:
     """The state and the length of each run of loads. Only a checkpoint needs more than one run."""
     name, stopped = f"{label.replace(' ', '-')}-{uuid4().hex}", Event()
     with (
-        progress_bar(resources.progress, label, len(loads)) as update,
-        resources.running(),
-        ThreadPoolExecutor(resources.lanes) as pool,
+        progress_bar(executor.progress, label, len(loads)) as update,
+        executor.running(),
+        ThreadPoolExecutor(executor.lanes) as pool,
     ):
 
         def go_on() -> bool:
@@ -46,11 +46,11 @@ def _in_threads(
 
         def run(part: Sequence[Load]) -> Any:
             # Loads that read for themselves share one state a lane. Dask's chunks come one task at a time.
-            lanes = len(part) if inputs else min(resources.lanes, len(part))
+            lanes = len(part) if inputs else min(executor.lanes, len(part))
             graph = dict(inputs)
             operands = add_constant(graph, name, step)
             leaves = [
-                (partial(run_loads, group, resources.lane_spare, go_on), operands, *chunk_keys(group))
+                (partial(run_loads, group, executor.lane_spare, go_on), operands, *chunk_keys(group))
                 for group in (part[lane::lanes] for lane in range(lanes))
             ]
             root: Any = add_tree(graph, name, leaves)
@@ -58,10 +58,10 @@ def _in_threads(
                 return dask.threaded.get(cull(graph, [root])[0], root, pool=pool, callbacks=callbacks)
 
         # Each round would compute again whatever Dask's chunks share, so those take few.
-        most = ceil(len(loads) / _FEWEST_ROUNDS) if resources.checkpoint else len(loads)
-        done, length = 0, 1 if resources.checkpoint and not inputs else most
+        most = ceil(len(loads) / _FEWEST_ROUNDS) if executor.checkpoint else len(loads)
+        done, length = 0, 1 if executor.checkpoint and not inputs else most
         try:
-            while part := loads[done : done + ceil(length / resources.lanes) * resources.lanes]:
+            while part := loads[done : done + ceil(length / executor.lanes) * executor.lanes]:
                 began = monotonic()
                 yield run(part), len(part)
                 done += len(part)
@@ -75,7 +75,7 @@ def fold(
     loads: Sequence[Load],
     inputs: Mapping[Hashable, Any],
     step: Step[State],
-    resources: Resources,
+    executor: Executor,
     label: str,
     side_sum: SideSum | None = None,
 ) -> State | None:
@@ -90,33 +90,33 @@ def fold(
     state: State | None
     try:
         if side_sum is None:
-            state = _fold(loads, inputs, step, resources, label)
+            state = _fold(loads, inputs, step, executor, label)
         else:
-            state = side_sum.take(_fold(loads, inputs, side_sum.around(step), resources, label))
+            state = side_sum.take(_fold(loads, inputs, side_sum.around(step), executor, label))
     except InputError:
-        resources.check_inputs()  # a change explains whatever else was found
+        executor.check_inputs()  # a change explains whatever else was found
         raise
-    resources.check_inputs()
+    executor.check_inputs()
     return state
 
 
 def _fold(
-    loads: Sequence[Load], inputs: Mapping[Hashable, Any], step: Step[State], resources: Resources, label: str
+    loads: Sequence[Load], inputs: Mapping[Hashable, Any], step: Step[State], executor: Executor, label: str
 ) -> State | None:
     if not loads:
         return None
-    local = resources.client is None
-    if len(loads) == 1 and not inputs and local and not resources.progress and not resources.checkpoint:
+    local = executor.client is None
+    if len(loads) == 1 and not inputs and local and not executor.progress and not executor.checkpoint:
         return step(None, loads[0]())
-    entry = resources.checkpoint and resources.checkpoint.entry(loads, step)
+    entry = executor.checkpoint and executor.checkpoint.entry(loads, step)
     state: State | None
     state, done = entry.restore() if entry else (None, 0)
     if not (rest := loads[done:]):
         return state
-    if inputs and len(loads) >= resources.lanes * resources.workers and (apart := detach(rest, inputs)):
+    if inputs and len(loads) >= executor.lanes * executor.workers and (apart := detach(rest, inputs)):
         rest, inputs = apart, {}
     try:
-        with closing((_in_threads if local else on_workers)(rest, inputs, step, resources, label)) as rounds:
+        with closing((_in_threads if local else on_workers)(rest, inputs, step, executor, label)) as rounds:
             for part, count in rounds:
                 state, done = merge(state, part), done + count
                 del part

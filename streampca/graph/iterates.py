@@ -14,15 +14,15 @@ from uuid import uuid4
 import numpy as np
 from dask.optimization import cull
 
-from streampca.eigensystem import Array
+from streampca.block import Block
 from streampca.graph.cluster import leaf_maker, release
+from streampca.graph.executor import Executor, sending_operands
 from streampca.graph.fold import fold
-from streampca.graph.resources import Resources, sending_operands
 from streampca.graph.scratch import scratch_folder
 from streampca.graph.tasks import Graph, add_constant, add_tree, merge
 from streampca.graph.tiling import Cut
 from streampca.graph.worker import Lanes
-from streampca.preprocess import Block
+from streampca.typing import Array
 
 
 class Lines(NamedTuple):
@@ -112,14 +112,14 @@ def _visit(step: Sweep, state: Any, slot: Any) -> Any:
 
 
 class LocalIterates:
-    def __init__(self, resources: Resources, folder: Path | None) -> None:
-        self.resources, self.folder = resources, folder
+    def __init__(self, executor: Executor, folder: Path | None) -> None:
+        self.executor, self.folder = executor, folder
         self.loads: list[_Passing] = []
 
     def fill(self, tiling: Cut, keep: Keep) -> Any:
         """Keep what `keep` makes of every strip. Each iterate starts as a float64 copy of that."""
         kept = fold(
-            tiling.strips, tiling.graph, partial(_keep_here, keep, self.folder), self.resources, "read"
+            tiling.strips, tiling.graph, partial(_keep_here, keep, self.folder), self.executor, "read"
         )
         assert kept is not None
         self.loads = [_Passing(slot) for slot in kept.slots]
@@ -127,7 +127,7 @@ class LocalIterates:
 
     def sweep(self, step: Sweep) -> Any:
         """One pass of `step`, which may change the iterates in place."""
-        return fold(self.loads, {}, partial(_visit, step), replace(self.resources, progress=False), "sweep")
+        return fold(self.loads, {}, partial(_visit, step), replace(self.executor, progress=False), "sweep")
 
 
 def _keep_there(keep: Keep, _: None, block: Block) -> tuple[Any, Array, Lines]:
@@ -146,15 +146,15 @@ def _visit_there(lanes: Lanes, number: int, step: Sweep, lines: Lines, iterate: 
 class WorkerIterates:
     """The same, as futures. Only states come back; workers spill to their own disks what they cannot hold."""
 
-    def __init__(self, resources: Resources) -> None:
-        self.resources = resources
+    def __init__(self, executor: Executor) -> None:
+        self.executor = executor
         self.lines: list[Any] = []
         self.iterates: list[Any] = []
 
     def fill(self, tiling: Cut, keep: Keep) -> Any:
         name, graph = f"read-{uuid4().hex}", dict(tiling.graph)
         step = add_constant(graph, name, partial(_keep_there, keep))
-        leaf = leaf_maker(graph, name, tiling.strips, step, self.resources)
+        leaf = leaf_maker(graph, name, tiling.strips, step, self.executor)
         state, self.iterates, self.lines = self._submit(
             graph, name, [leaf([strip]) for strip in tiling.strips], 2
         )
@@ -168,7 +168,7 @@ class WorkerIterates:
     def _submit_sweep(self, step: Sweep) -> list[Any]:
         name = f"sweep-{uuid4().hex}"
         graph: Graph = {}
-        operands, lanes = add_constant(graph, name, step), Lanes.of(self.resources, name, len(self.lines))
+        operands, lanes = add_constant(graph, name, step), Lanes.of(self.executor, name, len(self.lines))
         pairs = enumerate(zip(self.lines, self.iterates, strict=True))
         tasks = [(partial(_visit_there, lanes, number), operands, *pair) for number, pair in pairs]
         return self._submit(graph, name, tasks, 1)
@@ -183,21 +183,21 @@ class WorkerIterates:
             graph.update(kept.items())
             wanted.append(list(kept))
         with sending_operands():
-            return list(self.resources.client.get(cull(graph, wanted)[0], wanted, sync=False))
+            return list(self.executor.client.get(cull(graph, wanted)[0], wanted, sync=False))
 
 
 Iterates: TypeAlias = LocalIterates | WorkerIterates
 
 
 @contextmanager
-def iterates(resources: Resources, *, on_disk: bool) -> Iterator[Iterates]:
+def iterates(executor: Executor, *, on_disk: bool) -> Iterator[Iterates]:
     """An empty store, which is cleared away afterwards whatever happens."""
-    if resources.client is not None:
-        store = WorkerIterates(resources)
+    if executor.client is not None:
+        store = WorkerIterates(executor)
         try:
             yield store
         finally:
             release(store.lines + store.iterates)
         return
     with scratch_folder() if on_disk else nullcontext() as folder:
-        yield LocalIterates(resources, folder)
+        yield LocalIterates(executor, folder)

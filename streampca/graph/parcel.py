@@ -11,7 +11,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from streampca.eigensystem import Array
+from streampca.typing import Array
 
 _LARGE_BYTES = 1 << 14
 

@@ -12,15 +12,15 @@ from uuid import uuid4
 
 import numpy as np
 
-from streampca.eigensystem import Array
+from streampca.block import Block
 from streampca.graph.cluster import leaf_maker
+from streampca.graph.executor import Executor
 from streampca.graph.fold import fold
-from streampca.graph.resources import Resources
 from streampca.graph.tasks import add_constant, add_tree
 from streampca.graph.thinning import thinned
 from streampca.graph.tiling import cut, smallest_strip, whole_block
-from streampca.preprocess import Block
 from streampca.readers import Source
+from streampca.typing import Array
 
 _STRIP_BYTES = 32 << 20
 _SMALL_ELEMENTS = 1 << 18
@@ -81,22 +81,22 @@ def _fill(job: RowJob, out: Array, _: None, block: Block) -> None:
         out[block.rows] = job.finish(job.step(None, block)).reshape(-1, out.shape[1])
 
 
-def row_resources(source: Source, job: RowJob, resources: Resources) -> Resources:
+def row_resources(source: Source, job: RowJob, executor: Executor) -> Executor:
     """As many lanes as the budget allows, given the chunks that must be read."""
     chunk = 8 * max(smallest_strip(source, None) // 2, prod(job.shape), 1)
-    return replace(resources, lanes=max(1, min(resources.cores, resources.memory // (3 * chunk))))
+    return replace(executor, lanes=max(1, min(executor.cores, executor.memory // (3 * chunk))))
 
 
-def map_rows(source: Source, job: RowJob, resources: Resources, label: str, *, lazy: bool) -> Any:
+def map_rows(source: Source, job: RowJob, executor: Executor, label: str, *, lazy: bool) -> Any:
     """The job's results, shaped (*sample shape, *job.shape). Only data in memory may be mapped at once."""
     shape, width = (*source.sample_shape, *job.shape), prod(job.shape)
     if not source.n_samples:
         return np.empty(shape, job.dtype)
-    few = min(max(resources.memory // 128, _SMALL_ELEMENTS), 8 * _SMALL_ELEMENTS)  # threads would cost more
+    few = min(max(executor.memory // 128, _SMALL_ELEMENTS), 8 * _SMALL_ELEMENTS)  # threads would cost more
     if not lazy and source.n_samples * width <= few and (block := whole_block(source, few)):
         return _finish(shape, job, job.step(None, block))
-    resources = row_resources(source, job, resources)
-    allowed = resources.memory // (resources.lanes * _STRIPS_HELD)
+    executor = row_resources(source, job, executor)
+    allowed = executor.memory // (executor.lanes * _STRIPS_HELD)
     itemsize = source.item_size
     elements = max(1, min(allowed, _STRIP_BYTES if lazy else _STRIP_BYTES // 4) // max(itemsize, 4))
     # Thin strips stay in the cache. Only large data needs thick ones, to keep its tasks few.
@@ -107,14 +107,14 @@ def map_rows(source: Source, job: RowJob, resources: Resources, label: str, *, l
     limit = max(1, min(allowed, 4 * _STRIP_BYTES) // max(row_bytes, 1))
     if width > source.n_features:
         # A large result gives every lane some strips, however little it is made from.
-        share = -(-source.n_samples // (2 * resources.lanes))
+        share = -(-source.n_samples // (2 * executor.lanes))
         limit = min(limit, max(share, _STRIP_BYTES // 4 // (width * job.dtype.itemsize)))
     tiling = cut(source, "rows", elements, whole=not split, max_rows=limit)
-    if not job.additive and (thin := thinned(source, tiling.lengths, resources)) is not source:
+    if not job.additive and (thin := thinned(source, tiling.lengths, executor)) is not source:
         tiling = cut(thin, "rows", elements, max_rows=limit)
     if not lazy:
         out = np.empty((source.n_samples, width), job.dtype)
-        fold(tiling.strips, {}, partial(_fill, job, out), replace(resources, client=None), label)
+        fold(tiling.strips, {}, partial(_fill, job, out), replace(executor, client=None), label)
         return out.reshape(shape)
 
     import dask.array
@@ -123,7 +123,7 @@ def map_rows(source: Source, job: RowJob, resources: Resources, label: str, *, l
     from_dask = bool(graph)
     operands, step = add_constant(graph, name, job), f"prepare-{name}"
     graph[step] = (_step, operands)
-    leaf = leaf_maker(graph, name, tiling.strips, step, resources)
+    leaf = leaf_maker(graph, name, tiling.strips, step, executor)
     places = product(*(enumerate(lengths) for lengths in tiling.lengths))
     for strip, place in zip(tiling.strips, places, strict=True):
         groups = [[strip]] if not split else [[tile] for tile in strip.tiles] if from_dask else [strip.tiles]

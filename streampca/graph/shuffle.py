@@ -37,7 +37,7 @@ def shuffled(source: Source, side: Side, elements: int) -> Shuffled:
     import dask.array
 
     stored = cut(source, "rows" if side == "columns" else "columns", elements, whole=False)
-    free = tuple(replace(field, grain=(1,) * len(field.dims)) for field in source.fields)
+    free = tuple(replace(field, chunk_sizes=(1,) * len(field.dims)) for field in source.fields)
     wanted = _chunks(cut(replace(source, fields=free), side, elements))
     fields = []
     for field, before, after in zip(source.fields, _chunks(stored), wanted, strict=True):
@@ -47,6 +47,6 @@ def shuffled(source: Source, side: Side, elements: int) -> Shuffled:
             array = dask.array.from_array(array, before, name=f"read-{uuid4().hex}", fancy=False, meta=meta)
         # Without a limit, Dask first joins the chunks into much larger ones.
         array = array.rechunk(after, block_size_limit=elements * array.dtype.itemsize, method="p2p")
-        fields.append(replace(field, array=array, grain=after))
+        fields.append(replace(field, array=array, chunk_sizes=after))
     turned = cut(replace(source, fields=tuple(fields)), side, elements)
     return Shuffled(turned.strips, turned.graph, stored=stored)

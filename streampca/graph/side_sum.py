@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from streampca.eigensystem import Array
+from streampca.block import Block
 from streampca.graph.tasks import Step, merge
-from streampca.preprocess import Block
+from streampca.typing import Array
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,11 +10,11 @@ from functools import partial
 from itertools import count
 from typing import Any, TypeAlias, TypeVar
 
-from streampca.eigensystem import Array
+from streampca.block import Block
 from streampca.graph.detach import tiles_of
 from streampca.graph.tiling import Load
-from streampca.preprocess import Block
 from streampca.readers.buffers import reusing_buffers
+from streampca.typing import Array
 
 State = TypeVar("State")
 Step: TypeAlias = Callable[[State | None, Block], State | None]

@@ -15,12 +15,12 @@ import dask
 import numpy as np
 from dask.utils import format_bytes
 
-from streampca.eigensystem import Array
 from streampca.errors import InputError
-from streampca.graph.resources import Resources
+from streampca.graph.executor import Executor
 from streampca.graph.scratch import scratch_folder, scratch_root, scratch_space
 from streampca.graph.tiling import smallest_strip
 from streampca.readers import Field, Source
+from streampca.typing import Array
 
 
 class _Folder:
@@ -65,20 +65,20 @@ def _split(field: Field, lengths: dict[str, tuple[int, ...]]) -> Field:
     """Workers keep the pieces, and spill them by Dask's own limits."""
     wanted = {field.dims.index(dim): along for dim, along in lengths.items()}
     array = field.array.rechunk(wanted, threshold=inf, method="tasks")
-    return replace(field, array=array, grain=array.chunks)
+    return replace(field, array=array, chunk_sizes=array.chunks)
 
 
-def thinned(source: Source, lengths: tuple[tuple[int, ...], ...], resources: Resources) -> Source:
+def thinned(source: Source, lengths: tuple[tuple[int, ...], ...], executor: Executor) -> Source:
     """The source itself, unless the chunks behind strips of these lengths would crowd the budget."""
     lazy = tuple(field for field in source.fields if dask.is_dask_collection(field.array))
     if not lazy:
         return source
     chunked, item = replace(source, fields=lazy), max(field.array.dtype.itemsize for field in lazy)
     thick = smallest_strip(chunked, "rows")
-    held = item * min(resources.cores * thick, chunked.n_samples * chunked.n_features)
-    if 2 * held <= resources.memory or thick <= resources.lanes * smallest_strip(chunked, None):
+    held = item * min(executor.cores * thick, chunked.n_samples * chunked.n_features)
+    if 2 * held <= executor.memory or thick <= executor.lanes * smallest_strip(chunked, None):
         return source
-    if resources.client is None and held > scratch_space():
+    if executor.client is None and held > scratch_space():
         raise InputError(
             f"whole samples from these Dask chunks take {format_bytes(held)}, which neither the budget nor "
             f"scratch holds: set memory='{ceil(2 * held / 1e6)}MB', chunk along the samples, or point Dask's "
@@ -89,7 +89,7 @@ def thinned(source: Source, lengths: tuple[tuple[int, ...], ...], resources: Res
         field
         if not dask.is_dask_collection(field.array)
         else _parked(field)
-        if resources.client is None
+        if executor.client is None
         else _split(field, along)
         for field in source.fields
     )

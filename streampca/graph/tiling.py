@@ -13,9 +13,9 @@ import dask
 import numpy as np
 from dask.task_spec import TaskRef
 
-from streampca.eigensystem import Array
-from streampca.preprocess import Block, Index, positions
+from streampca.block import Block, Index, positions
 from streampca.readers import Field, Source
+from streampca.typing import Array
 
 Side: TypeAlias = Literal["rows", "columns"]
 Box: TypeAlias = dict[str, slice]
@@ -50,7 +50,7 @@ class Variable:
         self.sample_sizes = dict(zip(source.sample_dims, source.sample_shape, strict=True))
         self.feature_sizes = source.feature_sizes(field)
         self.axes = [field.dims.index(dim) for dim in (*self.sample_sizes, *self.feature_sizes)]
-        self.grain = dict(zip(field.dims, field.grain, strict=True))
+        self.chunk_sizes = dict(zip(field.dims, field.chunk_sizes, strict=True))
         self.lazy = not isinstance(self.array, np.ndarray) and dask.is_dask_collection(self.array)
         if self.lazy:
             self.futures = _futures(self.array.__dask_graph__())
@@ -190,13 +190,13 @@ class Held:
         return self.block
 
 
-def _longest(grain: int | tuple[int, ...], size: int) -> int:
-    return min(grain, size) if isinstance(grain, int) else max(grain)
+def _longest(chunk_sizes: int | tuple[int, ...], size: int) -> int:
+    return min(chunk_sizes, size) if isinstance(chunk_sizes, int) else max(chunk_sizes)
 
 
 def _smallest_box(field: Field, dims: Sequence[str]) -> int:
     sizes = field.sizes
-    return prod(_longest(field.grain[field.dims.index(dim)], sizes[dim]) for dim in dims)
+    return prod(_longest(field.chunk_sizes[field.dims.index(dim)], sizes[dim]) for dim in dims)
 
 
 def smallest_strip(source: Source, side: Side | None) -> int:
@@ -209,13 +209,13 @@ def smallest_strip(source: Source, side: Side | None) -> int:
     return max(_smallest_box(field, field.dims) for field in source.fields)
 
 
-def _runs(grain: int | tuple[int, ...], size: int, limit: int, split: bool) -> list[slice]:
+def _runs(chunk_sizes: int | tuple[int, ...], size: int, limit: int, split: bool) -> list[slice]:
     """Consecutive chunks in runs of at most `limit`. A longer chunk stands alone, or is split."""
-    if isinstance(grain, int):
-        edges = [*range(0, size, max(limit // grain, 1) * grain), size]
+    if isinstance(chunk_sizes, int):
+        edges = [*range(0, size, max(limit // chunk_sizes, 1) * chunk_sizes), size]
     else:
         edges, end = [0], 0
-        for length in grain:
+        for length in chunk_sizes:
             if length and end + length - edges[-1] > limit and end > edges[-1]:
                 edges.append(end)
             end += length
@@ -227,11 +227,11 @@ def _runs(grain: int | tuple[int, ...], size: int, limit: int, split: bool) -> l
 
 def _grid(variable: Variable, sizes: dict[str, int], elements: int, split: bool = False) -> list[list[slice]]:
     """Runs along each dimension whose boxes hold about `elements`, growing the last dimension first."""
-    least = [1 if split else _longest(variable.grain[dim], size) for dim, size in sizes.items()]
+    least = [1 if split else _longest(variable.chunk_sizes[dim], size) for dim, size in sizes.items()]
     grid: list[list[slice]] = []
     for dim, size in reversed(sizes.items()):
         least.pop()
-        runs = _runs(variable.grain[dim], size, max(1, elements // prod(least)), split)
+        runs = _runs(variable.chunk_sizes[dim], size, max(1, elements // prod(least)), split)
         elements //= max((run.stop - run.start for run in runs), default=1)
         grid.insert(0, runs)
     return grid

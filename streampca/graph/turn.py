@@ -14,15 +14,15 @@ from uuid import uuid4
 
 import numpy as np
 
-from streampca.eigensystem import Array
+from streampca.block import Block, Index, positions
+from streampca.graph.executor import Executor
 from streampca.graph.fold import fold
-from streampca.graph.resources import Resources
 from streampca.graph.scratch import scratch_folder
 from streampca.graph.tiling import Cut, Side, cut
-from streampca.preprocess import Block, Index, positions
 from streampca.preprocess.gaps import empty_columns
 from streampca.readers import Source
-from streampca.readers.lazy import each
+from streampca.readers.lazy import thread_map
+from streampca.typing import Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,9 +158,7 @@ def _start(index: Index) -> int:
 
 
 @contextmanager
-def turned(
-    source: Source, side: Side, elements: int, resources: Resources, *, on_disk: bool
-) -> Iterator[Cut]:
+def turned(source: Source, side: Side, elements: int, executor: Executor, *, on_disk: bool) -> Iterator[Cut]:
     """Strips of about `elements` values that can be read any number of times without touching the source."""
     tiling = cut(source, side, elements, whole=False)
     length = source.n_features if side == "rows" else source.n_samples
@@ -168,7 +166,7 @@ def turned(
     with ExitStack() as stack:
         folder = stack.enter_context(scratch_folder()) if on_disk else None
         loads = [tile for strip in tiling.strips for tile in strip.tiles]
-        shelf = fold(loads, tiling.graph, partial(_shelve, side, width, folder), resources, "read")
+        shelf = fold(loads, tiling.graph, partial(_shelve, side, width, folder), executor, "read")
         assert shelf is not None
         groups: dict[int, list[_Shelved]] = {}
         for tile in sorted(shelf.tiles, key=lambda tile: (_start(tile.across), _start(tile.along))):
@@ -183,4 +181,4 @@ def turned(
                 strips.append(_TurnedStrip(side, tiles, along, across, number, width, original.first_column))
         yield Cut(strips, {})
         if folder is not None:  # freeing their pages takes a while
-            each(Path.unlink, folder.iterdir(), concurrently=True)
+            thread_map(Path.unlink, folder.iterdir(), concurrently=True)

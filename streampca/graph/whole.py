@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from streampca.graph.resources import Resources
+from streampca.graph.executor import Executor
 from streampca.graph.scratch import scratch_space
 from streampca.graph.shuffle import shuffled
 from streampca.graph.tiling import Cut, Side, cut, smallest_strip
@@ -31,7 +31,7 @@ class WholeStrips:
 
     @classmethod
     def within(
-        cls, room: float, source: Source, side: Side, elements: int, work: int, resources: Resources
+        cls, room: float, source: Source, side: Side, elements: int, work: int, executor: Executor
     ) -> WholeStrips:
         """The direct way if one strip fits in `room`, or else the way that needs least.
 
@@ -43,7 +43,7 @@ class WholeStrips:
         read = 0 if source.in_memory else _READ_COPIES * item
         elements = min(elements, total)
         direct = cls(side, elements, False, max(elements, smallest_strip(source, side)) * (read + work))
-        if direct.lane <= room or not read or (resources.client is None and total * item > scratch_space()):
+        if direct.lane <= room or not read or (executor.client is None and total * item > scratch_space()):
             return direct
         line = source.n_features if side == "rows" else source.n_samples
         lane = max(
@@ -53,11 +53,11 @@ class WholeStrips:
         return replace(direct, turn=True, lane=lane) if lane < direct.lane else direct
 
     @contextmanager
-    def of(self, source: Source, resources: Resources) -> Iterator[Cut]:
+    def of(self, source: Source, executor: Executor) -> Iterator[Cut]:
         if not self.turn:
             yield cut(source, self.side, self.elements)
-        elif resources.client is not None:
+        elif executor.client is not None:
             yield shuffled(source, self.side, self.elements)
         else:
-            with turned(source, self.side, self.elements, resources, on_disk=True) as tiling:
+            with turned(source, self.side, self.elements, executor, on_disk=True) as tiling:
                 yield tiling

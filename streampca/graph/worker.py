@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from threading import Condition
 from typing import Any
 
+from streampca.graph.executor import Executor
 from streampca.graph.progress import progress_topic
-from streampca.graph.resources import Resources
 from streampca.lapack import blas_threads
 from streampca.shared_settings import SharedSetting
 
@@ -63,8 +63,8 @@ class Lanes:
     total: int
 
     @classmethod
-    def of(cls, resources: Resources, name: str, total: int) -> Lanes:
-        return cls(resources.lanes, resources.lane_spare, progress_topic(resources.client), name, total)
+    def of(cls, executor: Executor, name: str, total: int) -> Lanes:
+        return cls(executor.lanes, executor.lane_spare, progress_topic(executor.client), name, total)
 
     @contextmanager
     def one(self, first: int, loads: int) -> Iterator[None]:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
-from streampca.eigensystem import Array, Eigensystem
+from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
 from streampca.spectra import degrees_of_freedom
+from streampca.typing import Array
 
 _MIN_SAMPLES_PER_FEATURE = 5
 _MAX_CORRELATION_FEATURES = 200

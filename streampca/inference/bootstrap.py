@@ -11,11 +11,12 @@ from functools import partial
 import numpy as np
 from scipy.special import stdtrit
 
-from streampca.eigensystem import Array, Eigensystem
+from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
 from streampca.inference.asymptotic import Intervals, log_normal_intervals, tail_probability
 from streampca.inference.shrinkage import unbiased_spikes
 from streampca.sums import GroupSums, RunPass
+from streampca.typing import Array
 
 _MIN_BLOCKS = 5
 _MAX_BLOCKS = 512

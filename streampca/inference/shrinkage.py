@@ -7,10 +7,11 @@ from functools import partial
 
 import numpy as np
 
-from streampca.eigensystem import Array, Eigensystem
+from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
 from streampca.spectra import degrees_of_freedom
 from streampca.sums import GroupSums, RunPass
+from streampca.typing import Array
 
 
 def shrink(system: Eigensystem, method: str, run: RunPass | None = None) -> Eigensystem:

@@ -8,12 +8,12 @@ from math import prod
 
 import numpy as np
 
-from streampca.eigensystem import Array
 from streampca.manifest.comparison import ADOPTED, COPY, KNOWN, NEW, RECENT, REVISED, UNWRITTEN, Comparison
 from streampca.manifest.files import FileEntry, Link, joined
 from streampca.manifest.keys import SampleKeys
 from streampca.manifest.manifest import Manifest
 from streampca.manifest.segment import StepKeys
+from streampca.typing import Array
 
 
 def manifest_after(found: Comparison, absorbed: Array) -> Manifest:

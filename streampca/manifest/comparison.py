@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampca.eigensystem import Array
 from streampca.errors import InputError
-from streampca.graph import Resources
+from streampca.graph import Executor
 from streampca.manifest.copies import Overlaps
 from streampca.manifest.files import FileEntry, FileStamps, Link
 from streampca.manifest.fingerprints import projection
@@ -23,6 +22,7 @@ from streampca.manifest.unfinished import Expectation, boxes_of, newest, unfinis
 from streampca.readers import Source
 from streampca.readers.unwritten import with_unwritten
 from streampca.runs import PAGE
+from streampca.typing import Array
 
 _INHERITED = 16  # a flag beside those of `matching`
 # What a sample is. Those from KNOWN on are the model's: as absorbed; with other values; as release 0.1.0
@@ -85,7 +85,7 @@ class Comparison:
         source: Source,
         order: Array | None,
         request: Request,
-        resources: Resources,
+        executor: Executor,
         stack: ExitStack,
     ) -> None:
         self.manifest, self.request = manifest.flush(), request
@@ -105,12 +105,12 @@ class Comparison:
         features = np.arange(source.n_features) if order is None else order
         orders = [features, *(each[features] for each in manifest.feature_orders)]
         vectors = [projection(source.n_features)[each] for each in orders]
-        boxes = boxes_of(keys, self.stamps, read, request.expectation, order, resources, stack)
-        self.scan = Scan(keys, read, boxes, vectors, resources, stack)
+        boxes = boxes_of(keys, self.stamps, read, request.expectation, order, executor, stack)
+        self.scan = Scan(keys, read, boxes, vectors, executor, stack)
         self.matcher, flags = Matcher(keys, self.scan, read), np.zeros(len(read), np.uint8)
         self.locator = Locator(manifest, self.matcher, self.stamps, self.stale, flags)
         self.locator.run()
-        self._sort(flags, read, unfinished(keys, source, self.stamps, self.scan, resources))
+        self._sort(flags, read, unfinished(keys, source, self.stamps, self.scan, executor))
 
     @property
     def known(self) -> Array:

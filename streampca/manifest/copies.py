@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.manifest.fingerprints import tolerance
 from streampca.manifest.locating import Locator, copy_or_new_error
 from streampca.manifest.search import PrintIndex, changes, run_offsets, shortest_run
 from streampca.manifest.segment import HEAD
 from streampca.runs import PAGE
+from streampca.typing import Array
 
 _PROBE = 4096  # leading new rows of a file, by which it is sought in the others
 

@@ -10,8 +10,8 @@ from math import isfinite
 
 import numpy as np
 
-from streampca.eigensystem import Array
 from streampca.readers import Source
+from streampca.typing import Array
 
 _TILE = 1 << 19  # values; their float64 copy stays in the cache
 _FEW = 1 << 13  # values, for which BLAS wakes no threads

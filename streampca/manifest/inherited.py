@@ -13,14 +13,14 @@ from functools import cached_property
 
 import numpy as np
 
-from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.layout.times import sample_stamps
 from streampca.locations import digest
 from streampca.manifest.keys import SampleKeys, series_tags, tag
 from streampca.readers import Part
-from streampca.readers.storage import blame
+from streampca.readers.storage import wrap_io_errors
 from streampca.runs import Runs
+from streampca.typing import Array
 
 TURN = tag("turn")  # from a key to that of the next sample with the same time
 _EXCERPT_BYTES = 8192
@@ -48,7 +48,7 @@ def _excerpt(part: Part) -> str:
     if not os.path.isfile(part.path):
         return ""
     found = hashlib.blake2b(str(part.size).encode(), digest_size=8)
-    with blame(part.path), open(part.path, "rb", buffering=0) as handle:
+    with wrap_io_errors(part.path), open(part.path, "rb", buffering=0) as handle:
         for start in (0, part.size // 2, max(0, part.size - _EXCERPT_BYTES)):
             handle.seek(start)
             found.update(handle.read(_EXCERPT_BYTES))

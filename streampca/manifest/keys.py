@@ -15,7 +15,6 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.layout.labels import Label
 from streampca.layout.samples import sample_sizes
@@ -24,6 +23,7 @@ from streampca.readers import Source
 from streampca.readers.conventions import holds_dates, is_time
 from streampca.readers.labels import STORED_AS
 from streampca.runs import PAGE
+from streampca.typing import Array
 
 _MEMBER_NAMES = {"member", "member_id", "realization", "number", "ensemble", "ens", "run", "variant_label"}
 _EXPONENTS = {"s": 0, "ms": -3, "us": -6, "ns": -9}

@@ -10,7 +10,6 @@ from itertools import chain, islice, product
 
 import numpy as np
 
-from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.manifest.files import FileEntry, FileStamps, Link
 from streampca.manifest.fingerprints import tolerance
@@ -20,6 +19,7 @@ from streampca.manifest.matching import DIFFERENT, EQUAL, Match, Matcher
 from streampca.manifest.search import PrintIndex, SegmentIndex, changes, run_offsets
 from streampca.manifest.segment import HEAD, Segment, time_ranges
 from streampca.runs import PAGE
+from streampca.typing import Array
 
 _ONE_SERIES = (np.zeros(1, int), np.zeros(1, int))
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampca.eigensystem import Array
 from streampca.manifest.files import FileEntry
 from streampca.manifest.inherited import Inherited
 from streampca.manifest.keys import TimeScale
 from streampca.manifest.segment import Segment, StepKeys, add_to_blocks, coarse_edges, position_weights
 from streampca.runs import PAGE, Runs
+from streampca.typing import Array
 
 _FINE_SAMPLES = 1 << 14
 _PENDING_BATCHES = 4096

@@ -8,12 +8,12 @@ from functools import partial
 
 import numpy as np
 
-from streampca.eigensystem import Array
 from streampca.manifest.fingerprints import tolerance, value_type
 from streampca.manifest.keys import SampleKeys, TimeIndex, TimeScale
 from streampca.manifest.scan import Scan
 from streampca.manifest.segment import Segment, add_to_blocks, position_weights
 from streampca.runs import PAGE
+from streampca.typing import Array
 
 # Flags of a source's sample. It equals an absorbed one; has the place of one, but other values; lies in a
 # block that the source holds only part of; has the place of one that was left out.

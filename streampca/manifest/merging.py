@@ -8,7 +8,6 @@ from itertools import product
 
 import numpy as np
 
-from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.manifest.fingerprints import tolerance
 from streampca.manifest.inherited import Inherited
@@ -16,6 +15,7 @@ from streampca.manifest.keys import TimeIndex, TimeScale
 from streampca.manifest.manifest import Manifest
 from streampca.manifest.search import PrintIndex, SegmentIndex
 from streampca.manifest.segment import Segment, time_ranges
+from streampca.typing import Array
 
 _MICROSECONDS = TimeScale("", -6, 0.0)
 

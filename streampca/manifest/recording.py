@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from streampca.eigensystem import Array
-from streampca.graph import Resources, fold
+from streampca.block import Block, positions
+from streampca.graph import Executor, fold
 from streampca.graph.side_sum import SideSum
 from streampca.manifest.files import FileEntry, FileStamps, Link
 from streampca.manifest.fingerprints import project, projection, value_type
 from streampca.manifest.keys import SampleKeys, grid_places
 from streampca.manifest.manifest import BatchKind, Manifest
 from streampca.manifest.segment import WEIGHT_PERIOD, Segment, StepKeys, coarse_edges, position_weights
-from streampca.preprocess import Block, positions
 from streampca.readers import Source
 from streampca.runs import Runs
 from streampca.solvers.batches import row_strips, small_block
+from streampca.typing import Array
 
 _ROWS = 1 << 15  # of a block, at a time
 _WEIGHTS = position_weights(np.arange(WEIGHT_PERIOD + 2 * _ROWS))
@@ -46,7 +46,7 @@ class _BlockSums:
         vector = projection(self.n_features)[
             block.columns if self.order is None else self.order[block.columns]
         ]
-        for tile in block.tiles(_ROWS * block.values.shape[1]):
+        for tile in block.split_rows(_ROWS * block.values.shape[1]):
             prints = project(tile.values, vector)
             if kept is not None:
                 prints *= kept[tile.rows]
@@ -97,24 +97,24 @@ class Recording:
         shape = self.keys.n_steps, len(self.keys.series), self.keys.inner
         self.side_sum = SideSum(_BlockSums(manifest.n_features, order, shape, self.edges, origins))
 
-    def riding_on(self, resources: Resources) -> Resources:
+    def riding_on(self, executor: Executor) -> Executor:
         """Resources whose first pass over all the values takes their fingerprints too."""
-        return replace(resources, side_sum=self.side_sum)
+        return replace(executor, side_sum=self.side_sum)
 
-    def read_if_small(self, resources: Resources) -> None:
+    def read_if_small(self, executor: Executor) -> None:
         """A stream buffers a small batch with no pass to ride on."""
-        if (block := small_block(self.source, resources)) is not None:
+        if (block := small_block(self.source, executor)) is not None:
             self.side_sum.total, self.side_sum.complete = self.side_sum.add(None, None, block), True
 
-    def _sums(self, seen: Array | None, resources: Resources) -> Array:
+    def _sums(self, seen: Array | None, executor: Executor) -> Array:
         """By a pass of its own where none has read every value, as a window reads only what it keeps."""
         side_sum = self.side_sum
         if not side_sum.complete or (seen is not None and not self._left_out_just(seen)):
             side_sum = SideSum(side_sum.add, kept=seen)
-            if (block := small_block(self.source, resources)) is not None:
+            if (block := small_block(self.source, executor)) is not None:
                 return side_sum.add(seen, None, block)
-            tiling = row_strips(self.source, resources)
-            fold(tiling.strips, tiling.graph, _no_state, resources, "fingerprints", side_sum)
+            tiling = row_strips(self.source, executor)
+            fold(tiling.strips, tiling.graph, _no_state, executor, "fingerprints", side_sum)
         assert side_sum.total is not None
         return side_sum.total
 
@@ -122,10 +122,10 @@ class Recording:
         """Whether the pass summed the samples `seen`. Empty ones add nothing either way."""
         return self.side_sum.kept is None or not (seen & ~self.side_sum.kept).any()
 
-    def finish(self, seen: Array | None, resources: Resources) -> None:
+    def finish(self, seen: Array | None, executor: Executor) -> None:
         """Enter the source, once it has been absorbed but for the samples that `seen` leaves out."""
         keys, manifest, kind = self.keys, self.manifest, value_type(self.source)
-        sums, firsts = self._sums(seen, resources)
+        sums, firsts = self._sums(seen, executor)
         plain = len(keys.series) == 1 and not (keys.scale and keys.scale.tagged)
         if plain and len(sums) == keys.n_steps and seen is None and not self.source.parts:
             ticks = None if keys.ticks is None else keys.ticks.copy()

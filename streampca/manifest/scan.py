@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from streampca.eigensystem import Array
-from streampca.graph import Resources, fold
+from streampca.block import Block, Index, positions
+from streampca.graph import Executor, fold
 from streampca.graph.scratch import scratch_folder
 from streampca.manifest.fingerprints import finite, project
 from streampca.manifest.keys import SampleKeys
-from streampca.preprocess import Block, Index, positions
 from streampca.readers import Source
 from streampca.readers.lazy import lengths
 from streampca.readers.subset import take_along
 from streampca.runs import PAGE
 from streampca.solvers.batches import row_strips, small_block
+from streampca.typing import Array
 
 _TILE = 1 << 20
 _TELLING_BOX = 4  # features; a smaller box may be all zero by chance
@@ -53,7 +53,7 @@ class Boxes:
             sizes = source.feature_sizes(field)
             number = np.zeros(prod(sizes.values()) if fills is None else 1, np.intp)
             for dim, size in sizes.items() if fills is not None else ():
-                cuts = lengths(field.grain[field.dims.index(dim)], size)
+                cuts = lengths(field.chunk_sizes[field.dims.index(dim)], size)
                 number = (number[:, None] * len(cuts) + np.repeat(np.arange(len(cuts)), cuts)).ravel()
             numbers.append(number + (numbers[-1].max() + 1 if numbers else 0))
         boxes = np.concatenate(numbers)[expected]
@@ -145,7 +145,7 @@ def _scan_tile(boxes: Boxes, vectors: list[Array], steps: Array, tile: Block) ->
 def _scan_block(
     boxes: Boxes, vectors: list[Array], steps: Array, state: _Found | None, block: Block
 ) -> _Found:
-    for tile in block.tiles(_TILE):
+    for tile in block.split_rows(_TILE):
         found = _scan_tile(boxes, vectors, steps, tile)
         state = found if state is None else state.merge(found)
     assert state is not None
@@ -193,23 +193,23 @@ class Scan:
         wanted: Array,
         boxes: Boxes,
         vectors: list[Array],
-        resources: Resources,
+        executor: Executor,
         stack: ExitStack,
     ) -> None:
-        self.table = Spill((len(wanted), 1 + len(vectors)), resources.own_memory, stack)
+        self.table = Spill((len(wanted), 1 + len(vectors)), executor.own_memory, stack)
         self.flags = np.zeros(len(wanted), np.uint8)
         self.last = np.full(len(boxes.starts), -1)
         self.natural = bool((boxes.sizes < _TELLING_BOX).all())
         for source, rows, places in _windows(keys, wanted):
             step = partial(_scan_block, boxes, vectors, places)
-            if (block := small_block(source, resources)) is not None:
+            if (block := small_block(source, executor)) is not None:
                 found: _Found | None = step(None, block)
-                resources.check_inputs()
+                executor.check_inputs()
             else:
                 tiling = row_strips(
-                    source, resources, 6 * source.item_size
+                    source, executor, 6 * source.item_size
                 )  # thinner ones decode chunks twice
-                found = fold(tiling.strips, tiling.graph, step, resources, "compare")
+                found = fold(tiling.strips, tiling.graph, step, executor, "compare")
             assert found is not None
             own, tables, flags = zip(*found.tiles, strict=True)
             rows = rows[np.concatenate([positions(each) for each in own])]

@@ -10,8 +10,8 @@ from math import ceil, log
 
 import numpy as np
 
-from streampca.eigensystem import Array
 from streampca.manifest.segment import HEAD, Segment
+from streampca.typing import Array
 
 _FEWEST_SHARED = 3
 _BEYOND_CHANCE = 4  # times as many equal samples as the data's own repeats would give

@@ -7,9 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from streampca.eigensystem import Array
 from streampca.manifest.keys import TimeIndex, TimeScale
 from streampca.runs import PAGE, Runs
+from streampca.typing import Array
 
 HEAD = 8  # leading steps that always have a block each, by which a copy is found
 WEIGHT_PERIOD = 1024

@@ -8,17 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampca.eigensystem import Array
+from streampca.block import Block
 from streampca.errors import InputError
-from streampca.graph import Resources, fold
+from streampca.graph import Executor, fold
 from streampca.manifest.files import FileStamps
 from streampca.manifest.keys import SampleKeys
 from streampca.manifest.scan import BLANK, FILLED, Boxes, Scan, covering, take_places
-from streampca.preprocess import Block
 from streampca.readers import Source
 from streampca.readers.request import AbsentChunks
 from streampca.runs import PAGE
 from streampca.solvers.batches import row_strips
+from streampca.typing import Array
 
 
 class Expectation(NamedTuple):
@@ -45,7 +45,7 @@ def boxes_of(
     wanted: Array,
     expectation: Expectation | None,
     order: Array | None,
-    resources: Resources,
+    executor: Executor,
     stack: ExitStack,
 ) -> Boxes:
     """Over the columns in which a written sample differs from an unwritten one."""
@@ -54,7 +54,7 @@ def boxes_of(
         boxes = Boxes.of(source, fills, np.ones(source.n_features, bool))
         if len(boxes.starts) == 1:
             return boxes
-        written = boxes.spread(Scan(keys, wanted, boxes, [], resources, stack).last >= 0)
+        written = boxes.spread(Scan(keys, wanted, boxes, [], executor, stack).last >= 0)
         return Boxes.of(source, fills, written | (not written.any()))
     mean, variance = expectation if order is None else (each[order] for each in expectation)
     unmasked = ~np.isnan(mean)
@@ -66,18 +66,18 @@ def _read(state: None, block: Block) -> None:
     return None
 
 
-def _reader_takes(keys: SampleKeys, guarded: Source, place: int, resources: Resources) -> bool:
+def _reader_takes(keys: SampleKeys, guarded: Source, place: int, executor: Executor) -> bool:
     """Whether a fit would take this step's fill values for data."""
-    tiling = row_strips(take_places(keys, guarded, slice(place, place + 1)), resources)
+    tiling = row_strips(take_places(keys, guarded, slice(place, place + 1)), executor)
     try:
-        fold(tiling.strips, tiling.graph, _read, resources, "compare")
+        fold(tiling.strips, tiling.graph, _read, executor, "compare")
     except AbsentChunks:
         return False
     return True
 
 
 def unfinished(
-    keys: SampleKeys, guarded: Source, stamps: FileStamps, scan: Scan, resources: Resources
+    keys: SampleKeys, guarded: Source, stamps: FileStamps, scan: Scan, executor: Executor
 ) -> Array:
     """The samples that are not yet written. `guarded` is the source as a fit reads it.
 
@@ -86,7 +86,7 @@ def unfinished(
     source, waiting = keys.source, scan.flags & BLANK > 0
     if (filled := scan.flags & FILLED > 0).any():
         first, written = int(covering(keys, filled).argmax()), int(scan.last.min())
-        if first < written and (scan.natural or _reader_takes(keys, guarded, first, resources)):
+        if first < written and (scan.natural or _reader_takes(keys, guarded, first, executor)):
             filled.reshape(source.sample_shape)[(*[slice(None)] * keys.axis, slice(0, written))] = False
         waiting |= filled
     for number, part in enumerate(source.parts):

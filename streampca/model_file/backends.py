@@ -12,13 +12,13 @@ import fsspec
 import numpy as np
 import psutil
 
-from streampca.eigensystem import Array
 from streampca.locations import Location, Options
 from streampca.model_file.seal import check_seal
 from streampca.netcdf_lock import netcdf_lock
-from streampca.readers.storage import File, blame
+from streampca.readers.storage import File, wrap_io_errors
 from streampca.readers.whole import locate_whole
 from streampca.shared_settings import keeping_warning_filters
+from streampca.typing import Array
 
 # So little is read quickly whatever it is, and needs no listing of a store.
 _FEW_BYTES, _FEW_CHUNKS = 1 << 26, 1000
@@ -50,7 +50,7 @@ class Backend:
 
     def variable(self, name: str) -> Any:
         if name not in self._variables:
-            with blame(self.file.name):
+            with wrap_io_errors(self.file.name):
                 try:
                     self._variables[name] = self.root[name]
                 except LookupError:
@@ -61,7 +61,7 @@ class Backend:
 
     def read(self, name: str) -> Array:
         variable = self.variable(name)
-        with blame(self.file.name):
+        with wrap_io_errors(self.file.name):
             return np.asarray(variable[...])
 
     def check_size(self, names: Iterable[str]) -> None:
@@ -71,7 +71,7 @@ class Backend:
         chunks = sum(map(self.count_chunks, variables))
         if size <= _FEW_BYTES and chunks <= _FEW_CHUNKS:
             return
-        with blame(self.file.name):
+        with wrap_io_errors(self.file.name):
             stored_bytes, stored_chunks = self.stored_size()
         if size > self.best_compression * stored_bytes or chunks > stored_chunks + _FEW_CHUNKS:
             raise ValueError(f"it declares {size:,} bytes in {chunks:,} chunks, more than it can hold")
@@ -93,7 +93,7 @@ class _Zarr(Backend):
     best_compression = 32768  # of Zstandard
 
     def names(self) -> list[str]:
-        with blame(self.file.name):
+        with wrap_io_errors(self.file.name):
             arrays = dict(self.root.arrays())
         self._variables |= arrays
         return list(arrays)
@@ -114,7 +114,7 @@ class _Zarr(Backend):
         array = self.variable(name)
         # The others went through zarr's own writer, which leaves out chunks that hold only the fill value.
         ours = array.metadata.chunk_key_encoding.to_dict().get("configuration") == {"separator": "."}
-        with blame(self.file.name):
+        with wrap_io_errors(self.file.name):
             return bool(ours and self.file.listable and array.nchunks_initialized < array.nchunks)
 
 
@@ -124,7 +124,7 @@ def _open_zarr(file: File) -> Backend:
     from streampca.readers.zarr_store import open_store
 
     consolidated = False if file.listable else None
-    with blame(file.name):
+    with wrap_io_errors(file.name):
         # Never Zarr's version 2, whose codecs include pickle.
         root = zarr.open_group(open_store(file), mode="r", zarr_format=3, use_consolidated=consolidated)
         return _Zarr(file, root, dict(root.attrs))
@@ -133,13 +133,13 @@ def _open_zarr(file: File) -> Backend:
 def _open_netcdf(file: File, stack: ExitStack) -> Backend:
     import netCDF4
 
-    with blame(file.name):
+    with wrap_io_errors(file.name):
         content = file.fs.cat_file(file.path) if file.remote else None
         handle = open(file.path, "rb") if content is None else io.BytesIO(content)  # noqa: SIM115
     with handle:
         check_seal(handle)
     stack.enter_context(netcdf_lock())
-    with blame(file.name):
+    with wrap_io_errors(file.name):
         # The library would take a URL for a server of its own to ask.
         root = stack.enter_context(netCDF4.Dataset("model" if file.remote else file.path, memory=content))
         root.set_auto_maskandscale(False)

@@ -17,7 +17,6 @@ import xarray as xr
 from deflate import crc32
 
 import streampca
-from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.layout.storage import columns_of
 from streampca.locations import Location, Options, redact
@@ -27,6 +26,7 @@ from streampca.model_file.records import Schema, UnknownName
 from streampca.model_file.seal import append_seal
 from streampca.model_file.tree import Node, from_json, to_json
 from streampca.readers import read_stored
+from streampca.typing import Array
 from streampca.writers import write
 
 FORMAT_VERSION = 2

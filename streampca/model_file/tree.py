@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from streampca.eigensystem import Array
+from streampca.typing import Array
 
 
 @dataclass

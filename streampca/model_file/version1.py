@@ -18,7 +18,6 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.layout import feature_weights
 from streampca.layout.portable import legal_names
@@ -29,6 +28,7 @@ from streampca.model_file.records import Schema, UnknownName
 from streampca.model_file.tree import Node
 from streampca.readers import read
 from streampca.runs import Runs, decode_page
+from streampca.typing import Array
 
 _CONTENTS, _LAYOUT, _EXACT = "streampca_contents", "streampca_layout", "streampca_exact_"
 _MERGED, _DROPPED = "<merged>", "<dropped>"

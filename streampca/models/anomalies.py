@@ -9,17 +9,18 @@ from math import isclose, prod
 
 import numpy as np
 
-from streampca.eigensystem import Array
+from streampca.block import Block, Index, positions
 from streampca.errors import InputError
-from streampca.graph import Resources, cut, fold, smallest_strip
+from streampca.graph import Executor, cut, fold, smallest_strip
 from streampca.lapack import subtract_product
-from streampca.models.fitted import Fitted
+from streampca.models.fitted import FitResult
 from streampca.models.jobs import locate, model_places
-from streampca.preprocess import Block, Design, Index, Samples, positions
+from streampca.preprocess import Design, SampleMetadata
 from streampca.preprocess.regression import subtract_row
 from streampca.readers import Source
 from streampca.solvers.costs import enough_memory
 from streampca.sums import GroupSums
+from streampca.typing import Array
 
 _STRIP_ELEMENTS = 1 << 21
 _BYTES_AN_ELEMENT = 40  # as read, as unmasked, as anomalies, and without gaps
@@ -41,10 +42,12 @@ class Anomalies:
     baseline: Array | None
     multiplier: Array | None
     design: Design
-    samples: Samples
+    samples: SampleMetadata
 
     @classmethod
-    def of(cls, fitted: Fitted, order: Array | None, samples: Samples, dtype: type[np.floating]) -> Anomalies:
+    def of(
+        cls, fitted: FitResult, order: Array | None, samples: SampleMetadata, dtype: type[np.floating]
+    ) -> Anomalies:
         pre, system = fitted.preprocessor, fitted.eigensystem
         origin, baseline = pre.mean.astype(dtype), pre.coefficients.copy()
         baseline[:1] += pre.origin - origin
@@ -94,24 +97,24 @@ class SamplePasses:
 
     source: Source
     anomalies: Anomalies
-    fitted: Fitted
-    resources: Resources
+    fitted: FitResult
+    executor: Executor
     count: int = 0
 
     def __call__(self, new_state: Callable[[], GroupSums]) -> GroupSums:
         source, empty = self.source, new_state()
         chunk = 24 * smallest_strip(source, None)
         least = _STATES_A_LANE * empty.nbytes + _BYTES_AN_ELEMENT * source.n_features + chunk
-        if least > self.resources.memory:
+        if least > self.executor.memory:
             raise InputError(f"this statistic does not fit the budget: give memory={enough_memory(least)}")
-        lanes = max(1, min(self.resources.cores, self.resources.memory // (2 * least)))
-        room = (self.resources.memory // lanes - least) // _BYTES_AN_ELEMENT
+        lanes = max(1, min(self.executor.cores, self.executor.memory // (2 * least)))
+        room = (self.executor.memory // lanes - least) // _BYTES_AN_ELEMENT
         elements = max(1, min(room, max(_STRIP_ELEMENTS, prod(empty.shape))))
         tiling = cut(source, "rows", elements, max_rows=1 + room // source.n_features)
         step = partial(_add_block, self.anomalies, self.fitted.missing, new_state)
         self.count += 1
         state: GroupSums | None = fold(
-            tiling.strips, tiling.graph, step, replace(self.resources, lanes=lanes), "read samples"
+            tiling.strips, tiling.graph, step, replace(self.executor, lanes=lanes), "read samples"
         )
         if state is None or not state.count:
             raise InputError(

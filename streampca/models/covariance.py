@@ -11,21 +11,21 @@ import pandas as pd
 
 from streampca.errors import InputError
 from streampca.layout import Layout
-from streampca.models.fitted import Fitted, Inputs
+from streampca.models.fitted import FitResult, InputSchema
 from streampca.models.model import Model
 from streampca.models.options import resolve
+from streampca.moments import Counts, ScatterMatrix, SufficientStatistics
 from streampca.preprocess import Regression
 from streampca.readers import read
 from streampca.solvers import Problem, Solution
 from streampca.solvers.spectrum import check_counts, extract, finished
-from streampca.updaters import Counts, Covariance, Summary
 
 _ROUNDED = 1e-3  # published matrices are rounded, which may leave eigenvalues this far below zero
 
 
 def covariance_summary(
     model: Model, matrix: Any, n_samples: float
-) -> tuple[Inputs, Problem, Summary[Covariance]]:
+) -> tuple[InputSchema, Problem, SufficientStatistics[ScatterMatrix]]:
     """The state that samples with this covariance and zero mean would have left."""
     options = model.get_params()
     for name in ("climatology", "detrend", "half_life", "window"):
@@ -58,29 +58,29 @@ def covariance_summary(
         raise InputError(
             "the matrix is not positive semidefinite, so it is no covariance: check how it was made"
         )
-    problem, clock = resolve(options, source, layout)
+    problem, time_settings = resolve(options, source, layout)
     size, regressors = len(values), int(problem.design.center)
     counts = Counts(int(np.ceil(float(n_samples))), float(n_samples), float(n_samples))
     check_counts(problem, counts.rows, counts.weight, size, regressors)
     values *= problem.divisor(counts)
     root = np.full((regressors, regressors), np.sqrt(counts.weight))
     regression = Regression(np.zeros(size), root, np.zeros((regressors, size)))
-    state = replace(Covariance.empty(size), total=np.tril(values))
+    state = replace(ScatterMatrix.empty(size), total=np.tril(values))
     return (
-        Inputs(layout, clock),
+        InputSchema(layout, time_settings),
         problem,
-        Summary(np.arange(size), counts, regression, values.diagonal().copy(), state),
+        SufficientStatistics(np.arange(size), counts, regression, values.diagonal().copy(), state),
     )
 
 
-def fit_covariance(model: Model, matrix: Any, n_samples: float) -> Fitted:
-    inputs, problem, summary = covariance_summary(model, matrix, n_samples)
-    multiplier = problem.factors_of(summary)[1]
-    system, _, vectors = extract(problem, summary, multiplier, summary.residuals.decompose(multiplier))
+def fit_covariance(model: Model, matrix: Any, n_samples: float) -> FitResult:
+    inputs, problem, statistics = covariance_summary(model, matrix, n_samples)
+    multiplier = problem.factors_of(statistics)[1]
+    system, _, vectors = extract(problem, statistics, multiplier, statistics.residuals.decompose(multiplier))
     # The matrix itself holds nothing below its own rounding.
     lost = ~np.isfinite(system.errors)
     system = replace(system, values=np.where(lost, 0, system.values), errors=np.where(lost, 0, system.errors))
     solution = Solution(
-        finished(system, vectors), problem.preprocessor(summary), summary, "covariance", passes=0
+        finished(system, vectors), problem.preprocessor(statistics), statistics, "covariance", passes=0
     )
-    return model._describe(inputs, solution, summary.counts.rows, {})
+    return model._describe(inputs, solution, statistics.counts.rows, {})

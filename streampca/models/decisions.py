@@ -17,7 +17,7 @@ from streampca.layout.samples import series_like
 from streampca.models.anomalies import Anomalies, SamplePasses
 from streampca.models.derived import Derivable
 from streampca.models.display import as_html
-from streampca.models.fitted import Fitted
+from streampca.models.fitted import FitResult
 from streampca.models.linear import Density
 from streampca.models.measuring import Contributions, Distances
 from streampca.models.model import Location, StorageOptions, on_one_result, source_dtype
@@ -50,7 +50,9 @@ class Deciding(Derivable, Density):
     def _cross_validate(self, source: Source, weights: Any) -> tuple[int, int]:
         """The count for n_components="cv", and the passes that it took along with the fit so far."""
         fitted = self._fitted
-        anomalies = Anomalies.of(fitted, None, fitted.inputs.clock.samples(source, weights), np.float64)
+        anomalies = Anomalies.of(
+            fitted, None, fitted.inputs.time_settings.samples(source, weights), np.float64
+        )
         passes = SamplePasses(source, anomalies, fitted, self._resources(source))
         count = selection.select(fitted.eigensystem, "cv", passes)
         return max(1, count), fitted.report.passes + passes.count
@@ -111,7 +113,7 @@ class Deciding(Derivable, Density):
             {"method": method, "level": level},
         )
         if vectors:
-            errors = self._fitted.spread(inference.vector_errors(system))
+            errors = self._fitted.unmask(inference.vector_errors(system))
             result.update(
                 _named(self._fitted.layout.unflatten(errors, {"mode": self._modes}), "component_error")
             )
@@ -127,7 +129,7 @@ class Deciding(Derivable, Density):
         return limits
 
     @property
-    def _monitored(self) -> Fitted:
+    def _monitored(self) -> FitResult:
         """The fit, with a scale of 1 for the constant features that `standardize` left out of it.
 
         They have no part in any mode, so all of their anomaly is residual.
@@ -143,7 +145,7 @@ class Deciding(Derivable, Density):
                 preprocessor=replace(pre, multiplier=np.where(varying, pre.multiplier, pre.weights)),
                 eigensystem=replace(system, vectors=system.vectors * varying),
             )
-        monitored: Fitted = fitted.cache["monitored"]
+        monitored: FitResult = fitted.cache["monitored"]
         return monitored
 
     @on_one_result

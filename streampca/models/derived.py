@@ -11,18 +11,19 @@ import numpy as np
 import xarray as xr
 
 from streampca import inference
-from streampca.eigensystem import Array, Eigensystem
+from streampca.block import Block
+from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
 from streampca.graph import RowJob
 from streampca.models.anomalies import Anomalies, SamplePasses
-from streampca.models.fitted import Fitted
+from streampca.models.fitted import FitResult
 from streampca.models.jobs import Project
 from streampca.models.model import StorageOptions, on_one_result, source_dtype
 from streampca.models.scaling import ROTATED, stating
 from streampca.models.streaming import Streaming
-from streampca.preprocess import Block
 from streampca.readers import Source
 from streampca.rotation import rotation
+from streampca.typing import Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,18 +70,18 @@ class Derivable(Streaming):
         self._sample, self._rotation = contents["principal"], contents["rotation"]
 
     @property
-    def _principal(self) -> Fitted:
+    def _principal(self) -> FitResult:
         """The fit as it was before any rotation or shrinkage."""
         fitted = self._fitted
         if self._sample is None:
             return fitted
         if "principal" not in fitted.cache:
             fitted.cache["principal"] = replace(fitted, eigensystem=self._sample, whiten=False)
-        principal: Fitted = fitted.cache["principal"]
+        principal: FitResult = fitted.cache["principal"]
         return principal
 
     @property
-    def _unrotated(self) -> Fitted:
+    def _unrotated(self) -> FitResult:
         """A rotation leaves the distribution that the model stands for as it was; shrinkage does not."""
         return self._fitted if self._rotation is None else self._principal
 
@@ -163,7 +164,7 @@ class Derivable(Streaming):
             divisor = np.sqrt(fitted.eigensystem.feature_variance)
         else:
             divisor = fitted.preprocessor.multiplier
-        values = fitted.spread(values / np.where(divisor > 0, divisor, np.nan))
+        values = fitted.unmask(values / np.where(divisor > 0, divisor, np.nan))
         loadings = fitted.layout.unflatten(
             values, {"mode": self._modes}, name="loadings", keep_units=kind == "covariance"
         )

@@ -11,14 +11,14 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from streampca.eigensystem import Array
-from streampca.graph import Resources
+from streampca.graph import Executor
 from streampca.layout.labels import values_of
 from streampca.manifest import SampleKeys
 from streampca.manifest.fingerprints import value_type
 from streampca.manifest.manifest import BatchKind
 from streampca.readers.decoding import CODING_ATTRS
 from streampca.solvers.batches import SMALL_BATCH
+from streampca.typing import Array
 
 
 def _same_label(ours: xr.Variable, theirs: xr.Variable | None) -> bool:
@@ -42,13 +42,13 @@ class Express:
     kind: type
     shape: tuple[int, ...]
     entry: BatchKind
-    resources: Resources
+    executor: Executor
     dtypes: tuple[Any, Any]
     labels: Any = None
     time: Any = None
 
     @classmethod
-    def after(cls, batch: Any, keys: SampleKeys, resources: Resources) -> Express | None:
+    def after(cls, batch: Any, keys: SampleKeys, executor: Executor) -> Express | None:
         """For a batch whose features were in the model's order. None where its like need the long way."""
         source = keys.source
         kind, field = type(batch), source.fields[0]
@@ -58,7 +58,7 @@ class Express:
         if shape != field.array.shape[1:] or source.parts:
             return None
         entry = BatchKind(int(keys.series[0]), keys.scale, value_type(source))
-        like = partial(cls, kind, shape, entry, resources)
+        like = partial(cls, kind, shape, entry, executor)
         dtype = (batch.iloc[:1].to_numpy() if kind is pd.DataFrame else batch).dtype
         if kind is np.ndarray:
             return like((dtype, None))

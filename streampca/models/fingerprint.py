@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.readers import Source
 from streampca.readers.lazy import along, lengths
 from streampca.solvers.batches import SMALL_BATCH
+from streampca.typing import Array
 
 _ROWS = 5
 _CHEAP_SHARE = 1 / 8  # of the data, which a fit will read for the sake of a fingerprint
@@ -50,8 +50,10 @@ def _is_cheap(source: Source) -> bool:
         return False
     if source.in_memory or source.n_samples * source.n_features <= SMALL_BATCH or not source.sample_dims:
         return True
-    grains = (field.grain[field.dims.index(source.sample_dims[0])] for field in source.fields)
-    longest = max(max(lengths(grain, source.n_samples)) if grain != 1 else 1 for grain in grains)
+    grains = (field.chunk_sizes[field.dims.index(source.sample_dims[0])] for field in source.fields)
+    longest = max(
+        max(lengths(chunk_sizes, source.n_samples)) if chunk_sizes != 1 else 1 for chunk_sizes in grains
+    )
     return _ROWS * longest <= max(_ROWS, _CHEAP_SHARE * source.n_samples)
 
 

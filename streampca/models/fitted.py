@@ -10,15 +10,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from streampca.eigensystem import Array, Eigensystem
+from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
 from streampca.layout import Layout, group_label, substitute_groups
 from streampca.layout.align import check_identity, identity
-from streampca.models.clock import Clock
 from streampca.models.fingerprint import Fingerprint
-from streampca.preprocess import Preprocessor, Samples
+from streampca.models.time_settings import TimeSettings
+from streampca.preprocess import Preprocessor, SampleMetadata
 from streampca.readers import Source, read
 from streampca.readers.request import NoSuchVariable, SeveralVariables
+from streampca.typing import Array
 
 T = TypeVar("T", Preprocessor, Eigensystem)
 
@@ -61,7 +62,7 @@ class Report:
 
 
 @dataclass(frozen=True, eq=False)
-class Inputs:
+class InputSchema:
     """How a model's data is opened and matched.
 
     Attributes:
@@ -71,7 +72,7 @@ class Inputs:
     """
 
     layout: Layout
-    clock: Clock
+    time_settings: TimeSettings
     variables: tuple[str, ...] | None = None
     reader: Mapping[str, Any] = field(default_factory=dict)
     fingerprint: Fingerprint | None = None
@@ -99,18 +100,18 @@ class Inputs:
             if self.identity and source.labels is not None and (adding or not picked):
                 given = identity([each.name for each in source.fields], source.labels.variables)
                 check_identity(self.identity, given, _TO_ADD if adding else _TO_SCORE)
-        order, source = self.layout.match(source), self.clock.read(source)
+        order, source = self.layout.match(source), self.time_settings.read(source)
         if adding:
             return source, order
         if self.fingerprint is not None:
             self.fingerprint.check(source, order)
-        return self.clock.labelled(source), order
+        return self.time_settings.labelled(source), order
 
-    def reading(self, **options: Any) -> Inputs:
+    def reading(self, **options: Any) -> InputSchema:
         """With these reader options in place of its own."""
         return replace(self, reader={**self.reader, **options})
 
-    def after(self, source: Source, order: Array | None) -> Inputs:
+    def after(self, source: Source, order: Array | None) -> InputSchema:
         """Once these samples have been added to the model."""
         if self.fingerprint is None:
             return self
@@ -146,7 +147,7 @@ def frozen(record: T) -> T:
     return replace(record, **changed) if changed else record
 
 
-def check_one_variable(merged: Iterable[Inputs]) -> None:
+def check_one_variable(merged: Iterable[InputSchema]) -> None:
     known: dict[str, str] = {}
     for inputs in merged:
         check_identity(known, inputs.identity, "merge only models of one variable")
@@ -154,14 +155,14 @@ def check_one_variable(merged: Iterable[Inputs]) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class Fitted:
+class FitResult:
     """The result, with the options that bear on it as they stood at the fit. Its arrays are read-only.
 
     Attributes:
         weighting: the name of the weights; "given" for an array, and "" for none.
     """
 
-    inputs: Inputs
+    inputs: InputSchema
     preprocessor: Preprocessor
     eigensystem: Eigensystem
     report: Report
@@ -178,11 +179,11 @@ class Fitted:
     def of(
         cls,
         options: Mapping[str, Any],
-        inputs: Inputs,
+        inputs: InputSchema,
         preprocessor: Preprocessor,
         eigensystem: Eigensystem,
         report: Report,
-    ) -> Fitted:
+    ) -> FitResult:
         """The result of an estimator that has these options."""
         weights, standardize = options.get("weights"), options.get("standardize", False)
         return cls(
@@ -220,42 +221,44 @@ class Fitted:
         vars(self).update(state)
         self.__post_init__()
 
-    def spread(self, values: Array) -> Array:
+    def unmask(self, values: Array) -> Array:
         """(..., p) over all the features, with NaN where masked."""
-        return self.preprocessor.spread(values, self.layout.n_features)
+        return self.preprocessor.unmask(values, self.layout.n_features)
 
     @cached_property
-    def _clock(self) -> Clock:
+    def _clock(self) -> TimeSettings:
         """Forgetting needs times only while samples are added."""
-        return replace(self.inputs.clock, purpose="detrend" if self.preprocessor.design.degree else "")
+        return replace(
+            self.inputs.time_settings, purpose="detrend" if self.preprocessor.design.degree else ""
+        )
 
-    def samples(self, source: Source) -> Samples:
+    def samples(self, source: Source) -> SampleMetadata:
         """The groups and times of new data, whose climatology must be known."""
-        clock, seen = self._clock, self.preprocessor.groups_seen
+        time_settings, seen = self._clock, self.preprocessor.groups_seen
         if self.inputs.fingerprint is not None:
             self.inputs.fingerprint.check_count(source)
-        samples = clock.samples(source)
-        if samples.groups is None or clock.climatology is None or seen[samples.groups].all():
+        samples = time_settings.samples(source)
+        if samples.groups is None or time_settings.climatology is None or seen[samples.groups].all():
             return samples
         groups = samples.groups.copy()
-        for group, substitute in substitute_groups(clock.climatology).items():
+        for group, substitute in substitute_groups(time_settings.climatology).items():
             if not seen[group]:
                 groups[groups == group] = substitute
         if not seen[groups].all():
-            label = group_label(clock.climatology, samples.groups[np.argmin(seen[groups])])
+            label = group_label(time_settings.climatology, samples.groups[np.argmin(seen[groups])])
             raise InputError(
                 f"the fit saw no sample of {label}, so its climatology is unknown: fit data that has some"
             )
         return replace(samples, groups=groups)
 
 
-def keep_orientation(fitted: Fitted, previous: Fitted) -> Fitted:
+def keep_orientation(fitted: FitResult, previous: FitResult) -> FitResult:
     """Give each mode the sign of the earlier mode that it most resembles, and report those that moved."""
     new, old = fitted.eigensystem.vectors, previous.eigensystem.vectors
     if not len(new) or not len(old):
         return fitted
     if not np.array_equal(fitted.preprocessor.columns, previous.preprocessor.columns):
-        old = np.nan_to_num(previous.spread(old)[:, fitted.preprocessor.columns])
+        old = np.nan_to_num(previous.unmask(old)[:, fitted.preprocessor.columns])
     overlap = new @ old.T
     nearest = np.abs(overlap).argmax(axis=1)
     modes = np.arange(len(new))

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.layout import Layout, feature_weights
 from streampca.layout.labels import to_coordinates
 from streampca.models.options import checked_span
 from streampca.readers import Field, Source
+from streampca.typing import Array
 
 _FIXED = (
     "center",

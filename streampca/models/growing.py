@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from streampca.eigensystem import Array
 from streampca.errors import InputError, NotFittedError
 from streampca.layout.times import time_units
 from streampca.manifest import Comparison, SampleKeys
@@ -19,7 +18,7 @@ from streampca.manifest.comparison import COPY, Request
 from streampca.manifest.keys import time_text
 from streampca.manifest.scan import covering, take_places
 from streampca.manifest.unfinished import Expectation
-from streampca.models.fitted import Fitted
+from streampca.models.fitted import FitResult
 from streampca.models.model import StorageOptions
 from streampca.models.options import checked_span
 from streampca.models.stream_state import StreamState
@@ -30,6 +29,7 @@ from streampca.selection import MoreModesNeeded
 from streampca.solvers import Data, Stream, Window
 from streampca.solvers.refining import holds_same_samples, refine
 from streampca.solvers.spectrum import worst_error
+from streampca.typing import Array
 
 
 def _only(keys: SampleKeys, wanted: Array) -> tuple[Source, Array | None, Array]:
@@ -66,7 +66,7 @@ def _summary(added: int, newest: str, found: Comparison) -> str:
 
 
 class Growing(Streaming):
-    def _solved(self, state: StreamState) -> Fitted | None:
+    def _solved(self, state: StreamState) -> FitResult | None:
         """The result, with no warning; None while there are too few samples for one."""
         if self._result is None and state is self._state:
             with suppress(NotFittedError, MoreModesNeeded):
@@ -87,16 +87,16 @@ class Growing(Streaming):
         self, state: StreamState, order: Array | None, keys: SampleKeys, rows: Array
     ) -> bool | None:
         """Whether the rows marked are just the model's samples; None where that cannot be told."""
-        stream, clock = state.stream, state.inputs.clock
+        stream, time_settings = state.stream, state.inputs.time_settings
         if not isinstance(stream, Stream) or state.weighted or stream.problem.missing == "mean":
             return None
-        if _forgets_by_count(stream) or (stream.problem.design.degree and clock.calendar is None):
+        if _forgets_by_count(stream) or (stream.problem.design.degree and time_settings.calendar is None):
             return None  # these ran over the order of arrival
-        if stream.summary is None or not stream.summary.counts.rows <= rows.sum() <= state.n_offered:
+        if stream.statistics is None or not stream.statistics.counts.rows <= rows.sum() <= state.n_offered:
             return None
         source, weights, _ = _only(keys, rows)
         return holds_same_samples(
-            stream, Data(source, clock.samples(source, weights)), order, self._resources(source)
+            stream, Data(source, time_settings.samples(source, weights)), order, self._resources(source)
         )
 
     def _compare(
@@ -105,7 +105,7 @@ class Growing(Streaming):
         expectation = None
         if (fitted := self._solved(state)) is not None:
             expectation = Expectation(
-                *map(fitted.spread, (fitted.preprocessor.mean, fitted.eigensystem.feature_variance))
+                *map(fitted.unmask, (fitted.preprocessor.mean, fitted.eigensystem.feature_variance))
             )
         missing, verify = state.stream.problem.missing, partial(self._same_moments, state, order)
         # Samples that weigh nothing, or are too old for a window, were never checked for gaps.
@@ -159,7 +159,7 @@ class Growing(Streaming):
             state, whole, order = self._open_growing(source, storage_options)
             if not whole.n_samples and state is not self._state:
                 return self
-            state.inputs.clock.check_units(time_units(whole))
+            state.inputs.time_settings.check_units(time_units(whole))
             keep = revised == "keep" or whole.options.get("duplicates") == "first"
             found = self._compare(state, whole, order, stack, lag=length, timed=timed, keep=keep)
             added = self._absorb(state, found, order)
@@ -201,12 +201,14 @@ class Growing(Streaming):
         limit = max(limit, stream.problem.tol)
         if (
             not isinstance(stream, Stream)
-            or stream.summary is None
+            or stream.statistics is None
             or worst_error(system, system.n_modes) <= limit
         ):
             return
         held = (found.known | found.new) & (found.status != COPY)
-        complete = stream.summary.counts.rows <= np.count_nonzero(held) <= state.n_offered + found.n_waiting
+        complete = (
+            stream.statistics.counts.rows <= np.count_nonzero(held) <= state.n_offered + found.n_waiting
+        )
         if complete and not state.weighted and not found.n_revised:
             with suppress(InputError):  # the samples are not the model's after all
                 self._refine(state, *_only(found.keys, held)[:2], order)
@@ -264,8 +266,8 @@ class Growing(Streaming):
     def _refine(self, state: StreamState, source: Source, weights: Any, order: Array | None) -> None:
         stream, previous = state.stream, self._solved(state)
         assert isinstance(stream, Stream)
-        start = None if previous is None else previous.spread(previous.eigensystem.vectors)
-        data = Data(source, state.inputs.clock.samples(source, weights))
+        start = None if previous is None else previous.unmask(previous.eigensystem.vectors)
+        data = Data(source, state.inputs.time_settings.samples(source, weights))
         refined, solution = refine(stream, data, order, self._resources(source), start)
         refined.now = stream.now
         state.stream, state.oriented_by, state.warned = refined, previous, False

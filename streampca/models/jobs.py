@@ -7,25 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from streampca.eigensystem import Array
+from streampca.block import Block, Index, positions
 from streampca.errors import InputError, infinite_value
 from streampca.graph.rowmap import WholeRowJob
 from streampca.lapack import thin_product
 from streampca.layout import Layout
-from streampca.models.fitted import Fitted
-from streampca.preprocess import Block, Design, Index, Samples, positions
+from streampca.models.fitted import FitResult
+from streampca.preprocess import Design, SampleMetadata
 from streampca.preprocess.regression import subtract_row
+from streampca.typing import Array
 
 _TILE = 1 << 19
 
 
 def result_dtype(dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
     """float32 in gives float32 out."""
-    single = all(dtype.kind == "f" and dtype.itemsize <= 4 for dtype in dtypes)
-    return np.dtype(np.float32 if single else np.float64)
+    float32 = all(dtype.kind == "f" and dtype.itemsize <= 4 for dtype in dtypes)
+    return np.dtype(np.float32 if float32 else np.float64)
 
 
-def model_places(fitted: Fitted, order: Array | None) -> Array | None:
+def model_places(fitted: FitResult, order: Array | None) -> Array | None:
     """Each new column's place among the unmasked features, or -1. None where every place is its own."""
     columns, count = fitted.preprocessor.columns, fitted.layout.n_features
     if order is None and len(columns) == count:
@@ -108,7 +109,7 @@ class Project:
     offsets: Array
     scale: Array | None
     design: Design
-    samples: Samples
+    samples: SampleMetadata
     missing: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -116,7 +117,9 @@ class Project:
     additive: bool = True
 
     @classmethod
-    def of(cls, fitted: Fitted, order: Array | None, samples: Samples, dtype: np.dtype[Any]) -> Project:
+    def of(
+        cls, fitted: FitResult, order: Array | None, samples: SampleMetadata, dtype: np.dtype[Any]
+    ) -> Project:
         if (job := fitted.cache.get((cls, dtype))) is None:
             job = fitted.cache[cls, dtype] = cls._build(fitted, dtype)
         if order is None and not (job.design.n_groups or job.design.degree):
@@ -124,7 +127,7 @@ class Project:
         return replace(job, places=model_places(fitted, order), samples=samples)
 
     @classmethod
-    def _build(cls, fitted: Fitted, dtype: np.dtype[Any]) -> Project:
+    def _build(cls, fitted: FitResult, dtype: np.dtype[Any]) -> Project:
         pre, system = fitted.preprocessor, fitted.eigensystem
         matrix = (system.vectors * pre.multiplier).T
         kept = system.values[: system.n_modes]
@@ -139,7 +142,7 @@ class Project:
             fitted.layout, pre.columns, model_places(fitted, None), origin,
             np.ascontiguousarray(matrix, work), system.vectors, baseline, baseline @ matrix,
             fitted.score_scale if fitted.whiten else None,
-            pre.design, Samples(), fitted.missing, (system.n_modes,), dtype, shifted,
+            pre.design, SampleMetadata(), fitted.missing, (system.n_modes,), dtype, shifted,
         )  # fmt: skip
 
     @property
@@ -244,10 +247,12 @@ class Reconstruct(WholeRowJob):
     origin: Array
     matrix: Array
     design: Design
-    samples: Samples
+    samples: SampleMetadata
 
     @classmethod
-    def each(cls, fitted: Fitted, modes: Array, samples: Samples, dtype: np.dtype[Any]) -> list[Reconstruct]:
+    def each(
+        cls, fitted: FitResult, modes: Array, samples: SampleMetadata, dtype: np.dtype[Any]
+    ) -> list[Reconstruct]:
         """One job for each variable, for scores of the given modes (from 0)."""
         pre, system = fitted.preprocessor, fitted.eigensystem
         patterns = system.vectors[modes] * pre.divisor()
@@ -256,8 +261,8 @@ class Reconstruct(WholeRowJob):
         origin, baseline = pre.mean.astype(dtype), pre.coefficients.copy()
         baseline[:1] += pre.origin - origin
         matrix, origin = (
-            fitted.spread(np.concatenate([patterns, baseline], dtype=dtype)),
-            fitted.spread(origin),
+            fitted.unmask(np.concatenate([patterns, baseline], dtype=dtype)),
+            fitted.unmask(origin),
         )
         return [
             cls(grid.shape, dtype, origin[part], np.ascontiguousarray(matrix[:, part]), pre.design, samples)

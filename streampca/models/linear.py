@@ -10,13 +10,13 @@ import dask
 import numpy as np
 import xarray as xr
 
-from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.graph.scheduling import own_threads
 from streampca.layout.times import in_calendar
 from streampca.models.jobs import Reconstruct
 from streampca.models.model import Location, Model, StorageOptions, on_one_result, source_dtype
 from streampca.readers import Source, read
+from streampca.typing import Array
 
 
 class Density(Model):
@@ -51,7 +51,7 @@ class LinearModel(Model):
             dims[0] in source.labels.coords or dims[0] in source.labels["feature"].values.tolist()
         ):
             source = reader(dim=dims)
-        return in_calendar(source, self._fitted.inputs.clock.calendar)
+        return in_calendar(source, self._fitted.inputs.time_settings.calendar)
 
     def _open_scores(self, scores: Any, storage_options: StorageOptions) -> tuple[Source, Array]:
         """The scores, and the mode (from 0) of each of their columns."""

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from streampca.eigensystem import Array
+from streampca.block import Block, positions
 from streampca.graph.rowmap import WholeRowJob
 from streampca.lapack import subtract_product, thin_product
 from streampca.models.anomalies import Anomalies
-from streampca.models.fitted import Fitted
+from streampca.models.fitted import FitResult
 from streampca.models.jobs import Project, Projections, locate
-from streampca.preprocess import Block, Design, Samples, positions
+from streampca.preprocess import Design, SampleMetadata
 from streampca.scoring import contributions, precisions
+from streampca.typing import Array
 
 _TILE = 1 << 17
 _MIN_TILE_ROWS = 32
@@ -37,7 +38,7 @@ class Measured:
 
 def _tiles(block: Block) -> Iterator[tuple[slice, Block]]:
     done = 0
-    for tile in block.tiles(max(_TILE, min(_MIN_TILE_ROWS * block.values.shape[1], 64 * _TILE))):
+    for tile in block.split_rows(max(_TILE, min(_MIN_TILE_ROWS * block.values.shape[1], 64 * _TILE))):
         yield slice(done, done := done + len(tile.values)), tile
 
 
@@ -98,7 +99,9 @@ class Distances:
     dtype: np.dtype[Any] = _FLOAT64
 
     @classmethod
-    def of(cls, fitted: Fitted, order: Array | None, samples: Samples, dtype: np.dtype[Any]) -> Distances:
+    def of(
+        cls, fitted: FitResult, order: Array | None, samples: SampleMetadata, dtype: np.dtype[Any]
+    ) -> Distances:
         system = fitted.eigensystem
         total, k = system.total_variance, system.n_modes
         share = system.discarded(k)[0] / (total or 1)
@@ -106,8 +109,8 @@ class Distances:
         factors = np.column_stack([precisions(system), np.ones(k)])
         if dtype == np.float32 and share > _TYPICAL * _SINGLE_SHARE and 1e-20 < total < 1e20:
             matrix = system.vectors.T
-            single = Anomalies.of(fitted, order, samples, np.float32)
-            quick = _ByDifference(single, np.ascontiguousarray(matrix, np.float32), factors, _SINGLE_SHARE)
+            float32 = Anomalies.of(fitted, order, samples, np.float32)
+            quick = _ByDifference(float32, np.ascontiguousarray(matrix, np.float32), factors, _SINGLE_SHARE)
         else:
             matrix = np.ascontiguousarray(system.vectors.T, np.float64)
             if share > _TYPICAL * _DOUBLE_SHARE:
@@ -123,7 +126,7 @@ class Distances:
             offsets=np.empty((0, k)),
             scale=None,
             design=Design(center=False),
-            samples=Samples(),
+            samples=SampleMetadata(),
             missing=fitted.missing,
             shape=(k,),
             dtype=_FLOAT64,
@@ -186,20 +189,20 @@ class Distances:
 class Contributions(WholeRowJob):
     """(2, *feature shape): one variable's part of T² and of Q, NaN where masked."""
 
-    fitted: Fitted
+    fitted: FitResult
     distances: Distances
     segment: slice
 
     @classmethod
-    def each(cls, fitted: Fitted, distances: Distances, dtype: np.dtype[Any]) -> list[Contributions]:
+    def each(cls, fitted: FitResult, distances: Distances, dtype: np.dtype[Any]) -> list[Contributions]:
         pairs = zip(fitted.layout.segments, fitted.layout.grids, strict=True)
         return [cls((2, *grid.shape), dtype, fitted, distances, segment) for segment, grid in pairs]
 
     def step(self, state: None, block: Block) -> Array:
         result = np.empty((len(block.values), 2, self.segment.stop - self.segment.start), self.dtype)
         done = 0
-        for tile in block.tiles(4 * _TILE):
+        for tile in block.split_rows(4 * _TILE):
             scores = self.distances.project.finish(self.distances.measure(tile, residuals=False).projections)
             parts = contributions(self.fitted.eigensystem, self.distances.anomalies.whole(tile), scores)
-            result[done : (done := done + len(scores))] = self.fitted.spread(parts)[..., self.segment]
+            result[done : (done := done + len(scores))] = self.fitted.unmask(parts)[..., self.segment]
         return result

@@ -8,17 +8,17 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.manifest.merging import merge_manifests, same_samples_error, times_may_meet
-from streampca.models.clock import merged_clock
 from streampca.models.fitted import check_one_variable
 from streampca.models.stream_state import StreamState
 from streampca.models.streaming import Streaming, mask_error
+from streampca.models.time_settings import merged_clock
+from streampca.moments import SufficientStatistics
 from streampca.solvers import MaskChanged, Stream
 from streampca.solvers.merging import copied, merge_into
 from streampca.solvers.refining import AGREEMENT, same_samples
-from streampca.updaters import Summary
+from streampca.typing import Array
 
 S = TypeVar("S", bound=Streaming)
 
@@ -45,10 +45,10 @@ def _settings(model: Streaming) -> dict[str, Any]:
         "kind": type(model).__name__,
         "center": problem.design.center,
         "standardize": problem.scaling.standardize,
-        "climatology": inputs.clock.climatology,
-        "time zone": inputs.clock.zone or "UTC",
+        "climatology": inputs.time_settings.climatology,
+        "time zone": inputs.time_settings.zone or "UTC",
         "detrend": problem.design.degree,
-        "calendar": inputs.clock.calendar,
+        "calendar": inputs.time_settings.calendar,
         "missing": problem.missing,
         "ddof": problem.ddof,
         "half_life": stream.half_life,
@@ -73,7 +73,7 @@ def _check_alike(first: Streaming, other: Streaming) -> Array | None:
         )
     inputs, other_inputs = _state_of(first).inputs, _state_of(other).inputs
     if ours["detrend"]:
-        inputs.clock.check_units(other_inputs.clock.units)
+        inputs.time_settings.check_units(other_inputs.time_settings.units)
     order, size = inputs.layout.match_layout(other_inputs.layout), inputs.layout.n_features
     weights = [_state_of(model).stream.problem.scaling.weights for model in (first, other)]
     mine, others = (np.ones(size) if each is None else each for each in weights)
@@ -82,15 +82,15 @@ def _check_alike(first: Streaming, other: Streaming) -> Array | None:
     return order
 
 
-def _is_distinctive(summary: Summary[Any]) -> bool:
+def _is_distinctive(statistics: SufficientStatistics[Any]) -> bool:
     """Different samples have the same moments if they are very few, or were standardised beforehand."""
-    moments = np.array([summary.regression.mean(), np.sqrt(summary.squares / summary.counts.weight)])
-    return summary.counts.weight > 2 and bool(np.ptp(moments, axis=1).max() > AGREEMENT * moments[1].max())
+    moments = np.array([statistics.regression.mean(), np.sqrt(statistics.squares / statistics.counts.weight)])
+    return statistics.counts.weight > 2 and bool(np.ptp(moments, axis=1).max() > AGREEMENT * moments[1].max())
 
 
 def _check_moments(states: list[StreamState]) -> None:
     """The last guard, where fingerprints cannot be compared: as for features in another order."""
-    found = ((cast(Stream, state.stream).summary, state.manifest) for state in states)
+    found = ((cast(Stream, state.stream).statistics, state.manifest) for state in states)
     known = [(each, manifest) for each, manifest in found if each is not None and _is_distinctive(each)]
     # One feature's mean rules out nearly all the pairs at once.
     means = np.array([each.regression.mean()[0] for each, _ in known])
@@ -111,20 +111,20 @@ def merge(models: Iterable[S]) -> S:
     if not models:
         raise InputError("there are no models to merge: give at least one")
     first, inputs = models[0], _state_of(models[0]).inputs
-    resources, states = first._resources(), []
+    executor, states = first._resources(), []
     check_one_variable([_state_of(model).inputs for model in models])
-    clock = merged_clock([_state_of(model).inputs.clock for model in models])
+    time_settings = merged_clock([_state_of(model).inputs.time_settings for model in models])
     orders = [None, *(_check_alike(first, other) for other in models[1:])]
     for model, order in zip(models, orders, strict=True):
         with model._lock:
             state = _state_of(model)
-            stream = copied(cast(Stream, state.stream), resources, order)
+            stream = copied(cast(Stream, state.stream), executor, order)
             states.append(replace(state, stream=stream, manifest=state.manifest.copy(), express=None))
     first._take_options(states[0])
     state = replace(
         states[0],
         manifest=merge_manifests([each.manifest for each in states], orders),
-        inputs=replace(inputs, clock=clock),
+        inputs=replace(inputs, time_settings=time_settings),
         recounted=sum(each.recounted for each in states),
         weighted=any(each.weighted for each in states),
         revisions=[revision for each in reversed(states) for revision in each.revisions],
@@ -135,7 +135,7 @@ def merge(models: Iterable[S]) -> S:
     _check_moments(states)
     for other in states[1:]:
         try:
-            merge_into(cast(Stream, state.stream), cast(Stream, other.stream), resources)
+            merge_into(cast(Stream, state.stream), cast(Stream, other.stream), executor)
         except MaskChanged as error:
             raise mask_error(error, inputs, "a later model") from None
         state.add_notes(other.notes)

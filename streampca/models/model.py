@@ -9,20 +9,21 @@ from typing import Any, Self, TypeVar, cast
 import numpy as np
 import xarray as xr
 
-from streampca.eigensystem import Array, Eigensystem
+from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError, NotFittedError
-from streampca.graph import Resources, RowJob, map_rows, row_resources
+from streampca.graph import Executor, RowJob, map_rows, row_resources
 from streampca.layout import Layout, label_samples, scores_like
 from streampca.locations import Location
 from streampca.locations import Options as StorageOptions
 from streampca.models.estimator import Estimator
 from streampca.models.fingerprint import Fingerprint
-from streampca.models.fitted import Fitted, Inputs, Report, read_only
+from streampca.models.fitted import FitResult, InputSchema, Report, read_only
 from streampca.models.jobs import Project, result_dtype
 from streampca.models.options import resolve
 from streampca.models.scaling import PROJECTED, SCORES, scaling, stating
 from streampca.readers import Source, read
 from streampca.solvers import Problem, Solution
+from streampca.typing import Array
 from streampca.writers import write
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -50,10 +51,10 @@ class Model(Estimator):
     memory: int | str | None
     progress: bool | None
     fit: Callable[..., Any]
-    _result: Fitted | None = None
+    _result: FitResult | None = None
 
     @property
-    def _fitted(self) -> Fitted:
+    def _fitted(self) -> FitResult:
         if self._result is None:
             raise NotFittedError(f"this {type(self).__name__} is not fitted yet: call `fit` first")
         return self._result
@@ -71,41 +72,45 @@ class Model(Estimator):
         """The model as it is now, which no other thread changes."""
         return self._clone()
 
-    def _resources(self, source: Source | None = None) -> Resources:
+    def _resources(self, source: Source | None = None) -> Executor:
         if source is None:
-            return Resources.detect(self.memory, self.progress, local=True)
-        return Resources.reading(source, self.memory, self.progress)
+            return Executor.detect(self.memory, self.progress, local=True)
+        return Executor.reading(source, self.memory, self.progress)
 
     def _open_first(
         self, data: Any, storage_options: StorageOptions = None, **reader: Any
-    ) -> tuple[Source, Inputs, Problem]:
+    ) -> tuple[Source, InputSchema, Problem]:
         """Open the data that defines the model's features, and resolve the options against it."""
         source = read(data, self.variables, dim=self.dim, storage_options=storage_options, **reader)
         layout = Layout.of(source)
-        problem, clock = resolve(self.get_params(), source, layout)
+        problem, time_settings = resolve(self.get_params(), source, layout)
         names = layout.variables if source.kind in ("path", "dataset") else None
         if layout.feature_dims == ("feature",) and source.kind in ("path", "dataframe"):
             names = None if self.variables is None else tuple(np.atleast_1d(self.variables).tolist())
         reader = dict(source.options)
         if layout.labelled and self.dim is not None:
             reader["dim"] = source.sample_dims
-        counted = problem.design.degree and clock.calendar is None
-        inputs = Inputs(layout, clock, names, reader, Fingerprint.of(source) if counted else None)
-        return clock.read(source), inputs, problem
+        counted = problem.design.degree and time_settings.calendar is None
+        inputs = InputSchema(
+            layout, time_settings, names, reader, Fingerprint.of(source) if counted else None
+        )
+        return time_settings.read(source), inputs, problem
 
-    def _describe(self, inputs: Inputs, solution: Solution, offered: int, notes: Mapping[str, int]) -> Fitted:
+    def _describe(
+        self, inputs: InputSchema, solution: Solution, offered: int, notes: Mapping[str, int]
+    ) -> FitResult:
         system = solution.eigensystem
         report = Report(
             solution.solver,
             solution.precision,
             solution.passes,
             inputs.layout.n_features - system.n_features,
-            offered - solution.summary.counts.rows,
+            offered - solution.statistics.counts.rows,
             solution.filled_gaps,
             system.n_features - system.n_varying,
             notes=dict(notes),
         )
-        return Fitted.of(vars(self), inputs, solution.preprocessor, system, report)
+        return FitResult.of(vars(self), inputs, solution.preprocessor, system, report)
 
     def _map(self, source: Source, job: RowJob, label: str, out: Location | None) -> Any:
         """Data in memory is mapped at once, unless it goes to a file, which `_write` may yet refuse."""
@@ -246,7 +251,7 @@ class Model(Estimator):
     @property
     @on_one_result
     def components_(self) -> Array:
-        return read_only(self._fitted.spread(self.eigensystem_.vectors))
+        return read_only(self._fitted.unmask(self.eigensystem_.vectors))
 
     @property
     @on_one_result
@@ -261,12 +266,12 @@ class Model(Estimator):
     @property
     @on_one_result
     def mean_(self) -> Array:
-        return read_only(self._fitted.spread(self._fitted.preprocessor.mean))
+        return read_only(self._fitted.unmask(self._fitted.preprocessor.mean))
 
     @property
     @on_one_result
     def scale_(self) -> Array:
-        return read_only(self._fitted.spread(self._fitted.preprocessor.scale))
+        return read_only(self._fitted.unmask(self._fitted.preprocessor.scale))
 
     @property
     def n_components_(self) -> int:

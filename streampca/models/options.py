@@ -13,7 +13,7 @@ import pandas as pd
 from streampca.errors import InputError
 from streampca.layout import Layout, feature_weights, sample_groups
 from streampca.layout.times import lack_of_dates
-from streampca.models.clock import Clock
+from streampca.models.time_settings import TimeSettings
 from streampca.preprocess import Design, Scaling
 from streampca.readers import Source
 from streampca.selection import check_rule
@@ -92,26 +92,27 @@ def _seed(value: Any) -> int:
     return int(value)
 
 
-def _clock(options: Mapping[str, Any], source: Source, degree: int) -> Clock:
+def _clock(options: Mapping[str, Any], source: Source, degree: int) -> TimeSettings:
     durations = [name for name in ("half_life", "window") if checked_span(name, options.get(name))[1]]
-    clock = Clock.of(
+    time_settings = TimeSettings.of(
         source, options.get("climatology"), durations[0] if durations else "detrend" if degree else ""
     )
-    if durations and not clock.calendar:
+    if durations and not time_settings.calendar:
+        name = time_settings.purpose
         raise InputError(
-            f"{clock.purpose}={options[clock.purpose]!r} is a duration, which data with no dates cannot "
+            f"{name}={options[name]!r} is a duration, which data with no dates cannot "
             f"measure, and {lack_of_dates(source)}; or give a count"
         )
-    if degree and clock.calendar is None and len(source.sample_dims) > 1:
+    if degree and time_settings.calendar is None and len(source.sample_dims) > 1:
         raise InputError(f"`detrend` needs a time coordinate along one of {source.sample_dims}: add one")
-    return clock
+    return time_settings
 
 
 def _epsilon(dtype: np.dtype[Any]) -> float:
     return float(np.finfo(dtype).eps) if dtype.kind == "f" and dtype.itemsize < 8 else 8 * 2.0**-52
 
 
-def resolve(options: Mapping[str, Any], source: Source, layout: Layout) -> tuple[Problem, Clock]:
+def resolve(options: Mapping[str, Any], source: Source, layout: Layout) -> tuple[Problem, TimeSettings]:
     """Options that a model lacks take their defaults."""
     center = _one_of("center", options.get("center", True), (True, False))
     degree, ddof, tol = options.get("detrend", 0), options.get("ddof", 1), options.get("tol", 1e-6)
@@ -136,14 +137,18 @@ def resolve(options: Mapping[str, Any], source: Source, layout: Layout) -> tuple
     if options.get("half_life") is not None and options.get("window") is not None:
         raise InputError("`half_life` and `window` are two ways to forget: give one")
 
-    clock = _clock(options, source, int(degree))
+    time_settings = _clock(options, source, int(degree))
     design = Design(
-        center, sample_groups(source, clock.climatology)[1] if clock.climatology else 0, int(degree)
+        center,
+        sample_groups(source, time_settings.climatology)[1] if time_settings.climatology else 0,
+        int(degree),
     )
-    if degree and (times := clock.samples(source).times) is not None and len(times):
+    if degree and (times := time_settings.samples(source).times) is not None and len(times):
         low, high = float(times.min()), float(times.max())
         design = replace(
-            design, origin=(low + high) / 2, unit=(high - low) / 2 or (_DAY if clock.calendar else 1.0)
+            design,
+            origin=(low + high) / 2,
+            unit=(high - low) / 2 or (_DAY if time_settings.calendar else 1.0),
         )
     scaling = Scaling(
         _one_of("standardize", options.get("standardize", False), (False, True, "variable")),
@@ -161,4 +166,4 @@ def resolve(options: Mapping[str, Any], source: Source, layout: Layout) -> tuple
         float(tol),
         _seed(options.get("random_state", 0)),
     )
-    return problem, clock
+    return problem, time_settings

@@ -10,12 +10,11 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from streampca.eigensystem import Array
 from streampca.errors import InputError
-from streampca.graph import Resources
+from streampca.graph import Executor
 from streampca.models.covariance import fit_covariance
 from streampca.models.decisions import Deciding
-from streampca.models.fitted import Inputs
+from streampca.models.fitted import InputSchema
 from streampca.models.growing import Growing
 from streampca.models.linear import LinearModel
 from streampca.models.model import Location, StorageOptions, on_one_result
@@ -24,6 +23,7 @@ from streampca.readers import Source
 from streampca.readers.subset import check_selection
 from streampca.solvers import Data, Plan, Problem, Window, first_plan, solve
 from streampca.solvers.spectrum import check_before_reading
+from streampca.typing import Array
 
 
 class PCA(Deciding, Growing, LinearModel):
@@ -120,36 +120,36 @@ class PCA(Deciding, Growing, LinearModel):
             source, inputs, problem = self._open_first(data, storage_options)
             if source.labels is not None:
                 check_selection(source, samples=True)
-            budget: Any = nullcontext(resources := self._resources(source))
+            budget: Any = nullcontext(executor := self._resources(source))
             if checkpoint is not None:
                 from streampca.solvers.checkpoint import checkpointing
 
-                options = problem, inputs.clock.samples(source, sample_weight), self.half_life
-                budget = checkpointing(checkpoint, storage_options, source, options, resources)
-            with budget as resources, naming_unshared_samples(source, resources):
-                fresh._fit_source(source, inputs, problem, sample_weight, resources)
+                options = problem, inputs.time_settings.samples(source, sample_weight), self.half_life
+                budget = checkpointing(checkpoint, storage_options, source, options, executor)
+            with budget as executor, naming_unshared_samples(source, executor):
+                fresh._fit_source(source, inputs, problem, sample_weight, executor)
         self._become(fresh)
         return self
 
     def _fit_source(
-        self, source: Source, inputs: Inputs, problem: Problem, weights: Any, resources: Resources
+        self, source: Source, inputs: InputSchema, problem: Problem, weights: Any, executor: Executor
     ) -> None:
         if problem.n_components == "cv":
-            self._fit_source(source, inputs, replace(problem, n_components=1), weights, resources)
+            self._fit_source(source, inputs, replace(problem, n_components=1), weights, executor)
             count, passes = self._cross_validate(source, weights)
-            self._fit_source(source, inputs, replace(problem, n_components=count), weights, resources)
+            self._fit_source(source, inputs, replace(problem, n_components=count), weights, executor)
             report = replace(self.report_, passes=passes + self.report_.passes)
             self._result = replace(self._fitted, report=report)
             return
         stream = self._new_stream(problem)
-        data = Data(source, inputs.clock.samples(source, weights))
+        data = Data(source, inputs.time_settings.samples(source, weights))
         if isinstance(stream, Window):
             self._add_whole(self._new_state(stream, inputs), source, None, weights)
             self._check_stream_fit()
             return
         samples, stream.now = stream.aged(data)
         state = self._new_state(stream, inputs, weighted=weights is not None)
-        self._fit_with(partial(solve, problem=problem), state, Data(source, samples), resources)
+        self._fit_with(partial(solve, problem=problem), state, Data(source, samples), executor)
 
     def fit_covariance(self, matrix: Any, n_samples: float) -> Self:
         """Fit from a covariance or correlation matrix of `n_samples` samples. The mean is taken as zero."""
@@ -161,7 +161,7 @@ class PCA(Deciding, Growing, LinearModel):
     def plan(self, data: Any, *, storage_options: StorageOptions = None) -> Plan:
         """The solver, passes, memory and scratch space that `fit` would start with. No values are read."""
         source, inputs, problem = self._open_first(data, storage_options)
-        check_before_reading(Data(source, inputs.clock.samples(source)), problem)
+        check_before_reading(Data(source, inputs.time_settings.samples(source)), problem)
         return first_plan(source, problem, self._resources(source))
 
     @property
@@ -184,7 +184,7 @@ class PCA(Deciding, Growing, LinearModel):
             raise InputError(f"a matrix of {size} by {size} features does not fit the budget: raise `memory`")
         matrix = (vectors.T * (values - tail)) @ vectors
         matrix[np.diag_indices_from(matrix)] += tail
-        return self._fitted.spread(self._fitted.spread(matrix).T)
+        return self._fitted.unmask(self._fitted.unmask(matrix).T)
 
     @on_one_result
     def get_covariance(self) -> Array:

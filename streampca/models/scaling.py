@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import xarray as xr
 
-from streampca.models.fitted import Fitted
+from streampca.models.fitted import FitResult
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ _RESULTS = {
 _WEIGHTS = {"coslat": "the square root of cos(latitude)", "area": "the square root of the cell area"}
 
 
-def _preprocessed(fitted: Fitted) -> str:
+def _preprocessed(fitted: FitResult) -> str:
     if "standardised" not in fitted.cache:
         fitted.cache["standardised"] = bool((fitted.preprocessor.scale != 1).any())
     noun = "anomalies" if fitted.preprocessor.design.center else "uncentred values"
@@ -38,7 +38,7 @@ def _preprocessed(fitted: Fitted) -> str:
     return f"the {noun} weighted by {name or 'the given multipliers'}"
 
 
-def scaling(result: str, fitted: Fitted, scores: str) -> str:
+def scaling(result: str, fitted: FitResult, scores: str) -> str:
     """A sentence on how a kind of result is scaled. `scores` is the one for scores that are not whitened."""
     text = (_RESULTS["whitened"] if fitted.whiten else scores) if result == "scores" else _RESULTS[result]
     return text.format(_preprocessed(fitted))

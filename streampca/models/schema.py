@@ -10,35 +10,30 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
-from streampca.eigensystem import Array, Eigensystem
+from streampca.eigensystem import Eigensystem
 from streampca.layout import Layout
 from streampca.layout.labels import Grid
 from streampca.layout.storage import StoredLabel, restore_labels, store_labels, stored_attrs
-from streampca.manifest.files import FileEntry, Link
-from streampca.manifest.inherited import Inherited, InheritedFile
-from streampca.manifest.keys import TimeScale
 from streampca.manifest.manifest import Manifest
-from streampca.manifest.segment import Segment, StepKeys
+from streampca.manifest.schema import MANIFEST_RECORDS
 from streampca.model_file.records import Field, Record, Schema
-from streampca.models.clock import Clock
 from streampca.models.fingerprint import Fingerprint
-from streampca.models.fitted import Fitted, Inputs, Report
-from streampca.models.kernel import KernelPCA, KernelReport
+from streampca.models.fitted import FitResult, InputSchema, Report
+from streampca.models.kernel.estimator import KernelPCA, KernelReport
+from streampca.models.kernel.kernels import Expansion, Kernel
 from streampca.models.model import Model
 from streampca.models.pca import PCA
-from streampca.models.probabilistic import ProbabilisticPCA
-from streampca.models.robust import RobustPCA, RobustReport
-from streampca.models.sparse import SparsePCA
+from streampca.models.probabilistic.estimator import ProbabilisticPCA
+from streampca.models.probabilistic.fit import Generative
+from streampca.models.probabilistic.latent import Latent
+from streampca.models.robust.estimator import RobustPCA, RobustReport
+from streampca.models.sparse.estimator import SparsePCA
 from streampca.models.stream_state import StreamState
-from streampca.preprocess import Design, Preprocessor, Regression, Samples, Scaling
-from streampca.runs import Runs
+from streampca.models.time_settings import TimeSettings
+from streampca.moments import Counts, Discarded, LowRankFactor, RFactor, ScatterMatrix, SufficientStatistics
+from streampca.preprocess import Design, Preprocessor, Regression, SampleMetadata, Scaling
 from streampca.solvers import Problem, Stream, Window
-from streampca.solvers.probabilistic import Generative
-from streampca.updaters import Counts, Covariance, Discarded, LowRank, Summary, Triangle
-from streampca.updaters.kernels import Expansion, Kernel
-from streampca.updaters.latent import Latent
+from streampca.typing import Array
 
 ESTIMATORS: dict[str, type[Model]] = {
     "PCA": PCA,
@@ -49,20 +44,12 @@ ESTIMATORS: dict[str, type[Model]] = {
 }
 
 
-def _narrowed(counts: Array | None) -> Array | None:
-    return None if counts is None else counts.astype(np.min_scalar_type(counts.max()))
-
-
-def _widened(counts: Array | None) -> Array | None:
-    return None if counts is None else counts.astype(np.int64)
-
-
 # fmt: off
 # The root of the tree. `Model._contents` gives, and `Model._restore` takes, values under these names.
 MODEL = [
     Field("estimator", str, "The name of the public class."),
     Field("options", dict[str, Any], "Its options. An array of weights is flat, over all P features."),
-    Field("result", Fitted, "All that scoring needs."),
+    Field("result", FitResult, "All that scoring needs."),
     Field("state", StreamState | None, "What updates go on from."),
     Field("derivation", str | None, 'Such as "varimax rotation".'),
     Field("principal", Eigensystem | None, "The eigensystem before rotation or shrinkage."),
@@ -88,9 +75,9 @@ _REPORT = [
 ]
 
 _RESULT = [
-    Record("result", Fitted, "A fitted model, and how new data is matched to it.", [
+    Record("result", FitResult, "A fitted model, and how new data is matched to it.", [
         Field("layout", Layout, "The features.", "inputs.layout"),
-        Field("time_settings", Clock, "How the samples' times are read.", "inputs.clock"),
+        Field("time_settings", TimeSettings, "How the samples' times are read.", "inputs.time_settings"),
         Field("selected_variables", tuple[Any, ...] | None, "What to pick out of new data.",
               "inputs.variables"),
         Field("reader_options", dict[str, Any], "Those of `sp.open` that new paths take.", "inputs.reader"),
@@ -102,7 +89,7 @@ _RESULT = [
         Field("whiten", bool, "The option, as it stood at the fit."),
         Field("standardize", bool | str, "The option, as it stood at the fit."),
         Field("weighting", str, 'The name of the weights; "given" for an array, and empty for none.'),
-    ], parts={"inputs": Inputs}),
+    ], parts={"inputs": InputSchema}),
     Record("layout", Layout, "Which variable and grid point each feature is.", [
         Field("variables", tuple[Grid, ...], "Flattened in C order, and set side by side.", "grids"),
         Field("coordinates", list[StoredLabel], "Those of the features.", "labels",
@@ -126,7 +113,7 @@ _RESULT = [
         Field("attributes", dict[str, Any], "Such as its units.", "attrs"),
         Field("levels", tuple[str, ...], "The coordinates that make up a MultiIndex, which has no values."),
     ]),
-    Record("time_settings", Clock, "What the model needs to know of each sample's time.", [
+    Record("time_settings", TimeSettings, "What the model needs to know of each sample's time.", [
         Field("climatology", str | None, 'Such as "month".'),
         Field("needed_by", str, "The option that needs times, or empty.", "purpose"),
         Field("calendar", str | None, "Empty for plain numbers; null where samples are only counted."),
@@ -224,7 +211,7 @@ _STATE = [
         Field("settings", Problem, "The options, resolved.", "problem"),
         Field("half_life", float | None, "In samples, or in time."),
         Field("timed", bool, "Whether that is in time."),
-        Field("statistics", Summary | None, "Of the samples so far.", "summary"),
+        Field("statistics", SufficientStatistics | None, "Of the samples so far."),
         Field("n_offered", int, "The samples given, empty ones included.", "offered"),
         Field("latest", float | None, "The time or position at which weights are undecayed.", "now"),
         Field("unmasked_features", Array | None, "(p,)", "columns"),
@@ -236,10 +223,11 @@ _STATE = [
         Field("n_offered", int, "The samples given, empty ones included.", "offered"),
         Field("latest", float | None, "The time or position at which the window ends.", "now"),
         Field("unmasked_features", Array | None, "(p,)", "columns"),
-        Field("blocks", list[tuple[Array, Samples, Array]], "Rows (n, P), details and times.", "pieces"),
+        Field("blocks", list[tuple[Array, SampleMetadata, Array]],
+              "Rows (n, P), details and times.", "pieces"),
         Field("n_rows", int, "In all the blocks.", "held"),
     ], transient=("held_after_trim",)),
-    Record("sample_details", Samples, "What is known of n samples besides their values.", [
+    Record("sample_details", SampleMetadata, "What is known of n samples besides their values.", [
         Field("groups", Array | None, "(n,) of the climatology."),
         Field("times", Array | None, "(n,)"),
         Field("weights", Array | None, "(n,) with any decay."),
@@ -258,7 +246,8 @@ _STATE = [
         Field("tol", float, "The option."),
         Field("seed", int, "Of the randomized solver."),
     ], parts={"scaling": Scaling}),
-    Record("sufficient_statistics", Summary, "A regression on the design, and its residuals' scatter.", [
+    Record("sufficient_statistics", SufficientStatistics,
+           "A regression on the design, and its residuals' scatter.", [
         Field("unmasked_features", Array, "(p,)", "columns"),
         Field("n_samples", int, "With values.", "counts.rows"),
         Field("sum_of_weights", float, "Theirs.", "counts.weight"),
@@ -268,20 +257,21 @@ _STATE = [
         Field("projected_data", Array, "(r, p) the shifted values, in that basis.", "regression.data"),
         Field("trend_design", Design | None, "The regressors, if they have a trend.", "regression.centred"),
         Field("residual_squares", Array, "(p,) each feature's exact sum.", "squares"),
-        Field("scatter", Covariance | Triangle | LowRank, "The residuals' cross-product.", "residuals"),
+        Field("scatter", ScatterMatrix | RFactor | LowRankFactor, "The residuals' cross-product.",
+              "residuals"),
     ], parts={"counts": Counts, "regression": Regression}, transient=("taken",)),
-    Record("scatter_matrix", Covariance, "A cross-product, as it is.", [
+    Record("scatter_matrix", ScatterMatrix, "A cross-product, as it is.", [
         Field("lower_triangle", Array, "(p, p)", "total"),
-        Field("float32_diagonal", Array, "(p,) the part from float32 rows, summed safely.", "single"),
+        Field("float32_diagonal", Array, "(p,) the part from float32 rows, summed safely."),
         Field("float32_error", Array, "(p,) that part as the products gave it, less the above.", "drift"),
-    ], transient=("partial", "partial_rows"), flush=Covariance.settle),
-    Record("r_factor", Triangle, "A cross-product, as `R.T @ R`.", [
+    ], transient=("partial", "partial_rows"), flush=ScatterMatrix.flush),
+    Record("r_factor", RFactor, "A cross-product, as `R.T @ R`.", [
         Field("upper_triangle", Array, "(p, p) R.", "factor"),
         Field("relative_error", float, "That Cholesky factors brought to every eigenvalue.", "rounding"),
         Field("ill_conditioned", bool, "Whether rows have needed QR.", "hard"),
         Field("absolute_error", Array | float, "Each feature's, from a scatter matrix before it.", "floor"),
     ]),
-    Record("low_rank_factor", LowRank, "A cross-product, as `F.T @ F` and a discarded part.", [
+    Record("low_rank_factor", LowRankFactor, "A cross-product, as `F.T @ F` and a discarded part.", [
         Field("blocks", list[Array], "The rows of F: singular values times right singular vectors.", "parts"),
         Field("discarded", Discarded | None, "Null where nothing was."),
         Field("rounding", float, "Of any eigenvalue, over its geometric mean with the largest."),
@@ -295,71 +285,6 @@ _STATE = [
     ]),
 ]
 
-_MANIFEST = [
-    Record("manifest", Manifest, "The absorbed samples, by time and [fingerprint](#fingerprints).", [
-        Field("n_features", int, "P."),
-        Field("origins", list[str], "A random token for each fit that the model descends from."),
-        Field("segments", list[Segment], "Each sample is in one."),
-        Field("files", dict[str, FileEntry], "By a digest of the path."),
-        Field("feature_orders", list[Array], "(P,) each feature's place in a model that was merged in."),
-        Field("inherited", Inherited | None, "The samples of a version-1 model."),
-        Field("latest", float | None, "The newest time, in seconds since 1970 or as a plain number."),
-    ], transient=("pending",), flush=Manifest.flush),
-    Record("segment", Segment, "Consecutive steps of s series, in b blocks of steps.", [
-        Field("series", Array, "(s,) a hash of each one's labels; 0 for none."),
-        Field("times", StepKeys | None, "Of the steps.", "keys"),
-        Field("value_type", str, "float64, float32 or packed: what the fingerprints were taken of."),
-        Field("sums", Array, "(b, s) of the fingerprints, each times its position's weight."),
-        Field("block_edges", Array | None, "(b + 1,) null where each step is a block.", "edges",
-              _narrowed, _widened),
-        Field("first_fingerprints", Array | None, "(b,) of each block, in the first series.", "firsts"),
-        Field("holes", Runs, "`step * s + series` of the samples that were left out."),
-        Field("feature_order", int, "Of the manifest's, counting from 1; 0 for the model's own."),
-    ]),
-    Record("step_times", StepKeys, "Times, as whole ticks.", [
-        Field("calendar", str, "Of dates, which count seconds since 1970; else empty.", "scale.calendar"),
-        Field("exponent", int, "A tick is ten to this power.", "scale.exponent"),
-        Field("precision", float, "The rounding of the times as they were stored.", "scale.precision"),
-        Field("tagged", bool, "Whether each tick has the hash of its series added.", "scale.tagged"),
-        Field("ticks", Runs, "One for each step."),
-        Field("least", int, "Of the ticks.", "low"),
-        Field("greatest", int, "Of the ticks.", "high"),
-        Field("least_interval", float, "Between two of the times; 0 where some repeat.", "step"),
-    ], parts={"scale": TimeScale}),
-    Record("integers", Runs, "A compressed sequence of int64, in pages of 2**18.", [
-        Field("pages", tuple[Array, ...], "zlib of the differences of its runs, and then their lengths."),
-        Field("count", int, "In all the pages."),
-    ]),
-    Record("file_entry", FileEntry, "A file or store as it was last read, so that it need not be again.", [
-        Field("stamp", str, "A digest of its sizes and times; empty where it must be read again."),
-        Field("n_samples", int, "In it.", "length"),
-        Field("n_known", int, "That were absorbed from it, or found in it.", "count"),
-        Field("n_waiting", int, "That were unwritten.", "waiting"),
-        Field("links", tuple[Link, ...], "The absorbed samples that it held."),
-        Field("settled_steps", int, "Of a store: those absorbed that fill whole chunks.", "settled"),
-        Field("settled_stamp", str, "Of those chunks."),
-    ]),
-    Record("link", Link, "Steps of a segment that a file holds.", [
-        Field("segment", int, "Its number."),
-        Field("offset", int, "The file's step, less the position in the segment."),
-        Field("start", int, "The first position."),
-        Field("stop", int, "The position after the last."),
-    ]),
-    Record("inherited_samples", Inherited, "What version 1 knew of its samples. It took no fingerprints.", [
-        Field("calendar", str | None, "Empty for plain numbers; null where no sample had a time."),
-        Field("times", Runs, "Ascending: microseconds, plus hashes for the series and for a repeat."),
-        Field("files", tuple[InheritedFile, ...], "That were read by path."),
-        Field("other_paths", tuple[str, ...], "Digests of those read through another library.", "paths"),
-    ]),
-    Record("inherited_file", InheritedFile, "A file that version 1 read.", [
-        Field("path", str, "A digest."),
-        Field("name", str, "A digest of the path's last part."),
-        Field("stamp", str, "A digest of its size and time."),
-        Field("excerpt", str, "A digest of some of its bytes, or empty."),
-        Field("n_samples", int, "That were taken from it.", "count"),
-        Field("rows", Runs | None, "Which those were, where they had no times."),
-    ]),
-]
 # fmt: on
 
-SCHEMA = Schema([*_RESULT, *_VARIANTS, *_STATE, *_MANIFEST])
+SCHEMA = Schema([*_RESULT, *_VARIANTS, *_STATE, *MANIFEST_RECORDS])

@@ -38,7 +38,7 @@ def _options(model: Model) -> dict[str, Any]:
             pre = model._fitted.preprocessor
             state = getattr(model, "_state", None)
             options[name] = (
-                model._fitted.spread(pre.multiplier * pre.scale)
+                model._fitted.unmask(pre.multiplier * pre.scale)
                 if state is None
                 else state.stream.problem.scaling.weights
             )

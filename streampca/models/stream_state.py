@@ -7,7 +7,7 @@ from typing import Any
 
 from streampca.manifest import Manifest
 from streampca.models.express import Express
-from streampca.models.fitted import Fitted, Inputs
+from streampca.models.fitted import FitResult, InputSchema
 from streampca.solvers import Stream, Window
 
 
@@ -37,12 +37,12 @@ class StreamState:
     recounted: int = 0
     weighted: bool = False
     revisions: list[str] = field(default_factory=list)
-    inputs: Inputs = field(default=None)  # type: ignore[assignment]  # a model file has it in its result
+    inputs: InputSchema = field(default=None)  # type: ignore[assignment]  # a model file has it in its result
     paths: set[str] = field(default_factory=set)
     options: tuple[Any, ...] = ()
     known_weights: Any = None
     express: Express | None = None
-    oriented_by: Fitted | None = None
+    oriented_by: FitResult | None = None
     warned: bool = False
 
     @property

@@ -12,30 +12,30 @@ from operator import attrgetter, is_
 from threading import RLock
 from typing import Any, Self, cast
 
-from streampca.eigensystem import Array
 from streampca.errors import AccuracyWarning, InputError, NotFittedError
-from streampca.graph import Resources
+from streampca.graph import Executor
 from streampca.manifest import Manifest, Recording, SampleKeys
 from streampca.manifest.fingerprints import project, projection
 from streampca.models.estimator import defaults
 from streampca.models.express import Express
-from streampca.models.fitted import Fitted, Inputs, keep_orientation
+from streampca.models.fitted import FitResult, InputSchema, keep_orientation
 from streampca.models.fixed import option_changed, plain_options, same_weights
 from streampca.models.locking import ORIGINS, guarding_samples
 from streampca.models.model import Location, Model, StorageOptions
 from streampca.models.options import checked_modes, checked_span
 from streampca.models.stream_state import StreamState
-from streampca.preprocess import Samples
+from streampca.preprocess import SampleMetadata
 from streampca.readers import Source
 from streampca.solvers import Data, MaskChanged, Problem, Solution, Stream, Window
 from streampca.solvers.batches import dealt_with
 from streampca.solvers.spectrum import check_counts, worst_error
+from streampca.typing import Array
 from streampca.writers.target import Target
 
-_PLAIN = Samples()
+_PLAIN = SampleMetadata()
 
 
-def mask_error(error: MaskChanged, inputs: Inputs, new: str) -> InputError:
+def mask_error(error: MaskChanged, inputs: InputSchema, new: str) -> InputError:
     feature, lacking = error.args
     fault = (
         f"is missing (NaN) in {new}, but was fitted" if lacking else f"has values in {new}, but was masked"
@@ -76,7 +76,7 @@ class Streaming(Model):
         return own
 
     @property
-    def _fitted(self) -> Fitted:
+    def _fitted(self) -> FitResult:
         if (result := self._result) is not None or self._state is None:
             return result or super()._fitted
         with self._lock:
@@ -109,7 +109,7 @@ class Streaming(Model):
             "progress": self.progress,
         }
         vars(solver).update(then)
-        offered = max(state.n_offered, solution.summary.counts.rows)
+        offered = max(state.n_offered, solution.statistics.counts.rows)
         fitted = solver._describe(state.inputs, solution, offered, state.notes)
         vars(self).update({name: value for name, value in vars(solver).items() if name not in names})
         self._result = fitted if state.oriented_by is None else keep_orientation(fitted, state.oriented_by)
@@ -133,7 +133,9 @@ class Streaming(Model):
             return Window(problem, length, timed)
         return Stream(problem, *checked_span("half_life", getattr(self, "half_life", None)))
 
-    def _new_state(self, stream: Stream | Window, inputs: Inputs, *, weighted: bool = False) -> StreamState:
+    def _new_state(
+        self, stream: Stream | Window, inputs: InputSchema, *, weighted: bool = False
+    ) -> StreamState:
         return StreamState(
             stream,
             Manifest(inputs.layout.n_features),
@@ -195,17 +197,17 @@ class Streaming(Model):
         state.stream.problem, state.options, state.express = problem, options, None
 
     def _fit_with(
-        self, solve: Callable[..., Solution], state: StreamState, data: Data, resources: Resources
+        self, solve: Callable[..., Solution], state: StreamState, data: Data, executor: Executor
     ) -> None:
         """Fit by `solve(data, resources=...)`, and go on from the statistics that it leaves."""
         source, stream = data.source, state.stream
         assert isinstance(stream, Stream)
         recording = Recording(state.manifest, source, None)
-        solution = solve(data, resources=recording.riding_on(resources))
-        summary = solution.summary
-        stream.summary, stream.columns, stream.offered = summary, summary.columns, source.n_samples
-        recording.finish(dealt_with(summary.taken or None, data), resources)
-        summary.taken = []
+        solution = solve(data, executor=recording.riding_on(executor))
+        statistics = solution.statistics
+        stream.statistics, stream.columns, stream.offered = statistics, statistics.columns, source.n_samples
+        recording.finish(dealt_with(statistics.taken or None, data), executor)
+        statistics.taken = []
         state.add_notes(source.notes)
         self._state, self._result = (
             state,
@@ -222,27 +224,27 @@ class Streaming(Model):
         self._check_stream_fit()
 
     def _add(
-        self, state: StreamState, source: Source, order: Any, weights: Any, resources: Resources
+        self, state: StreamState, source: Source, order: Any, weights: Any, executor: Executor
     ) -> Array | None:
         """Add a batch, and adopt `state` only if that worked. Returns the rows dealt with; None for all."""
-        samples = state.inputs.clock.samples(source, weights, state.stream.offered)
+        samples = state.inputs.time_settings.samples(source, weights, state.stream.offered)
         if samples.weights is not None:  # the caller may reuse its array while this one is buffered
             samples = replace(samples, weights=samples.weights.copy())
         data = Data(source, samples)
         inputs = state.inputs.after(source, order) if state is self._state else state.inputs
         try:
-            taken = state.stream.add(data, order, resources)
+            taken = state.stream.add(data, order, executor)
         except MaskChanged as error:
             raise mask_error(error, inputs, "the new data") from None
         state.inputs, self._state, self._result = inputs, state, None
         return dealt_with(taken, data)
 
     def _add_whole(self, state: StreamState, source: Source, order: Any, weights: Any) -> SampleKeys:
-        recording, resources = Recording(state.manifest, source, order), self._resources(source)
+        recording, executor = Recording(state.manifest, source, order), self._resources(source)
         if state.stream.problem.missing == "raise":
-            recording.read_if_small(resources)
-        seen = self._add(state, source, order, weights, recording.riding_on(resources))
-        recording.finish(seen, resources)
+            recording.read_if_small(executor)
+        seen = self._add(state, source, order, weights, recording.riding_on(executor))
+        recording.finish(seen, executor)
         state.weighted |= weights is not None
         state.add_notes(source.notes)
         return recording.keys
@@ -256,7 +258,7 @@ class Streaming(Model):
             return False
         self._result = None
         state.manifest.note_batch(express.entry, project(values, projection(values.shape[1])), ticks)
-        if stream.full(express.resources.memory):
+        if stream.full(express.executor.memory):
             stream.flush(self._resources())
         return True
 
@@ -292,11 +294,14 @@ class Streaming(Model):
             state, source, order = self._open_batch(batch, storage_options)
             if not source.n_samples:
                 return self
-            keys, clock = self._add_whole(state, source, order, sample_weight), state.inputs.clock
+            keys, time_settings = (
+                self._add_whole(state, source, order, sample_weight),
+                state.inputs.time_settings,
+            )
             if (
                 order is None
                 and state.stream.problem.missing == "raise"
-                and not (clock.climatology or clock.purpose)
+                and not (time_settings.climatology or time_settings.purpose)
             ):
                 state.express = Express.after(batch, keys, self._resources())
         return self

@@ -9,14 +9,14 @@ from itertools import combinations
 import numpy as np
 
 from streampca.errors import InputError
-from streampca.graph import Resources
+from streampca.graph import Executor
 from streampca.layout import describe_sample
 from streampca.readers import Source
 from streampca.readers.published import to_dataset
 
 
 @contextmanager
-def naming_unshared_samples(source: Source, resources: Resources) -> Iterator[None]:
+def naming_unshared_samples(source: Source, executor: Executor) -> Iterator[None]:
     """Such data is refused for its gaps, but no way to treat gaps mends it. Finding out takes a pass."""
     try:
         yield
@@ -25,7 +25,7 @@ def naming_unshared_samples(source: Source, resources: Resources) -> Iterator[No
             raise
         data = to_dataset(source).reset_coords(drop=True)
         features = [dim for dim in data.dims if dim not in source.sample_dims]
-        with resources.computing("count gaps"):
+        with executor.computing("count gaps"):
             held = data.notnull().any(features).transpose(*source.sample_dims).compute()
         rows = {name: np.flatnonzero(present.values) for name, present in held.items()}
         for (one, ours), (other, theirs) in combinations(rows.items(), 2):

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from streampca.eigensystem import Array
+from streampca.block import Block, positions
 from streampca.errors import InputError, infinite_value
 from streampca.graph.rowmap import WholeRowJob
 from streampca.layout import Layout
-from streampca.models.fitted import Fitted
-from streampca.preprocess import Block, Preprocessor, Samples, positions
+from streampca.models.fitted import FitResult
+from streampca.preprocess import Preprocessor, SampleMetadata
 from streampca.solvers.batches import reorder
 from streampca.solvers.gaps import FILL_FIRST
+from streampca.typing import Array
 
 
 def refuse_iterator(model: object, data: Any) -> None:
@@ -36,10 +37,10 @@ class WholeRows:
     rows: int
 
     @classmethod
-    def of(cls, fitted: Fitted, order: Array | None, rows: int) -> WholeRows:
+    def of(cls, fitted: FitResult, order: Array | None, rows: int) -> WholeRows:
         return cls(fitted.preprocessor, fitted.layout, order, max(1, rows))
 
-    def tiles(self, block: Block) -> Iterator[tuple[Array, Array, Array]]:
+    def split_rows(self, block: Block) -> Iterator[tuple[Array, Array, Array]]:
         """For runs of samples that have values: their places in the block, unmasked values and anomalies."""
         columns = self.preprocessor.columns
         for start in range(0, len(block.values), self.rows):
@@ -58,7 +59,7 @@ class WholeRows:
                     raise InputError(f"the data has a gap (NaN) in {where}. {FILL_FIRST}")
                 places, values = places[present], values[present]
             if len(values):
-                yield places, values, self.preprocessor.forward(values, Samples())
+                yield places, values, self.preprocessor.forward(values, SampleMetadata())
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +71,6 @@ class WholeRowScores(WholeRowJob):
 
     def step(self, state: None, block: Block) -> Array:
         scores = np.full((len(block.values), *self.shape), np.nan, self.dtype)
-        for places, _, anomalies in self.rows.tiles(block):
+        for places, _, anomalies in self.rows.split_rows(block):
             scores[places] = self.of_anomalies(anomalies)
         return scores

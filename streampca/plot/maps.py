@@ -12,7 +12,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from scipy.spatial import KDTree
 
-from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.plot.series import draw_series
 from streampca.plot.style import (
@@ -28,6 +27,7 @@ from streampca.plot.style import (
     text,
 )
 from streampca.readers.conventions import is_axis
+from streampca.typing import Array
 
 if TYPE_CHECKING:
     from streampca.models import PCA

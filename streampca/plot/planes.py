@@ -9,9 +9,9 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.plot.style import BLUE, GREY, RED, check_modes, mode_title, panel, read_scores, text
+from streampca.typing import Array
 
 if TYPE_CHECKING:
     from streampca.models import PCA

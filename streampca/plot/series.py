@@ -11,9 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 
-from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.plot.style import BLUE, GREY, RED, axis_label, new_figure, panel, read_scores, text
+from streampca.typing import Array
 
 _BINS = 2000
 _STATISTICS = {"t2": "Hotelling's T²", "q": "Q"}

@@ -8,12 +8,12 @@ from math import comb
 
 import numpy as np
 
-from streampca.eigensystem import Array
-from streampca.preprocess.block import Block, Index, positions
+from streampca.block import Block, Index, positions
+from streampca.typing import Array
 
 
 @dataclass(frozen=True, eq=False)
-class Samples:
+class SampleMetadata:
     """What is known of each sample besides its values. `weights` include any `decay` from forgetting."""
 
     groups: Array | None = None
@@ -21,10 +21,10 @@ class Samples:
     weights: Array | None = None
     decay: Array | None = None
 
-    def take(self, rows: Index) -> Samples:
+    def take(self, rows: Index) -> SampleMetadata:
         if self.groups is self.times is self.weights is None:
             return self
-        return Samples(*[None if part is None else part[rows] for part in vars(self).values()])
+        return SampleMetadata(*[None if part is None else part[rows] for part in vars(self).values()])
 
     def weights_at(self, rows: Index) -> Array | None:
         return None if self.weights is None else self.weights[rows]
@@ -39,7 +39,7 @@ class Samples:
         return self.weights is not None
 
     @staticmethod
-    def join(parts: Sequence[Samples], counts: Sequence[int]) -> Samples:
+    def join(parts: Sequence[SampleMetadata], counts: Sequence[int]) -> SampleMetadata:
         """Weights that some parts lack are ones."""
         joined: list[Array | None] = []
         for arrays in zip(*(vars(part).values() for part in parts), strict=True):
@@ -48,11 +48,11 @@ class Samples:
             joined.append(
                 None if absent else np.concatenate([np.ones(n) if a is None else a for a, n in pairs])
             )
-        return Samples(*joined)
+        return SampleMetadata(*joined)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class AgedSamples(Samples):
+class DecayingSamples(SampleMetadata):
     """Samples whose weights halve with each `half_life` before `now`.
 
     The decay is worked out for the rows that are taken, so it needs no memory for each sample.
@@ -66,12 +66,12 @@ class AgedSamples(Samples):
     now: float
     half_life: float
 
-    def take(self, rows: Index) -> Samples:
+    def take(self, rows: Index) -> SampleMetadata:
         moments = (
             self.moments[rows] if isinstance(self.moments, np.ndarray) else self.moments + positions(rows)
         )
         decay = np.exp2((moments - self.now) / self.half_life)
-        own = Samples(self.groups, self.times, self.weights).take(rows)
+        own = SampleMetadata(self.groups, self.times, self.weights).take(rows)
         return replace(own, weights=decay if own.weights is None else own.weights * decay, decay=decay)
 
     def weights_at(self, rows: Index) -> Array | None:
@@ -96,7 +96,7 @@ class Design:
     def width(self) -> int:
         return self.center + self.n_groups + self.degree
 
-    def columns(self, samples: Samples, count: int) -> Array:
+    def columns(self, samples: SampleMetadata, count: int) -> Array:
         """(count, width), unweighted."""
         columns = np.zeros((count, self.width))
         columns[:, :1] = 1

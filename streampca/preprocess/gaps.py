@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampca.eigensystem import Array
+from streampca.block import Block, positions
 from streampca.errors import InputError
-from streampca.preprocess.block import Block, positions
-from streampca.preprocess.design import Design, Samples
+from streampca.preprocess.design import Design, SampleMetadata
 from streampca.preprocess.regression import Basis, Measure, Residuals, column_squares, regress
+from streampca.typing import Array
 
 
 class GapsFound(InputError):
@@ -35,7 +35,7 @@ def empty_columns(values: Array) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Repair:
+class GapTreatment:
     """A gap policy, worked out for the whole matrix.
 
     Attributes:
@@ -48,7 +48,7 @@ class Repair:
     design: Design
     fill: Array | None = None
 
-    def apply(self, block: Block, samples: Samples) -> Block:
+    def apply(self, block: Block, samples: SampleMetadata) -> Block:
         block = block.keep_rows(self.rows[block.rows]).keep_columns(self.columns[block.columns])
         if self.fill is None or not (missing := np.isnan(block.values)).any():
             return block
@@ -57,14 +57,16 @@ class Repair:
         return Block(values, block.rows, block.columns)
 
 
-def screen(block: Block, samples: Samples, repair: Repair | None = None, *, verify: bool = True) -> Block:
+def drop_missing(
+    block: Block, samples: SampleMetadata, treatment: GapTreatment | None = None, *, verify: bool = True
+) -> Block:
     """The block without its empty columns, empty rows and rows of zero weight. What is left is finite.
 
     Without `verify`, gaps and infinities may be left for `regress_block`, which sees every value anyway.
     """
     block = samples.weighing(block)
-    if repair is not None:
-        block = repair.apply(block, samples)
+    if treatment is not None:
+        block = treatment.apply(block, samples)
     values = block.values
     if values.dtype.kind != "f":
         return block
@@ -90,11 +92,11 @@ def _without_empty_rows(block: Block) -> Block:
 
 
 def regress_block(
-    block: Block, basis: Basis, weights: Array | None, *, single: bool, measure: Measure = column_squares
+    block: Block, basis: Basis, weights: Array | None, *, float32: bool, measure: Measure = column_squares
 ) -> Residuals:
     """`regress`, which blames a gap or an infinity where there is one."""
     try:
-        return regress(block.values, basis, weights, single=single, measure=measure)
+        return regress(block.values, basis, weights, float32=float32, measure=measure)
     except InputError:
         _without_empty_rows(block)
         raise

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampca.eigensystem import Array
 from streampca.lapack import subtract_product
-from streampca.preprocess.design import Design, Samples
+from streampca.preprocess.design import Design, SampleMetadata
 from streampca.preprocess.regression import subtract_row
+from streampca.typing import Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +32,7 @@ class Preprocessor:
     groups_seen: Array
     weights: Array | None = None
 
-    def forward(self, values: Array, samples: Samples, dtype: type[np.floating] = np.float64) -> Array:
+    def forward(self, values: Array, samples: SampleMetadata, dtype: type[np.floating] = np.float64) -> Array:
         """Weighted anomalies of (rows, p) values, in a new array. Gaps stay NaN."""
         origin = self.origin.astype(dtype)
         coefficients = self.coefficients
@@ -48,14 +48,14 @@ class Preprocessor:
         """What undoes the multiplier. A feature that it zeroed comes back with no anomaly."""
         return np.divide(1, self.multiplier, out=np.zeros(len(self.multiplier)), where=self.multiplier > 0)
 
-    def backward(self, anomalies: Array, samples: Samples) -> Array:
+    def backward(self, anomalies: Array, samples: SampleMetadata) -> Array:
         """Stored values for (rows, p) weighted anomalies, in a new float64 array."""
         values = np.multiply(anomalies, self.divisor(), order="C")
         subtract_product(values, -self.design.columns(samples, len(values)), self.coefficients)
         values += self.origin
         return np.asarray(values)
 
-    def spread(self, values: Array, n_features: int) -> Array:
+    def unmask(self, values: Array, n_features: int) -> Array:
         """(..., p) over all features, with NaN where masked."""
         if len(self.columns) == n_features:
             return values

@@ -17,10 +17,10 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.lapack import subtract_product, svd
-from streampca.preprocess.design import Design, Samples
+from streampca.preprocess.design import Design, SampleMetadata
+from streampca.typing import Array
 
 Measure: TypeAlias = Callable[[Array], Array]
 
@@ -153,12 +153,12 @@ class Residuals(NamedTuple):
 
 def column_squares(values: Array) -> Array:
     """Each column's sum of squares, in float64."""
-    single = values.dtype == np.float32
-    if not single and not values.flags.c_contiguous:
+    float32 = values.dtype == np.float32
+    if not float32 and not values.flags.c_contiguous:
         return np.asarray(np.vecdot(values.T, values.T))
-    if not single and values.size <= _FEW_VALUES:
+    if not float32 and values.size <= _FEW_VALUES:
         return np.asarray(np.ones(len(values)) @ np.square(values))
-    whole = len(values) // _RUN * _RUN if single or values.shape[1] < _RUN else 0
+    whole = len(values) // _RUN * _RUN if float32 or values.shape[1] < _RUN else 0
     squares = np.einsum("ij,ij->j", values[whole:], values[whole:]).astype(np.float64, copy=False)
     if whole:
         runs = values[:whole].reshape(_RUN, whole // _RUN, values.shape[1])
@@ -166,7 +166,7 @@ def column_squares(values: Array) -> Array:
     return np.asarray(squares)
 
 
-def weighted_basis(design: Design, samples: Samples, count: int) -> Basis:
+def weighted_basis(design: Design, samples: SampleMetadata, count: int) -> Basis:
     """For the design's columns over `count` samples, times their root weights."""
     weights, centred = samples.weights, None
     if design.degree and samples.times is not None:
@@ -176,7 +176,7 @@ def weighted_basis(design: Design, samples: Samples, count: int) -> Basis:
 
 
 def regress(
-    values: Array, basis: Basis, weights: Array | None, *, single: bool, measure: Measure = column_squares
+    values: Array, basis: Basis, weights: Array | None, *, float32: bool, measure: Measure = column_squares
 ) -> Residuals:
     """Residuals of finite `values`, times root weights, in a new contiguous array.
 
@@ -185,7 +185,7 @@ def regress(
         measure: is called once with float64 residuals, and gives their `column_squares`.
     """
     with np.errstate(all="ignore"):
-        if single:
+        if float32:
             result = _regress(values, basis, weights, np.float32, column_squares)
             if _single_suffices(result):
                 return result

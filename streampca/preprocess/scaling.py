@@ -7,9 +7,9 @@ from typing import Literal
 
 import numpy as np
 
-from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.preprocess.regression import Regression, column_squares
+from streampca.typing import Array
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ import numpy as np
 from streampca.errors import InputError
 from streampca.readers.arrays import read_array
 from streampca.readers.decoding import Coding, decoded
-from streampca.readers.lazy import each
+from streampca.readers.lazy import thread_map
 from streampca.readers.locating import locate
 from streampca.readers.origins import is_a
 from streampca.readers.request import Request, as_names
@@ -109,7 +109,7 @@ def _as_table(table: Source, request: Request) -> Source:
 
 def _read_paths(paths: Sequence[Any], request: Request, storage_options: Mapping[str, Any] | None) -> Source:
     files = locate(paths, storage_options)
-    kinds = each(lambda file: file.format(), files, files[0].remote)
+    kinds = thread_map(lambda file: file.format(), files, files[0].remote)
     if set(kinds) <= {"text", "parquet"}:
         from streampca.readers.tables import read_tables
 

@@ -13,7 +13,7 @@ from streampca.errors import InputError
 from streampca.readers.archive import held_variables
 from streampca.readers.joining import read_arrays
 from streampca.readers.labels import Label, same
-from streampca.readers.lazy import each
+from streampca.readers.lazy import thread_map
 from streampca.readers.request import Request, listing
 from streampca.readers.source import Source
 from streampca.readers.storage import File
@@ -24,7 +24,9 @@ def read_variables(files: Sequence[File], kinds: Sequence[str], request: Request
     names = request.variables or ()
     if len(files) < 2 or len(names) < 2 or set(names) <= held_variables(files[0], kinds[0], request):
         return read_arrays(files, kinds, request)
-    held = each(lambda pair: held_variables(*pair, request), zip(files, kinds, strict=True), files[0].remote)
+    held = thread_map(
+        lambda pair: held_variables(*pair, request), zip(files, kinds, strict=True), files[0].remote
+    )
     for file, found in zip(files, held, strict=True):
         if found.isdisjoint(names):
             raise InputError(f"{file.name} has none of the variables {listing(names)}: leave it out")

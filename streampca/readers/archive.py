@@ -11,19 +11,19 @@ from streampca.readers import conventions
 from streampca.readers.labels import load_labels
 from streampca.readers.member import Member, add_field, open_variables
 from streampca.readers.request import Request
-from streampca.readers.storage import File, blame
+from streampca.readers.storage import File, wrap_io_errors
 from streampca.readers.stored import Stored
 
 
 def held_variables(file: File, kind: str, request: Request) -> set[str]:
-    with blame(file.name), open_variables(file, kind, request.group) as variables:
+    with wrap_io_errors(file.name), open_variables(file, kind, request.group) as variables:
         return {name for name in request.variables or () if name in variables}
 
 
 def open_member(file: File, kind: str, request: Request, like: Member | None = None) -> Member:
     """Open a file. After the first, `like` says what to look for, and so what can be left unread."""
     member = Member(file)
-    with blame(file.name), open_variables(file, kind, request.group) as variables:
+    with wrap_io_errors(file.name), open_variables(file, kind, request.group) as variables:
         if like is not None:
             request = request._replace(variables=tuple(variable.name for variable in like.fields))
         elif kind in ("npy", "zarr") and request.feature_dims is not None and list(variables) == ["data"]:

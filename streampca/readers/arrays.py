@@ -15,7 +15,7 @@ from streampca.readers.lazy import Array, Box, LazyArray, lengths, map_blocks
 from streampca.readers.mapped import Mapped, shared_map
 from streampca.readers.origins import is_a
 from streampca.readers.request import Request, listing
-from streampca.readers.source import Field, Grain, Source, is_dask
+from streampca.readers.source import ChunkSizes, Field, Source, is_dask
 from streampca.readers.stored import bare_dims
 
 DENSE_BLOCK_BYTES = 16 << 20
@@ -81,7 +81,7 @@ def _in_bounded_blocks(array: Any, meta: Any) -> Any:
     return array.map_blocks(_sliceable, meta=_sliceable(meta)).rechunk({0: rows}, method="tasks")
 
 
-def as_values(array: Any, what: str) -> tuple[Any, Grain]:
+def as_values(array: Any, what: str) -> tuple[Any, ChunkSizes]:
     """A NumPy, sparse or Dask array as a field's array, and its grain."""
     ones = (1,) * array.ndim
     if _is_ready(array):
@@ -150,8 +150,8 @@ def read_array(data: Any, request: Request) -> Source:
     ):
         raise InputError("cannot read an array of text: if it holds paths, pass them as a list")
     check_bare_shape(data.shape)
-    dims, (array, grain) = bare_dims(data.ndim), as_values(data, "the array")
-    field = Field("data", dims, decoded(array, Coding(array.dtype, "the array")), grain)
+    dims, (array, chunk_sizes) = bare_dims(data.ndim), as_values(data, "the array")
+    field = Field("data", dims, decoded(array, Coding(array.dtype, "the array")), chunk_sizes)
     for backing in backings:
         field = backing.written_only(field, request, as_stored=False)
     source = Source((field,), bare_sample_dims(dims, request), None, "dask" if is_dask(data) else "array")

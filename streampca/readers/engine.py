@@ -18,7 +18,7 @@ from streampca.readers.lazy import LazyArray
 from streampca.readers.locating import locate
 from streampca.readers.member import open_variables, written_values
 from streampca.readers.request import Request
-from streampca.readers.storage import blame
+from streampca.readers.storage import wrap_io_errors
 from streampca.readers.stored import Stored
 from streampca.readers.xarray_coding import DECODED
 
@@ -96,7 +96,7 @@ class StreampcaBackend(BackendEntrypoint):
             raise InputError(f"{redact(filename_or_obj)} names several files: use xarray.open_mfdataset")
         dropped = {drop_variables} if isinstance(drop_variables, str) else set(drop_variables or ())
         choices = mask_and_scale if isinstance(mask_and_scale, Mapping) else {}
-        with blame(file.name), open_variables(file, file.format(), group) as stored:
+        with wrap_io_errors(file.name), open_variables(file, file.format(), group) as stored:
             data = _data_names(stored)
             variables = {
                 name: _variable(

@@ -17,7 +17,7 @@ from streampca.readers.dates import as_dates
 from streampca.readers.decoding import check_real, float_type
 from streampca.readers.lazy import Array, Box, LazyArray
 from streampca.readers.request import NoSuchVariable, Request, listing
-from streampca.readers.source import Field, Grain, Source
+from streampca.readers.source import ChunkSizes, Field, Source
 
 _NUMBER_KINDS = ("integer", "floating", "mixed-integer-float", "decimal", "boolean")
 # A number as people dress it: with a sign, currency, thousands separators, a per cent sign or a unit.
@@ -159,7 +159,7 @@ def exact_values(column: Any) -> Array:
 
 def table_source(
     array: Any,
-    grain: Grain,
+    chunk_sizes: ChunkSizes,
     features: pd.Index[Any],
     index: pd.Index[Any] | None,
     others: Mapping[Any, Any],
@@ -197,7 +197,7 @@ def table_source(
     for column, label in ((name, dim), *zip(others, extra, strict=False)):
         if column in types and label in labels.variables:
             labels.variables[label].encoding[COLUMN_TYPE] = types[column]
-    return Source((Field("data", (dim, "feature"), array, grain),), (dim,), labels, kind)
+    return Source((Field("data", (dim, "feature"), array, chunk_sizes),), (dim,), labels, kind)
 
 
 class _FrameColumns(LazyArray):

@@ -14,7 +14,7 @@ from streampca.readers.member import Member, add_field
 from streampca.readers.origins import is_a
 from streampca.readers.request import Request
 from streampca.readers.source import Source
-from streampca.readers.storage import File, blame
+from streampca.readers.storage import File, wrap_io_errors
 from streampca.readers.stored import Foreign, Stored, bare_dims
 
 
@@ -62,7 +62,7 @@ def _variable(data: Any) -> Stored:
 
 def read_handle(data: Any, request: Request) -> Source:
     member = Member(File("", ""))
-    with blame(f"the {type(data).__module__.partition('.')[0]} array, whose file may be closed,"):
+    with wrap_io_errors(f"the {type(data).__module__.partition('.')[0]} array, whose file may be closed,"):
         variable, backing = _variable(data), Backing(data)
         check_bare_shape(variable.shape)
         variable.dims = dims = bare_dims(len(variable.shape))

@@ -24,7 +24,7 @@ from streampca.readers.decoding import Coding
 from streampca.readers.hdf5_chunks import DeflatedChunks, chunk_index, filters, is_plain
 from streampca.readers.lazy import Array, Box, LazyArray, along, swap
 from streampca.readers.request import listing
-from streampca.readers.storage import File, blame, describe
+from streampca.readers.storage import File, describe, wrap_io_errors
 from streampca.readers.stored import Foreign, Stored, Variables, bare_dims
 from streampca.readers.unwritten import FillValue
 
@@ -149,7 +149,7 @@ class _ThroughLibrary(LazyArray):
     def read_into(self, box: Box, out: Array) -> None:
         for file in self.inputs if self.remote else self.others:  # opening a local file checks it
             file.check_unchanged()
-        with blame(self.file.name):
+        with wrap_io_errors(self.file.name):
             if self.needs_plugin and not self.file.remote:
                 out[...] = self._through_netcdf(box)
                 return

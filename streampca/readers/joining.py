@@ -15,7 +15,7 @@ from streampca.readers import conventions, labels
 from streampca.readers.alike import check_alike
 from streampca.readers.archive import open_member
 from streampca.readers.arrays import check_bare_shape
-from streampca.readers.lazy import Joined, Stacked, each, lengths, swap
+from streampca.readers.lazy import Joined, Stacked, lengths, swap, thread_map
 from streampca.readers.member import Member
 from streampca.readers.repeats import drop_repeats
 from streampca.readers.request import Request
@@ -27,7 +27,7 @@ from streampca.readers.times import FROM_EACH_FILE, SampleTime, sample_time
 def read_arrays(files: Sequence[File], kinds: Sequence[str], request: Request) -> Source:
     first = open_member(files[0], kinds[0], request)
     rest = zip(files[1:], kinds[1:], strict=True)
-    members = [first, *each(lambda pair: open_member(*pair, request, first), rest, files[0].remote)]
+    members = [first, *thread_map(lambda pair: open_member(*pair, request, first), rest, files[0].remote)]
     if not first.named:
         check_bare_shape(first.fields[0].array.shape)
     if len(members) > 1:
@@ -97,7 +97,7 @@ def _add_missing_dim(members: Sequence[Member], request: Request) -> None:
     along = {dim, *conventions.links(first.labels[dim], ("bounds",))} if dim in scalars else set()
     for member in members:
         member.fields = [
-            replace(f, dims=(dim, *f.dims), array=Stacked(f.array), grain=(1, *f.grain))
+            replace(f, dims=(dim, *f.dims), array=Stacked(f.array), chunk_sizes=(1, *f.chunk_sizes))
             for f in member.fields
         ]
         for name in along & member.labels.keys():
@@ -206,11 +206,11 @@ def joined_field(members: Sequence[Member], number: int, dim: str, first: Member
     axis = model.dims.index(dim)
     pieces = [member.fields[number] for member in members]
     array = Joined([piece.array for piece in pieces], axis)
-    grain = model.grain
+    chunk_sizes = model.chunk_sizes
     if model.name in first.contiguous:  # a strip of columns would touch every file
-        grain = tuple(max(1, size) if other > axis else 1 for other, size in enumerate(array.shape))
-    steps = [piece.grain[axis] for piece in pieces]
+        chunk_sizes = tuple(max(1, size) if other > axis else 1 for other, size in enumerate(array.shape))
+    steps = [piece.chunk_sizes[axis] for piece in pieces]
     if set(steps) == {1}:
-        return replace(model, array=array, grain=swap(grain, axis, 1))
+        return replace(model, array=array, chunk_sizes=swap(chunk_sizes, axis, 1))
     cuts = tuple(n for p, step in zip(pieces, steps, strict=True) for n in lengths(step, p.array.shape[axis]))
-    return replace(model, array=array, grain=swap(grain, axis, cuts or 1))
+    return replace(model, array=array, chunk_sizes=swap(chunk_sizes, axis, cuts or 1))

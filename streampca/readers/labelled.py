@@ -18,7 +18,7 @@ from streampca.readers.labels import labels_of
 from streampca.readers.origins import is_mapped
 from streampca.readers.published import origin_of, sources_behind
 from streampca.readers.request import Request
-from streampca.readers.source import Field, Grain, Source
+from streampca.readers.source import ChunkSizes, Field, Source
 from streampca.readers.stored import Foreign
 from streampca.readers.xarray_coding import DECODED, as_read, check_files, coding_left
 
@@ -26,7 +26,7 @@ _LINK_ENCODINGS = ("grid_mapping", "cell_measures")
 _READ_AGAIN = (*CODING_ATTRS, "valid_range", "valid_min", "valid_max")
 
 
-def _stored_grain(variable: xr.Variable) -> Grain:
+def _stored_grain(variable: xr.Variable) -> ChunkSizes:
     """A file's chunks, unless indexing has moved them."""
     preferred = variable.encoding.get("preferred_chunks", {})
     steps = (preferred.get(dim, 1) for dim in variable.dims)
@@ -61,23 +61,23 @@ def _field(
         return replace(origin[1], name=name, dims=dims, attrs=attrs), None, None
     if variable.chunks is not None or _is_loaded(variable):
         data = variable.data
-        array, grain = as_values(data, what)
+        array, chunk_sizes = as_values(data, what)
         backing = Backing(data) if variable.chunks is not None or is_mapped(data) else None
     else:
         check_real(variable.dtype, what)
         bare = variable.copy(deep=False)
         bare.attrs, bare.encoding = {}, {}
-        backing, grain = Backing(bare), _stored_grain(variable)
+        backing, chunk_sizes = Backing(bare), _stored_grain(variable)
         array = Foreign(bare, what, portable=backing.origins.complete)
     untouched = as_read(variable) and not (backing and backing.origins.arithmetic)
     if untouched and backing and backing.netcdf and variable.chunks is not None:
         from streampca.readers.untouched import from_files
 
         if direct := from_files(variable, variables, backing):
-            array, grain, backing.through_library = direct.array, direct.grain, False
+            array, chunk_sizes, backing.through_library = direct.array, direct.chunk_sizes, False
     coding = coding_left(name, variable, array, request.valid_range, untouched=untouched)
     packed = str(variable.encoding.get("dtype")) in ("int8", "uint8", "int16", "uint16")
-    field = Field(name, dims, decoded(array, coding), grain, attrs, packed)
+    field = Field(name, dims, decoded(array, coding), chunk_sizes, attrs, packed)
     if backing is not None:
         if request.valid_range:
             check_files(variable, backing.origins, backing.netcdf, what, untouched=untouched)

@@ -128,7 +128,7 @@ class Joined(LazyArray):
             else:
                 view[...] = piece.read(swap(box, self.axis, inside))
 
-        each(read_piece, edge_overlaps(box[self.axis], self.edges), self.remote)
+        thread_map(read_piece, edge_overlaps(box[self.axis], self.edges), self.remote)
 
 
 class Stacked(LazyArray):
@@ -165,8 +165,8 @@ class Span(LazyArray):
 class Taken(LazyArray):
     """Ascending positions along one axis of an array whose grain there is `grain`."""
 
-    def __init__(self, array: LazyArray, axis: int, index: Array, grain: int | tuple[int, ...]) -> None:
-        self.array, self.axis, self.index, self.grain = array, axis, index, grain
+    def __init__(self, array: LazyArray, axis: int, index: Array, chunk_sizes: int | tuple[int, ...]) -> None:
+        self.array, self.axis, self.index, self.chunk_sizes = array, axis, index, chunk_sizes
         self.shape, self.dtype, self.remote = swap(array.shape, axis, len(index)), array.dtype, array.remote
         self.held = array.held
 
@@ -187,7 +187,7 @@ class Taken(LazyArray):
         index = self.index[box[self.axis]]
         step = max(1, SCRATCH_BYTES // (out.nbytes // len(index)))
         start = 0
-        for count in grain_counts(index, step if self.grain == 1 else self.grain):
+        for count in grain_counts(index, step if self.chunk_sizes == 1 else self.chunk_sizes):
             group = index[start : start + count]
             cover = self.array.read(swap(box, self.axis, slice(int(group[0]), int(group[-1]) + 1)))
             out[along(self.axis, slice(start, start + count))] = cover.take(group - group[0], self.axis)
@@ -198,17 +198,21 @@ def as_lazy(array: Any) -> LazyArray:
     return array if isinstance(array, LazyArray) else Sliced(array)
 
 
-def grain_counts(index: Array, grain: int | tuple[int, ...]) -> tuple[int, ...]:
+def grain_counts(index: Array, chunk_sizes: int | tuple[int, ...]) -> tuple[int, ...]:
     """How many of the ascending positions fall in each grain that holds any."""
-    cells = index // grain if isinstance(grain, int) else np.searchsorted(np.cumsum(grain), index, "right")
+    cells = (
+        index // chunk_sizes
+        if isinstance(chunk_sizes, int)
+        else np.searchsorted(np.cumsum(chunk_sizes), index, "right")
+    )
     return tuple(np.unique(cells, return_counts=True)[1].tolist())
 
 
-def lengths(grain: int | tuple[int, ...], size: int) -> tuple[int, ...]:
+def lengths(chunk_sizes: int | tuple[int, ...], size: int) -> tuple[int, ...]:
     """The length of every grain along an axis."""
-    if isinstance(grain, tuple):
-        return grain
-    return tuple(stop - start for start, stop in pairwise([*range(0, size, grain), size]))
+    if isinstance(chunk_sizes, tuple):
+        return chunk_sizes
+    return tuple(stop - start for start, stop in pairwise([*range(0, size, chunk_sizes), size]))
 
 
 def extent(box: Box) -> tuple[int, ...]:
@@ -257,7 +261,7 @@ def slabs(shape: tuple[int, ...], limit: int) -> Iterator[tuple[Any, ...]]:
         yield from ((first, *rest) for first in range(shape[0]) for rest in slabs(shape[1:], limit))
 
 
-def each(function: Callable[[T], R], items: Iterable[T], concurrently: bool) -> list[R]:
+def thread_map(function: Callable[[T], R], items: Iterable[T], concurrently: bool) -> list[R]:
     """Map `function`, in threads where it waits on a network."""
     items = list(items)
     if not concurrently or len(items) < 2:

@@ -12,8 +12,8 @@ from typing import Any
 
 from streampca.errors import InputError
 from streampca.locations import ZARR_MARKS, Options, file_system, is_url, local_path, redact
-from streampca.readers.lazy import each
-from streampca.readers.storage import File, blame, describe, is_listable
+from streampca.readers.lazy import thread_map
+from streampca.readers.storage import File, describe, is_listable, wrap_io_errors
 
 _DATA_NAME = re.compile(r"\.(nc[34]?|cdf|netcdf|h5|hdf5?|he5|zarr|npy|parquet|pq)$", re.IGNORECASE)
 _TABLE_NAME = re.compile(r"\.(csv|tsv|tab)$", re.IGNORECASE)
@@ -32,7 +32,7 @@ def _entry(path: str, fs: Any) -> File:
     """A Zarr store, a file or a folder."""
     store = _as_store(path, fs)
     name = store.name
-    with blame(name):
+    with wrap_io_errors(name):
         try:
             found = describe(path, fs, name)
         except FileNotFoundError:
@@ -46,13 +46,13 @@ def _entry(path: str, fs: Any) -> File:
 def is_store(folder: File) -> bool:
     if "?" in folder.path and folder.remote:
         return False
-    with blame(folder.name):
-        return any(each(folder.key, ZARR_MARKS, folder.remote))
+    with wrap_io_errors(folder.name):
+        return any(thread_map(folder.key, ZARR_MARKS, folder.remote))
 
 
 def _children(folder: File) -> list[File]:
     fs = folder.fs
-    with blame(folder.name):
+    with wrap_io_errors(folder.name):
         paths = fs.ls(folder.path, detail=False) if fs else [e.path for e in os.scandir(folder.path)]
     paths = [p for p in paths if not os.path.basename(p.rstrip("/")).startswith((".", "_"))]
 
@@ -62,7 +62,7 @@ def _children(folder: File) -> list[File]:
             return file if is_store(file) else None
         return file if _DATA_NAME.search(path) or file.format() != "text" else None
 
-    files = [file for file in each(data_file, paths, folder.remote) if file]
+    files = [file for file in thread_map(data_file, paths, folder.remote) if file]
     files = files or [_entry(path, fs) for path in paths if _TABLE_NAME.search(path)]
     if not files:
         raise InputError(f"{folder.name} is not a Zarr store and holds no data files: check the path")
@@ -81,7 +81,7 @@ def _expand(given: str, storage_options: Options) -> list[File]:
     if is_url(given):
         from streampca.readers.serial_fs import for_threads
 
-        with blame(redact(given)):
+        with wrap_io_errors(redact(given)):
             # s3fs would ask for each object's size first, to split it. Chunks already come many at a time.
             defaults = {"max_concurrency": 1} if given.startswith(("s3://", "s3a://")) else {}
             fs, path = file_system(given, {**defaults, **(storage_options or {})})
@@ -91,11 +91,11 @@ def _expand(given: str, storage_options: Options) -> list[File]:
     else:
         fs, path = None, local_path(given)
         pattern = glob.has_magic(path) and not os.path.exists(path)
-    with blame(redact(given)):
+    with wrap_io_errors(redact(given)):
         paths = [path] if not pattern else fs.glob(path) if fs else glob.glob(path, recursive=True)
     if not paths or not given:
         raise InputError(f"no file matches {redact(given)!r}: check the pattern")
-    found = each(partial(_files_at, fs=fs), paths, fs is not None)
+    found = thread_map(partial(_files_at, fs=fs), paths, fs is not None)
     files = sorted((file for files in found for file in files), key=natural_order)
     return _in_archive(files, given, storage_options) if is_url(given) and "::" in given else files
 
@@ -115,5 +115,5 @@ def _in_archive(files: list[File], given: str, storage_options: Options) -> list
 def locate(paths: Sequence[Any], storage_options: Options) -> list[File]:
     """Every file that `paths` name, once: in the order given, and in natural order within a pattern."""
     names = [os.fspath(path) for path in paths]
-    found = each(lambda name: _expand(name, storage_options), names, is_url(names[0]))
+    found = thread_map(lambda name: _expand(name, storage_options), names, is_url(names[0]))
     return list({(file.name, file.path): file for files in found for file in files}.values())

@@ -83,9 +83,9 @@ def add_field(
 ) -> None:
     array, fill = written_values(variable, request, through_library=through_library)
     chunks = variable.chunks or (1,) * len(variable.shape)
-    grain = tuple(max(1, min(pair)) for pair in zip(chunks, variable.shape, strict=True))
+    chunk_sizes = tuple(max(1, min(pair)) for pair in zip(chunks, variable.shape, strict=True))
     attrs = {"units": variable.attrs.get("units")} if brief else plain_attrs(variable.attrs)
-    member.fields.append(Field(name, variable.dims, array, grain, attrs, variable.dtype.itemsize <= 2))
+    member.fields.append(Field(name, variable.dims, array, chunk_sizes, attrs, variable.dtype.itemsize <= 2))
     if variable.chunks is None:
         member.contiguous.add(name)
     member.named &= variable.named

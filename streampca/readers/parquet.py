@@ -111,4 +111,4 @@ def open_parquet(file: File, request: Request, order: Sequence[Any] | None) -> T
         dtype = common_type(np.dtype(kind.to_pandas_dtype()) for kind in set(kinds))
         array = RowGroups(file, parquet.metadata, columns, len(features), dtype, is_vector)
         stored = {field.name: pd.ArrowDtype(field.type) for field in schema if field.name not in columns}
-    return Table(array, array.grain, features, labels, stored)
+    return Table(array, array.chunk_sizes, features, labels, stored)

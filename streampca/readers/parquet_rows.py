@@ -16,7 +16,7 @@ import numpy as np
 
 from streampca.errors import InputError, require
 from streampca.readers.lazy import Array, Box, LazyArray, chunk_overlaps, edge_overlaps, lengths
-from streampca.readers.storage import File, blame
+from streampca.readers.storage import File, wrap_io_errors
 
 BATCH_BYTES = 2 << 20
 WHOLE_GROUP_BYTES = 64 << 20
@@ -89,7 +89,7 @@ class RowGroups(LazyArray):
         self.shape, self.dtype, self.remote = (self.edges[-1], width), dtype, file.remote
         self.cursors: dict[int, _Cursor] = {}
         self.batch_rows = max(1, BATCH_BYTES * (1 if is_vector else 4) // (width * dtype.itemsize))
-        self.grain = [
+        self.chunk_sizes = [
             length
             for group, rows in enumerate(self.rows)
             for length in (lengths(self.batch_rows, rows) if self._is_long(group) else (rows,))
@@ -106,7 +106,7 @@ class RowGroups(LazyArray):
         return self.batch_rows, PANEL_COLUMNS if in_panels else self.shape[1]
 
     def read_into(self, box: Box, out: Array) -> None:
-        with blame(self.file.name):
+        with wrap_io_errors(self.file.name):
             self.file.check_unchanged()  # a cursor may hold it open
             for group, rows, target in edge_overlaps(box[0], self.edges):
                 self._read_group(group, (rows, box[1]), out[target])

@@ -39,7 +39,9 @@ _PUBLISHED: WeakValueDictionary[str, _Published] = WeakValueDictionary()
 def _chunks(field: Field, sample_dims: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
     """Whole grains, gathered along the features first and then along the samples."""
     shape = field.array.shape
-    cuts = [lengths(grain, size) or (0,) for grain, size in zip(field.grain, shape, strict=True)]
+    cuts = [
+        lengths(chunk_sizes, size) or (0,) for chunk_sizes, size in zip(field.chunk_sizes, shape, strict=True)
+    ]
     for axis in sorted(range(len(shape)), key=lambda axis: (field.dims[axis] in sample_dims, -axis)):
         count = _CHUNK_BYTES // max(1, prod(map(max, cuts)) * field.array.dtype.itemsize)
         if count > 1:

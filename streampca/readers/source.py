@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
-from streampca.readers.lazy import LazyArray, each
+from streampca.readers.lazy import LazyArray, thread_map
 
 if TYPE_CHECKING:
     import xarray as xr
 
 Kind: TypeAlias = Literal["path", "dataset", "dataarray", "dataframe", "dask", "array"]
-Grain: TypeAlias = tuple[int | tuple[int, ...], ...]
+ChunkSizes: TypeAlias = tuple[int | tuple[int, ...], ...]
 
 
 def is_dask(data: Any) -> bool:
@@ -45,7 +45,7 @@ class Field:
     name: str
     dims: tuple[str, ...]
     array: Any
-    grain: Grain
+    chunk_sizes: ChunkSizes
     attrs: Mapping[str, Any] = field(default_factory=dict)
     packed: bool = False
     unwritten: float = np.nan
@@ -136,10 +136,10 @@ class Source:
     def watch(self) -> Callable[[], None]:
         """A function that raises once an input changes: a file since opening, a store since now."""
         size, remote = self.n_samples * self.n_features * self.item_size, any(i.remote for i in self.inputs)
-        snapshots = each(lambda item: item.snapshot(size), self.inputs, remote)
+        snapshots = thread_map(lambda item: item.snapshot(size), self.inputs, remote)
 
         def check_unchanged() -> None:
-            each(lambda snapshot: snapshot.check_unchanged(), snapshots, remote)
+            thread_map(lambda snapshot: snapshot.check_unchanged(), snapshots, remote)
 
         return check_unchanged
 

@@ -13,7 +13,7 @@ import numpy as np
 from streampca.readers.lazy import Array, LazyArray, Stacked
 from streampca.readers.origins import is_a
 from streampca.readers.source import Source
-from streampca.readers.storage import blame
+from streampca.readers.storage import wrap_io_errors
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +60,7 @@ def stored_chunks(source: Source, dim: str) -> dict[str, list[StoredChunks]]:
         for chunks, axis in _leaves(field.array, field.dims.index(dim)):
             raw: Array = np.array([chunks.array.fill_value or 0], chunks.array.dtype.newbyteorder("="))
             listed = chunks.folder.listable
-            with blame(chunks.folder.name):
+            with wrap_io_errors(chunks.folder.name):
                 stamps = _stamps(chunks.files, axis, listed)
             fill, length = float(chunks.coding.decoded(raw)[0]), chunks.files.cell[axis] if axis >= 0 else 1
             stores[chunks.folder.name].append(StoredChunks(number, fill, length, stamps, listed))

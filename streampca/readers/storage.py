@@ -15,7 +15,7 @@ import numpy as np
 from streampca.errors import InputError
 from streampca.locations import redact
 from streampca.readers.buffers import new_buffer
-from streampca.readers.lazy import each
+from streampca.readers.lazy import thread_map
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ class Fetch(Protocol):
 
 
 @contextmanager
-def blame(name: str) -> Iterator[None]:
+def wrap_io_errors(name: str) -> Iterator[None]:
     """Turn whatever a storage or format library raises into one line that names the file."""
     try:
         yield
@@ -105,7 +105,7 @@ class File:
     def check_unchanged(self) -> None:
         if self.archive is not None:  # its members are described from a list that is read only once
             self.archive.check_unchanged()
-        with blame(self.name):
+        with wrap_io_errors(self.name):
             try:
                 if self.remote:
                     self.fs.invalidate_cache(self.path)
@@ -136,14 +136,14 @@ class File:
 
     def read_ranges(self, work: Callable[[Fetch, T], None], items: Iterable[T]) -> None:
         """Call `work(fetch, item)` for each item: concurrently where the file is remote."""
-        with blame(self.name):
+        with wrap_io_errors(self.name):
             if not self.remote:
                 with self.open() as handle:
                     for item in items:
                         work(partial(_fetch_local, handle), item)
                 return
             jobs: list[Callable[[], None]] = [partial(work, self._fetch_remote, item) for item in items]
-            each(lambda job: job(), [self.check_unchanged, *jobs], True)
+            thread_map(lambda job: job(), [self.check_unchanged, *jobs], True)
 
     def _fetch_remote(self, offset: int, size: int, into: Any = None) -> Any:
         if self.listable:
@@ -183,7 +183,7 @@ class File:
         """The format, told by content. Whatever has no known signature is "text"."""
         if self.is_folder:
             return "zarr"
-        with blame(self.name):
+        with wrap_io_errors(self.name):
             head = self._bytes_at(0, _HEAD_BYTES)
             for signature, name in _SIGNATURES.items():
                 if head.startswith(signature):
@@ -192,7 +192,7 @@ class File:
                 return "text"
             # An HDF5 file may start with a user block, whose size is a power of two.
             starts = [1 << power for power in range(9, self.size.bit_length())]
-            marks = each(lambda start: self._bytes_at(start, len(_HDF5)), starts, self.remote)
+            marks = thread_map(lambda start: self._bytes_at(start, len(_HDF5)), starts, self.remote)
         return "hdf5" if _HDF5 in marks else "text"
 
     def _bytes_at(self, start: int, most: int) -> bytes:

@@ -9,7 +9,7 @@ import numpy as np
 
 from streampca.readers.decoding import Coding, Decoded, coding_of
 from streampca.readers.lazy import Array, Box, LazyArray, Sliced
-from streampca.readers.storage import blame
+from streampca.readers.storage import wrap_io_errors
 from streampca.readers.unwritten import FillValue
 
 
@@ -102,5 +102,5 @@ class Foreign(Sliced):
         self.what, self.portable = what, portable
 
     def read(self, box: Box) -> Array:
-        with blame(self.what):
+        with wrap_io_errors(self.what):
             return super().read(box)

@@ -51,17 +51,17 @@ def _count_before(index: Array | slice, ends: Array) -> Array:
 
 
 def _take_field(field: Field, axis: int, index: Array | slice) -> Field:
-    grain = field.grain[axis]
+    chunk_sizes = field.chunk_sizes[axis]
     if is_dask(field.array):
         array = field.array[along(axis, index)]
-        return replace(field, array=array, grain=array.chunks)
+        return replace(field, array=array, chunk_sizes=array.chunks)
     if not isinstance(index, slice):
-        array = Taken(as_lazy(field.array), axis, index, grain)
+        array = Taken(as_lazy(field.array), axis, index, chunk_sizes)
     elif isinstance(field.array, np.ndarray):
         array = field.array[along(axis, index)]
     else:
         array = Span(as_lazy(field.array), axis, index)
-    if grain != 1:
-        ends = _count_before(index, np.cumsum((0, *lengths(grain, field.array.shape[axis]))))
-        grain = tuple(count for count in np.diff(ends).tolist() if count) or 1
-    return replace(field, array=array, grain=swap(field.grain, axis, grain))
+    if chunk_sizes != 1:
+        ends = _count_before(index, np.cumsum((0, *lengths(chunk_sizes, field.array.shape[axis]))))
+        chunk_sizes = tuple(count for count in np.diff(ends).tolist() if count) or 1
+    return replace(field, array=array, chunk_sizes=swap(field.chunk_sizes, axis, chunk_sizes))

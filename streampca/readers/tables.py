@@ -15,15 +15,15 @@ from streampca.errors import InputError
 from streampca.readers.dates import parse_iso
 from streampca.readers.delimited import open_delimited
 from streampca.readers.frames import Table, table_source
-from streampca.readers.lazy import Joined, each
+from streampca.readers.lazy import Joined, thread_map
 from streampca.readers.parquet import open_parquet
 from streampca.readers.request import NoRows, Request, listing
 from streampca.readers.source import Part, Source
-from streampca.readers.storage import File, blame
+from streampca.readers.storage import File, wrap_io_errors
 
 
 def _open(file: File, kind: str, request: Request, order: Sequence[Any] | None = None) -> Table:
-    with blame(file.name):
+    with wrap_io_errors(file.name):
         return (open_parquet if kind == "parquet" else open_delimited)(file, request, order)
 
 
@@ -52,7 +52,7 @@ def _open_all(files: Sequence[File], kinds: Sequence[str], request: Request) -> 
     while not found:
         found = opened(*rest.pop(0), None, not rest)
     order = found[0][1].features
-    others = each(lambda pair: opened(pair[0], pair[1], order, False), rest, files[0].remote)
+    others = thread_map(lambda pair: opened(pair[0], pair[1], order, False), rest, files[0].remote)
     return list(chain(found, *others))
 
 
@@ -74,10 +74,10 @@ def read_tables(files: Sequence[File], kinds: Sequence[str], request: Request) -
     types = {
         name: kind for name, kind in first.types.items() if all(t.types.get(name) == kind for t in tables)
     }
-    grain = (tuple(rows for table in tables for rows in table.rows if rows) or 1, array.shape[1])
+    chunk_sizes = (tuple(rows for table in tables for rows in table.rows if rows) or 1, array.shape[1])
     spans = zip(files, tables, array.edges, array.edges[1:], strict=False)
     return replace(
-        table_source(array, grain, pd.Index(first.features), index, others, request, "path", types),
+        table_source(array, chunk_sizes, pd.Index(first.features), index, others, request, "path", types),
         options={} if request.header is None else {"header": request.header},
         paths=tuple(file.name for file in files),
         parts=tuple(

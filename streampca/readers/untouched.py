@@ -34,7 +34,7 @@ from streampca.readers.lazy import Array, Box, LazyArray, slabs, swap
 from streampca.readers.locating import natural_order
 from streampca.readers.member import Member, open_variables
 from streampca.readers.source import Field, Source
-from streampca.readers.storage import File, blame
+from streampca.readers.storage import File, wrap_io_errors
 from streampca.readers.stored import Stored, Variables
 from streampca.readers.subset import take_along
 
@@ -142,8 +142,8 @@ def _member(file: File, variables: Variables, name: str, variable: xr.Variable, 
     _require(name in variables and (stored := variables[name]).dtype.kind in "fiu")
     sizes = dict(zip(stored.dims, stored.shape, strict=True))
     _require(len(sizes) == len(stored.shape))
-    grain = tuple(map(min, stored.chunks or (1,) * len(sizes), stored.shape))
-    field = Field(name, stored.dims, _AsXarray(stored, variable.dtype), grain)
+    chunk_sizes = tuple(map(min, stored.chunks or (1,) * len(sizes), stored.shape))
+    field = Field(name, stored.dims, _AsXarray(stored, variable.dtype), chunk_sizes)
     member = Member(file, [field], contiguous=set() if stored.chunks else {name})
     if variable.data.name.startswith("getitem-"):
         # NetCDF pads a variable to the longest on an unlimited dimension, which a selection would hide.
@@ -212,8 +212,11 @@ def _selected(field: Field, dim: str, positions: Array) -> Field:
     if positions.ndim:
         return field
     axis = field.dims.index(dim)
-    dims, grain = field.dims[:axis] + field.dims[axis + 1 :], field.grain[:axis] + field.grain[axis + 1 :]
-    return replace(field, dims=dims, grain=grain, array=_Squeezed(field.array, axis))
+    dims, chunk_sizes = (
+        field.dims[:axis] + field.dims[axis + 1 :],
+        field.chunk_sizes[:axis] + field.chunk_sizes[axis + 1 :],
+    )
+    return replace(field, dims=dims, chunk_sizes=chunk_sizes, array=_Squeezed(field.array, axis))
 
 
 def _proved(variable: xr.Variable, coords: Mapping[Any, xr.Variable], backing: Backing) -> Field:
@@ -229,7 +232,7 @@ def _proved(variable: xr.Variable, coords: Mapping[Any, xr.Variable], backing: B
 
     opened: list[Member] = []
     for file, kind in files.items():
-        with blame(file.name), open_variables(file, kind, None) as variables:
+        with wrap_io_errors(file.name), open_variables(file, kind, None) as variables:
             opened.append(_member(file, variables, names[file][0], variable, first=not opened))
     members, along, whole = _joined(opened, names, words)
     field, wanted = joined_field(members, 0, along, members[0]), {}

@@ -13,7 +13,7 @@ from streampca.locations import redact
 from streampca.netcdf_lock import netcdf_lock
 from streampca.readers.locating import locate
 from streampca.readers.netcdf3 import netcdf3_variables
-from streampca.readers.storage import File, blame
+from streampca.readers.storage import File, wrap_io_errors
 from streampca.shared_settings import keeping_warning_filters
 
 
@@ -35,7 +35,7 @@ def opened_whole(
 ) -> Iterator[xr.Dataset]:
     file, kind = locate_whole(path, storage_options)
     target: Any
-    with keeping_warning_filters(), blame(file.name):
+    with keeping_warning_filters(), wrap_io_errors(file.name):
         if kind == "zarr":
             from streampca.readers.zarr_store import open_store
 

@@ -22,7 +22,7 @@ from streampca.readers.lazy import Array
 from streampca.readers.member import open_variables
 from streampca.readers.origins import Origins
 from streampca.readers.source import is_dask
-from streampca.readers.storage import File, blame, describe
+from streampca.readers.storage import File, describe, wrap_io_errors
 from streampca.readers.stored import Stored
 
 DECODED = "sources"  # the key of the encoding by which streampca marks what it has decoded
@@ -134,7 +134,7 @@ def _file_has_invalid(name: str, path: Any) -> bool:
 
 
 def _stored_variables(file: File, kind: str, names: Any) -> Iterator[tuple[str, Stored]]:
-    with suppress(InputError), blame(file.name), open_variables(file, kind, None) as variables:
+    with suppress(InputError), wrap_io_errors(file.name), open_variables(file, kind, None) as variables:
         for name in variables:
             if name in names and len(variables[name].dims) > 1 and variables[name].dtype.kind in "fiu":
                 yield name, variables[name]

@@ -13,8 +13,8 @@ import numpy as np
 
 from streampca.readers.buffers import new_buffer
 from streampca.readers.decoding import Coding
-from streampca.readers.lazy import Array, Box, LazyArray, chunk_overlaps, each, extent
-from streampca.readers.storage import blame
+from streampca.readers.lazy import Array, Box, LazyArray, chunk_overlaps, extent, thread_map
+from streampca.readers.storage import wrap_io_errors
 from streampca.readers.zarr_files import ArrayFiles
 
 _COMPRESSORS = ("zstd", "blosc", "lz4", "gzip", "zlib")
@@ -94,14 +94,14 @@ class ZarrChunks(LazyArray):
             return self.files.absent()
         absent = np.ones(np.multiply(self.files.grid, self.per_file), bool)
         shards = list(np.ndindex(self.files.grid))
-        for shard, index in zip(shards, each(self._shard_index, shards, self.remote), strict=True):
+        for shard, index in zip(shards, thread_map(self._shard_index, shards, self.remote), strict=True):
             if index is not None:
                 place = tuple(slice(i * n, (i + 1) * n) for i, n in zip(shard, self.per_file, strict=True))
                 absent[place] = index[..., 0] == _ABSENT
         return absent[tuple(slice(-(-size // n)) for size, n in zip(self.shape, self.chunks, strict=True))]
 
     def read_into(self, box: Box, out: Array) -> None:
-        with blame(self.folder.name):
+        with wrap_io_errors(self.folder.name):
             places: list[tuple[_Overlap, str, list[int] | None]] = []
             by_file = defaultdict(list)
             for overlap in chunk_overlaps(box, self.chunks):
@@ -111,18 +111,20 @@ class ZarrChunks(LazyArray):
                     (overlaps[0], self.files.key_of(shard), None) for shard, overlaps in by_file.items()
                 ]
             else:
-                for shard, index in zip(by_file, each(self._shard_index, by_file, self.remote), strict=True):
+                for shard, index in zip(
+                    by_file, thread_map(self._shard_index, by_file, self.remote), strict=True
+                ):
                     for overlap in by_file[shard]:
                         inner = tuple(i % n for i, n in zip(overlap[0], self.per_file, strict=True))
                         span = [_ABSENT, 0] if index is None else index[inner].tolist()
                         places.append((overlap, self.files.key_of(shard), span))
             jobs: list[Callable[[], None]] = [partial(self._read_chunk, out, *place) for place in places]
-            each(lambda job: job(), [self.files.check_metadata, *jobs], self.remote)
+            thread_map(lambda job: job(), [self.files.check_metadata, *jobs], self.remote)
 
     def _read_chunk(self, out: Array, overlap: _Overlap, key: str, span: list[int] | None) -> None:
         position, inside, target = overlap
         out = out[target]
-        with blame(f"chunk {key} of {self.folder.name}"):
+        with wrap_io_errors(f"chunk {key} of {self.folder.name}"):
             if span is not None and span[0] == _ABSENT:
                 data = None
             elif self.layout is None:

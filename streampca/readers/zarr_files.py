@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from streampca.readers.decoding import CODING_ATTRS
-from streampca.readers.lazy import Array, each
-from streampca.readers.storage import File, blame, changed, describe, remote_stamp
+from streampca.readers.lazy import Array, thread_map
+from streampca.readers.storage import File, changed, describe, remote_stamp, wrap_io_errors
 
 _ALWAYS_WATCHED = 20_000  # files
 
@@ -52,7 +52,7 @@ class ArrayFiles:
     def _stored_metadata(self) -> str | None:
         """The array's metadata but for its shape, which an append changes."""
         keys = [self._metadata_key, *[".zattrs"] * (self.version == 2)]
-        text, *apart = each(self.folder.key, keys, self.remote)
+        text, *apart = thread_map(self.folder.key, keys, self.remote)
         if text is None:
             return None
         stored = json.loads(bytes(text))
@@ -75,12 +75,12 @@ class ArrayFiles:
     def file_stamps(self) -> list[tuple[int, Any] | None]:
         """The size and the stamp of each file in C order; None where it is absent."""
         folder, keys = self.folder, map(self.key_of, product(*map(range, self.grid)))
-        with blame(self.name):
+        with wrap_io_errors(self.name):
             if not self.remote:
                 return [_local_stamp(folder.child(key)) for key in keys]
             folder.fs.invalidate_cache()
             if not folder.listable:
-                return each(self._file_stamp, keys, True)
+                return thread_map(self._file_stamp, keys, True)
             listing = folder.fs.find(folder.path, detail=True)
         found = (listing.get(folder.child(key)) for key in keys)
         return [None if info is None else (info["size"], remote_stamp(info)) for info in found]
@@ -92,10 +92,10 @@ class ArrayFiles:
         """A digest of the files. Raises if the array is no longer the one that was opened."""
         if self.folder.archive is not None:
             self.folder.archive.check_unchanged()
-        with blame(self.name):
+        with wrap_io_errors(self.name):
             if self.remote:
                 self.folder.fs.invalidate_cache()
-            stamp, stamps = each(
+            stamp, stamps = thread_map(
                 lambda ask: ask(), [self._stamp, self.file_stamps if with_chunks else list], self.remote
             )
         if stamp != self.stamp or self.metadata is None:

@@ -17,10 +17,10 @@ from zarr.storage import FsspecStore, LocalStore
 from streampca.errors import InputError
 from streampca.locations import is_url, local_path, redact
 from streampca.readers.decoding import CODING_ATTRS, Coding, declares_missing
-from streampca.readers.lazy import Array, LazyArray, each
+from streampca.readers.lazy import Array, LazyArray, thread_map
 from streampca.readers.request import listing
 from streampca.readers.serial_fs import for_threads
-from streampca.readers.storage import File, blame, changed
+from streampca.readers.storage import File, changed, wrap_io_errors
 from streampca.readers.stored import Foreign, Listed, Stored, Variables, bare_dims
 from streampca.readers.unwritten import FillValue
 from streampca.readers.zarr_chunks import ZarrChunks, decoded_fill
@@ -109,7 +109,7 @@ def from_array(array: Any) -> ZarrVariable:
     folder = _folder_of(array)
     where = folder.name if folder else "the Zarr store"
     variable = ZarrVariable(array, folder, f"{array.path!r} in {where}" if array.path else where)
-    with blame(where):
+    with wrap_io_errors(where):
         try:
             now = zarr.open_array(
                 array.store, path=array.path, mode="r", zarr_format=array.metadata.zarr_format
@@ -157,7 +157,7 @@ class _Variables(Variables):
             if not self.file.listable:
                 # A web server lists nothing. Consolidated metadata gives the names, and only those.
                 known = zarr.open_group(self.group.store, path=self.group.path, mode="r")
-                each(self.get, known.array_keys(), True)
+                thread_map(self.get, known.array_keys(), True)
             else:
                 for name, node in self.group.members():
                     self._add(name, node)

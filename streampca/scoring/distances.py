@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from streampca.eigensystem import Array, Eigensystem
+from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
+from streampca.typing import Array
 
 _ZERO = 1e-26
 

@@ -14,9 +14,10 @@ from functools import partial
 import numpy as np
 from scipy.special import chdtri, expit, fdtri, logit, ndtri
 
-from streampca.eigensystem import Array, Eigensystem
+from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
 from streampca.spectra import degrees_of_freedom, rank, sides
+from streampca.typing import Array
 
 _DRAWS = 2**14
 _DRAWS_AT_ONCE = 2**9

@@ -10,11 +10,12 @@ from functools import partial
 
 import numpy as np
 
-from streampca.eigensystem import Array, Eigensystem
+from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
 from streampca.lapack import svd
 from streampca.spectra import degrees_of_freedom
 from streampca.sums import GroupSums, RunPass
+from streampca.typing import Array
 
 _MAX_SCATTER_FEATURES = 1024
 _FIRST_CANDIDATES = 24

@@ -7,9 +7,10 @@ from collections.abc import Callable
 import numpy as np
 from scipy.special import gammaln
 
-from streampca.eigensystem import Array, Eigensystem
+from streampca.eigensystem import Eigensystem
 from streampca.selection.truncation import MoreModesNeeded
 from streampca.spectra import degrees_of_freedom, rank, shares, sides
+from streampca.typing import Array
 
 
 def aic(system: Eigensystem) -> int:

@@ -7,10 +7,11 @@ from collections.abc import Callable
 import numpy as np
 from scipy.special import bdtr
 
-from streampca.eigensystem import Array, Eigensystem
+from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
 from streampca.selection.truncation import leading_run
 from streampca.spectra import degrees_of_freedom, rank, shares, sides
+from streampca.typing import Array
 
 _TRACY_WIDOM_99 = 2.0234
 _MAX_BARTLETT_FEATURES = 64

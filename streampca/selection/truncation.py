@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from streampca.eigensystem import Array, Eigensystem
+from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
 from streampca.spectra import sides
+from streampca.typing import Array
 
 
 class MoreModesNeeded(InputError):

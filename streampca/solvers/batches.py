@@ -6,13 +6,13 @@ from math import ceil
 
 import numpy as np
 
-from streampca.eigensystem import Array
+from streampca.block import Block
 from streampca.errors import InputError
-from streampca.graph import Cut, Resources, cut
+from streampca.graph import Cut, Executor, cut
 from streampca.graph.tiling import whole_block
-from streampca.preprocess import Block
 from streampca.readers import Source
 from streampca.solvers.problem import Data
+from streampca.typing import Array
 
 SMALL_BATCH = 1 << 20  # values
 
@@ -27,9 +27,9 @@ class MaskChanged(InputError):
             raise cls(feature, feature not in columns)
 
 
-def small_block(source: Source, resources: Resources) -> Block | None:
+def small_block(source: Source, executor: Executor) -> Block | None:
     """A small batch, read with no graph. None for a large one, and for any that workers are to read."""
-    return whole_block(source, SMALL_BATCH) if resources.client is None else None
+    return whole_block(source, SMALL_BATCH) if executor.client is None else None
 
 
 def reorder(block: Block, order: Array | None) -> Block:
@@ -56,10 +56,10 @@ def dealt_with(taken: list[Array] | None, data: Data) -> Array | None:
     return seen
 
 
-def row_strips(source: Source, resources: Resources, value_bytes: int = 48) -> Cut:
+def row_strips(source: Source, executor: Executor, value_bytes: int = 48) -> Cut:
     """Strips of whole rows, at this much budget a value. By default most of it is left to the state."""
-    allowed = resources.memory // (value_bytes * resources.lanes)
-    share = source.n_samples / resources.lanes
+    allowed = executor.memory // (value_bytes * executor.lanes)
+    share = source.n_samples / executor.lanes
     rounds = ceil(share * source.n_features / max(1, min(6 * SMALL_BATCH, allowed)))  # equal for each lane
     elements = min(allowed, max(SMALL_BATCH, ceil(share / max(rounds, 1)) * source.n_features))
     return cut(source, "rows", elements, max_rows=max(1, allowed // source.n_features))

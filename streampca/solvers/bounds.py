@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampca.eigensystem import Array
 from streampca.lapack import subtract_product
-from streampca.updaters.accumulator import COLUMNS_AT_ONCE, EPSILON, SINGLE_EPSILON
+from streampca.moments.accumulator import COLUMNS_AT_ONCE, EPSILON, SINGLE_EPSILON
+from streampca.typing import Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ class Bounds:
 
 
 def bounds_from(
-    basis: Array, image: Array, block: int, trace: float, noise: float, *, single: bool
+    basis: Array, image: Array, block: int, trace: float, noise: float, *, float32: bool
 ) -> Bounds:
     """Args:
     block: how many vectors each pass has multiplied.
@@ -65,7 +65,7 @@ def bounds_from(
     floor = 16 * EPSILON * theta[0]
     near = np.abs(theta[:, None] - theta) <= 0.75 * np.maximum(theta[:, None], theta)
     rounding = floor + 4 * np.sqrt((asymmetry**2 * near).sum(axis=1)) + 2 * noise * theta
-    rounding += single * (SINGLE_EPSILON * theta + SINGLE_EPSILON / 32 * np.sqrt(theta * theta[0]))
+    rounding += float32 * (SINGLE_EPSILON * theta + SINGLE_EPSILON / 32 * np.sqrt(theta * theta[0]))
     shift = float(4 * asymmetry.max() + floor) or 1.0
 
     root = np.sqrt(theta + shift)
@@ -76,7 +76,7 @@ def bounds_from(
     share = (mixing / root) ** 2
     magnified = share @ rounding + 4 * np.sqrt(np.vecdot(share @ asymmetry**2, share))
     rounding = np.maximum(rounding, (values + shift) * magnified)
-    rounding += single * 2 * SINGLE_EPSILON * values * np.maximum(values / root**2 - 1, 0)
+    rounding += float32 * 2 * SINGLE_EPSILON * values * np.maximum(values / root**2 - 1, 0)
 
     # An eigenvalue that a block has missed is hardly larger than the last one that it holds.
     last = min(block, len(basis)) - 1

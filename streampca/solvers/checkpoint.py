@@ -22,23 +22,24 @@ from typing import Any
 import fsspec
 import numpy as np
 
-from streampca.eigensystem import Array
 from streampca.errors import InputError
-from streampca.graph import Resources
+from streampca.graph import Executor
 from streampca.model_file.records import Record, Schema
 from streampca.model_file.tree import from_json, to_json
 from streampca.readers import Source
-from streampca.readers.storage import blame
+from streampca.readers.storage import wrap_io_errors
 from streampca.solvers.identity import Digest, data_identity, place
+from streampca.typing import Array
 from streampca.writers.staging import stage
 from streampca.writers.target import Location, Options, Target
 
 _MARK = "streampca-checkpoint.json"
 _OURS = re.compile(rf"pass-[0-9a-f]+\.npz|\.(pass-|{_MARK}).*\.tmp")
 _STATE_LAYERS = (
-    "streampca.updaters",
+    "streampca.moments",
     "streampca.preprocess",
     "streampca.solvers",
+    "streampca.models",
     "streampca.graph.side_sum",
 )
 _WORK_PER_SAVE = 20  # saving takes at most one part in this many of the time
@@ -67,7 +68,7 @@ class Checkpoint:
         return Target(f"{self.folder.path}/{name}", f"{self.folder.shown}/{name}", self.folder.remote)
 
     def read(self, name: str) -> bytes | None:
-        with blame(self.file(name).shown), suppress(FileNotFoundError):
+        with wrap_io_errors(self.file(name).shown), suppress(FileNotFoundError):
             return bytes(self.fs.cat_file(self.file(name).path))
         return None
 
@@ -86,7 +87,7 @@ class Checkpoint:
             with stage(self.file(_MARK)) as path:
                 path.write_text(json.dumps(identity))
             return
-        with blame(self.file(_MARK).shown):
+        with wrap_io_errors(self.file(_MARK).shown):
             found = dict(json.loads(self.read(_MARK) or b""))
         for aspect, value in identity.items():
             if found.get(aspect) != value:
@@ -148,14 +149,14 @@ class _Entry:
 
 @contextmanager
 def checkpointing(
-    path: Location, storage_options: Options, source: Source, options: Any, resources: Resources
-) -> Iterator[Resources]:
+    path: Location, storage_options: Options, source: Source, options: Any, executor: Executor
+) -> Iterator[Executor]:
     """`resources` with a checkpoint for this fit, which is removed if the block succeeds."""
     folder = Target.of(path, storage_options)
     folder.check_apart_from(source.all_paths)
     folder.check_folder()
     checkpoint = Checkpoint(folder)
-    data = data_identity(source, resources)
+    data = data_identity(source, executor)
     checkpoint.claim({"software": version("streampca"), "data": data, "options": Digest(options).text})
-    yield replace(resources, checkpoint=checkpoint)
+    yield replace(executor, checkpoint=checkpoint)
     checkpoint.remove()

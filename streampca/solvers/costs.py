@@ -9,11 +9,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from streampca.graph import Resources, Side, smallest_strip
+from streampca.graph import Executor, Side, smallest_strip
+from streampca.moments.sketch import SKETCH_ROWS
 from streampca.readers import Source
 from streampca.readers.buffers import RECYCLED_BYTES
 from streampca.solvers.problem import Problem
-from streampca.updaters.sketch import SKETCH_ROWS
 
 Turn = Literal["memory", "disk", "workers"] | None
 
@@ -92,7 +92,7 @@ class Way(NamedTuple):
 
     solver: str
     side: Side
-    single: bool
+    float32: bool
     turn: Turn
     lanes: int
     tile: int
@@ -105,7 +105,7 @@ class Way(NamedTuple):
 
     @property
     def real(self) -> int:
-        return 4 if self.single else 8
+        return 4 if self.float32 else 8
 
     @property
     def products(self) -> int:
@@ -130,7 +130,7 @@ class _Needs(NamedTuple):
 class Costs:
     source: Source
     problem: Problem
-    resources: Resources
+    executor: Executor
 
     @cached_property
     def values(self) -> int:
@@ -168,7 +168,7 @@ class Costs:
         if not self.source.in_memory:
             return min(2 * way.tile, self.values)
         # Each strip ends in a merge of its tiles' means, so they are few; and equal, to keep the lanes level.
-        most = max(way.tile, min(6 * way.tile, self.resources.memory // (64 * way.lanes)))
+        most = max(way.tile, min(6 * way.tile, self.executor.memory // (64 * way.lanes)))
         size, count = self.size(way.side), way.lanes * ceil(self.values / (way.lanes * most))
         return ceil(self.values / size / count) * size
 
@@ -181,7 +181,7 @@ class Costs:
             block = block_size(modes, size)
             sketch = SKETCH_ROWS * (way.sketch and way.side == "rows")
             # The first pass makes the sketch, while there is no basis yet.
-            unused = 0 if self.resources.client is not None else way.blocks * block // (2 * way.lanes)
+            unused = 0 if self.executor.client is not None else way.blocks * block // (2 * way.lanes)
             return _Needs(
                 state=max(block + 8, block + sketch - unused) * size * (8 + 2 * way.real),
                 standing=8 * size * (2 * min(way.blocks * block, size) + 2 * block + sketch),
@@ -197,7 +197,7 @@ class Costs:
             return _Needs(state, 0, 8 * size**2 * 9, 2 * size / _QR_FLOPS, 10 * size**3 / _EIGEN_FLOPS)
         many = modes > size // 8
         return _Needs(
-            state=size**2 * (8 + 4 * way.single),
+            state=size**2 * (8 + 4 * way.float32),
             standing=0,
             final=8 * size**2 * (5 if many else 2),
             per_value=size * way.real / 4 / _SINGLE_FLOPS,
@@ -228,13 +228,13 @@ class Costs:
         pieces = (way.side == "columns") * (2 * self.modes + SKETCH_ROWS * way.sketch) * p * way.real
         results = 8 * p * (2 * self.modes + 3 * regressors + 12) + pieces
         standing += self.source.n_samples * 8 * 3 * (regressors > 1) + self.total * (way.turn == "memory")
-        if self.resources.client is not None:
+        if self.executor.client is not None:
             # The client holds the basis and the results. It binds only where it passes its own budget.
             own = standing + 2 * state + max(final, results)
             peak = max(busy + (lanes + 1) * state, 3 * state, pieces)
-            return ceil(max(peak, own * (own > USABLE * self.resources.own_memory)) / USABLE)
+            return ceil(max(peak, own * (own > USABLE * self.executor.own_memory)) / USABLE)
         waiting = ceil(log2(max(2, self.total / read))) if self.source.from_dask and not way.turn else 0
-        states = lanes + waiting + (lanes + waiting > 1) * 2 / 3 + 2 * bool(self.resources.checkpoint)
+        states = lanes + waiting + (lanes + waiting > 1) * 2 / 3 + 2 * bool(self.executor.checkpoint)
         # What the lanes have freed is seldom given back at once.
         peak = max(busy + states * state, busy / 2 + max(final, state + results), lanes * read)
         return ceil(
@@ -254,24 +254,24 @@ class Costs:
             + way.products * tiles * needs.state / 4
         )
         handling = copies / _COPIED_BYTES + way.sweeps * tiles * _TILE_SECONDS
-        local, lanes = self.resources.client is None, way.lanes
+        local, lanes = self.executor.client is None, way.lanes
         if local and reads and not way.turn:  # chunks that lie the other way leave too few strips to share
             lanes = min(lanes, ceil(self.values / self._least[way.side]))
-        helpers = lanes * (self.resources.cores / way.lanes) ** 0.8
+        helpers = lanes * (self.executor.cores / way.lanes) ** 0.8
         seconds = (reading + handling) / lanes + way.products * self.values * needs.per_value / helpers
         if not local:
             seconds = self._on_workers(way, seconds, needs.state)
         else:
             seconds += reads * self._locked_seconds
-            seconds *= _LOST_SCRATCH_RISK if way.turn == "disk" and self.resources.checkpoint else 1
-        seconds += needs.finish / self.resources.cores**0.5
+            seconds *= _LOST_SCRATCH_RISK if way.turn == "disk" and self.executor.checkpoint else 1
+        seconds += needs.finish / self.executor.cores**0.5
         if way.solver != "randomized":
             return float(seconds)
         return float(seconds * _RANDOMIZED_SHARE * (1 + 0.3 / way.blocks) + _SPECTRUM_SECONDS)
 
     def _on_workers(self, way: Way, seconds: float, state: float) -> float:
         strips = self.values / self.strip(way)
-        busy = min(self.resources.workers, ceil(strips / way.lanes))
+        busy = min(self.executor.workers, ceil(strips / way.lanes))
         rounds = way.sweeps * (_ROUND_SECONDS + (log2(busy * way.lanes) + 3) * state / _SENT_BYTES)
         if way.turn:
             shards = strips * (

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from streampca.eigensystem import Array
+from streampca.block import Block
 from streampca.errors import InputError
-from streampca.preprocess import Block, Repair, Samples, screen
+from streampca.moments import LowRankFactor, RFactor, ScatterMatrix, SufficientStatistics
+from streampca.moments.lowrank import SINGLE_ROUNDING
+from streampca.preprocess import GapTreatment, SampleMetadata, drop_missing
 from streampca.readers import Source
 from streampca.solvers.batches import SMALL_BATCH
 from streampca.solvers.costs import (
@@ -24,8 +26,7 @@ from streampca.solvers.costs import (
     stream_room,
 )
 from streampca.solvers.problem import Problem
-from streampca.updaters import Covariance, LowRank, Summary, Triangle
-from streampca.updaters.lowrank import SINGLE_ROUNDING
+from streampca.typing import Array
 
 _RANK_FOR_A_RULE = 512
 _COARSE = 1e-5  # a state that may have lost this share of the variance has no use for float64
@@ -42,7 +43,7 @@ class Policy:
 
     problem: Problem
     memory: int
-    single: bool = False
+    float32: bool = False
     forgets: bool = False
     squared: bool = False
     lossy: bool = False
@@ -64,31 +65,31 @@ class Policy:
     def _wants_covariance(self) -> bool:
         return self.squared or self.problem.solver == "covariance"
 
-    def joining(self, summary: Summary[Any] | None) -> Policy:
+    def joining(self, statistics: SufficientStatistics[Any] | None) -> Policy:
         """For a batch's own state, which need be no more precise than the one that it will join."""
-        state = summary and summary.residuals
-        squared = isinstance(state, Covariance) and bool(state.single.any())
-        lossy = isinstance(state, LowRank) and state.lost > 0
-        return replace(self, single=self.coarse(summary), squared=squared, lossy=lossy)
+        state = statistics and statistics.residuals
+        squared = isinstance(state, ScatterMatrix) and bool(state.float32_diagonal.any())
+        lossy = isinstance(state, LowRankFactor) and state.lost > 0
+        return replace(self, float32=self.coarse(statistics), squared=squared, lossy=lossy)
 
-    def tries_squares(self, summary: Summary[Any] | None, source: Source) -> bool:
+    def tries_squares(self, statistics: SufficientStatistics[Any] | None, source: Source) -> bool:
         """Whether a batch is first summed as a covariance, and taken again if that proves ill-conditioned.
 
         One that must be read is risked only after others have passed.
         """
-        state, features = summary and summary.residuals, source.n_features
+        state, features = statistics and statistics.residuals, source.n_features
         if not (self.exact(features) and self.precise(features)):
             return False
-        if not Triangle.worth_squaring(source.n_samples, features):
+        if not RFactor.worth_squaring(source.n_samples, features):
             return False
-        if isinstance(state, Triangle):
+        if isinstance(state, RFactor):
             return not state.hard and (source.in_memory or state.rounding > 0)
         return source.in_memory and state is None
 
     def _room(self, features: int) -> int:
         return stream_room(features, self.problem, self.memory)
 
-    def _keeps_whole(self, state: LowRank, features: int) -> bool:
+    def _keeps_whole(self, state: LowRankFactor, features: int) -> bool:
         if state.lost or self.lossy or self.problem.solver == "incremental":
             return False
         return exact_rows_fit(len(state), features, self.problem, self.memory)
@@ -114,84 +115,103 @@ class Policy:
         if not self.exact(len(columns)):
             self.rank(len(columns))
 
-    def start(self, columns: Array) -> Covariance | LowRank:
+    def start(self, columns: Array) -> ScatterMatrix | LowRankFactor:
         self.admit(columns)
         if self._wants_covariance and self.exact(len(columns)):
-            return Covariance.empty(len(columns))
-        return LowRank()
+            return ScatterMatrix.empty(len(columns))
+        return LowRankFactor()
 
-    def coarse(self, summary: Summary[Any] | None, share: float = _COARSE) -> bool:
+    def coarse(self, statistics: SufficientStatistics[Any] | None, share: float = _COARSE) -> bool:
         """Whether the state may have lost this share of the variance, and its numbers suit float32."""
-        if summary is None or not isinstance(state := summary.residuals, LowRank) or not state.discarded:
+        if (
+            statistics is None
+            or not isinstance(state := statistics.residuals, LowRankFactor)
+            or not state.discarded
+        ):
             return False
-        total = summary.squares @ state.discarded.multiplier**2
-        used = summary.squares[summary.squares > 0]
+        total = statistics.squares @ state.discarded.multiplier**2
+        used = statistics.squares[statistics.squares > 0]
         in_range = min(total, used.min(initial=1)) > 1e-20 and max(total, used.max(initial=1)) < 1e25
         return bool(in_range and state.lost > share * total)
 
-    def compact(self, summary: Summary[Any], slack: float = 2) -> None:
+    def compact(self, statistics: SufficientStatistics[Any], slack: float = 2) -> None:
         """Rows are kept as they are while they fit. Then they become a square, or are truncated.
 
         `slack` is how many times its rank a truncated state may hold.
         """
-        state, features = summary.residuals, len(summary.columns)
-        if not isinstance(state, LowRank):
+        state, features = statistics.residuals, len(statistics.columns)
+        if not isinstance(state, LowRankFactor):
             return
         if self.exact(features) and not state.lost:
-            form = Triangle if self.precise(features) else Covariance
-            if len(state) > (features if form is Triangle else features // 3):
-                summary.residuals = _added(form.empty(features), state)
+            form = RFactor if self.precise(features) else ScatterMatrix
+            if len(state) > (features if form is RFactor else features // 3):
+                statistics.residuals = _added(form.empty(features), state)
         elif len(state) > self.rank(features) * slack and not self._keeps_whole(state, features):
-            single = self.coarse(summary)
-            rank = self.rank(features, 4 if single and not self.forgets else 8)
+            float32 = self.coarse(statistics)
+            rank = self.rank(features, 4 if float32 and not self.forgets else 8)
             crowded = sum(part.nbytes for part in state.parts) > 2 * 8 * self._room(features) * features
             if len(state) > rank * (1 if crowded else slack):
                 # The bound on the discarded norm grows with each truncation, so they are kept far apart.
                 fewer = max(len(state) - rank // 2, 2 * stream_modes(self.problem) + 2)
                 state.truncate(
                     min(rank, fewer),
-                    self.problem.factors_of(summary)[1],
-                    single=single,
+                    self.problem.factors_of(statistics)[1],
+                    float32=float32,
                     sketched=sketch_fits(features, self.problem, self.memory),
                 )
 
-    def stored(self, summary: Summary[Any]) -> Summary[Any]:
+    def stored(self, statistics: SufficientStatistics[Any]) -> SufficientStatistics[Any]:
         """With a factor in place of any rows, which are samples less their mean. `summary` is not changed."""
-        summary = replace(summary, residuals=copy(summary.residuals))
-        if self.exact(len(summary.columns)):
-            self.compact(summary)
-        if isinstance(state := summary.residuals, LowRank):
+        statistics = replace(statistics, residuals=copy(statistics.residuals))
+        if self.exact(len(statistics.columns)):
+            self.compact(statistics)
+        if isinstance(state := statistics.residuals, LowRankFactor):
             # Rows that have been through float32 already lose little more by being stored in it.
-            single = self.coarse(summary, 0 if state.rounding >= SINGLE_ROUNDING else _COARSE)
-            summary.residuals = state.factored(self.problem.factors_of(summary)[1], single=single)
-        return summary
+            float32 = self.coarse(statistics, 0 if state.rounding >= SINGLE_ROUNDING else _COARSE)
+            statistics.residuals = state.factored(self.problem.factors_of(statistics)[1], float32=float32)
+        return statistics
 
-    def continued(self, summary: Summary[Any]) -> Summary[Any]:
+    def continued(self, statistics: SufficientStatistics[Any]) -> SufficientStatistics[Any]:
         """A fit's covariance becomes an R factor, so that later rows cannot drown its small eigenvalues."""
-        state = summary.residuals
-        if not isinstance(state, Covariance) or state.single.any() or not self.precise(len(state.total)):
-            return summary
-        return replace(summary, residuals=Triangle.of_product(state.total))
+        state = statistics.residuals
+        if (
+            not isinstance(state, ScatterMatrix)
+            or state.float32_diagonal.any()
+            or not self.precise(len(state.total))
+        ):
+            return statistics
+        return replace(statistics, residuals=RFactor.of_product(state.total))
 
     def _square_tile(self, features: int) -> int:
         """An R factor pays for its own size with each tile, so it takes many times its rows at once."""
         return 16 * features**2 if self.precise(features) else 0
 
     def absorb(
-        self, summary: Summary[Any] | None, block: Block, samples: Samples, repair: Repair | None
-    ) -> Summary[Any] | None:
+        self,
+        statistics: SufficientStatistics[Any] | None,
+        block: Block,
+        samples: SampleMetadata,
+        treatment: GapTreatment | None,
+    ) -> SufficientStatistics[Any] | None:
         width = block.values.shape[1]
         step = min(max(SMALL_BATCH, 64 * width, self._square_tile(width)), max(width, self.memory // 100))
-        if summary is not None:
-            summary = self.continued(summary)
-        for tile in block.tiles(step):
-            tiles, single = [screen(tile, samples, repair, verify=False)], self.single or self.coarse(summary)
-            summary = Summary.absorb(summary, tiles, self.problem.design, samples, self.start, single=single)
-            if summary is not None:
-                self.compact(summary)
-        return summary
+        if statistics is not None:
+            statistics = self.continued(statistics)
+        for tile in block.split_rows(step):
+            tiles, float32 = (
+                [drop_missing(tile, samples, treatment, verify=False)],
+                self.float32 or self.coarse(statistics),
+            )
+            statistics = SufficientStatistics.absorb(
+                statistics, tiles, self.problem.design, samples, self.start, float32=float32
+            )
+            if statistics is not None:
+                self.compact(statistics)
+        return statistics
 
-    def merge(self, first: Summary[Any], second: Summary[Any]) -> Summary[Any]:
+    def merge(
+        self, first: SufficientStatistics[Any], second: SufficientStatistics[Any]
+    ) -> SufficientStatistics[Any]:
         first, second = self.continued(first), self.continued(second)
         form = _common_form(first.residuals, second.residuals)
         first, second = (replace(each, residuals=_as(form, each)) for each in (first, second))
@@ -200,7 +220,7 @@ class Policy:
         return merged
 
 
-def _added(state: Any, rows: LowRank) -> Any:
+def _added(state: Any, rows: LowRankFactor) -> Any:
     for part in rows.parts:
         state.add(part.astype(np.float64, copy=False))
     return state
@@ -208,21 +228,25 @@ def _added(state: Any, rows: LowRank) -> Any:
 
 def _common_form(*states: Any) -> type:
     """The most exact form that can hold them all."""
-    if any(isinstance(state, LowRank) and (state.lost or state.rounding) for state in states):
-        return LowRank
+    if any(isinstance(state, LowRankFactor) and (state.lost or state.rounding) for state in states):
+        return LowRankFactor
     return next(
-        form for form in (Covariance, Triangle, LowRank) if any(isinstance(state, form) for state in states)
+        form
+        for form in (ScatterMatrix, RFactor, LowRankFactor)
+        if any(isinstance(state, form) for state in states)
     )
 
 
-def _as(form: Any, summary: Summary[Any]) -> Any:
-    state, size = summary.residuals, len(summary.columns)
+def _as(form: Any, statistics: SufficientStatistics[Any]) -> Any:
+    state, size = statistics.residuals, len(statistics.columns)
     if isinstance(state, form):
         return state
-    if isinstance(state, Covariance):
-        state.settle()
-        rows = Triangle.of_product(state.total).factor
-        state = LowRank([np.ascontiguousarray(rows)], rounding=SINGLE_ROUNDING * bool(state.single.any()))
-    elif isinstance(state, Triangle):
-        state = LowRank([np.array(state.factor, order="C")])
-    return state if form is LowRank else _added(form.empty(size), state)
+    if isinstance(state, ScatterMatrix):
+        state.flush()
+        rows = RFactor.of_product(state.total).factor
+        state = LowRankFactor(
+            [np.ascontiguousarray(rows)], rounding=SINGLE_ROUNDING * bool(state.float32_diagonal.any())
+        )
+    elif isinstance(state, RFactor):
+        state = LowRankFactor([np.array(state.factor, order="C")])
+    return state if form is LowRankFactor else _added(form.empty(size), state)

@@ -9,14 +9,15 @@ from functools import partial
 
 import numpy as np
 
-from streampca.eigensystem import Array
+from streampca.block import Block, positions
 from streampca.errors import InputError, infinite_value
-from streampca.graph import Resources, cut, fold, smallest_strip
+from streampca.graph import Executor, cut, fold, smallest_strip
 from streampca.layout import Layout, describe_sample
-from streampca.preprocess import Block, Design, InfinityFound, Repair, Samples, positions
+from streampca.moments import MissingCounts
+from streampca.preprocess import Design, GapTreatment, InfinityFound, SampleMetadata
 from streampca.readers import Source
 from streampca.solvers.problem import Data, Problem
-from streampca.updaters import Survey
+from streampca.typing import Array
 
 _TILE = 1 << 20
 _CHOOSE = "Choose missing='drop_features', 'drop_samples' or 'mean', or model the gaps with ProbabilisticPCA"
@@ -24,27 +25,35 @@ FILL_FIRST = "Fill the gaps first, as ProbabilisticPCA's `impute` does"
 
 
 def _count(
-    shape: tuple[int, int], design: Design | None, samples: Samples, state: Survey | None, block: Block
-) -> Survey:
-    state = state or Survey.empty(shape, design)
-    for tile in block.tiles(_TILE):
+    shape: tuple[int, int],
+    design: Design | None,
+    samples: SampleMetadata,
+    state: MissingCounts | None,
+    block: Block,
+) -> MissingCounts:
+    state = state or MissingCounts.empty(shape, design)
+    for tile in block.split_rows(_TILE):
         state.update(tile, design or Design(), samples)
     return state
 
 
-def survey(data: Data, resources: Resources, fill: Design | None = None, row: int | None = None) -> Survey:
+def survey(
+    data: Data, executor: Executor, fill: Design | None = None, row: int | None = None
+) -> MissingCounts:
     """Of all the data, or only of the tiles that hold `row`. With `fill`, it also fits that design."""
     source = data.source
-    lanes = max(1, min(resources.cores, resources.memory // (24 * smallest_strip(source, None))))
-    tiling = cut(source, "rows", min(4 * _TILE, resources.memory // (64 * lanes)), whole=False)
+    lanes = max(1, min(executor.cores, executor.memory // (24 * smallest_strip(source, None))))
+    tiling = cut(source, "rows", min(4 * _TILE, executor.memory // (64 * lanes)), whole=False)
     tiles = [
         tile for strip in tiling.strips for tile in strip.tiles if row is None or row in positions(tile.rows)
     ]
     samples = data.samples
     if row is not None:
-        samples = Samples(weights=np.arange(source.n_samples) == row)
+        samples = SampleMetadata(weights=np.arange(source.n_samples) == row)
     step = partial(_count, (source.n_samples, source.n_features), fill, samples)
-    result: Survey | None = fold(tiles, tiling.graph, step, replace(resources, lanes=lanes), "count gaps")
+    result: MissingCounts | None = fold(
+        tiles, tiling.graph, step, replace(executor, lanes=lanes), "count gaps"
+    )
     assert result is not None
     return result
 
@@ -65,14 +74,14 @@ def naming_infinities(source: Source, order: Array | None = None) -> Iterator[No
         raise infinite_value(describe_value(source, row, column)) from None
 
 
-def gap_error(data: Data, resources: Resources, remedy: str = _CHOOSE) -> InputError:
-    found = survey(data, resources)
+def gap_error(data: Data, executor: Executor, remedy: str = _CHOOSE) -> InputError:
+    found = survey(data, executor)
     if not found.gaps:
         return InputError("the data changed while it was being read: fit again once it is at rest")
     row = int(found.gappy_rows.argmax())
-    column = int((found.gappy_columns & (survey(data, resources, row=row).in_column == 0)).argmax())
-    if resources.client is not None and not data.source.from_dask:  # only a read here tells of its cause
-        survey(data, replace(resources, client=None), row=row)
+    column = int((found.gappy_columns & (survey(data, executor, row=row).in_column == 0)).argmax())
+    if executor.client is not None and not data.source.from_dask:  # only a read here tells of its cause
+        survey(data, replace(executor, client=None), row=row)
     return InputError(
         f"the data has {found.gaps} gap{'s' * (found.gaps > 1)} (NaN), "
         f"in {found.gappy_rows.sum()} samples and "
@@ -81,14 +90,14 @@ def gap_error(data: Data, resources: Resources, remedy: str = _CHOOSE) -> InputE
     )
 
 
-def plan_repair(data: Data, problem: Problem, resources: Resources) -> tuple[Repair, Survey]:
+def plan_repair(data: Data, problem: Problem, executor: Executor) -> tuple[GapTreatment, MissingCounts]:
     # With nothing regressed out, a gap still takes its feature's mean.
     design = problem.design if problem.design.center else Design()
-    found = survey(data, resources, design if problem.missing == "mean" else None)
-    repair = found.repair(problem.missing, design)
-    if found.gaps and not (repair.rows.any() and repair.columns.any()):
+    found = survey(data, executor, design if problem.missing == "mean" else None)
+    treatment = found.treatment(problem.missing, design)
+    if found.gaps and not (treatment.rows.any() and treatment.columns.any()):
         raise InputError(
             f"missing={problem.missing!r} leaves nothing, as every one has a gap: "
             "choose missing='mean', or model the gaps with ProbabilisticPCA"
         )
-    return repair, found
+    return treatment, found

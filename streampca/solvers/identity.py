@@ -13,13 +13,13 @@ from typing import Any
 import dask
 import numpy as np
 
-from streampca.eigensystem import Array
+from streampca.block import Block
 from streampca.errors import InputError
-from streampca.graph import Load, Resources, cut, fold
-from streampca.preprocess import Block
+from streampca.graph import Executor, Load, cut, fold
 from streampca.readers import Source
 from streampca.readers.published import comes_from_open
 from streampca.readers.stamps import stored_chunks
+from streampca.typing import Array
 
 _PROBES, _PROBED_VALUES = 4, 1024
 _TILE_VALUES = 1 << 20
@@ -84,7 +84,9 @@ class _Digests:
 
 
 def _digest(state: _Digests | None, block: Block) -> _Digests:
-    texts = tuple(Digest(part.rows, part.columns, part.values).text for part in block.tiles(_TILE_VALUES))
+    texts = tuple(
+        Digest(part.rows, part.columns, part.values).text for part in block.split_rows(_TILE_VALUES)
+    )
     return (state or _Digests()).merge(_Digests(texts))
 
 
@@ -103,12 +105,12 @@ def _dask_names(array: Any) -> tuple[str, ...]:
     return (array.name,) if dask.is_dask_collection(array) else ()
 
 
-def data_identity(source: Source, resources: Resources) -> str:
+def data_identity(source: Source, executor: Executor) -> str:
     """Files go by their stamps and a few values, a Dask array by its name, the rest by every value."""
     stored = tuple(field for field in source.fields if not dask.is_dask_collection(field.array))
     stores = stored_chunks(source, source.sample_dims[0]).values()
     facts: list[Any] = [
-        [(field.name, field.sizes, field.array.dtype.str, field.grain) for field in source.fields],
+        [(field.name, field.sizes, field.array.dtype.str, field.chunk_sizes) for field in source.fields],
         [_dask_names(field.array) for field in source.fields],
         (source.sample_dims, source.parts, sorted(source.options.items())),
         [chunks.stamps[-1] for store in stores for chunks in store],
@@ -121,5 +123,5 @@ def data_identity(source: Source, resources: Resources) -> str:
         else:
             strips = cut(replace(source, fields=(field,)), "rows", _TILE_VALUES, whole=False).strips
             loads += [tile for strip in strips for tile in strip.tiles]
-    found = fold(loads, {}, _digest, replace(resources, lanes=1, progress=False), "identify")
+    found = fold(loads, {}, _digest, replace(executor, lanes=1, progress=False), "identify")
     return Digest(facts, found and sorted(found.texts)).text

@@ -8,17 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from streampca.eigensystem import Array
 from streampca.errors import InputError
 from streampca.lapack import subtract_product
+from streampca.moments import (
+    Decomposition,
+    LowRankFactor,
+    ProductAndRows,
+    RayleighRitz,
+    RFactor,
+    ScatterProduct,
+)
+from streampca.moments.accumulator import matmul_in_place, orthonormalize
+from streampca.moments.statistics import A
 from streampca.selection import MoreModesNeeded
 from streampca.solvers.bounds import Bounds, bounds_from
 from streampca.solvers.costs import USABLE, block_size, enough_memory
 from streampca.solvers.sides import Gathered, Passes
 from streampca.solvers.spectrum import count_modes, spectrum_of, with_errors, worst_error
-from streampca.updaters import Decomposition, LowRank, Product, ProductAndRows, Restriction, Triangle
-from streampca.updaters.accumulator import mix_in_place, orthonormalize
-from streampca.updaters.summary import A
+from streampca.typing import Array
 
 _PROBES = 8  # random vectors that estimate the sum of the squared eigenvalues that are not found
 _GLANCE_SHARE = 20  # each of the first looks reads one strip in this many
@@ -26,7 +33,7 @@ _GLANCES = (1, 9, 5)  # the strip at which each of them starts
 _KEPT_RANDOM = 4
 
 
-class Stalled(Exception):
+class NotConverged(Exception):
     """Raised with the error at which the iteration gave up."""
 
 
@@ -41,8 +48,8 @@ def _product(kind: Callable[[Array], A], vectors: Array, known: Array, axis: Arr
     return kind(_narrowed(vectors, known, axis))
 
 
-def _restriction(vectors: Array, multiplier: Array) -> Restriction:
-    return Restriction(vectors, multiplier, Triangle.empty(len(vectors)))
+def _restriction(vectors: Array, multiplier: Array) -> RayleighRitz:
+    return RayleighRitz(vectors, multiplier, RFactor.empty(len(vectors)))
 
 
 class Krylov:
@@ -60,7 +67,7 @@ class Krylov:
         self.used = 0
         self.noise = 0.0
         self.probes: tuple[Array, Array] | None = None
-        self.state: LowRank | Array | None = None
+        self.state: LowRankFactor | Array | None = None
 
     def _gather(self, operand: Array) -> Gathered[Any]:
         """The first pass. By columns, a last pass makes the state instead."""
@@ -68,13 +75,13 @@ class Krylov:
         gathered: Gathered[Any]
         if passes.by_rows and passes.keeps_residuals(passes.shape[0], len(self.axis)):
             gathered = passes.gather(partial(_product, ProductAndRows.of, operand, self.axis), double=True)
-            both = gathered.summary.residuals
-            gathered.summary.residuals, self.state = both.product, both.rows
+            both = gathered.statistics.residuals
+            gathered.statistics.residuals, self.state = both.product, both.rows
         elif passes.by_rows and passes.plan.sketch:
-            gathered = passes.gather(partial(_product, Product.sketching, operand, self.axis))
-            self.state = gathered.summary.residuals.sketch.copy()
+            gathered = passes.gather(partial(_product, ScatterProduct.sketching, operand, self.axis))
+            self.state = gathered.statistics.residuals.sketch.copy()
         else:
-            gathered = passes.gather(partial(_product, Product.of, operand, self.axis))
+            gathered = passes.gather(partial(_product, ScatterProduct.of, operand, self.axis))
         return gathered
 
     def _apply(self, vectors: Array, part: slice | None = None) -> tuple[Gathered[Any], Array, Array] | None:
@@ -84,16 +91,16 @@ class Krylov:
         if (gathered := self.gathered) is not None:
             product = self.passes.multiply(gathered, operand)
         else:
-            start = partial(_product, Product.of, operand, self.axis)
+            start = partial(_product, ScatterProduct.of, operand, self.axis)
             gathered = self._gather(operand) if part is None else self.passes.glance(start, part)
             if gathered is None:
                 return None
-            product, gathered.summary.residuals = gathered.summary.residuals, None
+            product, gathered.statistics.residuals = gathered.statistics.residuals, None
             self.gathered = gathered if part is None else None
             operand = _narrowed(operand, self.axis, gathered.axis)
         pending = gathered.pending
         if not np.isfinite(product.image).all():
-            raise Stalled(np.inf)
+            raise NotConverged(np.inf)
         if len(gathered.axis) != len(self.axis) or not np.allclose(pending, self.pending, rtol=1e-15, atol=0):
             vectors = operand * np.divide(unit, pending, out=np.zeros(len(pending)), where=pending > 0)
         twice = np.vecdot(operand, product.image)
@@ -115,7 +122,7 @@ class Krylov:
             subtract_product(vectors, vectors @ basis.T, basis)
             overlap = np.linalg.eigh(vectors @ vectors.T)
             strong = overlap.eigenvalues > 1e-13 * max(overlap.eigenvalues[-1], 1)
-            vectors = mix_in_place(
+            vectors = matmul_in_place(
                 vectors, (overlap.eigenvectors[:, strong] / np.sqrt(overlap.eigenvalues[strong])).T
             )
             if not strong.all():
@@ -155,7 +162,7 @@ class Krylov:
             if not strengths[0] > 1e-2 * strengths[-1]:
                 return gathered, self._fresh(image, min(count, len(self.axis)))
             mixing = (directions / np.sqrt(strengths)).T
-            vectors, image = mix_in_place(vectors, mixing), mix_in_place(image, mixing)
+            vectors, image = matmul_in_place(vectors, mixing), matmul_in_place(image, mixing)
         self._reserve(count)
         self.basis[self.used : self.used + count], self.image[self.used : self.used + count] = vectors, image
         self.used += count
@@ -167,7 +174,7 @@ class Krylov:
         if capacity <= len(self.basis):
             return
         needed = 8 * size * (2 * capacity + 8 * count) / USABLE
-        if self.used and needed > self.passes.resources.own_memory:
+        if self.used and needed > self.passes.executor.own_memory:
             raise InputError(
                 f"n_components={self.problem.n_components!r} needs more modes than the budget holds: "
                 f"set memory={enough_memory(2 * needed)}, or ask for fewer"
@@ -242,15 +249,15 @@ class Krylov:
             if again is not None:
                 block = again
                 continue
-            summary, size = gathered.summary, len(self.axis)
+            statistics, size = gathered.statistics, len(self.axis)
             width = block_size(modes, size)
-            trace = float(summary.squares @ gathered.multiplier**2)
+            trace = float(statistics.squares @ gathered.multiplier**2)
             held = self.basis[: self.used], self.image[: self.used]
-            bounds = bounds_from(*held, width, trace, self.noise, single=self.passes.plan.single)
+            bounds = bounds_from(*held, width, trace, self.noise, float32=self.passes.plan.float32)
             found = self._decomposition(bounds, known := min(modes, self.used))
             if isinstance(problem.n_components, str):
                 found = self._decomposition(bounds, known, self._tail_squares(bounds, known))
-            system = spectrum_of(problem, summary, gathered.multiplier, found)
+            system = spectrum_of(problem, statistics, gathered.multiplier, found)
             try:
                 count = count_modes(problem, system)
             except MoreModesNeeded:
@@ -258,7 +265,7 @@ class Krylov:
                 modes = min(size, modes * (2 if self.used > width or self.used == size else 1))
             else:
                 decisive = known if isinstance(problem.n_components, str) else count
-                system = with_errors(problem, summary, system, found.errors(block))
+                system = with_errors(problem, statistics, system, found.errors(block))
                 error = worst_error(system, min(decisive, count + 1))
                 everything = self._decomposition(bounds, self.used)
                 if error <= problem.tol and (self.probes is not None or bounds.exhausted):
@@ -269,7 +276,7 @@ class Krylov:
                 )[:count]
                 stuck = stuck + 1 if settled.all() and error > problem.tol else 0
                 if stuck > 1 or self.used == size:
-                    if self.passes.plan.single:
+                    if self.passes.plan.float32:
                         break
                     found = self._resolve_small(gathered, bounds, known)
                     return gathered, found, everything, bounds
@@ -280,7 +287,7 @@ class Krylov:
                 self._next_block(bounds, width, min(width, modes + 12) if nearly else width),
                 error,
             )
-        raise Stalled(error)
+        raise NotConverged(error)
 
     def _next_block(self, bounds: Bounds, width: int, count: int) -> Array:
         """The residuals of `count` Ritz vectors. A full basis first shrinks to its best part."""
@@ -289,8 +296,8 @@ class Krylov:
         block = bounds.ritz[:count] @ self.image[: self.used]
         if self.used + width > len(self.basis) and len(self.basis) < size:
             keep = bounds.ritz[: max(len(self.basis) - 2 * width, 2 * width)]
-            mix_in_place(self.basis[: self.used], keep)
-            mix_in_place(self.image[: self.used], keep)
+            matmul_in_place(self.basis[: self.used], keep)
+            matmul_in_place(self.image[: self.used], keep)
             self.used = len(keep)
         basis = self.basis[: self.used]
         subtract_product(block, block @ basis.T, basis)

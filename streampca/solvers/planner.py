@@ -9,7 +9,7 @@ import numpy as np
 from dask.utils import format_bytes
 
 from streampca.errors import InputError
-from streampca.graph import Resources, Side, scratch_space
+from streampca.graph import Executor, Side, scratch_space
 from streampca.readers import Source
 from streampca.selection import NEED_ALL_MODES
 from streampca.solvers.costs import Costs, Turn, Way, enough_memory, sketch_fits
@@ -58,7 +58,7 @@ class Plan:
     sketch: bool = False
 
     @property
-    def single(self) -> bool:
+    def float32(self) -> bool:
         return self.precision == "float32"
 
     @property
@@ -78,10 +78,10 @@ def _methods(costs: Costs) -> Iterator[tuple[str, Side, bool]]:
     narrow = min(n, p)
     # float32 is worth its risk of a second pass where products dominate and only leading modes count.
     coarse = all(field.packed or np.can_cast(field.array.dtype, np.float32) for field in costs.source.fields)
-    single = coarse and problem.tol >= 4e-7 and 4 * costs.modes <= narrow
-    single = single and n * p * narrow >= _SINGLE and not isinstance(problem.n_components, str)
+    float32 = coarse and problem.tol >= 4e-7 and 4 * costs.modes <= narrow
+    float32 = float32 and n * p * narrow >= _SINGLE and not isinstance(problem.n_components, str)
     sides = [_SIDES[p > n]] if n * p <= SMALL else _SIDES
-    for fast in dict.fromkeys([single, False]):
+    for fast in dict.fromkeys([float32, False]):
         yield "covariance", "rows", fast
         yield "gram", "columns", fast
         if problem.n_components not in NEED_ALL_MODES:
@@ -90,7 +90,7 @@ def _methods(costs: Costs) -> Iterator[tuple[str, Side, bool]]:
 
 
 def _turns(costs: Costs) -> list[Turn]:
-    if costs.resources.client is not None:
+    if costs.executor.client is not None:
         return [None, "workers"]
     if costs.source.in_memory:
         return [None]
@@ -102,14 +102,14 @@ def _roomiest(costs: Costs, way: Way) -> Plan:
     size = costs.size(way.side)
     wanted = min(max(size * _TILE_LINES[way.solver], 1 << 20), 1 << 23)
     way = way._replace(tile=max(size, min(wanted, costs.values, max(SMALL, costs.values // (2 * way.lanes)))))
-    while (memory := costs.memory(way)) > costs.resources.memory and way.tile > size:
+    while (memory := costs.memory(way)) > costs.executor.memory and way.tile > size:
         way = way._replace(tile=max(size, way.tile * 2 // 3))
-    if way.sketch and memory > costs.resources.memory:  # which is no reason to refuse a fit
+    if way.sketch and memory > costs.executor.memory:  # which is no reason to refuse a fit
         plan = _roomiest(costs, way._replace(sketch=False))
         return replace(plan, cost=plan.cost * _NO_SKETCH)
     return Plan(
         solver=way.solver,
-        precision="float32" if way.single else "float64",
+        precision="float32" if way.float32 else "float64",
         passes=(1 if way.kept else way.sweeps) + (costs.problem.missing != "raise"),
         memory=memory,
         scratch=costs.total * (way.turn == "disk"),
@@ -125,17 +125,17 @@ def _roomiest(costs: Costs, way: Way) -> Plan:
 
 
 def candidate_plans(
-    source: Source, problem: Problem, resources: Resources, failed: Collection[Method]
+    source: Source, problem: Problem, executor: Executor, failed: Collection[Method]
 ) -> list[Plan]:
     """Plans for the methods that are left, whether they fit or not."""
-    costs = Costs(source, problem, resources)
-    turns, cores = _turns(costs), resources.cores
+    costs = Costs(source, problem, executor)
+    turns, cores = _turns(costs), executor.cores
     lane_counts = {1} if costs.values <= SMALL else {max(1, cores >> shift) for shift in range(10)}
-    sketch = sketch_fits(source.n_features, problem, resources.memory)
+    sketch = sketch_fits(source.n_features, problem, executor.memory)
     plans = [
-        _roomiest(costs, Way(solver, side, single, turn, lanes, 0, blocks, sketch))
-        for solver, side, single in _methods(costs)
-        if problem.solver in ("auto", solver) and (solver, single) not in failed
+        _roomiest(costs, Way(solver, side, float32, turn, lanes, 0, blocks, sketch))
+        for solver, side, float32 in _methods(costs)
+        if problem.solver in ("auto", solver) and (solver, float32) not in failed
         for turn in turns
         for lanes in lane_counts
         for blocks in ((6, 4, 3) if solver == "randomized" else (0,))
@@ -144,7 +144,7 @@ def candidate_plans(
     direct = {
         (plan.solver, plan.precision, plan.lanes)
         for plan in plans
-        if plan.turn is None and plan.memory <= resources.memory
+        if plan.turn is None and plan.memory <= executor.memory
     }
     return [
         plan
@@ -153,8 +153,8 @@ def candidate_plans(
     ]
 
 
-def cheapest(plans: list[Plan], resources: Resources) -> Plan | None:
-    fitting = [plan for plan in plans if plan.memory <= resources.memory]
+def cheapest(plans: list[Plan], executor: Executor) -> Plan | None:
+    fitting = [plan for plan in plans if plan.memory <= executor.memory]
     return min(fitting, key=lambda plan: plan.cost, default=None)
 
 
@@ -172,14 +172,14 @@ def _obvious_plan(source: Source, problem: Problem, memory: int) -> Plan | None:
     return Plan(solver, "float64", 1 + (p > n), generous, 0, side, None, 1, n * p, tile, 0, 0.0)
 
 
-def choose_plan(source: Source, problem: Problem, resources: Resources) -> Plan:
-    if (plan := _obvious_plan(source, problem, resources.memory)) is not None:
+def choose_plan(source: Source, problem: Problem, executor: Executor) -> Plan:
+    if (plan := _obvious_plan(source, problem, executor.memory)) is not None:
         return plan
     n, p = source.n_samples, source.n_features
-    plans = candidate_plans(source, problem, resources, ())
+    plans = candidate_plans(source, problem, executor, ())
     if not plans:
         raise InputError(f"the rule {problem.n_components!r} needs every eigenvalue: choose another `solver`")
-    if (plan := cheapest(plans, resources)) is not None:
+    if (plan := cheapest(plans, executor)) is not None:
         return plan
     modes = problem.expected_modes(min(n, p))
     advice = (
@@ -187,6 +187,6 @@ def choose_plan(source: Source, problem: Problem, resources: Resources) -> Plan:
     )
     raise InputError(
         f"{modes} modes of {n} samples by {p} features do not fit a budget of "
-        f"{format_bytes(resources.memory)}: "
+        f"{format_bytes(executor.memory)}: "
         f"set memory={enough_memory(min(plan.memory for plan in plans))}, or {advice}"
     )

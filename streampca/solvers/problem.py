@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from streampca.eigensystem import Array, Eigensystem
-from streampca.preprocess import Design, Preprocessor, Regression, Samples, Scaling
+from streampca.eigensystem import Eigensystem
+from streampca.moments import Counts, SufficientStatistics
+from streampca.preprocess import Design, Preprocessor, Regression, SampleMetadata, Scaling
 from streampca.readers import Source
-from streampca.updaters import Counts, Summary
+from streampca.typing import Array
 
 SOLVERS = ("auto", "covariance", "tsqr", "gram", "randomized", "incremental")
 GAP_POLICIES = ("raise", "drop_features", "drop_samples", "mean")
@@ -19,7 +20,7 @@ GAP_POLICIES = ("raise", "drop_features", "drop_samples", "mean")
 @dataclass(frozen=True, eq=False)
 class Data:
     source: Source
-    samples: Samples
+    samples: SampleMetadata
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,22 +52,24 @@ class Problem:
         """Each feature's scale and multiplier."""
         return self.scaling.factors(columns, regression, squares / self.divisor(counts), counts.weight)
 
-    def factors_of(self, summary: Summary[Any]) -> tuple[Array, Array]:
-        return self.factors(summary.columns, summary.regression, summary.squares, summary.counts)
+    def factors_of(self, statistics: SufficientStatistics[Any]) -> tuple[Array, Array]:
+        return self.factors(statistics.columns, statistics.regression, statistics.squares, statistics.counts)
 
-    def design_of(self, summary: Summary[Any]) -> Design:
+    def design_of(self, statistics: SufficientStatistics[Any]) -> Design:
         """The design that the summary's coefficients belong to."""
-        return summary.regression.centred or self.design
+        return statistics.regression.centred or self.design
 
-    def preprocessor(self, summary: Summary[Any], factors: tuple[Array, Array] | None = None) -> Preprocessor:
+    def preprocessor(
+        self, statistics: SufficientStatistics[Any], factors: tuple[Array, Array] | None = None
+    ) -> Preprocessor:
         """`factors` are those of the summary, where they are known already."""
-        fit, design = summary.regression, self.design_of(summary)
-        scale, multiplier = factors or self.factors_of(summary)
+        fit, design = statistics.regression, self.design_of(statistics)
+        scale, multiplier = factors or self.factors_of(statistics)
         seen = np.logical_or.reduce(fit.design[:, 1 : 1 + design.n_groups])
         zeroed = self.scaling.standardize and not multiplier.all()
-        weights = self.scaling.weights_of(summary.columns) if zeroed else None
+        weights = self.scaling.weights_of(statistics.columns) if zeroed else None
         return Preprocessor(
-            summary.columns,
+            statistics.columns,
             design,
             fit.origin,
             fit.coefficients(),
@@ -88,7 +91,7 @@ class Solution:
 
     eigensystem: Eigensystem
     preprocessor: Preprocessor
-    summary: Summary[Any]
+    statistics: SufficientStatistics[Any]
     solver: str
     precision: str = "float64"
     passes: int = 1

@@ -7,59 +7,59 @@ from typing import Any
 
 import numpy as np
 
-from streampca.eigensystem import Array
 from streampca.errors import InputError
-from streampca.graph import Resources
+from streampca.graph import Executor
 from streampca.layout import Layout
+from streampca.moments import LowRankFactor, SufficientStatistics
 from streampca.solvers.fitting import solve
 from streampca.solvers.forms import Policy
 from streampca.solvers.problem import Data, Solution
 from streampca.solvers.stream import Stream
-from streampca.updaters import LowRank, Summary
+from streampca.typing import Array
 
 AGREEMENT = 1e-5  # of a feature's spread; above the rounding of a float32 fit
 
 
 class _Moments(Policy):
-    def start(self, columns: Array) -> LowRank:
-        return LowRank()
+    def start(self, columns: Array) -> LowRankFactor:
+        return LowRankFactor()
 
-    def compact(self, summary: Summary[Any], slack: float = 2) -> None:
-        summary.residuals = LowRank()
+    def compact(self, statistics: SufficientStatistics[Any], slack: float = 2) -> None:
+        statistics.residuals = LowRankFactor()
 
 
 class _Tally(Stream):
     """Keeps each feature's mean and variance, and no more."""
 
-    def policy(self, resources: Resources) -> Policy:
-        return _Moments(self.problem, resources.memory)
+    def policy(self, executor: Executor) -> Policy:
+        return _Moments(self.problem, executor.memory)
 
 
-def same_samples(known: Summary[Any], found: Summary[Any] | None) -> bool:
+def same_samples(known: SufficientStatistics[Any], found: SufficientStatistics[Any] | None) -> bool:
     """Whether two summaries agree in their weight, and in every feature's mean and spread."""
     if found is None or not np.array_equal(known.columns, found.columns):
         return False
     weight, mean = known.counts.weight, known.regression.mean()
-    spread, other = (np.sqrt(summary.squares / weight) for summary in (known, found))
+    spread, other = (np.sqrt(statistics.squares / weight) for statistics in (known, found))
     allowed = AGREEMENT * spread + 1e-12 * np.abs(mean)
     differences = np.maximum(np.abs(found.regression.mean() - mean), np.abs(other - spread))
     return bool(abs(found.counts.weight / weight - 1) < 1e-9 and (differences <= allowed).all())
 
 
-def holds_same_samples(stream: Stream, data: Data, order: Array | None, resources: Resources) -> bool:
+def holds_same_samples(stream: Stream, data: Data, order: Array | None, executor: Executor) -> bool:
     """Read `data` once, and compare it with what the stream has absorbed."""
-    stream.flush(resources)
+    stream.flush(executor)
     tally = _Tally(stream.problem, stream.half_life, stream.timed)
-    tally.add(data, order, resources)
-    tally.flush(resources)
-    return stream.summary is not None and same_samples(stream.summary, tally.summary)
+    tally.add(data, order, executor)
+    tally.flush(executor)
+    return stream.statistics is not None and same_samples(stream.statistics, tally.statistics)
 
 
 def refine(
-    stream: Stream, data: Data, order: Array | None, resources: Resources, start: Array | None
+    stream: Stream, data: Data, order: Array | None, executor: Executor, start: Array | None
 ) -> tuple[Stream, Solution]:
     """A new stream, and its solution within `tol`. `start` holds approximate modes over all the features."""
-    stream.flush(resources)
+    stream.flush(executor)
     problem, count = stream.problem, data.source.n_samples
     refined = Stream(problem, stream.half_life, stream.timed)
     samples, refined.now = refined.aged(data)
@@ -72,23 +72,23 @@ def refine(
         start = None if start is None else start[:, order]
     if problem.solver == "incremental":
         problem = replace(problem, solver="auto")
-    solution = solve(Data(data.source, samples), problem, resources, start)
-    summary = solution.summary
+    solution = solve(Data(data.source, samples), problem, executor, start)
+    statistics = solution.statistics
     if order is not None:
-        kept = np.argsort(order[summary.columns])
-        summary, system = summary.select(kept, order[summary.columns][kept]), solution.eigensystem
+        kept = np.argsort(order[statistics.columns])
+        statistics, system = statistics.select(kept, order[statistics.columns][kept]), solution.eigensystem
         system = replace(
             system, vectors=system.vectors[:, kept], feature_variance=system.feature_variance[kept]
         )
         solution = Solution(
-            system, stream.problem.preprocessor(summary), summary, solution.solver, solution.precision,
+            system, stream.problem.preprocessor(statistics), statistics, solution.solver, solution.precision,
             solution.passes,
         )  # fmt: skip
-    if stream.summary is None or not same_samples(stream.summary, summary):
+    if stream.statistics is None or not same_samples(stream.statistics, statistics):
         raise InputError(
             f"these {count} samples are not those that the model has absorbed, as their count, means or "
             "variances differ: give `refine` the same data and `sample_weight`, or `fit` afresh"
         )
-    summary.taken = []
-    refined.summary, refined.columns, refined.offered = summary, summary.columns, stream.offered
+    statistics.taken = []
+    refined.statistics, refined.columns, refined.offered = statistics, statistics.columns, stream.offered
     return refined, solution

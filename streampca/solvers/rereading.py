@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from streampca.eigensystem import Array
-from streampca.graph import Resources, cut, fold, scratch_space, shuffled, smallest_strip, turned
-from streampca.preprocess import Block, Preprocessor, Samples
+from streampca.block import Block
+from streampca.graph import Executor, cut, fold, scratch_space, shuffled, smallest_strip, turned
+from streampca.preprocess import Preprocessor, SampleMetadata
 from streampca.readers import Source
 from streampca.solvers.costs import USABLE
+from streampca.typing import Array
 
 _STRIP_VALUES = 1 << 22
 _TURNED_ROWS = 8  # the fewest that a turned strip has
@@ -25,13 +26,13 @@ class RowAnomalies:
     """Turns strips of whole rows into tiles of weighted anomalies, with NaN in the gaps."""
 
     preprocessor: Preprocessor
-    samples: Samples
+    samples: SampleMetadata
     rows: int
 
     def __call__(self, block: Block) -> Iterator[tuple[Array, Array | None]]:
         """Each tile, with its samples' weights."""
         columns = self.preprocessor.columns
-        for tile in block.tiles(self.rows * block.values.shape[1]) if block.values.size else ():
+        for tile in block.split_rows(self.rows * block.values.shape[1]) if block.values.size else ():
             own, values = self.samples.take(tile.rows), tile.values
             if len(columns) < values.shape[1]:
                 values = values.take(columns, axis=1, mode="wrap")
@@ -66,34 +67,34 @@ class Rereading:
         return self._memory(1, min(_TURNED_ROWS, self.source.n_samples))
 
     @contextmanager
-    def passes(self, resources: Resources, tile_rows: int) -> Iterator[tuple[Callable[[Any, str], Any], int]]:
+    def passes(self, executor: Executor, tile_rows: int) -> Iterator[tuple[Callable[[Any, str], Any], int]]:
         """A function that folds a step over the rows, and how many rows a tile may have.
 
         Files are read only once where they fit in memory, or are chunked across the rows.
         """
-        source, budget = self.source, resources.memory
+        source, budget = self.source, executor.memory
         count, width = source.n_samples, source.n_features
-        lanes = min(resources.cores, -(-count // tile_rows))
+        lanes = min(executor.cores, -(-count // tile_rows))
         while lanes > 1 and self._memory(lanes, min(tile_rows, 4 * _TURNED_ROWS)) > budget:
             lanes -= 1
         rows = min(tile_rows, count)
         while rows > _TURNED_ROWS and self._memory(lanes, rows) > budget:
             rows = max(_TURNED_ROWS, rows * 2 // 3)
         spare, total = (budget - self._memory(lanes, rows)) * USABLE, count * width * source.item_size
-        local = resources.client is None and not source.in_memory
+        local = executor.client is None and not source.in_memory
         keep = local and total < 0.7 * spare
         most = rows + int(max(spare - keep * total, 0) / (3 * lanes * width * source.item_size))
         elements = width * min(most, max(rows, min(_STRIP_VALUES // width, -(-count // (4 * lanes)))))
         thick = smallest_strip(source, "rows") > most * width
         spill = local and thick and total < 0.9 * scratch_space()
-        resources = replace(resources, lanes=lanes)
+        executor = replace(executor, lanes=lanes)
         with ExitStack() as stack:
             # The products between passes are thin, and lose more by waking BLAS threads than they gain.
-            stack.enter_context(replace(resources, client=None, lanes=resources.cores).running())
+            stack.enter_context(replace(executor, client=None, lanes=executor.cores).running())
             if keep or spill:
-                tiling = stack.enter_context(turned(source, "rows", elements, resources, on_disk=not keep))
-            elif thick and resources.client is not None:
+                tiling = stack.enter_context(turned(source, "rows", elements, executor, on_disk=not keep))
+            elif thick and executor.client is not None:
                 tiling = shuffled(source, "rows", elements)
             else:
                 tiling = cut(source, "rows", elements, max_rows=most)
-            yield (lambda step, label: fold(tiling.strips, tiling.graph, step, resources, label)), rows
+            yield (lambda step, label: fold(tiling.strips, tiling.graph, step, executor, label)), rows

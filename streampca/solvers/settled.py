@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from streampca.eigensystem import Array
+from streampca.block import Block, positions
 from streampca.lapack import subtract_product
-from streampca.preprocess import Block, Design, Repair, Samples, positions
+from streampca.moments import SufficientStatistics
+from streampca.moments.accumulator import SINGLE_EPSILON
+from streampca.moments.product import SINGLE_ROWS
+from streampca.moments.statistics import A
+from streampca.preprocess import Design, GapTreatment, SampleMetadata
 from streampca.preprocess.regression import SINGLE_CANCELLATION, SINGLE_RANGE, column_squares, subtract_row
-from streampca.updaters import Summary
-from streampca.updaters.accumulator import SINGLE_EPSILON
-from streampca.updaters.product import SINGLE_ROWS
-from streampca.updaters.summary import A
+from streampca.typing import Array
 
 
 @dataclass(eq=False)
@@ -55,9 +56,9 @@ class Settled:
         find_empty: whether `repair` leaves some rows that are empty.
     """
 
-    repair: Repair
+    treatment: GapTreatment
     design: Design
-    samples: Samples
+    samples: SampleMetadata
     origin: Array
     offsets: Array | None
     multiplier: Array | None
@@ -65,7 +66,7 @@ class Settled:
     find_empty: bool
 
     def _cleaned(self, tile: Block) -> Block:
-        tile = self.repair.apply(tile, self.samples)
+        tile = self.treatment.apply(tile, self.samples)
         return tile.keep_rows(~np.isnan(tile.values[:, 0])) if self.find_empty else tile
 
     def _shifted(self, tile: Block) -> Array:
@@ -83,14 +84,16 @@ class Settled:
 
     def _as_stored(self, block: Block) -> bool:
         """Whether the block is multiplied with no copy, and so needs no thin tiles, which are slower."""
-        repair = self.repair
-        untouched = self.offsets is None and repair.fill is None and not self.find_empty
+        treatment = self.treatment
+        untouched = self.offsets is None and treatment.fill is None and not self.find_empty
         fits = block.values.dtype == self.origin.dtype and block.values.flags.forc
-        return untouched and fits and len(block.values) <= SINGLE_ROWS and bool(repair.columns.all())
+        return untouched and fits and len(block.values) <= SINGLE_ROWS and bool(treatment.columns.all())
 
     def accumulate(self, start: Callable[[], A], state: A | None, block: Block) -> A | None:
         tile_size = block.values.size if self._as_stored(block) else self.tile
-        for part in block.tiles(tile_size) if self.multiplier is None else block.panels(tile_size):
+        for part in (
+            block.split_rows(tile_size) if self.multiplier is None else block.split_columns(tile_size)
+        ):
             values = self._residuals(tile := self._cleaned(part))
             if not values.size:
                 continue
@@ -106,7 +109,7 @@ class Settled:
     def mix(self, mixing: Array | None, state: Pieces | None, block: Block) -> Pieces:
         """`mixing @ values`, for a `mixing` that is blind to the design. With none, the residuals."""
         state = state or Pieces([])
-        for part in block.panels(self.tile):
+        for part in block.split_columns(self.tile):
             tile = self._cleaned(part)
             values = self._residuals(tile) if mixing is None else self._shifted(tile)
             if values.size:
@@ -129,14 +132,14 @@ class Settled:
         return state
 
 
-def suits_single(summary: Summary[Any], multiplier: Array) -> bool:
+def suits_single(statistics: SufficientStatistics[Any], multiplier: Array) -> bool:
     """Whether float32 holds the residuals, and keeps enough of them once climatology and trend are gone."""
-    squares, fitted = summary.squares, summary.regression.data
+    squares, fitted = statistics.squares, statistics.regression.data
     if len(fitted) > 1 and (column_squares(fitted) > SINGLE_CANCELLATION * squares).any():
         return False
     # Packed values may lie closer together than float32 can place their mean.
-    rounded = (SINGLE_EPSILON * summary.regression.mean() * multiplier) ** 2
-    if summary.counts.weight * rounded.sum() > squares @ multiplier**2:
+    rounded = (SINGLE_EPSILON * statistics.regression.mean() * multiplier) ** 2
+    if statistics.counts.weight * rounded.sum() > squares @ multiplier**2:
         return False
     sizes = (squares.max(), squares[squares > 0].min(initial=1), (squares * multiplier**2).max())
     return all(SINGLE_RANGE[0] < size < SINGLE_RANGE[1] for size in sizes)

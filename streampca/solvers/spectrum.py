@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from streampca.eigensystem import Array, Eigensystem, orientation
+from streampca.eigensystem import Eigensystem, orientation
 from streampca.errors import InputError
+from streampca.moments import Decomposition, SufficientStatistics
+from streampca.moments.accumulator import orthonormalize
 from streampca.selection import MoreModesNeeded, select
 from streampca.solvers.problem import Data, Problem
-from streampca.updaters import Decomposition, Summary
-from streampca.updaters.accumulator import orthonormalize
+from streampca.typing import Array
 
 _BOUND_BY_TOL = 0.999e-16  # of the largest eigenvalue: singular values down to 1e-8 of the largest
 _ZERO = 1e-26
@@ -53,12 +54,12 @@ def check_before_reading(data: Data, problem: Problem) -> None:
 
 
 def spectrum_of(
-    problem: Problem, summary: Summary[Any], multiplier: Array, found: Decomposition
+    problem: Problem, statistics: SufficientStatistics[Any], multiplier: Array, found: Decomposition
 ) -> Eigensystem:
     """The eigenvalues, as yet with no vectors or errors."""
-    counts, regressors = summary.counts, len(summary.regression.design)
+    counts, regressors = statistics.counts, len(statistics.regression.design)
     divisor = problem.divisor(counts)
-    variance = summary.squares * multiplier**2 / divisor
+    variance = statistics.squares * multiplier**2 / divisor
     values = found.values[: min(counts.rows, len(variance))] / divisor
     rank = max(0, min(counts.rows - regressors, int(np.count_nonzero(variance))))
     values[rank:] = 0
@@ -90,11 +91,13 @@ def count_modes(problem: Problem, system: Eigensystem) -> int:
     return known if wanted is None else min(wanted, known)
 
 
-def with_errors(problem: Problem, summary: Summary[Any], system: Eigensystem, absolute: Array) -> Eigensystem:
+def with_errors(
+    problem: Problem, statistics: SufficientStatistics[Any], system: Eigensystem, absolute: Array
+) -> Eigensystem:
     """With relative errors, and with zero for the values that are certainly negligible."""
     values = system.values
-    absolute = absolute[: len(values)] / problem.divisor(summary.counts)
-    absolute[max(0, min(summary.counts.rows - system.n_regressors, system.n_varying)) :] = 0
+    absolute = absolute[: len(values)] / problem.divisor(statistics.counts)
+    absolute[max(0, min(statistics.counts.rows - system.n_regressors, system.n_varying)) :] = 0
     least, negligible = values - absolute, _ZERO * values[0]
     if least[-1] > negligible and np.count_nonzero(least > 0) == len(least):
         return system.changed(errors=absolute / least)
@@ -122,13 +125,13 @@ def worst_error(system: Eigensystem, count: int) -> float:
 
 
 def extract(
-    problem: Problem, summary: Summary[Any], multiplier: Array, found: Decomposition
+    problem: Problem, statistics: SufficientStatistics[Any], multiplier: Array, found: Decomposition
 ) -> tuple[Eigensystem, int, Array]:
     """The eigenvalues with their errors, the count of modes, and that many of `found`'s vectors."""
-    system = spectrum_of(problem, summary, multiplier, found)
+    system = spectrum_of(problem, statistics, multiplier, found)
     count = count_modes(problem, system)
     vectors = found.vectors(count)
-    return with_errors(problem, summary, system, found.errors(vectors)), count, vectors
+    return with_errors(problem, statistics, system, found.errors(vectors)), count, vectors
 
 
 def finished(system: Eigensystem, vectors: Array) -> Eigensystem:

@@ -5,21 +5,21 @@ from __future__ import annotations
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 
-from streampca.eigensystem import Array
 from streampca.errors import AccuracyError
-from streampca.graph import Cut, Resources, cut, shuffled, turned
-from streampca.graph.resources import threads_for
+from streampca.graph import Cut, Executor, cut, shuffled, turned
+from streampca.graph.executor import threads_for
 from streampca.graph.tiling import Held, whole_block
 from streampca.lapack import NARROW
-from streampca.preprocess import GapsFound, Repair
+from streampca.preprocess import GapsFound, GapTreatment
 from streampca.solvers.attempt import attempt
 from streampca.solvers.costs import enough_memory
 from streampca.solvers.gaps import gap_error, naming_infinities, plan_repair
-from streampca.solvers.krylov import Stalled
+from streampca.solvers.krylov import NotConverged
 from streampca.solvers.planner import Method, Plan, candidate_plans, cheapest, choose_plan
 from streampca.solvers.problem import Data, Problem, Solution
 from streampca.solvers.sides import Passes, Reader
 from streampca.solvers.spectrum import check_before_reading
+from streampca.typing import Array
 
 _MOST_PASSES = 100
 # Values for which BLAS keeps to one thread by itself. Setting a limit would take a tenth of such a fit.
@@ -29,14 +29,16 @@ _FEW, _FEW_IF_NARROW = 4096, 1 << 16
 class _Fit:
     """The plans tried for one fit, which share a turned copy of the data where they can."""
 
-    def __init__(self, data: Data, problem: Problem, resources: Resources, repair: Repair | None) -> None:
-        self.data, self.problem, self.resources, self.repair = data, problem, resources, repair
+    def __init__(
+        self, data: Data, problem: Problem, executor: Executor, treatment: GapTreatment | None
+    ) -> None:
+        self.data, self.problem, self.executor, self.treatment = data, problem, executor, treatment
         self.failed: set[Method] = set()
         self.reads = 0
         self.stack = ExitStack()
         self.turned: tuple[Plan, Cut] | None = None
 
-    def _tiling(self, plan: Plan, resources: Resources) -> Cut:
+    def _tiling(self, plan: Plan, executor: Executor) -> Cut:
         if self.turned is not None:
             earlier, tiling = self.turned
             if (earlier.side, earlier.turn) == (plan.side, plan.turn) and earlier.strip <= 2 * plan.strip:
@@ -45,41 +47,41 @@ class _Fit:
             self.stack.close()
         if plan.turn is None:
             source = self.data.source
-            if source.in_memory and not resources.checkpoint and (block := whole_block(source, plan.strip)):
+            if source.in_memory and not executor.checkpoint and (block := whole_block(source, plan.strip)):
                 return Cut([Held(block)], {})
             return cut(source, plan.side, plan.strip)
         if plan.turn == "workers":
             return shuffled(self.data.source, plan.side, plan.strip)
-        resources = replace(resources, checkpoint=None)
-        turn = turned(self.data.source, plan.side, plan.strip, resources, on_disk=plan.turn == "disk")
+        executor = replace(executor, checkpoint=None)
+        turn = turned(self.data.source, plan.side, plan.strip, executor, on_disk=plan.turn == "disk")
         self.turned = plan, self.stack.enter_context(turn)
         self.reads += 1
         return self.turned[1]
 
     def _plans(self, failed: set[Method]) -> list[Plan]:
-        return candidate_plans(self.data.source, self.problem, self.resources, failed)
+        return candidate_plans(self.data.source, self.problem, self.executor, failed)
 
     def _pass_limit(self, plan: Plan) -> int:
         """Krylov passes stop once they have cost what an exact plan would."""
         if plan.solver != "randomized":
             return 0
         exact = cheapest(
-            self._plans(self.failed | {("randomized", False), ("randomized", True)}), self.resources
+            self._plans(self.failed | {("randomized", False), ("randomized", True)}), self.executor
         )
         return _MOST_PASSES if exact is None else int(min(max(6, 6 * exact.cost / plan.cost), _MOST_PASSES))
 
     def run(self, plan: Plan, start: Array | None) -> Solution:
         source = self.data.source
         while True:
-            resources = self.resources.in_lanes(plan.lanes, self.resources.memory - plan.memory)
-            reader = Reader(self.problem, self.data.samples, self.repair, plan.tile, plan.single)
+            executor = self.executor.in_lanes(plan.lanes, self.executor.memory - plan.memory)
+            reader = Reader(self.problem, self.data.samples, self.treatment, plan.tile, plan.float32)
             passes = Passes(
-                plan, self._tiling(plan, resources), reader, resources, (source.n_samples, source.n_features)
+                plan, self._tiling(plan, executor), reader, executor, (source.n_samples, source.n_features)
             )
             limit = self._pass_limit(plan)
             try:
                 return attempt(passes, limit, start, self.reads)
-            except Stalled as stalled:
+            except NotConverged as stalled:
                 error = stalled.args[0]
             self.reads += passes.reads
             plan = self._step_up(plan, error, too_slow=0 < limit <= passes.made)
@@ -87,7 +89,7 @@ class _Fit:
     def _step_up(self, plan: Plan, error: float, *, too_slow: bool) -> Plan:
         solvers = ["randomized"] if too_slow else ["covariance", "gram", "randomized", plan.solver]
         self.failed |= {(solver, True) for solver in solvers}
-        if too_slow or not plan.single:
+        if too_slow or not plan.float32:
             # Only `randomized` can certify zeros that a covariance could not, so it stays a last resort.
             self.failed |= {
                 (solver, False) for solver in solvers if solver != "randomized" or solver == plan.solver
@@ -95,11 +97,11 @@ class _Fit:
         plans = [] if plan.solver == "tsqr" else self._plans(self.failed)
         ill_conditioned = ("covariance", False) in self.failed
         precise = (
-            cheapest([plan for plan in plans if plan.solver == "tsqr"], self.resources)
+            cheapest([plan for plan in plans if plan.solver == "tsqr"], self.executor)
             if ill_conditioned
             else None
         )
-        if (following := precise or cheapest(plans, self.resources)) is not None:
+        if (following := precise or cheapest(plans, self.executor)) is not None:
             return following
         remedy = "leave solver='auto', " if self.problem.solver != "auto" else ""
         if plans:
@@ -113,31 +115,31 @@ class _Fit:
 def run_plan(
     data: Data,
     problem: Problem,
-    resources: Resources,
+    executor: Executor,
     plan: Plan,
-    repair: Repair | None = None,
+    treatment: GapTreatment | None = None,
     start: Array | None = None,
 ) -> Solution:
     """Raises GapsFound at the first gap that `repair` leaves."""
-    fit = _Fit(data, problem, resources, repair)
+    fit = _Fit(data, problem, executor, treatment)
     n, p = data.source.n_samples, data.source.n_features
     unthreaded = n * p <= (_FEW_IF_NARROW if p <= min(n, NARROW) else _FEW)
     with fit.stack, nullcontext() if unthreaded else threads_for(min(n, p)):
         return fit.run(plan, start)
 
 
-def solve_by_passes(
-    data: Data, problem: Problem, resources: Resources, start: Array | None = None
-) -> Solution:
+def solve_by_passes(data: Data, problem: Problem, executor: Executor, start: Array | None = None) -> Solution:
     """`start` holds approximate modes over all the features, for a solver that iterates."""
     check_before_reading(data, problem)
-    plan = choose_plan(data.source, problem, resources)
+    plan = choose_plan(data.source, problem, executor)
     with naming_infinities(data.source):
-        repair, census = (None, None) if problem.missing == "raise" else plan_repair(data, problem, resources)
+        treatment, census = (
+            (None, None) if problem.missing == "raise" else plan_repair(data, problem, executor)
+        )
         try:
-            solution = run_plan(data, problem, resources, plan, repair, start)
+            solution = run_plan(data, problem, executor, plan, treatment, start)
         except GapsFound:
-            raise gap_error(data, resources) from None
+            raise gap_error(data, executor) from None
     if census is None:
         return solution
     filled = census.gaps * (problem.missing == "mean")

@@ -9,7 +9,7 @@ from streampca.locations import Location, Options
 from streampca.readers import read_attributes
 from streampca.readers.locating import locate
 from streampca.readers.parquet_rows import open_file
-from streampca.readers.storage import blame
+from streampca.readers.storage import wrap_io_errors
 
 SIGNATURE = "streampca_output"  # a global attribute, or a key in Parquet's metadata
 SIGNED = {SIGNATURE: "true"}
@@ -24,7 +24,7 @@ def is_signed(out: Location, storage_options: Options) -> bool:
         file, *others = locate([out], storage_options)
         if others or (kind := file.format()) == "npy":
             return False
-        with blame(file.name):
+        with wrap_io_errors(file.name):
             if kind == "parquet":
                 with open_file(file) as parquet:
                     return SIGNATURE.encode() in (parquet.schema_arrow.metadata or ())

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from reference import assert_within, eigenvalues, field
 
 import streampca as sp
-from streampca.graph import Resources, cut, fold
+from streampca.graph import Executor, cut, fold
 
 DATA = field(240, 12, 20)
 
@@ -112,6 +112,6 @@ def test_the_next_block_is_read_during_this_one_where_there_is_room(tmp_path, sp
         return count_rows(state, block)
 
     data.read_into = read_and_tell
-    resources = Resources(1 << 30, 1, 1, False, spare=spare)
-    assert sum(fold(cut(data.source, "rows", 40).strips, {}, step, resources, "count")) == 100
+    executor = Executor(1 << 30, 1, 1, False, spare=spare)
+    assert sum(fold(cut(data.source, "rows", 40).strips, {}, step, executor, "count")) == 100
     assert ahead == [bool(spare)]

@@ -19,10 +19,10 @@ from reference import assert_within, decaying, eigenvalues, field, seasons_and_t
 
 import streampca as sp
 from streampca.cli import main
-from streampca.graph import Resources, cut, fold
+from streampca.graph import Executor, cut, fold
 from streampca.graph.parcel import Parcel, Shared
+from streampca.moments import ScatterProduct
 from streampca.readers import read
-from streampca.updaters import Product
 
 TALL, WIDE = decaying(30_000, 40), decaying(120, 8000)
 
@@ -112,7 +112,7 @@ def test_update_and_refine(client, tmp_path):
 
 def test_the_budget_comes_from_the_workers(client):
     """The shapes of the headline workloads, which are never read."""
-    assert Resources.detect(None, None).memory == 250e6
+    assert Executor.detect(None, None).memory == 250e6
     for shape, rows in ((1_000_000, 512), 20_000), ((1800, 360, 720), 30), ((24_000, 20_000), 800):
         lazy = da.empty(shape, chunks=(rows, *shape[1:]), dtype="f4")
         assert sp.PCA(20).plan(lazy).memory <= 250e6
@@ -129,7 +129,7 @@ def test_tasks_have_readable_names_and_progress_shows(client, tmp_path, capsys):
 
 def test_a_state_travels_without_its_operand():
     vectors, rows = np.ones((8, 5000)), np.ones((3, 5000), "f4")
-    state, shared = Product.of(vectors), Shared([vectors])
+    state, shared = ScatterProduct.of(vectors), Shared([vectors])
     state.add(rows)
     sent = pickle.dumps(Parcel(state, shared))
     assert len(sent) < 1.01 * state.image.nbytes
@@ -184,7 +184,7 @@ def test_lanes_and_blas_share_a_workers_threads(lanes, helpers):
         local_client(1, threads_per_worker=2, processes=False, protocol="tcp") as client,
         client.as_current(),
     ):
-        seen = fold(strips, {}, observe, replace(Resources.detect(None, False), lanes=lanes), "observe")
+        seen = fold(strips, {}, observe, replace(Executor.detect(None, False), lanes=lanes), "observe")
     assert len(seen) == len(strips)
     assert {threads for threads, _ in seen} == {helpers}
     assert max(inside for _, inside in seen) <= lanes
@@ -202,7 +202,7 @@ def test_the_scheduler_holds_a_few_tasks_however_many_chunks(client):
 
     plugins["counter"] = Watcher()
     try:
-        seen = fold(tiling.strips, tiling.graph, count_rows, Resources.detect(None, False), "count")
+        seen = fold(tiling.strips, tiling.graph, count_rows, Executor.detect(None, False), "count")
     finally:
         del plugins["counter"]
     assert sum(seen) == 4000

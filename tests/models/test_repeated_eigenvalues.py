@@ -7,7 +7,7 @@ from reference import assert_within, eigenvalues
 
 import streampca as sp
 from streampca.lapack import svd
-from streampca.updaters.accumulator import symmetric_decomposition
+from streampca.moments.accumulator import symmetric_decomposition
 
 SHAPES = [(30, 3), (50, 10), (100, 4), (200, 3)]
 MODELS = {

@@ -267,11 +267,11 @@ def test_update_knows_samples_through_any_door_and_stamp(first):
 
 def as_released(pca):
     """The model, with the clock that one of release 0.1.0 is given on loading."""
-    released = sp.load(FOLDER / "v1-covariance.nc")._fitted.inputs.clock
+    released = sp.load(FOLDER / "v1-covariance.nc")._fitted.inputs.time_settings
     kept = ("climatology", "purpose", "calendar", "zone", "units")
     inputs = pca._fitted.inputs
-    clock = replace(released, **{name: getattr(inputs.clock, name) for name in kept})
-    pca._result = replace(pca._fitted, inputs=replace(inputs, clock=clock, fingerprint=None))
+    clock = replace(released, **{name: getattr(inputs.time_settings, name) for name in kept})
+    pca._result = replace(pca._fitted, inputs=replace(inputs, time_settings=clock, fingerprint=None))
     pca.save("model.nc")
     return sp.load("model.nc")
 

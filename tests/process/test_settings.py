@@ -15,7 +15,7 @@ from dask.callbacks import Callback
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import streampca as sp
-from streampca.graph.resources import Resources, sending_operands
+from streampca.graph.executor import Executor, sending_operands
 
 VALUES = np.random.default_rng(0).normal(size=(60, 5))
 
@@ -91,11 +91,11 @@ def test_overlapping_calls_change_no_setting(tmp_path, name):
 
 def test_a_call_keeps_its_settings_when_an_earlier_one_ends():
     pytest.importorskip("distributed")
-    resources = replace(Resources.detect(None, False), cores=2, lanes=2, open_files=3)
+    executor = replace(Executor.detect(None, False), cores=2, lanes=2, open_files=3)
     before = settings()
 
     def call(pause):
-        with resources.computing("write"), sending_operands():
+        with executor.computing("write"), sending_operands():
             pause()
             assert (blas(), xr.get_options()["file_cache_maxsize"]) == ({1}, 3)
             assert dask.config.get("distributed.admin.large-graph-warning-threshold") == "1TB"
@@ -106,10 +106,10 @@ def test_a_call_keeps_its_settings_when_an_earlier_one_ends():
 
 
 def test_a_thread_inside_its_own_blas_limit_may_end_first():
-    resources = replace(Resources.detect(None, False), cores=2, lanes=2)
-    later = resources.running()
+    executor = replace(Executor.detect(None, False), cores=2, lanes=2)
+    later = executor.running()
     with threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as pool:
-        with resources.running():
+        with executor.running():
             pool.submit(later.__enter__).result()
         assert blas() == {1}
         pool.submit(later.__exit__, None, None, None).result()

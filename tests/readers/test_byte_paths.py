@@ -70,7 +70,7 @@ def test_zarr(tmp_path_factory, version, sharded, case, data):
     first = data.draw(st.integers(0, len(values) - 1))
     array[first:] = values[first:]
     check(read(path, absent_chunks="fill"), array[...], box)
-    assert read(array).fields[0].grain == chunks
+    assert read(array).fields[0].chunk_sizes == chunks
     absent = first // chunks[0] * np.prod(np.ceil(np.divide(values.shape, chunks))[1:])
     assert read(path).notes.get("absent_chunks", 0) >= absent
 
@@ -149,7 +149,7 @@ def test_take_keeps_values_and_grain(tmp_path_factory, case, data):
         )
     if chunks[0] > 1:
         counts = np.bincount(index // chunks[0])
-        assert take_along(read(array), "sample", index).fields[0].grain[0] == tuple(counts[counts > 0])
+        assert take_along(read(array), "sample", index).fields[0].chunk_sizes[0] == tuple(counts[counts > 0])
 
 
 def test_a_buffer_is_used_again_only_when_no_view_of_it_is_left():

@@ -22,7 +22,7 @@ def test_ordered_by_time_and_unpacked_per_file(cube, tmp_path, values):
         assert_allclose(values(source), whole.sst, atol=0.006)
         assert_array_equal(source.labels.time, whole.time)
         assert [(p.path[-4:], p.start, p.stop) for p in source.parts] == [("b.nc", 0, 4), ("a.nc", 4, 7)]
-    assert source.fields[0].grain == (1, 3, 4)
+    assert source.fields[0].chunk_sizes == (1, 3, 4)
     tail = take_along(source, "time", np.arange(5, 7))
     assert [(p.path[-4:], p.start, p.stop) for p in tail.parts] == [("b.nc", 0, 0), ("a.nc", 0, 2)]
     assert_array_equal(tail.labels.time, whole.time[5:])
@@ -39,7 +39,7 @@ def test_natural_order_without_time(tmp_path, values):
 def test_grain_follows_each_file(cube, tmp_path):
     for year in "2000", "2001":
         cube(5, year).to_netcdf(tmp_path / f"{year}.nc", encoding={"sst": {"chunksizes": (2, 3, 2)}})
-    assert read(tmp_path).fields[0].grain == ((2, 2, 1, 2, 2, 1), 3, 2)
+    assert read(tmp_path).fields[0].chunk_sizes == ((2, 2, 1, 2, 2, 1), 3, 2)
 
 
 def test_repeated_times(cube, tmp_path, values):

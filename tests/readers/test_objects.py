@@ -54,7 +54,7 @@ def test_containers(convert, values):
 def test_sparse_dask_blocks_are_split_before_they_are_made_dense(kind, values, monkeypatch):
     monkeypatch.setattr(arrays, "DENSE_BLOCK_BYTES", 48)
     source = read(da.from_array(MATRIX, 3).map_blocks(kind))
-    assert source.fields[0].grain == ((2, 1, 1), (3,))
+    assert source.fields[0].chunk_sizes == ((2, 1, 1), (3,))
     assert_array_equal(values(source), MATRIX)
 
 

@@ -16,9 +16,9 @@ from sklearn.decomposition import KernelPCA
 from sklearn.kernel_approximation import Nystroem
 
 import streampca as sp
+from streampca.block import Block
 from streampca.cli import main
-from streampca.preprocess import Block
-from streampca.updaters.sample import Sample
+from streampca.models.kernel.sample import Sample
 
 KERNELS = ["rbf", "poly", "cosine", "linear"]
 

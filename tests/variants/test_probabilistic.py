@@ -17,9 +17,9 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import streampca as sp
 from streampca.cli import main
-from streampca.solvers.em import Estimate, Totals, iterate
-from streampca.updaters.batched import inverse_roots, upper
-from streampca.updaters.latent import Expectations, Observed
+from streampca.models.probabilistic.batched import inverse_roots, upper
+from streampca.models.probabilistic.em import Estimate, Totals, iterate
+from streampca.models.probabilistic.latent import Expectations, Observed
 
 
 def low_rank(n=600, p=20, k=3, noise=0.4, seed=0):

@@ -16,7 +16,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import streampca as sp
 from streampca.cli import main
-from streampca.updaters.lasso import Lasso
+from streampca.models.sparse.lasso import Lasso
 
 
 def planted(n, p, width=8, seed=0):

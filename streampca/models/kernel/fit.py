@@ -1,0 +1,227 @@
+"""Kernel PCA: one pass draws the landmarks, and where they are not all the samples a second one follows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+from math import ceil, log2
+from typing import NamedTuple
+
+import numpy as np
+from dask.utils import format_bytes
+
+from streampca.block import Block
+from streampca.eigensystem import Eigensystem, orientation
+from streampca.errors import AccuracyError, InputError
+from streampca.graph import Cut, Executor, fold
+from streampca.graph.executor import threads_for
+from streampca.graph.whole import WholeStrips
+from streampca.models.kernel.kernels import Expansion, Kernel, median_gamma
+from streampca.models.kernel.modes import HELD_OUT, Modes, Nystroem, exact_modes, few_modes
+from streampca.models.kernel.sample import Sample
+from streampca.moments import SufficientStatistics
+from streampca.preprocess import GapsFound, Preprocessor, SampleMetadata, drop_missing
+from streampca.readers import Source
+from streampca.solvers.costs import USABLE, enough_memory
+from streampca.solvers.gaps import FILL_FIRST, gap_error, naming_infinities
+from streampca.solvers.problem import Data, Problem
+from streampca.solvers.spectrum import check_counts
+from streampca.typing import Array
+
+DEFAULT_LANDMARKS = 1000
+_EXACT_SAMPLES = 4000  # their kernel matrix fits the default budget of a 1 GB worker
+_MEDIAN_ROWS = 1000
+_LARGEST_TILE = 1 << 20
+
+
+class KernelSolution(NamedTuple):
+    """Attributes:
+    missed: the share of the variance in the kernel's space that the landmarks do not span.
+    """
+
+    eigensystem: Eigensystem
+    preprocessor: Preprocessor
+    expansion: Expansion
+    solver: str
+    precision: str
+    passes: int
+    constant_features: int
+    missed: float
+
+
+@dataclass(frozen=True)
+class _Plan:
+    landmarks: int
+    spare: int  # further rows to draw, for the median distance and the error estimate
+    strips: WholeStrips
+    lanes: int
+    tile: int
+    memory: int
+
+
+def _estimate(source: Source, modes: int, landmarks: int, lanes: int, tile: int, executor: Executor) -> _Plan:
+    n, p, m, item = source.n_samples, source.n_features, landmarks, source.item_size
+    spare = min(n, _MEDIAN_ROWS, max(32, (1 << 22) // p))
+    drawn = min(n, m + spare)
+    held = p * (drawn * 8 + max(3 * item * min(n, lanes * drawn), 8 * spare)) + 8 * 16 * p
+    work = max(tile, m, p) * 32
+    if m == n:
+        work += tile * 8
+        square = 8 * n * (n + 3 * modes + 96) if few_modes(modes, n) else 32 * n * n
+        small = 14 * spare**2
+    else:
+        waiting = source.from_dask
+        states = lanes + 1 + waiting * ceil(log2(max(2, n * p / tile)))
+        square = m * m * (8 + max(12 * states, 32 if few_modes(modes, m) else 48))
+        small = max(14 * spare**2, 24 * min(spare, HELD_OUT) * m)
+    rest = held + max(square, small) + lanes * work
+    strips = WholeStrips.within((executor.memory * USABLE - rest) / lanes, source, "rows", tile, 0, executor)
+    return _Plan(m, spare, strips, lanes, tile, ceil((rest + lanes * strips.lane) / USABLE))
+
+
+def _plan(source: Source, modes: int, landmarks: int | None, executor: Executor) -> _Plan:
+    n = source.n_samples
+    if landmarks is None:
+        landmarks = n if n <= _EXACT_SAMPLES else max(DEFAULT_LANDMARKS, 2 * modes)
+    plans = [
+        _estimate(
+            source,
+            modes,
+            min(n, landmarks),
+            max(1, executor.cores >> fewer),
+            _LARGEST_TILE >> less,
+            executor,
+        )
+        for fewer in range(executor.cores.bit_length())
+        for less in range(6)
+    ]
+    if fitting := [plan for plan in plans if plan.memory <= executor.memory]:
+        return min(fitting, key=lambda plan: plan.strips.turn)
+    least = min(plans, key=lambda plan: plan.memory)
+    raise InputError(
+        f"a kernel on {least.landmarks} samples of {source.n_features} features does not fit a budget of "
+        f"{format_bytes(executor.memory)}: set memory={enough_memory(least.memory)}, "
+        "or give a smaller `n_landmarks`"
+    )
+
+
+class _NoProducts:
+    """The accumulator of a summary that is wanted for its mask, mean and scale alone."""
+
+    def __init__(self, columns: Array) -> None:
+        pass
+
+    def add(self, rows: Array, squares: Array | None = None) -> None:
+        pass
+
+    def merge(self, other: _NoProducts) -> _NoProducts:
+        return self
+
+    def rescale(self, factor: float) -> None:
+        pass
+
+
+class _FirstLook(NamedTuple):
+    statistics: SufficientStatistics[_NoProducts]
+    sample: Sample
+
+    def merge(self, other: _FirstLook) -> _FirstLook:
+        return _FirstLook(self.statistics.merge(other.statistics), self.sample.merge(other.sample))
+
+
+def _look(problem: Problem, plan: _Plan, state: _FirstLook | None, block: Block) -> _FirstLook | None:
+    statistics, sample = state or (None, Sample(plan.landmarks + plan.spare, problem.seed))
+    for tile in block.split_rows(plan.tile):
+        if (tile := drop_missing(tile, SampleMetadata())).values.size:
+            statistics = SufficientStatistics.absorb(
+                statistics, [tile], problem.design, SampleMetadata(), _NoProducts
+            )
+            sample.update(tile)
+    return None if statistics is None else _FirstLook(statistics, sample)
+
+
+def _oriented(expansion: Expansion, scores: Array) -> Expansion:
+    """The largest score is positive. The linear kernel has components, and follows PCA's rule for them."""
+    linear = expansion.kernel.name == "linear"
+    signs = orientation(expansion.coefficients.T @ expansion.landmarks if linear else scores.T)
+    return replace(expansion, coefficients=expansion.coefficients * signs, offsets=expansion.offsets * signs)
+
+
+def _eigensystem(found: Modes, count: int) -> Eigensystem:
+    """In the kernel's space, which has no features of its own: one entry holds all of its variance."""
+    values, total = found.values / (count - 1), found.total / (count - 1)
+    errors = np.divide(found.error, found.values, out=np.zeros(len(values)), where=values > 0)
+    rest = max(total - values.sum(), 0.0)
+    return Eigensystem(
+        values, errors, np.empty((len(values), 0)), np.array([total]), count, count, tail_sum=rest
+    )
+
+
+def _solve(
+    source: Source,
+    problem: Problem,
+    kernel: Kernel,
+    modes: int,
+    plan: _Plan,
+    tiling: Cut,
+    executor: Executor,
+) -> KernelSolution:
+    look = fold(tiling.strips, tiling.graph, partial(_look, problem, plan), executor, "draw landmarks")
+    count = 0 if look is None else look.statistics.counts.rows
+    _check_counts(problem, modes, count, source.n_features)
+    assert look is not None
+    pre, varying = problem.preprocessor(look.statistics), np.count_nonzero(look.statistics.squares)
+    # The other kernels ignore a shift, so for them centring only saves digits.
+    if kernel.name in ("poly", "cosine") and not problem.scaling.standardize:
+        pre = replace(pre, origin=np.zeros_like(pre.origin), coefficients=np.zeros_like(pre.coefficients))
+    rows, points = look.sample.drawn()
+    del look
+    points = pre.forward(points, SampleMetadata())
+    if not kernel.gamma:
+        kernel = replace(kernel, gamma=median_gamma(points[: plan.spare]))
+    if exact := count <= plan.landmarks:
+        found = exact_modes(kernel, points, modes, plan.tile)
+        scores, precision = found.scores[np.argsort(rows)], "float64"
+    else:
+        float32 = all(field.array.dtype == np.float32 for field in source.fields)
+        features = Nystroem.of(
+            kernel, pre, points[: plan.landmarks], points[plan.landmarks :], float32, plan.tile
+        )
+        del points
+        sums = fold(tiling.strips, tiling.graph, features.step, executor, "kernel features")
+        assert sums is not None
+        found = features.modes(sums, modes)
+        scores, precision = found.scores, features.landmarks.dtype.name
+    if varying and found.rounding > problem.tol * found.values[0] and found.rounding >= found.error / 2:
+        raise AccuracyError(
+            f"the {kernel.name} kernel is constant on this data, or so nearly that rounding hides its modes: "
+            "set standardize=True, or change `gamma`"
+        )
+    passes = 1 if exact or (plan.strips.turn and executor.client is None) else 2
+    return KernelSolution(
+        _eigensystem(found, count), pre, _oriented(found.expansion, scores), "exact" if exact else "nystroem",
+        precision, passes, len(pre.columns) - int(varying), found.missed,
+    )  # fmt: skip
+
+
+def _check_counts(problem: Problem, modes: int, rows: int, features: int) -> None:
+    check_counts(replace(problem, n_components=None), rows, rows, features, 0)
+    if modes > rows:
+        raise InputError(
+            f"n_components={modes} is too many: with n_samples={rows} there are at most {rows} modes"
+        )
+
+
+def solve_kernel(
+    source: Source, problem: Problem, kernel: Kernel, modes: int, landmarks: int | None, executor: Executor
+) -> KernelSolution:
+    """A `gamma` of zero is chosen from the data. With no `landmarks`, the number of samples decides."""
+    _check_counts(problem, modes, source.n_samples, source.n_features)
+    plan = _plan(source, modes, landmarks, executor)
+    lanes = executor.in_lanes(plan.lanes)
+    with naming_infinities(source), threads_for(plan.landmarks or source.n_samples):
+        try:
+            with plan.strips.of(source, lanes) as tiling:
+                return _solve(source, problem, kernel, modes, plan, tiling, lanes)
+        except GapsFound:
+            raise gap_error(Data(source, SampleMetadata()), executor, FILL_FIRST) from None

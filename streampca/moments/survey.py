@@ -1,0 +1,95 @@
+"""A census of what is missing, from tiles of any shape, and the gap policies that follow from it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from streampca.block import Block
+from streampca.preprocess import Design, GapTreatment, SampleMetadata
+from streampca.preprocess.gaps import refuse_infinity
+from streampca.typing import Array
+
+
+@dataclass(eq=False)
+class MissingCounts:
+    """How many values each sample and each feature has.
+
+    Attributes:
+        sums: for filling gaps, (2 + degree, design width, p) products of the design with the values,
+            with their presence, and with their presence times each power of time.
+    """
+
+    in_row: Array
+    in_column: Array
+    sums: Array | None
+
+    @classmethod
+    def empty(cls, shape: tuple[int, int], design: Design | None) -> MissingCounts:
+        sums = None if design is None else np.zeros((2 + design.degree, design.width, shape[1]))
+        return cls(np.zeros(shape[0], np.int32), np.zeros(shape[1], np.int64), sums)
+
+    def update(self, block: Block, design: Design, samples: SampleMetadata) -> None:
+        block = samples.weighing(block)
+        refuse_infinity(block)
+        present = ~np.isnan(block.values)
+        self.in_row[block.rows] += np.count_nonzero(present, axis=1)
+        self.in_column[block.columns] += np.count_nonzero(present, axis=0)
+        if self.sums is not None:
+            own = samples.take(block.rows)
+            columns = design.columns(own, len(present)).T
+            weighted = columns if own.weights is None else columns * own.weights
+            self.sums[0][:, block.columns] += weighted @ np.where(present, block.values, 0)
+            presence = present.astype(np.float64)
+            for sums, power in zip(self.sums[1:], [columns[0], *columns[1 + design.n_groups :]], strict=True):
+                sums[:, block.columns] += (weighted * power) @ presence
+
+    def merge(self, other: MissingCounts) -> MissingCounts:
+        sums = None if self.sums is None else self.sums + other.sums
+        return MissingCounts(self.in_row + other.in_row, self.in_column + other.in_column, sums)
+
+    @property
+    def gappy_rows(self) -> Array:
+        return (self.in_row > 0) & (self.in_row < np.count_nonzero(self.in_column))
+
+    @property
+    def gappy_columns(self) -> Array:
+        return (self.in_column > 0) & (self.in_column < np.count_nonzero(self.in_row))
+
+    @property
+    def gaps(self) -> int:
+        return int(np.count_nonzero(self.in_row)) * int(np.count_nonzero(self.in_column)) - int(
+            self.in_column.sum()
+        )
+
+    def treatment(self, policy: str, design: Design) -> GapTreatment:
+        rows, columns = self.in_row > 0, self.in_column > 0
+        if policy == "drop_samples":
+            return GapTreatment(rows & ~self.gappy_rows, columns, design)
+        if policy == "drop_features":
+            return GapTreatment(rows, columns & ~self.gappy_columns, design)
+        return GapTreatment(rows, columns, design, self._fit_present(design))
+
+    def _fit_present(self, design: Design) -> Array:
+        """Each feature's least-squares fit to the values that it has, so that a filled gap has no anomaly."""
+        assert self.sums is not None
+        values, counts, powers = self.sums[0], self.sums[1], self.sums[2:]
+        groups = slice(1, 1 + design.n_groups) if design.n_groups else slice(0, 1)
+        trend = slice(1 + design.n_groups, None)
+        share = np.divide(1, counts[groups], out=np.zeros_like(counts[groups]), where=counts[groups] > 0)
+        # The groups' normal equations are diagonal, which leaves a small system for each feature's trend.
+        normal = powers[:, trend].T - np.einsum(
+            "agp,bgp,gp->pab", powers[:, groups], powers[:, groups], share
+        )
+        right = values[trend].T - np.einsum("agp,gp->pa", powers[:, groups], values[groups] * share)
+        slopes = np.einsum(
+            "pab,pb->ap", np.linalg.pinv(normal + 1e-13 * np.eye(design.degree), hermitian=True), right
+        )
+        levels = values - np.einsum("adp,ap->dp", powers, slopes)
+        fill: Array = np.zeros_like(values)
+        fill[trend] = slopes
+        fill[0] = levels[0] / np.maximum(counts[0], np.finfo(float).tiny)
+        if design.n_groups:
+            fill[groups] = (levels[groups] * share - fill[0]) * (share > 0)
+        return fill
