@@ -1,6 +1,6 @@
 """Two-sided bounds on the eigenvalues of an operator that is known on a basis Q.
 
-Its Nystrom approximation gives a lower bound on every eigenvalue. What that approximation misses is positive
+Its Nyström approximation gives a lower bound on every eigenvalue. What that approximation misses is positive
 semidefinite and orthogonal to Q, so adding its norm to the directions outside Q gives an upper bound.
 """
 
@@ -17,13 +17,26 @@ from streampca.typing import Array
 
 @dataclass(frozen=True, eq=False)
 class Bounds:
-    """Attributes:
-    ritz: the Ritz vectors, as combinations of the basis, by falling value.
-    weights: the Nystrom vectors, as combinations of the shifted images.
-    truncation, rounding: the two parts of each lower bound's error.
-    missed: an upper estimate of the norm of what the Nystrom approximation lacks.
-    exhausted: whether the values add up to the total variance, so that none can have been missed.
-        factor: the Nystrom vectors times their root values, as columns, along the basis and then outside it.
+    """The Nyström approximation from a basis of m vectors, and the errors of its eigenvalues.
+
+    Attributes
+    ----------
+    ritz : ndarray of shape (m, m)
+        The Ritz vectors as combinations of the basis, by falling value.
+    values : ndarray of shape (m,)
+        The Nyström eigenvalues, which are lower bounds.
+    weights : ndarray of shape (m, m)
+        The Nyström vectors, as combinations of the images plus `shift` times the basis.
+    shift : float
+        Added to the operator to keep rounding out of the divisors.
+    truncation, rounding : ndarray of shape (m,)
+        The two parts of each lower bound's error.
+    missed : float
+        An upper estimate of the norm of what the approximation lacks.
+    exhausted : bool
+        Whether the values add up to the total variance, so that none can have been missed.
+    factor : ndarray of shape (2 m, m)
+        The Nyström vectors times their root values, along the basis and then outside it.
     """
 
     ritz: Array
@@ -37,7 +50,7 @@ class Bounds:
     factor: Array
 
     def beyond(self, rank: int) -> float:
-        """An upper estimate of the norm of the operator less its first `rank` Nystrom modes."""
+        """Bound the norm of the operator less its first `rank` Nyström modes."""
         rest, size = self.factor[:, rank:], len(self.values)
         matrix = rest @ rest.T + np.diag(np.repeat([0, self.missed + self.shift], size))
         return float(np.linalg.eigvalsh(matrix)[-1])
@@ -46,9 +59,9 @@ class Bounds:
 def bounds_from(
     basis: Array, image: Array, block: int, trace: float, noise: float, *, float32: bool
 ) -> Bounds:
-    """Args:
-    block: how many vectors each pass has multiplied.
-    noise: the relative rounding that those products have shown.
+    """Bound the eigenvalues of an operator with this `trace`, from its `image` of an orthonormal `basis`.
+
+    Each pass has multiplied `block` vectors, and those products have shown the relative rounding `noise`.
     """
     small = image @ basis.T
     theta, ritz = np.linalg.eigh((small + small.T) / 2)
@@ -72,7 +85,7 @@ def bounds_from(
     values, mixing = np.linalg.eigh(np.diag(root**2) + (scaled := outer / root / root[:, None]))
     values, mixing = np.maximum(values[::-1] - shift, 0), mixing.T[::-1]
     weights = (mixing / root / np.sqrt(values + shift)[:, None]) @ ritz
-    # Where the basis is still far from a mode, the Nystrom value magnifies the rounding in it.
+    # Where the basis is still far from a mode, the Nyström value magnifies the rounding in it.
     share = (mixing / root) ** 2
     magnified = share @ rounding + 4 * np.sqrt(np.vecdot(share @ asymmetry**2, share))
     rounding = np.maximum(rounding, (values + shift) * magnified)

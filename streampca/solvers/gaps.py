@@ -1,103 +1,103 @@
-"""The pass that counts gaps, for a policy or for the error."""
+"""The pass that counts gaps, for a gap policy or for the message that refuses them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from streampca.block import Block, positions
+from streampca.block import Block
+from streampca.engine import Executor, Footprint, Reduction
 from streampca.errors import InputError, infinite_value
-from streampca.graph import Executor, cut, fold, smallest_strip
 from streampca.layout import Layout, describe_sample
 from streampca.moments import MissingCounts
-from streampca.preprocess import Design, GapTreatment, InfinityFound, SampleMetadata
+from streampca.preprocess import Design, GapsFound, GapTreatment, InfinityFound, SampleMetadata
 from streampca.readers import Source
 from streampca.solvers.problem import Data, Problem
 from streampca.typing import Array
 
-_TILE = 1 << 20
+_SUB_BLOCK = 1 << 20
 _CHOOSE = "Choose missing='drop_features', 'drop_samples' or 'mean', or model the gaps with ProbabilisticPCA"
 FILL_FIRST = "Fill the gaps first, as ProbabilisticPCA's `impute` does"
 
 
-def _count(
-    shape: tuple[int, int],
-    design: Design | None,
-    samples: SampleMetadata,
-    state: MissingCounts | None,
-    block: Block,
-) -> MissingCounts:
-    state = state or MissingCounts.empty(shape, design)
-    for tile in block.split_rows(_TILE):
-        state.update(tile, design or Design(), samples)
-    return state
+def _count_block(design: Design, samples: SampleMetadata, counts: MissingCounts, block: Block) -> MissingCounts:
+    for part in block.split_rows(_SUB_BLOCK):
+        counts.update(part, design, samples)
+    return counts
 
 
-def survey(
+def count_missing(
     data: Data, executor: Executor, fill: Design | None = None, row: int | None = None
 ) -> MissingCounts:
-    """Of all the data, or only of the tiles that hold `row`. With `fill`, it also fits that design."""
-    source = data.source
-    lanes = max(1, min(executor.cores, executor.memory // (24 * smallest_strip(source, None))))
-    tiling = cut(source, "rows", min(4 * _TILE, executor.memory // (64 * lanes)), whole=False)
-    tiles = [
-        tile for strip in tiling.strips for tile in strip.tiles if row is None or row in positions(tile.rows)
-    ]
-    samples = data.samples
+    """Count the values in each sample and feature, or only those of one `row`. With `fill`, also fit that design."""
+    source, samples, rows = data.source, data.samples, None
+    n, p = source.n_samples, source.n_features
     if row is not None:
-        samples = SampleMetadata(weights=np.arange(source.n_samples) == row)
-    step = partial(_count, (source.n_samples, source.n_features), fill, samples)
-    result: MissingCounts | None = fold(
-        tiles, tiling.graph, step, replace(executor, lanes=lanes), "count gaps"
+        samples = SampleMetadata(weights=(rows := np.arange(n) == row))
+    sums = 0 if fill is None else (2 + fill.degree) * fill.width
+    reduction = Reduction(
+        "count gaps",
+        partial(_count_block, fill or Design(), samples),
+        init=partial(MissingCounts.empty, (n, p), fill),
+        footprint=Footprint(None, 2 * _SUB_BLOCK, per_value=32, state=4 * n + 8 * p * (1 + sums)),
     )
-    assert result is not None
-    return result
+    counts = executor.reduce(reduction, source, rows)
+    assert counts is not None
+    return counts
 
 
-def describe_value(source: Source, row: int, column: int) -> str:
-    return f"{Layout.of(source).describe(column)}, {describe_sample(source, row)}"
-
-
-@contextmanager
-def naming_infinities(source: Source, order: Array | None = None) -> Iterator[None]:
-    """`order` gives each of the source's columns its place in the blocks that are screened."""
-    try:
-        yield
-    except InfinityFound as error:
-        row, column = error.args
-        if order is not None:
-            column = int(np.argmax(order == column))
-        raise infinite_value(describe_value(source, row, column)) from None
-
-
-def gap_error(data: Data, executor: Executor, remedy: str = _CHOOSE) -> InputError:
-    found = survey(data, executor)
-    if not found.gaps:
-        return InputError("the data changed while it was being read: fit again once it is at rest")
-    row = int(found.gappy_rows.argmax())
-    column = int((found.gappy_columns & (survey(data, executor, row=row).in_column == 0)).argmax())
-    if executor.client is not None and not data.source.from_dask:  # only a read here tells of its cause
-        survey(data, replace(executor, client=None), row=row)
-    return InputError(
-        f"the data has {found.gaps} gap{'s' * (found.gaps > 1)} (NaN), "
-        f"in {found.gappy_rows.sum()} samples and "
-        f"{found.gappy_columns.sum()} features, such as {describe_value(data.source, row, column)}. "
-        f"{data.source.gap_hint + ' ' if data.source.gap_hint else ''}{remedy}"
-    )
-
-
-def plan_repair(data: Data, problem: Problem, executor: Executor) -> tuple[GapTreatment, MissingCounts]:
+def plan_gap_treatment(data: Data, problem: Problem, executor: Executor) -> tuple[GapTreatment, MissingCounts]:
+    """Make the pass that turns the option `missing` into the rows, columns and values to use."""
     # With nothing regressed out, a gap still takes its feature's mean.
     design = problem.design if problem.design.center else Design()
-    found = survey(data, executor, design if problem.missing == "mean" else None)
-    treatment = found.treatment(problem.missing, design)
-    if found.gaps and not (treatment.rows.any() and treatment.columns.any()):
+    counts = count_missing(data, executor, design if problem.missing == "mean" else None)
+    treatment = counts.treatment(problem.missing, design)
+    if counts.gaps and not (treatment.rows.any() and treatment.columns.any()):
         raise InputError(
             f"missing={problem.missing!r} leaves nothing, as every one has a gap: "
             "choose missing='mean', or model the gaps with ProbabilisticPCA"
         )
-    return treatment, found
+    return treatment, counts
+
+
+def _describe_value(source: Source, row: int, column: int) -> str:
+    return f"{Layout.of(source).describe(column)}, {describe_sample(source, row)}"
+
+
+def _gap_error(data: Data, executor: Executor, remedy: str) -> InputError:
+    source, counts = data.source, count_missing(data, executor)
+    if not counts.gaps:
+        return InputError("the data changed while it was being read: fit again once it is at rest")
+    row = int(counts.gappy_rows.argmax())
+    # A reader notes the likely cause of gaps as it decodes, which only a read in this process can show.
+    in_row = count_missing(data, executor if source.from_dask else executor.local(), row=row)
+    column = int((counts.gappy_columns & (in_row.in_column == 0)).argmax())
+    return InputError(
+        f"the data has {counts.gaps} gap{'s' * (counts.gaps > 1)} (NaN), in {counts.gappy_rows.sum()} samples and "
+        f"{counts.gappy_columns.sum()} features, such as {_describe_value(source, row, column)}. "
+        f"{source.gap_hint + ' ' if source.gap_hint else ''}{remedy}"
+    )
+
+
+@contextmanager
+def explaining_faults(
+    data: Data, executor: Executor, order: Array | None = None, remedy: str = _CHOOSE
+) -> Iterator[None]:
+    """Turn a gap or an infinite value that a pass meets into an error that gives its labels.
+
+    `order` gives each of the source's columns its place in the blocks that the pass checks.
+    """
+    source = data.source
+    try:
+        try:
+            yield
+        except GapsFound:
+            order = None  # counting takes the columns as they come
+            raise _gap_error(data, executor, remedy) from None
+    except InfinityFound as error:
+        row, column = error.args
+        column = column if order is None else int(np.argmax(order == column))
+        raise infinite_value(_describe_value(source, row, column)) from None

@@ -13,19 +13,24 @@ from streampca.preprocess import Design, Preprocessor, Regression, SampleMetadat
 from streampca.readers import Source
 from streampca.typing import Array
 
-SOLVERS = ("auto", "covariance", "tsqr", "gram", "randomized", "incremental")
 GAP_POLICIES = ("raise", "drop_features", "drop_samples", "mean")
 
 
 @dataclass(frozen=True, eq=False)
 class Data:
+    """A source, and what is known of each of its samples besides their values."""
+
     source: Source
     samples: SampleMetadata
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """The options of a fit, checked and resolved against the data's labels."""
+    """The options of a fit, checked and resolved against the data's labels.
+
+    `design` says what is regressed out, and `scaling` how the residuals are standardised and weighted. The other
+    attributes are the options of `PCA`.
+    """
 
     n_components: int | float | str | None
     design: Design
@@ -37,32 +42,32 @@ class Problem:
     seed: int = 0
 
     def expected_modes(self, available: int) -> int:
-        """The modes to plan for. A fraction or a rule starts from a guess."""
+        """Return the modes to plan for. A fraction or a rule starts from a guess."""
         if self.n_components is None:
             return available
         return min(available, self.n_components if isinstance(self.n_components, int) else 16)
 
     def divisor(self, counts: Counts) -> float:
-        """Where no degree of freedom is left, every variance is zero."""
+        """Return what sums of squares are divided by: infinity, if no degree of freedom is left."""
         return counts.weight - self.ddof if counts.weight > self.ddof else np.inf
 
     def factors(
         self, columns: Array, regression: Regression, squares: Array, counts: Counts
     ) -> tuple[Array, Array]:
-        """Each feature's scale and multiplier."""
+        """Return each feature's scale and multiplier."""
         return self.scaling.factors(columns, regression, squares / self.divisor(counts), counts.weight)
 
     def factors_of(self, statistics: SufficientStatistics[Any]) -> tuple[Array, Array]:
         return self.factors(statistics.columns, statistics.regression, statistics.squares, statistics.counts)
 
     def design_of(self, statistics: SufficientStatistics[Any]) -> Design:
-        """The design that the summary's coefficients belong to."""
+        """Return the design that the coefficients of `statistics` belong to."""
         return statistics.regression.centred or self.design
 
     def preprocessor(
         self, statistics: SufficientStatistics[Any], factors: tuple[Array, Array] | None = None
     ) -> Preprocessor:
-        """`factors` are those of the summary, where they are known already."""
+        """Make the preprocessor of `statistics`, whose `factors` may be known already."""
         fit, design = statistics.regression, self.design_of(statistics)
         scale, multiplier = factors or self.factors_of(statistics)
         seen = np.logical_or.reduce(fit.design[:, 1 : 1 + design.n_groups])
@@ -83,10 +88,22 @@ class Problem:
 
 @dataclass(frozen=True, eq=False)
 class Solution:
-    """Attributes:
-    summary: the state from which a stream can go on.
-    precision: the arithmetic of the large products.
-    passes: how many times the source was read.
+    """What a solver returns.
+
+    Attributes
+    ----------
+    eigensystem : Eigensystem
+        The modes, with their errors.
+    preprocessor : Preprocessor
+        Turns values into the anomalies that the modes describe.
+    statistics : SufficientStatistics
+        The state from which later updates go on.
+    solver, precision : str
+        The method, and the arithmetic of its large products.
+    passes : int
+        How many times the source was read.
+    filled_gaps : int
+        The values that were filled with the mean.
     """
 
     eigensystem: Eigensystem

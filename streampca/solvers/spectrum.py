@@ -46,6 +46,7 @@ def check_counts(problem: Problem, rows: int, weight: float, features: int, regr
 
 
 def check_before_reading(data: Data, problem: Problem) -> None:
+    """Refuse what the shape and the weights already show to be impossible."""
     source, weights = data.source, data.samples.weights
     if weights is not None and len(weights) and not weights.any():
         raise InputError("every sample weight is zero: give at least two samples a positive weight")
@@ -56,7 +57,7 @@ def check_before_reading(data: Data, problem: Problem) -> None:
 def spectrum_of(
     problem: Problem, statistics: SufficientStatistics[Any], multiplier: Array, found: Decomposition
 ) -> Eigensystem:
-    """The eigenvalues, as yet with no vectors or errors."""
+    """Turn the eigenvalues of the scatter matrix into those of the covariance, with no vectors or errors."""
     counts, regressors = statistics.counts, len(statistics.regression.design)
     divisor = problem.divisor(counts)
     variance = statistics.squares * multiplier**2 / divisor
@@ -78,7 +79,7 @@ def spectrum_of(
 
 
 def count_modes(problem: Problem, system: Eigensystem) -> int:
-    """Raises MoreModesNeeded where the answer lies beyond the known values."""
+    """Count the modes to keep, or raise `MoreModesNeeded` if the answer lies beyond the known values."""
     wanted, known = problem.n_components, len(system.values)
     if isinstance(wanted, str):
         return max(1, select(system, wanted))
@@ -94,7 +95,7 @@ def count_modes(problem: Problem, system: Eigensystem) -> int:
 def with_errors(
     problem: Problem, statistics: SufficientStatistics[Any], system: Eigensystem, absolute: Array
 ) -> Eigensystem:
-    """With relative errors, and with zero for the values that are certainly negligible."""
+    """Add relative errors, and put zero for the values that are certainly negligible."""
     values = system.values
     absolute = absolute[: len(values)] / problem.divisor(statistics.counts)
     absolute[max(0, min(statistics.counts.rows - system.n_regressors, system.n_varying)) :] = 0
@@ -107,14 +108,14 @@ def with_errors(
 
 
 def with_rounding(system: Eigensystem, shift: float) -> Eigensystem:
-    """With errors that allow for the square root of each eigenvalue to be off by `shift` more."""
+    """Widen the errors to allow for the square root of each eigenvalue to be off by `shift` more."""
     roots = np.sqrt(system.values)
     share = np.divide(shift, roots, out=np.zeros(len(roots)), where=roots > 0)
     return system.changed(errors=system.errors + share * (2 + share))
 
 
 def worst_error(system: Eigensystem, count: int) -> float:
-    """The largest error among the first `count` modes that `tol` binds."""
+    """Return the largest error among the first `count` modes that `tol` binds."""
     values, errors = system.values[:count], system.errors[:count]
     if not count:
         return 0.0
@@ -127,7 +128,7 @@ def worst_error(system: Eigensystem, count: int) -> float:
 def extract(
     problem: Problem, statistics: SufficientStatistics[Any], multiplier: Array, found: Decomposition
 ) -> tuple[Eigensystem, int, Array]:
-    """The eigenvalues with their errors, the count of modes, and that many of `found`'s vectors."""
+    """Return the eigenvalues with their errors, the count of modes, and that many of `found`'s vectors."""
     system = spectrum_of(problem, statistics, multiplier, found)
     count = count_modes(problem, system)
     vectors = found.vectors(count)
@@ -135,7 +136,7 @@ def extract(
 
 
 def finished(system: Eigensystem, vectors: Array) -> Eigensystem:
-    """With signs by convention. Modes of no variance, which any direction would suit, get fixed ones."""
+    """Add the vectors, signed by convention. Modes of no variance, which suit any direction, get fixed ones."""
     rank = np.count_nonzero(system.values[: len(vectors)])
     if rank < len(vectors):
         spare = np.random.default_rng(0).standard_normal(vectors[rank:].shape)

@@ -2,46 +2,70 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
 from streampca.block import Block, positions
+from streampca.engine import Executor, Footprint, Reduction, enough_memory
 from streampca.errors import InputError
-from streampca.graph import Executor, fold
 from streampca.moments.statistics import runs
-from streampca.preprocess import GapsFound, SampleMetadata, drop_missing
+from streampca.preprocess import SampleMetadata, drop_missing
 from streampca.preprocess.gaps import refuse_infinity
 from streampca.readers import read
-from streampca.solvers.batches import MaskChanged, reorder, row_strips, small_block
-from streampca.solvers.costs import enough_memory
-from streampca.solvers.fitting import solve
-from streampca.solvers.gaps import gap_error, naming_infinities
+from streampca.solvers.fit import solve
+from streampca.solvers.gaps import explaining_faults
 from streampca.solvers.problem import Data, Problem, Solution
-from streampca.solvers.stream import Stream
+from streampca.solvers.state import SMALL_BATCH, in_model_order
+from streampca.solvers.stream import MaskChanged, Stream
 from streampca.typing import Array
 
 _COPIES = 5  # three for the rows, those about to be dropped and their joined copy; two for the fit
 
 
-@dataclass(frozen=True)
-class _Collected:
-    blocks: list[Block]
-
-    def merge(self, other: _Collected) -> _Collected:
-        return _Collected(self.blocks + other.blocks)
+def _collect(wanted: Array, blocks: list[Block], block: Block) -> list[Block]:
+    blocks.append(block.keep_rows(wanted[block.rows]))
+    return blocks
 
 
-def _collect(wanted: Array, state: _Collected | None, block: Block) -> _Collected:
-    return _Collected([*(state.blocks if state else ()), block.keep_rows(wanted[block.rows])])
+def _read_rows(data: Data, wanted: Array, executor: Executor) -> Block:
+    """Read the rows that are marked into one block."""
+    source, rows = data.source, np.flatnonzero(wanted)
+    if (block := executor.small_block(source, SMALL_BATCH)) is not None:
+        return block.keep_rows(wanted)
+    footprint = Footprint(per_value=0, reserve=3 / 4, rechunk=["reread"])
+    collecting = Reduction("update", partial(_collect, wanted), operator.add, list, footprint)
+    blocks = executor.reduce(collecting, source, wanted) or []
+    values = np.empty((len(rows), source.n_features), np.result_type(*(f.array.dtype for f in source.fields)))
+    for block in blocks:
+        values[np.searchsorted(rows, positions(block.rows))] = block.values
+    return Block(values, rows, slice(0, source.n_features))
 
 
 @dataclass(eq=False)
 class Window:
-    """Attributes:
-    length: in samples, or in the unit of the samples' times if `timed`.
-    pieces: rows over all the features, with their moments. Some may have left the window already.
+    """The state of a model of the latest samples. It has the methods of a `Stream` that do not merge.
+
+    Attributes
+    ----------
+    problem : Problem
+        The options.
+    length : float
+        In samples, or in the unit of the samples' times if `timed`.
+    timed : bool
+        Whether samples leave by their times, and not by their order.
+    offered : int
+        The samples that have been given, empty ones included.
+    now : float or None
+        The time or position at which the window ends.
+    columns : ndarray or None
+        The unmasked features, unless a gap policy decides them afresh for each fit.
+    pieces : list of tuple
+        Rows over all the features, their metadata, and their times or positions. Some may have left already.
+    held, held_after_trim : int
+        The rows in `pieces`, now and after the last `flush`.
     """
 
     problem: Problem
@@ -55,28 +79,22 @@ class Window:
     held_after_trim: int = 0
 
     def add(self, data: Data, order: Array | None, executor: Executor) -> list[Array] | None:
-        """As `Stream.add`. Rows that are too old to enter count as taken."""
+        """Add a batch, as `Stream.add` does. Rows that are too old to enter count as taken."""
         source = data.source
         if not source.n_samples:
             return None
-        moments = (
+        times = (
             data.samples.times if self.timed else self.offered + np.arange(source.n_samples, dtype=float)
         )
-        assert moments is not None
-        now = float(moments.max(initial=-np.inf if self.now is None else self.now))
-        wanted = moments > now - self.length
+        assert times is not None
+        now = float(times.max(initial=-np.inf if self.now is None else self.now))
+        wanted = times > now - self.length
         self._check_room(data, int(wanted.sum()), now, executor)
-        block = small_block(source, executor)
-        block = reorder(
-            self._read(data, wanted, executor) if block is None else block.keep_rows(wanted), order
-        )
-        with naming_infinities(source, order):
-            try:
-                self._check_gaps(block, data.samples)
-            except GapsFound:
-                raise gap_error(data, executor) from None
+        block = in_model_order(_read_rows(data, wanted, executor), order)
+        with explaining_faults(data, executor, order):
+            self._check_gaps(block, data.samples)
         values = np.array(block.values, np.result_type(block.values, np.float32))
-        self.pieces.append((values, data.samples.take(block.rows), moments[block.rows]))
+        self.pieces.append((values, data.samples.take(block.rows), times[block.rows]))
         self.offered, self.now, self.held = self.offered + source.n_samples, now, self.held + len(values)
         if self.held > 1.25 * self.held_after_trim + 16:
             self.flush(executor)
@@ -90,26 +108,12 @@ class Window:
         row = _COPIES * (source.n_features * max(4, source.fields[0].array.dtype.itemsize) + 32)
         rows = self.held + new if self.timed else int(self.length)
         if self.timed and rows * row > executor.memory:
-            rows = new + sum(int((moments > now - self.length).sum()) for *_, moments in self.pieces)
+            rows = new + sum(int((times > now - self.length).sum()) for *_, times in self.pieces)
         if rows * row > executor.memory:
             raise InputError(
                 f"a window of {rows} samples by {source.n_features} features does not fit the budget: "
                 f"set memory={enough_memory(rows * row)}, shorten `window`, or forget with `half_life`"
             )
-
-    @staticmethod
-    def _read(data: Data, wanted: Array, executor: Executor) -> Block:
-        features, executor = data.source.n_features, replace(executor, lanes=1)
-        tiling = row_strips(data.source, executor)
-        strips = [strip for strip in tiling.strips if wanted[strip.tiles[0].rows].any()]
-        found = fold(strips, tiling.graph, partial(_collect, wanted), executor, "update")
-        rows = np.flatnonzero(wanted)
-        values = np.empty(
-            (len(rows), features), np.result_type(*(field.array.dtype for field in data.source.fields))
-        )
-        for block in found.blocks if found else ():
-            values[np.searchsorted(rows, positions(block.rows))] = block.values
-        return Block(values, rows, slice(0, features))
 
     def _check_gaps(self, block: Block, samples: SampleMetadata) -> None:
         if self.problem.missing != "raise":
@@ -125,8 +129,8 @@ class Window:
         """Drop the rows that have left, and join the rest."""
         if not self.pieces or self.now is None:
             return
-        arrays, samples, moments = zip(*self.pieces, strict=True)
-        joined = np.concatenate(moments)
+        arrays, samples, times = zip(*self.pieces, strict=True)
+        joined = np.concatenate(times)
         inside = joined > self.now - self.length
         ends = np.cumsum([len(array) for array in arrays])
         kept = [
@@ -138,11 +142,12 @@ class Window:
         self.held = self.held_after_trim = int(inside.sum())
 
     def for_saving(self, executor: Executor) -> Window:
-        """Unlike a stream, a window must store its rows."""
+        """Return the window to store, which unlike a stream holds its samples."""
         self.flush(executor)
         return self
 
     def solution(self, executor: Executor) -> Solution | None:
+        """Fit the rows in the window. Return None if none has values."""
         self.flush(executor)
         if not self.pieces or np.isnan(self.pieces[0][0]).all():
             return None
@@ -151,7 +156,7 @@ class Window:
         if problem.design.degree and samples.times is not None:
             # A window drifts away from any fixed origin, where powers of time would lose their digits.
             problem = replace(problem, design=replace(problem.design, origin=float(samples.times.mean())))
-        executor = replace(executor, memory=executor.memory - 3 * values.nbytes, client=None)
+        executor = replace(executor.local(), memory=executor.memory - 3 * values.nbytes)
         present = int(np.count_nonzero(~np.isnan(values).all(axis=1)))
         modes = problem.n_components if isinstance(problem.n_components, int) else 1
         if present > modes + problem.design.width + problem.ddof:

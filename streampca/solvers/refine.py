@@ -3,40 +3,41 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
+from streampca.engine import Executor
 from streampca.errors import InputError
-from streampca.graph import Executor
 from streampca.layout import Layout
-from streampca.moments import LowRankFactor, SufficientStatistics
-from streampca.solvers.fitting import solve
-from streampca.solvers.forms import Policy
+from streampca.moments import LowRankFactor
+from streampca.solvers.fit import solve
 from streampca.solvers.problem import Data, Solution
+from streampca.solvers.state import StatePolicy, Statistics
 from streampca.solvers.stream import Stream
 from streampca.typing import Array
 
 AGREEMENT = 1e-5  # of a feature's spread; above the rounding of a float32 fit
 
 
-class _Moments(Policy):
+class _NoScatter(StatePolicy):
+    """Throws the residuals away as they come."""
+
     def start(self, columns: Array) -> LowRankFactor:
         return LowRankFactor()
 
-    def compact(self, statistics: SufficientStatistics[Any], slack: float = 2) -> None:
+    def compact(self, statistics: Statistics, slack: float = 2) -> None:
         statistics.residuals = LowRankFactor()
 
 
-class _Tally(Stream):
-    """Keeps each feature's mean and variance, and no more."""
+class _MomentsOnly(Stream):
+    """A stream that keeps each feature's mean and variance, and no more."""
 
-    def policy(self, executor: Executor) -> Policy:
-        return _Moments(self.problem, executor.memory)
+    def policy(self, executor: Executor) -> StatePolicy:
+        return _NoScatter(self.problem, executor.memory)
 
 
-def same_samples(known: SufficientStatistics[Any], found: SufficientStatistics[Any] | None) -> bool:
-    """Whether two summaries agree in their weight, and in every feature's mean and spread."""
+def same_samples(known: Statistics, found: Statistics | None) -> bool:
+    """Return whether two sets of statistics agree in their weight, and in every feature's mean and spread."""
     if found is None or not np.array_equal(known.columns, found.columns):
         return False
     weight, mean = known.counts.weight, known.regression.mean()
@@ -49,16 +50,16 @@ def same_samples(known: SufficientStatistics[Any], found: SufficientStatistics[A
 def holds_same_samples(stream: Stream, data: Data, order: Array | None, executor: Executor) -> bool:
     """Read `data` once, and compare it with what the stream has absorbed."""
     stream.flush(executor)
-    tally = _Tally(stream.problem, stream.half_life, stream.timed)
-    tally.add(data, order, executor)
-    tally.flush(executor)
-    return stream.statistics is not None and same_samples(stream.statistics, tally.statistics)
+    moments = _MomentsOnly(stream.problem, stream.half_life, stream.timed)
+    moments.add(data, order, executor)
+    moments.flush(executor)
+    return stream.statistics is not None and same_samples(stream.statistics, moments.statistics)
 
 
 def refine(
     stream: Stream, data: Data, order: Array | None, executor: Executor, start: Array | None
 ) -> tuple[Stream, Solution]:
-    """A new stream, and its solution within `tol`. `start` holds approximate modes over all the features."""
+    """Fit the same samples again, from the approximate modes `start`. Return a new stream and its solution."""
     stream.flush(executor)
     problem, count = stream.problem, data.source.n_samples
     refined = Stream(problem, stream.half_life, stream.timed)

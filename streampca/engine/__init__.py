@@ -1,0 +1,36 @@
+"""Passes over data as Dask graphs, inside a memory budget.
+
+A caller says what to do to each block, with a `Reduction` or a `RowMap`, and how many bytes that takes, with
+a `Footprint`. The `Executor` cuts the source into blocks, rechunks it if need be, and runs the graph.
+"""
+
+from streampca.engine.executor import Executor
+from streampca.engine.iterates import Iterates, stored_iterates
+from streampca.engine.memory import COPIES, SMALL, USABLE, BlockPlan, Cost, Footprint, block_plans, enough_memory
+from streampca.engine.partition import Axis, Partition
+from streampca.engine.reduction import FusedSum, Reduction, RowMap, WholeRowMap
+from streampca.engine.resources import Resources
+from streampca.engine.spill import scratch_folder, scratch_space
+
+__all__ = [
+    "COPIES",
+    "SMALL",
+    "USABLE",
+    "Resources",
+    "Axis",
+    "BlockPlan",
+    "Cost",
+    "Executor",
+    "Footprint",
+    "FusedSum",
+    "Iterates",
+    "Partition",
+    "Reduction",
+    "RowMap",
+    "WholeRowMap",
+    "block_plans",
+    "enough_memory",
+    "scratch_folder",
+    "scratch_space",
+    "stored_iterates",
+]

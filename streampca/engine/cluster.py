@@ -1,0 +1,146 @@
+"""Running graphs on a `distributed.Client`. No other module of the library knows about one."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import platform
+import sys
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from threading import Condition, Event
+from typing import TYPE_CHECKING, Any, ClassVar
+from uuid import uuid4
+
+import dask
+from dask.base import get_scheduler
+
+from streampca.engine.partition import Graph
+from streampca.engine.resources import machine_memory
+from streampca.engine.scheduler import Advance, Handle, Scheduler
+from streampca.errors import InputError
+from streampca.shared_settings import SharedSetting
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+_LARGE_GRAPH = "distributed.admin.large-graph-warning-threshold"
+_large_graph_warning = SharedSetting(
+    lambda: dask.config.get(_LARGE_GRAPH), lambda size: dask.config.set({_LARGE_GRAPH: size})
+)
+
+
+@dataclass(frozen=True)
+class Cluster(Scheduler):
+    """A `distributed.Client`. Its handles are futures, so results stay on the workers until they are fetched."""
+
+    client: Client = field(kw_only=True)
+
+    remote: ClassVar[bool] = True
+
+    def capacity(self) -> tuple[int, int, int]:
+        """Return the least memory of a worker, the most threads of one, and the number of workers."""
+        # A cluster with no workers yet is given a task, which makes an adaptive one start some.
+        while not (workers := self.client.scheduler_info(n_workers=-1)["workers"].values()):
+            self.client.submit(int, key=f"wait-for-a-worker-{uuid4().hex}").result()
+        memory = min(worker["memory_limit"] or machine_memory() for worker in workers)
+        return memory, max(worker["nthreads"] for worker in workers), len(workers)
+
+    def slots(self, threads: int) -> int:
+        return max(1, sum(min(threads, own) for own in self.client.nthreads().values()))
+
+    def submit(
+        self, graph: Graph, keys: Sequence[Hashable], threads: int, advance: Advance | None = None, stop: Event | None = None
+    ) -> list[Handle]:
+        from distributed import as_completed
+
+        # Operands go in the graph, and not by `scatter`, so that they outlive any worker. Dask would warn.
+        with _large_graph_warning.set("1TB"):
+            futures: list[Handle] = self.client.get(graph, list(keys), sync=False)
+        for done, future in enumerate(as_completed(futures, loop=self.client.loop) if advance else (), 1):
+            assert advance is not None
+            if future.status != "finished":
+                try:
+                    self.fetch(future)
+                finally:
+                    self.release(futures)
+            advance(completed=done, total=len(futures))
+        return futures
+
+    def fetch(self, handle: Handle) -> Any:
+        from distributed import KilledWorker
+
+        try:
+            return handle.result()
+        except KilledWorker:
+            raise InputError(
+                "workers kept dying, most likely for want of memory: lower `memory`, or give the workers more"
+            ) from None
+
+    def release(self, handles: Iterable[Handle]) -> None:
+        # At once, as a traceback may hold them. `Client.cancel` can trip an assertion in the scheduler.
+        for future in handles:
+            future.release()
+
+
+def active_scheduler() -> Scheduler:
+    """Return the scheduler that Dask's configuration names, which by default is threads."""
+    if dask.config.get("scheduler", None) is None:
+        return Scheduler()
+    get = get_scheduler()
+    owner = getattr(get, "__self__", None)
+    if "distributed" in sys.modules and isinstance(owner, sys.modules["distributed"].Client):
+        return Cluster(get, client=owner)
+    return Scheduler(get)
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_TRIM_VARIABLE = "MALLOC_TRIM_THRESHOLD_"
+_GLIBC_THRESHOLDS = 32 << 20, 64 << 20
+
+
+def _set_malloc_thresholds(thresholds: tuple[int, int]) -> None:
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, thresholds[0])
+    libc.mallopt(_M_TRIM_THRESHOLD, thresholds[1])
+    if thresholds != _GLIBC_THRESHOLDS:
+        libc.malloc_trim(0)
+
+
+_malloc_thresholds = SharedSetting(
+    lambda: (128 << 10, int(os.environ[_TRIM_VARIABLE])), _set_malloc_thresholds
+)
+
+
+def reusing_freed_memory() -> AbstractContextManager[None]:
+    """Restore glibc's own thresholds while inside.
+
+    Dask starts workers with a setting under which every temporary array is mapped and zeroed anew.
+    """
+    trim = os.environ.get(_TRIM_VARIABLE, "")
+    if not trim.isdigit() or "MALLOC_MMAP_THRESHOLD_" in os.environ or platform.libc_ver()[0] != "glibc":
+        return nullcontext()
+    return _malloc_thresholds.set(_GLIBC_THRESHOLDS)
+
+
+_slots_changed = Condition()
+_busy: list[object] = []  # the worker of each task that holds a slot; one process may run several workers
+
+
+@contextmanager
+def worker_slot(threads: int) -> Iterator[None]:
+    """On a worker, wait until fewer than `threads` of its tasks hold blocks. Elsewhere, go straight on."""
+    try:
+        worker = sys.modules["distributed"].get_worker()
+    except (KeyError, ValueError):
+        worker = None
+    with _slots_changed:
+        _slots_changed.wait_for(lambda: worker is None or _busy.count(worker) < threads)
+        _busy.append(worker)
+    try:
+        yield
+    finally:
+        with _slots_changed:
+            _busy.remove(worker)
+            _slots_changed.notify_all()

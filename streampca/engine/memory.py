@@ -1,0 +1,298 @@
+"""The memory model: what a pass needs, and the size of block that keeps it inside the budget.
+
+Every pass declares a `Footprint`. `block_plans` lists the ways to read a source for it, each with the largest
+blocks that fit, its peak memory and a rough time. Nothing is read to make a plan.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from math import ceil, log2
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from streampca.engine.partition import Axis, smallest_block
+from streampca.engine.resources import Resources
+from streampca.engine.spill import scratch_space
+from streampca.readers import Source
+from streampca.readers.buffers import RECYCLED_BYTES
+
+# What is done about chunks that lie across the blocks. "memory" and "disk" make a rechunked copy in one read,
+# "workers" shuffle the data in each pass, and "reread" decodes a chunk once for each block that cuts it.
+Rechunk: TypeAlias = Literal["memory", "disk", "workers", "reread"]
+COPIES: tuple[Rechunk, ...] = ("memory", "disk", "workers")
+ANY_RECHUNK: tuple[Rechunk, ...] = (*COPIES, "reread")
+
+USABLE = 0.91  # the share of a budget that is planned; the rest covers the allocator, BLAS buffers and objects
+SMALL = 1 << 18  # so few values are not worth a second thread
+_OVERHEAD_BYTES = 45e6  # what that rest comes to, which is a larger share of a small budget
+_LOST_SCRATCH_RISK = 10  # a fit that resumes must fill its scratch files again
+
+# Rough rates of one core, in bytes a second, and rough delays. Only their ratios matter.
+_DECODE_RATE, _SPILL_RATE, _KEEP_RATE, _COPY_RATE, _NETCDF_RATE = 1.6e9, 0.7e9, 2e9, 9e9, 6e8
+_SUB_BLOCK_SECONDS, _TASK_SECONDS = 3e-4, 4e-4
+_SHUFFLE_RATE, _SEND_RATE, _SHARD_SECONDS, _WAVE_SECONDS = 4e8, 5e8, 1e-4, 0.05  # on a cluster
+
+
+class Cost(NamedTuple):
+    """The work in some passes, by which plans are compared.
+
+    Attributes
+    ----------
+    passes : int
+        How many times the blocks are read.
+    products : int
+        How many of those passes accumulate a state.
+    itemsize : int
+        The bytes of a value in the arithmetic.
+    per_value, per_sub_block : float
+        The seconds of one core that such a pass spends in BLAS, for each value and for each sub-block.
+    final : float
+        The seconds of one core after the passes.
+    """
+
+    passes: int = 1
+    products: int = 1
+    itemsize: int = 8
+    per_value: float = 0.0
+    per_sub_block: float = 0.0
+    final: float = 0.0
+
+
+class Footprint(NamedTuple):
+    """The memory that some passes need, in bytes, apart from that for reading.
+
+    A thread reads a block, and works through it one sub-block at a time. A line is a row or a column,
+    whichever the blocks hold whole.
+
+    Attributes
+    ----------
+    axis : {"rows", "columns", None}
+        What each block must hold whole. None takes blocks of any shape.
+    sub_block : int
+        The values that are best worked on at a time. The plan may allow fewer.
+    per_value, per_line : float
+        The temporaries for each value and for each line of a sub-block.
+    per_thread : float
+        Any other temporaries of a thread.
+    state : float
+        One partial result. Each thread has one, and some more wait to be combined.
+    shared : float
+        What the calling process holds throughout.
+    final : float
+        What it needs at most after a pass, besides `shared`.
+    collected : float
+        A result that is collected from all the blocks, which on a cluster passes through one worker.
+    reserve : float
+        The share of the budget to leave free, for something that adapts its own size to the budget.
+    max_threads : int or None
+        The most threads that may hold a state at once.
+    rechunk : collection of str
+        What may be done where the chunks lie across the blocks.
+    cost : Cost
+        The work, for the choice between plans that fit.
+    """
+
+    axis: Axis | None = "rows"
+    sub_block: int = 1 << 20
+    per_value: float = 8
+    per_line: float = 0
+    per_thread: float = 0
+    state: float = 0
+    shared: float = 0
+    final: float = 0
+    collected: float = 0
+    reserve: float = 0
+    max_threads: int | None = None
+    rechunk: Collection[Rechunk] = ANY_RECHUNK
+    cost: Cost = Cost()
+
+
+@dataclass(frozen=True)
+class BlockPlan:
+    """A way to read a source for some passes.
+
+    Attributes
+    ----------
+    axis : {"rows", "columns", None}
+        What each block holds whole.
+    rechunk : {"memory", "disk", "workers", "reread", None}
+        What is done about chunks that lie across the blocks. None makes the blocks as thick as the chunks.
+    threads : int
+        The blocks in work at once, in each process. The other cores serve BLAS.
+    block, sub_block : int
+        The values to read, and to work on, at a time.
+    memory, scratch : int
+        The peak growth in memory, and the size of the scratch files, in bytes.
+    seconds : float
+        A rough time, for comparing plans.
+    """
+
+    axis: Axis | None
+    rechunk: Rechunk | None
+    threads: int
+    block: int
+    sub_block: int
+    memory: int
+    scratch: int
+    seconds: float
+
+    @property
+    def copies(self) -> bool:
+        """Whether the source is read only once, into a copy that serves every pass."""
+        return self.rechunk in ("memory", "disk")
+
+
+class _Model:
+    """The memory and time of a footprint on a source, for a choice of rechunking, threads and sub-block."""
+
+    def __init__(self, source: Source, footprint: Footprint, resources: Resources) -> None:
+        self.source, self.footprint, self.resources = source, footprint, resources
+        self.values = source.n_samples * source.n_features
+        self.itemsize = np.result_type(*(field.array.dtype for field in source.fields)).itemsize
+        self.nbytes = self.values * self.itemsize
+        self.line = {"rows": source.n_features, "columns": source.n_samples, None: 1}[footprint.axis]
+        self.chunk, self.thinnest = smallest_block(source, None), smallest_block(source, footprint.axis)
+
+    def rechunks(self) -> list[Rechunk | None]:
+        resources, source = self.resources, self.source
+        possible: list[Rechunk] = []
+        if resources.remote:
+            possible += ["workers"]
+        elif not source.in_memory:
+            possible += ["memory"] if resources.shares_memory else []
+            possible += ["disk"]
+        possible += ["reread"] if self.footprint.axis == "rows" and self.thinnest > self.line else []
+        return [None, *(way for way in possible if self.footprint.axis and way in self.footprint.rechunk)]
+
+    def plan(self, rechunk: Rechunk | None, threads: int) -> BlockPlan:
+        """Take the largest sub-blocks that fit, or else the smallest."""
+        share = max(SMALL, self.values // (2 * threads))
+        sub_block = max(self.line, min(self.footprint.sub_block, self.values, share))
+        while (memory := self._memory(rechunk, threads, sub_block)) > self.resources.memory:
+            if sub_block == self.line:
+                break
+            sub_block = max(self.line, sub_block * 2 // 3)
+        block, seconds = self._block(rechunk, threads, sub_block), self._seconds(rechunk, threads, sub_block)
+        scratch = self.nbytes * (rechunk == "disk")
+        return BlockPlan(self.footprint.axis, rechunk, threads, block, sub_block, memory, scratch, seconds)
+
+    def _block(self, rechunk: Rechunk | None, threads: int, sub_block: int) -> int:
+        in_memory = self.source.in_memory
+        if rechunk in ("memory", "disk") or (in_memory and self.footprint.cost.products > 1):
+            return sub_block
+        if not in_memory:
+            return min(2 * sub_block, self.values)
+        # Each block ends in a merge of its sub-blocks' means, so they are few; and equal, to balance threads.
+        most = max(sub_block, min(6 * sub_block, self.resources.memory // (64 * threads)))
+        count = threads * ceil(self.values / (threads * most))
+        return ceil(self.values / self.line / count) * self.line
+
+    def _read_bytes(self, rechunk: Rechunk | None, threads: int, sub_block: int) -> int:
+        """The decoded bytes that a thread reads at once."""
+        # Dask keeps a chunk until every block that cuts it is done.
+        cut_across = rechunk is not None and not (rechunk == "reread" and self.source.from_dask)
+        least = self.chunk if cut_across else self.thinnest
+        return max(self._block(rechunk, threads, sub_block), least) * self.itemsize
+
+    def _thread_bytes(self, rechunk: Rechunk | None, read: int, sub_block: int) -> float:
+        """A block is first held beside its encoded or transposed self, and then beside a sub-block's work."""
+        footprint, in_memory = self.footprint, self.source.in_memory
+        work = sub_block * (self.itemsize + footprint.per_value) + sub_block // self.line * footprint.per_line
+        if rechunk == "workers":
+            held = 3 * read + work  # a chunk, its shards, and the next block
+        elif rechunk in ("memory", "disk"):
+            held = max(sub_block * self.itemsize + work, 2 * read)  # the allocator keeps what rechunking took
+        elif read < RECYCLED_BYTES and not in_memory:
+            held = 2.5 * read + work  # the allocator keeps freed blocks, and they fragment
+        else:
+            held = max(read * (1 if in_memory else 2) + work / 2, read + work)
+        return held + footprint.per_thread
+
+    def _memory(self, rechunk: Rechunk | None, threads: int, sub_block: int) -> int:
+        footprint, resources, state = self.footprint, self.resources, self.footprint.state
+        read = self._read_bytes(rechunk, threads, sub_block)
+        busy = threads * self._thread_bytes(rechunk, read, sub_block)
+        if resources.remote:
+            # The calling process has a budget of its own, and counts only where it exceeds that.
+            own = footprint.shared + 2 * state + footprint.final
+            peak = max(busy + (threads + 1) * state, 3 * state, footprint.collected)
+            return ceil(max(peak, own * (own > USABLE * resources.own_memory)) / USABLE / (1 - footprint.reserve))
+        read *= 1 if self.source.in_memory else 2
+        # Dask's chunks may come one task at a time, and then a state waits at each level of the tree.
+        one_by_one = self.source.from_dask and rechunk in (None, "reread")
+        waiting = ceil(log2(max(2, self.nbytes / read))) if one_by_one else 0
+        states = threads + waiting + (threads + waiting > 1) * 2 / 3 + 2 * resources.resumable
+        # What the threads have freed is seldom given back at once.
+        peak = max(busy + states * state, busy / 2 + footprint.final, threads * read)
+        peak += footprint.shared + self.nbytes * (rechunk == "memory")
+        return ceil(max(peak / USABLE, min(1.25 * peak, peak + _OVERHEAD_BYTES)) / (1 - footprint.reserve))
+
+    def _seconds(self, rechunk: Rechunk | None, threads: int, sub_block: int) -> float:
+        cost, resources, source = self.footprint.cost, self.resources, self.source
+        copies, sub_blocks = rechunk in ("memory", "disk"), self.values / sub_block
+        block = self._block(rechunk, threads, sub_block)
+        reads: float = 0 if source.in_memory else 1 if copies else cost.passes
+        reads *= max(1, self.thinnest / block) * 1.01 if rechunk == "reread" else 1
+        reading = reads * self.nbytes / _DECODE_RATE
+        if copies:
+            reading += self.nbytes / (_SPILL_RATE if rechunk == "disk" else _KEEP_RATE)
+        # Only the first pass looks for gaps and fits the mean.
+        copied = self.values * cost.itemsize * (1 + cost.passes * (1 + copies))
+        copied += ceil(cost.products * sub_blocks * self.footprint.state / 4)
+        handling = copied / _COPY_RATE + cost.passes * sub_blocks * _SUB_BLOCK_SECONDS
+        busy = threads
+        if not resources.remote and reads and not rechunk:  # thick chunks leave too few blocks to share
+            busy = min(threads, ceil(self.values / self.thinnest))
+        products = cost.products * (self.values * cost.per_value + sub_blocks * cost.per_sub_block)
+        seconds = (reading + handling) / busy + products / (busy * (resources.cores / threads) ** 0.8)
+        if resources.remote:
+            seconds = self._on_cluster(seconds, rechunk, threads, sub_block)
+        else:
+            # Threads cannot share Dask's own work on each task, nor the NetCDF library.
+            tasks = sum(getattr(field.array, "npartitions", 0) for field in source.fields)
+            seconds += reads * (tasks * _TASK_SECONDS + bool(source.file_cache) * self.nbytes / _NETCDF_RATE)
+            seconds *= _LOST_SCRATCH_RISK if rechunk == "disk" and resources.resumable else 1
+        return float(seconds + cost.final / resources.cores**0.5)
+
+    def _on_cluster(self, seconds: float, rechunk: Rechunk | None, threads: int, sub_block: int) -> float:
+        cost, sending = self.footprint.cost, self.footprint.state / _SEND_RATE
+        blocks = self.values / self._block(rechunk, threads, sub_block)
+        workers = min(self.resources.workers, ceil(blocks / threads))
+        overhead = cost.passes * (_WAVE_SECONDS + (log2(workers * threads) + 3) * sending)
+        if rechunk == "workers":
+            shards = self.nbytes / self._read_bytes(rechunk, threads, sub_block) / 2
+            shuffle = self.nbytes / _SHUFFLE_RATE + blocks * (shards * _SHARD_SECONDS + sending / 4)
+            overhead += cost.products * shuffle / (workers * threads)
+        return seconds / workers + overhead
+
+
+def block_plans(source: Source, footprint: Footprint, resources: Resources) -> list[BlockPlan]:
+    """List the ways to read a source for some passes, whether they fit the budget or not."""
+    model = _Model(source, footprint, resources)
+    most = 1 if model.values <= SMALL else min(resources.cores, footprint.max_threads or resources.cores)
+    plans = []
+    for threads in (most >> halvings for halvings in range(most.bit_length())):
+        for rechunk in model.rechunks():
+            if rechunk is None:
+                plans.append(direct := model.plan(None, threads))
+            # The speed of a scratch disk is unknown, so it is not used merely to save decoding.
+            elif rechunk != "disk" or (direct.memory > resources.memory and model.nbytes < 0.9 * scratch_space()):
+                plans.append(model.plan(rechunk, threads))
+    return plans
+
+
+def best_plan(source: Source, footprint: Footprint, resources: Resources) -> BlockPlan:
+    """Return the quickest plan that fits the budget, or else one that needs little more than the least."""
+    plans, budget = block_plans(source, footprint, resources), resources.memory
+    if (least := min(plan.memory for plan in plans)) > budget:
+        budget = ceil(1.1 * least)  # the very least is for blocks of one line, which are very slow
+        plans = block_plans(source, footprint, replace(resources, memory=budget))
+    return min(plans, key=lambda plan: (plan.memory > budget, plan.seconds))
+
+
+def enough_memory(size: float) -> str:
+    """Return a value for the option `memory` that covers `size` bytes, as an error message shows it."""
+    return f"'{ceil(size / 1e6)}MB'" if size > 2e6 else f"'{ceil(size / 1e3)}kB'"

@@ -1,0 +1,83 @@
+"""The solvers that accumulate a whole matrix in one pass, and find all of its eigenvalues."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+from streampca.engine import Axis, Cost, Footprint, Resources
+from streampca.moments import RFactor, ScatterMatrix
+from streampca.solvers.passes import Passes
+from streampca.solvers.problem import Solution
+from streampca.solvers.solver import EIGEN_FLOPS, FLOAT32_FLOPS, QR_FLOPS, FitShape, Solver, conclude
+from streampca.typing import Array
+
+
+def _empty_scatter_matrix(index: Array) -> ScatterMatrix:
+    return ScatterMatrix.empty(len(index))
+
+
+def _empty_r_factor(index: Array) -> RFactor:
+    return RFactor.empty(len(index))
+
+
+class CovarianceSolver(Solver):
+    """Sums `X.T @ X` over blocks of rows, and decomposes it. It suits tall data."""
+
+    name = "covariance"
+    only_axis: ClassVar[Axis] = "rows"
+
+    @classmethod
+    def candidates(cls, shape: FitShape) -> Iterator[Solver]:
+        return (cls(cls.only_axis, float32) for float32 in shape.precisions)
+
+    def estimate(self, shape: FitShape, resources: Resources) -> Footprint:
+        side = self.side(shape)
+        all_vectors = shape.modes > side // 8
+        return self.footprint(
+            shape,
+            state=side**2 * (8 + 4 * self.float32),
+            final=8 * side**2 * (5 if all_vectors else 2),
+            cost=Cost(
+                per_value=side * self.itemsize / 4 / FLOAT32_FLOPS,
+                final=(4 if all_vectors else 1.4) * side**3 / EIGEN_FLOPS,
+            ),
+        )
+
+    def solve(self, passes: Passes) -> Solution:
+        first = passes.first(_empty_scatter_matrix)
+        modes = passes.problem.expected_modes(len(first.index))
+        return conclude(passes, first, first.statistics.residuals.decompose(first.pending, True, modes))
+
+
+class GramSolver(CovarianceSolver):
+    """Sums `X @ X.T` over blocks of columns, and decomposes it. It suits wide data."""
+
+    name = "gram"
+    only_axis = "columns"
+
+
+class QRSolver(Solver):
+    """Takes the SVD of the R factor of a tall-skinny QR, which keeps twice the digits of small eigenvalues."""
+
+    name = "tsqr"
+
+    @property
+    def digits(self) -> int:
+        return 2
+
+    def estimate(self, shape: FitShape, resources: Resources) -> Footprint:
+        side = self.side(shape)
+        # Where a sub-block has three times the rows of the factor, it first gets a Cholesky factor of its own.
+        factors = 2 if 3 * side**2 <= 1 << 23 else 1
+        return self.footprint(
+            shape,
+            state=8 * side * (factors * side + 256),
+            final=8 * side**2 * 9,
+            lines=8192,
+            cost=Cost(per_value=2 * side / QR_FLOPS, final=10 * side**3 / EIGEN_FLOPS),
+        )
+
+    def solve(self, passes: Passes) -> Solution:
+        first = passes.first(_empty_r_factor)
+        return conclude(passes, first, first.statistics.residuals.decompose(first.pending, True))

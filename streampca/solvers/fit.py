@@ -1,0 +1,240 @@
+"""A fit: plan for every solver, run the quickest that fits the budget, and fall back until `tol` is met."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from dask.utils import format_bytes
+
+from streampca.engine import BlockPlan, Executor, Partition, Resources, block_plans, enough_memory
+from streampca.errors import AccuracyError, InputError
+from streampca.preprocess import GapTreatment
+from streampca.readers import Source
+from streampca.solvers.exact import CovarianceSolver, GramSolver, QRSolver
+from streampca.solvers.gaps import explaining_faults, plan_gap_treatment
+from streampca.solvers.incremental import IncrementalSolver
+from streampca.solvers.krylov import KrylovSolver
+from streampca.solvers.passes import Passes
+from streampca.solvers.problem import Data, Problem, Solution
+from streampca.solvers.solver import FitShape, NotConverged, Solver
+from streampca.solvers.spectrum import check_before_reading
+from streampca.solvers.state import sketch_fits
+from streampca.typing import Array
+
+SOLVERS: list[type[Solver]] = [CovarianceSolver, GramSolver, QRSolver, KrylovSolver, IncrementalSolver]
+
+_QUICK_SECONDS = 0.05  # a plan this quick is taken without comparing the rest
+_NO_SKETCH = 2  # times its time that a plan counts for, if its state would soon need another fit
+
+
+def solver_names() -> tuple[str, ...]:
+    """Return the values that the option `solver` may take."""
+    return ("auto", *(kind.name for kind in SOLVERS))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a fit will run.
+
+    Attributes
+    ----------
+    solver : str
+        The method.
+    precision : {"float32", "float64"}
+        The arithmetic of its large products.
+    passes : int
+        The reads of the source. For "randomized" this is typical, not certain.
+    memory : int
+        The bytes by which the process, or each worker, grows.
+    scratch : int
+        The bytes of scratch files.
+    turn : {None, "memory", "disk", "workers", "reread"}
+        How data is rechunked if its chunks lie the wrong way: into a copy in memory or on disk, by a shuffle
+        between the workers in each pass, or by reading a chunk several times.
+    """
+
+    solver: str
+    precision: str
+    passes: int
+    memory: int
+    scratch: int
+    turn: str | None
+    method: Solver = field(repr=False)
+    blocks: BlockPlan = field(repr=False)
+    seconds: float = field(repr=False)
+    sketch: bool = field(repr=False)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.solver} in {self.precision}: {self.passes} pass{'es' * (self.passes != 1)}, "
+            f"{format_bytes(self.memory)} of memory, {format_bytes(self.scratch)} of scratch"
+        )
+
+
+def _plans_of(solver: Solver, source: Source, shape: FitShape, resources: Resources, penalty: int) -> list[Plan]:
+    footprint = solver.estimate(shape, resources)
+    plans = [
+        Plan(
+            solver.name,
+            "float32" if solver.float32 else "float64",
+            (1 if blocks.copies else footprint.cost.passes) + (shape.problem.missing != "raise"),
+            blocks.memory,
+            blocks.scratch,
+            blocks.rechunk,
+            solver,
+            blocks,
+            penalty * solver.expected_seconds(blocks.seconds),
+            shape.sketch,
+        )
+        for blocks in block_plans(source, footprint, resources)
+    ]
+    if shape.sketch and any(plan.memory > resources.memory for plan in plans):  # no reason to refuse a fit
+        plans += _plans_of(solver, source, shape._replace(sketch=False), resources, _NO_SKETCH)
+    return plans
+
+
+def _candidate_plans(source: Source, problem: Problem, resources: Resources) -> Iterator[list[Plan]]:
+    """Yield the plans of each solver that the options allow, whether they fit the budget or not."""
+    shape = FitShape.of(source, problem, sketch=sketch_fits(source.n_features, problem, resources.memory))
+    kinds = [kind for kind in SOLVERS if problem.solver == kind.name or (problem.solver == "auto" and kind.automatic)]
+    solvers = [solver for kind in kinds for solver in kind.candidates(shape)]
+    for solver in sorted(solvers, key=lambda solver: solver.side(shape)):
+        yield _plans_of(solver, source, shape, resources, 1)
+
+
+def _all_plans(source: Source, problem: Problem, resources: Resources) -> list[Plan]:
+    return [plan for plans in _candidate_plans(source, problem, resources) for plan in plans]
+
+
+def _quickest(plans: list[Plan], memory: int) -> Plan | None:
+    return min((plan for plan in plans if plan.memory <= memory), key=lambda plan: plan.seconds, default=None)
+
+
+def least_memory(source: Source, problem: Problem, executor: Executor) -> int:
+    """Return a budget that would hold the fit: the least, if that is more than the present one."""
+    return min(plan.memory for plan in _all_plans(source, problem, executor.resources))
+
+
+def first_plan(source: Source, problem: Problem, executor: Executor) -> Plan:
+    """Return the plan with which a fit starts, or refuse the fit if none is within the budget."""
+    plans: list[Plan] = []
+    best = None
+    for more in _candidate_plans(source, problem, executor.resources):
+        plans += more
+        if (best := _quickest(plans, executor.memory)) is not None and best.seconds < _QUICK_SECONDS:
+            break
+    if best is not None:
+        return best
+    if not plans:
+        raise InputError(f"the rule {problem.n_components!r} needs every eigenvalue: choose another `solver`")
+    n, p = source.n_samples, source.n_features
+    advice = "set `n_components`" if problem.n_components is None else "ask for fewer modes, or use smaller chunks"
+    raise InputError(
+        f"{problem.expected_modes(min(n, p))} modes of {n} samples by {p} features do not fit a budget of "
+        f"{format_bytes(executor.memory)}: set memory={enough_memory(min(plan.memory for plan in plans))}, "
+        f"or {advice}"
+    )
+
+
+class _Attempts:
+    """The plans that one fit tries in turn. They share a rechunked copy of the data where they can."""
+
+    def __init__(self, data: Data, problem: Problem, executor: Executor, treatment: GapTreatment | None) -> None:
+        self.data, self.problem, self.executor, self.treatment = data, problem, executor, treatment
+        self.failures: list[tuple[Solver, NotConverged]] = []
+        self.reads = 0
+        self.stack = ExitStack()
+        self.copy: tuple[BlockPlan, Partition] | None = None
+
+    def run(self, plan: Plan, start: Array | None) -> Solution:
+        while True:
+            passes = Passes(
+                self.data,
+                self.problem,
+                self.treatment,
+                self.executor.following(plan.blocks),
+                plan.blocks,
+                self._partition(plan.blocks),
+                plan.solver,
+                plan.method.float32,
+                plan.sketch,
+                start,
+                partial(self._patience, plan),
+            )
+            try:
+                solution = plan.method.solve(passes)
+                return replace(solution, passes=self.reads + passes.made * (not plan.blocks.copies))
+            except NotConverged as failure:
+                self.failures.append((plan.method, failure.with_traceback(None)))  # which holds the solver's arrays
+                start = start if failure.start is None else failure.start
+            self.reads += passes.made * (not plan.blocks.copies)
+            plan = self._next_plan()
+
+    def _partition(self, blocks: BlockPlan) -> Partition:
+        if self.copy is not None:
+            earlier, partition = self.copy
+            if (earlier.axis, earlier.rechunk) == (blocks.axis, blocks.rechunk) and earlier.block <= 2 * blocks.block:
+                return partition
+        self.copy = None
+        self.stack.close()
+        partition = self.stack.enter_context(self.executor.partition(self.data.source, blocks))
+        if blocks.copies:
+            self.copy, self.reads = (blocks, partition), self.reads + 1
+        return partition
+
+    def _remaining_plans(self) -> list[Plan]:
+        """List the plans that may succeed where those so far have failed."""
+        problem = self.problem
+        if any(solver.falls_back_to_auto for solver, _ in self.failures):
+            problem = replace(problem, solver="auto")
+        failures = [pair for pair in self.failures if not pair[0].falls_back_to_auto]
+        plans = _all_plans(self.data.source, problem, self.executor.resources)
+        return [plan for plan in plans if all(plan.method.can_follow(*pair) for pair in failures)]
+
+    def _patience(self, plan: Plan) -> float:
+        others = [other for other in self._remaining_plans() if other.solver != plan.solver]
+        return float("inf") if (best := _quickest(others, self.executor.memory)) is None else best.seconds / plan.seconds
+
+    def _next_plan(self) -> Plan:
+        (failed, failure), plans, memory = self.failures[-1], self._remaining_plans(), self.executor.memory
+        # Data that is too ill-conditioned for float64 products is best left to a solver that squares nothing.
+        ill_conditioned = failed.digits == 1 and not failure.too_slow and not failed.falls_back_to_auto
+        precise = [plan for plan in plans if ill_conditioned and plan.method.digits > 1]
+        if (plan := _quickest(precise, memory) or _quickest(plans, memory)) is not None:
+            return plan
+        remedy = "leave solver='auto', " if self.problem.solver != "auto" else ""
+        if plans:
+            remedy = f"set memory={enough_memory(min(plan.memory for plan in plans))}, "
+        raise AccuracyError(
+            f"the {failed.name} solver cannot reach tol={self.problem.tol:g} on this data (its error may be "
+            f"{min(failure.error, 1):.1g} or more): {remedy}ask for fewer modes, or raise `tol`"
+        )
+
+
+def run_plan(
+    data: Data,
+    problem: Problem,
+    executor: Executor,
+    plan: Plan,
+    treatment: GapTreatment | None = None,
+    start: Array | None = None,
+) -> Solution:
+    """Run `plan` and any fallbacks. Raise `GapsFound` at the first gap that `treatment` leaves."""
+    attempts = _Attempts(data, problem, executor, treatment)
+    with attempts.stack, executor.dense_algebra(min(data.source.n_samples, data.source.n_features)):
+        return attempts.run(plan, start)
+
+
+def solve(data: Data, problem: Problem, executor: Executor, start: Array | None = None) -> Solution:
+    """Find the eigensystem to within `tol`. `start` holds approximate modes over all the features."""
+    check_before_reading(data, problem)
+    plan = first_plan(data.source, problem, executor)
+    with explaining_faults(data, executor):
+        if problem.missing == "raise":
+            return run_plan(data, problem, executor, plan, None, start)
+        treatment, counts = plan_gap_treatment(data, problem, executor)
+        solution = run_plan(data, problem, executor, plan, treatment, start)
+    return replace(solution, passes=solution.passes + 1, filled_gaps=counts.gaps * (problem.missing == "mean"))

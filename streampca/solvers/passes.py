@@ -1,0 +1,397 @@
+"""The passes of a fit, over blocks of whole rows or of whole columns.
+
+Either kind of block can feed any accumulator. By rows, the accumulator runs over the features, and their
+scaling is known only once the pass has ended. By columns, it runs over the samples and is given values that
+are already scaled; one more pass then projects its vectors back to the features.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+from typing import Any, Generic
+
+import numpy as np
+
+from streampca.block import Block, positions
+from streampca.engine import USABLE, BlockPlan, Executor, Partition, Reduction
+from streampca.lapack import subtract_product
+from streampca.moments import ColumnStatistics, Counts, ScatterProduct, SufficientStatistics
+from streampca.moments.accumulator import SINGLE_EPSILON
+from streampca.moments.product import SINGLE_ROWS
+from streampca.moments.statistics import A
+from streampca.preprocess import Design, GapTreatment, Regression, SampleMetadata, drop_missing
+from streampca.preprocess.regression import (
+    SINGLE_CANCELLATION,
+    SINGLE_RANGE,
+    column_squares,
+    subtract_row,
+    weighted_basis,
+)
+from streampca.solvers.problem import Data, Problem
+from streampca.solvers.spectrum import check_counts
+from streampca.typing import Array
+
+_NEARLY_CONSTANT = 32  # a feature whose squared mean is this many times its variance
+
+
+@dataclass(frozen=True, eq=False)
+class FirstPass(Generic[A]):
+    """What the first pass has found.
+
+    Attributes
+    ----------
+    statistics : SufficientStatistics
+        The mask, the regression, and as `residuals` the accumulator that the solver chose.
+    scale, multiplier : ndarray of shape (n_unmasked,)
+        Each feature's scale, and its weight over that.
+    index : ndarray of int
+        The features (by rows) or the samples (by columns) that the accumulator runs over.
+    pending : ndarray
+        The multiplier along `index` that the accumulator has not been given. By columns it is all ones.
+    """
+
+    statistics: SufficientStatistics[A]
+    scale: Array
+    multiplier: Array
+    index: Array
+    pending: Array
+
+
+@dataclass(frozen=True, eq=False)
+class _FirstPassStep:
+    """Finds the mask of each block, regresses it on the design, and gives the residuals to an accumulator."""
+
+    problem: Problem
+    samples: SampleMetadata
+    treatment: GapTreatment | None
+    sub_block: int
+    float32: bool
+
+    def by_rows(
+        self, start: Callable[[Array], A], state: SufficientStatistics[A] | None, block: Block
+    ) -> SufficientStatistics[A] | None:
+        parts = map(self._drop_missing, block.split_rows(self.sub_block))
+        return SufficientStatistics.absorb(
+            state, parts, self.problem.design, self.samples, start, float32=self.float32
+        )
+
+    def by_columns(
+        self, start: Callable[[Array], A], state: ColumnStatistics[A] | None, block: Block
+    ) -> ColumnStatistics[A] | None:
+        parts = map(self._drop_missing, block.split_columns(self.sub_block))
+        return ColumnStatistics.absorb(
+            state, parts, self.problem.design, self.samples, start, self._multiplier, float32=self.float32
+        )
+
+    def _drop_missing(self, block: Block) -> Block:
+        return drop_missing(block, self.samples, self.treatment, verify=False)
+
+    def _multiplier(self, columns: Array, fit: Regression, squares: Array, counts: Counts) -> Array:
+        if self.problem.scaling.standardize == "variable":  # its scale follows once it is all read
+            return self.problem.scaling.weights_of(columns)
+        return self.problem.factors(columns, fit, squares, counts)[1]
+
+
+@dataclass(frozen=True, eq=False)
+class _LaterPassStep:
+    """Makes the residuals of each block from the mask and the regression that the first pass found."""
+
+    treatment: GapTreatment
+    design: Design
+    samples: SampleMetadata
+    origin: Array
+    offsets: Array | None
+    multiplier: Array | None
+    sub_block: int
+    find_empty_rows: bool
+
+    def _cleaned(self, block: Block) -> Block:
+        block = self.treatment.apply(block, self.samples)
+        return block.keep_rows(~np.isnan(block.values[:, 0])) if self.find_empty_rows else block
+
+    def _shifted(self, block: Block) -> Array:
+        return subtract_row(block.values, self.origin[block.columns])
+
+    def _residuals(self, block: Block) -> Array:
+        if self.offsets is None:
+            return block.values.astype(self.origin.dtype, copy=False)
+        values = self._shifted(block)
+        own = self.samples.take(block.rows)
+        subtract_product(values, self.design.columns(own, len(values)), self.offsets[:, block.columns])
+        if own.weights is not None:
+            values *= np.sqrt(own.weights).astype(values.dtype)[:, None]
+        return values
+
+    def _needs_no_copy(self, block: Block) -> bool:
+        """Whether the block is multiplied as it is, and so needs no sub-blocks, which are slower."""
+        treatment = self.treatment
+        untouched = self.offsets is None and treatment.fill is None and not self.find_empty_rows
+        fits = block.values.dtype == self.origin.dtype and block.values.flags.forc
+        return untouched and fits and len(block.values) <= SINGLE_ROWS and bool(treatment.columns.all())
+
+    def accumulate(self, start: Callable[[], A], state: A | None, block: Block) -> A | None:
+        size = block.values.size if self._needs_no_copy(block) else self.sub_block
+        for part in block.split_rows(size) if self.multiplier is None else block.split_columns(size):
+            values = self._residuals(part := self._cleaned(part))
+            if not values.size:
+                continue
+            if self.multiplier is not None:
+                if ((multiplier := self.multiplier[part.columns]) != 1).any():
+                    values *= multiplier.astype(values.dtype)
+                values = values.T
+            state = start() if state is None else state
+            state.add(values)
+            del values
+        return state
+
+    def project(
+        self, vectors: Array | None, pieces: list[tuple[Array, Array]], block: Block
+    ) -> list[tuple[Array, Array]]:
+        """Add the columns of a block, and `vectors @ values` for them; with no vectors, their residuals."""
+        for part in map(self._cleaned, block.split_columns(self.sub_block)):
+            values = self._residuals(part) if vectors is None else self._shifted(part)
+            if values.size:
+                pieces.append((positions(part.columns), values if vectors is None else vectors @ values))
+            del values
+        return pieces
+
+    def project_region(self, vectors: Array, columns: Array, total: Array | None, block: Block) -> Array | None:
+        """Add a block of any shape to `vectors @ values`, for vectors over all the samples."""
+        values = self._shifted(block := self._cleaned(block))
+        if not values.size:
+            return total
+        total = np.zeros((len(vectors), len(columns)), values.dtype) if total is None else total
+        if values.shape[1] == len(columns):
+            subtract_product(total, -vectors[:, block.rows], values)
+        else:
+            total[:, np.searchsorted(columns, positions(block.columns))] += vectors[:, block.rows] @ values
+        return total
+
+
+def _place(pieces: list[tuple[Array, Array]], result: Array, columns: Array) -> None:
+    """Move each piece to its columns of `result`, and free it."""
+    while pieces:
+        where, piece = pieces.pop()
+        low, high = np.searchsorted(columns, where[[0, -1]])
+        consecutive = high - low + 1 == len(where)
+        result[:, slice(low, high + 1) if consecutive else np.searchsorted(columns, where)] = piece
+
+
+def _float32_suffices(statistics: SufficientStatistics[Any], multiplier: Array) -> bool:
+    """Whether float32 holds the residuals, and keeps enough of them once climatology and trend are gone."""
+    squares, fitted = statistics.squares, statistics.regression.data
+    if len(fitted) > 1 and (column_squares(fitted) > SINGLE_CANCELLATION * squares).any():
+        return False
+    # Packed values may lie closer together than float32 can place their mean.
+    rounded = (SINGLE_EPSILON * statistics.regression.mean() * multiplier) ** 2
+    if statistics.counts.weight * rounded.sum() > squares @ multiplier**2:
+        return False
+    sizes = (squares.max(), squares[squares > 0].min(initial=1), (squares * multiplier**2).max())
+    return all(SINGLE_RANGE[0] < size < SINGLE_RANGE[1] for size in sizes)
+
+
+@dataclass(eq=False)
+class Passes:
+    """What a solver is given: the problem, and the means to pass over its data, which are counted.
+
+    Attributes
+    ----------
+    data : Data
+        The source, and what is known of its samples.
+    problem : Problem
+        The options.
+    treatment : GapTreatment or None
+        What to do about gaps. None raises `GapsFound` at the first.
+    executor : Executor
+        Runs the passes.
+    blocks : BlockPlan
+        How the source is read.
+    partition : Partition
+        Its blocks.
+    label : str
+        Names the progress bars.
+    float32 : bool
+        Whether the large products may be in float32.
+    sketch : bool
+        Whether a truncated state is to have a sketch of what it lacks.
+    start : ndarray of shape (k, n_features) or None
+        Approximate modes, from which a solver that iterates may start.
+    patience : callable
+        Returns the time of the best plan of another solver, over that of this plan.
+    made : int
+        The passes so far.
+    """
+
+    data: Data
+    problem: Problem
+    treatment: GapTreatment | None
+    executor: Executor
+    blocks: BlockPlan
+    partition: Partition
+    label: str
+    float32: bool = False
+    sketch: bool = False
+    start: Array | None = None
+    patience: Callable[[], float] = lambda: np.inf
+    made: int = 0
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The numbers of samples and of features, masked ones included."""
+        return self.data.source.n_samples, self.data.source.n_features
+
+    @property
+    def by_rows(self) -> bool:
+        """Whether the blocks hold whole rows, and not whole columns."""
+        return self.blocks.axis == "rows"
+
+    @property
+    def spare(self) -> float:
+        """The bytes of the budget that the plan leaves."""
+        return self.executor.spare * USABLE
+
+    @property
+    def writes_in_place(self) -> bool:
+        """Whether tasks put their results straight into place, so that those are not held twice."""
+        return self.executor.resources.shares_memory and not self.executor.resources.resumable
+
+    def first(self, start: Callable[[Array], A], *, float64: bool = False) -> FirstPass[A]:
+        """Make the pass that finds the mask, mean and scale, and fills an accumulator with the residuals.
+
+        Parameters
+        ----------
+        start : callable
+            Makes the empty accumulator, given the positions of the unmasked features (by rows) or samples (by
+            columns). It must be picklable.
+        float64 : bool
+            Whether to give it float64 rows, whatever the plan's precision.
+
+        Returns
+        -------
+        FirstPass
+            The statistics, with the accumulator as their `residuals`.
+        """
+        with self.reading_all() as executor:
+            found = self._first(executor, self.partition, start, self.label, self.float32 and not float64)
+        self.check_enough(found and found.statistics)
+        assert found is not None
+        return found
+
+    def reading_all(self) -> AbstractContextManager[Executor]:
+        """Count a pass that reads every value, and return a context that gives its executor."""
+        self.made += 1
+        return self.executor.full_pass(None if self.treatment is None else self.treatment.rows)
+
+    def check_enough(self, statistics: SufficientStatistics[Any] | None) -> None:
+        """Refuse data that has too few samples or features once its mask is known."""
+        if statistics is None:
+            return check_counts(self.problem, 0, 0, 0, 0)
+        counts, regressors = statistics.counts, len(statistics.regression.design)
+        return check_counts(self.problem, counts.rows, counts.weight, len(statistics.columns), regressors)
+
+    def subsample(self, start: Callable[[Array], A], blocks: slice) -> FirstPass[A] | None:
+        """Do as `first` on some of the blocks, uncounted. Return None if they hold no values."""
+        partition = self.partition.select(self.partition.reads[blocks])
+        return self._first(self.executor, partition, start, "warm start", self.float32)
+
+    def _first(
+        self, executor: Executor, partition: Partition, start: Callable[[Array], A], label: str, float32: bool
+    ) -> FirstPass[A] | None:
+        problem = self.problem
+        step = _FirstPassStep(problem, self.data.samples, self.treatment, self.blocks.sub_block, float32)
+        if self.by_rows:
+            if (statistics := executor.reduce(Reduction(label, partial(step.by_rows, start)), partition)) is None:
+                return None
+            scale, multiplier = problem.factors_of(statistics)
+            return FirstPass(statistics, scale, multiplier, statistics.columns, multiplier)
+        # A variable that is scaled as a whole must be read to its end before it joins the others.
+        by_variable, total = problem.scaling.standardize == "variable", None
+        for _, reads in groupby(partition.reads, lambda read: by_variable and read.first_column):
+            part = executor.reduce(Reduction(label, partial(step.by_columns, start)), partition.select(reads))
+            if part is None:
+                continue
+            if by_variable:
+                scale, multiplier = problem.factors_of(part.statistics())
+                part.gram.rescale(multiplier.any() / scale[0])
+            total = part if total is None else total.merge(part)
+        if total is None:
+            return None
+        statistics = total.statistics()
+        return FirstPass(statistics, *problem.factors_of(statistics), total.rows, np.ones(len(total.rows)))
+
+    def _later_step(self, first: FirstPass[Any], float32: bool) -> _LaterPassStep:
+        statistics, (n, p) = first.statistics, self.shape
+        dtype = np.float32 if float32 and _float32_suffices(statistics, first.multiplier) else np.float64
+        fit, design = statistics.regression, self.problem.design_of(statistics)
+        columns, origin, offsets = np.zeros(p, bool), np.zeros(p, dtype), np.zeros((design.width, p), dtype)
+        columns[statistics.columns], origin[statistics.columns] = True, fit.mean()
+        coefficients = fit.coefficients()
+        coefficients[:1] += fit.origin - origin[statistics.columns]
+        offsets[:, statistics.columns] = coefficients
+        rows = multiplier = None
+        if not self.by_rows:
+            rows, multiplier = np.zeros(n, bool), np.zeros(p)
+            rows[first.index], multiplier[statistics.columns] = True, first.multiplier
+        elif statistics.counts.rows == n:
+            rows = np.ones(n, bool)
+        treatment = self.treatment or GapTreatment(np.ones(n, bool), columns, design)
+        treatment = replace(treatment, rows=treatment.rows if rows is None else rows, columns=columns)
+        samples, sub_block = self.data.samples, self.blocks.sub_block
+        return _LaterPassStep(treatment, design, samples, origin, offsets, multiplier, sub_block, rows is None)
+
+    def again(self, first: FirstPass[Any], start: Callable[[], A], step: _LaterPassStep | None = None) -> A:
+        """Make another pass like the first, in float64, into the accumulator that `start()` makes."""
+        self.made += 1
+        update = partial((step or self._later_step(first, float32=False)).accumulate, start)
+        state = self.executor.reduce(Reduction(self.label, update), self.partition)
+        assert state is not None
+        return state
+
+    def multiply(self, first: FirstPass[Any], vectors: Array) -> ScatterProduct:
+        """Make a pass that multiplies `vectors`, one a row, by the matrix that the first pass accumulated."""
+        statistics, step = first.statistics, self._later_step(first, self.float32)
+        mean, weight = statistics.regression.mean(), statistics.counts.weight
+        only_mean = self.by_rows and step.design.width <= 1 and not step.samples.weighted
+        # A feature that hardly leaves its mean rounds the same way in every row.
+        nearly_constant = (weight * mean**2 > _NEARLY_CONSTANT * statistics.squares).any()
+        large_mean = (weight * mean**2 - statistics.squares) @ first.multiplier**2 > 0
+        if not only_mean or nearly_constant or large_mean:
+            return self.again(first, partial(ScatterProduct.of, vectors), step)
+        # A small mean is taken off afterwards, which spares each block a copy and two sweeps.
+        step = replace(step, offsets=None, sub_block=2 * step.sub_block)
+        product = self.again(first, partial(ScatterProduct.of, vectors), step)
+        product.remove(np.sqrt(weight) * mean)
+        return product
+
+    def project_back(self, first: FirstPass[Any], vectors: Array | None) -> Array:
+        """Make a pass by columns for the unscaled `vectors @ residuals`; with no vectors, for the residuals."""
+        self.made += 1
+        step = self._later_step(first, self.float32 and vectors is not None)
+        columns, executor, dtype = first.statistics.columns, self.executor, step.origin.dtype
+        if vectors is not None:
+            # Vectors that are orthogonal to the design regress it out as they multiply.
+            own = step.samples.take(first.index)
+            basis = weighted_basis(step.design, own, len(first.index)).vectors
+            vectors = vectors - vectors @ basis @ basis.T
+            vectors = (vectors if own.weights is None else vectors * np.sqrt(own.weights)).astype(dtype)
+            needed = 3 * executor.threads * len(columns) * vectors[:, :1].nbytes  # two totals and their sum
+            if self.partition.unshuffled is not None and needed <= executor.memory:
+                padded = np.zeros((len(vectors), self.shape[0]), dtype)
+                padded[:, first.index] = vectors
+                summing = Reduction("components", partial(step.project_region, padded, columns), operator.add)
+                return np.asarray(executor.reduce(summing, self.partition.unshuffled))
+        result = np.empty((len(first.index if vectors is None else vectors), len(columns)), dtype)
+        project = partial(step.project, vectors)
+
+        def project_in_place(pieces: list[tuple[Array, Array]], block: Block) -> list[tuple[Array, Array]]:
+            _place(project(pieces, block), result, columns)
+            return pieces
+
+        update = project_in_place if self.writes_in_place else project
+        _place(executor.reduce(Reduction("components", update, operator.add, list), self.partition) or [], result, columns)
+        return result
