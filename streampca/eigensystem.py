@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -64,10 +64,8 @@ class Eigensystem:
         return self.tail_sum == 0
 
     def changed(self, **fields: Any) -> Eigensystem:
-        """`dataclasses.replace` at a fifth of its cost, which a small fit would notice."""
-        new = object.__new__(Eigensystem)
-        vars(new).update(vars(self), **fields)
-        return new
+        """Return a copy with the given fields replaced."""
+        return replace(self, **fields)
 
     def discarded(self, k: int) -> tuple[float, float]:
         """The sum, and the sum of squares, of all eigenvalues after the first `k`."""
