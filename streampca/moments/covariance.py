@@ -54,13 +54,6 @@ class ScatterMatrix:
             self.partial.fill(0)
             self.partial_rows = 0
 
-    def add_measuring(self, rows: Array) -> Array:
-        """`add` float64 rows, and give their columns' sums of squares, which the product holds anyway."""
-        product = np.zeros(self.total.shape)
-        add_cross_product(product, rows, upper=True)
-        self.total += product.T
-        return product.diagonal()
-
     def _take(self, partial: Array | None) -> None:
         if partial is not None:
             self.total += partial

@@ -10,7 +10,6 @@ import numpy as np
 
 from streampca.block import Block, Index, positions
 from streampca.moments.accumulator import Accumulator
-from streampca.moments.covariance import ScatterMatrix
 from streampca.moments.lowrank import LowRankFactor
 from streampca.preprocess import Design, GapsFound, Regression, SampleMetadata, column_squares, regress_block
 from streampca.preprocess.regression import independent_rows, weighted_basis
@@ -19,7 +18,6 @@ from streampca.typing import Array
 A = TypeVar("A", bound=Accumulator)
 
 _FEW_ROWS = 8  # for each regressor: so few are worth reducing to their degrees of freedom
-_FEW_FEATURES = 128  # features up to which a sweep for their squares costs a fair share of their product
 
 
 def runs(rows: Index) -> Array:
@@ -89,10 +87,7 @@ class SufficientStatistics(Generic[A]):
             state = start(columns) if statistics is None else statistics.residuals
             if statistics is not None and not np.array_equal(columns, statistics.columns):
                 raise GapsFound
-            measure: Callable[[Array], Array] = column_squares
-            if isinstance(state, ScatterMatrix) and not float32 and len(columns) <= _FEW_FEATURES:
-                measure = state.add_measuring
-            values, squares, fit = regress_block(block, basis, own.weights, float32=float32, measure=measure)
+            values, squares, fit = regress_block(block, basis, own.weights, float32=float32)
             if statistics is None:
                 statistics = SufficientStatistics(columns, Counts(), fit, np.zeros(len(columns)), state)
             statistics.counts += Counts.of(len(values), own)
@@ -100,8 +95,7 @@ class SufficientStatistics(Generic[A]):
             statistics.squares += squares
             if isinstance(state, LowRankFactor) and len(values) <= _FEW_ROWS * len(basis.rows):
                 values = independent_rows(values, basis)
-            if measure is column_squares:
-                state.add(values, squares)
+            state.add(values, squares)
             del values
             fits.append(fit)
             if sum(len(part.data) for part in fits) * len(columns) > block.values.size // 4:
