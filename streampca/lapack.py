@@ -25,8 +25,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 _BRIEF = 1 << 22  # multiplications so few that SciPy's cheaper call matters more than the GIL
 _UNPACKED = 10**6  # multiplications up to which OpenBLAS has kernels for small matrices
-_UNTHREADED = 400_000  # and up to which it keeps a cross-product on one thread
-NARROW = 56  # the side up to which it does the same for a symmetric eigenproblem
+NARROW = 56  # the side up to which OpenBLAS keeps a symmetric eigenproblem on one thread
 IN_CACHE = 256  # the side up to which LAPACK's wide panels cost more than they save
 _QR_TILE_ROWS = 256  # keeps a tile and a panel of reflectors in the cache
 
@@ -90,11 +89,8 @@ def _call(name: str, dtype: np.dtype[Any], *arguments: bytes | int | float | NDA
 def add_cross_product(total: NDArray[Any], rows: NDArray[Any], *, upper: bool = False) -> None:
     """Add `rows.T @ rows` to the lower triangle of the C-ordered `total`, or to the upper one."""
     count, size = rows.shape
-    if 0 < rows.size * size <= _BRIEF and rows.dtype == total.dtype == np.float64:
-        step = _UNTHREADED // size**2 if size <= NARROW and rows.flags.c_contiguous else count
-        for start in range(0, count, step):
-            blas.dsyrk(1.0, rows[start : start + step].T, 1.0, total.T, lower=upper, overwrite_c=True)
-    elif rows.size:
+    if rows.size:
+        rows = rows if rows.flags.forc else np.ascontiguousarray(rows)
         mode, stride = (b"N", size) if rows.flags.c_contiguous else (b"T", count)
         _call(
             "syrk",
