@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 from numpy.typing import NDArray
-from scipy.linalg import blas, cython_blas, cython_lapack
+from scipy.linalg import cython_blas, cython_lapack
 from threadpoolctl import ThreadpoolController
 
 from streampca.shared_settings import SharedSetting
@@ -23,7 +23,6 @@ _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
-_BRIEF = 1 << 22  # multiplications so few that SciPy's cheaper call matters more than the GIL
 _UNPACKED = 10**6  # multiplications up to which OpenBLAS has kernels for small matrices
 NARROW = 56  # the side up to which OpenBLAS keeps a symmetric eigenproblem on one thread
 IN_CACHE = 256  # the side up to which LAPACK's wide panels cost more than they save
@@ -130,9 +129,6 @@ def subtract_product(target: NDArray[Any], left: NDArray[Any], right: NDArray[An
         raise TypeError("gemm needs a contiguous target")
     if not target.flags.c_contiguous:
         subtract_product(target.T, right.T, left.T)
-    elif target.size * inner <= _BRIEF // 32:
-        gemm = blas.sgemm if target.dtype == np.float32 else blas.dgemm
-        gemm(-1.0, right.T, left.T, 1.0, target.T, overwrite_c=True)
     else:
         left = np.ascontiguousarray(left, target.dtype)
         right = np.asarray(right, target.dtype, order="K" if right.flags.forc else "C")
