@@ -25,7 +25,6 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 _UNPACKED = 10**6  # multiplications up to which OpenBLAS has kernels for small matrices
 NARROW = 56  # the side up to which OpenBLAS keeps a symmetric eigenproblem on one thread
-IN_CACHE = 256  # the side up to which LAPACK's wide panels cost more than they save
 _QR_TILE_ROWS = 256  # keeps a tile and a panel of reflectors in the cache
 
 
@@ -162,7 +161,7 @@ def svd(matrix: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]
 def apply_tridiagonal_reflectors(packed: NDArray[Any], tau: NDArray[Any], rows: NDArray[Any]) -> None:
     """Turn eigenvectors of the tridiagonal form from `dsytrd(lower=0)` into those of the matrix, in place."""
     count, size = rows.shape
-    work = np.empty(count if size <= IN_CACHE and count <= 16 else 64 * count + 8192)
+    work = np.empty(64 * count + 8192)
     _call(
         "ormtr", rows.dtype, b"L", b"U", b"N", size, count, packed, size, tau, rows, size, work, len(work), 0
     )

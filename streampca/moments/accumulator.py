@@ -10,7 +10,7 @@ import numpy as np
 import scipy.linalg
 from scipy.linalg import lapack
 
-from streampca.lapack import IN_CACHE, apply_tridiagonal_reflectors, svd
+from streampca.lapack import apply_tridiagonal_reflectors, svd
 from streampca.typing import Array
 
 EPSILON = float(np.finfo(np.float64).eps)
@@ -100,8 +100,7 @@ def _through_tridiagonal(matrix: Array) -> tuple[Array, Callable[[int], Array]]:
     size = len(matrix)
     unit = float(np.maximum.reduce(matrix.diagonal())) or 1.0
     matrix /= unit
-    panel = 1 if size <= 64 else 8 if size <= IN_CACHE else 64
-    packed, diagonal, beside, tau, _ = lapack.dsytrd(matrix.T, lower=0, lwork=panel * size, overwrite_a=1)
+    packed, diagonal, beside, tau, _ = lapack.dsytrd(matrix.T, lower=0, lwork=64 * size, overwrite_a=1)
     (values,) = _converged(*lapack.dsterf(diagonal, beside))
 
     def vectors(count: int) -> Array:
