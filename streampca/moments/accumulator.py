@@ -87,9 +87,6 @@ def _tridiagonal_vectors(diagonal: Array, beside: Array, values: Array, count: i
     """Columns that end with those of the `count` largest values."""
     size = len(values)
     with suppress(np.linalg.LinAlgError):  # divide and conquer needs more memory, but copes with any cluster
-        if count <= size // 3 and min(values[-count:] - values[-count - 1 : -1]) > _DISTINCT * values[-1]:
-            one_block = np.ones(size, np.intc), np.full(size, size, np.intc)
-            return np.asarray(_converged(*lapack.dstein(diagonal, beside, values[-count:], *one_block))[0])
         if count <= size // 8:  # inverse iteration slows down on many vectors that cluster
             return _clustered_vectors(diagonal, beside, values, count)
     return np.asarray(_converged(*lapack.dstevd(diagonal, beside))[1])
