@@ -16,7 +16,7 @@ from streampca.typing import Array
 EPSILON = float(np.finfo(np.float64).eps)
 SINGLE_EPSILON = float(np.finfo(np.float32).eps)
 COLUMNS_AT_ONCE = 8192
-_TINY = 24  # sides up to which all the vectors cost less than the calls that pick some
+_TINY = 64  # sides up to which all the vectors cost less than the calls that pick some
 _DISTINCT = 1e-7  # of the largest value: gaps at which inverse iteration needs no bisection first
 
 
@@ -46,14 +46,10 @@ class Decomposition(NamedTuple):
     tail_squares: float | None = None
 
 
-def symmetric_decomposition(matrix: Array, modes: int = 0) -> Decomposition:
-    """Of the lower triangle of a C-ordered positive semidefinite matrix, which is overwritten.
-
-    `modes` is how many vectors are likely to be asked for.
-    """
+def symmetric_decomposition(matrix: Array) -> Decomposition:
+    """Of the lower triangle of a C-ordered positive semidefinite matrix, which is overwritten."""
     size = len(matrix)
-    many = size <= _TINY or 4 * modes > size
-    values, vectors = _all_at_once(matrix) if many else _through_tridiagonal(matrix)
+    values, vectors = _all_at_once(matrix) if size <= _TINY else _through_tridiagonal(matrix)
     values = np.maximum(values[::-1], 0)
     errors = np.full(size, (16 + 2 * size**0.5) * EPSILON * values.item(0))
     return Decomposition(values, vectors, lambda _: errors)

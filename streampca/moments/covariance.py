@@ -95,7 +95,7 @@ class ScatterMatrix:
         if np.count_nonzero(multiplier != 1):
             matrix *= multiplier
             matrix *= multiplier[:, None]
-        exact = symmetric_decomposition(matrix, modes)
+        exact = symmetric_decomposition(matrix)
         if (
             not np.count_nonzero(self.float32_diagonal)
             or not (diagonal := self.float32_diagonal * multiplier**2).any()

@@ -155,15 +155,13 @@ class LowRankFactor:
         discarded = self.discarded and self.discarded.select(columns)
         return LowRankFactor([part[:, columns] for part in self.parts], discarded, self.rounding)
 
-    def _gram(
-        self, multiplier: Array, dtype: type[np.floating] = np.float64, modes: int = 0
-    ) -> Decomposition:
+    def _gram(self, multiplier: Array, dtype: type[np.floating] = np.float64) -> Decomposition:
         gram, scaled = np.zeros((len(self), len(self))), (multiplier != 1).any()
         for columns, panel in _panels(self.parts, dtype):
             if scaled:
                 panel *= multiplier[columns].astype(dtype)
             gram += panel @ panel.T
-        return symmetric_decomposition(gram, modes)
+        return symmetric_decomposition(gram)
 
     def _mix(self, mixing: Array, dtype: type[np.floating] = np.float64) -> Array:
         rows, mixing = (
@@ -199,7 +197,7 @@ class LowRankFactor:
         """
         if not len(self):
             return self
-        mixing = self._gram(multiplier, modes=len(self)).vectors(len(self))
+        mixing = self._gram(multiplier).vectors(len(self))
         parts, rounding = self._turned(mixing, multiplier, float32=float32)
         return LowRankFactor(parts, self.discarded, rounding)
 

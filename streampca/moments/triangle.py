@@ -108,8 +108,6 @@ class RFactor:
 
     def decompose(self, multiplier: Array, precise: bool = False, modes: int = 0) -> Decomposition:
         scaled = self.factor * multiplier
-        result = (
-            singular_decomposition(scaled) if precise else symmetric_decomposition(scaled.T @ scaled, modes)
-        )
+        result = singular_decomposition(scaled) if precise else symmetric_decomposition(scaled.T @ scaled)
         inherited = self.rounding * result.values + np.sum(self.floor * multiplier**2)
         return result._replace(errors=lambda vectors: result.errors(vectors) + inherited)
