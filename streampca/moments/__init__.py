@@ -1,26 +1,32 @@
-"""Small states that take rows, merge, and give their eigenvalues."""
+"""Mergeable summaries of the data, from which a fit takes its eigenvalues.
 
-from streampca.moments.accumulator import Accumulator, Decomposition
-from streampca.moments.covariance import ScatterMatrix
-from streampca.moments.lowrank import Discarded, LowRankFactor
-from streampca.moments.panels import ColumnStatistics
+In this package X is the (n, p) matrix of all the rows added so far, and `X.T @ X` is its scatter matrix.
+A `multiplier` is a (p,) array that scales the columns of X. States are kept unscaled, because
+standardizing needs variances that are known only at the end.
+"""
+
+from streampca.moments.lowrank import LowRankFactor
+from streampca.moments.missing import MissingCounts
 from streampca.moments.product import ProductAndRows, RayleighRitz, ScatterProduct
-from streampca.moments.statistics import Counts, SufficientStatistics
-from streampca.moments.survey import MissingCounts
-from streampca.moments.triangle import RFactor
+from streampca.moments.scatter import Accumulator, RFactor, Scatter, ScatterMatrix
+from streampca.moments.sketch import Discarded
+from streampca.moments.statistics import ColumnStatistics, Counts, SufficientStatistics, common_form
 
 __all__ = [
     "Accumulator",
     "ColumnStatistics",
     "Counts",
-    "Decomposition",
     "Discarded",
     "LowRankFactor",
     "MissingCounts",
     "ProductAndRows",
     "RFactor",
     "RayleighRitz",
+    "Scatter",
     "ScatterMatrix",
     "ScatterProduct",
     "SufficientStatistics",
+    "common_form",
 ]
+
+from streampca.linalg.eigen import Decomposition  # noqa  # moved

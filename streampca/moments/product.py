@@ -1,4 +1,4 @@
-"""The cross-product matrix as seen through a few vectors, for sizes at which it cannot be formed."""
+"""The scatter matrix applied to a few vectors, for sizes at which it cannot be formed."""
 
 from __future__ import annotations
 
@@ -7,25 +7,38 @@ from typing import Any
 
 import numpy as np
 
-from streampca.lapack import subtract_product
+from streampca.linalg.blas import subtract_product
 from streampca.moments.lowrank import LowRankFactor
+from streampca.moments.scatter import RFactor
 from streampca.moments.sketch import SKETCH_ROWS, gaussian
-from streampca.moments.triangle import RFactor
 from streampca.preprocess import column_squares
 from streampca.typing import Array
 
-SINGLE_ROWS = 1024  # rows summed in float32 before their sum moves to float64
+FLOAT32_ROWS = 1024  # rows summed in float32 before their sum moves to float64
 
 
 @dataclass(eq=False)
 class ScatterProduct:
-    """`vectors @ rows.T @ rows`, both halves from one read.
+    """The product `V @ X.T @ X` for fixed vectors V, from one read of X.
 
-    Attributes:
-        vectors: what to multiply, one a row.
-        total: the product, and under it any sketch of the rows, which then needs no sweep of its own.
-        energy: each vector's `|rows @ vector|**2`: the same number by another road, to measure rounding.
-        rounded, partial: the vectors, and the sum that is not yet in `total`, for float32 rows.
+    Each block B adds `(B @ V.T).T @ B`. float32 blocks are multiplied and summed in float32, for about
+    `FLOAT32_ROWS` rows at a time.
+
+    Attributes
+    ----------
+    vectors : ndarray of shape (k, p)
+        V, which all the states of a pass share.
+    total : ndarray of shape (k, p) or (k + SKETCH_ROWS, p)
+        The product, and under it any Gaussian sketch of X, which comes from the same multiplication.
+    energy : ndarray of shape (k,)
+        `|X @ v|**2` for each vector. It should equal the dot product of v with its image, and the
+        difference measures rounding.
+    rounded : float32 ndarray of shape (p, k), or None
+        `V.T`, for float32 rows.
+    partial : float32 ndarray, or None
+        The sum that is not yet in `total`.
+    partial_rows : int
+        The number of rows in `partial`.
     """
 
     vectors: Array
@@ -37,19 +50,21 @@ class ScatterProduct:
 
     @classmethod
     def of(cls, vectors: Array) -> ScatterProduct:
+        """Return the state of no rows."""
         return cls(vectors, np.zeros(vectors.shape), np.zeros(len(vectors)))
 
     @classmethod
     def sketching(cls, vectors: Array) -> ScatterProduct:
+        """Return the state of no rows, which will also sketch them."""
         return cls(vectors, np.zeros((len(vectors) + SKETCH_ROWS, vectors.shape[1])), np.zeros(len(vectors)))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(ScatterProduct(self.vectors, self._sum(), self.energy))  # without its float32 work arrays
+        """Leave out the float32 work arrays."""
+        total = self.total if self.partial is None else self.total + self.partial
+        return vars(ScatterProduct(self.vectors, total, self.energy))
 
-    def _sum(self) -> Array:
-        return self.total if self.partial is None else self.total + self.partial
-
-    def _settled(self) -> Array:
+    def _flush(self) -> Array:
+        """Move the float32 sum into `total`, and return that."""
         if self.partial is not None:
             self.total += self.partial
             self.partial, self.partial_rows = None, 0
@@ -57,12 +72,13 @@ class ScatterProduct:
 
     @property
     def image(self) -> Array:
-        """The product itself, which the caller may change."""
-        return self._settled()[: len(self.vectors)]
+        """The (k, p) product, which the caller may change."""
+        return self._flush()[: len(self.vectors)]
 
     @property
     def sketch(self) -> Array:
-        return self._settled()[len(self.vectors) :]
+        """The sketch of X. It has no rows unless the state was made by `sketching`."""
+        return self._flush()[len(self.vectors) :]
 
     def add(self, rows: Array, squares: Array | None = None) -> None:
         operand, target = self.vectors.T, self.total
@@ -71,7 +87,7 @@ class ScatterProduct:
                 self.rounded = np.ascontiguousarray(operand, np.float32)
             if self.partial is None:
                 self.partial = np.zeros(self.total.shape, np.float32)
-            elif self.partial_rows >= SINGLE_ROWS:
+            elif self.partial_rows >= FLOAT32_ROWS:
                 self.total += self.partial
                 self.partial.fill(0)
                 self.partial_rows = 0
@@ -85,7 +101,7 @@ class ScatterProduct:
         subtract_product(target, -scores.T, rows)
 
     def remove(self, row: Array) -> None:
-        """Undo the adding of one row."""
+        """Subtract the term of one (p,) row, such as the mean times the root of the total weight."""
         scores = self.vectors @ row
         self.energy -= scores**2
         subtract_product(self.image, scores[:, None], row[None])
@@ -98,13 +114,13 @@ class ScatterProduct:
         return ScatterProduct(self.vectors, total, self.energy + other.energy)
 
     def rescale(self, factor: float) -> None:
-        self.total = self._settled() * factor**2
+        self.total = self._flush() * factor**2
         self.energy *= factor**2
 
 
 @dataclass(eq=False)
 class ProductAndRows:
-    """A product that keeps its rows, for a stream to go on from."""
+    """A `ScatterProduct` together with all the rows of X, from which a stream can go on exactly."""
 
     product: ScatterProduct
     rows: LowRankFactor
@@ -127,9 +143,21 @@ class ProductAndRows:
 
 @dataclass(eq=False)
 class RayleighRitz:
-    """The R factor of scaled rows inside the span of orthonormal vectors, and the sum of squares outside it.
+    """The projection of the scaled rows `Z = X * multiplier` on the span of orthonormal vectors V.
 
-    Nothing is squared before it is split, so this resolves what a product cannot: modes that are zero.
+    Z is split into its parts inside and outside the span before anything is squared. So this resolves
+    what a `ScatterProduct` cannot: eigenvalues that are zero.
+
+    Attributes
+    ----------
+    vectors : ndarray of shape (k, p)
+        V.
+    multiplier : ndarray of shape (p,)
+        The scaling of the features.
+    inside : RFactor
+        The (k, k) R factor of `Z @ V.T`. Its squared singular values are the Ritz values.
+    outside : float
+        The sum of squares of `Z - Z @ V.T @ V`.
     """
 
     vectors: Array
@@ -151,3 +179,6 @@ class RayleighRitz:
     def rescale(self, factor: float) -> None:
         self.inside.rescale(factor)
         self.outside *= factor**2
+
+
+SINGLE_ROWS = FLOAT32_ROWS  # moved

@@ -1,35 +1,65 @@
-"""Everything that a fit needs to know about the samples seen so far."""
+"""The sufficient statistics of a fit, accumulated from blocks of whole rows or of whole columns.
+
+The data Y, of shape (n, p) and with each row times the root of its weight, is regressed on a design that
+holds the mean, climatology and trend. The residuals are X. A fit needs only the counts, the regression,
+and the scatter matrix `X.T @ X` or the Gram matrix `X @ X.T`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Generic, TypeAlias, TypeVar
 
 import numpy as np
 
 from streampca.block import Block, Index, positions
-from streampca.moments.accumulator import Accumulator
 from streampca.moments.lowrank import LowRankFactor
+from streampca.moments.scatter import Accumulator, RFactor, Scatter, ScatterMatrix
 from streampca.preprocess import Design, GapsFound, Regression, SampleMetadata, column_squares, regress_block
-from streampca.preprocess.regression import independent_rows, weighted_basis
+from streampca.preprocess.regression import SINGLE_RANGE, Basis, independent_rows, weighted_basis
 from streampca.typing import Array
 
 A = TypeVar("A", bound=Accumulator)
+S = TypeVar("S", bound=Scatter)
 
-_FEW_ROWS = 8  # for each regressor: so few are worth reducing to their degrees of freedom
+_FEW_ROWS = 8  # for each regressor: a block this short is worth reducing to its degrees of freedom
 
 
 def runs(rows: Index) -> Array:
+    """Return the start and stop of each run of consecutive rows, with shape (n_runs, 2)."""
     if isinstance(rows, slice):
         return np.array([[rows.start, rows.stop]])
     breaks = np.flatnonzero(np.diff(rows) != 1)
     return np.column_stack([rows[np.append(0, breaks + 1)], rows[np.append(breaks, -1)] + 1])
 
 
+def common_form(*states: Scatter) -> type[Scatter]:
+    """Return the form to which these states are converted before they merge.
+
+    Only a low-rank factor can keep the error bounds of one that is not exact. Otherwise it is the least
+    precise form among them, whose errors the result would have anyway.
+    """
+    if all(state.exact for state in states):
+        for form in (ScatterMatrix, RFactor):
+            if any(isinstance(state, form) for state in states):
+                return form
+    return LowRankFactor
+
+
 @dataclass(frozen=True)
 class Counts:
-    """How many rows, their total weight, and the sum of weight times decay, for the effective count."""
+    """The number of samples, and the sums of their weights.
+
+    Attributes
+    ----------
+    rows : int
+        The number of samples.
+    weight : float
+        The sum of their weights, each of which includes its decay where a stream forgets.
+    decayed : float
+        The sum of each weight times its decay.
+    """
 
     rows: int = 0
     weight: float = 0.0
@@ -37,6 +67,7 @@ class Counts:
 
     @classmethod
     def of(cls, rows: int, samples: SampleMetadata) -> Counts:
+        """Count a block of `rows` samples."""
         if samples.weights is None:
             return cls(rows, float(rows), float(rows))
         weight = float(samples.weights.sum())
@@ -47,17 +78,32 @@ class Counts:
 
     @property
     def effective(self) -> float:
+        """Kish's effective sample size, where a sample weight counts repeats and decay does not."""
         return self.weight * (self.weight / self.decayed)
 
 
 @dataclass(eq=False)
 class SufficientStatistics(Generic[A]):
-    """The regression on the design, and the residuals' cross-product in some form.
+    """All that a fit needs to know of the samples so far: their regression, and the residuals' scatter.
 
-    Attributes:
-        columns: the unmasked features, which every block must share.
-        squares: each feature's residual sum of squares, exact whatever `residuals` discards.
-        taken: the (start, stop) of each run of rows that a pass has absorbed.
+    Each block is regressed on its own. Combining the regressions of two blocks gives a few more residual
+    rows, which carry the difference between their fits. With those added, the scatter matrix is that of
+    one regression on all the samples.
+
+    Attributes
+    ----------
+    columns : ndarray of shape (p,)
+        The unmasked features, which every block must share.
+    counts : Counts
+        The number and the weight of the samples.
+    regression : Regression
+        The least-squares fit of the design to every feature.
+    squares : ndarray of shape (p,)
+        The diagonal of `X.T @ X`, which is exact whatever `residuals` discards.
+    residuals : Accumulator
+        `X.T @ X` in some form, or its product with some vectors.
+    taken : list of ndarray
+        The `runs` of the rows that the present pass has absorbed.
     """
 
     columns: Array
@@ -77,49 +123,58 @@ class SufficientStatistics(Generic[A]):
         *,
         float32: bool = False,
     ) -> SufficientStatistics[A] | None:
-        """Add screened blocks of whole rows, in place. `start` makes the accumulator for given columns."""
+        """Add blocks of whole rows, without their masked values, in place. None stands for no samples yet.
+
+        `start` makes the accumulator, given the unmasked columns. `float32` allows residuals in that dtype.
+        Raises GapsFound if the blocks differ in their columns.
+        """
         fits = [] if statistics is None else [statistics.regression]
         for block in blocks:
             if not block.values.size:
                 continue
-            columns, own = positions(block.columns), samples.take(block.rows)
-            basis = weighted_basis(design, own, len(block.values))
+            columns, metadata = positions(block.columns), samples.take(block.rows)
+            basis = weighted_basis(design, metadata, len(block.values))
             state = start(columns) if statistics is None else statistics.residuals
             if statistics is not None and not np.array_equal(columns, statistics.columns):
                 raise GapsFound
-            values, squares, fit = regress_block(block, basis, own.weights, float32=float32)
+            values, squares, fit = regress_block(block, basis, metadata.weights, float32=float32)
             if statistics is None:
                 statistics = SufficientStatistics(columns, Counts(), fit, np.zeros(len(columns)), state)
-            statistics.counts += Counts.of(len(values), own)
+            statistics.counts += Counts.of(len(values), metadata)
             statistics.taken.append(runs(block.rows))
             statistics.squares += squares
+            # Combining adds a row for each regressor, which would double a factor that is fed single rows.
             if isinstance(state, LowRankFactor) and len(values) <= _FEW_ROWS * len(basis.rows):
                 values = independent_rows(values, basis)
             state.add(values, squares)
-            del values
+            del values  # before the next block's residuals are allocated
+            # Regressions are combined together, once they hold a quarter of a block's memory.
             fits.append(fit)
             if sum(len(part.data) for part in fits) * len(columns) > block.values.size // 4:
-                fits = [statistics._join(fits)]
+                fits = [statistics._combine_regressions(fits)]
         if statistics is not None:
-            statistics._join(fits)
+            statistics._combine_regressions(fits)
         return statistics
 
-    def _join(self, fits: list[Regression]) -> Regression:
-        self.regression, extra = Regression.combine(fits)
-        if len(extra):
-            self.squares += column_squares(extra)
-            self.residuals.add(extra)
+    def _combine_regressions(self, fits: list[Regression]) -> Regression:
+        self.regression, between = Regression.combine(fits)
+        if len(between):
+            self.squares += column_squares(between)
+            self.residuals.add(between)
         return self.regression
 
-    def merge(self, other: SufficientStatistics[Any]) -> SufficientStatistics[A]:
+    def merge(self, other: SufficientStatistics[A]) -> SufficientStatistics[A]:
+        """Return the statistics of the samples of both, whose residuals must have one form."""
         if not np.array_equal(self.columns, other.columns):
             raise GapsFound
-        residuals = self.residuals.merge(other.residuals)
-        merged = SufficientStatistics(
-            self.columns, self.counts + other.counts, self.regression, self.squares + other.squares, residuals
+        merged = replace(
+            self,
+            counts=self.counts + other.counts,
+            squares=self.squares + other.squares,
+            residuals=self.residuals.merge(other.residuals),
+            taken=self.taken + other.taken,
         )
-        merged.taken = self.taken + other.taken
-        merged._join([self.regression, other.regression])
+        merged._combine_regressions([self.regression, other.regression])
         return merged
 
     def forget(self, decay: float) -> None:
@@ -130,12 +185,107 @@ class SufficientStatistics(Generic[A]):
         self.squares = self.squares * decay
         self.residuals.rescale(root)
 
-    def select(self: SufficientStatistics[Any], kept: Array, columns: Array) -> SufficientStatistics[Any]:
-        """Only the features at positions `kept`, in that order, now known as `columns`."""
+    def copy(self: SufficientStatistics[S]) -> SufficientStatistics[S]:
+        """Return statistics that can absorb samples, or forget, without changing these."""
+        return replace(
+            self, squares=self.squares.copy(), residuals=self.residuals.copy(), taken=list(self.taken)
+        )
+
+    def with_form(self: SufficientStatistics[S], form: type[Scatter]) -> SufficientStatistics[Scatter]:
+        """Return the same statistics with their scatter matrix in another form. They share arrays."""
+        residuals = form.from_scatter(self.residuals, len(self.columns))
         return SufficientStatistics(
-            columns,
-            self.counts,
-            self.regression.select(kept),
-            self.squares[kept],
-            self.residuals.select(kept),
+            self.columns, self.counts, self.regression, self.squares, residuals, self.taken
+        )
+
+    def select(self: SufficientStatistics[S], kept: Array, columns: Array) -> SufficientStatistics[S]:
+        """Return the statistics of the features at positions `kept`, in that order, numbered `columns`."""
+        regression, residuals = self.regression.select(kept), self.residuals.select(kept)
+        return SufficientStatistics(columns, self.counts, regression, self.squares[kept], residuals)
+
+
+MultiplierOf: TypeAlias = Callable[[Array, Regression, Array, Counts], Array]
+"""Gives some features' multiplier from their columns, regression, residual sums of squares and counts."""
+
+
+@dataclass(eq=False)
+class ColumnStatistics(Generic[A]):
+    """The statistics of wide data, accumulated from blocks of whole columns.
+
+    Such a block holds all that is needed to regress and scale its features. With Z its scaled residuals,
+    the (n, n) Gram matrix is the sum of `Z @ Z.T` over the blocks: the scatter matrix of the transpose.
+
+    Attributes
+    ----------
+    rows : ndarray of shape (n,)
+        The samples that are not empty, which every block must share.
+    counts : Counts
+        Their number and weight.
+    basis : Basis
+        An orthonormal basis of the design over those samples.
+    features : list of tuple
+        Each block's columns, regression and residual sums of squares.
+    gram : Accumulator
+        Has been given each `Z.T`.
+    """
+
+    rows: Array
+    counts: Counts
+    basis: Basis
+    features: list[tuple[Array, Regression, Array]]
+    gram: A
+
+    @staticmethod
+    def absorb(
+        statistics: ColumnStatistics[A] | None,
+        blocks: Iterable[Block],
+        design: Design,
+        samples: SampleMetadata,
+        start: Callable[[Array], A],
+        multiplier_of: MultiplierOf,
+        *,
+        float32: bool,
+    ) -> ColumnStatistics[A] | None:
+        """Add blocks of whole columns, without their masked values, in place. None stands for none yet.
+
+        `start` makes the accumulator, given the rows that are not empty. `float32` allows residuals in that
+        dtype. Raises GapsFound if the blocks differ in their rows.
+        """
+        for block in blocks:
+            if not block.values.size:
+                continue
+            rows, columns = positions(block.rows), positions(block.columns)
+            metadata = samples.take(block.rows)
+            if statistics is None:
+                basis = weighted_basis(design, metadata, len(rows))
+                statistics = ColumnStatistics(rows, Counts.of(len(rows), metadata), basis, [], start(rows))
+            elif not np.array_equal(rows, statistics.rows):
+                raise GapsFound
+            values, squares, fit = regress_block(block, statistics.basis, metadata.weights, float32=float32)
+            multiplier = multiplier_of(columns, fit, squares, statistics.counts)
+            if (multiplier != 1).any():
+                if not SINGLE_RANGE[0] < (squares * multiplier**2).max() < SINGLE_RANGE[1]:
+                    values = values.astype(np.float64, copy=False)
+                values *= multiplier.astype(values.dtype)
+            statistics.gram.add(values.T)
+            del values  # before the next block's residuals are allocated
+            statistics.features.append((columns, fit, squares))
+        return statistics
+
+    def merge(self, other: ColumnStatistics[A]) -> ColumnStatistics[A]:
+        """Return the statistics of the features of both."""
+        if not np.array_equal(self.rows, other.rows):
+            raise GapsFound
+        return replace(self, features=self.features + other.features, gram=self.gram.merge(other.gram))
+
+    def statistics(self) -> SufficientStatistics[A]:
+        """Join the blocks' features in order. The result's `residuals` is the scaled Gram matrix, `gram`."""
+        block_columns, fits, block_squares = zip(*self.features, strict=True)
+        columns, squares = np.concatenate(block_columns), np.concatenate(block_squares)
+        order = np.argsort(columns, kind="stable")
+        origin = np.concatenate([fit.origin for fit in fits])
+        data = np.concatenate([fit.data for fit in fits], axis=1)
+        regression = Regression(origin, self.basis.rows, data, self.basis.centred).select(order)
+        return SufficientStatistics(
+            columns[order], self.counts, regression, squares[order], self.gram, [runs(self.rows)]
         )

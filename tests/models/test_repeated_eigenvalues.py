@@ -6,8 +6,7 @@ from numpy.testing import assert_allclose
 from reference import assert_within, eigenvalues
 
 import streampca as sp
-from streampca.lapack import svd
-from streampca.moments.accumulator import symmetric_decomposition
+from streampca.linalg.eigen import svd, symmetric_decomposition
 
 SHAPES = [(30, 3), (50, 10), (100, 4), (200, 3)]
 MODELS = {
@@ -43,14 +42,14 @@ def test_a_stream_of_one_hot_data(shape):
     assert_within(model, eigenvalues(data))
 
 
-@pytest.mark.parametrize("size", [25, 40, 64, 100, 200])
+@pytest.mark.parametrize("size", [25, 40, 64, 65, 100, 200])
 def test_the_vectors_of_a_cluster_are_orthonormal_eigenvectors(size):
     random = np.random.default_rng(size)
     turn = np.linalg.qr(random.normal(size=(size, size))).Q
     spectra = [np.ones(size), np.r_[5, 3, np.ones(size - 2)], 1 + np.arange(size) // 4, np.arange(size) < 2]
     for spectrum in np.array(spectra, float):
         for matrix in ((turn * spectrum) @ turn.T, np.diag(random.permutation(spectrum))):
-            for count in (1, 2, 3, size // 8):
+            for count in (1, 2, 3, size // 8, size // 8 + 1):
                 vectors = symmetric_decomposition(matrix.copy()).vectors(count)
                 values = np.sort(spectrum)[::-1][:count]
                 assert_allclose(vectors @ vectors.T, np.eye(count), atol=1e-10)

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from streampca.lapack import add_cross_product, thin_product
+from streampca.linalg.blas import add_cross_product, subtract_product, thin_product
 from streampca.preprocess.regression import subtract_row
 
 
@@ -37,6 +37,16 @@ def test_thin_products(values, modes):
 @settings(deadline=None, derandomize=True)
 @given(matrices(), st.booleans())
 def test_cross_products_fill_one_triangle(values, upper):
-    values = values if values.flags.forc else values.copy()
     add_cross_product(total := np.ones((values.shape[1],) * 2, values.dtype), values, upper=upper)
     assert_allclose(total - 1, (np.triu if upper else np.tril)(values.T.astype(float) @ values), atol=0.05)
+
+
+@settings(deadline=None, derandomize=True)
+@given(matrices(), st.sampled_from([0, 1, 5]), st.sampled_from("CF"), st.sampled_from("fd"))
+def test_subtracting_a_product(right, count, order, dtype):
+    random = np.random.default_rng(0)
+    left = random.normal(size=(count, len(right)))
+    target = np.array(random.normal(size=(count, right.shape[1])), dtype, order=order)
+    expected = target - left @ right
+    subtract_product(target, left, right)
+    assert_allclose(target, expected, atol=1e-2 if dtype == "f" else 1e-10)

@@ -1,4 +1,4 @@
-"""A census of what is missing, from tiles of any shape, and the gap policies that follow from it."""
+"""Counts of the values that are present, and the treatment of gaps that follows from them."""
 
 from __future__ import annotations
 
@@ -14,11 +14,20 @@ from streampca.typing import Array
 
 @dataclass(eq=False)
 class MissingCounts:
-    """How many values each sample and each feature has.
+    """How many values each sample and each feature has, accumulated from blocks of any shape.
 
-    Attributes:
-        sums: for filling gaps, (2 + degree, design width, p) products of the design with the values,
-            with their presence, and with their presence times each power of time.
+    A sample or feature with no values is empty, and is left out. Any other missing value is a gap.
+
+    Attributes
+    ----------
+    in_row : ndarray of shape (n,)
+        The number of values in each sample; zero for a sample of no weight.
+    in_column : ndarray of shape (p,)
+        The number of values in each feature.
+    sums : ndarray of shape (2 + degree, width, p), or None
+        The terms of each feature's normal equations, where gaps are to be filled. With D the (n, width)
+        design, W the weights and M the (n, p) mask of present values, they are `D.T @ W` times: the values
+        with zero in the gaps, M, and M times each power of time.
     """
 
     in_row: Array
@@ -27,43 +36,49 @@ class MissingCounts:
 
     @classmethod
     def empty(cls, shape: tuple[int, int], design: Design | None) -> MissingCounts:
+        """Return the counts of no values. A `design` asks for the sums that fill gaps."""
         sums = None if design is None else np.zeros((2 + design.degree, design.width, shape[1]))
         return cls(np.zeros(shape[0], np.int32), np.zeros(shape[1], np.int64), sums)
 
     def update(self, block: Block, design: Design, samples: SampleMetadata) -> None:
+        """Count a block's values, in place. Infinite values are refused."""
         block = samples.weighing(block)
         refuse_infinity(block)
         present = ~np.isnan(block.values)
         self.in_row[block.rows] += np.count_nonzero(present, axis=1)
         self.in_column[block.columns] += np.count_nonzero(present, axis=0)
         if self.sums is not None:
-            own = samples.take(block.rows)
-            columns = design.columns(own, len(present)).T
-            weighted = columns if own.weights is None else columns * own.weights
+            metadata = samples.take(block.rows)
+            columns = design.columns(metadata, len(present)).T
+            weighted = columns if metadata.weights is None else columns * metadata.weights
             self.sums[0][:, block.columns] += weighted @ np.where(present, block.values, 0)
             presence = present.astype(np.float64)
             for sums, power in zip(self.sums[1:], [columns[0], *columns[1 + design.n_groups :]], strict=True):
                 sums[:, block.columns] += (weighted * power) @ presence
 
     def merge(self, other: MissingCounts) -> MissingCounts:
+        """Return the counts of the blocks of both."""
         sums = None if self.sums is None else self.sums + other.sums
         return MissingCounts(self.in_row + other.in_row, self.in_column + other.in_column, sums)
 
     @property
     def gappy_rows(self) -> Array:
+        """Whether each sample has a gap."""
         return (self.in_row > 0) & (self.in_row < np.count_nonzero(self.in_column))
 
     @property
     def gappy_columns(self) -> Array:
+        """Whether each feature has a gap."""
         return (self.in_column > 0) & (self.in_column < np.count_nonzero(self.in_row))
 
     @property
     def gaps(self) -> int:
-        return int(np.count_nonzero(self.in_row)) * int(np.count_nonzero(self.in_column)) - int(
-            self.in_column.sum()
-        )
+        """The number of gaps."""
+        size = int(np.count_nonzero(self.in_row)) * int(np.count_nonzero(self.in_column))
+        return size - int(self.in_column.sum())
 
     def treatment(self, policy: str, design: Design) -> GapTreatment:
+        """Return what to keep and fill under "drop_samples", "drop_features" or "mean"."""
         rows, columns = self.in_row > 0, self.in_column > 0
         if policy == "drop_samples":
             return GapTreatment(rows & ~self.gappy_rows, columns, design)
@@ -72,7 +87,10 @@ class MissingCounts:
         return GapTreatment(rows, columns, design, self._fit_present(design))
 
     def _fit_present(self, design: Design) -> Array:
-        """Each feature's least-squares fit to the values that it has, so that a filled gap has no anomaly."""
+        """Return the (width, p) least-squares coefficients of each feature over the values that it has.
+
+        A gap that is filled from them has no anomaly.
+        """
         assert self.sums is not None
         values, counts, powers = self.sums[0], self.sums[1], self.sums[2:]
         groups = slice(1, 1 + design.n_groups) if design.n_groups else slice(0, 1)
@@ -83,9 +101,8 @@ class MissingCounts:
             "agp,bgp,gp->pab", powers[:, groups], powers[:, groups], share
         )
         right = values[trend].T - np.einsum("agp,gp->pa", powers[:, groups], values[groups] * share)
-        slopes = np.einsum(
-            "pab,pb->ap", np.linalg.pinv(normal + 1e-13 * np.eye(design.degree), hermitian=True), right
-        )
+        inverse = np.linalg.pinv(normal + 1e-13 * np.eye(design.degree), hermitian=True)
+        slopes = np.einsum("pab,pb->ap", inverse, right)
         levels = values - np.einsum("adp,ap->dp", powers, slopes)
         fill: Array = np.zeros_like(values)
         fill[trend] = slopes

@@ -1,0 +1,1 @@
+"""Dense linear algebra on arrays in memory: products in `blas`, decompositions in `eigen`."""
