@@ -153,12 +153,7 @@ class Residuals(NamedTuple):
 
 def column_squares(values: Array) -> Array:
     """Each column's sum of squares, in float64."""
-    float32 = values.dtype == np.float32
-    if not float32 and not values.flags.c_contiguous:
-        return np.asarray(np.vecdot(values.T, values.T))
-    if not float32 and values.size <= _FEW_VALUES:
-        return np.asarray(np.ones(len(values)) @ np.square(values))
-    whole = len(values) // _RUN * _RUN if float32 or values.shape[1] < _RUN else 0
+    whole = len(values) // _RUN * _RUN if values.dtype == np.float32 else 0
     squares = np.einsum("ij,ij->j", values[whole:], values[whole:]).astype(np.float64, copy=False)
     if whole:
         runs = values[:whole].reshape(_RUN, whole // _RUN, values.shape[1])
