@@ -30,7 +30,6 @@ SINGLE_RANGE = (1e-28, 1e32)  # sums of squares that float32 holds, with room to
 SINGLE_CANCELLATION = 1e3  # float32 may remove this many times the variance that it leaves
 _RUN = 32  # float32 sums this short have no bias that matters
 _BUFFERED = 8192  # values in the buffer of a NumPy operation
-_FEW_VALUES = 1 << 16  # so few can be squared inside the cache
 
 
 class Basis(NamedTuple):
@@ -219,10 +218,7 @@ def subtract_row(
     result = np.empty_like(values, row.dtype, order) if out is None else out
     whole, count = 0, -(-_BUFFERED // max(len(row), 1))
     # NumPy copies short rows through a buffer, so they are taken several at a time.
-    if len(row) >= _RUN and values.size <= _FEW_VALUES and row.dtype == result.dtype and out is not values:
-        result[...] = row
-        row = result
-    elif count > 1 and len(values) > 8 * count and values.flags.c_contiguous and result.flags.c_contiguous:
+    if count > 1 and len(values) > 8 * count and values.flags.c_contiguous and result.flags.c_contiguous:
         whole, width = len(values) // count * count, count * len(row)
         rows = row[None].repeat(count, axis=0).ravel()
         np.subtract(values[:whole].reshape(-1, width), rows, out=result[:whole].reshape(-1, width))
