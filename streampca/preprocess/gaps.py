@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from streampca.block import Block, positions
 from streampca.errors import InputError
 from streampca.preprocess.design import Design, SampleMetadata
-from streampca.preprocess.regression import Basis, Measure, Residuals, column_squares, regress
+from streampca.preprocess.regression import Basis, Residuals, column_squares, regress
 from streampca.typing import Array
 
 
@@ -92,11 +93,19 @@ def _without_empty_rows(block: Block) -> Block:
 
 
 def regress_block(
-    block: Block, basis: Basis, weights: Array | None, *, float32: bool, measure: Measure = column_squares
+    block: Block,
+    basis: Basis,
+    weights: Array | None,
+    *,
+    float32: bool,
+    measure: Callable[[Array], Array] = column_squares,
 ) -> Residuals:
     """`regress`, which blames a gap or an infinity where there is one."""
     try:
-        return regress(block.values, basis, weights, float32=float32, measure=measure)
+        residuals = regress(block.values, basis, weights, float32=float32)
     except InputError:
         _without_empty_rows(block)
         raise
+    if measure is not column_squares:
+        measure(residuals.values)
+    return residuals

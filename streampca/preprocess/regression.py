@@ -10,10 +10,10 @@ time from its own middle, and each merge from the middle of all its parts.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import sqrt
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,6 @@ from streampca.errors import InputError
 from streampca.lapack import subtract_product, svd
 from streampca.preprocess.design import Design, SampleMetadata
 from streampca.typing import Array
-
-Measure: TypeAlias = Callable[[Array], Array]
 
 _RANK_TOLERANCE = 1e-11
 _ROUNDING = 16 * float(np.finfo(np.float64).eps)  # of the fitted terms, which may cancel each other
@@ -169,21 +167,18 @@ def weighted_basis(design: Design, samples: SampleMetadata, count: int) -> Basis
     return Basis.of(columns if weights is None else columns * np.sqrt(weights)[:, None], centred)
 
 
-def regress(
-    values: Array, basis: Basis, weights: Array | None, *, float32: bool, measure: Measure = column_squares
-) -> Residuals:
+def regress(values: Array, basis: Basis, weights: Array | None, *, float32: bool) -> Residuals:
     """Residuals of finite `values`, times root weights, in a new contiguous array.
 
     Args:
         single: allows float32, which is used where the residuals fit it and it loses nothing that matters.
-        measure: is called once with float64 residuals, and gives their `column_squares`.
     """
     with np.errstate(all="ignore"):
         if float32:
-            result = _regress(values, basis, weights, np.float32, column_squares)
+            result = _regress(values, basis, weights, np.float32)
             if _single_suffices(result):
                 return result
-        result = _regress(values, basis, weights, np.float64, measure)
+        result = _regress(values, basis, weights, np.float64)
     largest = np.maximum.reduce(result.squares, initial=0)
     # A block that is nearly forgotten has small squares whatever its units.
     least = 1e-150 if weights is None else 1e-150 * min(weights.max(), 1)
@@ -192,9 +187,7 @@ def regress(
     return result
 
 
-def _regress(
-    values: Array, basis: Basis, weights: Array | None, dtype: type[np.floating], measure: Measure
-) -> Residuals:
+def _regress(values: Array, basis: Basis, weights: Array | None, dtype: type[np.floating]) -> Residuals:
     origin = np.zeros(values.shape[1], dtype)
     if basis.rows.size:
         # Measured from the first row, so that a constant column becomes exactly zero.
@@ -208,7 +201,7 @@ def _regress(
     regression = Regression(
         origin.astype(np.float64), basis.rows, fitted.astype(np.float64, copy=False), basis.centred
     )
-    return Residuals(residuals, measure(residuals), regression)
+    return Residuals(residuals, column_squares(residuals), regression)
 
 
 def subtract_row(
