@@ -10,7 +10,6 @@ import numpy as np
 from streampca.block import Block, Index, positions
 from streampca.errors import InputError, infinite_value
 from streampca.graph.rowmap import WholeRowJob
-from streampca.lapack import thin_product
 from streampca.layout import Layout
 from streampca.models.fitted import FitResult
 from streampca.preprocess import Design, SampleMetadata
@@ -166,7 +165,7 @@ class Project:
             else:
                 anomalies = values.astype(origin.dtype, copy=False)
             with np.errstate(invalid="ignore", over="ignore"):
-                thin_product(anomalies, matrix, scores := result.values[part])
+                scores = np.matmul(anomalies, matrix, out=result.values[part])
             if not np.isfinite(scores).all():
                 self.mend(result, part, anomalies if self.shifted else anomalies.copy(), positions(places))
         return result if state is None else state.merge(result)
@@ -279,6 +278,6 @@ class Reconstruct(WholeRowJob):
             _tile_rows(out.shape[1]),
         )
         for start in range(0, len(out), count):
-            thin_product(factors[start : start + count], self.matrix, part := out[start : start + count])
+            part = np.matmul(factors[start : start + count], self.matrix, out=out[start : start + count])
             subtract_row(part, -self.origin, out=part)
         return out

@@ -10,7 +10,7 @@ import numpy as np
 
 from streampca.block import Block, positions
 from streampca.graph.rowmap import WholeRowJob
-from streampca.lapack import subtract_product, thin_product
+from streampca.lapack import subtract_product
 from streampca.models.anomalies import Anomalies
 from streampca.models.fitted import FitResult
 from streampca.models.jobs import Project, Projections, locate
@@ -49,8 +49,7 @@ def _scores_and_squares(anomalies: Array, matrix: Array) -> tuple[Array, Array]:
         first = _scores_and_squares(anomalies[:, :half], matrix[:half])
         second = _scores_and_squares(anomalies[:, half:], matrix[half:])
         return np.add(first[0], second[0], dtype=np.float64), np.add(first[1], second[1], dtype=np.float64)
-    thin_product(anomalies, matrix, scores := np.empty((len(anomalies), matrix.shape[1]), matrix.dtype))
-    return scores, np.vecdot(anomalies, anomalies)
+    return anomalies @ matrix, np.vecdot(anomalies, anomalies)
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,7 +154,7 @@ class Distances:
         for part, tile in _tiles(block):
             with np.errstate(invalid="ignore", over="ignore"):
                 values = anomalies_of(tile)
-                thin_product(values, matrix, found.values[part])
+                np.matmul(values, matrix, out=found.values[part])
                 if not np.isfinite(found.values[part]).all():
                     self.project.mend(found, part, values, positions(places))
                 if residuals:
