@@ -25,7 +25,6 @@ from streampca.typing import Array
 _STRIP_ELEMENTS = 1 << 21
 _BYTES_AN_ELEMENT = 40  # as read, as unmasked, as anomalies, and without gaps
 _STATES_A_LANE = 3
-_LONG_ROW = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,11 +69,7 @@ class Anomalies:
 
         def anomalies_of(block: Block) -> Array:
             values = block.values if used is None else block.values.take(used, axis=1, mode="wrap")
-            if values.itemsize < origin.itemsize and len(origin) >= _LONG_ROW:
-                values = values.astype(origin.dtype, "C")  # quicker than widening inside the subtraction
-                values -= origin
-            else:
-                values = subtract_row(values, origin)
+            values = subtract_row(values, origin)
             if baseline is not None and values.size:
                 design = self.design.columns(self.samples.take(block.rows), len(values))
                 subtract_product(values, design, baseline)
