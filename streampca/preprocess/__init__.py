@@ -1,17 +1,18 @@
-"""The one reversible transform of a block: mask, regress, scale, weight."""
+"""From stored values to weighted anomalies and back: mask, regress, scale and weight."""
 
 from streampca.preprocess.design import DecayingSamples, Design, SampleMetadata
-from streampca.preprocess.gaps import GapsFound, GapTreatment, InfinityFound, drop_missing, regress_block
-from streampca.preprocess.preprocessor import Preprocessor
+from streampca.preprocess.missing import GapsFound, GapTreatment, InfinityFound, drop_missing, regress_block
+from streampca.preprocess.preprocessor import BlockPreprocessor, InversePreprocessor, Preprocessor, Scaling
 from streampca.preprocess.regression import Regression, Residuals, column_squares
-from streampca.preprocess.scaling import Scaling
 
 __all__ = [
+    "BlockPreprocessor",
     "DecayingSamples",
     "Design",
     "GapTreatment",
     "GapsFound",
     "InfinityFound",
+    "InversePreprocessor",
     "Preprocessor",
     "Regression",
     "Residuals",

@@ -1,4 +1,4 @@
-"""The columns that are regressed out: ones, one for each climatology group, and powers of time."""
+"""The design matrix of mean, climatology and trend, and the facts about samples that it is built from."""
 
 from __future__ import annotations
 
@@ -14,7 +14,19 @@ from streampca.typing import Array
 
 @dataclass(frozen=True, eq=False)
 class SampleMetadata:
-    """What is known of each sample besides its values. `weights` include any `decay` from forgetting."""
+    """What is known of each sample besides its values.
+
+    Attributes
+    ----------
+    groups : ndarray of int or None
+        Each sample's climatology group.
+    times : ndarray or None
+        Each sample's time, for the trend.
+    weights : ndarray or None
+        Each sample's weight, which includes `decay`.
+    decay : ndarray or None
+        The factor by which each sample has been forgotten.
+    """
 
     groups: Array | None = None
     times: Array | None = None
@@ -22,15 +34,17 @@ class SampleMetadata:
     decay: Array | None = None
 
     def take(self, rows: Index) -> SampleMetadata:
-        if self.groups is self.times is self.weights is None:
+        """Return the metadata of these rows."""
+        if self.groups is None and self.times is None and self.weights is None:
             return self
         return SampleMetadata(*[None if part is None else part[rows] for part in vars(self).values()])
 
     def weights_at(self, rows: Index) -> Array | None:
+        """Return the weights of these rows, or None if there are no weights."""
         return None if self.weights is None else self.weights[rows]
 
     def weighing(self, block: Block) -> Block:
-        """The block without its rows of zero weight."""
+        """Return the block without its rows of zero weight."""
         weights = self.weights_at(block.rows)
         return block if weights is None else block.keep_rows(weights > 0)
 
@@ -40,7 +54,7 @@ class SampleMetadata:
 
     @staticmethod
     def join(parts: Sequence[SampleMetadata], counts: Sequence[int]) -> SampleMetadata:
-        """Weights that some parts lack are ones."""
+        """Concatenate parts of `counts` samples each. Weights that only some parts lack become ones."""
         joined: list[Array | None] = []
         for arrays in zip(*(vars(part).values() for part in parts), strict=True):
             pairs = zip(arrays, counts, strict=True)
@@ -55,11 +69,13 @@ class SampleMetadata:
 class DecayingSamples(SampleMetadata):
     """Samples whose weights halve with each `half_life` before `now`.
 
-    The decay is worked out for the rows that are taken, so it needs no memory for each sample.
-    `weights` itself lacks it.
+    The decay is computed in `take`, so that it needs no memory for each sample. Unlike that of the result,
+    this object's own `weights` does not include it.
 
-    Attributes:
-        moments: each sample's, or the first one's where they are counted.
+    Attributes
+    ----------
+    moments : ndarray or int
+        Each sample's time, or the number of the first sample where time is counted in samples.
     """
 
     moments: Array | int
@@ -71,8 +87,8 @@ class DecayingSamples(SampleMetadata):
             self.moments[rows] if isinstance(self.moments, np.ndarray) else self.moments + positions(rows)
         )
         decay = np.exp2((moments - self.now) / self.half_life)
-        own = SampleMetadata(self.groups, self.times, self.weights).take(rows)
-        return replace(own, weights=decay if own.weights is None else own.weights * decay, decay=decay)
+        taken = SampleMetadata(self.groups, self.times, self.weights).take(rows)
+        return replace(taken, weights=decay if taken.weights is None else taken.weights * decay, decay=decay)
 
     def weights_at(self, rows: Index) -> Array | None:
         return self.take(rows).weights
@@ -84,7 +100,10 @@ class DecayingSamples(SampleMetadata):
 
 @dataclass(frozen=True)
 class Design:
-    """Time enters as `(time - origin) / unit`, so that its powers stay well conditioned."""
+    """The regressors: a column of ones, an indicator for each climatology group, and powers of time.
+
+    Time enters as ``(time - origin) / unit``, so that its powers stay well conditioned.
+    """
 
     center: bool = True
     n_groups: int = 0
@@ -94,10 +113,11 @@ class Design:
 
     @property
     def width(self) -> int:
+        """The number of regressors."""
         return self.center + self.n_groups + self.degree
 
     def columns(self, samples: SampleMetadata, count: int) -> Array:
-        """(count, width), unweighted."""
+        """Return the unweighted (count, width) design matrix of `count` samples."""
         columns = np.zeros((count, self.width))
         columns[:, :1] = 1
         if self.n_groups:
@@ -110,13 +130,13 @@ class Design:
         return columns
 
     def centred(self, times: Array, weights: Array, reach: Array | float = 0.0) -> Design:
-        """With the origin at the weighted mean of `times`, and a unit that spans them and their `reach`."""
+        """Move the origin to the weighted mean of `times`, with a unit that spans them and `reach` more."""
         heaviest = times[weights.argmax()]  # measured from here, equal times give exactly that time
         origin = float(heaviest + weights @ (times - heaviest) / (weights.sum() or 1))
         return replace(self, origin=origin, unit=float(np.max(np.abs(times - origin) + reach)) or self.unit)
 
     def conversion_to(self, other: Design) -> Array:
-        """The matrix that turns these columns into those of a design with another time origin."""
+        """Return the matrix that turns these columns into those of a design with another time origin."""
         matrix = np.eye(self.width)
         stretch, shift = self.unit / other.unit, (self.origin - other.origin) / other.unit
         column = [0, *range(self.width - self.degree, self.width)]

@@ -1,25 +1,102 @@
-"""The fitted transform between stored values and weighted anomalies."""
+"""The fitted map from stored values to weighted anomalies, and its inverse.
+
+`Preprocessor` holds what a fit has learnt. For a pass over data it hands out a `BlockPreprocessor` or an
+`InversePreprocessor`, whose arrays are in the dtype of the arithmetic.
+
+Both split the baseline (mean, climatology and trend) in two. The *shift* is the mean, rounded to that dtype.
+It is subtracted on its own, so that a large mean costs no digits. The *coefficients* of the design give the
+rest, including what the rounding left.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from streampca.block import Block, Index, positions
+from streampca.errors import InputError
 from streampca.lapack import subtract_product
 from streampca.preprocess.design import Design, SampleMetadata
-from streampca.preprocess.regression import subtract_row
+from streampca.preprocess.regression import Regression, column_squares, subtract_row
 from streampca.typing import Array
+
+Subtract = Literal["baseline", "shift", "nothing"]
+
+
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """The options that turn each feature's variance into its multiplier.
+
+    Attributes
+    ----------
+    standardize : bool or "variable"
+        Whether to scale each feature, or each variable as a whole, to unit variance.
+    weights : ndarray of shape (n_features,) or None
+        What the anomalies are multiplied by.
+    ends : ndarray of shape (n_variables,)
+        The column after each variable's last.
+    epsilons : ndarray of shape (n_variables,)
+        The relative precision with which each variable is stored.
+    """
+
+    standardize: bool | Literal["variable"]
+    weights: Array | None
+    ends: Array
+    epsilons: Array
+
+    def weights_of(self, columns: Array) -> Array:
+        """Return the weights of these features, which have data."""
+        if self.weights is None:
+            return np.ones(len(columns))
+        weights = self.weights[columns]
+        if np.isnan(weights).any():
+            raise InputError("`weights` is NaN for features that have data: give each of them a weight")
+        return np.asarray(weights)
+
+    def factors(
+        self, columns: Array, regression: Regression, variance: Array, count: float
+    ) -> tuple[Array, Array]:
+        """Return each feature's scale, and its multiplier: weight over scale, or zero for a constant."""
+        weights = self.weights_of(columns)
+        if not self.standardize:
+            return np.ones(len(columns)), weights
+        variable = np.searchsorted(self.ends, columns, side="right")
+        # A feature that varies by no more than the last place of its stored values counts as constant.
+        size = np.abs(regression.origin) + np.sqrt(column_squares(regression.data) / count)
+        last_place = np.ldexp(self.epsilons[variable], np.frexp(size)[1] - 1) * (size > 0)
+        varying = variance > last_place**2
+        if self.standardize == "variable":
+            varying = np.bincount(variable, varying * weights)[variable] > 0
+            variance = np.bincount(variable, variance * weights**2)[variable]
+        scale = np.sqrt(np.where(varying, variance, 1))
+        return scale, varying * weights / scale
 
 
 @dataclass(frozen=True, eq=False)
 class Preprocessor:
-    """`anomaly = (value - origin - design columns @ coefficients) * multiplier`, for the unmasked features.
+    """The fitted map ``anomaly = (value - origin - design columns @ coefficients) * multiplier``.
 
-    Attributes:
-        columns: (p,) the unmasked features, ascending. The other arrays run over these.
-        groups_seen: for each climatology group, whether the fit had a sample of it.
-        weights: the features' weights, kept only where `standardize` has zeroed a multiplier.
+    Attributes
+    ----------
+    columns : ndarray of shape (p,)
+        The unmasked features, ascending. The other arrays run over these.
+    design : Design
+        The q regressors of mean, climatology and trend.
+    origin : ndarray of shape (p,)
+        A point near the mean, to which `coefficients` are relative.
+    coefficients : ndarray of shape (q, p)
+    mean, scale : ndarray of shape (p,)
+    multiplier : ndarray of shape (p,)
+        Each feature's weight over its scale.
+    groups_seen : ndarray of bool
+        For each climatology group, whether the fit had a sample of it.
+    weights : ndarray of shape (p,) or None
+        The features' weights, kept only where `standardize` has zeroed a multiplier.
     """
 
     columns: Array
@@ -32,33 +109,261 @@ class Preprocessor:
     groups_seen: Array
     weights: Array | None = None
 
-    def forward(self, values: Array, samples: SampleMetadata, dtype: type[np.floating] = np.float64) -> Array:
-        """Weighted anomalies of (rows, p) values, in a new array. Gaps stay NaN."""
-        origin = self.origin.astype(dtype)
-        coefficients = self.coefficients
-        if len(coefficients) and dtype is not np.float64:
-            coefficients = coefficients.copy()
-            coefficients[0] += self.origin - origin
-        anomalies = subtract_row(values, origin)
-        subtract_product(anomalies, self.design.columns(samples, len(values)), coefficients)
-        anomalies *= self.multiplier.astype(dtype)
-        return anomalies
+    def for_blocks(
+        self,
+        samples: SampleMetadata,
+        dtype: DTypeLike = np.float64,
+        order: Array | None = None,
+        *,
+        subtract: Subtract = "baseline",
+        scale: bool = True,
+        weight_rows: bool = False,
+    ) -> BlockPreprocessor:
+        """Prepare the map for the blocks of one data set.
+
+        Parameters
+        ----------
+        samples : SampleMetadata
+            The groups, times and weights of all the data's rows.
+        dtype : float32 or float64
+            Of the arithmetic and the results.
+        order : ndarray of shape (n_features,), optional
+            The model's feature for each column of the data, if they are in another order.
+        subtract : {"baseline", "shift", "nothing"}
+            How much of the baseline to subtract. The last two save sweeps over each block, for a caller
+            that removes the rest from a product of it. See `coefficients_about`.
+        scale : bool
+            Whether to multiply the columns by `multiplier`.
+        weight_rows : bool
+            Whether to multiply the rows by the square roots of the samples' weights.
+        """
+        shift = None if subtract == "nothing" else self.mean.astype(dtype)
+        coefficients = multiplier = None
+        if subtract == "baseline":
+            coefficients = self.coefficients_about(shift).astype(dtype, copy=False)
+        if scale and (self.multiplier != 1).any():
+            multiplier = self.multiplier.astype(dtype, copy=False)
+        return BlockPreprocessor(
+            columns=self.columns if order is None else _inverse_permutation(order)[self.columns],
+            features=slice(0, len(self.columns)),
+            reorders=order is not None,
+            dtype=np.dtype(dtype),
+            design=self.design,
+            samples=samples,
+            shift=shift,
+            coefficients=coefficients,
+            multiplier=multiplier,
+            weight_rows=weight_rows and samples.weighted,
+        )
+
+    def forward(self, values: Array, samples: SampleMetadata, dtype: DTypeLike = np.float64) -> Array:
+        """Return the anomalies of one array of whole rows, with or without the masked features."""
+        return self.for_blocks(samples, dtype).apply(Block.whole(values))
+
+    def inverse(
+        self, patterns: Array, samples: SampleMetadata, dtype: DTypeLike, n_features: int
+    ) -> InversePreprocessor:
+        """Prepare the map from scores to the stored values whose anomalies are ``scores @ patterns``."""
+        shift = self.mean.astype(dtype)
+        matrix = np.concatenate([patterns * self.divisor(), self.coefficients_about(shift)], dtype=dtype)
+        return InversePreprocessor(
+            self.design, samples, self.unmask(shift, n_features), self.unmask(matrix, n_features)
+        )
+
+    def coefficients_about(self, shift: Array | None) -> Array:
+        """Return the (q, p) float64 coefficients of the baseline that is left once `shift` is subtracted."""
+        coefficients = self.coefficients.copy()
+        coefficients[:1] += self.origin if shift is None else self.origin - shift
+        return coefficients
 
     def divisor(self) -> Array:
-        """What undoes the multiplier. A feature that it zeroed comes back with no anomaly."""
+        """Return the reciprocal of the multiplier, or zero where that is zero."""
         return np.divide(1, self.multiplier, out=np.zeros(len(self.multiplier)), where=self.multiplier > 0)
 
-    def backward(self, anomalies: Array, samples: SampleMetadata) -> Array:
-        """Stored values for (rows, p) weighted anomalies, in a new float64 array."""
-        values = np.multiply(anomalies, self.divisor(), order="C")
-        subtract_product(values, -self.design.columns(samples, len(values)), self.coefficients)
-        values += self.origin
-        return np.asarray(values)
-
     def unmask(self, values: Array, n_features: int) -> Array:
-        """(..., p) over all features, with NaN where masked."""
+        """Spread (..., p) values over all the features, with NaN where they are masked."""
         if len(self.columns) == n_features:
             return values
         result = np.full((*values.shape[:-1], n_features), np.nan, values.dtype)
         result[..., self.columns] = values
         return result
+
+
+class RowBatch(NamedTuple):
+    """Some whole rows of a block, over the unmasked features in the model's order.
+
+    Attributes
+    ----------
+    rows : slice or ndarray
+        Their positions in the block.
+    values : ndarray of shape (rows, p)
+        As stored. This may be a view of the block.
+    anomalies : ndarray of shape (rows, p)
+    weights : ndarray of shape (rows,) or None
+    """
+
+    rows: Index
+    values: Array
+    anomalies: Array
+    weights: Array | None
+
+
+@dataclass(frozen=True, eq=False)
+class BlockPreprocessor:
+    """A `Preprocessor` prepared for one dtype, and for blocks of certain columns.
+
+    The one from `Preprocessor.for_blocks` takes whole rows, and gives the features in the model's order.
+    Its `select` makes one for any columns, which leaves them in the order that they have.
+
+    Attributes
+    ----------
+    columns : ndarray
+        For each column of the result, the column of the block that it is made from.
+    features : slice or ndarray
+        For each column of the result, its position among the model's unmasked features.
+    reorders : bool
+        Whether `columns` may be other than ascending.
+    shift, coefficients, multiplier : ndarray or None
+        Over the columns of the result. None for a step that is left out.
+    """
+
+    columns: Array
+    features: Index
+    reorders: bool
+    dtype: np.dtype[Any]
+    design: Design
+    samples: SampleMetadata
+    shift: Array | None
+    coefficients: Array | None
+    multiplier: Array | None
+    weight_rows: bool
+
+    @property
+    def subtracts(self) -> Subtract:
+        """How much of the baseline is subtracted."""
+        return "nothing" if self.shift is None else "shift" if self.coefficients is None else "baseline"
+
+    def select(self, columns: Index) -> BlockPreprocessor:
+        """Return the preprocessor for blocks that hold these columns of the data."""
+        whole_rows = isinstance(columns, slice) and columns.start == 0 and columns.stop > self.columns[-1]
+        if whole_rows and not self.reorders:
+            return self
+        found = self._feature_of_column.take(positions(columns), mode="clip")
+        unmasked = np.flatnonzero(found >= 0)
+        features = _as_slice(found[unmasked])  # a slice spares the callers a copy of the modes
+        return replace(
+            self,
+            columns=unmasked,
+            features=features,
+            reorders=False,
+            shift=_take_features(self.shift, features),
+            coefficients=_take_features(self.coefficients, features),
+            multiplier=_take_features(self.multiplier, features),
+        )
+
+    @cached_property
+    def _feature_of_column(self) -> Array:
+        """The inverse of `columns`, with -1 where masked. The last entry stands for all later columns."""
+        features = np.full(self.columns.max() + 2, -1)
+        features[self.columns] = np.arange(len(self.columns))
+        return features
+
+    def apply(self, block: Block) -> Array:
+        """Return the anomalies of a block, whose masked columns may have been dropped already.
+
+        Gaps stay NaN. The result is a new array, unless `is_identity` holds.
+        """
+        values = self._unmasked(block.values)
+        return self._anomalies(values, block.rows, overwrite=values is not block.values)
+
+    def is_identity(self, values: Array) -> bool:
+        """Tell whether `apply` returns these values themselves, with no copy."""
+        changes = self.shift is not None or self.multiplier is not None or self.weight_rows
+        return not changes and not self._gathers(values) and values.dtype == self.dtype
+
+    def iter_rows(self, block: Block, max_rows: int) -> Iterator[RowBatch]:
+        """Yield the anomalies of whole rows, at most `max_rows` at a time, without those of zero weight."""
+        for part, sub_block in sub_blocks(block, max_rows):
+            index: Index = part
+            weights = self.samples.weights_at(sub_block.rows)
+            if weights is not None and not (kept := weights > 0).all():
+                index, weights, sub_block = positions(part)[kept], weights[kept], sub_block.keep_rows(kept)
+            if sub_block.values.size:
+                values = self._unmasked(sub_block.values)
+                with np.errstate(invalid="ignore"):  # an infinity is for the caller to report
+                    anomalies = self._anomalies(values, sub_block.rows, overwrite=False)
+                yield RowBatch(index, values, anomalies, weights)
+
+    def regressors(self, rows: Index, count: int) -> Array:
+        """Return the (count, q) columns of the design at these rows."""
+        return self.design.columns(self.samples.take(rows), count)
+
+    def _gathers(self, values: Array) -> bool:
+        return self.reorders or len(self.columns) < values.shape[1]
+
+    def _unmasked(self, values: Array) -> Array:
+        # "wrap" skips the check of the bounds.
+        return values.take(self.columns, axis=1, mode="wrap") if self._gathers(values) else values
+
+    def _anomalies(self, values: Array, rows: Index, *, overwrite: bool) -> Array:
+        if self.shift is None:
+            changes = self.multiplier is not None or self.weight_rows
+            values = values.astype(self.dtype, copy=changes and not overwrite)
+        elif overwrite and values.dtype == self.dtype:
+            subtract_row(values, self.shift, out=values)
+        else:
+            # What is only shifted goes into a matrix product, which takes either memory order.
+            values = subtract_row(values, self.shift, "K" if self.coefficients is None else "C")
+        if self.coefficients is not None and values.size:
+            subtract_product(values, self.regressors(rows, len(values)), self.coefficients)
+        if self.weight_rows and (weights := self.samples.weights_at(rows)) is not None:
+            values *= np.sqrt(weights).astype(self.dtype)[:, None]
+        if self.multiplier is not None:
+            values *= self.multiplier
+        return values
+
+
+@dataclass(frozen=True, eq=False)
+class InversePreprocessor:
+    """The map ``values = shift + [scores, design columns] @ matrix``, with NaN for the masked features."""
+
+    design: Design
+    samples: SampleMetadata
+    shift: Array
+    matrix: Array
+
+    def select(self, features: slice) -> InversePreprocessor:
+        """Return the map to these features alone."""
+        return replace(
+            self, shift=self.shift[features], matrix=np.ascontiguousarray(self.matrix[:, features])
+        )
+
+    def apply(self, scores: Array, rows: Index, out: Array | None = None) -> Array:
+        """Return the values for the scores of these rows."""
+        regressors = self.design.columns(self.samples.take(rows), len(scores))
+        factors = np.concatenate([scores, regressors], axis=1, dtype=self.matrix.dtype)
+        values = np.matmul(factors, self.matrix, out=out)
+        return subtract_row(values, -self.shift, out=values)
+
+
+def sub_blocks(block: Block, max_rows: int) -> Iterator[tuple[slice, Block]]:
+    """Yield runs of at most `max_rows` rows, each with its position in the block."""
+    stop = 0
+    for sub_block in block.split_rows(max_rows * block.values.shape[1]):
+        start, stop = stop, stop + len(sub_block.values)
+        yield slice(start, stop), sub_block
+
+
+def _inverse_permutation(order: Array) -> Array:
+    inverse = np.empty_like(order)
+    inverse[order] = np.arange(len(order))
+    return inverse
+
+
+def _as_slice(index: Array) -> Index:
+    consecutive = len(index) and (np.diff(index) == 1).all()
+    return slice(int(index[0]), int(index[-1]) + 1) if consecutive else index
+
+
+def _take_features(values: Array | None, features: Index) -> Array | None:
+    return None if values is None else np.ascontiguousarray(values[..., features])

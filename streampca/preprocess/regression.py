@@ -24,16 +24,16 @@ from streampca.typing import Array
 
 _RANK_TOLERANCE = 1e-11
 _ROUNDING = 16 * float(np.finfo(np.float64).eps)  # of the fitted terms, which may cancel each other
-SINGLE_RANGE = (1e-28, 1e32)  # sums of squares that float32 holds, with room to add more
-SINGLE_CANCELLATION = 1e3  # float32 may remove this many times the variance that it leaves
-_RUN = 32  # float32 sums this short have no bias that matters
-_BUFFERED = 8192  # values in the buffer of a NumPy operation
+FLOAT32_RANGE = (1e-28, 1e32)  # sums of squares that float32 holds, with room to add more
+FLOAT32_CANCELLATION = 1e3  # float32 may remove this many times the variance that it leaves
+_FLOAT32_TERMS = 32  # float32 sums this short have no bias that matters
+_UFUNC_BUFFER = 8192  # values in the buffer of a NumPy ufunc
 
 
 class Basis(NamedTuple):
-    """`design = vectors @ rows`, with orthonormal `vectors` and as many rows as its rank.
+    """An orthonormal basis of a design matrix: ``design = vectors @ rows``, with as many rows as its rank.
 
-    Where there is a trend, `centred` is the `Design` that gave these columns.
+    Where there is a trend, `centred` is the `Design` that gave the matrix.
     """
 
     vectors: Array
@@ -42,22 +42,30 @@ class Basis(NamedTuple):
 
     @classmethod
     def of(cls, design: Array, centred: Design | None = None) -> Basis:
+        """Factor a design matrix, which may lack full rank."""
         if design.shape[1] == 1 and (norm := sqrt(np.vdot(design, design))):
             return cls(design / norm, np.array([[norm]]))
         norms = np.sqrt(np.einsum("ij,ij->j", design, design))
         used = norms > 0
         vectors = design[:, used] / norms[used]
         if vectors.shape[1] > 1:
-            vectors, strengths, _ = svd(vectors)
-            vectors = vectors[:, strengths > _RANK_TOLERANCE * strengths[0]]
+            vectors, singular, _ = svd(vectors)
+            vectors = vectors[:, singular > _RANK_TOLERANCE * singular[0]]
         return cls(vectors, vectors.T @ design, centred)
 
 
 @dataclass(frozen=True, eq=False)
 class Regression:
-    """The rows that carry the design. `data` is relative to `origin`, so a large mean costs no digits.
+    """A least-squares fit of p features to q regressors, reduced to ``design @ coefficients = data``.
 
-    Where there is a trend, `centred` is the `Design` that the columns and the coefficients belong to.
+    Attributes
+    ----------
+    origin : ndarray of shape (p,)
+        A point near the mean. `data` is relative to it, so that a large mean costs no digits.
+    design : ndarray of shape (rank, q)
+    data : ndarray of shape (rank, p)
+    centred : Design or None
+        Where there is a trend, the design that the columns and the coefficients belong to.
     """
 
     origin: Array
@@ -66,7 +74,7 @@ class Regression:
     centred: Design | None = None
 
     def coefficients(self) -> Array:
-        """(design width, p), relative to `origin`."""
+        """Return the (q, p) coefficients, relative to `origin`."""
         if not self.design.size:
             return np.zeros((self.design.shape[1], len(self.origin)))
         if self.design.shape == (1, 1):
@@ -76,6 +84,7 @@ class Regression:
         return np.asarray((np.linalg.pinv(self.design / norms) / norms[:, None]) @ self.data)
 
     def mean(self) -> Array:
+        """Return each feature's weighted mean, or zero if the data is not centred."""
         if not self.design.size:
             return self.origin
         if self.design.shape == (1, 1):
@@ -85,40 +94,41 @@ class Regression:
         return np.asarray(self.origin + direction @ self.data / (direction @ ones))
 
     def select(self, columns: Array) -> Regression:
+        """Return the fit of these features alone."""
         return Regression(self.origin[columns], self.design, self.data[:, columns], self.centred)
 
     def scaled(self, factor: float) -> Regression:
+        """Return the fit with every sample's weight multiplied by the square of `factor`."""
         return Regression(self.origin, self.design * factor, self.data * factor, self.centred)
 
     def rounding(self, multiplier: Array) -> float:
-        """How far rounding in the fit may move a singular value of the residuals times `multiplier`."""
+        """Bound how far rounding in the fit moves a singular value of the residuals times `multiplier`."""
         terms = np.linalg.norm(self.design, axis=0)[:, None] * self.coefficients() * multiplier
         return _ROUNDING * float(np.linalg.norm(terms))
 
     @staticmethod
     def combine(parts: Sequence[Regression]) -> tuple[Regression, Array]:
-        """The joint fit, and the residual rows that joining adds: one for each degree of freedom."""
+        """Return the joint fit, and the residual rows that joining adds: one for each degree of freedom."""
         origin = parts[0].origin
         if len(parts) == 1 or not parts[0].design.size:
             return parts[0], np.empty((0, len(origin)))
         data = np.concatenate([part.data + part.design[:, :1] * (part.origin - origin) for part in parts])
         basis = Basis.of(*_stacked_design(parts))
         fitted = _remove(data, basis)
-        return Regression(origin, basis.rows, fitted, basis.centred)._about_mean(), independent_rows(
-            data, basis
-        )
+        joint = Regression(origin, basis.rows, fitted, basis.centred)
+        return joint._about_mean(), independent_rows(data, basis)
 
     def _about_mean(self) -> Regression:
-        """The origin of a block of one sample is that sample, which a model must not keep."""
+        """Move the origin to the mean. That of a one-row block is a sample, which a model must not keep."""
         mean = self.mean()
         data = self.data - self.design[:, :1] * (mean - self.origin)
         return Regression(mean, self.design, data, self.centred)
 
 
 def independent_rows(residuals: Array, basis: Basis) -> Array:
-    """Rows with the same cross-product, fewer by the rank of the basis that they are orthogonal to.
+    """Return rows with the residuals' cross-product, fewer by the rank of the basis that was removed.
 
-    A block Householder reflection turns the basis onto the first rows, which leaves those zero.
+    A block Householder reflection maps the basis onto the first rows, which leaves those zero.
     """
     rank = len(basis.rows)
     top, rest = basis.vectors[:rank], residuals[rank:].copy()
@@ -132,34 +142,36 @@ def independent_rows(residuals: Array, basis: Basis) -> Array:
 
 
 def _stacked_design(parts: Sequence[Regression]) -> tuple[Array, Design | None]:
-    """The parts' design rows, with any trend measured from the middle of them all."""
-    if not (own := [part.centred for part in parts if part.centred is not None]):
+    """Stack the parts' design rows, with any trend measured from the middle of them all."""
+    if not (designs := [part.centred for part in parts if part.centred is not None]):
         return np.concatenate([part.design for part in parts]), None
-    origins, units = np.array([(each.origin, each.unit) for each in own]).T
+    origins, units = np.array([(design.origin, design.unit) for design in designs]).T
     weights = np.array([part.design[:, 0] @ part.design[:, 0] for part in parts])
-    joint = own[0].centred(origins, weights, units)
-    rows = [part.design @ each.conversion_to(joint) for part, each in zip(parts, own, strict=True)]
+    joint = designs[0].centred(origins, weights, units)
+    rows = [part.design @ design.conversion_to(joint) for part, design in zip(parts, designs, strict=True)]
     return np.concatenate(rows), joint
 
 
 class Residuals(NamedTuple):
+    """The residuals of a block, their columns' sums of squares, and the fit that left them."""
+
     values: Array
     squares: Array
     regression: Regression
 
 
 def column_squares(values: Array) -> Array:
-    """Each column's sum of squares, in float64."""
-    whole = len(values) // _RUN * _RUN if values.dtype == np.float32 else 0
+    """Return each column's sum of squares, in float64."""
+    whole = len(values) // _FLOAT32_TERMS * _FLOAT32_TERMS if values.dtype == np.float32 else 0
     squares = np.einsum("ij,ij->j", values[whole:], values[whole:]).astype(np.float64, copy=False)
     if whole:
-        runs = values[:whole].reshape(_RUN, whole // _RUN, values.shape[1])
+        runs = values[:whole].reshape(_FLOAT32_TERMS, whole // _FLOAT32_TERMS, values.shape[1])
         squares += np.einsum("ijk,ijk->jk", runs, runs).sum(axis=0, dtype=np.float64)
     return np.asarray(squares)
 
 
 def weighted_basis(design: Design, samples: SampleMetadata, count: int) -> Basis:
-    """For the design's columns over `count` samples, times their root weights."""
+    """Return the basis of the design matrix of `count` samples, times the square roots of their weights."""
     weights, centred = samples.weights, None
     if design.degree and samples.times is not None:
         design = centred = design.centred(samples.times, np.ones(count) if weights is None else weights)
@@ -168,15 +180,14 @@ def weighted_basis(design: Design, samples: SampleMetadata, count: int) -> Basis
 
 
 def regress(values: Array, basis: Basis, weights: Array | None, *, float32: bool) -> Residuals:
-    """Residuals of finite `values`, times root weights, in a new contiguous array.
+    """Fit finite `values` to a basis. The residuals, times the root weights, are a new contiguous array.
 
-    Args:
-        single: allows float32, which is used where the residuals fit it and it loses nothing that matters.
+    With `float32` they have that dtype, unless they leave its range or it would lose digits that matter.
     """
     with np.errstate(all="ignore"):
         if float32:
             result = _regress(values, basis, weights, np.float32)
-            if _single_suffices(result):
+            if _float32_suffices(result):
                 return result
         result = _regress(values, basis, weights, np.float64)
     largest = np.maximum.reduce(result.squares, initial=0)
@@ -207,10 +218,10 @@ def _regress(values: Array, basis: Basis, weights: Array | None, dtype: type[np.
 def subtract_row(
     values: Array, row: Array, order: Literal["C", "K"] = "C", out: Array | None = None
 ) -> Array:
-    """`values - row`, by default in a new array of the row's dtype. "K" spares columns a slow transpose."""
+    """Return ``values - row``, in `out` or in a new array with the row's dtype and this memory order."""
     result = np.empty_like(values, row.dtype, order) if out is None else out
-    whole, count = 0, -(-_BUFFERED // max(len(row), 1))
-    # NumPy copies short rows through a buffer, so they are taken several at a time.
+    whole, count = 0, -(-_UFUNC_BUFFER // max(len(row), 1))
+    # NumPy broadcasts a short row slowly, so `count` rows at a time are treated as one.
     if count > 1 and len(values) > 8 * count and values.flags.c_contiguous and result.flags.c_contiguous:
         whole, width = len(values) // count * count, count * len(row)
         rows = row[None].repeat(count, axis=0).ravel()
@@ -226,17 +237,23 @@ def regress_again(residuals: Array, basis: Basis, fit: Regression) -> Residuals:
 
 
 def _remove(values: Array, basis: Basis) -> Array:
+    """Subtract in place the projection on the basis, and return its coordinates."""
     vectors = basis.vectors.astype(values.dtype, copy=False)
     fitted = np.asarray(vectors.T @ values)
     subtract_product(values, vectors, fitted)
     return fitted
 
 
-def _single_suffices(result: Residuals) -> bool:
-    low, high = SINGLE_RANGE
+def _float32_suffices(result: Residuals) -> bool:
+    """Tell whether float32 holds the residuals, and climatology and trend have not cancelled their digits."""
+    low, high = FLOAT32_RANGE
     squares, fitted = result.squares, result.regression.data
     if not squares.max(initial=0) < high:
         return False
     if (tiny := squares < low).any() and result.values[:, tiny].any():
         return False
-    return len(fitted) < 2 or bool((column_squares(fitted) <= SINGLE_CANCELLATION * squares).all())
+    return len(fitted) < 2 or bool((column_squares(fitted) <= FLOAT32_CANCELLATION * squares).all())
+
+
+SINGLE_CANCELLATION = FLOAT32_CANCELLATION  # moved
+SINGLE_RANGE = FLOAT32_RANGE  # moved

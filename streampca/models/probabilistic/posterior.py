@@ -1,29 +1,34 @@
-"""What a probabilistic model does to each block of whole rows."""
+"""The row jobs of a probabilistic model: posterior scores, log-densities and imputation."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 
 import numpy as np
 
-from streampca.block import Block
+from streampca.block import Block, Index, positions
 from streampca.errors import infinite_value
 from streampca.graph.rowmap import WholeRowJob
 from streampca.layout import Layout
 from streampca.models.probabilistic.fit import Generative, modelled
 from streampca.models.probabilistic.latent import Observed, Posterior
-from streampca.preprocess import Preprocessor, SampleMetadata
-from streampca.solvers.batches import reorder
+from streampca.preprocess import BlockPreprocessor, InversePreprocessor, Preprocessor, SampleMetadata
 from streampca.typing import Array
 
 
 @dataclass(frozen=True, eq=False)
 class Inference:
-    """Attributes:
-    order: the model's feature for each column of the data; None where they are in order.
-    rows: how many to work on at a time.
+    """A probabilistic model, with what it needs to infer the scores of one data set.
+
+    Attributes
+    ----------
+    order : ndarray or None
+        The model's feature for each column of the data, or None if they are in order.
+    max_rows : int
+        How many rows to work on at a time.
     """
 
     model: Generative
@@ -31,81 +36,97 @@ class Inference:
     layout: Layout
     order: Array | None
     samples: SampleMetadata
-    rows: int
+    max_rows: int
 
-    def split_rows(self, block: Block) -> Iterator[tuple[slice, Block, Observed, Posterior]]:
-        """Each run of rows: its place in the block, its values in the model's order, and its posterior."""
-        pre, done = modelled(self.preprocessor), 0
-        for tile in block.split_rows(self.rows * block.values.shape[1]):
-            tile = reorder(tile, self.order)
-            values = tile.values
-            if len(pre.columns) < values.shape[1]:
-                values = values.take(pre.columns, axis=1, mode="wrap")
-            if (infinite := np.isinf(values)).any():
-                raise infinite_value(self.layout.describe(int(pre.columns[infinite.any(axis=0).argmax()])))
-            observed = Observed.of(pre.forward(values, self.samples.take(tile.rows)))
-            yield (
-                slice(done, done := done + len(values)),
-                tile,
-                observed,
-                self.model.latent.posterior(observed),
-            )
+    @cached_property
+    def _block_preprocessor(self) -> BlockPreprocessor:
+        return modelled(self.preprocessor).for_blocks(self.samples, order=self.order)
+
+    def posteriors(self, block: Block) -> Iterator[tuple[Index, Observed, Posterior]]:
+        """Yield the positions in the block, anomalies and posterior of each run of rows."""
+        for batch in self._block_preprocessor.iter_rows(block, self.max_rows):
+            if (infinite := np.isinf(batch.values)).any():
+                feature = modelled(self.preprocessor).columns[infinite.any(axis=0).argmax()]
+                raise infinite_value(self.layout.describe(int(feature)))
+            observed = Observed.of(batch.anomalies)
+            yield batch.rows, observed, self.model.latent.posterior(observed)
 
 
 @dataclass(frozen=True, eq=False)
-class _Job(WholeRowJob):
+class PosteriorScores(WholeRowJob):
+    """The row job that gives the posterior means of the scores, along the principal axes."""
+
     inference: Inference
 
     def step(self, state: None, block: Block) -> Array:
-        result = np.empty((len(block.values), prod(self.shape)), self.dtype)
-        for part, tile, observed, posterior in self.inference.split_rows(block):
-            result[part] = self.of_tile(tile, observed, posterior)
+        result = np.empty((len(block.values), *self.shape), self.dtype)
+        for rows, observed, posterior in self.inference.posteriors(block):
+            result[rows] = _nan_if_empty(posterior.scores[1:].T @ self.inference.model.rotation, observed)
         return result
 
-    def of_tile(self, tile: Block, observed: Observed, posterior: Posterior) -> Array:
-        raise NotImplementedError
+
+@dataclass(frozen=True, eq=False)
+class LogDensity(WholeRowJob):
+    """The row job that gives the log-density of the values that each sample has, in their own units."""
+
+    inference: Inference
+
+    def step(self, state: None, block: Block) -> Array:
+        multiplier = self.inference.preprocessor.multiplier
+        per_feature = self.inference.model.latent.log_peak + np.log(multiplier[multiplier > 0])
+        result = np.empty((len(block.values), 1), self.dtype)
+        for rows, observed, posterior in self.inference.posteriors(block):
+            result[rows, 0] = _nan_if_empty(posterior.log_density + observed.total(per_feature), observed)
+        return result
 
 
-def _unless_empty(values: Array, observed: Observed) -> Array:
+@dataclass(frozen=True, eq=False)
+class Impute(WholeRowJob):
+    """The row job that fills the gaps of one variable.
+
+    Its shape is (1, *feature shape), or (2, *feature shape) to add the standard deviations.
+    """
+
+    inference: Inference
+    variable: int
+
+    @cached_property
+    def _inverse(self) -> InversePreprocessor:
+        """The map from posterior scores to the variable's expected values."""
+        pre, layout = self.inference.preprocessor, self.inference.layout
+        patterns = _with_unmodelled(self.inference.model.latent.loadings, pre, 0)
+        inverse = pre.inverse(patterns, self.inference.samples, np.float64, layout.n_features)
+        return inverse.select(layout.segments[self.variable])
+
+    def step(self, state: None, block: Block) -> Array:
+        inference = self.inference
+        pre, latent, n_features = inference.preprocessor, inference.model.latent, inference.layout.n_features
+        segment = inference.layout.segments[self.variable]
+        columns = segment if inference.order is None else np.argsort(inference.order)[segment]
+        result = np.empty((len(block.values), self.shape[0], prod(self.shape[1:])), self.dtype)
+        for rows, _, posterior in inference.posteriors(block):
+            scores, given = posterior.scores.T, block.values[rows][:, columns]
+            gaps = np.isnan(given)
+            expected = self._inverse.apply(scores, positions(block.rows)[rows])
+            result[rows, 0] = np.where(gaps, expected, given)
+            if self.shape[0] == 2:
+                deviation = np.sqrt(latent.variance(posterior, scores @ latent.loadings))
+                deviation = pre.unmask(_with_unmodelled(deviation, pre, np.nan) * pre.divisor(), n_features)
+                result[rows, 1] = np.where(gaps, deviation[:, segment], 0)
+        return result
+
+
+def _nan_if_empty(values: Array, observed: Observed) -> Array:
+    """Set the results of the samples that have no values to NaN, in place."""
     if observed.present is not None:
         values[~observed.present.any(axis=1)] = np.nan
     return values
 
 
-class PosteriorScores(_Job):
-    def of_tile(self, tile: Block, observed: Observed, posterior: Posterior) -> Array:
-        return _unless_empty(posterior.scores[1:].T @ self.inference.model.rotation, observed)
-
-
-class LogDensity(_Job):
-    def of_tile(self, tile: Block, observed: Observed, posterior: Posterior) -> Array:
-        multiplier = self.inference.preprocessor.multiplier
-        each = self.inference.model.latent.log_peak + np.log(multiplier[multiplier > 0])
-        return _unless_empty(posterior.log_density + observed.total(each), observed)[:, None]
-
-
-@dataclass(frozen=True, eq=False)
-class Impute(_Job):
-    """(1 or 2, *feature shape): one variable with its gaps filled, and then the standard deviations."""
-
-    variable: int
-
-    def of_tile(self, tile: Block, observed: Observed, posterior: Posterior) -> Array:
-        pre, layout, latent = self.inference.preprocessor, self.inference.layout, self.inference.model.latent
-        kept, segment = pre.multiplier > 0, layout.segments[self.variable]
-
-        def widened(values: Array, fill: float) -> Array:
-            if kept.all():
-                return values
-            wide = np.full((len(values), len(kept)), fill)
-            wide[:, kept] = values
-            return wide
-
-        predicted, given = posterior.scores.T @ latent.loadings, tile.values[:, segment]
-        gaps = np.isnan(given)
-        expected = pre.backward(widened(predicted, 0), self.inference.samples.take(tile.rows))
-        filled = np.where(gaps, pre.unmask(expected, layout.n_features)[:, segment], given)
-        if self.shape[0] == 1:
-            return filled
-        deviation = widened(np.sqrt(latent.variance(posterior, predicted)), np.nan) * pre.divisor()
-        return np.hstack([filled, np.where(gaps, pre.unmask(deviation, layout.n_features)[:, segment], 0)])
+def _with_unmodelled(values: Array, pre: Preprocessor, fill: float) -> Array:
+    """Add columns of `fill` for the features that a multiplier of zero keeps out of the model."""
+    if (kept := pre.multiplier > 0).all():
+        return values
+    result = np.full((len(values), len(kept)), fill, np.float64)
+    result[:, kept] = values
+    return result

@@ -1,0 +1,214 @@
+"""Hotelling's T² and the squared residual Q of each sample, for `monitor` and `score_samples`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from streampca.block import Block
+from streampca.graph.rowmap import WholeRowJob
+from streampca.lapack import subtract_product
+from streampca.models.fitted import FitResult
+from streampca.models.transforms.projection import Project, Projections
+from streampca.preprocess import BlockPreprocessor, SampleMetadata
+from streampca.preprocess.preprocessor import sub_blocks
+from streampca.scoring import contributions, precisions
+from streampca.typing import Array
+
+_SUB_BLOCK_VALUES = 1 << 17  # so few stay in the cache over several sweeps
+_FLOAT32_TERMS = 1 << 14  # longer sums drift in float32
+# Q as a difference is accurate while it is at least this share of the sample's squared length.
+_FLOAT32_SHARE, _FLOAT64_SHARE = 1e-2, 1e-8
+_MARGIN = 3  # most samples reach that share if the fit left out this many times as much
+
+
+@dataclass(eq=False)
+class DistanceSums:
+    """The projections of some rows, and their sums of squares, over the columns seen so far."""
+
+    projections: Projections
+    squares: Array
+
+    def merge(self, other: DistanceSums) -> DistanceSums:
+        """Add the sums of the same rows over other columns."""
+        return DistanceSums(self.projections.merge(other.projections), self.squares + other.squares)
+
+
+@dataclass(frozen=True, eq=False)
+class _ByDifference:
+    """A shortcut to Q for whole rows: the squared length of the anomalies, less that of the scores.
+
+    It forms no residuals, and may work in float32.
+
+    Attributes
+    ----------
+    matrix : ndarray of shape (p, k)
+        The modes, in the preprocessor's dtype.
+    factors : ndarray of shape (k, 2)
+        What takes the squared scores to T², and to their sum.
+    least_share : float
+        The share of a sample's squared length down to which its Q is accurate.
+    """
+
+    preprocessor: BlockPreprocessor
+    matrix: Array
+    factors: Array
+    least_share: float
+
+    def distances(self, block: Block) -> Array:
+        """Return (rows, 2) T² and Q. Q is NaN for a row with a gap, and where it would be inaccurate."""
+        preprocessor = self.preprocessor.select(block.columns)
+        matrix = self.matrix[preprocessor.features]
+        result = np.empty((len(block.values), 2))
+        for part, sub_block in sub_blocks(block, _sub_block_rows(block)):
+            with np.errstate(invalid="ignore", over="ignore"):
+                scores, squares = _scores_and_squares(preprocessor.apply(sub_block), matrix)
+                result[part] = np.square(scores, dtype=np.float64) @ self.factors
+                q = squares - result[part, 1]
+                result[part, 1] = np.where(q > self.least_share * squares, q, np.nan)
+        return result
+
+
+@dataclass(frozen=True, eq=False)
+class Distances:
+    """The row job that gives T² and Q.
+
+    Whole rows try `shortcut` first, and otherwise get Q from their residuals in float64. Parts of rows have
+    no residuals, so their Q is always a difference, in float64.
+
+    Attributes
+    ----------
+    project : Project
+        Gives the scores, and treats gaps as `transform` does.
+    precisions : ndarray of shape (k,)
+        What T² multiplies the squared scores by.
+    shortcut : _ByDifference or None
+        None where the modes leave too little variance for a difference.
+    """
+
+    project: Project
+    precisions: Array
+    shortcut: _ByDifference | None
+    shape = (2,)
+    dtype = np.dtype(np.float64)
+
+    @classmethod
+    def of(
+        cls, fitted: FitResult, order: Array | None, samples: SampleMetadata, dtype: np.dtype[Any]
+    ) -> Distances:
+        """Make the job for data of this dtype."""
+        system = fitted.eigensystem
+        total, k = system.total_variance, system.n_modes
+        share = system.discarded(k)[0] / (total or 1)
+        factors = np.column_stack([precisions(system), np.ones(k)])
+        preprocessor, matrix, shortcut = (
+            _preprocessor(fitted, order, samples, np.float64),
+            system.vectors.T,
+            None,
+        )
+        if dtype == np.float32 and share > _MARGIN * _FLOAT32_SHARE and 1e-20 < total < 1e20:
+            narrow = _preprocessor(fitted, order, samples, np.float32)
+            shortcut = _ByDifference(
+                narrow, np.ascontiguousarray(matrix, np.float32), factors, _FLOAT32_SHARE
+            )
+        else:
+            matrix = np.ascontiguousarray(matrix, np.float64)
+            if share > _MARGIN * _FLOAT64_SHARE:
+                shortcut = _ByDifference(preprocessor, matrix, factors, _FLOAT64_SHARE)
+        return cls(Project.of_anomalies(fitted, preprocessor, matrix), factors[:, 0], shortcut)
+
+    @property
+    def additive(self) -> bool:
+        return self.shortcut is not None
+
+    @property
+    def part_bytes(self) -> int:
+        return self.project.part_bytes + 24 * self.project.shape[0]
+
+    def step(self, state: DistanceSums | None, block: Block) -> DistanceSums | Array:
+        """Return the sums so far for parts of rows, and the distances themselves for whole rows."""
+        if block.values.shape[1] < self.project.layout.n_features:
+            sums = self._sums(block, residuals=False)
+            return sums if state is None else state.merge(sums)
+        if self.shortcut is None:
+            return self._from_residuals(block)
+        result = self.shortcut.distances(block)
+        if (failed := np.isnan(result[:, 1])).any():
+            result[failed] = self._from_residuals(block.keep_rows(failed))
+        return result
+
+    def finish(self, state: DistanceSums | Array) -> Array:
+        return self._distances(state, residuals=False) if isinstance(state, DistanceSums) else state
+
+    def _from_residuals(self, block: Block) -> Array:
+        return self._distances(self._sums(block, residuals=True), residuals=True)
+
+    def _sums(self, block: Block, *, residuals: bool) -> DistanceSums:
+        """Return the projections, and the squares of the anomalies or else of their residuals."""
+        squares = np.empty(len(block.values))
+
+        def add_squares(part: slice, anomalies: Array, matrix: Array, product: Array) -> None:
+            if residuals:
+                subtract_product(anomalies, product, matrix.T)
+            squares[part] = np.vecdot(anomalies, anomalies)
+
+        return DistanceSums(self.project.project(block, _sub_block_rows(block), add_squares), squares)
+
+    def _distances(self, sums: DistanceSums, *, residuals: bool) -> Array:
+        # These two differ only for a sample with gaps, whose scores come from least squares.
+        products, scores = sums.projections.values, self.project.finish(sums.projections)
+        explained = np.einsum("ij,ij->i", products, scores - products if residuals else scores)
+        return np.column_stack([scores**2 @ self.precisions, np.maximum(sums.squares - explained, 0)])
+
+
+@dataclass(frozen=True, eq=False)
+class Contributions(WholeRowJob):
+    """The row job that gives one variable's parts of T² and of Q, as (2, *feature shape)."""
+
+    fitted: FitResult
+    project: Project
+    segment: slice
+
+    @classmethod
+    def each(cls, fitted: FitResult, distances: Distances, dtype: np.dtype[Any]) -> list[Contributions]:
+        """Make a job for each variable."""
+        pairs = zip(fitted.layout.segments, fitted.layout.grids, strict=True)
+        return [cls((2, *grid.shape), dtype, fitted, distances.project, segment) for segment, grid in pairs]
+
+    def step(self, state: None, block: Block) -> Array:
+        result = np.empty((len(block.values), 2, self.segment.stop - self.segment.start), self.dtype)
+        for part, sub_block in sub_blocks(block, max(1, 4 * _SUB_BLOCK_VALUES // block.values.shape[1])):
+            scores = self.project.finish(self.project.project(sub_block))
+            parts = contributions(self.fitted.eigensystem, self.project.preprocessor.apply(sub_block), scores)
+            result[part] = self.fitted.unmask(parts)[..., self.segment]
+        return result
+
+
+def _preprocessor(
+    fitted: FitResult, order: Array | None, samples: SampleMetadata, dtype: type[np.floating]
+) -> BlockPreprocessor:
+    """Prepare the preprocessor, with a sweep fewer if the shift leaves nothing that Q would show."""
+    pre, system = fitted.preprocessor, fitted.eigensystem
+    if pre.design.width <= 1:
+        left = pre.coefficients_about(pre.mean.astype(dtype)) * pre.multiplier
+        if np.sum(left**2) <= 1e-10 * system.discarded(system.n_modes)[0]:
+            return pre.for_blocks(samples, dtype, order, subtract="shift")
+    return pre.for_blocks(samples, dtype, order)
+
+
+def _sub_block_rows(block: Block) -> int:
+    """Return how many rows to work on at a time. Long ones come 32 at a time, for the product's sake."""
+    width = block.values.shape[1]
+    return max(_SUB_BLOCK_VALUES // width, min(32, 64 * _SUB_BLOCK_VALUES // width), 1)
+
+
+def _scores_and_squares(anomalies: Array, matrix: Array) -> tuple[Array, Array]:
+    """Return ``anomalies @ matrix`` and each row's sum of squares. Long rows are summed in halves."""
+    if len(matrix) > _FLOAT32_TERMS:
+        half = len(matrix) // 2
+        first = _scores_and_squares(anomalies[:, :half], matrix[:half])
+        second = _scores_and_squares(anomalies[:, half:], matrix[half:])
+        return np.add(first[0], second[0], dtype=np.float64), np.add(first[1], second[1], dtype=np.float64)
+    return anomalies @ matrix, np.vecdot(anomalies, anomalies)

@@ -1,0 +1,336 @@
+"""Projection of data onto the modes, for `transform`, and its reverse, for `inverse_transform`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from streampca.block import Block, Index, positions
+from streampca.errors import InputError, infinite_value
+from streampca.graph.rowmap import WholeRowJob
+from streampca.layout import Layout
+from streampca.models.fitted import FitResult
+from streampca.preprocess import BlockPreprocessor, InversePreprocessor, SampleMetadata
+from streampca.preprocess.preprocessor import Subtract, sub_blocks
+from streampca.preprocess.regression import subtract_row
+from streampca.typing import Array
+
+_SUB_BLOCK_VALUES = 1 << 19  # so few stay in the cache between the shift and the product
+_FLOAT32_EIGENVALUE_RATIO = 1e6  # beyond it, float32 sums carry the largest mode's rounding into the smallest
+_SCORED_WITH_GAPS = ("mean", "drop_features")  # the values of `missing` under which such a sample has scores
+
+
+def result_dtype(dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
+    """Return float32 if all the inputs are float32 or narrower floats, and float64 otherwise."""
+    float32 = all(dtype.kind == "f" and dtype.itemsize <= 4 for dtype in dtypes)
+    return np.dtype(np.float32 if float32 else np.float64)
+
+
+@dataclass(eq=False)
+class Projections:
+    """The products of some rows with the modes, summed over the columns seen so far.
+
+    The last four attributes are None until a gap is found.
+
+    Attributes
+    ----------
+    values : ndarray of shape (rows, k)
+    n_gaps : ndarray of shape (rows,)
+        How many of those columns each row lacks.
+    example : ndarray of shape (rows,)
+        For each row with a gap, an unmasked feature that it lacks.
+    gaps : ndarray of shape (rows, p)
+        For least squares on whole rows: where their gaps are, in the model's order.
+    gap_gram : ndarray of shape (rows, k, k)
+        For least squares on parts of rows: the `_gap_gram`, which adds up over the parts.
+    """
+
+    rows: Index
+    values: Array
+    n_gaps: Array | None = None
+    example: Array | None = None
+    gaps: Array | None = None
+    gap_gram: Array | None = None
+
+    def merge(self, other: Projections) -> Projections:
+        """Add the products of the same rows over other columns."""
+        return Projections(
+            self.rows,
+            self.values + other.values,
+            _combine(np.add, self.n_gaps, other.n_gaps),
+            _combine(np.maximum, self.example, other.example),
+            _combine(np.logical_or, self.gaps, other.gaps),
+            _combine(np.add, self.gap_gram, other.gap_gram),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Project:
+    """The row job that gives scores. It takes blocks of any columns.
+
+    `of` makes it from stored values, and `of_anomalies` for a caller that needs the anomalies too.
+
+    Attributes
+    ----------
+    preprocessor : BlockPreprocessor
+        What is done to a block before it is multiplied by `matrix`.
+    matrix : ndarray of shape (p, k)
+    baseline : ndarray of shape (q, p) or None
+        The coefficients of the baseline that `preprocessor` leaves in the values.
+    offsets : ndarray of shape (q, k) or None
+        Their projection, which `finish` subtracts.
+    score_scale : ndarray of shape (k,) or None
+        What whitens the scores.
+    vectors : ndarray of shape (k, p)
+        The modes, for least squares.
+    columns : ndarray of shape (p,)
+        The unmasked features of `layout`, for messages.
+    least_squares : bool
+        Whether a sample with gaps, if `missing` lets it have scores, is fitted on the values that it has.
+        Otherwise a gap counts as no anomaly.
+    """
+
+    preprocessor: BlockPreprocessor
+    matrix: Array
+    baseline: Array | None
+    offsets: Array | None
+    score_scale: Array | None
+    vectors: Array
+    missing: str
+    layout: Layout
+    columns: Array
+    dtype: np.dtype[Any]
+    least_squares: bool = True
+    additive = True
+
+    @classmethod
+    def of(
+        cls,
+        fitted: FitResult,
+        order: Array | None,
+        samples: SampleMetadata,
+        dtype: np.dtype[Any],
+        *,
+        least_squares: bool = True,
+    ) -> Project:
+        """Make the job for `transform`. Modes that are not orthonormal need ``least_squares=False``."""
+        if (job := fitted.cache.get((cls, dtype))) is None:
+            job = fitted.cache[cls, dtype] = cls._of_stored_values(fitted, dtype)
+        if order is not None or job.preprocessor.design.n_groups or job.preprocessor.design.degree:
+            preprocessor = fitted.preprocessor.for_blocks(
+                samples, job.matrix.dtype, order, subtract=job.preprocessor.subtracts, scale=False
+            )
+            job = replace(job, preprocessor=preprocessor)
+        return job if least_squares else replace(job, least_squares=False)
+
+    @classmethod
+    def _of_stored_values(cls, fitted: FitResult, dtype: np.dtype[Any]) -> Project:
+        """Put the multiplier into the matrix, and subtract the baseline from the k columns of the product."""
+        pre, system = fitted.preprocessor, fitted.eigensystem
+        kept = system.values[: system.n_modes]
+        graded = len(kept) > 0 and kept[0] > _FLOAT32_EIGENVALUE_RATIO * kept[kept > 0].min(initial=np.inf)
+        work_dtype = np.dtype(np.float64) if graded else dtype
+        # A mean no larger than the spread costs no digits, so the blocks need not be swept for it.
+        large_mean = np.sum((pre.mean * pre.multiplier) ** 2) > system.total_variance
+        subtract: Subtract = "shift" if large_mean else "nothing"
+        preprocessor = pre.for_blocks(SampleMetadata(), work_dtype, subtract=subtract, scale=False)
+        matrix, baseline = (system.vectors * pre.multiplier).T, pre.coefficients_about(preprocessor.shift)
+        return cls(
+            preprocessor=preprocessor,
+            matrix=np.ascontiguousarray(matrix, work_dtype),
+            baseline=baseline,
+            offsets=baseline @ matrix,
+            score_scale=fitted.score_scale if fitted.whiten else None,
+            vectors=system.vectors,
+            missing=fitted.missing,
+            layout=fitted.layout,
+            columns=pre.columns,
+            dtype=dtype,
+        )
+
+    @classmethod
+    def of_anomalies(cls, fitted: FitResult, preprocessor: BlockPreprocessor, matrix: Array) -> Project:
+        """Make the job for unwhitened scores, from a preprocessor that gives the complete anomalies."""
+        return cls(
+            preprocessor=preprocessor,
+            matrix=matrix,
+            baseline=None,
+            offsets=None,
+            score_scale=None,
+            vectors=fitted.eigensystem.vectors,
+            missing=fitted.missing,
+            layout=fitted.layout,
+            columns=fitted.preprocessor.columns,
+            dtype=preprocessor.dtype,
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.matrix.shape[1:]
+
+    @property
+    def part_bytes(self) -> int:
+        """Three k by k matrices, as a merge holds, where samples with gaps are scored by least squares."""
+        return 24 * self.shape[0] ** 2 if self._fits_gaps else 0
+
+    @property
+    def _fits_gaps(self) -> bool:
+        return self.least_squares and self.missing in _SCORED_WITH_GAPS
+
+    def step(self, state: Projections | None, block: Block) -> Projections:
+        result = self.project(block)
+        return result if state is None else state.merge(result)
+
+    def project(
+        self,
+        block: Block,
+        max_rows: int | None = None,
+        observe: Callable[[slice, Array, Array, Array], None] | None = None,
+    ) -> Projections:
+        """Multiply a block by the modes, with each gap at its baseline.
+
+        `observe` is called for each run of rows with its position in the block, the two factors, and their
+        product.
+        """
+        preprocessor = self.preprocessor.select(block.columns)
+        matrix = self.matrix[preprocessor.features]
+        result = Projections(block.rows, np.empty((len(block.values), matrix.shape[1]), preprocessor.dtype))
+        for part, sub_block in sub_blocks(block, max_rows or _sub_block_rows(len(matrix))):
+            with np.errstate(invalid="ignore", over="ignore"):
+                values = preprocessor.apply(sub_block)
+                product = np.matmul(values, matrix, out=result.values[part])
+                if not np.isfinite(product).all():
+                    values = values.copy() if values is sub_block.values else values
+                    self._fill_gaps(values, sub_block.rows, positions(preprocessor.features), result, part)
+                    np.matmul(values, matrix, out=product)
+                if observe is not None:
+                    observe(part, values, matrix, product)
+        return result
+
+    def _fill_gaps(
+        self, values: Array, rows: Index, features: Array, result: Projections, part: slice
+    ) -> None:
+        """Put each gap in `values` at its baseline, and record it in that `part` of the result."""
+        if (infinite := np.isinf(values).any(axis=0)).any():
+            raise infinite_value(self._describe(features[infinite.argmax()]))
+        gaps = np.isnan(values)
+        if self.baseline is None:
+            values[gaps] = 0
+        else:
+            baseline = self.preprocessor.regressors(rows, len(values)) @ self.baseline[:, features]
+            np.copyto(values, baseline, where=gaps, casting="same_kind")
+
+        count, modes = result.values.shape
+        if result.n_gaps is None or result.example is None:
+            result.n_gaps, result.example = np.zeros(count, int), np.zeros(count, int)
+        result.n_gaps[part] = gaps.sum(axis=1)
+        result.example[part] = features[gaps.argmax(axis=1)] * gaps.any(axis=1)
+        if not self._fits_gaps:
+            return
+        if len(features) == len(self.columns):
+            if result.gaps is None:
+                result.gaps = np.zeros((count, len(features)), bool)
+            result.gaps[part, features] = gaps
+        else:
+            if result.gap_gram is None:
+                result.gap_gram = np.zeros((count, modes, modes))
+            result.gap_gram[part] = _gap_gram(self.vectors[:, features], gaps)
+
+    def finish(self, state: Projections) -> Array:
+        scores = state.values
+        if self.offsets is not None and len(self.offsets) > 1:
+            scores = scores - self.preprocessor.regressors(state.rows, len(scores)) @ self.offsets
+        elif self.offsets is not None and len(self.offsets):
+            scores = subtract_row(scores, self.offsets[0].astype(scores.dtype))
+        if state.n_gaps is not None:
+            scores = self._score_gappy_rows(scores.astype(np.float64), state)
+        if self.score_scale is not None:
+            scores = scores * self.score_scale
+        return scores.astype(self.dtype, copy=False)
+
+    def _score_gappy_rows(self, scores: Array, state: Projections) -> Array:
+        """Treat the rows with gaps as `missing` says, in place. A row with no values gets NaN."""
+        assert state.n_gaps is not None and state.example is not None
+        empty = state.n_gaps == len(self.columns)
+        rows = np.flatnonzero((state.n_gaps > 0) & ~empty)
+        if self.part_bytes:
+            step = max(1, min(_sub_block_rows(len(self.columns)), _SUB_BLOCK_VALUES // self.part_bytes))
+            for start in range(0, len(rows), step):
+                batch = rows[start : start + step]
+                scores[batch] = self._least_squares(scores[batch], state, batch)
+        elif self.missing == "raise" and len(rows):
+            row = rows[0]
+            raise InputError(
+                f"sample {positions(state.rows)[row]} has {state.n_gaps[row]} gap(s) (NaN), such as "
+                f"{self._describe(state.example[row])}: fill them, or fit with "
+                "missing='mean' to score such samples on the values that they have"
+            )
+        elif self.missing not in _SCORED_WITH_GAPS:
+            scores[rows] = np.nan
+        scores[empty] = np.nan
+        return scores
+
+    def _least_squares(self, products: Array, state: Projections, rows: Array) -> Array:
+        """Solve each row's normal equations over the features that it has, by a pseudo-inverse."""
+        if state.gap_gram is None:
+            assert state.gaps is not None
+            gap_gram = _gap_gram(self.vectors, state.gaps[rows])
+        else:
+            gap_gram = state.gap_gram[rows]
+        eigenvalues, eigenvectors = np.linalg.eigh(np.eye(products.shape[1]) - gap_gram)
+        inverse = np.divide(1, eigenvalues, out=np.zeros_like(eigenvalues), where=eigenvalues > 1e-9)
+        coordinates = np.einsum("nij,ni->nj", eigenvectors, products) * inverse
+        return np.asarray(np.einsum("nij,nj->ni", eigenvectors, coordinates))
+
+    def _describe(self, feature: int) -> str:
+        return self.layout.describe(int(self.columns[feature]))
+
+
+@dataclass(frozen=True, eq=False)
+class Reconstruct(WholeRowJob):
+    """The row job that gives one variable's values from scores, with NaN where it is masked."""
+
+    inverse: InversePreprocessor
+
+    @classmethod
+    def each(
+        cls, fitted: FitResult, modes: Array, samples: SampleMetadata, dtype: np.dtype[Any]
+    ) -> list[Reconstruct]:
+        """Make a job for each variable, for scores of the given modes (from 0)."""
+        system, layout = fitted.eigensystem, fitted.layout
+        patterns = system.vectors[modes]
+        if fitted.whiten:
+            patterns = patterns * np.sqrt(system.values[modes])[:, None]
+        inverse = fitted.preprocessor.inverse(patterns, samples, dtype, layout.n_features)
+        return [
+            cls(grid.shape, dtype, inverse.select(segment))
+            for segment, grid in zip(layout.segments, layout.grids, strict=True)
+        ]
+
+    def step(self, state: None, block: Block) -> Array:
+        return self.fill(block, np.empty((len(block.values), len(self.inverse.shift)), self.dtype))
+
+    def fill(self, block: Block, out: Array) -> Array:
+        for part, scores in sub_blocks(block, _sub_block_rows(out.shape[1])):
+            self.inverse.apply(scores.values, scores.rows, out[part])
+        return out
+
+
+def _sub_block_rows(width: int) -> int:
+    """Return how many rows to work on at a time. Long ones come 32 at a time, for the product's sake."""
+    width = max(width, 1)
+    return max(_SUB_BLOCK_VALUES // width, min(32, 16 * _SUB_BLOCK_VALUES // width), 1)
+
+
+def _gap_gram(vectors: Array, gaps: Array) -> Array:
+    """Return the (rows, k, k) products ``vectors @ vectors.T`` over the features that each row lacks."""
+    gappy = gaps.any(axis=0)
+    vectors, indicator = vectors[:, gappy], gaps[:, gappy].astype(np.float64)
+    return np.stack([indicator @ (vectors * vector).T for vector in vectors], axis=1)
+
+
+def _combine(ufunc: np.ufunc, first: Array | None, second: Array | None) -> Array | None:
+    return second if first is None else first if second is None else ufunc(first, second)
