@@ -268,13 +268,14 @@ class BlockPreprocessor:
         features[self.columns] = np.arange(len(self.columns))
         return features
 
-    def apply(self, block: Block) -> Array:
-        """Return the anomalies of a block, whose masked columns may have been dropped already.
+    def apply(self, block: Block, memory_order: Literal["C", "K"] = "C") -> Array:
+        """Return the anomalies of a block. Gaps stay NaN.
 
-        Gaps stay NaN. The result is a new array, unless `is_identity` holds.
+        The masked columns may have been dropped already, unless this object `reorders`. The result is a new
+        array, unless `is_identity` holds. A `memory_order` of "K" spares column-major blocks a transpose.
         """
         values = self._unmasked(block.values)
-        return self._anomalies(values, block.rows, overwrite=values is not block.values)
+        return self._anomalies(values, block.rows, memory_order, overwrite=values is not block.values)
 
     def is_identity(self, values: Array) -> bool:
         """Tell whether `apply` returns these values themselves, with no copy."""
@@ -291,7 +292,7 @@ class BlockPreprocessor:
             if sub_block.values.size:
                 values = self._unmasked(sub_block.values)
                 with np.errstate(invalid="ignore"):  # an infinity is for the caller to report
-                    anomalies = self._anomalies(values, sub_block.rows, overwrite=False)
+                    anomalies = self._anomalies(values, sub_block.rows, "C", overwrite=False)
                 yield RowBatch(index, values, anomalies, weights)
 
     def regressors(self, rows: Index, count: int) -> Array:
@@ -305,15 +306,16 @@ class BlockPreprocessor:
         # "wrap" skips the check of the bounds.
         return values.take(self.columns, axis=1, mode="wrap") if self._gathers(values) else values
 
-    def _anomalies(self, values: Array, rows: Index, *, overwrite: bool) -> Array:
+    def _anomalies(
+        self, values: Array, rows: Index, memory_order: Literal["C", "K"], *, overwrite: bool
+    ) -> Array:
         if self.shift is None:
             changes = self.multiplier is not None or self.weight_rows
             values = values.astype(self.dtype, copy=changes and not overwrite)
         elif overwrite and values.dtype == self.dtype:
             subtract_row(values, self.shift, out=values)
         else:
-            # What is only shifted goes into a matrix product, which takes either memory order.
-            values = subtract_row(values, self.shift, "K" if self.coefficients is None else "C")
+            values = subtract_row(values, self.shift, memory_order)
         if self.coefficients is not None and values.size:
             subtract_product(values, self.regressors(rows, len(values)), self.coefficients)
         if self.weight_rows and (weights := self.samples.weights_at(rows)) is not None:

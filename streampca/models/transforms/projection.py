@@ -193,14 +193,14 @@ class Project:
         """Multiply a block by the modes, with each gap at its baseline.
 
         `observe` is called for each run of rows with its position in the block, the two factors, and their
-        product.
+        product. It may overwrite the first factor, which is then row-major.
         """
         preprocessor = self.preprocessor.select(block.columns)
         matrix = self.matrix[preprocessor.features]
         result = Projections(block.rows, np.empty((len(block.values), matrix.shape[1]), preprocessor.dtype))
         for part, sub_block in sub_blocks(block, max_rows or _sub_block_rows(len(matrix))):
             with np.errstate(invalid="ignore", over="ignore"):
-                values = preprocessor.apply(sub_block)
+                values = preprocessor.apply(sub_block, "K" if observe is None else "C")
                 product = np.matmul(values, matrix, out=result.values[part])
                 if not np.isfinite(product).all():
                     values = values.copy() if values is sub_block.values else values
