@@ -238,11 +238,6 @@ class BlockPreprocessor:
     multiplier: Array | None
     weight_rows: bool
 
-    @property
-    def subtracts(self) -> Subtract:
-        """How much of the baseline is subtracted."""
-        return "nothing" if self.shift is None else "shift" if self.coefficients is None else "baseline"
-
     def select(self, columns: Index) -> BlockPreprocessor:
         """Return the preprocessor for blocks that hold these columns of the data."""
         whole_rows = isinstance(columns, slice) and columns.start == 0 and columns.stop > self.columns[-1]

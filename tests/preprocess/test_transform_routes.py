@@ -26,12 +26,11 @@ def run(job, values):
 
 
 @each_dtype
-@pytest.mark.parametrize(("mean", "subtracts"), [(0.5, "nothing"), (300, "shift")])
-def test_the_baseline_may_be_subtracted_after_the_product(dtype, mean, subtracts):
+@pytest.mark.parametrize("mean", [0.5, 300])
+def test_the_baseline_may_be_subtracted_after_the_product(dtype, mean):
     fitted, values = fitted_to(mean, dtype, missing="mean", standardize=True)
     values[7, 2] = np.nan
     job = Project.of(fitted, None, SampleMetadata(), dtype)
-    assert job.preprocessor.subtracts == subtracts
     preprocessor = fitted.preprocessor.for_blocks(SampleMetadata())
     general = Project.of_anomalies(fitted, preprocessor, fitted.eigensystem.vectors.T)
     assert_allclose(run(job, values), run(general, values), atol=100 * np.finfo(dtype).eps)
@@ -45,6 +44,16 @@ def test_q_by_difference_is_q_from_the_residuals(dtype, mean):
     quick = job.shortcut.distances(Block.whole(values))
     assert np.isfinite(quick).all()
     assert_allclose(quick, run(replace(job, shortcut=None), values), rtol=1000 * np.finfo(dtype).eps)
+
+
+@each_dtype
+def test_a_negligible_baseline_may_be_left_in(dtype):
+    fitted, values = fitted_to(10, dtype)
+    job = Distances.of(fitted, None, SampleMetadata(), dtype)
+    assert job.shortcut.preprocessor.coefficients is None
+    complete = replace(job.shortcut, preprocessor=fitted.preprocessor.for_blocks(SampleMetadata(), dtype))
+    expected = run(replace(job, shortcut=complete), values)
+    assert_allclose(run(job, values), expected, rtol=1000 * np.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("missing", ["mean", "drop_samples"])

@@ -14,7 +14,7 @@ from streampca.graph.rowmap import WholeRowJob
 from streampca.layout import Layout
 from streampca.models.fitted import FitResult
 from streampca.preprocess import BlockPreprocessor, InversePreprocessor, SampleMetadata
-from streampca.preprocess.preprocessor import Subtract, sub_blocks
+from streampca.preprocess.preprocessor import sub_blocks
 from streampca.preprocess.regression import subtract_row
 from streampca.typing import Array
 
@@ -71,7 +71,9 @@ class Projections:
 class Project:
     """The row job that gives scores. It takes blocks of any columns.
 
-    `of` makes it from stored values, and `of_anomalies` for a caller that needs the anomalies too.
+    The job from `of` only shifts each block. The multiplier is part of its matrix, and the rest of the
+    baseline is subtracted from the k columns of the product. The job from `of_anomalies` forms the anomalies,
+    for a caller that needs them too.
 
     Attributes
     ----------
@@ -118,25 +120,21 @@ class Project:
     ) -> Project:
         """Make the job for `transform`. Modes that are not orthonormal need ``least_squares=False``."""
         if (job := fitted.cache.get((cls, dtype))) is None:
-            job = fitted.cache[cls, dtype] = cls._of_stored_values(fitted, dtype)
+            job = fitted.cache[cls, dtype] = cls._of_shifted_values(fitted, dtype)
         if order is not None or job.preprocessor.design.n_groups or job.preprocessor.design.degree:
             preprocessor = fitted.preprocessor.for_blocks(
-                samples, job.matrix.dtype, order, subtract=job.preprocessor.subtracts, scale=False
+                samples, job.matrix.dtype, order, subtract="shift", scale=False
             )
             job = replace(job, preprocessor=preprocessor)
         return job if least_squares else replace(job, least_squares=False)
 
     @classmethod
-    def _of_stored_values(cls, fitted: FitResult, dtype: np.dtype[Any]) -> Project:
-        """Put the multiplier into the matrix, and subtract the baseline from the k columns of the product."""
+    def _of_shifted_values(cls, fitted: FitResult, dtype: np.dtype[Any]) -> Project:
         pre, system = fitted.preprocessor, fitted.eigensystem
         kept = system.values[: system.n_modes]
         graded = len(kept) > 0 and kept[0] > _FLOAT32_EIGENVALUE_RATIO * kept[kept > 0].min(initial=np.inf)
         work_dtype = np.dtype(np.float64) if graded else dtype
-        # A mean no larger than the spread costs no digits, so the blocks need not be swept for it.
-        large_mean = np.sum((pre.mean * pre.multiplier) ** 2) > system.total_variance
-        subtract: Subtract = "shift" if large_mean else "nothing"
-        preprocessor = pre.for_blocks(SampleMetadata(), work_dtype, subtract=subtract, scale=False)
+        preprocessor = pre.for_blocks(SampleMetadata(), work_dtype, subtract="shift", scale=False)
         matrix, baseline = (system.vectors * pre.multiplier).T, pre.coefficients_about(preprocessor.shift)
         return cls(
             preprocessor=preprocessor,
@@ -203,7 +201,6 @@ class Project:
                 values = preprocessor.apply(sub_block, "K" if observe is None else "C")
                 product = np.matmul(values, matrix, out=result.values[part])
                 if not np.isfinite(product).all():
-                    values = values.copy() if values is sub_block.values else values
                     self._fill_gaps(values, sub_block.rows, positions(preprocessor.features), result, part)
                     np.matmul(values, matrix, out=product)
                 if observe is not None:
