@@ -75,6 +75,8 @@ class Footprint(NamedTuple):
         The values that are best worked on at a time. The plan may allow fewer.
     per_value, per_line : float
         The temporaries for each value and for each line of a sub-block.
+    per_block_value : float
+        The temporaries for each value of a block, for work that does not go by sub-blocks.
     per_thread : float
         Any other temporaries of a thread.
     state : float
@@ -99,6 +101,7 @@ class Footprint(NamedTuple):
     sub_block: int = 1 << 20
     per_value: float = 8
     per_line: float = 0
+    per_block_value: float = 0
     per_thread: float = 0
     state: float = 0
     shared: float = 0
@@ -169,7 +172,7 @@ class _Model:
 
     def plan(self, rechunk: Rechunk | None, threads: int) -> BlockPlan:
         """Take the largest sub-blocks that fit, or else the smallest."""
-        share = max(SMALL, self.values // (2 * threads))
+        share = max(SMALL, self.values // (2 * threads * self.resources.workers))
         sub_block = max(self.line, min(self.footprint.sub_block, self.values, share))
         while (memory := self._memory(rechunk, threads, sub_block)) > self.resources.memory:
             if sub_block == self.line:
@@ -197,10 +200,11 @@ class _Model:
         least = self.chunk if cut_across else self.thinnest
         return max(self._block(rechunk, threads, sub_block), least) * self.itemsize
 
-    def _thread_bytes(self, rechunk: Rechunk | None, read: int, sub_block: int) -> float:
+    def _thread_bytes(self, rechunk: Rechunk | None, read: int, block: int, sub_block: int) -> float:
         """A block is first held beside its encoded or transposed self, and then beside a sub-block's work."""
         footprint, in_memory = self.footprint, self.source.in_memory
         work = sub_block * (self.itemsize + footprint.per_value) + sub_block // self.line * footprint.per_line
+        work += block * footprint.per_block_value
         if rechunk == "workers":
             held = 3 * read + work  # a chunk, its shards, and the next block
         elif rechunk in ("memory", "disk"):
@@ -214,7 +218,8 @@ class _Model:
     def _memory(self, rechunk: Rechunk | None, threads: int, sub_block: int) -> int:
         footprint, resources, state = self.footprint, self.resources, self.footprint.state
         read = self._read_bytes(rechunk, threads, sub_block)
-        busy = threads * self._thread_bytes(rechunk, read, sub_block)
+        block = self._block(rechunk, threads, sub_block) if rechunk else read // self.itemsize
+        busy = threads * self._thread_bytes(rechunk, read, block, sub_block)
         if resources.remote:
             # The calling process has a budget of its own, and counts only where it exceeds that.
             own = footprint.shared + 2 * state + footprint.final

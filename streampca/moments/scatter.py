@@ -239,7 +239,7 @@ class ScatterMatrix(Scatter):
         """Return the same state as an R factor if that is about as accurate as QR of X; otherwise None."""
         return None if self.has_float32 else RFactor.of_safe_product(self.total.copy())
 
-    def decompose(self, multiplier: Array, precise: bool = False, modes: int = 0) -> Decomposition:
+    def decompose(self, multiplier: Array, precise: bool = False) -> Decomposition:
         self.flush()
         result = symmetric_decomposition(_scale_both_sides(self.total.copy(), multiplier))
         diagonal = self.float32_diagonal * multiplier**2
@@ -397,7 +397,7 @@ class RFactor(Scatter):
     def to_dense(self, multiplier: Array) -> Array:
         return _scale_both_sides(self.factor.T @ self.factor, multiplier)
 
-    def decompose(self, multiplier: Array, precise: bool = False, modes: int = 0) -> Decomposition:
+    def decompose(self, multiplier: Array, precise: bool = False) -> Decomposition:
         scaled = self.factor * multiplier
         result = singular_decomposition(scaled) if precise else symmetric_decomposition(scaled.T @ scaled)
         inherited = self.rounding * result.values + np.sum(self.floor * multiplier**2)

@@ -46,8 +46,7 @@ class CovarianceSolver(Solver):
 
     def solve(self, passes: Passes) -> Solution:
         first = passes.first(_empty_scatter_matrix)
-        modes = passes.problem.expected_modes(len(first.index))
-        return conclude(passes, first, first.statistics.residuals.decompose(first.pending, True, modes))
+        return conclude(passes, first, first.statistics.residuals.decompose(first.pending))
 
 
 class GramSolver(CovarianceSolver):

@@ -24,7 +24,7 @@ from streampca.moments import ColumnStatistics, Counts, ScatterProduct, Sufficie
 from streampca.moments.accumulator import SINGLE_EPSILON
 from streampca.moments.product import SINGLE_ROWS
 from streampca.moments.statistics import A
-from streampca.preprocess import Design, GapTreatment, Regression, SampleMetadata, drop_missing
+from streampca.preprocess import BlockPreprocessor, GapTreatment, Regression, SampleMetadata, drop_missing
 from streampca.preprocess.regression import (
     SINGLE_CANCELLATION,
     SINGLE_RANGE,
@@ -32,6 +32,7 @@ from streampca.preprocess.regression import (
     subtract_row,
     weighted_basis,
 )
+from streampca.preprocess.preprocessor import Subtract
 from streampca.solvers.problem import Data, Problem
 from streampca.solvers.spectrum import check_counts
 from streampca.typing import Array
@@ -99,72 +100,49 @@ class _FirstPassStep:
 
 @dataclass(frozen=True, eq=False)
 class _LaterPassStep:
-    """Makes the residuals of each block from the mask and the regression that the first pass found."""
+    """Makes the residuals of each block with the mask and the preprocessor that the first pass found."""
 
     treatment: GapTreatment
-    design: Design
-    samples: SampleMetadata
-    origin: Array
-    offsets: Array | None
-    multiplier: Array | None
+    preprocessor: BlockPreprocessor
+    by_rows: bool
     sub_block: int
     find_empty_rows: bool
 
     def _cleaned(self, block: Block) -> Block:
-        block = self.treatment.apply(block, self.samples)
+        block = self.treatment.apply(block, self.preprocessor.samples)
         return block.keep_rows(~np.isnan(block.values[:, 0])) if self.find_empty_rows else block
 
-    def _shifted(self, block: Block) -> Array:
-        return subtract_row(block.values, self.origin[block.columns])
-
     def _residuals(self, block: Block) -> Array:
-        if self.offsets is None:
-            return block.values.astype(self.origin.dtype, copy=False)
-        values = self._shifted(block)
-        own = self.samples.take(block.rows)
-        subtract_product(values, self.design.columns(own, len(values)), self.offsets[:, block.columns])
-        if own.weights is not None:
-            values *= np.sqrt(own.weights).astype(values.dtype)[:, None]
-        return values
+        return (self.preprocessor if self.by_rows else self.preprocessor.select(block.columns)).apply(block)
 
     def _needs_no_copy(self, block: Block) -> bool:
-        """Whether the block is multiplied as it is, and so needs no sub-blocks, which are slower."""
-        treatment = self.treatment
-        untouched = self.offsets is None and treatment.fill is None and not self.find_empty_rows
-        fits = block.values.dtype == self.origin.dtype and block.values.flags.forc
-        return untouched and fits and len(block.values) <= SINGLE_ROWS and bool(treatment.columns.all())
+        """Return whether the block is multiplied as it is, and so needs no sub-blocks, which are slower."""
+        untouched = self.treatment.fill is None and not self.find_empty_rows and block.values.flags.forc
+        return untouched and len(block.values) <= SINGLE_ROWS and self.preprocessor.is_identity(block.values)
 
     def accumulate(self, start: Callable[[], A], state: A | None, block: Block) -> A | None:
         size = block.values.size if self._needs_no_copy(block) else self.sub_block
-        for part in block.split_rows(size) if self.multiplier is None else block.split_columns(size):
-            values = self._residuals(part := self._cleaned(part))
-            if not values.size:
-                continue
-            if self.multiplier is not None:
-                if ((multiplier := self.multiplier[part.columns]) != 1).any():
-                    values *= multiplier.astype(values.dtype)
-                values = values.T
-            state = start() if state is None else state
-            state.add(values)
-            del values
+        for part in map(self._cleaned, block.split_rows(size) if self.by_rows else block.split_columns(size)):
+            if part.values.size:
+                state = start() if state is None else state
+                state.add(self._residuals(part) if self.by_rows else self._residuals(part).T)
         return state
 
     def project(
         self, vectors: Array | None, pieces: list[tuple[Array, Array]], block: Block
     ) -> list[tuple[Array, Array]]:
-        """Add the columns of a block, and `vectors @ values` for them; with no vectors, their residuals."""
+        """Add the columns of a block with their residuals, or with `vectors` times those."""
         for part in map(self._cleaned, block.split_columns(self.sub_block)):
-            values = self._residuals(part) if vectors is None else self._shifted(part)
-            if values.size:
-                pieces.append((positions(part.columns), values if vectors is None else vectors @ values))
-            del values
+            if part.values.size:
+                values = self._residuals(part) if vectors is None else vectors @ self._residuals(part)
+                pieces.append((positions(part.columns), values))
         return pieces
 
     def project_region(self, vectors: Array, columns: Array, total: Array | None, block: Block) -> Array | None:
         """Add a block of any shape to `vectors @ values`, for vectors over all the samples."""
-        values = self._shifted(block := self._cleaned(block))
-        if not values.size:
+        if not (block := self._cleaned(block)).values.size:
             return total
+        values = self._residuals(block)
         total = np.zeros((len(vectors), len(columns)), values.dtype) if total is None else total
         if values.shape[1] == len(columns):
             subtract_product(total, -vectors[:, block.rows], values)
@@ -324,25 +302,26 @@ class Passes:
         statistics = total.statistics()
         return FirstPass(statistics, *problem.factors_of(statistics), total.rows, np.ones(len(total.rows)))
 
-    def _later_step(self, first: FirstPass[Any], float32: bool) -> _LaterPassStep:
+    def _later_step(
+        self, first: FirstPass[Any], float32: bool, subtract: Subtract = "baseline", *, scale: bool = True
+    ) -> _LaterPassStep:
+        """Prepare to make residuals as the first pass did. Only blocks of columns are ever scaled."""
         statistics, (n, p) = first.statistics, self.shape
-        dtype = np.float32 if float32 and _float32_suffices(statistics, first.multiplier) else np.float64
-        fit, design = statistics.regression, self.problem.design_of(statistics)
-        columns, origin, offsets = np.zeros(p, bool), np.zeros(p, dtype), np.zeros((design.width, p), dtype)
-        columns[statistics.columns], origin[statistics.columns] = True, fit.mean()
-        coefficients = fit.coefficients()
-        coefficients[:1] += fit.origin - origin[statistics.columns]
-        offsets[:, statistics.columns] = coefficients
-        rows = multiplier = None
+        preprocessor = self.problem.preprocessor(statistics, (first.scale, first.multiplier)).for_blocks(
+            self.data.samples,
+            np.float32 if float32 and _float32_suffices(statistics, first.multiplier) else np.float64,
+            subtract=subtract,
+            scale=scale and not self.by_rows,
+            weight_rows=subtract == "baseline",
+        )
+        rows, columns = np.ones(n, bool) if self.treatment is None else self.treatment.rows, np.zeros(p, bool)
+        columns[statistics.columns] = True
         if not self.by_rows:
-            rows, multiplier = np.zeros(n, bool), np.zeros(p)
-            rows[first.index], multiplier[statistics.columns] = True, first.multiplier
-        elif statistics.counts.rows == n:
-            rows = np.ones(n, bool)
-        treatment = self.treatment or GapTreatment(np.ones(n, bool), columns, design)
-        treatment = replace(treatment, rows=treatment.rows if rows is None else rows, columns=columns)
-        samples, sub_block = self.data.samples, self.blocks.sub_block
-        return _LaterPassStep(treatment, design, samples, origin, offsets, multiplier, sub_block, rows is None)
+            rows = np.zeros(n, bool)
+            rows[first.index] = True
+        treatment = replace(self.treatment or GapTreatment(rows, columns, preprocessor.design), rows=rows, columns=columns)
+        find_empty_rows = self.by_rows and statistics.counts.rows < n
+        return _LaterPassStep(treatment, preprocessor, self.by_rows, self.blocks.sub_block, find_empty_rows)
 
     def again(self, first: FirstPass[Any], start: Callable[[], A], step: _LaterPassStep | None = None) -> A:
         """Make another pass like the first, in float64, into the accumulator that `start()` makes."""
@@ -354,16 +333,16 @@ class Passes:
 
     def multiply(self, first: FirstPass[Any], vectors: Array) -> ScatterProduct:
         """Make a pass that multiplies `vectors`, one a row, by the matrix that the first pass accumulated."""
-        statistics, step = first.statistics, self._later_step(first, self.float32)
+        statistics = first.statistics
         mean, weight = statistics.regression.mean(), statistics.counts.weight
-        only_mean = self.by_rows and step.design.width <= 1 and not step.samples.weighted
+        only_mean = self.by_rows and self.problem.design.width <= 1 and not self.data.samples.weighted
         # A feature that hardly leaves its mean rounds the same way in every row.
         nearly_constant = (weight * mean**2 > _NEARLY_CONSTANT * statistics.squares).any()
         large_mean = (weight * mean**2 - statistics.squares) @ first.multiplier**2 > 0
         if not only_mean or nearly_constant or large_mean:
-            return self.again(first, partial(ScatterProduct.of, vectors), step)
+            return self.again(first, partial(ScatterProduct.of, vectors), self._later_step(first, self.float32))
         # A small mean is taken off afterwards, which spares each block a copy and two sweeps.
-        step = replace(step, offsets=None, sub_block=2 * step.sub_block)
+        step = replace(self._later_step(first, self.float32, "nothing"), sub_block=2 * self.blocks.sub_block)
         product = self.again(first, partial(ScatterProduct.of, vectors), step)
         product.remove(np.sqrt(weight) * mean)
         return product
@@ -371,12 +350,12 @@ class Passes:
     def project_back(self, first: FirstPass[Any], vectors: Array | None) -> Array:
         """Make a pass by columns for the unscaled `vectors @ residuals`; with no vectors, for the residuals."""
         self.made += 1
-        step = self._later_step(first, self.float32 and vectors is not None)
-        columns, executor, dtype = first.statistics.columns, self.executor, step.origin.dtype
+        step = self._later_step(first, self.float32 and vectors is not None, "baseline" if vectors is None else "shift", scale=False)
+        columns, executor, dtype = first.statistics.columns, self.executor, step.preprocessor.dtype
         if vectors is not None:
             # Vectors that are orthogonal to the design regress it out as they multiply.
-            own = step.samples.take(first.index)
-            basis = weighted_basis(step.design, own, len(first.index)).vectors
+            own = self.data.samples.take(first.index)
+            basis = weighted_basis(step.preprocessor.design, own, len(first.index)).vectors
             vectors = vectors - vectors @ basis @ basis.T
             vectors = (vectors if own.weights is None else vectors * np.sqrt(own.weights)).astype(dtype)
             needed = 3 * executor.threads * len(columns) * vectors[:, :1].nbytes  # two totals and their sum

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -101,17 +102,17 @@ def with_errors(
     absolute[max(0, min(statistics.counts.rows - system.n_regressors, system.n_varying)) :] = 0
     least, negligible = values - absolute, _ZERO * values[0]
     if least[-1] > negligible and np.count_nonzero(least > 0) == len(least):
-        return system.changed(errors=absolute / least)
+        return replace(system, errors=absolute / least)
     zero = np.maximum(values, absolute) <= negligible
     errors = np.divide(absolute, least, out=np.full(len(values), np.inf), where=least > 0)
-    return system.changed(values=np.where(zero, 0, values), errors=np.where(zero, 0, errors))
+    return replace(system, values=np.where(zero, 0, values), errors=np.where(zero, 0, errors))
 
 
 def with_rounding(system: Eigensystem, shift: float) -> Eigensystem:
     """Widen the errors to allow for the square root of each eigenvalue to be off by `shift` more."""
     roots = np.sqrt(system.values)
     share = np.divide(shift, roots, out=np.zeros(len(roots)), where=roots > 0)
-    return system.changed(errors=system.errors + share * (2 + share))
+    return replace(system, errors=system.errors + share * (2 + share))
 
 
 def worst_error(system: Eigensystem, count: int) -> float:
@@ -145,4 +146,4 @@ def finished(system: Eigensystem, vectors: Array) -> Eigensystem:
             spare = orthonormalize(spare)
         vectors[rank:] = spare
     vectors *= orientation(vectors)[:, None]
-    return system.changed(vectors=vectors)
+    return replace(system, vectors=vectors)

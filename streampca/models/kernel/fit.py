@@ -13,17 +13,14 @@ from dask.utils import format_bytes
 from streampca.block import Block
 from streampca.eigensystem import Eigensystem, orientation
 from streampca.errors import AccuracyError, InputError
-from streampca.graph import Cut, Executor, fold
-from streampca.graph.executor import threads_for
-from streampca.graph.whole import WholeStrips
+from streampca.engine import COPIES, USABLE, Axis, BlockPlan, Cost, Executor, Footprint, Iterates, Partition, Reduction, enough_memory, scratch_space, stored_iterates
 from streampca.models.kernel.kernels import Expansion, Kernel, median_gamma
 from streampca.models.kernel.modes import HELD_OUT, Modes, Nystroem, exact_modes, few_modes
 from streampca.models.kernel.sample import Sample
 from streampca.moments import SufficientStatistics
 from streampca.preprocess import GapsFound, Preprocessor, SampleMetadata, drop_missing
 from streampca.readers import Source
-from streampca.solvers.costs import USABLE, enough_memory
-from streampca.solvers.gaps import FILL_FIRST, gap_error, naming_infinities
+from streampca.solvers.gaps import FILL_FIRST, explaining_faults
 from streampca.solvers.problem import Data, Problem
 from streampca.solvers.spectrum import check_counts
 from streampca.typing import Array
@@ -53,56 +50,40 @@ class KernelSolution(NamedTuple):
 class _Plan:
     landmarks: int
     spare: int  # further rows to draw, for the median distance and the error estimate
-    strips: WholeStrips
-    lanes: int
+    blocks: BlockPlan
     tile: int
-    memory: int
-
-
-def _estimate(source: Source, modes: int, landmarks: int, lanes: int, tile: int, executor: Executor) -> _Plan:
-    n, p, m, item = source.n_samples, source.n_features, landmarks, source.item_size
-    spare = min(n, _MEDIAN_ROWS, max(32, (1 << 22) // p))
-    drawn = min(n, m + spare)
-    held = p * (drawn * 8 + max(3 * item * min(n, lanes * drawn), 8 * spare)) + 8 * 16 * p
-    work = max(tile, m, p) * 32
-    if m == n:
-        work += tile * 8
-        square = 8 * n * (n + 3 * modes + 96) if few_modes(modes, n) else 32 * n * n
-        small = 14 * spare**2
-    else:
-        waiting = source.from_dask
-        states = lanes + 1 + waiting * ceil(log2(max(2, n * p / tile)))
-        square = m * m * (8 + max(12 * states, 32 if few_modes(modes, m) else 48))
-        small = max(14 * spare**2, 24 * min(spare, HELD_OUT) * m)
-    rest = held + max(square, small) + lanes * work
-    strips = WholeStrips.within((executor.memory * USABLE - rest) / lanes, source, "rows", tile, 0, executor)
-    return _Plan(m, spare, strips, lanes, tile, ceil((rest + lanes * strips.lane) / USABLE))
 
 
 def _plan(source: Source, modes: int, landmarks: int | None, executor: Executor) -> _Plan:
-    n = source.n_samples
+    n, p = source.n_samples, source.n_features
     if landmarks is None:
         landmarks = n if n <= _EXACT_SAMPLES else max(DEFAULT_LANDMARKS, 2 * modes)
-    plans = [
-        _estimate(
-            source,
-            modes,
-            min(n, landmarks),
-            max(1, executor.cores >> fewer),
-            _LARGEST_TILE >> less,
-            executor,
-        )
-        for fewer in range(executor.cores.bit_length())
-        for less in range(6)
-    ]
-    if fitting := [plan for plan in plans if plan.memory <= executor.memory]:
-        return min(fitting, key=lambda plan: plan.strips.turn)
-    least = min(plans, key=lambda plan: plan.memory)
-    raise InputError(
-        f"a kernel on {least.landmarks} samples of {source.n_features} features does not fit a budget of "
-        f"{format_bytes(executor.memory)}: set memory={enough_memory(least.memory)}, "
-        "or give a smaller `n_landmarks`"
+    m, spare = min(n, landmarks), min(n, _MEDIAN_ROWS, max(32, (1 << 22) // p))
+    drawn, width = min(n, m + spare), max(m, p)
+    candidates = 3 * source.item_size * p * drawn  # the rows that a thread holds while it draws
+    if m == n:
+        state, matrices = 0, 8 * n * (n + 3 * modes + 96) if few_modes(modes, n) else 32 * n * n
+    else:
+        state, matrices = 12 * m * m, max(m * m * (32 if few_modes(modes, m) else 48), 24 * min(spare, HELD_OUT) * m)
+    footprint = Footprint(
+        "rows",
+        sub_block=p * max(1, _LARGEST_TILE // width),
+        per_value=0,
+        per_line=width * (40 if m == n else 32),
+        per_thread=candidates * (drawn < n),
+        state=state,
+        shared=8 * p * (drawn + spare + 16) + candidates * (drawn == n) + 8 * m * m * (m < n),
+        final=max(matrices, 14 * spare**2),
+        collected=candidates,
+        rechunk=COPIES,
+        cost=Cost(per_value=width * m / p / 1e11),
     )
+    if (blocks := executor.plan(source, footprint)).memory > executor.memory:
+        raise InputError(
+            f"a kernel on {m} samples of {p} features does not fit a budget of {format_bytes(executor.memory)}: "
+            f"set memory={enough_memory(blocks.memory)}, or give a smaller `n_landmarks`"
+        )
+    return _Plan(m, spare, blocks, blocks.sub_block // p * width)
 
 
 class _NoProducts:
@@ -131,7 +112,7 @@ class _FirstLook(NamedTuple):
 
 def _look(problem: Problem, plan: _Plan, state: _FirstLook | None, block: Block) -> _FirstLook | None:
     statistics, sample = state or (None, Sample(plan.landmarks + plan.spare, problem.seed))
-    for tile in block.split_rows(plan.tile):
+    for tile in block.split_rows(plan.blocks.sub_block):
         if (tile := drop_missing(tile, SampleMetadata())).values.size:
             statistics = SufficientStatistics.absorb(
                 statistics, [tile], problem.design, SampleMetadata(), _NoProducts
@@ -163,10 +144,10 @@ def _solve(
     kernel: Kernel,
     modes: int,
     plan: _Plan,
-    tiling: Cut,
+    partition: Partition,
     executor: Executor,
 ) -> KernelSolution:
-    look = fold(tiling.strips, tiling.graph, partial(_look, problem, plan), executor, "draw landmarks")
+    look = executor.reduce(Reduction("draw landmarks", partial(_look, problem, plan)), partition)
     count = 0 if look is None else look.statistics.counts.rows
     _check_counts(problem, modes, count, source.n_features)
     assert look is not None
@@ -188,7 +169,7 @@ def _solve(
             kernel, pre, points[: plan.landmarks], points[plan.landmarks :], float32, plan.tile
         )
         del points
-        sums = fold(tiling.strips, tiling.graph, features.step, executor, "kernel features")
+        sums = executor.reduce(Reduction("kernel features", features.step), partition)
         assert sums is not None
         found = features.modes(sums, modes)
         scores, precision = found.scores, features.landmarks.dtype.name
@@ -197,7 +178,7 @@ def _solve(
             f"the {kernel.name} kernel is constant on this data, or so nearly that rounding hides its modes: "
             "set standardize=True, or change `gamma`"
         )
-    passes = 1 if exact or (plan.strips.turn and executor.client is None) else 2
+    passes = 1 if exact or plan.blocks.copies else 2
     return KernelSolution(
         _eigensystem(found, count), pre, _oriented(found.expansion, scores), "exact" if exact else "nystroem",
         precision, passes, len(pre.columns) - int(varying), found.missed,
@@ -218,10 +199,9 @@ def solve_kernel(
     """A `gamma` of zero is chosen from the data. With no `landmarks`, the number of samples decides."""
     _check_counts(problem, modes, source.n_samples, source.n_features)
     plan = _plan(source, modes, landmarks, executor)
-    lanes = executor.in_lanes(plan.lanes)
-    with naming_infinities(source), threads_for(plan.landmarks or source.n_samples):
-        try:
-            with plan.strips.of(source, lanes) as tiling:
-                return _solve(source, problem, kernel, modes, plan, tiling, lanes)
-        except GapsFound:
-            raise gap_error(Data(source, SampleMetadata()), executor, FILL_FIRST) from None
+    with (
+        explaining_faults(Data(source, SampleMetadata()), executor, remedy=FILL_FIRST),
+        executor.dense_algebra(plan.landmarks),
+        executor.partition(source, plan.blocks) as partition,
+    ):
+        return _solve(source, problem, kernel, modes, plan, partition, executor.following(plan.blocks))

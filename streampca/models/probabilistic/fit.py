@@ -12,18 +12,16 @@ from dask.utils import format_bytes
 from streampca.block import Block
 from streampca.eigensystem import Eigensystem, orientation
 from streampca.errors import InputError
-from streampca.graph import Executor
+from streampca.engine import COPIES, USABLE, Axis, BlockPlan, Cost, Executor, Footprint, Iterates, Partition, Reduction, enough_memory, scratch_space, stored_iterates
 from streampca.lapack import svd
 from streampca.models.probabilistic.em import LEAST_NOISE, Converged, Estimate, Totals, em_bytes, iterate
 from streampca.models.probabilistic.latent import Expectations, Latent, Observed, row_bytes, tile_rows
 from streampca.preprocess import GapsFound, Preprocessor
-from streampca.solvers.costs import enough_memory
-from streampca.solvers.gaps import naming_infinities, plan_repair
-from streampca.solvers.planner import candidate_plans, choose_plan
+from streampca.solvers.gaps import explaining_faults, plan_gap_treatment
+from streampca.solvers.fit import first_plan, least_memory, run_plan
+from streampca.preprocess import BlockPreprocessor
 from streampca.solvers.problem import Data, Problem, Solution
-from streampca.solvers.rereading import Rereading, RowAnomalies
 from streampca.solvers.spectrum import check_before_reading
-from streampca.solvers.stepping import run_plan
 from streampca.typing import Array
 
 _START_TOL = 0.05  # of the eigenvalues that EM starts from
@@ -73,10 +71,12 @@ def closed_form(system: Eigensystem, pre: Preprocessor) -> Generative:
     return Generative(Latent(loadings, noise), np.eye(modes), np.empty(0))
 
 
-def _expect(anomalies: RowAnomalies, latent: Latent, sums: Expectations | None, block: Block) -> Expectations:
+def _expect(
+    preprocessor: BlockPreprocessor, max_rows: int, latent: Latent, sums: Expectations | None, block: Block
+) -> Expectations:
     sums = sums or Expectations.empty(latent)
-    for values, weights in anomalies(block):
-        sums.add(latent, Observed.of(values), weights)
+    for batch in preprocessor.iter_rows(block, max_rows):
+        sums.add(latent, Observed.of(batch.anomalies), batch.weights)
     return sums
 
 
@@ -141,24 +141,30 @@ class ProbabilisticFit:
     def _filling(self) -> Problem:
         return replace(self.problem, missing="mean", tol=_START_TOL)
 
-    @property
-    def _rereading(self) -> Rereading:
+    def _em_plan(self) -> BlockPlan:
         source = self.data.source
         features, modes = source.n_features, self.problem.expected_modes(source.n_features)
-        standing, state = em_bytes(features, modes)
-        standing += 8 * features * 4 * self.problem.design.width
-        return Rereading(source, standing, state, row_bytes(features, modes))
+        shared, state = em_bytes(features, modes)
+        footprint = Footprint(
+            "rows",
+            sub_block=tile_rows(features, modes) * features,
+            per_value=0,
+            per_line=row_bytes(features, modes),
+            state=state,
+            shared=shared + 8 * features * 4 * self.problem.design.width,
+            cost=Cost(passes=20, products=20, per_value=modes**2 / 2e10),
+        )
+        return self.executor.plan(source, footprint)
 
     def _least_memory(self, problem: Problem) -> int:
-        plans = candidate_plans(self.data.source, problem, self.executor, ())
-        return min(plan.memory for plan in plans)
+        return least_memory(self.data.source, problem, self.executor)
 
     def _check_budget(self, *, gappy: bool) -> None:
         """The figure that a refusal gives does for gaps too."""
         source, budget = self.data.source, self.executor.memory
         if not gappy and self._least_memory(self.problem) <= budget:
             return
-        needed = max(self._rereading.least_memory, *map(self._least_memory, (self.problem, self._filling)))
+        needed = max(self._em_plan().memory, *map(self._least_memory, (self.problem, self._filling)))
         if needed > budget:
             raise InputError(
                 f"n_components={self.problem.n_components} of {source.n_samples} samples by "
@@ -169,11 +175,11 @@ class ProbabilisticFit:
     def run(self, *, always_iterate: bool) -> tuple[Solution, Generative]:
         data, problem, executor = self.data, self.problem, self.executor
         check_before_reading(data, problem)
-        with naming_infinities(data.source):
+        with explaining_faults(data, executor):
             if not always_iterate:
                 self._check_budget(gappy=False)
                 with suppress(GapsFound):
-                    solution = run_plan(data, problem, executor, choose_plan(data.source, problem, executor))
+                    solution = run_plan(data, problem, executor, first_plan(data.source, problem, executor))
                     return solution, closed_form(solution.eigensystem, solution.preprocessor)
             if not isinstance(problem.n_components, int):
                 raise InputError(
@@ -185,19 +191,20 @@ class ProbabilisticFit:
 
     def _by_em(self, modes: int) -> tuple[Solution, Generative]:
         data, problem, executor = self.data, self._filling, self.executor
-        treatment, census = plan_repair(data, problem, executor)
-        filled = run_plan(data, problem, executor, choose_plan(data.source, problem, executor), treatment)
+        treatment, census = plan_gap_treatment(data, problem, executor)
+        filled = run_plan(data, problem, executor, first_plan(data.source, problem, executor), treatment)
         assert census.sums is not None
         counts = census.sums[1, 0, filled.statistics.columns]
         pre, start, totals = _start(problem, filled, counts)
         gaps, filled.statistics.residuals = census.gaps, None
         prior = self.prior and gaps > 0
         del treatment, census
-        wanted = tile_rows(start.loadings.shape[1], modes)
-        with self._rereading.passes(executor, wanted) as (run, rows):
-            anomalies = RowAnomalies(modelled(pre), data.samples, rows)
+        plan = self._em_plan()
+        expect = partial(_expect, modelled(pre).for_blocks(data.samples), plan.sub_block // data.source.n_features)
+        # The products between passes are thin, and lose more by waking BLAS threads than they gain.
+        with executor.partition(data.source, plan) as partition, executor.dense_algebra(modes):
             found = iterate(
-                lambda latent: run(partial(_expect, anomalies, latent), "EM"),
+                lambda latent: executor.following(plan).reduce(Reduction("EM", partial(expect, latent)), partition),  # type: ignore[arg-type, return-value]
                 start, totals, prior, self.problem.tol, self.max_iter,
             )  # fmt: skip
         latent = found.latent

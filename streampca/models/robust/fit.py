@@ -6,6 +6,7 @@ vectors of the partial SVDs run over the shorter one.
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -16,24 +17,19 @@ from dask.utils import format_bytes
 from streampca.block import Block, positions
 from streampca.eigensystem import Eigensystem
 from streampca.errors import AccuracyError, InputError
-from streampca.graph import Executor, Side, scratch_space
-from streampca.graph.iterates import Iterates, Lines, iterates
-from streampca.graph.progress import progress_bar
-from streampca.graph.whole import WholeStrips
+from streampca.engine import COPIES, USABLE, Axis, BlockPlan, Cost, Executor, Footprint, Iterates, Partition, Reduction, enough_memory, scratch_space, stored_iterates
 from streampca.models.robust.pursuit import Iteration, quickening, tile_rows
 from streampca.moments.accumulator import orthonormalize
 from streampca.preprocess import Design, GapsFound, Preprocessor, SampleMetadata, Scaling, drop_missing
 from streampca.readers import Source
-from streampca.solvers.costs import USABLE, enough_memory
-from streampca.solvers.gaps import FILL_FIRST, gap_error, naming_infinities
-from streampca.solvers.planner import SMALL
+from streampca.solvers.gaps import FILL_FIRST, explaining_faults
 from streampca.solvers.problem import Data, Problem
 from streampca.solvers.spectrum import check_counts, finished
 from streampca.typing import Array
 
 _SPARE = 12  # vectors beyond the rank, which show whether it has grown
 _RESOLVED = 3e-7  # cross-products tell no smaller singular value from zero, relative to the largest
-_LARGEST_STRIP = 1 << 20
+_LARGEST_BLOCK = 1 << 20
 _TILE_BYTES = 32  # temporaries for each value of a tile
 
 
@@ -54,8 +50,7 @@ class _Plan:
     memory: for everything but the partial SVDs, whose size is not known before the rank is.
     """
 
-    strips: WholeStrips
-    lanes: int
+    blocks: BlockPlan
     on_disk: bool
     memory: int
 
@@ -64,40 +59,43 @@ def _whole_product(block: int, size: int) -> bool:
     return 4 * block >= size
 
 
-def _svd_memory(block: int, size: int, lanes: int) -> int:
+def _svd_memory(block: int, size: int, threads: int) -> int:
     if _whole_product(block, size):
-        return 8 * size**2 * (lanes + 5)
-    return 8 * size * block * (2 * lanes + 6)
+        return 8 * size**2 * (threads + 5)
+    return 8 * size * block * (2 * threads + 6)
 
 
 def _plan(source: Source, item: int, executor: Executor) -> _Plan:
-    """Strips take a quarter of the budget, and iterates in memory leave half of it for the rank to grow."""
+    """Leave half of the budget for the rank to grow, and keep the iterates in memory if that still holds."""
     n, p, room = source.n_samples, source.n_features, executor.memory * USABLE
-    side: Side = "rows" if n >= p else "columns"
-    size, kept, work, needs = min(n, p), n * p * (item + 8), 2 * item + 12, []
-    tile, standing = tile_rows(size) * size, 24 * n + 96 * p
-    for lanes in range(1 if n * p <= SMALL else executor.cores, 0, -1):
-        quarter, each = room / (4 * lanes), work + 3 * item
-        fitting = int(max(quarter / (each + _TILE_BYTES), (quarter - _TILE_BYTES * tile) / each))
-        elements = max(size, min(_LARGEST_STRIP, -(-n * p // (lanes * executor.workers)) + size, fitting))
-        strips = WholeStrips.within(2 * quarter, source, side, elements, work, executor)
-        memory = standing + lanes * (strips.lane + _TILE_BYTES * min(tile, strips.lane // work))
-        needs.append(memory + _svd_memory(2 * _SPARE, size, lanes))
-        if needs[-1] > room or (lanes > 1 and memory > room / 2):
-            continue
-        reserve = min(room / 2, _svd_memory(size, size, lanes))
-        if executor.client is not None or max(memory + reserve, needs[-1]) + kept <= room:
-            return _Plan(strips, lanes, False, memory + kept * (executor.client is None))
-        if (scratch := kept + strips.turn * n * p * item) > scratch_space():
-            raise InputError(
-                f"the iterates need {format_bytes(scratch)} of scratch: point Dask's `temporary-directory` "
-                f"at a disk with room, or set memory={enough_memory(4 * (kept + min(needs)) / USABLE)}"
-            )
-        return _Plan(strips, lanes, True, memory)
-    raise InputError(
-        f"{n} samples by {p} features cannot be split in a budget of {format_bytes(executor.memory)}: "
-        f"set memory={enough_memory(2 * min(needs) / USABLE)}, or use smaller chunks"
+    size, kept = min(n, p), n * p * (item + 8)
+    footprint = Footprint(
+        "rows" if n >= p else "columns",
+        sub_block=_LARGEST_BLOCK // 2,
+        per_value=0,
+        per_block_value=2 * item + 12,
+        per_thread=_TILE_BYTES * min(tile_rows(size) * size, n * p, executor.memory // 256),
+        shared=24 * n + 96 * p,
+        reserve=1 / 2,
+        rechunk=COPIES,
     )
+    blocks = executor.plan(source, footprint)
+    memory = int(blocks.memory * USABLE / 2)
+    if (least := memory + _svd_memory(2 * _SPARE, size, blocks.threads)) > room:
+        raise InputError(
+            f"{n} samples by {p} features cannot be split in a budget of {format_bytes(executor.memory)}: "
+            f"set memory={enough_memory(3 * least / USABLE)}, or use smaller chunks"
+        )
+    if executor.resources.remote:
+        return _Plan(blocks, False, memory)
+    if max(memory + min(room / 2, _svd_memory(size, size, blocks.threads)), least) + kept <= room:
+        return _Plan(blocks, False, memory + kept)
+    if (scratch := kept + blocks.scratch) > scratch_space():
+        raise InputError(
+            f"the iterates need {format_bytes(scratch)} of scratch: point Dask's `temporary-directory` "
+            f"at a disk with room, or set memory={enough_memory(4 * (kept + least) / USABLE)}"
+        )
+    return _Plan(blocks, True, memory)
 
 
 class _Census(NamedTuple):
@@ -115,31 +113,23 @@ class _Census(NamedTuple):
         return _Census(self.lines + other.lines, self.across, smallest, largest)
 
 
-def _keep(side: Side, scaling: Scaling, state: _Census | None, block: Block) -> tuple[_Census | None, Lines]:
+def _keep(axis: Axis | None, scaling: Scaling, state: _Census | None, block: Block) -> tuple[_Census | None, Block]:
     block = drop_missing(block, SampleMetadata())
     if scaling.weights is not None:
         block = replace(block, values=block.values * scaling.weights_of(positions(block.columns)))
-    block = block if side == "rows" else Block(block.values.T, block.columns, block.rows)
-    lines = Lines(np.ascontiguousarray(block.values), positions(block.rows))
-    if not lines.values.size:
-        return state, lines
-    sizes = np.abs(lines.values, dtype=np.float64)
+    block = block if axis == "rows" else Block(block.values.T, block.columns, block.rows)
+    if not block.values.size:
+        return state, block
+    sizes = np.abs(block.values, dtype=np.float64)
     smallest = sizes.min(where=sizes > 0, initial=np.inf)
     census = _Census(len(sizes), positions(block.columns), float(smallest), float(sizes.max()))
-    return census if state is None else state.merge(census), lines
+    return census if state is None else state.merge(census), block
 
 
-class _Carried(NamedTuple):
-    pieces: list[tuple[Array, Array]]
-
-    def merge(self, other: _Carried) -> _Carried:
-        return _Carried(self.pieces + other.pieces)
-
-
-def _carry_over(vectors: Array, state: _Carried | None, lines: Lines, iterate: Array) -> _Carried:
-    state = state or _Carried([])
-    state.pieces.append((lines.places, vectors @ iterate.T))
-    return state
+def _project_back(
+    vectors: Array, pieces: list[tuple[Array, Array]] | None, block: Block, iterate: Array
+) -> list[tuple[Array, Array]]:
+    return [*(pieces or ()), (positions(block.rows), vectors @ iterate.T)]
 
 
 @dataclass(eq=False)
@@ -152,8 +142,8 @@ class _Pursuit:
 
     def probes(self, known: Array, rank: int, block: int, random: np.random.Generator) -> Array | None:
         size = len(self.census.across)
-        carried = (self.plan.strips.side == "columns") * 24 * rank * self.census.lines
-        needed = self.plan.memory + max(_svd_memory(block, size, self.plan.lanes), carried)
+        carried = (self.plan.blocks.axis == "columns") * 24 * rank * self.census.lines
+        needed = self.plan.memory + max(_svd_memory(block, size, self.plan.blocks.threads), carried)
         if needed > self.budget * USABLE:
             raise InputError(
                 f"the low-rank part has reached a rank near {rank}, which the budget cannot hold: "
@@ -166,7 +156,7 @@ class _Pursuit:
         return orthonormalize(np.concatenate([known, random.standard_normal((block - len(known), size))]))
 
     def run(
-        self, penalty: float, max_iter: int, progress: bool | None
+        self, penalty: float, max_iter: int, executor: Executor
     ) -> tuple[Array, Array, int, float, float]:
         """L's singular values and vectors, the iterations, and the relative primal and dual residuals."""
         size, tol = len(self.census.across), self.problem.tol
@@ -175,7 +165,7 @@ class _Pursuit:
             Iteration(self.probes(np.empty((0, size)), 0, block, random))
         ).singular()
         threshold, dual = singular[0], 0.0
-        with progress_bar(progress, "pursuit", None) as advance:
+        with executor.progress_bar("pursuit") as advance:
             for iteration in range(1, max_iter + 1):
                 rank = int(np.count_nonzero(singular > threshold))
                 # While the partial SVD may be missing modes, it widens and the threshold waits.
@@ -207,23 +197,24 @@ class _Pursuit:
 def _pursue(
     source: Source, problem: Problem, penalty: float | None, max_iter: int, plan: _Plan, executor: Executor
 ) -> Pursued:
-    side, executor = plan.strips.side, executor.in_lanes(plan.lanes)
-    with iterates(executor, on_disk=plan.on_disk) as store, executor.running():
-        with plan.strips.of(source, executor) as tiling:
-            census = store.fill(tiling, partial(_keep, side, problem.scaling))
+    axis, executor = plan.blocks.axis, executor.following(plan.blocks)
+    with stored_iterates(executor, on_disk=plan.on_disk) as store, executor.running():
+        with executor.partition(source, plan.blocks) as partition:
+            census = store.fill(partial(_keep, axis, problem.scaling), partition)
         shape = (0, 0) if census is None else (census.lines, len(census.across))
-        n, p = shape if side == "rows" else shape[::-1]
+        n, p = shape if axis == "rows" else shape[::-1]
         check_counts(problem, n, n, p, 0)
+        assert census is not None
         if not 1e-70 < census.largest < 1e70:
             raise InputError(
                 "the values are all zero, under 1e-70 or over 1e70: check the data and its units"
             )
         penalty = penalty or max(n, p) ** -0.5
         pursuit = _Pursuit(store, census, problem, plan, executor.memory)
-        singular, vectors, *ending = pursuit.run(penalty, max_iter, executor.progress)
+        singular, vectors, *ending = pursuit.run(penalty, max_iter, executor)
         columns = census.across
-        if side == "columns":
-            places, parts = zip(*store.sweep(partial(_carry_over, vectors)).pieces, strict=True)
+        if axis == "columns":
+            places, parts = zip(*store.sweep(partial(_project_back, vectors), operator.add), strict=True)
             columns, order = np.unique(np.concatenate(places), return_index=True)
             vectors = np.concatenate(parts, axis=1).take(order, axis=1)
             del parts
@@ -245,8 +236,5 @@ def pursue(
     """Raises AccuracyError unless M - L - S falls to `problem.tol` of L."""
     check_counts(problem, source.n_samples, source.n_samples, source.n_features, 0)
     plan = _plan(source, source.item_size if problem.scaling.weights is None else 8, executor)
-    with naming_infinities(source):
-        try:
-            return _pursue(source, problem, penalty, max_iter, plan, executor)
-        except GapsFound:
-            raise gap_error(Data(source, SampleMetadata()), executor, FILL_FIRST) from None
+    with explaining_faults(Data(source, SampleMetadata()), executor, remedy=FILL_FIRST):
+        return _pursue(source, problem, penalty, max_iter, plan, executor)

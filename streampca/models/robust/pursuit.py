@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from streampca.block import Block
 from streampca.errors import AccuracyError
 from streampca.moments.accumulator import EPSILON, singular_decomposition, symmetric_decomposition
 from streampca.moments.covariance import ScatterMatrix
@@ -89,8 +90,8 @@ class Iteration:
     ratio: float = 1.0
     bound: float = 0.0
 
-    def __call__(self, state: Progress | None, lines: tuple[Array, Array], iterate: Array) -> Progress:
-        values, size = lines[0], iterate.shape[1]
+    def __call__(self, state: Progress | None, block: Block, iterate: Array) -> Progress:
+        values, size = block.values, iterate.shape[1]
         state = state or Progress(
             ScatterMatrix.empty(size) if self.probes is None else ScatterProduct.of(self.probes)
         )

@@ -12,10 +12,10 @@ import numpy as np
 import scipy.linalg
 
 from streampca.block import Block
-from streampca.graph import Executor
+from streampca.engine import COPIES, USABLE, Axis, BlockPlan, Cost, Executor, Footprint, Iterates, Partition, Reduction, enough_memory, scratch_space, stored_iterates
 from streampca.moments import LowRankFactor, ScatterProduct
 from streampca.solvers.problem import Data, Problem, Solution
-from streampca.solvers.rereading import Rereading, RowAnomalies
+from streampca.preprocess import BlockPreprocessor
 from streampca.typing import Array
 
 _DEPENDENT = 1e-9
@@ -24,10 +24,10 @@ _SETTLED = 1e-5  # the relative change in the leading variances at which their a
 
 
 def _accumulate(
-    anomalies: RowAnomalies, fills: bool, start: Callable[[], Any], state: Any, block: Block
+    preprocessor: BlockPreprocessor, max_rows: int, fills: bool, start: Callable[[], Any], state: Any, block: Block
 ) -> Any:
     state = start() if state is None else state
-    for values, weights in anomalies(block):
+    for _, _, values, weights in preprocessor.iter_rows(block, max_rows):
         if (gaps := np.isnan(values)).any():
             values[gaps if fills else gaps.any(axis=1)] = 0
         state.add(values if weights is None else values * np.sqrt(weights)[:, None])
@@ -40,14 +40,14 @@ class AnomalyPasses:
     divisor: what turns their cross-product into the covariance.
     """
 
-    run: Callable[[Any, str], Any]
+    reduce: Callable[[Reduction[Any]], Any]
     step: Callable[..., Any]
     divisor: float
     made: int = 0
 
     def _pass(self, start: Callable[[], Any]) -> Any:
         self.made += 1
-        return self.run(partial(self.step, start), "threshold")
+        return self.reduce(Reduction("threshold", partial(self.step, start)))
 
     def rows(self) -> list[Array]:
         """All of them. Their cross-product is `divisor` times the covariance."""
@@ -83,10 +83,12 @@ class AnomalyPasses:
 
 @contextmanager
 def anomaly_passes(
-    rereading: Rereading, data: Data, problem: Problem, solution: Solution, executor: Executor
+    plan: BlockPlan, data: Data, problem: Problem, solution: Solution, executor: Executor
 ) -> Iterator[AnomalyPasses]:
     system = solution.eigensystem
-    with rereading.passes(executor, max(64, (1 << 19) // system.n_features)) as (run, rows):
-        anomalies = RowAnomalies(solution.preprocessor, data.samples, rows)
-        step = partial(_accumulate, anomalies, problem.missing == "mean")
-        yield AnomalyPasses(run, step, system.n_samples - system.ddof)
+    preprocessor, max_rows = solution.preprocessor.for_blocks(data.samples), plan.sub_block // data.source.n_features
+    step = partial(_accumulate, preprocessor, max_rows, problem.missing == "mean")
+    # The products between passes are thin, and lose more by waking BLAS threads than they gain.
+    with executor.partition(data.source, plan) as partition, executor.dense_algebra(system.n_modes):
+        reduce = partial(executor.following(plan).reduce, data=partition)
+        yield AnomalyPasses(reduce, step, system.n_samples - system.ddof)

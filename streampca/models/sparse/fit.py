@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from math import isqrt
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from dask.utils import format_bytes
 
 from streampca.eigensystem import orientation
 from streampca.errors import AccuracyError, InputError
-from streampca.graph import Executor
+from streampca.engine import COPIES, USABLE, Axis, BlockPlan, Cost, Executor, Footprint, Iterates, Partition, Reduction, enough_memory, scratch_space, stored_iterates
 from streampca.models.sparse.alternation import (
     ElasticNet,
     Modes,
@@ -24,11 +25,9 @@ from streampca.models.sparse.alternation import (
 from streampca.models.sparse.anomaly_passes import anomaly_passes
 from streampca.moments import LowRankFactor, RFactor, ScatterMatrix, SufficientStatistics
 from streampca.moments.accumulator import symmetric_decomposition
-from streampca.solvers.costs import USABLE, enough_memory
 from streampca.solvers.fitting import solve
-from streampca.solvers.planner import candidate_plans
+from streampca.solvers.fit import least_memory
 from streampca.solvers.problem import Data, Problem, Solution
-from streampca.solvers.rereading import Rereading
 from streampca.solvers.spectrum import check_before_reading
 from streampca.typing import Array
 
@@ -41,7 +40,7 @@ _CHOOSING_PASSES, _MOST_PASSES = 8, 100
 _FIRST_TOL = 1e-3
 _HELD_VALUES = 1 << 20  # thresholding holds samples, or a covariance, of up to this size
 _EXACT_SIDE = 2048  # up to this shorter side, passes start from an exact solver's axes
-_THREADED_VALUES = 1 << 22  # smaller products lose more by waking BLAS threads than they gain
+
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,8 +135,7 @@ def sparsify(solution: Solution, sparsity: Sparsity, executor: Executor) -> Spar
     if dense and (_truncated(statistics) or _net_bytes(features, modes) > executor.memory):
         raise _refusal(features, 1.5 * _net_bytes(features, modes), executor, "ridge=inf")
     covary: Callable[[Array], Array]
-    small = features * min(features, statistics.counts.rows) < _THREADED_VALUES
-    with replace(executor, client=None, lanes=executor.cores if small else 1).running():
+    with executor.dense_algebra(isqrt(features * min(features, statistics.counts.rows)) // 2):
         if dense:
             matrix = _covariance(state, scale)
             principal = symmetric_decomposition(matrix.copy())
@@ -167,14 +165,16 @@ def _exact_start(data: Data) -> bool:
     return min(data.source.n_samples, data.source.n_features) <= _EXACT_SIDE
 
 
-def _rereading(data: Data, modes: int) -> Rereading:
+def _pass_plan(data: Data, modes: int, executor: Executor) -> BlockPlan:
     features = data.source.n_features
-    basis = 8 * features * _BASIS * modes
-    standing = 8 * features * (6 * modes + 24)
+    basis, shared = 8 * features * _BASIS * modes, 8 * features * (6 * modes + 24)
+    footprint = Footprint("rows", max(64 * features, 1 << 19), per_value=26)
     if _held(data):
-        standing += 8 * features * (data.source.n_samples + _VECTORS * modes)
-        return Rereading(data.source, standing, 0, 26 * features)
-    return Rereading(data.source, 4 * basis + standing, 2 * basis, 26 * features)
+        footprint = footprint._replace(shared=shared + 8 * features * (data.source.n_samples + _VECTORS * modes))
+    else:
+        cost = Cost(passes=10, products=10, per_value=_BASIS * modes / 2e10)
+        footprint = footprint._replace(shared=shared + 4 * basis, state=2 * basis, cost=cost)
+    return executor.plan(data.source, footprint)
 
 
 def _by_passes(
@@ -187,7 +187,7 @@ def _by_passes(
     """
     system, modes = solution.eigensystem, len(sparsity.amounts)
     _check_rank(system.values, modes)
-    with anomaly_passes(_rereading(data, modes), data, problem, solution, executor) as passes:
+    with anomaly_passes(_pass_plan(data, modes, executor), data, problem, solution, executor) as passes:
 
         def result() -> SparseSolution:
             counted = replace(solution, passes=solution.passes + passes.made)
@@ -224,7 +224,7 @@ def _by_passes(
 
 
 def _check_budget(data: Data, problem: Problem, executor: Executor, own: float, way_out: str) -> None:
-    needed = max(own, min(plan.memory for plan in candidate_plans(data.source, problem, executor, ())))
+    needed = max(own, least_memory(data.source, problem, executor))
     if needed > executor.memory:
         raise _refusal(data.source.n_features, needed, executor, way_out)
 
@@ -238,7 +238,7 @@ def _principal(data: Data, problem: Problem, modes: int, executor: Executor) -> 
     elif problem.scaling.standardize:
         problem = replace(problem, tol=_DOUBLE_TOL)  # float32 would leave its rounding in the scales
     _check_budget(
-        data, problem, executor, _rereading(data, modes).least_memory, "fit less data or fewer modes"
+        data, problem, executor, _pass_plan(data, modes, executor).memory, "fit less data or fewer modes"
     )
     try:
         return solve(data, problem, executor)

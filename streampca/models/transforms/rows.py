@@ -11,7 +11,7 @@ import numpy as np
 
 from streampca.block import Block, positions
 from streampca.errors import InputError, infinite_value
-from streampca.graph import Executor, cut, fold, smallest_strip
+from streampca.engine import Executor, Footprint, Reduction
 from streampca.graph.rowmap import WholeRowJob
 from streampca.layout import Layout
 from streampca.models.fitted import FitResult
@@ -23,8 +23,7 @@ from streampca.sums import GroupSums
 from streampca.typing import Array
 
 _BLOCK_VALUES = 1 << 21
-_BYTES_PER_VALUE = 40  # as read, as unmasked, as anomalies, and without gaps
-_STATES_PER_THREAD = 3
+_BYTES_PER_VALUE = 32  # as unmasked, as anomalies, without gaps, and weighted
 
 
 def refuse_iterator(model: object, data: object) -> None:
@@ -99,9 +98,13 @@ class SamplePasses:
 
     def __call__(self, new_state: Callable[[], GroupSums]) -> GroupSums:
         """Read the data once into states from `new_state`, and return their sum."""
-        state = self._reduce(
-            partial(_add_block, self.preprocessor, self.fitted.missing, new_state), new_state()
-        )
+        empty = new_state()
+        size = max(_BLOCK_VALUES, prod(empty.shape)) // 2
+        footprint = Footprint("rows", size, per_value=0, per_block_value=_BYTES_PER_VALUE, state=empty.nbytes)
+        if (needed := self.executor.plan(self.source, footprint).memory) > self.executor.memory:
+            raise InputError(f"this statistic does not fit the budget: give memory={enough_memory(needed)}")
+        update = partial(_add_block, self.preprocessor, self.fitted.missing)
+        state = self.executor.reduce(Reduction("read samples", update, init=new_state, footprint=footprint), self.source)
         self.count += 1
         if state is None or not state.count:
             raise InputError(
@@ -109,21 +112,6 @@ class SamplePasses:
             )
         if self.preprocessor.samples.weights is None:  # only a fit's own passes have its weights
             self._check_same_samples(state)
-        return state
-
-    def _reduce(self, step: Callable[..., GroupSums], empty: GroupSums) -> GroupSums | None:
-        """Run `step` over blocks of whole rows, which fit the budget beside states like `empty`."""
-        source, memory = self.source, self.executor.memory
-        chunk = 24 * smallest_strip(source, None)
-        least = _STATES_PER_THREAD * empty.nbytes + _BYTES_PER_VALUE * source.n_features + chunk
-        if least > memory:
-            raise InputError(f"this statistic does not fit the budget: give memory={enough_memory(least)}")
-        threads = max(1, min(self.executor.cores, memory // (2 * least)))
-        room = (memory // threads - least) // _BYTES_PER_VALUE
-        block_values = max(1, min(room, max(_BLOCK_VALUES, prod(empty.shape))))
-        blocks = cut(source, "rows", block_values, max_rows=1 + room // source.n_features)
-        executor = replace(self.executor, lanes=threads)
-        state: GroupSums | None = fold(blocks.strips, blocks.graph, step, executor, "read samples")
         return state
 
     def _check_same_samples(self, state: GroupSums) -> None:
@@ -143,12 +131,10 @@ class SamplePasses:
 def _add_block(
     preprocessor: BlockPreprocessor,
     missing: str,
-    new_state: Callable[[], GroupSums],
-    state: GroupSums | None,
+    state: GroupSums,
     block: Block,
 ) -> GroupSums:
     """Add the anomalies of whole rows to the state, with gaps treated as the fit treated them."""
-    state = state or new_state()
     anomalies, weights = preprocessor.apply(block), preprocessor.samples.weights_at(block.rows)
     keep = np.isfinite(squares := np.vecdot(anomalies, anomalies))
     if not keep.all():
