@@ -1,4 +1,4 @@
-"""Paths and URLs: which is which, the file system behind one, and how to show one safely."""
+"""Paths and URLs: telling them apart, finding their file system, and showing them without credentials."""
 
 import hashlib
 import os
@@ -16,10 +16,12 @@ _CLIENTS = {"s3": "s3fs", "s3a": "s3fs", "http": "aiohttp", "https": "aiohttp"}
 
 
 def is_url(location: str) -> bool:
+    """Whether a location needs fsspec. A file:// URL does not."""
     return "://" in location and not location.startswith(("file://", "local://"))
 
 
 def local_path(location: str) -> str:
+    """The absolute path of a local location, which may start with ~ or file://."""
     return os.path.abspath(os.path.expanduser(re.sub(r"^(file|local)://", "", location)))
 
 
@@ -45,5 +47,5 @@ def redact(text: Location) -> str:
 
 
 def digest(*facts: object) -> str:
-    """Stands for a path or its stamp, so that a model file holds neither."""
+    """A short hash of some values. Model files store these in place of paths and modification times."""
     return hashlib.blake2b(repr(facts).encode(), digest_size=8).hexdigest()

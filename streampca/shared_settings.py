@@ -1,4 +1,4 @@
-"""Settings of the whole process, which calls that overlap in threads must leave as they found them."""
+"""Process-wide settings that concurrent calls change, and that the last call to end must restore."""
 
 from __future__ import annotations
 
@@ -46,6 +46,8 @@ class SharedSetting(Generic[T]):
 
 
 class _WarningFilters:
+    """The threads that are inside `keeping_warning_filters`, and the filters from before the first."""
+
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.threads: list[int] = []

@@ -1,60 +1,81 @@
-"""Anything that holds numbers, as unread arrays with labels.
+"""Readers: they turn anything that holds numbers into a `Source`, which is unread arrays with labels.
 
-Format libraries are imported when their format is met, so that a NumPy array needs none of them.
+`read` chooses by the type of its argument:
+
+- Paths go to `filesystem`, which finds the files, and to `concat`, which joins them. `formats` lists the
+  reader of each format: `contiguous`, `hdf5`, `zarr`, `csv` and `parquet`.
+- Objects go to `arrays`, `tables` or `xarray_objects`. `provenance` finds the files behind lazy ones.
+
+All of them build on `lazy` (arrays that are read by region), `decoding` (packing and missing values) and
+`cf` (the meaning of names and attributes). A format's library is imported only when that format is met.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
+import pandas as pd
+import xarray as xr
 
 from streampca.errors import InputError
+from streampca.locations import Location, Options, redact
+from streampca.netcdf_lock import netcdf_lock
 from streampca.readers.arrays import read_array
-from streampca.readers.decoding import Coding, decoded
-from streampca.readers.lazy import thread_map
-from streampca.readers.locating import locate
-from streampca.readers.origins import is_a
-from streampca.readers.request import Request, as_names
-from streampca.readers.source import Field, Part, Source
-from streampca.readers.subset import check_selection
+from streampca.readers.concat import read_files
+from streampca.readers.contiguous import read_netcdf3_header
+from streampca.readers.filesystem import File, locate, wrap_io_errors
+from streampca.readers.source import Field, ReadOptions, Source, SourceFile, as_names, check_selection
+from streampca.readers.tables import read_frame
+from streampca.readers.xarray_objects import read_xarray, to_dataset
 from streampca.shared_settings import keeping_warning_filters
 
-if TYPE_CHECKING:
-    import xarray as xr
-
-__all__ = ["Field", "Part", "Source", "open", "read", "read_attributes", "read_stored"]
+__all__ = [
+    "Field",
+    "Source",
+    "SourceFile",
+    "locate_dataset",
+    "open",
+    "read",
+    "read_attributes",
+    "read_stored",
+]
 
 
 @keeping_warning_filters()
 def read(
-    data: Any,
-    variables: Any = None,
+    data: object,
+    variables: Hashable | Iterable[Hashable] = None,
     *,
-    dim: Any = None,
+    dim: Hashable | Iterable[Hashable] = None,
     group: str | None = None,
     duplicates: str = "raise",
     valid_range: bool = True,
     absent_chunks: str | None = None,
     header: bool | None = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Options = None,
     feature_dims: Sequence[str] | None = None,
     growing: bool = False,
 ) -> Source:
-    """Describe `data` without reading its values. The options are those of `open`.
+    """Describe data as a `Source`, without reading its values.
 
-    Args:
-        feature_dims: a fitted model's feature dimensions. Where labelled data has them all, its other
-            dimensions are the sample dimensions.
-        growing: leave out what may still be being written: a last line with no line end, a file with no rows.
+    Most parameters are those of `open`. The others are:
+
+    Parameters
+    ----------
+    feature_dims : sequence of str, optional
+        A fitted model's feature dimensions. If labelled data has them all, its other dimensions are the
+        sample dimensions.
+    growing : bool, default False
+        Leave out what may still be being written: a last line with no line end, or a file with no rows.
     """
     if isinstance(data, Source):
         return data
     features = None if feature_dims is None else tuple(feature_dims)
-    request = Request(
+    options = ReadOptions(
         as_names(variables, "variables"),
         as_names(dim, "dim"),
         features,
@@ -65,92 +86,112 @@ def read(
         header,
         growing,
     )
-    request.check()
+    options.check()
     if type(data) is np.ndarray:
-        return read_array(data, request)
-    if is_a(data, "xarray", "Variable"):
-        import xarray as xr
-
+        return read_array(data, options)
+    if isinstance(data, xr.Variable):
         data = xr.DataArray(data)
-    items = data if isinstance(data, list | tuple) and data else [data]
+    items: Sequence[Any] = data if isinstance(data, list | tuple) and data else [data]
     if all(isinstance(item, str | os.PathLike) for item in items):
-        source = _read_paths(items, request, storage_options)
-    elif is_a(data, "xarray", "Dataset") or is_a(data, "xarray", "DataArray"):
-        from streampca.readers.labelled import read_xarray
-
-        source = read_xarray(data, request)
-    elif is_a(data, "pandas", "DataFrame"):
-        from streampca.readers.frames import read_frame
-
-        source = _as_table(read_frame(data, request), request)
-    elif is_a(items[0], "xarray", "Dataset") or is_a(items[0], "xarray", "DataArray"):
+        source = read_files(locate(items, storage_options), options)
+    elif isinstance(data, xr.Dataset | xr.DataArray):
+        source = read_xarray(data, options)
+    elif isinstance(data, pd.DataFrame):
+        source = read_frame(data, options)
+    elif isinstance(items[0], xr.Dataset | xr.DataArray):
         raise InputError("cannot read a list of xarray objects: combine them with xarray.merge or concat")
-    elif is_a(data, "xarray", "DataTree"):
+    elif isinstance(data, xr.DataTree):
         raise InputError("a DataTree holds several datasets: pass one, as in tree['group'].dataset")
-    elif is_a(items[0], "pandas", "DataFrame"):
+    elif isinstance(items[0], pd.DataFrame):
         raise InputError("cannot read a list of DataFrames: combine them with pandas.concat")
     else:
-        return read_array(data, request)
+        return read_array(data, options)
     check_selection(source)
     return source
 
 
-def _as_table(table: Source, request: Request) -> Source:
-    """What holds for every table, whatever it was read from."""
-    from streampca.readers.frames import check_no_dates
-
-    if request.variables is None and request.feature_dims is None:
-        check_no_dates(table)
-    # One that was exported from NetCDF may hold its default fill.
-    (field,) = table.fields
-    array = decoded(field.array, Coding(field.array.dtype, "the table"))
-    return replace(table, fields=(replace(field, array=array),))
-
-
-def _read_paths(paths: Sequence[Any], request: Request, storage_options: Mapping[str, Any] | None) -> Source:
-    files = locate(paths, storage_options)
-    kinds = thread_map(lambda file: file.format(), files, files[0].remote)
-    if set(kinds) <= {"text", "parquet"}:
-        from streampca.readers.tables import read_tables
-
-        return _as_table(read_tables(files, kinds, request), request)
-    from streampca.readers.apart import read_variables
-
-    return read_variables(files, kinds, request)
-
-
 def open(
-    source: Any,
-    variables: Any = None,
+    source: object,
+    variables: Hashable | Iterable[Hashable] = None,
     *,
-    dim: Any = None,
+    dim: Hashable | Iterable[Hashable] = None,
     group: str | None = None,
     duplicates: str = "raise",
     valid_range: bool = True,
     absent_chunks: str | None = None,
     header: bool | None = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Options = None,
 ) -> xr.Dataset:
     """Open data as a lazy, Dask-backed dataset.
 
-    Args:
-        source: a path, URL, glob, folder or list of paths to NetCDF, HDF5, Zarr, .npy, Parquet, CSV or
-            TSV data; or an array, DataFrame or xarray object.
-        variables: the variables, or a table's columns. None: the one data variable, or all numeric columns.
-        dim: the sample dimension(s), along which files are joined. None: the time axis, else the first.
-        group: a group within each NetCDF4, HDF5 or Zarr file.
-        duplicates: for a time that appears twice with different values: "raise", "first", "last" or "keep".
-        valid_range: whether values outside a variable's `valid_range` are missing.
-        absent_chunks: what an absent Zarr chunk holds: "fill" (its `fill_value`) or "missing".
-        header: whether a CSV or TSV file starts with column names. None: yes, unless that line is numbers.
-        storage_options: passed to fsspec, for URLs.
+    The values are decoded as a model would decode them: unpacked, and with NaN where they are missing.
+    Coordinates are loaded now, and text tables are parsed once to check them. Other values are read on use.
 
-    Example:
-        >>> import numpy as np, streampca as sp
-        >>> sp.open(np.zeros((5, 3)))["data"].dims
-        ('sample', 'feature')
+    Parameters
+    ----------
+    source : path, list of paths, array-like, DataFrame, DataArray or Dataset
+        A path, URL, glob or folder of NetCDF, HDF5, Zarr, .npy, Parquet, CSV or TSV data, or a list of
+        them; or an object that holds the data. An array with no labels has shape (n_samples, ...).
+    variables : str or list of str, optional
+        The variables to open, or a table's columns. By default a file's one data variable, every data
+        variable of a Dataset, or every numeric column of a table.
+    dim : str or list of str, optional
+        The sample dimensions, along which files are joined; for a table, the column that labels its rows.
+        By default the time axis, or else the first dimension.
+    group : str, optional
+        The group to open within each NetCDF4, HDF5 or Zarr file.
+    duplicates : {"raise", "first", "last", "keep"}, default "raise"
+        What to do with a time that appears more than once in the files. "raise" keeps one copy if the
+        values agree, and raises if they differ.
+    valid_range : bool, default True
+        Whether values outside a variable's `valid_range`, `valid_min` or `valid_max` are missing.
+    absent_chunks : {"fill", "missing"}, optional
+        What an absent or unwritten chunk of a Zarr or HDF5 array holds: the array's fill value, or missing
+        values. By default the fill value is accepted only if it also occurs amid the data.
+    header : bool, optional
+        Whether a CSV or TSV file starts with column names. By default it does, and a first line of numbers
+        is refused as ambiguous.
+    storage_options : dict, optional
+        Passed to fsspec to open URLs. It is never stored in a model.
+
+    Returns
+    -------
+    xarray.Dataset
+        One Dask-backed variable for each that was opened, with its coordinates. A table or an unnamed
+        array gives one variable, "data"; for a table its shape is (n_samples, n_features).
+
+    Raises
+    ------
+    InputError
+        If the data cannot be found or read, if files do not share one grid, or if it is unclear which
+        variable, header or repeated time is meant. The message names the cause and a remedy.
+
+    See Also
+    --------
+    xarray.open_mfdataset : With ``engine="streampca"`` it uses the same decoders.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import streampca as sp
+    >>> sp.open(np.zeros((5, 3)))["data"].dims
+    ('sample', 'feature')
+
+    Files are joined in order of time, whatever their names.
+
+    >>> import tempfile
+    >>> import pandas as pd
+    >>> import xarray as xr
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     for name, start in [("a", "2001-01-01"), ("b", "2000-01-01")]:
+    ...         coords = {"time": pd.date_range(start, periods=2), "lat": [10, 20, 30]}
+    ...         xr.DataArray(np.ones((2, 3)), coords, name="sst").to_netcdf(f"{folder}/{name}.nc")
+    ...     data = sp.open(f"{folder}/*.nc")
+    >>> data["sst"].shape
+    (4, 3)
+    >>> data["time"].dt.year.values.tolist()
+    [2000, 2000, 2001, 2001]
     """
-    from streampca.readers.published import to_dataset
 
     return to_dataset(
         read(
@@ -167,17 +208,56 @@ def open(
     )
 
 
-def read_stored(path: Any, storage_options: Mapping[str, Any] | None = None) -> xr.Dataset:
+def read_stored(path: Location, storage_options: Options = None) -> xr.Dataset:
     """Load a small NetCDF file or Zarr store whole, decoded by xarray, and close it."""
-    from streampca.readers.whole import opened_whole
 
-    with opened_whole(path, storage_options) as dataset:
+    with _open_with_xarray(path, storage_options) as dataset:
         return dataset.load()
 
 
-def read_attributes(path: Any, storage_options: Mapping[str, Any] | None = None) -> dict[Any, Any]:
+def read_attributes(path: Location, storage_options: Options = None) -> dict[Any, Any]:
     """The global attributes of a NetCDF file or Zarr store."""
-    from streampca.readers.whole import opened_whole
 
-    with opened_whole(path, storage_options, decode_cf=False) as dataset:
+    with _open_with_xarray(path, storage_options, decode_cf=False) as dataset:
         return dict(dataset.attrs)
+
+
+def locate_dataset(path: Location, storage_options: Options) -> tuple[File, str]:
+    """The one NetCDF file or Zarr store that a path names, and its format."""
+    files = locate([path], storage_options)
+    if len(files) > 1:
+        raise InputError(f"{redact(path)} names {len(files)} files: give one NetCDF file or Zarr store")
+    file = files[0]
+    kind = file.format()
+    if kind not in ("zarr", "netcdf3", "hdf5"):
+        raise InputError(f"{file.name} is not a NetCDF file or a Zarr store: check the path")
+    return file, kind
+
+
+@contextmanager
+def _open_with_xarray(path: Location, storage_options: Options, **options: Any) -> Iterator[xr.Dataset]:
+    """Open a small NetCDF file or Zarr store, such as a model or its scores, with xarray's own engines."""
+    file, kind = locate_dataset(path, storage_options)
+    target: Any
+    with keeping_warning_filters(), wrap_io_errors(file.name):
+        if kind == "zarr":
+            from streampca.readers.zarr import open_store
+
+            target, options = (
+                open_store(file),
+                options | {"engine": "zarr", "consolidated": not file.listable},
+            )
+        else:
+            if kind == "netcdf3":
+                read_netcdf3_header(file)  # refuses a truncated file
+            target = memoryview(file.fs.cat_file(file.path)) if file.remote else file.path
+            options |= {"engine": "netcdf4", "lock": False}
+        # xarray's own locking does not cover attributes, so the lock is held from opening to closing.
+        with (
+            nullcontext() if kind == "zarr" else netcdf_lock(),
+            xr.open_dataset(target, **options) as dataset,
+        ):
+            yield dataset
+
+
+from streampca.readers.source import SourceFile as Part  # noqa  # moved

@@ -1,25 +1,81 @@
-"""Arrays that the caller holds: NumPy, Dask, sparse, Zarr and h5py."""
+"""Unlabelled arrays that the caller holds: NumPy, memory maps, sparse, Dask, Zarr, h5py and netCDF4."""
 
 from __future__ import annotations
 
+import mmap
+import weakref
 from math import prod
 from os import PathLike
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from streampca.errors import InputError
-from streampca.readers.decoding import Coding, check_real, decoded, float_type
-from streampca.readers.foreign import Backing, with_backing
-from streampca.readers.lazy import Array, Box, LazyArray, lengths, map_blocks
-from streampca.readers.mapped import Mapped, shared_map
-from streampca.readers.origins import is_a
-from streampca.readers.request import Request, listing
-from streampca.readers.source import ChunkSizes, Field, Source, is_dask
-from streampca.readers.stored import bare_dims
+from streampca.netcdf_lock import netcdf_lock
+from streampca.readers.decoding import Coding, apply_coding, check_real, float_type
+from streampca.readers.filesystem import wrap_io_errors
+from streampca.readers.lazy import (
+    LazyArray,
+    Region,
+    chunk_lengths,
+    index_along,
+    is_dask,
+    is_instance,
+    map_blocks,
+)
+from streampca.readers.provenance import Provenance, with_provenance, wrap_handle
+from streampca.readers.source import ChunkSizes, Field, FieldArray, ReadOptions, Source, format_names
+from streampca.readers.variables import LibraryArray, StoredVariable, bare_dims, to_field
+from streampca.typing import Array
 
+_SPAN_BYTES = 8 << 20
+_NEIGHBOURS = 2 << 20  # a fault maps the pages around it too
 DENSE_BLOCK_BYTES = 16 << 20
+_HANDLES = (("zarr", "Array"), ("h5py", "Dataset"), ("netCDF4", "Variable"))
 _CONTAINERS = (("h5py", "Group"), ("zarr", "Group"), ("netCDF4", "Dataset"))
+
+
+def _shared_map(array: Any) -> mmap.mmap | None:
+    """The memory map behind an array, if its pages can be released. Copy-on-write pages cannot."""
+    if not isinstance(array, np.memmap) or array.mode == "c" or not hasattr(mmap, "MADV_DONTNEED"):
+        return None
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array if isinstance(array, mmap.mmap) else None
+
+
+class MemoryMappedArray(LazyArray):
+    """A memory map whose pages are released after use, so that they do not count as our memory."""
+
+    in_memory = True
+
+    def __init__(self, array: Array, dtype: np.dtype[Any]) -> None:
+        self.array, self.shape, self.dtype = array, array.shape, dtype
+
+    def _release_pages(self, view: Array) -> None:
+        if (pages := _shared_map(self.array)) is not None:  # a pickled copy has none
+            origin = byte_bounds(np.frombuffer(pages, np.uint8))[0]
+            low, high = (address - origin for address in byte_bounds(view))
+            low = max(0, low - _NEIGHBOURS) // mmap.PAGESIZE * mmap.PAGESIZE
+            pages.madvise(mmap.MADV_DONTNEED, low, high - low)
+
+    def read(self, region: Region) -> Array:
+        view = self.array[region]
+        if view.dtype != self.dtype or not (view.size and view.flags.c_contiguous and view.flags.aligned):
+            return super().read(region)
+        owner = np.frombuffer(view.data.toreadonly(), self.dtype)  # every view of it keeps it alive
+        weakref.finalize(owner, self._release_pages, view)
+        return owner.reshape(view.shape)
+
+    def read_into(self, region: Region, out: Array) -> None:
+        view = self.array[region]
+        axis = int(np.argmax(np.abs(view.strides) * (np.array(view.shape) > 1)))
+        step = max(1, _SPAN_BYTES // max(1, abs(view.strides[axis])))
+        for start in range(0, view.shape[axis], step):
+            key = index_along(axis, slice(start, start + step))
+            out[key] = view[key]
+            self._release_pages(view[key])
 
 
 def _is_sparse(data: Any) -> bool:
@@ -27,6 +83,7 @@ def _is_sparse(data: Any) -> bool:
 
 
 def _is_ready(array: Any) -> bool:
+    """Whether an array can be a field's array with no conversion."""
     dtype = array.dtype
     return type(array) is np.ndarray and dtype.isnative and (dtype.kind in "iu" or dtype.char in "fd")
 
@@ -52,37 +109,34 @@ def _unmasked_integers(block: Any) -> Array:
     return np.asarray(block)
 
 
-class _Converted(LazyArray):
-    """An array in memory whose blocks need converting."""
+class _ConvertedArray(LazyArray):
+    """A sparse, masked or other array in memory, converted to floats one block at a time."""
 
     def __init__(self, array: Any) -> None:
         self.array, self.shape, self.dtype = array, array.shape, _value_type(array.dtype)
 
-    def read(self, box: Box) -> Array:
-        return _to_values(self.array[box])
-
-    def read_into(self, box: Box, out: Array) -> None:
-        out[...] = self.read(box)
+    def read(self, region: Region) -> Array:
+        return _to_values(self.array[region])
 
 
 def _sliceable(array: Any) -> Any:
-    """Of SciPy's sparse formats, only the compressed ones slice quickly."""
+    """Convert a sparse matrix to CSR unless it is CSR or CSC, the only formats that slice quickly."""
     slow = hasattr(array, "tocsr") and array.ndim == 2 and array.format not in ("csr", "csc")
     return array.tocsr() if slow else array
 
 
 def _in_bounded_blocks(array: Any, meta: Any) -> Any:
-    """Split sparse blocks into runs of rows that are small even when dense."""
+    """Split the sparse blocks of a Dask array by rows, so that each is small even when dense."""
     row_bytes = _value_type(array.dtype).itemsize * prod(array.chunksize[1:])
     step = max(1, DENSE_BLOCK_BYTES // max(1, row_bytes))
     if array.chunksize[0] <= step:
         return array
-    rows = tuple(length for block in array.chunks[0] for length in lengths(step, block))
+    rows = tuple(length for block in array.chunks[0] for length in chunk_lengths(step, block))
     return array.map_blocks(_sliceable, meta=_sliceable(meta)).rechunk({0: rows}, method="tasks")
 
 
-def as_values(array: Any, what: str) -> tuple[Any, ChunkSizes]:
-    """A NumPy, sparse or Dask array as a field's array, and its grain."""
+def as_values(array: Any, what: str) -> tuple[FieldArray, ChunkSizes]:
+    """A NumPy, sparse or Dask array as a field's array, and its chunk sizes."""
     ones = (1,) * array.ndim
     if _is_ready(array):
         return array, ones
@@ -99,47 +153,45 @@ def as_values(array: Any, what: str) -> tuple[Any, ChunkSizes]:
         if _is_ready(blocks) and array.dtype.kind != "f":
             return map_blocks(array, _unmasked_integers, array.dtype), array.chunks
         return map_blocks(array, _to_values, _value_type(array.dtype)), array.chunks
-    if shared_map(array) is not None:
-        return Mapped(array, _value_type(array.dtype)), ones
+    if _shared_map(array) is not None:
+        return MemoryMappedArray(array, _value_type(array.dtype)), ones
     if isinstance(array, np.memmap):
         return as_values(np.asarray(array), what)
-    return _Converted(_sliceable(array)), ones
+    return _ConvertedArray(_sliceable(array)), ones
 
 
 def check_bare_shape(shape: tuple[int, ...]) -> None:
+    """Raise unless an unlabelled array has a sample axis and at least one feature."""
     if len(shape) < 2:
         raise InputError(
             f"expected samples by features, got a {len(shape)}-D array of shape {shape}. Reshape your data "
             "with array.reshape(-1, 1) if it is one feature, or array.reshape(1, -1) if it is one sample"
         )
-    check_features(shape, shape[1:])
-
-
-def check_features(shape: tuple[int, ...], feature_shape: Any) -> None:
-    if 0 in feature_shape:
+    if 0 in shape[1:]:
         raise InputError(f"found data with 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
 
 
-def bare_sample_dims(dims: tuple[str, ...], request: Request) -> tuple[str, ...]:
-    if request.feature_dims is not None:  # the model matches a bare array by its shape
-        return request.dims if request.dims and set(request.dims) <= set(dims) else dims[:1]
-    if request.variables not in (None, ("data",)):
-        raise InputError(f"a bare array has no variable {request.variables}: leave out variables=")
-    for dim in request.dims or ():
+def _sample_dims(dims: tuple[str, ...], options: ReadOptions) -> tuple[str, ...]:
+    if options.feature_dims is not None:  # the model matches a bare array by its shape
+        return options.dims if options.dims and set(options.dims) <= set(dims) else dims[:1]
+    if options.variables not in (None, ("data",)):
+        raise InputError(f"a bare array has no variable {options.variables}: leave out variables=")
+    for dim in options.dims or ():
         if dim not in dims:
-            raise InputError(f"a bare array has no dimension {dim!r}: set dim= to one of {listing(dims)}")
-    return request.dims or dims[:1]
+            raise InputError(
+                f"a bare array has no dimension {dim!r}: set dim= to one of {format_names(dims)}"
+            )
+    return options.dims or dims[:1]
 
 
-def read_array(data: Any, request: Request) -> Source:
-    backings = []
+def read_array(data: Any, options: ReadOptions) -> Source:
+    """An unlabelled array, or anything that NumPy can convert to one, as a source."""
+    provenances = []
     if type(data) is not np.ndarray:
-        if is_a(data, "zarr", "Array") or is_a(data, "h5py", "Dataset") or is_a(data, "netCDF4", "Variable"):
-            from streampca.readers.handles import read_handle
-
-            return read_handle(data, request)
+        if any(is_instance(data, *kind) for kind in _HANDLES):
+            return _read_handle(data, options)
         if is_dask(data) or isinstance(data, np.memmap):
-            backings.append(Backing(data))
+            provenances.append(Provenance(data))
         elif not _is_sparse(data) and not np.ma.isMaskedArray(data):
             data = _to_numpy(data)
     if (
@@ -151,23 +203,24 @@ def read_array(data: Any, request: Request) -> Source:
         raise InputError("cannot read an array of text: if it holds paths, pass them as a list")
     check_bare_shape(data.shape)
     dims, (array, chunk_sizes) = bare_dims(data.ndim), as_values(data, "the array")
-    field = Field("data", dims, decoded(array, Coding(array.dtype, "the array")), chunk_sizes)
-    for backing in backings:
-        field = backing.written_only(field, request, as_stored=False)
-    source = Source((field,), bare_sample_dims(dims, request), None, "dask" if is_dask(data) else "array")
-    return with_backing(source, backings)
+    field = Field("data", dims, apply_coding(array, Coding(array.dtype, "the array")), chunk_sizes)
+    for provenance in provenances:
+        field = provenance.check_unwritten(field, options, as_stored=False)
+    source = Source((field,), _sample_dims(dims, options), None, "dask" if is_dask(data) else "array")
+    return with_provenance(source, provenances)
 
 
 def _to_numpy(data: Any) -> Array:
+    """Convert an array-like to NumPy, with a specific error for each thing that is often mistaken for one."""
     if hasattr(data, "columns"):  # as an array it would be loaded whole, and lose the names that match it
         raise InputError(
             f"cannot read a {type(data).__module__.partition('.')[0]} {type(data).__name__}: "
             "pass a pandas DataFrame, or the path of its Parquet or CSV files"
         )
-    if any(is_a(data, *kind) for kind in _CONTAINERS):
+    if any(is_instance(data, *kind) for kind in _CONTAINERS):
         raise InputError(f"a {type(data).__name__} holds several arrays: pass one of them, or the path")
     if isinstance(data, np.lib.npyio.NpzFile):
-        raise InputError(f"an .npz file holds several arrays: pass one of {listing(data)}")
+        raise InputError(f"an .npz file holds several arrays: pass one of {format_names(data)}")
     if type(data).__module__.startswith("netCDF4"):
         raise InputError("cannot read a variable of a netCDF4.MFDataset: pass the list of its files' paths")
     if hasattr(data, "read") and hasattr(data, "seek"):
@@ -188,3 +241,49 @@ def _to_numpy(data: Any) -> Array:
             f"cannot read a {type(data).__name__}: pass a path, an array, a table or xarray data"
         )
     return array
+
+
+class _Netcdf4RawArray(LibraryArray):
+    """The stored numbers of a netCDF4 variable, whatever masking and scaling the caller has set."""
+
+    def read(self, region: Region) -> Array:
+        variable = self.array
+        with netcdf_lock():
+            mask, scale = variable.mask, variable.scale
+            variable.set_auto_maskandscale(False)
+            try:
+                return super().read(region)
+            finally:
+                variable.set_auto_mask(mask)
+                variable.set_auto_scale(scale)
+
+
+class _Netcdf4Variable(StoredVariable):
+    """A netCDF4 variable that the caller opened."""
+
+    netcdf = True
+
+    def __init__(self, variable: Any) -> None:
+        with netcdf_lock():
+            self.what = f"the NetCDF variable {variable.name!r}"
+            self.shape, self.dims, self.dtype = variable.shape, variable.dimensions, np.dtype(variable.dtype)
+            self.attrs = {name: variable.getncattr(name) for name in variable.ncattrs()}
+            self.chunks = tuple(chunks) if isinstance(chunks := variable.chunking(), list) else None
+            self.array = _Netcdf4RawArray(variable, self.what, portable=False)
+
+    def raw(self) -> LazyArray:
+        return self.array
+
+
+def _read_handle(handle: Any, options: ReadOptions) -> Source:
+    """A Zarr, h5py or netCDF4 array that the caller opened. It is read through its own library."""
+    with wrap_io_errors(f"the {type(handle).__module__.partition('.')[0]} array, whose file may be closed,"):
+        is_netcdf4 = is_instance(handle, "netCDF4", "Variable")
+        variable = _Netcdf4Variable(handle) if is_netcdf4 else wrap_handle(handle)
+        provenance = Provenance(handle)
+        check_bare_shape(variable.shape)
+        variable.dims = dims = bare_dims(len(variable.shape))
+        field, n_absent = to_field("data", variable, options)
+    notes = {"absent_chunks": n_absent} if n_absent else {}
+    source = Source((field,), _sample_dims(dims, options), None, "array", (), options.non_default, notes)
+    return with_provenance(source, [provenance])

@@ -1,8 +1,8 @@
-"""Stored numbers into values: CF packing, missing values and valid ranges."""
+"""Decoding stored numbers by the CF conventions: packing, missing values and valid ranges."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
 from operator import ior
@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from streampca.errors import InputError
-from streampca.readers.lazy import Array, Box, LazyArray, as_lazy, map_blocks, slabs
-from streampca.readers.source import is_dask
+from streampca.readers.lazy import LazyArray, Region, as_lazy, block_keys, is_dask, map_blocks
+from streampca.typing import Array
 
 CODING_ATTRS = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
 _STORAGE_ATTRS = {*CODING_ATTRS, "valid_range", "valid_min", "valid_max", "coordinates", "_Encoding"}
 _DEFAULT_FLOAT_FILL = 9.969209968386869e36
-_HUGE, _HUGEST = 1e30, 1e45  # where that lies after a change of units
+_HUGE, _HUGE_LIMIT = 1e30, 1e45  # the range in which that may lie after a change of units
 _DEFAULT_INTEGER_FILLS = {
     "i2": -32767,
     "u2": 65535,
@@ -40,11 +40,12 @@ def declares_missing(attrs: Mapping[Any, Any]) -> bool:
 
 
 def check_real(dtype: np.dtype[Any], what: str) -> None:
+    """Raise unless a dtype holds real numbers or booleans."""
     if dtype.kind == "c":
         raise InputError(f"Complex data not supported: pass the real and imaginary parts of {what} apart")
     if dtype.kind not in "fiub":
-        held = "text (bytes/strings)" if dtype.kind in "SUTO" else dtype
-        raise InputError(f"{what} holds {held}, not numbers: convert it to numbers or leave it out")
+        found = "text (bytes/strings)" if dtype.kind in "SUTO" else dtype
+        raise InputError(f"{what} holds {found}, not numbers: convert it to numbers or leave it out")
 
 
 def float_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -53,7 +54,10 @@ def float_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def default_fills(values: Array, what: str, *, either_sign: bool = False) -> Array | None:
-    """Where floats hold NetCDF's default fill; None if nowhere. Refuses what looks like a scaled one."""
+    """A mask of NetCDF's default fill value, or None if no value is that large.
+
+    Raises if the values seem to hold a fill value that arithmetic has changed.
+    """
     # One reduction that writes nothing rules them out in nearly all data.
     if not values.size or not (
         np.fmax.reduce(values, axis=None) >= _HUGE
@@ -62,11 +66,11 @@ def default_fills(values: Array, what: str, *, either_sign: bool = False) -> Arr
         return None
     sizes = np.abs(values, dtype=np.float64)
     fills = np.abs(sizes - _DEFAULT_FLOAT_FILL) <= 1e-6 * _DEFAULT_FLOAT_FILL  # text has fewer digits
-    huge = values[(sizes >= _HUGE) & (sizes < _HUGEST) & ~fills]
+    huge = values[(sizes >= _HUGE) & (sizes < _HUGE_LIMIT) & ~fills]
     # Measurements of that size would differ from one another, or have neighbours just below them.
     if not huge.size or huge.min() < 0 < huge.max():
         return np.asarray(fills)
-    alone = not (sizes[~fills] >= _HUGEST).any() and sizes[sizes < _HUGE].max(initial=0) < 1e-12 * _HUGE
+    alone = not (sizes[~fills] >= _HUGE_LIMIT).any() and sizes[sizes < _HUGE].max(initial=0) < 1e-12 * _HUGE
     if alone and (2 * len(np.unique(huge)) <= huge.size or 1000 * huge.size < sizes.size):
         raise InputError(
             f"{what} holds {huge[0]:.3g}, which looks like a fill value that was never masked: "
@@ -77,15 +81,28 @@ def default_fills(values: Array, what: str, *, either_sign: bool = False) -> Arr
 
 @dataclass(frozen=True)
 class Coding:
-    """How one variable of one file is stored. Bounds and fills are in stored units.
+    """How one variable of one file is stored, and the means to decode it.
 
-    Attributes:
-        what: the variable, for messages.
-        tolerance: how near to a fill a value counts as one, where another library has unpacked it.
-        gaps: whether values may be missing for some other reason, so that they must be floats.
-        computed: whether arithmetic may have changed the stored values.
-        doubt: where it may have, how far outside the bounds a value must lie to be certainly invalid.
-        out_of_range: gains an item once a value has been masked for the bounds alone.
+    Attributes
+    ----------
+    stored : numpy.dtype
+        The dtype of the stored numbers.
+    what : str
+        The variable, for messages.
+    fills : tuple
+        The stored numbers that mean a missing value.
+    low, high : number or None
+        The valid range, in stored units.
+    scale, offset : float
+        A value is ``stored * scale + offset``.
+    tolerance : float
+        How near a number must be to a fill to count as one, if another library has unpacked it.
+    computed : bool
+        Whether arithmetic may have changed the stored numbers.
+    margin : float
+        If the valid range may be out of date, values within this distance outside it raise an error.
+    out_of_range : set
+        Not empty once a value has been masked for the valid range alone. Decoding adds to it.
     """
 
     stored: np.dtype[Any]
@@ -96,9 +113,8 @@ class Coding:
     scale: float = 1.0
     offset: float = 0.0
     tolerance: float = 0.0
-    gaps: bool = False
     computed: bool = False
-    doubt: float = 0.0
+    margin: float = 0.0
     out_of_range: set[bool] = field(default_factory=set, compare=False, repr=False)
 
     @property
@@ -115,14 +131,15 @@ class Coding:
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The dtype of the decoded values."""
         if self.packed:
             return np.dtype(np.float64)
-        keeps_integers = self.stored.kind in "iu" and not self.masks and not self.gaps
+        keeps_integers = self.stored.kind in "iu" and not self.masks
         return self.stored if keeps_integers else float_type(self.stored)
 
     @property
     def step(self) -> float:
-        """Between neighbouring values that are packed into integers; else 0."""
+        """The spacing of values that are packed into integers; else 0."""
         return abs(self.scale) if self.packed and self.stored.kind in "iu" else 0.0
 
     @property
@@ -131,7 +148,7 @@ class Coding:
 
     @property
     def gap_hint(self) -> str:
-        """A sentence for the error about gaps, if this coding may have made them."""
+        """A sentence for the error about missing values, if this coding may have caused them."""
         if self.out_of_range:
             low, high = sorted(bound * self.scale + self.offset for bound in self.bounds)
             return (
@@ -165,6 +182,7 @@ class Coding:
         )
 
     def missing(self, raw: Array) -> Array | None:
+        """A mask of the stored numbers that are missing, or None if there is nothing to test for."""
         tests = [
             np.abs(raw - fill) <= self.tolerance if self.tolerance else raw == fill for fill in self.fills
         ]
@@ -187,29 +205,29 @@ class Coding:
             missing |= filled
         if np.count_nonzero(missing) > (0 if filled is None else np.count_nonzero(filled)):
             self.out_of_range.add(True)
-            if self.doubt:
-                self._refuse_doubtful(raw[missing if filled is None else missing & ~filled])
+            if self.margin:
+                self._check_ambiguous(raw[missing if filled is None else missing & ~filled])
         return missing
 
-    def _refuse_doubtful(self, outside: Array) -> None:
+    def _check_ambiguous(self, outside: Array) -> None:
         low, high = self.bounds
-        if (near := outside[(outside >= low - self.doubt) & (outside <= high + self.doubt)]).size:
+        if (near := outside[(outside >= low - self.margin) & (outside <= high + self.margin)]).size:
             raise InputError(
                 f"{self.what} holds {near[0]:g}, outside its valid_range, but arithmetic may have left that "
                 "attribute out of date: pass sp.open(data, valid_range=False) to keep every value, or "
                 "compute from sp.open(path) or engine='streampca', which mask invalid values first"
             )
 
-    def _leaves(self, raw: Array) -> bool:
+    def _is_identity(self, raw: Array) -> bool:
         return raw.dtype == self.dtype and not self.masks and not self.packed and self.missing(raw) is None
 
     def decode(self, raw: Array, out: Array) -> None:
-        """Decode into `out`, which may be `raw` itself, in pieces that stay in the cache."""
+        """Decode into `out`, which may be `raw` itself, in blocks that fit in the processor's cache."""
         if raw.dtype.kind != self.stored.kind:
             raw = raw.view(self.stored)
-        if raw is out and self._leaves(raw):
+        if raw is out and self._is_identity(raw):
             return
-        for key in slabs(out.shape, _CACHED_VALUES):
+        for key in block_keys(out.shape, _CACHED_VALUES):
             stored, values = raw[key], out[key]
             missing = self.missing(stored)
             if raw is not out:
@@ -221,10 +239,10 @@ class Coding:
                 np.copyto(values, np.nan, where=missing)
 
     def decoded(self, raw: Array) -> Array:
-        """The values of `raw`, which is left as it is."""
+        """The decoded values. `raw` is not modified, and is itself returned if it needs no decoding."""
         if not raw.size:
             return raw.astype(self.dtype)
-        if self._leaves(raw):
+        if self._is_identity(raw):
             return raw
         out = np.empty(raw.shape, self.dtype)
         self.decode(raw, out)
@@ -265,7 +283,7 @@ def _given_bounds(attrs: Mapping[Any, Any], what: str) -> list[Array]:
 
 
 def _stored_type(dtype: np.dtype[Any], attrs: Mapping[Any, Any], what: str) -> np.dtype[Any]:
-    """NetCDF3 has only signed integers, so attributes say which are meant to be unsigned."""
+    """The dtype that the numbers are meant to have. NetCDF3 marks unsigned integers by attributes."""
     if dtype.kind in "iu" and (unsigned := str(attrs.get("_Unsigned")).lower()) in ("true", "false"):
         return np.dtype(f"{'u' if unsigned == 'true' else 'i'}{dtype.itemsize}")
     if dtype == np.int8:
@@ -276,7 +294,10 @@ def _stored_type(dtype: np.dtype[Any], attrs: Mapping[Any, Any], what: str) -> n
 
 
 def _in_stored_units(bounds: list[Any], stored: np.dtype[Any], scale: float, offset: float) -> list[Any]:
-    """Float bounds on packed integers are in unpacked units, unless only packed ones make sense."""
+    """Convert a valid range to stored units.
+
+    Float bounds on packed integers are taken as unpacked, unless they make sense only as packed ones.
+    """
     if stored.kind not in "iu" or not scale or (scale, offset) == (1, 0) or float not in map(type, bounds):
         return bounds
     limits, given = np.iinfo(stored), [bound for bound in bounds if bound is not None]
@@ -293,7 +314,7 @@ def _in_stored_units(bounds: list[Any], stored: np.dtype[Any], scale: float, off
 def coding_of(
     dtype: np.dtype[Any], attrs: Mapping[Any, Any], what: str, *, valid_range: bool, netcdf: bool = False
 ) -> Coding:
-    """Read the CF attributes. `netcdf` says that unwritten integers hold NetCDF's default fill."""
+    """The coding that CF attributes describe. With `netcdf`, NetCDF's default integer fill is missing."""
     check_real(dtype, what)
     dtype = dtype.newbyteorder("=")
     stored = _stored_type(dtype, attrs, what)
@@ -311,28 +332,33 @@ def coding_of(
     return Coding(stored, what, tuple(fills), bounds[0], bounds[1], scale, offset)
 
 
-class Decoded(LazyArray):
-    """The values of a stored array."""
+class DecodedArray(LazyArray):
+    """An array of stored numbers, decoded as it is read."""
 
     def __init__(self, array: LazyArray, coding: Coding) -> None:
         self.array, self.coding = array, coding
-        self.shape, self.dtype, self.remote, self.held = array.shape, coding.dtype, array.remote, array.held
+        self.shape, self.dtype, self.remote, self.in_memory = (
+            array.shape,
+            coding.dtype,
+            array.remote,
+            array.in_memory,
+        )
 
-    def read(self, box: Box) -> Array:
+    def read(self, region: Region) -> Array:
         if type(self.array).read is not LazyArray.read:  # it makes its own array, which seldom needs a copy
-            return self.coding.decoded(self.array.read(box))
-        return super().read(box)
+            return self.coding.decoded(self.array.read(region))
+        return super().read(region)
 
-    def read_into(self, box: Box, out: Array) -> None:
+    def read_into(self, region: Region, out: Array) -> None:
         if self.array.dtype == out.dtype:
-            self.array.read_into(box, out)
+            self.array.read_into(region, out)
             self.coding.decode(out, out)
         else:
-            self.coding.decode(self.array.read(box), out)
+            self.coding.decode(self.array.read(region), out)
 
 
-def decoded(array: Any, coding: Coding) -> Any:
-    """A field's array of any kind, with `coding` applied."""
+def apply_coding(array: Any, coding: Coding) -> Any:
+    """Decode a NumPy, Dask or lazy array lazily. Returns the array itself if it needs no decoding."""
     if coding.dtype == array.dtype and not coding.masks and not coding.packed:
         if array.dtype.kind != "f":
             return array
@@ -341,5 +367,10 @@ def decoded(array: Any, coding: Coding) -> Any:
     return (
         map_blocks(array, coding.decoded, coding.dtype, coding)
         if is_dask(array)
-        else Decoded(as_lazy(array), coding)
+        else DecodedArray(as_lazy(array), coding)
     )
+
+
+def codings_in(arrays: Iterable[LazyArray]) -> list[Coding]:
+    """The codings that these arrays apply themselves, leaving out those of their children."""
+    return [array.coding for array in arrays if hasattr(array, "coding")]

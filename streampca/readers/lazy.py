@@ -1,67 +1,114 @@
-"""Arrays that are read one box at a time, and the ways to combine them."""
+"""Arrays that are read one region at a time, views that combine them, and arithmetic on regions.
+
+A region is a tuple of slices, one for each axis, with explicit bounds and no steps.
+"""
 
 from __future__ import annotations
 
+import sys
+import threading
+import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from copy import copy
 from itertools import accumulate, pairwise, product
 from math import prod
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from streampca.readers.buffers import new_buffer
+from streampca.typing import Array
 
-Box: TypeAlias = tuple[slice, ...]
-Array: TypeAlias = NDArray[Any]
+if TYPE_CHECKING:
+    import dask.array as da
+
+Region: TypeAlias = tuple[slice, ...]
+ChunkOverlap: TypeAlias = tuple[tuple[int, ...], Region, Region]
 T = TypeVar("T")
 R = TypeVar("R")
 
-SCRATCH_BYTES = 4 << 20
+SCRATCH_BYTES = 4 << 20  # the size of a temporary array
 _REQUESTS_IN_FLIGHT = 16
+RECYCLED_BYTES = 32 << 20  # glibc keeps freed buffers up to this size by itself
+_this_thread = threading.local()
+
+
+class Snapshot(Protocol):
+    """The state of an input at one moment."""
+
+    def check_unchanged(self) -> None:
+        """Raise InputError if the input has changed since then."""
+
+
+class StoredInput(Protocol):
+    """A file or Zarr array that values are read from, and that can be watched for changes."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def remote(self) -> bool: ...
+
+    def snapshot(self, job_bytes: int) -> Snapshot:
+        """Record the present state, at a cost that suits a job which reads `job_bytes`."""
 
 
 class LazyArray:
-    """Subclasses set `shape` and `dtype`, and fill a box that is in bounds, not empty and has no steps."""
+    """An array whose values are read on demand. It is safe in threads.
+
+    A subclass sets `shape` and `dtype`, and overrides `read_into`, `read` or both. One that wraps another
+    array keeps it as `array`, and one that reads a file keeps that as `file`.
+
+    Attributes
+    ----------
+    remote : bool
+        Whether reading waits on a network, so that requests should overlap.
+    in_memory : bool
+        Whether the values are already in this process's memory or mapped into it.
+    portable : bool
+        Whether another process can read a pickled copy.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     remote = False
-    held = False  # see Source.in_memory
-    portable = True  # whether another process can read it
+    in_memory = False
+    portable = True
 
-    def read_into(self, box: Box, out: Array) -> None:
-        raise NotImplementedError
+    def read_into(self, region: Region, out: Array) -> None:
+        """Fill `out` with a region, which is in bounds and not empty."""
+        out[...] = self.read(region)
 
-    def read(self, box: Box) -> Array:
-        out = new_buffer(extent(box), self.dtype)
+    def read(self, region: Region) -> Array:
+        """The values of a region. They may share memory with the caller's data, so do not modify them."""
+        out = new_buffer(region_shape(region), self.dtype)
         if out.size:
-            self.read_into(box, out)
+            self.read_into(region, out)
         return out
 
     @property
-    def inputs(self) -> Sequence[Any]:
-        """The files and stores that this array reads itself, as against through `inner` arrays."""
+    def inputs(self) -> Sequence[StoredInput]:
+        """The files and Zarr arrays that this array reads directly, not through its children."""
         return [self.file] if hasattr(self, "file") else []
 
     @property
-    def inner(self) -> Sequence[LazyArray]:
+    def children(self) -> Sequence[LazyArray]:
         """The lazy arrays that this one is made from."""
         array = getattr(self, "array", None)
         return [array] if isinstance(array, LazyArray) else []
 
-    def with_inner(self, arrays: Sequence[LazyArray]) -> LazyArray:
-        changed = copy(self)
-        vars(changed).update(zip(["array"], arrays, strict=False))
-        return changed
+    def with_children(self, arrays: Sequence[LazyArray]) -> LazyArray:
+        """A copy that is made from other children of the same shapes."""
+        other = copy(self)
+        vars(other).update(zip(["array"], arrays, strict=False))
+        return other
 
     def walk(self) -> Iterator[LazyArray]:
-        """This array, and all that it is made from."""
+        """This array and all its descendants."""
         yield self
-        for array in self.inner:
+        for array in self.children:
             yield from array.walk()
 
     @property
@@ -71,7 +118,7 @@ class LazyArray:
     def __getitem__(self, key: Any) -> Array:
         key = key if isinstance(key, tuple) else () if key is Ellipsis else (key,)
         key += (slice(None),) * (self.ndim - len(key))
-        box, within = [], list[Any]()
+        region, within = [], list[Any]()
         for item, size in zip(key, self.shape, strict=True):
             picked = range(size)[item]
             if isinstance(picked, range):
@@ -80,189 +127,200 @@ class LazyArray:
             else:
                 low = high = picked
                 within.append(0)
-            box.append(slice(low, high + 1))
-        return self.read(tuple(box))[(*within, ...)]
+            region.append(slice(low, high + 1))
+        return self.read(tuple(region))[(*within, ...)]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self[...], dtype)
 
 
-class Sliced(LazyArray):
+class WrappedArray(LazyArray):
     """Another library's array, read by slicing it."""
 
     def __init__(self, array: Any) -> None:
         self.array = array
         self.shape = tuple(array.shape)
-        self.dtype, self.held = np.dtype(array.dtype).newbyteorder("="), type(array) is np.ndarray
+        self.dtype, self.in_memory = np.dtype(array.dtype).newbyteorder("="), type(array) is np.ndarray
 
-    def read(self, box: Box) -> Array:
-        return np.asarray(self.array[box], self.dtype)
-
-    def read_into(self, box: Box, out: Array) -> None:
-        out[...] = self.read(box)
+    def read(self, region: Region) -> Array:
+        return np.asarray(self.array[region], self.dtype)
 
 
-class Joined(LazyArray):
-    """Arrays end to end along one axis."""
+class ConcatenatedArray(LazyArray):
+    """Arrays joined along one axis."""
 
     def __init__(self, pieces: Sequence[LazyArray], axis: int) -> None:
         self.pieces, self.axis = pieces, axis
         self.edges = [0, *accumulate(piece.shape[axis] for piece in pieces)]
-        self.shape = swap(pieces[0].shape, axis, self.edges[-1])
+        self.shape = replace_at(pieces[0].shape, axis, self.edges[-1])
         self.dtype = np.result_type(*{piece.dtype for piece in pieces})
         self.remote = pieces[0].remote
 
     @property
-    def inner(self) -> Sequence[LazyArray]:
+    def children(self) -> Sequence[LazyArray]:
         return self.pieces
 
-    def with_inner(self, arrays: Sequence[LazyArray]) -> LazyArray:
-        return Joined(arrays, self.axis)
+    def with_children(self, arrays: Sequence[LazyArray]) -> LazyArray:
+        return ConcatenatedArray(arrays, self.axis)
 
-    def read_into(self, box: Box, out: Array) -> None:
+    def read_into(self, region: Region, out: Array) -> None:
         def read_piece(overlap: tuple[int, slice, slice]) -> None:
             number, inside, target = overlap
-            piece, view = self.pieces[number], out[along(self.axis, target)]
+            piece, view = self.pieces[number], out[index_along(self.axis, target)]
             if piece.dtype == out.dtype:
-                piece.read_into(swap(box, self.axis, inside), view)
+                piece.read_into(replace_at(region, self.axis, inside), view)
             else:
-                view[...] = piece.read(swap(box, self.axis, inside))
+                view[...] = piece.read(replace_at(region, self.axis, inside))
 
-        thread_map(read_piece, edge_overlaps(box[self.axis], self.edges), self.remote)
+        thread_map(read_piece, edge_overlaps(region[self.axis], self.edges), self.remote)
 
 
-class Stacked(LazyArray):
+class ExpandedArray(LazyArray):
     """An array with a new first axis of length one."""
 
     def __init__(self, array: LazyArray) -> None:
         self.array = array
         self.shape, self.dtype, self.remote = (1, *array.shape), array.dtype, array.remote
 
-    def read_into(self, box: Box, out: Array) -> None:
-        self.array.read_into(box[1:], out[0, ...])
+    def read_into(self, region: Region, out: Array) -> None:
+        self.array.read_into(region[1:], out[0, ...])
 
 
-class Span(LazyArray):
-    """Consecutive positions along one axis."""
+class SqueezedArray(LazyArray):
+    """An array with one axis of length one removed."""
+
+    def __init__(self, array: LazyArray, axis: int) -> None:
+        self.array, self.axis, self.dtype = array, axis, array.dtype
+        self.shape = array.shape[:axis] + array.shape[axis + 1 :]
+
+    def read_into(self, region: Region, out: Array) -> None:
+        whole = (*region[: self.axis], slice(0, 1), *region[self.axis :])
+        self.array.read_into(whole, np.expand_dims(out, self.axis))
+
+
+class SlicedArray(LazyArray):
+    """A slice of an array along one axis."""
 
     def __init__(self, array: LazyArray, axis: int, span: slice) -> None:
         self.array, self.axis, self.start = array, axis, span.start
-        self.shape, self.dtype = swap(array.shape, axis, span.stop - span.start), array.dtype
-        self.remote, self.held = array.remote, array.held
+        self.shape, self.dtype = replace_at(array.shape, axis, span.stop - span.start), array.dtype
+        self.remote, self.in_memory = array.remote, array.in_memory
 
-    def _in_whole(self, box: Box) -> Box:
-        return swap(
-            box, self.axis, slice(box[self.axis].start + self.start, box[self.axis].stop + self.start)
-        )
+    def _in_parent(self, region: Region) -> Region:
+        span = region[self.axis]
+        return replace_at(region, self.axis, slice(span.start + self.start, span.stop + self.start))
 
-    def read(self, box: Box) -> Array:
-        return self.array.read(self._in_whole(box))
+    def read(self, region: Region) -> Array:
+        return self.array.read(self._in_parent(region))
 
-    def read_into(self, box: Box, out: Array) -> None:
-        self.array.read_into(self._in_whole(box), out)
+    def read_into(self, region: Region, out: Array) -> None:
+        self.array.read_into(self._in_parent(region), out)
 
 
-class Taken(LazyArray):
-    """Ascending positions along one axis of an array whose grain there is `grain`."""
+class IndexedArray(LazyArray):
+    """Ascending positions along one axis of an array. Positions in one chunk are read together."""
 
     def __init__(self, array: LazyArray, axis: int, index: Array, chunk_sizes: int | tuple[int, ...]) -> None:
         self.array, self.axis, self.index, self.chunk_sizes = array, axis, index, chunk_sizes
-        self.shape, self.dtype, self.remote = swap(array.shape, axis, len(index)), array.dtype, array.remote
-        self.held = array.held
+        self.shape, self.dtype = replace_at(array.shape, axis, len(index)), array.dtype
+        self.remote, self.in_memory = array.remote, array.in_memory
 
-    def _run(self, box: Box) -> Box | None:
-        """The same box in the whole array, if its positions are consecutive."""
-        index = self.index[box[self.axis]]
+    def _contiguous_region(self, region: Region) -> Region | None:
+        """The same region of the parent array, if its positions there are consecutive."""
+        index = self.index[region[self.axis]]
         if not len(index) or index[-1] - index[0] >= len(index):
             return None
-        return swap(box, self.axis, slice(int(index[0]), int(index[-1]) + 1))
+        return replace_at(region, self.axis, slice(int(index[0]), int(index[-1]) + 1))
 
-    def read(self, box: Box) -> Array:
-        return super().read(box) if (run := self._run(box)) is None else self.array.read(run)
+    def read(self, region: Region) -> Array:
+        run = self._contiguous_region(region)
+        return super().read(region) if run is None else self.array.read(run)
 
-    def read_into(self, box: Box, out: Array) -> None:
-        if (run := self._run(box)) is not None:
+    def read_into(self, region: Region, out: Array) -> None:
+        if (run := self._contiguous_region(region)) is not None:
             self.array.read_into(run, out)
             return
-        index = self.index[box[self.axis]]
+        index = self.index[region[self.axis]]
         step = max(1, SCRATCH_BYTES // (out.nbytes // len(index)))
         start = 0
-        for count in grain_counts(index, step if self.chunk_sizes == 1 else self.chunk_sizes):
+        for count in _counts_per_chunk(index, step if self.chunk_sizes == 1 else self.chunk_sizes):
             group = index[start : start + count]
-            cover = self.array.read(swap(box, self.axis, slice(int(group[0]), int(group[-1]) + 1)))
-            out[along(self.axis, slice(start, start + count))] = cover.take(group - group[0], self.axis)
+            cover = self.array.read(replace_at(region, self.axis, slice(int(group[0]), int(group[-1]) + 1)))
+            out[index_along(self.axis, slice(start, start + count))] = cover.take(group - group[0], self.axis)
             start += count
 
 
 def as_lazy(array: Any) -> LazyArray:
-    return array if isinstance(array, LazyArray) else Sliced(array)
+    return array if isinstance(array, LazyArray) else WrappedArray(array)
 
 
-def grain_counts(index: Array, chunk_sizes: int | tuple[int, ...]) -> tuple[int, ...]:
-    """How many of the ascending positions fall in each grain that holds any."""
-    cells = (
+def _counts_per_chunk(index: Array, chunk_sizes: int | tuple[int, ...]) -> tuple[int, ...]:
+    """How many of the ascending positions fall in each chunk that holds any."""
+    chunks = (
         index // chunk_sizes
         if isinstance(chunk_sizes, int)
         else np.searchsorted(np.cumsum(chunk_sizes), index, "right")
     )
-    return tuple(np.unique(cells, return_counts=True)[1].tolist())
+    return tuple(np.unique(chunks, return_counts=True)[1].tolist())
 
 
-def lengths(chunk_sizes: int | tuple[int, ...], size: int) -> tuple[int, ...]:
-    """The length of every grain along an axis."""
+def chunk_lengths(chunk_sizes: int | tuple[int, ...], size: int) -> tuple[int, ...]:
+    """The length of every chunk along an axis of this size."""
     if isinstance(chunk_sizes, tuple):
         return chunk_sizes
     return tuple(stop - start for start, stop in pairwise([*range(0, size, chunk_sizes), size]))
 
 
-def extent(box: Box) -> tuple[int, ...]:
-    return tuple(part.stop - part.start for part in box)
+def region_shape(region: Region) -> tuple[int, ...]:
+    return tuple(span.stop - span.start for span in region)
 
 
-def swap(items: tuple[T, ...], axis: int, item: T) -> tuple[T, ...]:
+def replace_at(items: tuple[T, ...], axis: int, item: T) -> tuple[T, ...]:
+    """A copy of a tuple with one item replaced."""
     return (*items[:axis], item, *items[axis + 1 :])
 
 
-def along(axis: int, part: Any) -> tuple[Any, ...]:
-    return (*[slice(None)] * axis, part)
+def index_along(axis: int, span: Any) -> tuple[Any, ...]:
+    """The key that applies an index to one axis."""
+    return (*[slice(None)] * axis, span)
 
 
-def _overlap(part: slice, number: int, start: int, stop: int) -> tuple[int, slice, slice]:
-    low, high = max(part.start, start), min(part.stop, stop)
-    return number, slice(low - start, high - start), slice(low - part.start, high - part.start)
+def _overlap(span: slice, number: int, start: int, stop: int) -> tuple[int, slice, slice]:
+    low, high = max(span.start, start), min(span.stop, stop)
+    return number, slice(low - start, high - start), slice(low - span.start, high - span.start)
 
 
-def edge_overlaps(part: slice, edges: Sequence[int]) -> Iterator[tuple[int, slice, slice]]:
-    """For each cell between `edges` that `part` meets: its number, the span in it, the span in `part`."""
-    for number in range(bisect_right(edges, part.start) - 1, bisect_right(edges, part.stop - 1)):
+def edge_overlaps(span: slice, edges: Sequence[int]) -> Iterator[tuple[int, slice, slice]]:
+    """For each interval between `edges` that `span` meets: its number, and the overlap within each."""
+    for number in range(bisect_right(edges, span.start) - 1, bisect_right(edges, span.stop - 1)):
         if edges[number] < edges[number + 1]:
-            yield _overlap(part, number, edges[number], edges[number + 1])
+            yield _overlap(span, number, edges[number], edges[number + 1])
 
 
-def chunk_overlaps(box: Box, chunks: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Box, Box]]:
-    """For each chunk that `box` meets: its position, the box in it, and the box in `box`."""
+def chunk_overlaps(region: Region, chunks: Sequence[int]) -> Iterator[ChunkOverlap]:
+    """For each chunk that a region meets: its position, and the overlap within chunk and region."""
     axes = [
-        [_overlap(part, i, i * n, (i + 1) * n) for i in range(part.start // n, -(-part.stop // n))]
-        for part, n in zip(box, chunks, strict=True)
+        [_overlap(span, i, i * n, (i + 1) * n) for i in range(span.start // n, -(-span.stop // n))]
+        for span, n in zip(region, chunks, strict=True)
     ]
-    for cell in product(*axes):
-        position, inside, target = zip(*cell, strict=True)
+    for overlap in product(*axes):
+        position, inside, target = zip(*overlap, strict=True)
         yield position, inside, target
 
 
-def slabs(shape: tuple[int, ...], limit: int) -> Iterator[tuple[Any, ...]]:
-    """Keys that cut an array of this shape into views of at most `limit` values."""
+def block_keys(shape: tuple[int, ...], limit: int) -> Iterator[tuple[Any, ...]]:
+    """Keys that split an array of this shape into views of at most `limit` values."""
     row = prod(shape[1:])
     if prod(shape) <= limit:
         yield (...,)
     elif row <= limit:
         yield from ((slice(start, start + limit // row),) for start in range(0, shape[0], limit // row))
     else:
-        yield from ((first, *rest) for first in range(shape[0]) for rest in slabs(shape[1:], limit))
+        yield from ((first, *rest) for first in range(shape[0]) for rest in block_keys(shape[1:], limit))
 
 
 def thread_map(function: Callable[[T], R], items: Iterable[T], concurrently: bool) -> list[R]:
-    """Map `function`, in threads where it waits on a network."""
+    """Map `function` over `items`, in threads if `concurrently`. That is for calls that wait on a network."""
     items = list(items)
     if not concurrently or len(items) < 2:
         return [function(item) for item in items]
@@ -271,8 +329,56 @@ def thread_map(function: Callable[[T], R], items: Iterable[T], concurrently: boo
 
 
 def map_blocks(array: Any, function: Callable[[Array], Array], dtype: np.dtype[Any], key: Any = None) -> Any:
-    """A Dask array whose blocks go through `function`. `key` is what that does, the same in any process."""
+    """Apply `function` to each block of a Dask array, under a name that is the same in any process.
+
+    `key` must describe whatever the function's result depends on, apart from its name and the block.
+    """
     from dask.base import tokenize
 
     name = f"decode-{tokenize(array.name, function.__name__, repr(key))}"
     return array.map_blocks(function, dtype=dtype, meta=np.empty((0,) * array.ndim, dtype), name=name)
+
+
+def is_dask(data: object) -> TypeGuard[da.Array]:
+    """Whether an object is a Dask array. This does not import Dask."""
+    return hasattr(data, "__dask_graph__") and hasattr(data, "chunks")
+
+
+def is_instance(data: Any, module: str, name: str) -> bool:
+    """`isinstance` without importing the class: no instance exists before its library is loaded."""
+    return isinstance(data, getattr(sys.modules.get(module), name, ()))
+
+
+@contextmanager
+def reusing_buffers() -> Iterator[None]:
+    """Let `new_buffer` in this thread reuse large buffers that are no longer referenced.
+
+    The allocator would return each to the system, which would then zero it again for the next block.
+    """
+    outer, _this_thread.free = getattr(_this_thread, "free", None), []
+    try:
+        yield
+    finally:
+        _this_thread.free.clear()
+        _this_thread.free = outer
+
+
+def new_buffer(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """An uninitialised array, in reused memory where `reusing_buffers` is in force."""
+    size, free = prod(shape) * dtype.itemsize, getattr(_this_thread, "free", None)
+    if free is None or size < RECYCLED_BYTES:
+        return np.empty(shape, dtype)
+    free.sort(key=len)
+    place = next((i for i, memory in enumerate(free) if size <= len(memory) <= 1.25 * size), None)
+    if place is None:
+        free.clear()  # so that the thread never holds more than it has had in use at once
+    # Encoded chunks vary in size, and pages that are never touched cost nothing.
+    memory = np.empty(size + size // 16, np.uint8) if place is None else free.pop(place)
+    owner = np.frombuffer(memory.data, dtype, prod(shape))  # every view of it keeps it alive
+    weakref.finalize(owner, free.append, memory)
+    return owner.reshape(shape)
+
+
+Box = Region  # moved
+along = index_along  # moved
+lengths = chunk_lengths  # moved

@@ -1,55 +1,97 @@
-"""What every reader returns: unread arrays and their labels.
-
-A source is a matrix. Its rows are the sample dimensions, flattened in C order. Its columns are the
-fields in turn, each with its other dimensions flattened in C order as the field has them.
-"""
+"""`Source`, which every reader returns, and `ReadOptions`, which every reader takes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
+import xarray as xr
 
-from streampca.readers.lazy import LazyArray, thread_map
+from streampca.errors import InputError
+from streampca.readers.decoding import Coding, codings_in
+from streampca.readers.lazy import (
+    IndexedArray,
+    LazyArray,
+    SlicedArray,
+    StoredInput,
+    as_lazy,
+    chunk_lengths,
+    index_along,
+    is_dask,
+    replace_at,
+    thread_map,
+)
+from streampca.typing import Array
 
-if TYPE_CHECKING:
-    import xarray as xr
-
+_MOST_LISTED = 30
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "duplicates": ("raise", "first", "last", "keep"),
+    "valid_range": (True, False),
+    "absent_chunks": (None, "fill", "missing"),
+    "header": (None, True, False),
+}
 Kind: TypeAlias = Literal["path", "dataset", "dataarray", "dataframe", "dask", "array"]
 ChunkSizes: TypeAlias = tuple[int | tuple[int, ...], ...]
 
 
-def is_dask(data: Any) -> bool:
-    return hasattr(data, "__dask_graph__") and hasattr(data, "chunks")
+class FieldArray(Protocol):
+    """The values of a field: a NumPy array, a `LazyArray`, or a Dask array of NumPy blocks.
+
+    A tuple of slices selects a NumPy array, or from a Dask array another Dask array. It is safe in threads.
+    Values are decoded, real and in native byte order, with NaN where they are missing.
+    """
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def ndim(self) -> int: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    def __getitem__(self, key: Any, /) -> Any: ...
 
 
 @dataclass(frozen=True, eq=False)
 class Field:
-    """One variable.
+    """One variable of a source.
 
-    Attributes:
-        array: a NumPy array, a Dask array of NumPy blocks, or a picklable, thread-safe object with
-            `shape` and `dtype` that a tuple of slices turns into a NumPy array. Values are decoded,
-            real and in native byte order, with NaN where missing.
-        grain: the smallest box worth reading alone. For each axis, one length, or every length in turn.
-        packed: whether the values were stored in 16 bits or fewer, so that float32 holds their anomalies.
-        unwritten: for a Zarr store that xarray opened, the value that it shows where nothing was written.
-        unguarded: for a Dask array that refuses unwritten values, the one that shows them.
-        remote: whether another library reads it over a network.
+    Attributes
+    ----------
+    name : str
+        "data" for a table or an array that has no name.
+    dims : tuple of str
+        One name for each axis of `array`.
+    array : FieldArray
+        The values, still unread.
+    chunk_sizes : tuple
+        The chunks in which the values are stored or computed; reading less than a chunk saves nothing.
+        For each axis, either one length or the length of every chunk.
+    attrs : mapping
+        The attributes that still hold after decoding.
+    packed : bool
+        Whether the values were stored in 16 bits or fewer, so that float32 can hold their anomalies.
+    unwritten : float
+        For a store that another library opened, the value that it shows where nothing was written.
+    unchecked : FieldArray or None
+        Where `array` raises on meeting that value, the same array without the check.
+    remote : bool
+        Whether another library reads the values over a network.
     """
 
     name: str
     dims: tuple[str, ...]
-    array: Any
+    array: FieldArray
     chunk_sizes: ChunkSizes
     attrs: Mapping[str, Any] = field(default_factory=dict)
     packed: bool = False
     unwritten: float = np.nan
-    unguarded: Any = None
+    unchecked: FieldArray | None = None
     remote: bool = False
 
     @cached_property
@@ -58,14 +100,25 @@ class Field:
 
 
 @dataclass(frozen=True)
-class Part:
-    """One file or store, and the range `start:stop` of the first sample dimension that it supplies.
+class SourceFile:
+    """One file or store of a source, and the samples that it supplies.
 
-    Attributes:
-        size: bytes in a file; bytes in the decoded variables of a Zarr store.
-        stamp: changes when the file, or a store's array metadata, is written again.
-        ctime: on the local disk, changes even where a writer keeps the time of modification.
-        open_line, cut_line: whether a last line that has no line end is among the samples, or was left out.
+    Attributes
+    ----------
+    path : str
+        Its path, or its URL without credentials.
+    size : int
+        The bytes in a file, or in the decoded variables of a Zarr store.
+    stamp : str
+        A modification time or ETag: of the file, or of a store's array metadata.
+    start, stop : int
+        The range of the first sample dimension that it supplies.
+    ctime : int
+        On a local disk, the status change time. It changes even if a writer preserves the modification time.
+    open_line : bool
+        Whether the last sample comes from a line of text with no line end.
+    cut_line : bool
+        Whether such a line was left out.
     """
 
     path: str
@@ -80,20 +133,38 @@ class Part:
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """The variables to analyse.
+    """The data to analyse: unread variables, their labels, and where they come from.
 
-    Attributes:
-        labels: coordinates, grid mappings, bounds and cell measures; None for bare arrays.
-        kind: what the caller gave, and so what results are returned as.
-        paths: the files and stores behind the data, which no output may replace.
-        options: the reader options that were not at their defaults. Never credentials.
-        notes: counts for the report, such as absent chunks and repeated times.
-        parts: for path inputs, each file or store in sample order.
-        file_cache: the bytes of chunks that xarray may keep for each of `paths` that it has open.
-        backing: the files and stores found behind another library's arrays.
-        codings: those that are applied inside Dask arrays.
-        provenance: whether `paths` are "known" to be all that is read, are all that could be found
-            ("partial"), or could not be looked for everywhere ("opaque").
+    A source stands for a matrix. The rows are the sample dimensions, flattened in C order. The columns are
+    the fields in turn, each with its other dimensions flattened in C order.
+
+    Attributes
+    ----------
+    fields : tuple of Field
+        The variables. Each has all the sample dimensions, in any position.
+    sample_dims : tuple of str
+        The dimensions that make the rows.
+    labels : xarray.Dataset or None
+        Coordinates, bounds, grid mappings and cell measures. None for an unlabelled array.
+    kind : str
+        The type of the caller's data, which decides the type of results.
+    paths : tuple of str
+        The files and stores behind the data. No output may overwrite them.
+    options : mapping
+        The reader options that were not at their defaults. They never include credentials.
+    notes : mapping
+        Counts for the report, such as absent chunks and repeated times.
+    parts : tuple of SourceFile
+        If the data was given as paths, each file or store in sample order.
+    file_cache : int
+        The bytes of chunks that the NetCDF library may cache for each file that xarray has open.
+    external_inputs : tuple
+        The files and Zarr arrays that were found behind another library's arrays.
+    codings : tuple of Coding
+        The codings that are applied inside Dask graphs, where `lazy_arrays` cannot reach them.
+    provenance : {"known", "partial", "opaque"}
+        Whether `paths` is everything that is read, is all that a complete search found, or comes from a
+        search that could not finish.
     """
 
     fields: tuple[Field, ...]
@@ -103,38 +174,40 @@ class Source:
     paths: tuple[str, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
     notes: Mapping[str, int] = field(default_factory=dict)
-    parts: tuple[Part, ...] = ()
+    parts: tuple[SourceFile, ...] = ()
     file_cache: int = 0
-    backing: tuple[Any, ...] = ()
-    codings: tuple[Any, ...] = ()
+    external_inputs: tuple[StoredInput, ...] = ()
+    codings: tuple[Coding, ...] = ()
     provenance: Literal["known", "partial", "opaque"] = "known"
 
     @cached_property
-    def arrays(self) -> list[LazyArray]:
+    def lazy_arrays(self) -> list[LazyArray]:
         """Every lazy array that the fields are made from."""
-        return [part for one in self.fields if isinstance(one.array, LazyArray) for part in one.array.walk()]
+        roots = (variable.array for variable in self.fields if isinstance(variable.array, LazyArray))
+        return [array for root in roots for array in root.walk()]
 
     @cached_property
-    def inputs(self) -> list[Any]:
+    def inputs(self) -> list[StoredInput]:
         """The files and Zarr arrays that are read."""
-        return list(dict.fromkeys((*self.backing, *(one for array in self.arrays for one in array.inputs))))
+        own = (item for array in self.lazy_arrays for item in array.inputs)
+        return list(dict.fromkeys((*self.external_inputs, *own)))
 
     @property
     def all_paths(self) -> tuple[str, ...]:
-        """With the files that those of `paths` point to."""
+        """`paths`, and any other files that they link to."""
         return tuple(dict.fromkeys((*self.paths, *(item.name for item in self.inputs))))
 
     @property
     def held_arrays(self) -> list[Any]:
-        """The caller's own arrays that the fields are, or are made from."""
+        """The arrays that the fields are or wrap, which include any that the caller holds."""
         return [
-            *(one.array for one in self.fields),
-            *(getattr(array, "array", None) for array in self.arrays),
+            *(field.array for field in self.fields),
+            *(getattr(array, "array", None) for array in self.lazy_arrays),
         ]
 
     @cached_property
     def watch(self) -> Callable[[], None]:
-        """A function that raises once an input changes: a file since opening, a store since now."""
+        """A function that raises if a file has changed since it was opened, or a store since this call."""
         size, remote = self.n_samples * self.n_features * self.item_size, any(i.remote for i in self.inputs)
         snapshots = thread_map(lambda item: item.snapshot(size), self.inputs, remote)
 
@@ -145,14 +218,14 @@ class Source:
 
     @property
     def gap_hint(self) -> str:
-        """A sentence for the error about gaps, where the values that have been read show their cause."""
-        codings = (*self.codings, *(array.coding for array in self.arrays if hasattr(array, "coding")))
+        """A sentence for the error about missing values, if decoding may have caused them; else empty."""
+        codings = (*self.codings, *codings_in(self.lazy_arrays))
         return next(filter(None, (coding.gap_hint for coding in codings)), "")
 
     @cached_property
     def local(self) -> bool:
         """Whether only this process can read the values."""
-        return self.in_memory or not all(array.portable for array in self.arrays)
+        return self.in_memory or not all(array.portable for array in self.lazy_arrays)
 
     @cached_property
     def sample_shape(self) -> tuple[int, ...]:
@@ -164,21 +237,151 @@ class Source:
         return prod(self.sample_shape)
 
     def feature_sizes(self, variable: Field) -> dict[str, int]:
+        """The lengths of a field's dimensions, other than the sample dimensions."""
         return {dim: size for dim, size in variable.sizes.items() if dim not in self.sample_dims}
 
     @cached_property
     def in_memory(self) -> bool:
-        """Whether any box of the values is at hand in this process, with nothing to decode or compute."""
-        return all(getattr(one.array, "held", type(one.array) is np.ndarray) for one in self.fields)
+        """Whether all the values are in this process's memory, with nothing to read or compute."""
+        return all(
+            getattr(field.array, "in_memory", type(field.array) is np.ndarray) for field in self.fields
+        )
 
     @cached_property
     def from_dask(self) -> bool:
-        return any(is_dask(one.array) for one in self.fields)
+        return any(is_dask(field.array) for field in self.fields)
 
     @cached_property
     def item_size(self) -> int:
-        return max(int(one.array.dtype.itemsize) for one in self.fields)
+        """The bytes in one value of the widest field."""
+        return max(int(field.array.dtype.itemsize) for field in self.fields)
 
     @cached_property
     def n_features(self) -> int:
         return sum(prod(self.feature_sizes(variable).values()) for variable in self.fields)
+
+
+def check_selection(source: Source, *, samples: bool = False) -> None:
+    """Raise if a feature dimension is empty or, with `samples`, if a sample dimension is."""
+    for variable in source.fields:
+        for dim, size in variable.sizes.items():
+            if size or (dim in source.sample_dims and not samples):
+                continue
+            found = "no samples (n_samples=0)" if dim in source.sample_dims else "0 feature(s)"
+            causes = "a slice must run in the order of the coordinate and lie within its range"
+            if dim in source.sample_dims:
+                causes += ", and variables that are combined must share some of its values"
+            raise InputError(f"{dim!r} of {variable.name!r} is empty, which leaves {found}: {causes}")
+
+
+def take_along(source: Source, dim: str, positions: Array | slice) -> Source:
+    """A lazy view of the samples at ascending positions along one sample dimension."""
+    index: Any = positions
+    if not isinstance(index, slice) and (not index.size or index[-1] - index[0] < index.size):
+        index = slice(int(index[0]), int(index[-1]) + 1) if index.size else slice(0, 0)
+    files = source.parts
+    if dim == source.sample_dims[0]:
+        spans = _count_before(index, np.array([(file.start, file.stop) for file in files], int)).tolist()
+        files = tuple(
+            replace(file, start=start, stop=stop) for file, (start, stop) in zip(files, spans, strict=True)
+        )
+    return replace(
+        source,
+        fields=tuple(_take_field(field, field.dims.index(dim), index) for field in source.fields),
+        labels=None if source.labels is None else source.labels.isel({dim: index}, missing_dims="ignore"),
+        parts=files,
+    )
+
+
+def _count_before(index: Array | slice, ends: Array) -> Array:
+    """How many of the selected positions lie before each of `ends`."""
+    if isinstance(index, slice):
+        return np.asarray(np.clip(ends, index.start, index.stop) - index.start)
+    return np.searchsorted(index, ends)
+
+
+def _take_field(field: Field, axis: int, index: Array | slice) -> Field:
+    chunk_sizes = field.chunk_sizes[axis]
+    array: Any
+    if is_dask(field.array):
+        array = field.array[index_along(axis, index)]
+        return replace(field, array=array, chunk_sizes=array.chunks)
+    if not isinstance(index, slice):
+        array = IndexedArray(as_lazy(field.array), axis, index, chunk_sizes)
+    elif isinstance(field.array, np.ndarray):
+        array = field.array[index_along(axis, index)]
+    else:
+        array = SlicedArray(as_lazy(field.array), axis, index)
+    if chunk_sizes != 1:
+        ends = _count_before(index, np.cumsum((0, *chunk_lengths(chunk_sizes, field.array.shape[axis]))))
+        chunk_sizes = tuple(count for count in np.diff(ends).tolist() if count) or 1
+    return replace(field, array=array, chunk_sizes=replace_at(field.chunk_sizes, axis, chunk_sizes))
+
+
+class NoSuchVariable(InputError):
+    """The data lacks a variable or column that was asked for."""
+
+
+class SeveralVariables(InputError):
+    """A file has several variables, and none was asked for."""
+
+
+class NoRows(InputError):
+    """A text file has no data rows."""
+
+
+class AbsentChunks(InputError):
+    """A store lacks chunks, and it is unclear what they hold."""
+
+
+class ReadOptions(NamedTuple):
+    """The options of `read`. `dims` is its `dim`, and names are always in tuples."""
+
+    variables: tuple[Any, ...] | None = None
+    dims: tuple[Any, ...] | None = None
+    feature_dims: tuple[Any, ...] | None = None
+    group: str | None = None
+    duplicates: str = "raise"
+    valid_range: bool = True
+    absent_chunks: str | None = None
+    header: bool | None = None
+    growing: bool = False
+
+    def check(self) -> None:
+        """Raise if an option has an unknown value."""
+        for option, choices in _CHOICES.items():
+            if not isinstance(value := getattr(self, option), Hashable) or value not in choices:
+                raise InputError(f"{option}={value!r} is not known: use one of {format_names(choices)}")
+
+    @property
+    def key(self) -> Any:
+        """The column that labels a table's rows, and so is not a feature; or None."""
+        return self.dims[0] if self.dims and len(self.dims) == 1 else None
+
+    @property
+    def non_default(self) -> Mapping[str, Any]:
+        """The options that change what is read and are not at their defaults. A model stores them."""
+        defaults = ReadOptions()
+        names = (name for name in ("group", *_CHOICES) if getattr(self, name) != getattr(defaults, name))
+        return {name: getattr(self, name) for name in names}
+
+
+def as_names(value: Any, option: str) -> tuple[Any, ...] | None:
+    """One name or several, as a tuple."""
+    if value is None:
+        return None
+    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(name, Hashable) for name in names):
+        raise InputError(
+            f"{option}={value!r} holds something other than names: give a name, or a list of them"
+        )
+    if not names or len(set(names)) < len(names):
+        raise InputError(f"{option}={value!r} is empty or repeats a name: give each name once")
+    return names
+
+
+def format_names(names: Iterable[Any]) -> str:
+    """Names quoted for an error message, with a long list cut short."""
+    shown = [repr(name) for name in names]
+    rest = f" and {len(shown) - _MOST_LISTED} more" if len(shown) > _MOST_LISTED else ""
+    return ", ".join(shown[:_MOST_LISTED]) + rest or "none"

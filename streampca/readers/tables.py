@@ -1,87 +1,276 @@
-"""Table files into one source: rows end to end, columns matched by name."""
+"""DataFrames, and the rules that all tables share: which columns are features and which are labels."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
-from itertools import chain
-from typing import Any
+import re
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import infer_dtype
+import xarray as xr
+from pandas.api.types import infer_dtype, is_numeric_dtype
+from xarray.indexes import PandasIndex
 
 from streampca.errors import InputError
-from streampca.readers.dates import parse_iso
-from streampca.readers.delimited import open_delimited
-from streampca.readers.frames import Table, table_source
-from streampca.readers.lazy import Joined, thread_map
-from streampca.readers.parquet import open_parquet
-from streampca.readers.request import NoRows, Request, listing
-from streampca.readers.source import Part, Source
-from streampca.readers.storage import File, wrap_io_errors
+from streampca.readers.decoding import Coding, apply_coding, check_real, float_type
+from streampca.readers.lazy import LazyArray, Region
+from streampca.readers.source import (
+    ChunkSizes,
+    Field,
+    Kind,
+    NoSuchVariable,
+    ReadOptions,
+    Source,
+    format_names,
+)
+from streampca.readers.times import as_dates
+from streampca.typing import Array
+
+_NUMBER_KINDS = ("integer", "floating", "mixed-integer-float", "decimal", "boolean")
+# A number as people format it: with a sign, currency, thousands separators, a per cent sign or a unit.
+_GROUPING = "[,.'\u2019 \u00a0\u202f]"
+_FORMATTED_NUMBER = (
+    "[\\s\u00a0'=\"(<>~+\u2212\u2013$€£¥-]*((USD|EUR|GBP|CHF|JPY) ?)?"
+    f"(\\d{{1,3}}({_GROUPING}\\d{{2,3}})*{_GROUPING}\\d{{3}}([.,]\\d+)?|\\d+([.,]\\d*)?|[.,]\\d+)([eE][+-]?\\d+)?"
+    '([ \u00a0][a-zA-Z°µ/]{1,4})?[\\s\u00a0\u202f"%)*$€£¥-]*'
+)
+_NUMBER_AND_UNIT = r"^\s*[+-]?\d+(?:[.,]\d*)?([a-zA-Z°µ/]{1,4}|[dD](?=[+-]\d+$))(?:[+-]\d+)?$"
+_DATE_COLUMN = re.compile(
+    r"(\b|_)(date|time|datetime|timestamp|day|month|datum|yyyymm\w*)(\b|_)", re.IGNORECASE
+)
+_ROWS_OF_DATES = 1000
+_RESERVED = ("feature", "data", "mode", "scores")
+COLUMN_TYPE = "streampca_column_type"  # in a label's encoding: the pandas or Arrow type that its column had
 
 
-def _open(file: File, kind: str, request: Request, order: Sequence[Any] | None = None) -> Table:
-    with wrap_io_errors(file.name):
-        return (open_parquet if kind == "parquet" else open_delimited)(file, request, order)
+class TableFile(NamedTuple):
+    """One opened table file.
+
+    Attributes
+    ----------
+    array : LazyArray of shape (n_rows, n_features)
+        The numeric columns.
+    rows : sequence of int
+        The lengths of the blocks of rows that can be read separately.
+    features : sequence
+        The names of the numeric columns.
+    labels : pandas.DataFrame
+        The index and the label columns, loaded.
+    types : mapping
+        The dtypes of the label columns, if the format stores them.
+    open_line, cut_line : bool
+        As in `SourceFile`.
+    """
+
+    array: LazyArray
+    rows: Sequence[int]
+    features: Sequence[Any]
+    labels: pd.DataFrame
+    types: Mapping[Any, Any] = {}
+    open_line: bool = False
+    cut_line: bool = False
 
 
-def _is_row_count(index: pd.Index[Any]) -> bool:
-    return isinstance(index, pd.RangeIndex) and (index.start, index.step, index.name) == (0, 1, None)
+def in_column_order(features: list[Any], order: Sequence[Any] | None) -> list[Any]:
+    """The features in an earlier file's `order` if they are the same ones, else unchanged."""
+    return list(order) if order is not None and set(order) == set(features) else features
 
 
-def _with_dates(values: Any) -> Any:
-    is_text = values.dtype.kind == "O" and infer_dtype(np.asarray(values), skipna=True) == "string"
-    dates = parse_iso(np.asarray(values)) if is_text else None
-    return values if dates is None else dates.rename(values.name)
+def holds_numbers(column: pd.Series[Any]) -> bool:
+    if is_numeric_dtype(column.dtype):
+        return True
+    return column.dtype == object and infer_dtype(column, skipna=True) in _NUMBER_KINDS
 
 
-def _open_all(files: Sequence[File], kinds: Sequence[str], request: Request) -> list[tuple[File, Table]]:
-    """In a growing archive, a file that has no rows yet is left out, unless all are so."""
-
-    def opened(file: File, kind: str, order: Sequence[Any] | None, needed: bool) -> list[tuple[File, Table]]:
-        try:
-            return [(file, _open(file, kind, request, order))]
-        except NoRows:
-            if needed or not request.growing:
-                raise
-            return []
-
-    rest, found = list(zip(files, kinds, strict=True)), list[tuple[File, Table]]()
-    while not found:
-        found = opened(*rest.pop(0), None, not rest)
-    order = found[0][1].features
-    others = thread_map(lambda pair: opened(pair[0], pair[1], order, False), rest, files[0].remote)
-    return list(chain(found, *others))
+def _share_a_unit(text: pd.Series[str]) -> bool:
+    """Whether all cells are numbers with one suffix, as in 21.5°C and 19°C, or Fortran's 1.5D+03."""
+    if len(text) < 2 or not re.match(_NUMBER_AND_UNIT, text.iloc[0]):
+        return False
+    return bool(text.str.extract(_NUMBER_AND_UNIT)[0].nunique(dropna=False) == 1)
 
 
-def read_tables(files: Sequence[File], kinds: Sequence[str], request: Request) -> Source:
-    files, tables = zip(*_open_all(files, kinds, request), strict=True)
-    first = tables[0]
-    for file, table in zip(files, tables, strict=True):
-        if odd := set(first.features) ^ set(table.features):
-            raise InputError(
-                f"{files[0].name} and {file.name} differ in the numeric columns "
-                f"{listing(sorted(odd, key=str))}: name those that they share in variables="
-            )
-    array = Joined([table.array for table in tables], 0)
-    labels = pd.concat([table.labels for table in tables])
-    index = None if any(_is_row_count(table.labels.index) for table in tables) else labels.index
-    if index is not None and index.nlevels == 1:
-        index = _with_dates(index)
-    others = {name: _with_dates(column) for name, column in labels.items()}
-    types = {
-        name: kind for name, kind in first.types.items() if all(t.types.get(name) == kind for t in tables)
-    }
-    chunk_sizes = (tuple(rows for table in tables for rows in table.rows if rows) or 1, array.shape[1])
-    spans = zip(files, tables, array.edges, array.edges[1:], strict=False)
-    return replace(
-        table_source(array, chunk_sizes, pd.Index(first.features), index, others, request, "path", types),
-        options={} if request.header is None else {"header": request.header},
-        paths=tuple(file.name for file in files),
-        parts=tuple(
-            Part(file.name, file.size, file.stamp, start, stop, file.ctime, table.open_line, table.cut_line)
-            for file, table, start, stop in spans
-        ),
+def check_label(column: pd.Series[Any], where: str, first_row: int = 0, wanted: bool = False) -> None:
+    """Raise if a text column was `wanted` as a feature, or seems meant to hold numbers."""
+    is_text = column.dtype.kind in "OU" and not isinstance(column.dtype, pd.CategoricalDtype)
+    if not is_text and not wanted:
+        return
+    present = column.reset_index(drop=True).dropna()
+    if infer_dtype(present) != "string":  # pandas would decode bytes
+        present = present.astype(object).map(str)
+    present = present.astype(str)
+    text = present.drop_duplicates()
+    numeric = text[text.str.fullmatch(_FORMATTED_NUMBER)]
+    if numeric.empty and not wanted and not _share_a_unit(text):
+        return
+    words = text.drop(numeric.index)
+    if words.empty:
+        words = text[pd.to_numeric(text, errors="coerce").isna()]
+    found = (
+        "numbers stored as text" if words.empty else f"{words.iloc[0][:40]!r}, which is not a plain number,"
     )
+    row = first_row + 1 + int(next(iter(words.index), 0))
+    raise InputError(
+        f"column {column.name!r} of {where} has {found} in data row {row}: correct it (a gap is an empty "
+        "cell or NA), or name the numeric columns in variables="
+    )
+
+
+def score_columns(columns: Iterable[Any], options: ReadOptions) -> list[Any]:
+    """The mode columns, if the table is being read as the scores that `transform` wrote."""
+    wants_scores = options.feature_dims == ("mode",) and options.variables is None
+    return [name for name in columns if re.fullmatch(r"mode_\d+", str(name))] if wants_scores else []
+
+
+def wanted_columns(columns: Sequence[Any], options: ReadOptions, where: str) -> list[Any] | None:
+    """The columns asked for by name, or None for every numeric one."""
+    names = columns if isinstance(columns, pd.Index) else pd.Index(columns)
+    if names.has_duplicates:
+        raise InputError(f"{where} has two columns named {names[names.duplicated()][0]!r}: rename one")
+    if modes := score_columns(names, options):
+        return modes
+    if options.variables is None or (options.variables == ("data",) and "data" not in names):
+        return None
+    for name in options.variables:
+        if name not in names:
+            raise NoSuchVariable(f"{where} has no column {name!r}: its columns are {format_names(names)}")
+    return list(options.variables)
+
+
+def _check_no_dates(array: LazyArray, names: Sequence[Any]) -> None:
+    """Raise if a feature is named as a time and holds dates such as 20000131. It would be mode 1."""
+    for column, name in enumerate(names if array.shape[0] else ()):
+        if isinstance(name, str) and _DATE_COLUMN.search(name):
+            first = xr.Variable("row", array[:_ROWS_OF_DATES, column])
+            if as_dates(name, first, digits=True) is not None:
+                raise InputError(
+                    f"the column {name!r} holds dates such as {first.values[0]:.0f}, which would be analysed "
+                    f"as numbers: set dim={name!r}, or name the features in variables="
+                )
+
+
+def check_has_features(features: Sized, n_rows: int, where: str) -> None:
+    if not len(features):
+        raise InputError(
+            f"{where} has no numeric column: found 0 feature(s) (shape=({n_rows}, 0)) "
+            "while a minimum of 1 is required. Text, dates and the column in dim= are labels"
+        )
+
+
+def common_type(dtypes: Any) -> np.dtype[Any]:
+    """The float dtype that holds all these NumPy or pandas dtypes."""
+    plain = (getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype)) for dtype in set(dtypes))
+    return np.result_type(np.float32, *(np.float64 if d.kind == "O" else float_type(d) for d in plain))
+
+
+def _coordinates(index: pd.Index[Any], dim: str) -> xr.Coordinates:
+    if isinstance(index, pd.MultiIndex):
+        return xr.Coordinates.from_pandas_multiindex(index, dim)
+    own = PandasIndex(index.rename(dim), dim)
+    return xr.Coordinates(own.create_variables(), {dim: own})
+
+
+def exact_values(column: Any) -> Array:
+    """A column as a NumPy array. Integers and booleans with missing values become objects, not floats."""
+    if not isinstance(column.dtype, np.dtype) and column.dtype.kind in "iub" and column.isna().any():
+        return np.asarray(column.to_numpy(object, na_value=None))
+    return np.asarray(column)
+
+
+def table_source(
+    array: LazyArray,
+    chunk_sizes: ChunkSizes,
+    features: pd.Index[Any],
+    index: pd.Index[Any] | None,
+    others: Mapping[Any, Any],
+    options: ReadOptions,
+    kind: Kind,
+    types: Mapping[Any, Any],
+) -> Source:
+    """A source with one field of samples by features. `index` and the `others` label the samples."""
+    name = None if index is None else index.name
+    dim = "sample" if name is None or name in _RESERVED else str(name)
+    if options.key in others and options.key != name:
+        dim, index = options.key, None
+    elif options.dims not in (None, (dim,)) and options.feature_dims is None:
+        if options.key != "sample":
+            raise InputError(
+                f"dim={format_names(options.dims or ())} is not one column of the table: name the one that "
+                "labels its rows, or leave out dim="
+            )
+        dim = "sample"
+    axes = [_coordinates(features, "feature")]
+    if index is not None and (dim == name or dim not in others or not isinstance(index, pd.RangeIndex)):
+        axes.append(_coordinates(index, dim))
+    if len(axes) > 1 and (shared := axes[0].keys() & axes[1].keys()):
+        raise InputError(
+            f"the table's index and columns both have the name {format_names(shared)}: rename one"
+        )
+    # Put together by hand, as xarray's merge would take longer than a small fit.
+    variables = {key: variable for axis in axes for key, variable in axis.variables.items()}
+    labels = xr.Coordinates(
+        variables, {key: own_index for axis in axes for key, own_index in axis.xindexes.items()}
+    ).to_dataset()
+    taken = {*_RESERVED, *labels.coords}
+    extra = {
+        f"{n}_label" if n in taken else str(n): (dim, exact_values(values)) for n, values in others.items()
+    }
+    labels = labels.assign_coords(extra) if extra else labels
+    for column, label in ((name, dim), *zip(others, extra, strict=False)):
+        if column in types and label in labels.variables:
+            labels.variables[label].encoding[COLUMN_TYPE] = types[column]
+    if options.variables is None and options.feature_dims is None:
+        _check_no_dates(array, labels.variables["feature"].values.tolist())
+    # A table that was exported from NetCDF may hold that format's default fill value.
+    values = apply_coding(array, Coding(array.dtype, "the table"))
+    return Source((Field("data", (dim, "feature"), values, chunk_sizes),), (dim,), labels, kind)
+
+
+class _FrameArray(LazyArray):
+    """Some columns of a DataFrame, converted to floats one block at a time."""
+
+    in_memory = True
+
+    def __init__(self, frame: pd.DataFrame, positions: Array, dtypes: set[Any]) -> None:
+        self.frame, self.positions, self.dtype = frame, positions, common_type(dtypes)
+        self.shape = (len(frame), len(positions))
+        self.whole = np.array_equal(positions, np.arange(frame.shape[1]))
+        self.plain = all(isinstance(dtype, np.dtype) and dtype.kind != "O" for dtype in dtypes)
+
+    def read(self, region: Region) -> Array:
+        block = self.frame.iloc[region[0]]
+        if not self.whole or region[1] != slice(0, self.shape[1]):
+            block = block.iloc[:, region[1] if self.whole else self.positions[region[1]]]
+        if not self.plain:
+            objects = any(dtype.kind == "O" for dtype in set(block.dtypes))
+            # None and pd.NA are not floats.
+            block = (block.where(block.notna(), np.nan) if objects else block).astype(self.dtype)
+        values: Array = block.to_numpy(self.dtype)
+        return values
+
+
+def read_frame(frame: pd.DataFrame, options: ReadOptions) -> Source:
+    """A DataFrame as a source."""
+    where = "the DataFrame"
+    wanted = wanted_columns(frame.columns, options, where)
+    dtypes = list(frame.dtypes)
+    numeric = {dtype: is_numeric_dtype(dtype) for dtype in set(dtypes)}
+    is_feature = np.array([numeric[d] or holds_numbers(frame.iloc[:, i]) for i, d in enumerate(dtypes)], bool)
+    others = {}
+    if options.key in frame.columns:
+        others[options.key] = frame[options.key]
+        is_feature[frame.columns.get_loc(options.key)] = False
+    for position in np.flatnonzero(~is_feature):
+        column = frame.iloc[:, position]
+        if column.name != options.key and (wanted is None or column.name in wanted):
+            check_label(column, where, wanted=wanted is not None)
+        others[column.name] = column
+    positions = np.flatnonzero(is_feature) if wanted is None else frame.columns.get_indexer(wanted)
+    check_has_features(positions, len(frame), where)
+    used = {dtypes[position] for position in positions}
+    if any(dtype.kind == "c" for dtype in used):
+        check_real(np.dtype(complex), where)
+    array = _FrameArray(frame, positions, used)
+    features = frame.columns if array.whole else frame.columns[positions]
+    types = {name: column.dtype for name, column in others.items()}
+    return table_source(array, (1, 1), features, frame.index, others, options, "dataframe", types)

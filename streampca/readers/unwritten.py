@@ -1,6 +1,7 @@
-"""Telling the parts of a chunked array that were lost or never written from those that hold its fill value.
+"""Detecting the parts of a chunked array that were lost or never written.
 
-Both read as that value. It counts as data only where it also occurs amid other values of the same sample.
+Those read as the array's fill value, often 0, which may also be real data. It counts as data only if it
+also occurs amid other values of the same sample.
 """
 
 from __future__ import annotations
@@ -13,9 +14,9 @@ from math import prod
 import numpy as np
 
 from streampca.readers.decoding import float_type
-from streampca.readers.lazy import Array, Box, LazyArray, chunk_overlaps
-from streampca.readers.request import AbsentChunks
-from streampca.readers.source import Source
+from streampca.readers.lazy import LazyArray, Region, chunk_overlaps
+from streampca.readers.source import AbsentChunks, Source
+from streampca.typing import Array
 
 _RUN = 8  # equal values in a row that chance does not explain
 _PROBE_STEP = 128
@@ -26,14 +27,22 @@ _COMMON, _COMMON_IF_PACKED = 1e-4, 1e-2
 
 @dataclass(frozen=True, eq=False)
 class FillValue:
-    """The number that an array shows where nothing is stored.
+    """The value that an array shows where nothing is stored, and the tests of whether it is data.
 
-    Attributes:
-        array: the decoded values.
-        value: the decoded fill value.
-        step: between packed values; 0 where they are not packed.
-        absent: for each chunk, whether it is absent; None where that is not known.
-        contested: whether chunks are absent although the array declares another missing value.
+    Attributes
+    ----------
+    array : LazyArray
+        The decoded values.
+    what : str
+        The variable, for messages.
+    value : float
+        The decoded fill value.
+    step : float
+        The spacing of packed values; 0 if they are not packed.
+    absent : ndarray of bool or None
+        For each chunk, whether it is absent; None if that is not known.
+    conflicting : bool
+        Whether chunks are absent although the array declares a different missing value.
     """
 
     array: LazyArray
@@ -43,7 +52,7 @@ class FillValue:
     chunks: tuple[int, ...]
     sample_axis: int
     absent: Array | None = None
-    contested: bool = False
+    conflicting: bool = False
 
     @cached_property
     def n_absent(self) -> int:
@@ -53,7 +62,7 @@ class FillValue:
         return np.asarray(np.abs(values - self.value) < self.step / 2 if self.step else values == self.value)
 
     def _runs(self, filled: Array) -> Array:
-        """The values that lie in a long run of fill values, or span a narrow chunk."""
+        """A mask of the fill values that lie in a long run, or that span a narrow chunk."""
         from scipy.ndimage import maximum_filter1d, minimum_filter1d
 
         found = np.zeros_like(filled)
@@ -68,7 +77,7 @@ class FillValue:
         return found
 
     def _stored_chunks(self) -> Iterator[Array]:
-        """Some chunks, from all over the array."""
+        """A sample of the stored chunks, spread over the array."""
         grid = [-(-size // step) for size, step in zip(self.array.shape, self.chunks, strict=True)]
         numbers = range(prod(grid)) if self.absent is None else np.flatnonzero(~self.absent)
         most = min(_SEARCHED_CHUNKS, 2 + _SEARCHED_BYTES // (prod(self.chunks) * self.array.dtype.itemsize))
@@ -76,8 +85,8 @@ class FillValue:
             corner = np.multiply(np.unravel_index(numbers[place], grid), self.chunks).tolist()
             yield self.array[tuple(slice(at, at + n) for at, n in zip(corner, self.chunks, strict=True))]
 
-    def _amid(self, filled: Array) -> Array:
-        """The fill values of one chunk that stand among others."""
+    def _amid_data(self, filled: Array) -> Array:
+        """A mask of the fill values in one chunk that are in a sample with other values."""
         features = tuple(axis for axis in range(filled.ndim) if axis != self.sample_axis)
         if filled.size > filled.shape[self.sample_axis]:
             return np.asarray(filled & ~filled.all(axis=features, keepdims=True))
@@ -86,10 +95,11 @@ class FillValue:
             filled & np.logical_or.accumulate(~filled.ravel()[::-1])[::-1].reshape(filled.shape)
         )
 
-    def _lacks_only_tiles_of_counts(self) -> bool:
-        """Counts that come within one of the fill value may reach it, as when some sensors are off.
+    def _absent_chunks_are_counts(self) -> bool:
+        """Whether absent chunks are plausibly real counts, as when some sensors are off.
 
-        Each absent chunk must then lie amid stored ones: of the same samples, and of later ones.
+        The data must be integers that come within one of the fill value. Each absent chunk must have stored
+        chunks in the same samples, and the last samples must be complete.
         """
         if self.absent is None or not self.n_absent or self.array.dtype.kind not in "iu":
             return False
@@ -100,14 +110,15 @@ class FillValue:
 
     @cached_property
     def is_data(self) -> bool:
-        if self.contested:
+        """Whether the fill value occurs as real data, judged from a sample of the chunks."""
+        if self.conflicting:
             return False
-        if self._lacks_only_tiles_of_counts():
+        if self._absent_chunks_are_counts():
             return True
         searched = found = samples = 0
         in_runs = False
         for values in self._stored_chunks():
-            amid = self._amid(self._equals(values))
+            amid = self._amid_data(self._equals(values))
             searched, found = searched + values.size, found + int(np.count_nonzero(amid))
             # One such sample may be the one that a writer left half done.
             samples += len(np.unique(np.nonzero(amid)[self.sample_axis]))
@@ -117,10 +128,11 @@ class FillValue:
                 return True
         return False
 
-    def in_absent_chunks(self, values: Array, box: Box) -> Array | None:
+    def in_absent_chunks(self, values: Array, region: Region) -> Array | None:
+        """A mask of the fill values of a region that lie in absent chunks; None if it meets none."""
         if self.absent is None:
             return None
-        lacking = [target for at, _, target in chunk_overlaps(box, self.chunks) if self.absent[at]]
+        lacking = [target for at, _, target in chunk_overlaps(region, self.chunks) if self.absent[at]]
         if not lacking:
             return None
         found = np.zeros(values.shape, bool)
@@ -128,11 +140,11 @@ class FillValue:
             found[target] = self._equals(values[target])
         return found
 
-    def unwritten(self, values: Array, box: Box | None = None) -> Array | None:
-        """Where these values of the array are not data; None if all are. `box` is their place, if known."""
+    def unwritten(self, values: Array, region: Region | None = None) -> Array | None:
+        """A mask of the unwritten values, or None if there are none. `region` is their place, if known."""
         if not values.size or vars(self).get("is_data"):
             return None
-        absent = None if box is None else self.in_absent_chunks(values, box)
+        absent = None if region is None else self.in_absent_chunks(values, region)
         probes = values[..., :: min(self.chunks[-1], _PROBE_STEP)], values[..., -1:]
         if absent is None and not any(self._equals(probe).any() for probe in probes):
             return None
@@ -146,35 +158,36 @@ class FillValue:
         """Whether a search of the stored chunks finds an unwritten part."""
         return any(self.unwritten(values) is not None for values in self._stored_chunks())
 
-    def refusal(self, remedy: str = "") -> AbsentChunks:
+    def error(self, remedy: str = "") -> AbsentChunks:
         count = self.n_absent
         where = (
             f"{count} chunk(s) of {self.what} are absent" if count else f"part of {self.what} seems unwritten"
         )
-        why = "which is not its missing value" if self.contested else "which does not occur amid its data"
+        why = "which is not its missing value" if self.conflicting else "which does not occur amid its data"
         return AbsentChunks(
             f"{where} and would read as {self.value:g}, {why}: "
             + (remedy or "set absent_chunks='missing' to leave that out, or absent_chunks='fill' to take it")
         )
 
-    def refuse(self, values: Array, box: Box | None = None) -> Array:
-        if self.unwritten(values, box) is not None:
-            raise self.refusal()
+    def refuse(self, values: Array, region: Region | None = None) -> Array:
+        """Return the values, or raise if any is unwritten."""
+        if self.unwritten(values, region) is not None:
+            raise self.error()
         return values
 
-    def mask(self, values: Array, box: Box | None = None) -> Array:
-        found = self.unwritten(values, box)
-        if found is None and box is not None:
-            found = self.in_absent_chunks(values, box)
+    def mask(self, values: Array, region: Region | None = None) -> Array:
+        """The values as floats, with NaN where they are unwritten."""
+        found = self.unwritten(values, region)
+        if found is None and region is not None:
+            found = self.in_absent_chunks(values, region)
         values = values.astype(float_type(values.dtype), copy=False)
         return values if found is None else np.where(found, np.nan, values)
 
 
-class WrittenOnly(LazyArray):
-    """An array whose unwritten parts are an error, or with `missing`, NaN.
+class FillCheckedArray(LazyArray):
+    """An array that raises on reading an unwritten part or, with `missing`, gives NaN there.
 
-    Attributes:
-        aligned: whether the array is the stored one whole, so that its chunks are where `fill` has them.
+    `aligned` says that it is the whole stored array, so that its chunks are where `fill` has them.
     """
 
     def __init__(self, array: LazyArray, fill: FillValue, *, missing: bool, aligned: bool = True) -> None:
@@ -182,29 +195,32 @@ class WrittenOnly(LazyArray):
         self.shape, self.remote = array.shape, array.remote
         self.dtype = float_type(array.dtype) if missing else array.dtype
 
-    def _checked(self, values: Array, box: Box) -> Array:
-        return (self.fill.mask if self.missing else self.fill.refuse)(values, box if self.aligned else None)
+    def _checked(self, values: Array, region: Region) -> Array:
+        return (self.fill.mask if self.missing else self.fill.refuse)(
+            values, region if self.aligned else None
+        )
 
-    def read(self, box: Box) -> Array:
-        return self._checked(self.array.read(box), box)
+    def read(self, region: Region) -> Array:
+        return self._checked(self.array.read(region), region)
 
-    def read_into(self, box: Box, out: Array) -> None:
+    def read_into(self, region: Region, out: Array) -> None:
         if self.missing:
-            out[...] = self.read(box)
+            out[...] = self.read(region)
         else:
-            self.array.read_into(box, out)
-            self._checked(out, box)
+            self.array.read_into(region, out)
+            self._checked(out, region)
 
 
 def _unchecked(array: LazyArray) -> LazyArray:
-    if isinstance(array, WrittenOnly) and not array.missing:
+    if isinstance(array, FillCheckedArray) and not array.missing:
         return _unchecked(array.array)
-    return array.with_inner([_unchecked(each) for each in array.inner]) if array.inner else array
+    return array.with_children([_unchecked(child) for child in array.children]) if array.children else array
 
 
 def with_unwritten(source: Source) -> Source:
-    """The same source, showing unwritten parts as the fill value: for a caller that tells them apart."""
-    arrays = (each.array if each.unguarded is None else each.unguarded for each in source.fields)
-    shown = (_unchecked(array) if isinstance(array, LazyArray) else array for array in arrays)
-    pairs = zip(source.fields, shown, strict=True)
-    return replace(source, fields=tuple(replace(field, array=array) for field, array in pairs))
+    """The same source with unwritten parts read as the fill value, for a caller that detects them itself."""
+    fields = []
+    for field in source.fields:
+        array = field.array if field.unchecked is None else field.unchecked
+        fields.append(replace(field, array=_unchecked(array) if isinstance(array, LazyArray) else array))
+    return replace(source, fields=tuple(fields))

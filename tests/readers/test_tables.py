@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from streampca import InputError
-from streampca.readers import delimited, parquet_rows, read
+from streampca.readers import csv, parquet, read
 
 CLEAN = "town,rain,sun\nAyr,1.5,20\nBude,2.25,30\nCork,-3,40\n"
 NUMBERS = [[1.5, 20], [2.25, 30], [-3, 40]]
@@ -70,7 +70,7 @@ def test_a_stray_word_in_a_dataframe():
 )
 @pytest.mark.parametrize("block", [8, 1 << 20])
 def test_tables_as_people_save_them(table, values, monkeypatch, text, block):
-    monkeypatch.setattr(delimited, "BLOCK_BYTES", block)
+    monkeypatch.setattr(csv, "BLOCK_BYTES", block)
     source = read(table(text))
     assert list(source.labels.feature.values) == ["rain", "sun"]
     assert_array_equal(values(source), NUMBERS)
@@ -97,7 +97,7 @@ def test_tables_as_people_save_them(table, values, monkeypatch, text, block):
 )
 @pytest.mark.parametrize("block", [8, 1 << 20])
 def test_tables_that_are_refused(table, monkeypatch, text, message, block):
-    monkeypatch.setattr(delimited, "BLOCK_BYTES", block)
+    monkeypatch.setattr(csv, "BLOCK_BYTES", block)
     with pytest.raises(InputError, match=message):
         read(table(text))
 
@@ -158,8 +158,8 @@ def test_parquet_rows_in_any_order(tmp_path_factory, as_list, group, spans):
     path = tmp_path_factory.mktemp("parquet") / "t"
     frame.to_parquet(path, row_group_size=group)
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"BATCH_BYTES": 40, "WHOLE_GROUP_BYTES": 200, "PANEL_COLUMNS": 2}.items():
-            patch.setattr(parquet_rows, name, value)
+        for name, value in {"BATCH_BYTES": 40, "WHOLE_GROUP_BYTES": 200, "BATCH_COLUMNS": 2}.items():
+            patch.setattr(parquet, name, value)
         array = read(path).fields[0].array
         for start, length, column in spans:
             assert_array_equal(
@@ -171,7 +171,7 @@ def test_parquet_rows_in_any_order(tmp_path_factory, as_list, group, spans):
 
 @pytest.mark.parametrize("block", [4, 1 << 20])
 def test_a_missing_sample_keeps_its_row(table, values, monkeypatch, block):
-    monkeypatch.setattr(delimited, "BLOCK_BYTES", block)
+    monkeypatch.setattr(csv, "BLOCK_BYTES", block)
     gap = [np.nan, np.nan]
     source = read(table("a,b\n1,2\nNA,NA\n\n3,5\n,\n4,\nNA,NA\n,\n\n,\n,\n"))
     assert_array_equal(values(source), [[1, 2], gap, [3, 5], gap, [4, np.nan], gap])

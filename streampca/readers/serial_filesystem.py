@@ -1,11 +1,12 @@
-"""An fsspec file system that threads may share.
+"""A wrapper that lets threads share an fsspec file system.
 
-Only the asynchronous ones are made for that. A tar archive, for one, has a single file position.
+Only asynchronous file systems are safe as they are: a tar archive, for example, has one file position.
+This is a separate module so that local data does not import fsspec.
 """
 
 from __future__ import annotations
 
-from threading import RLock
+from _thread import RLock
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -43,5 +44,6 @@ class SerialFileSystem(AbstractFileSystem):  # type: ignore[misc]
             self.fs.invalidate_cache(path)
 
 
-def for_threads(fs: Any) -> Any:
+def thread_safe(fs: Any) -> Any:
+    """The file system itself if it is asynchronous, or else a wrapper that locks it."""
     return fs if fs.async_impl else SerialFileSystem(fs)

@@ -17,7 +17,7 @@ from packaging.version import Version
 from reference import assert_within, eigenvalues
 
 import streampca as sp
-from streampca.readers import read, untouched
+from streampca.readers import mfdataset, read
 
 pytestmark = [
     pytest.mark.skipif(sys.platform == "win32", reason="open handles cannot be listed"),
@@ -48,7 +48,7 @@ SELECTIONS = {
 
 @pytest.fixture(autouse=True)
 def any_size(monkeypatch):
-    monkeypatch.setattr(untouched, "LEAST_BYTES", 0)
+    monkeypatch.setattr(mfdataset, "LEAST_BYTES", 0)
 
 
 def write(path, number, seed=0, dtype="f4", attrs=(), model="NETCDF4", unlimited=False, steps=8, **layout):
@@ -76,12 +76,12 @@ def is_direct(data):
     """Which route is taken, once both have given the same."""
     source = read(data)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(untouched, "LEAST_BYTES", np.inf)
+        patch.setattr(mfdataset, "LEAST_BYTES", np.inf)
         (expected,) = read(data).fields
     assert dask.is_dask_collection(expected.array)
     (field,) = source.fields
-    for box in (np.s_[:,], np.s_[1:-1, 1:]):
-        assert_array_equal(np.asarray(field.array[box]), np.asarray(expected.array[box]), strict=True)
+    for region in (np.s_[:,], np.s_[1:-1, 1:]):
+        assert_array_equal(np.asarray(field.array[region]), np.asarray(expected.array[region]), strict=True)
     assert (field.dims, field.packed) == (expected.dims, expected.packed)
     return not source.from_dask
 
@@ -262,7 +262,7 @@ def test_a_file_that_was_replaced_or_rewritten_is_left_to_xarray(tmp_path, put, 
 def test_a_folder_swapped_for_one_with_equal_times_is_left_to_xarray(tmp_path, monkeypatch):
     for path in (*archive(tmp_path / "a"), *archive(tmp_path / "b", seed=1)):
         os.utime(path, (1e9, 1e9))
-    monkeypatch.setattr(untouched.psutil.Process, "create_time", lambda _: np.inf)  # as if unpacked long ago
+    monkeypatch.setattr(mfdataset.psutil.Process, "create_time", lambda _: np.inf)  # as if unpacked long ago
     with xr.open_mfdataset(f"{tmp_path}/a/*.nc") as opened:
         assert is_direct(opened.v)
         os.rename(tmp_path / "a", tmp_path / "old")
@@ -291,7 +291,7 @@ def test_the_files_are_still_guarded(tmp_path):
 
 @pytest.mark.parametrize("least", [0, np.inf])
 def test_wide_data_in_steps_is_read_once(tmp_path, monkeypatch, least):
-    monkeypatch.setattr(untouched, "LEAST_BYTES", least)
+    monkeypatch.setattr(mfdataset, "LEAST_BYTES", least)
     values = np.random.default_rng(0).random((60, 100, 200), "f4")
     xr.DataArray(values, dims=("time", "y", "x"), name="v").to_netcdf(
         tmp_path / "a.nc", encoding={"v": {"chunksizes": (1, 100, 200)}}

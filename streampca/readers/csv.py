@@ -1,6 +1,6 @@
-"""CSV and TSV, parsed by pandas one block of lines at a time.
+"""CSV and TSV files, parsed by pandas one block of lines at a time.
 
-Opening parses the file once, to check it, count its rows and keep its labels.
+Opening parses the whole file once, to check it, count its rows and load its labels.
 """
 
 from __future__ import annotations
@@ -17,18 +17,19 @@ import numpy as np
 import pandas as pd
 
 from streampca.errors import InputError
-from streampca.readers.frames import (
-    Table,
+from streampca.readers.filesystem import Fetch, File
+from streampca.readers.lazy import LazyArray, Region, edge_overlaps
+from streampca.readers.source import NoRows, ReadOptions
+from streampca.readers.tables import (
+    TableFile,
+    check_has_features,
     check_label,
-    check_some,
     holds_numbers,
-    in_order,
+    in_column_order,
     score_columns,
     wanted_columns,
 )
-from streampca.readers.lazy import Array, Box, LazyArray, edge_overlaps
-from streampca.readers.request import NoRows, Request
-from streampca.readers.storage import Fetch, File
+from streampca.typing import Array
 
 BLOCK_BYTES = 4 << 20
 _LONGEST_RECORD = 64 << 20
@@ -42,7 +43,7 @@ _SEVERAL_NUMBERS = re.compile(r"\S(\s+|[:^~#])[+-]?\.?\d[\d.eE+-]*(\s|$)")
 
 
 def _filled_end(handle: IO[bytes], end: int) -> int:
-    """Where the empty rows begin that spreadsheets leave under a table."""
+    """The offset at which the data ends, before any empty rows that a spreadsheet left under it."""
     top, filled = handle.tell(), 0
     while end > top and not filled:
         start = handle.seek(max(top, end - _TAIL_BYTES))
@@ -53,7 +54,7 @@ def _filled_end(handle: IO[bytes], end: int) -> int:
 
 
 def _open_line(handle: IO[bytes], size: int) -> int:
-    """The length of a last line that has values and no line end; else 0."""
+    """The length of the last line if it has values but no line end; else 0."""
     line, end = b"", size
     while end and b"\n" not in line:
         start = handle.seek(max(0, end - _TAIL_BYTES))
@@ -64,7 +65,7 @@ def _open_line(handle: IO[bytes], size: int) -> int:
 
 
 def _blocks(handle: IO[bytes], file: File, size: int) -> Iterator[tuple[int, bytes]]:
-    """Runs of whole records, each with its offset. A line break inside quotes ends no record."""
+    """Blocks of whole records, each with its offset. A line break inside quotes does not end a record."""
     end = _filled_end(handle, size)
     while (offset := handle.tell()) < end and (
         data := bytearray(handle.read(min(BLOCK_BYTES, end - offset)))
@@ -81,7 +82,7 @@ def _blocks(handle: IO[bytes], file: File, size: int) -> Iterator[tuple[int, byt
 
 
 def _separator(line: str, below: list[str]) -> str:
-    """The first mark that parts the lines below as it does the first. Any other stands within cells."""
+    """The first candidate separator that gives the lines `below` as many fields as the first line."""
     unquoted = re.sub(r'"[^"]*"', "", line)
     marks = [mark for mark in "\t;|," if mark in unquoted] or [","]
     for mark in marks if len(marks) > 1 else ():
@@ -91,8 +92,8 @@ def _separator(line: str, below: list[str]) -> str:
     return marks[0]
 
 
-def _header(file: File, handle: IO[bytes], header: bool | None, size: int) -> dict[str, Any]:
-    """Read any header line, and return the options that parse the lines under it."""
+def _read_header(file: File, handle: IO[bytes], header: bool | None, size: int) -> dict[str, Any]:
+    """Read past any header line, and return the arguments of `pandas.read_csv` for the rest."""
     line, top = "", 0
     while not line.strip(_BLANK) or _EXCEL_HINT.match(line):
         top = handle.tell()
@@ -136,6 +137,7 @@ def _header(file: File, handle: IO[bytes], header: bool | None, size: int) -> di
 
 
 def _check_names(file: File, names: list[str], rows: list[list[str]]) -> None:
+    """Raise if the first line could be data rather than a header."""
     numbers = [name for name in names if _NUMBER.fullmatch(name)]
     counted = numbers in ([str(i + first) for i in range(len(numbers))] for first in (0, 1))
     # Only a word above a number shows a header: text columns start with a word either way.
@@ -153,23 +155,25 @@ def _check_names(file: File, names: list[str], rows: list[list[str]]) -> None:
         )
 
 
-def _parse(data: bytes, options: dict[str, Any]) -> pd.DataFrame:
+def _parse(data: bytes, parser_args: dict[str, Any]) -> pd.DataFrame:
     return pd.read_csv(
-        io.BytesIO(data), header=None, index_col=False, skipinitialspace=True, low_memory=False, **options
+        io.BytesIO(data), header=None, index_col=False, skipinitialspace=True, low_memory=False, **parser_args
     )
 
 
-class _Lines(LazyArray):
+class _CsvArray(LazyArray):
+    """The numeric columns of a text file. `spans` holds the offset and size of each block of lines."""
+
     def __init__(
         self,
         file: File,
-        options: dict[str, Any],
+        parser_args: dict[str, Any],
         features: list[str],
         spans: list[tuple[int, int]],
         rows: list[int],
         skip_empty: bool,
     ) -> None:
-        self.file, self.options, self.features, self.spans = file, options, features, spans
+        self.file, self.parser_args, self.features, self.spans = file, parser_args, features, spans
         self.edges, self.skip_empty = [0, *accumulate(rows)], skip_empty
         self.shape, self.dtype, self.remote = (
             (self.edges[-1], len(features)),
@@ -177,18 +181,18 @@ class _Lines(LazyArray):
             file.remote,
         )
 
-    def read_into(self, box: Box, out: Array) -> None:
+    def read_into(self, region: Region, out: Array) -> None:
         def read_block(fetch: Fetch, overlap: tuple[int, slice, slice]) -> None:
             number, inside, target = overlap
-            frame = _parse(fetch(*self.spans[number]), self.options)
+            frame = _parse(fetch(*self.spans[number]), self.parser_args)
             frame = frame.dropna(how="all") if self.skip_empty else frame
-            out[target] = frame[self.features[box[1]]].iloc[inside].to_numpy(np.float64)
+            out[target] = frame[self.features[region[1]]].iloc[inside].to_numpy(np.float64)
 
-        self.file.read_ranges(read_block, edge_overlaps(box[0], self.edges))
+        self.file.read_ranges(read_block, edge_overlaps(region[0], self.edges))
 
 
 def _check_no_totals(file: File, last_row: pd.Series[float], totals: pd.Series[float]) -> None:
-    """A spreadsheet's row of totals would pass for a sample, and become the leading mode."""
+    """Raise if the last row is the sum of the others. As a sample it would be the leading mode."""
     above = totals[last_row.index] - last_row
     if np.count_nonzero(last_row) > 1 and np.allclose(last_row, above, rtol=1e-3, atol=0):
         raise InputError(
@@ -198,7 +202,7 @@ def _check_no_totals(file: File, last_row: pd.Series[float], totals: pd.Series[f
 
 
 def _typed(keys: pd.Series[Any], decimal: str) -> pd.Series[Any]:
-    """A column of keys as numbers, unless that would change them, as it would 007."""
+    """A column of keys as numbers, unless that would change them, as it would change 007."""
     text = keys.dropna().astype(str)
     if text.str.match(r"0\d").any():
         return keys
@@ -211,26 +215,27 @@ def _typed(keys: pd.Series[Any], decimal: str) -> pd.Series[Any]:
     return numbers.reindex(keys.index)
 
 
-def _scan(file: File, request: Request, order: Sequence[Any] | None) -> Table:
+def _scan(file: File, options: ReadOptions, order: Sequence[Any] | None) -> TableFile:
+    """Parse every block, to find which columns are numeric and to collect the labels."""
     with file.open() as handle:
         unended = _open_line(handle, file.size)
-        size = file.size - unended * request.growing
-        options = _header(file, handle, request.header, size)
-        names = [name for name in options["names"] if name != _INDEX]
+        size = file.size - unended * options.growing
+        parser_args = _read_header(file, handle, options.header, size)
+        names = [name for name in parser_args["names"] if name != _INDEX]
         unnamed = {name for name in names if name.startswith("unnamed ")}
-        wanted = wanted_columns(names, request, file.name)
-        keys = options["names"] if score_columns(names, request) else [_INDEX, request.key]
-        keys = [name for name in keys if name in options["names"] and name not in (wanted or ())]
-        options["dtype"] = dict.fromkeys(keys, object)
+        wanted = wanted_columns(names, options, file.name)
+        keys = parser_args["names"] if score_columns(names, options) else [_INDEX, options.key]
+        keys = [name for name in keys if name in parser_args["names"] and name not in (wanted or ())]
+        parser_args["dtype"] = dict.fromkeys(keys, object)
         spans, rows, labels, used = [], list[int](), [], []
         numeric: set[str] = set()
         totals = last_row = pd.Series(dtype=float)
-        textual: dict[str, None] = dict.fromkeys(name for name in (*keys, request.key) if name in names)
+        textual: dict[str, None] = dict.fromkeys(name for name in (*keys, options.key) if name in names)
         for offset, data in _blocks(handle, file, size):
-            frame = _parse(data, options)
+            frame = _parse(data, parser_args)
             present = frame.notna()
             used.append(present.any(axis=1).to_numpy())
-            filled = frame.columns[present.any()].drop([*keys, request.key], errors="ignore")
+            filled = frame.columns[present.any()].drop([*keys, options.key], errors="ignore")
             for name in sorted(filled, key=lambda name: name not in unnamed):  # a title explains the rest
                 if holds_numbers(frame[name]):
                     numeric.add(name)
@@ -242,7 +247,7 @@ def _scan(file: File, request: Request, order: Sequence[Any] | None) -> Table:
                     )
                 if wanted is None or name in wanted:
                     column = frame[name]
-                    if options["decimal"] == ",":  # so that the message shows the cell that is at fault
+                    if parser_args["decimal"] == ",":  # so that the message shows the cell that is at fault
                         column = column.replace(_DECIMAL_COMMA, r"\1.\2", regex=True)
                     check_label(column, file.name, sum(rows), wanted is not None or name in numeric)
                 textual[name] = None
@@ -255,7 +260,7 @@ def _scan(file: File, request: Request, order: Sequence[Any] | None) -> Table:
             spans.append((offset, len(data)))
             rows.append(len(frame))
             labels.append(frame[[name for name in frame if name in textual or name == _INDEX]])
-    counts = [int(each.sum()) for each in used]
+    counts = [int(mask.sum()) for mask in used]
     if not sum(counts):
         raise NoRows(f"{file.name} has no rows under its first line: give a header line and rows of numbers")
     if wanted is None and (mixed := [name for name in textual if name in numeric]):
@@ -264,10 +269,10 @@ def _scan(file: File, request: Request, order: Sequence[Any] | None) -> Table:
             "or name the numeric columns in variables="
         )
     empty_and_unnamed = unnamed - numeric
-    features = in_order(
+    features = in_column_order(
         wanted or [n for n in names if n not in textual and n not in empty_and_unnamed], order
     )
-    check_some(features, sum(rows), file.name)
+    check_has_features(features, sum(rows), file.name)
     if sum(counts) > 4:
         _check_no_totals(file, last_row.astype(float).dropna(), totals)
     kept = pd.concat(labels, ignore_index=True)
@@ -275,19 +280,20 @@ def _scan(file: File, request: Request, order: Sequence[Any] | None) -> Table:
     if labelled := bool(kept.notna().any(axis=None)):
         kept, rows = kept[np.concatenate(used)].reset_index(drop=True), counts
     for name in keys:
-        kept[name] = _typed(kept[name], options["decimal"])
+        kept[name] = _typed(kept[name], parser_args["decimal"])
     if _INDEX in kept:
         index = kept.pop(_INDEX)
         kept = kept.set_axis(pd.Index(index).rename(None)) if index.notna().any() else kept
-    lines, cut = _Lines(file, options, features, spans, rows, labelled), size < file.size
-    return Table(lines, rows, features, kept, open_line=bool(unended) and not cut, cut_line=cut)
+    lines, cut = _CsvArray(file, parser_args, features, spans, rows, labelled), size < file.size
+    return TableFile(lines, rows, features, kept, open_line=bool(unended) and not cut, cut_line=cut)
 
 
-def open_delimited(file: File, request: Request, order: Sequence[Any] | None) -> Table:
+def open_csv(file: File, options: ReadOptions, order: Sequence[Any] | None) -> TableFile:
+    """Open a CSV or TSV file. `order` is the order of the columns in an earlier file."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", pd.errors.ParserWarning)  # a line with too many fields
-            return _scan(file, request, order)
+            return _scan(file, options, order)
     except UnicodeDecodeError:
         raise InputError(
             f"{file.name} is not NetCDF, HDF5, Zarr, .npy or Parquet, nor text in UTF-8: "

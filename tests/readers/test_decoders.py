@@ -1,4 +1,4 @@
-"""Every reader of raw bytes against the format's own library, on random layouts and boxes."""
+"""Every reader of raw bytes against the format's own library, on random layouts and regions."""
 
 import pickle
 
@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from zarr import codecs
 
-from streampca.readers import buffers, contiguous, read
-from streampca.readers.subset import take_along
+from streampca.readers import contiguous, lazy, read
+from streampca.readers.source import take_along
 
 DTYPES = ["<f4", ">f4", "<f8", ">f8", "<f2", "<i2", ">i4", "u1"]
 V3_LAYOUTS = [
@@ -41,23 +41,23 @@ def cases(draw, dtypes=DTYPES):
     shape = draw(st.lists(st.integers(1, 7), min_size=2, max_size=3))
     chunks = tuple(draw(st.integers((size + 2) // 3, size)) for size in shape)
     starts = [draw(st.integers(0, size - 1)) for size in shape]
-    box = tuple(slice(a, draw(st.integers(a + 1, size))) for a, size in zip(starts, shape, strict=True))
+    region = tuple(slice(a, draw(st.integers(a + 1, size))) for a, size in zip(starts, shape, strict=True))
     data = np.random.default_rng(draw(st.integers(0, 9))).uniform(1, 200, shape)
-    return data.astype(draw(st.sampled_from(dtypes))), chunks, box
+    return data.astype(draw(st.sampled_from(dtypes))), chunks, region
 
 
-def check(source, expected, box):
+def check(source, expected, region):
     array = pickle.loads(pickle.dumps(source.fields[0].array))
     assert array.dtype.isnative and array.dtype != np.float16
-    assert array[box].dtype == array.dtype
-    assert_array_equal(array[box], expected[box])
+    assert array[region].dtype == array.dtype
+    assert_array_equal(array[region], expected[region])
     assert_array_equal(array[...], expected)
 
 
 @pytest.mark.parametrize("version, sharded", [(2, False), (3, False), (3, True)])
 @given(case=cases(), data=st.data())
 def test_zarr(tmp_path_factory, version, sharded, case, data):
-    values, chunks, box = case
+    values, chunks, region = case
     layout = dict(data.draw(st.sampled_from(V2_LAYOUTS if version == 2 else V3_LAYOUTS)))
     if sharded:
         shape = tuple(2 * size for size in chunks)
@@ -69,7 +69,7 @@ def test_zarr(tmp_path_factory, version, sharded, case, data):
     )
     first = data.draw(st.integers(0, len(values) - 1))
     array[first:] = values[first:]
-    check(read(path, absent_chunks="fill"), array[...], box)
+    check(read(path, absent_chunks="fill"), array[...], region)
     assert read(array).fields[0].chunk_sizes == chunks
     absent = first // chunks[0] * np.prod(np.ceil(np.divide(values.shape, chunks))[1:])
     assert read(path).notes.get("absent_chunks", 0) >= absent
@@ -86,7 +86,7 @@ def test_zarr(tmp_path_factory, version, sharded, case, data):
     libver=st.sampled_from(["earliest", "latest"]),
 )
 def test_hdf5(tmp_path_factory, compression, case, chunked, shuffle, checksum, first, unlimited, libver):
-    values, chunks, box = case
+    values, chunks, region = case
     path = tmp_path_factory.mktemp("h5") / "a"
     layout = {"chunks": chunks, "shuffle": shuffle, "fletcher32": checksum, "compression": compression}
     layout["maxshape"] = [None if axis in unlimited else size for axis, size in enumerate(values.shape)]
@@ -96,7 +96,7 @@ def test_hdf5(tmp_path_factory, compression, case, chunked, shuffle, checksum, f
         )
         dataset[first:] = values[first:]
         expected = dataset[...]
-    check(read(path, absent_chunks="fill"), expected, box)
+    check(read(path, absent_chunks="fill"), expected, region)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_hdf5(tmp_path_factory, compression, case, chunked, shuffle, checksum, f
 )
 @given(case=cases(["f4", "f8", "i2", "i4"]), unlimited=st.booleans(), neighbour=st.booleans())
 def test_netcdf(tmp_path_factory, model, case, unlimited, neighbour):
-    values, chunks, box = case
+    values, chunks, region = case
     path = tmp_path_factory.mktemp("nc") / "a"
     dims = ("step", "y", "x")[: values.ndim]
     with netCDF4.Dataset(path, "w", format=model) as file:
@@ -115,17 +115,17 @@ def test_netcdf(tmp_path_factory, model, case, unlimited, neighbour):
         layout = {"zlib": True, "chunksizes": chunks} if model == "NETCDF4" else {}
         file.createVariable("a", values.dtype, dims, **layout)[:] = values
     assert read(path).fields[0].dims == dims
-    check(read(path), values, box)
+    check(read(path), values, region)
 
 
 @given(case=cases(), order=st.sampled_from("CF"), scratch=st.sampled_from([8, 64, 1 << 20]))
 def test_npy(tmp_path_factory, case, order, scratch):
-    values, _, box = case
+    values, _, region = case
     path = tmp_path_factory.mktemp("npy") / "a.npy"
     np.save(path, np.asarray(values, order=order))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(contiguous, "SCRATCH_BYTES", scratch)
-        check(read(path), values, box)
+        check(read(path), values, region)
 
 
 def test_chunks_larger_than_the_cache(tmp_path):
@@ -138,7 +138,7 @@ def test_chunks_larger_than_the_cache(tmp_path):
 
 
 @given(case=cases(["f4"]), data=st.data())
-def test_take_keeps_values_and_grain(tmp_path_factory, case, data):
+def test_take_keeps_values_and_chunks(tmp_path_factory, case, data):
     values, chunks, _ = case
     array = zarr.create_array(tmp_path_factory.mktemp("take") / "a", data=values, chunks=chunks)
     index = np.array(sorted(data.draw(st.sets(st.integers(0, len(values) - 1), min_size=1))))
@@ -153,12 +153,24 @@ def test_take_keeps_values_and_grain(tmp_path_factory, case, data):
 
 
 def test_a_buffer_is_used_again_only_when_no_view_of_it_is_left():
-    shape, kind = (buffers.RECYCLED_BYTES // 8, 2), np.dtype("f4")
-    with buffers.reusing_buffers():
-        first = buffers.new_buffer(shape, kind)
+    shape, kind = (lazy.RECYCLED_BYTES // 8, 2), np.dtype("f4")
+    with lazy.reusing_buffers():
+        first = lazy.new_buffer(shape, kind)
         address, view = first.ctypes.data, first[3:5].T[1].view("i4")
         del first
-        second = buffers.new_buffer(shape, kind)
+        second = lazy.new_buffer(shape, kind)
         assert not np.shares_memory(second, view)
         del view
-        assert buffers.new_buffer(shape, kind).ctypes.data == address
+        assert lazy.new_buffer(shape, kind).ctypes.data == address
+
+
+def test_reused_buffers_give_the_same_values(tmp_path, monkeypatch):
+    monkeypatch.setattr(lazy, "RECYCLED_BYTES", 0)
+    values = np.random.default_rng(0).normal(size=(40, 6))
+    zarr.create_array(tmp_path / "a", data=values, chunks=(7, 4))
+    array, starts = read(tmp_path / "a").fields[0].array, range(0, 40, 9)
+    fresh = [array[start : start + 9] for start in starts]
+    with lazy.reusing_buffers():
+        reused = [array[start : start + 9].copy() for start in starts]
+    assert_array_equal(np.concatenate(reused), np.concatenate(fresh))
+    assert_array_equal(np.concatenate(fresh), values)
