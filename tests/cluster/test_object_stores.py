@@ -12,7 +12,8 @@ from numpy.testing import assert_allclose
 from reference import assert_within, eigenvalues, field
 
 import streampca as sp
-from streampca.graph import Executor, cut, fold
+from streampca.engine import Executor, Reduction
+from streampca.engine.partition import tiling
 
 DATA = field(240, 12, 20)
 
@@ -113,5 +114,5 @@ def test_the_next_block_is_read_during_this_one_where_there_is_room(tmp_path, sp
 
     data.read_into = read_and_tell
     executor = Executor(1 << 30, 1, 1, False, spare=spare)
-    assert sum(fold(cut(data.source, "rows", 40).strips, {}, step, executor, "count")) == 100
+    assert sum(executor.reduce(Reduction("count", step), tiling(data.source, "rows", 40).joined())) == 100
     assert ahead == [bool(spare)]

@@ -19,8 +19,8 @@ from reference import assert_within, decaying, eigenvalues, field, seasons_and_t
 
 import streampca as sp
 from streampca.cli import main
-from streampca.graph import Executor, cut, fold
-from streampca.graph.parcel import Parcel, Shared
+from streampca.engine import Executor, Reduction
+from streampca.engine.partition import tiling
 from streampca.moments import ScatterProduct
 from streampca.readers import read
 
@@ -112,7 +112,7 @@ def test_update_and_refine(client, tmp_path):
 
 def test_the_budget_comes_from_the_workers(client):
     """The shapes of the headline workloads, which are never read."""
-    assert Executor.detect(None, None).memory == 250e6
+    assert Executor.detect(None, None, read(da.ones((2, 2)))).memory == 250e6
     for shape, rows in ((1_000_000, 512), 20_000), ((1800, 360, 720), 30), ((24_000, 20_000), 800):
         lazy = da.empty(shape, chunks=(rows, *shape[1:]), dtype="f4")
         assert sp.PCA(20).plan(lazy).memory <= 250e6
@@ -125,15 +125,6 @@ def test_tasks_have_readable_names_and_progress_shows(client, tmp_path, capsys):
     assert "covariance" in capsys.readouterr().err
     names = client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.task_prefixes))
     assert {"covariance", "merge-covariance", "operands-covariance"} <= set(names)
-
-
-def test_a_state_travels_without_its_operand():
-    vectors, rows = np.ones((8, 5000)), np.ones((3, 5000), "f4")
-    state, shared = ScatterProduct.of(vectors), Shared([vectors])
-    state.add(rows)
-    sent = pickle.dumps(Parcel(state, shared))
-    assert len(sent) < 1.01 * state.image.nbytes
-    assert pickle.loads(sent).open(shared).vectors is vectors
 
 
 def test_the_command_line(client, tmp_path):
@@ -177,23 +168,25 @@ def test_a_worker_joins(client, tmp_path):
     assert len({read["pid"] for read in data.reads}) == 2
 
 
-@pytest.mark.parametrize(("lanes", "helpers"), [(1, 2), (2, 1)])
-def test_lanes_and_blas_share_a_workers_threads(lanes, helpers):
-    strips, before = cut(read(TALL), "rows", 40 * 500).strips, blas_threads()
+@pytest.mark.parametrize(("threads", "helpers"), [(1, 2), (2, 1)])
+def test_tasks_and_blas_share_a_workers_threads(threads, helpers):
+    source, before = read(da.from_array(TALL, 500)), blas_threads()
+    partition = tiling(source, "rows", 40 * 500).joined()
     with (
         local_client(1, threads_per_worker=2, processes=False, protocol="tcp") as client,
         client.as_current(),
     ):
-        seen = fold(strips, {}, observe, replace(Executor.detect(None, False), lanes=lanes), "observe")
-    assert len(seen) == len(strips)
-    assert {threads for threads, _ in seen} == {helpers}
-    assert max(inside for _, inside in seen) <= lanes
+        executor = replace(Executor.detect(None, False, source), threads=threads)
+        seen = executor.reduce(Reduction("observe", observe), partition)
+    assert len(seen) == len(partition.reads)
+    assert {count for count, _ in seen} == {helpers}
+    assert max(inside for _, inside in seen) <= threads
     assert blas_threads() == before
 
 
 def test_the_scheduler_holds_a_few_tasks_however_many_chunks(client):
     lazy = da.random.default_rng(0).normal(size=(4000, 4), chunks=(2, 4))
-    tiling, peak = cut(read(lazy), "rows", 8), []
+    partition, peak = tiling(read(lazy), "rows", 8).joined(), []
     plugins = client.cluster.scheduler.plugins  # the scheduler runs in this process
 
     class Watcher(pytest.importorskip("distributed").SchedulerPlugin):
@@ -202,11 +195,11 @@ def test_the_scheduler_holds_a_few_tasks_however_many_chunks(client):
 
     plugins["counter"] = Watcher()
     try:
-        seen = fold(tiling.strips, tiling.graph, count_rows, Executor.detect(None, False), "count")
+        seen = Executor.detect(None, False, read(lazy)).reduce(Reduction("count", count_rows), partition)
     finally:
         del plugins["counter"]
     assert sum(seen) == 4000
-    assert len(tiling.strips) == 2000
+    assert len(partition.reads) == 2000
     assert 0 < max(peak) < 100
 
 

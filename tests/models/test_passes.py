@@ -87,7 +87,7 @@ def test_scratch_is_removed_after_a_failure(scratch, error):
 
 
 def test_with_no_room_on_disk_wide_data_is_iterated(monkeypatch):
-    monkeypatch.setattr("streampca.solvers.planner.scratch_space", lambda: 0)
+    monkeypatch.setattr("streampca.engine.memory.scratch_space", lambda: 0)
     values = decaying(1800, 6000, rank=20, noise=0.001)
     model = sp.PCA(3, memory="80MB").fit(da.from_array(values, (20, -1)))
     assert model.report_.solver == "randomized"

@@ -15,7 +15,7 @@ from dask.callbacks import Callback
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import streampca as sp
-from streampca.graph.executor import Executor, sending_operands
+from streampca.engine import Executor
 
 VALUES = np.random.default_rng(0).normal(size=(60, 5))
 
@@ -90,15 +90,13 @@ def test_overlapping_calls_change_no_setting(tmp_path, name):
 
 
 def test_a_call_keeps_its_settings_when_an_earlier_one_ends():
-    pytest.importorskip("distributed")
-    executor = replace(Executor.detect(None, False), cores=2, lanes=2, open_files=3)
+    executor = replace(Executor.detect(None, False), cores=2, threads=2, open_files=3)
     before = settings()
 
     def call(pause):
-        with executor.computing("write"), sending_operands():
+        with executor.running():
             pause()
             assert (blas(), xr.get_options()["file_cache_maxsize"]) == ({1}, 3)
-            assert dask.config.get("distributed.admin.large-graph-warning-threshold") == "1TB"
             assert dask.config.get("num_workers", None) == before[1].get("num_workers")
 
     overlap(call, call)
@@ -106,7 +104,7 @@ def test_a_call_keeps_its_settings_when_an_earlier_one_ends():
 
 
 def test_a_thread_inside_its_own_blas_limit_may_end_first():
-    executor = replace(Executor.detect(None, False), cores=2, lanes=2)
+    executor = replace(Executor.detect(None, False), cores=2, threads=2)
     later = executor.running()
     with threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as pool:
         with executor.running():

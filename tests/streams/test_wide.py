@@ -18,7 +18,7 @@ import streampca as sp
 from benchmarks import year
 from streampca.errors import AccuracyWarning
 from streampca.moments import LowRankFactor
-from streampca.solvers import costs, planner, sides
+from streampca.solvers import fit, solver as solver_module, state as state_module
 
 pytestmark = pytest.mark.filterwarnings("ignore::streampca.errors.AccuracyWarning")
 WAYS = [("gram", "columns"), ("randomized", "columns"), ("randomized", "rows")]
@@ -26,16 +26,15 @@ WAYS = [("gram", "columns"), ("randomized", "columns"), ("randomized", "rows")]
 
 def force(patch, side=None, *, single=False, exact=True):
     """Small data takes the ways of large data: by this side, in float32, and with no exact state."""
-    methods = planner._methods
-    patch.setattr(planner, "SMALL", 0)
-    patch.setattr(
-        planner, "_methods", lambda given: [each for each in methods(given) if side in (None, each[1])]
-    )
+    plans_of = fit._plans_of
+    patch.setattr("streampca.engine.memory.SMALL", 0)
+    patch.setattr(solver_module, "SMALL", 0)
+    patch.setattr(fit, "_plans_of", lambda given, *rest: plans_of(given, *rest) * (side in (None, given.axis)))
     if single:
-        patch.setattr(planner, "_SINGLE", 0)
+        patch.setattr(solver_module, "_FLOAT32_FROM", 0)
     if not exact:
-        patch.setattr(costs, "_EXACT_BYTES", 0)
-        patch.setattr(sides, "_FEW_VALUES", 0)
+        patch.setattr(state_module, "_EXACT_BYTES", 0)
+        patch.setattr(solver_module, "_FEW_VALUES", 0)
 
 
 def dated(values, freq="D"):
@@ -70,7 +69,7 @@ def test_state_is_exact_while_the_rows_fit(monkeypatch, tmp_path, solver, side, 
 
 
 def test_exact_state_ends_at_its_limit(monkeypatch):
-    monkeypatch.setattr(costs, "_EXACT_BYTES", 8 * 200 * 3000)
+    monkeypatch.setattr(state_module, "_EXACT_BYTES", 8 * 200 * 3000)
     values, model = reference.decaying(260, 3000, rank=200), sp.PCA(3, memory="200MB")
     assert model.partial_fit(values[:200]).report_.solver == "tsqr"
     assert model.partial_fit(values[200:]).report_.solver == "incremental"

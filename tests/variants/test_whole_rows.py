@@ -38,7 +38,7 @@ def test_transform_stays_inside_the_budget(tmp_path, name):
 
 
 def test_without_scratch_the_refusal_names_a_budget_that_does(monkeypatch):
-    monkeypatch.setattr("streampca.graph.thinning.scratch_space", lambda: 0)
+    monkeypatch.setattr("streampca.engine.rechunk.scratch_space", lambda: 0)
     lazy, values = by_columns()
     model = MODELS["kernel"]().fit(values[:100]).set_params(memory="8MB")
     with pytest.raises(sp.InputError, match="set memory=") as refusal:

@@ -1,0 +1,148 @@
+"""One graph on every scheduler, and every way of cutting a source, against plain NumPy."""
+
+import operator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import zarr
+from numpy.testing import assert_allclose, assert_array_equal
+from reference import assert_within, decaying, eigenvalues
+
+import streampca as sp
+from streampca.block import positions
+from streampca.engine import Executor, Footprint, Reduction, block_plans, stored_iterates
+from streampca.engine.partition import tiling
+from streampca.engine.spill import spill_store
+from streampca.readers import read
+
+TALL, WIDE = decaying(30_000, 40), decaying(120, 8000)
+
+
+def stored(folder, values, chunks):
+    zarr.create_array(folder / "x.zarr", data=values, chunks=chunks)
+    return folder / "x.zarr"
+
+
+def collect(blocks, block):
+    return [*blocks, block]
+
+
+def counting_scheduler(calls):
+    def get(graph, keys, **options):
+        calls.append(keys)
+        return dask.get(graph, keys)
+
+    return get
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_plan_gives_every_value_once(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    values = random.normal(size=random.integers(20, 90, 2))
+    values[random.integers(len(values))] = values[:, random.integers(values.shape[1])] = np.nan
+    chunks = tuple(int(random.integers(1, size + 1)) for size in values.shape)
+    source = read(da.from_array(values, chunks) if seed % 2 else stored(tmp_path, values, chunks))
+    executor, tried = Executor(1, 2, 2, False), set()
+    for axis in "rows", "columns", None:
+        for plan in block_plans(source, Footprint(axis), executor.resources):
+            plan = replace(plan, block=int(random.integers(1, 900)), threads=int(random.integers(1, 3)))
+            with executor.partition(source, plan) as partition:
+                blocks = executor.following(plan).reduce(Reduction("collect", collect, operator.add, list), partition)
+            found, counts = np.full(values.shape, np.nan), np.zeros(values.shape)
+            for block in blocks:
+                place = np.ix_(positions(block.rows), positions(block.columns))
+                found[place], counts[place] = block.values, counts[place] + 1
+                if axis is not None:
+                    assert block.values.shape[axis == "rows"] == values.shape[axis == "rows"]
+            assert_array_equal(found, values)
+            assert counts.max() == 1
+            tried.add(plan.rechunk)
+    assert tried >= {None, "memory", "disk"}
+
+
+@pytest.mark.parametrize("axis", ["rows", "columns", None])
+@pytest.mark.parametrize("reserve", [0, 0.5])
+def test_a_plan_that_does_not_fit_names_a_budget_that_does(axis, reserve):
+    source = read(da.empty((5000, 3000), chunks=(500, 3000)))
+    footprint = Footprint(axis, state=2e6, shared=1e6, reserve=reserve)
+    needed = Executor(1000, 2, 2).plan(source, footprint).memory
+    assert 1000 < Executor(needed, 2, 2).plan(source, footprint).memory <= needed
+
+
+@pytest.mark.parametrize(("values", "chunks"), [(TALL, (500, 40)), (WIDE, (4, 8000))])
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_scheduler_that_the_user_has_set_runs_the_whole_job(tmp_path, values, chunks, lazy):
+    data, calls = da.from_array(values, chunks) + 1 if lazy else stored(tmp_path, values, chunks), []
+    with dask.config.set(scheduler=counting_scheduler(calls)):
+        pca = sp.PCA(5, memory="6MB").fit(data)
+        assert calls
+        for name in "scores.zarr", "scores.nc", "scores.csv":
+            calls.clear()
+            pca.transform(data, out=tmp_path / name)
+            assert calls
+    assert_within(pca, eigenvalues(values))
+    assert_allclose(sp.open(tmp_path / "scores.nc").scores.var("sample", ddof=1), pca.explained_variance_, rtol=1e-6)
+
+
+def test_the_synchronous_scheduler_and_a_pool_give_the_same_fit(tmp_path):
+    path = stored(tmp_path, WIDE, (4, 8000))
+    with ThreadPoolExecutor(3) as pool:
+        for setting in {"scheduler": "sync"}, {"scheduler": pool}, {"pool": pool}:
+            with dask.config.set(setting):
+                assert_within(sp.PCA(5, memory="6MB").fit(path), eigenvalues(WIDE))
+
+
+def test_the_process_scheduler_fits_and_names_faults(tmp_path):
+    values = WIDE.copy()
+    with dask.config.set(scheduler="processes"):
+        assert_within(sp.PCA(5, memory="6MB").fit(stored(tmp_path, values, (4, 8000))), eigenvalues(values))
+        values[7, 11] = np.inf
+        with pytest.raises(sp.InputError, match=r"infinite value.*11.*7"):
+            sp.PCA(5).fit(da.from_array(values, (120, 4000)))
+
+
+def test_one_block_gives_the_same_with_and_without_a_graph():
+    """A progress bar needs the graph."""
+    direct, through_graph = (sp.PCA(3, progress=shown).fit(TALL[:200]) for shown in (False, True))
+    assert_array_equal(direct.components_, through_graph.components_)
+    assert_allclose(direct.transform(TALL[:200]), direct.transform(da.from_array(TALL[:200], 50)), atol=1e-12)
+
+
+def test_inlined_chunks_give_the_same_as_shared_ones():
+    lazy = da.from_array(TALL, (1000, 40))
+    inlined, shared = (sp.PCA(3, memory="4MB").fit(data) for data in (lazy + 1, lazy - lazy.mean()))
+    assert_allclose(inlined.components_, shared.components_, atol=1e-10)
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_the_spill_store_keeps_and_replaces_arrays(on_disk):
+    arrays = [np.arange(6.0).reshape(2, 3), np.empty((0, 3), "f4"), np.arange(4, dtype="i2")]
+    with spill_store(on_disk=on_disk) as store:
+        other, spilled = store.put([np.ones(5)]), store.put(arrays)
+        spilled.replace(0, -arrays[0])
+        for number, array in enumerate([-arrays[0], *arrays[1:]]):
+            assert_array_equal(spilled.load(number, array.shape, array.dtype), array)
+        assert_array_equal(other.view(0, (5,), float), np.ones(5))
+    assert not on_disk or not store.folder.exists()
+
+
+def add_values(factor, total, block, iterate):
+    iterate += factor * block.values
+    return (total or 0) + iterate.sum()
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize("own_scheduler", [False, True])
+def test_iterates_keep_their_changes(on_disk, own_scheduler):
+    source = read(da.from_array(TALL[:100], 7))
+    with dask.config.set(scheduler=counting_scheduler([]) if own_scheduler else None):
+        executor = Executor.detect(None, False, source)
+    with stored_iterates(executor, on_disk=on_disk) as iterates:
+        iterates.fill(lambda state, block: (state, block), tiling(source, "rows", 280).joined())
+        totals = [iterates.sweep(partial(add_values, factor), operator.add) for factor in (1, 3)]
+    assert_allclose(totals, np.array([2, 5]) * TALL[:100].sum())
