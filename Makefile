@@ -2,16 +2,20 @@
 PYTHON ?= python3
 ARGS ?=
 
-.PHONY: test lint demo benchmark
+.PHONY: test quick lint demo benchmark
 
 test: .venv-dev/installed
 	.venv-dev/bin/python -m pytest -n 2 $(ARGS)
+
+quick: .venv-dev/installed
+	.venv-dev/bin/python -m pytest -n 2 -m "not external and not slow" $(ARGS)
 
 lint: .venv-dev/installed
 	.venv-dev/bin/ruff check .
 	.venv-dev/bin/ruff format --check .
 	.venv-dev/bin/mypy
 	.venv-dev/bin/lint-imports
+	.venv-dev/bin/numpydoc lint $$(find streampca -name '*.py')
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
