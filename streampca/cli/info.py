@@ -24,7 +24,7 @@ def info(model: str, rules: bool, storage_options: dict[str, Any] | None, as_jso
 
 def _show_rules(pca: Any, as_json: bool) -> None:
     """Each rule's count of modes, or why it has none."""
-    from streampca.selection import NEED_DATA, RULES
+    from streampca.stats.selection import NEED_DATA, RULES
 
     files.require(pca, "select", "apply rules")
     counts: dict[str, int | None] = {}

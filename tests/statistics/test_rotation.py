@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy.stats import ortho_group
 
 from streampca.eigensystem import orientation
-from streampca.rotation import rotation
+from streampca.stats.rotation import rotation
 
 
 def criterion(loadings):

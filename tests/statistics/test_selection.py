@@ -9,8 +9,16 @@ from scipy.stats import ks_2samp
 from sklearn.decomposition import PCA
 
 from streampca.errors import InputError
-from streampca.selection import NEED_DATA, RULES, MoreModesNeeded, cross_validation, select
-from streampca.selection.noise import correlation_null, wishart_exceedances
+from streampca.stats import selection
+from streampca.stats.selection import (
+    NEED_DATA,
+    RULES,
+    MoreModesNeeded,
+    correlation_null,
+    prediction_errors,
+    select,
+    wishart_exceedances,
+)
 
 
 def with_values(values, **changes):
@@ -117,12 +125,19 @@ def test_prediction_errors_match_entry_by_entry_least_squares():
             scores = np.linalg.lstsq(basis[others, :k], held_out[:, others].T)[0]
             direct[k] += np.sum((held_out[:, j] - basis[j, :k] @ scores) ** 2)
     scatter = held_out.T @ held_out
-    np.testing.assert_allclose(
-        cross_validation.prediction_errors(basis, scatter @ basis, np.diag(scatter)), direct
-    )
+    np.testing.assert_allclose(prediction_errors(basis, scatter @ basis, np.diag(scatter)), direct)
 
 
 @pytest.mark.parametrize("count", [0, 5, 30])
 def test_cross_validation_without_a_scatter_matrix(count):
     data = planted(np.random.default_rng(7), 200, 1100, count)
     assert select(eigensystem(data, 0), "cv", passes_over(data - data.mean(0), 77)) == count
+
+
+@pytest.mark.parametrize("count", [0, 5, 30])
+def test_cross_validation_gives_one_answer_with_and_without_a_scatter_matrix(count, monkeypatch):
+    data = planted(np.random.default_rng(8), 600, 100, count)
+    arguments = eigensystem(data, 0), "cv", passes_over(data - data.mean(0), 77)
+    by_scatter = select(*arguments)
+    monkeypatch.setattr(selection, "_MAX_SCATTER_FEATURES", 0)
+    assert select(*arguments) == by_scatter == count

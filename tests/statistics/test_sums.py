@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from known_spectra import passes_over
 
-from streampca.sums import GroupSums
+from streampca.stats.sums import GroupSums
 
 
 def scatter(group, samples):

@@ -1,4 +1,7 @@
-"""Control limits for T² and Q that hold for fresh samples, at any ratio of samples to features.
+"""How unusual a sample is: Hotelling's T², the squared residual Q, and their control limits.
+
+T² is a sample's distance inside the space of the kept modes, and Q its distance from that space. The limits
+hold for fresh samples, at any ratio of samples to features.
 
 Given the eigenvalues of Gaussian data, one sample's coordinates on the eigenvectors are the root
 eigenvalues times a random unit vector. So leave-one-out distances can be drawn without the data:
@@ -16,13 +19,36 @@ from scipy.special import chdtri, expit, fdtri, logit, ndtri
 
 from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
-from streampca.spectra import degrees_of_freedom, rank, sides
+from streampca.stats.rank import degrees_of_freedom, numerical_rank, sorted_shape
 from streampca.typing import Array
 
 _DRAWS = 2**14
 _DRAWS_AT_ONCE = 2**9
 _RAREST_DRAWN = 0.005
 _SPARE_SAMPLES = 5
+_ZERO = 1e-26  # an eigenvalue below this fraction of the first is rounding error
+
+
+def precisions(system: Eigensystem) -> Array:
+    """The weight of each squared score in T², which is zero for a mode with no variance."""
+    kept = system.values[: system.n_modes]
+    return np.asarray(1 / np.where(kept > kept[0] * _ZERO, kept, np.inf))
+
+
+def contributions(system: Eigensystem, anomalies: Array, scores: Array) -> Array:
+    """Each feature's non-negative part of T² and of Q, with shape (rows, 2, p)."""
+    whitened = (scores * np.sqrt(precisions(system))) @ system.vectors
+    return np.asarray(np.stack([whitened, anomalies - scores @ system.vectors], axis=1) ** 2)
+
+
+def log_density(system: Eigensystem) -> tuple[float, float]:
+    """The peak and the weight in probabilistic PCA's log-density, `peak - (T² + Q * weight) / 2`."""
+    k, left_out = system.n_modes, system.n_features - system.n_modes
+    noise = system.discarded(k)[0] / left_out if left_out > 0 else 1.0
+    if not precisions(system).all() or (left_out and noise <= system.values[0] * _ZERO):
+        raise InputError("the model has directions of zero variance, so it has no density: keep fewer modes")
+    log_volume = np.log(system.values[:k]).sum() + left_out * np.log(noise)
+    return -(system.n_features * np.log(2 * np.pi) + log_volume) / 2, 1 / noise if left_out else 0.0
 
 
 @dataclass(frozen=True)
@@ -35,10 +61,11 @@ class Limits:
 
 
 def control_limits(system: Eigensystem, alpha: float) -> Limits:
+    """The values of T² and Q that fresh Gaussian samples exceed at rate `alpha`."""
     if not 0 < alpha < 1:
         raise InputError(f"alpha is a rate of false alarms between 0 and 1, not {alpha}")
     dof, k = degrees_of_freedom(system), system.n_modes
-    found = rank(system) if system.complete else sides(system)[0]
+    found = numerical_rank(system) if system.complete else sorted_shape(system)[0]
     if not found or dof < min(k, found) + _SPARE_SAMPLES:
         reason = f"{dof} degrees of freedom are too few to set limits for {k} modes: keep fewer modes"
         return Limits(np.nan, np.nan, reason)
@@ -51,37 +78,40 @@ def control_limits(system: Eigensystem, alpha: float) -> Limits:
     if spectrum is None:
         reason = "the spread of the discarded eigenvalues is not known: refine the model to get limits"
         return Limits(np.nan, np.nan, reason)
-    t2, q = leave_one_out(spectrum, k, dof)
+    t2, q = _leave_one_out(spectrum, k, dof)
     t2 *= _divisor(system) * (dof - 1) / dof
     q *= _divisor(system) * (dof / (dof - 2) if system.standardized else 1)
     t2_limit = _limit(t2, partial(_hotelling, system, k), alpha)
-    q_limit = _limit(q, partial(_three_moments, spectrum[k:]), alpha)
-    # The draws for modes inside the noise hang on chance gaps, but no leading mode is far below the rest.
-    quietest = 0.9 * system.discarded(k)[0] / (system.n_varying - k) * dof / (dof - k)
-    t2_limit = max(t2_limit, quietest * np.mean(1 / spectrum[:k]) * chdtri(k, alpha))
+    q_limit = _limit(q, partial(_pearson, spectrum[k:]), alpha)
+    # For modes inside the noise the draws depend on chance gaps between eigenvalues. No kept mode has much
+    # less variance than the mean of the discarded ones, which gives a floor.
+    least_variance = 0.9 * system.discarded(k)[0] / (system.n_varying - k) * dof / (dof - k)
+    t2_limit = max(t2_limit, least_variance * np.mean(1 / spectrum[:k]) * chdtri(k, alpha))
     return Limits(inflation * t2_limit, inflation * q_limit)
 
 
 def _divisor(system: Eigensystem) -> float:
+    """What the scatter matrix was divided by to give the covariance."""
     return system.n_effective * (1 - system.ddof / system.n_samples)
 
 
 def _hotelling(system: Eigensystem, k: int, alpha: float) -> float:
+    """The classical limit for T² of `k` modes, from the F distribution."""
     spare = degrees_of_freedom(system) - k + 1
     return float(_divisor(system) * k / spare / fdtri(spare, k, alpha))
 
 
-def _three_moments(discarded: Array, alpha: float) -> float:
-    """Pearson's chi-squared fit to a sum of squared normals with these variances."""
+def _pearson(discarded: Array, alpha: float) -> float:
+    """The limit for Q by Pearson's three-moment fit to a sum of squared normals with these variances."""
     first, second, third = (np.sum((discarded / discarded[0]) ** power) for power in (1, 2, 3))
     dof = second**3 / third**2
     return float(discarded[0] * (first + third / second * (chdtri(dof, alpha) - dof)))
 
 
-def _limit(draws: Array, textbook: Callable[[float], float], alpha: float) -> float:
-    """The textbook limit where the draws cannot fault it, as it has no noise, and else their quantile."""
-    if 0.0075 < np.mean(draws > textbook(0.01)) < 0.0125:
-        return textbook(alpha)
+def _limit(draws: Array, formula: Callable[[float], float], alpha: float) -> float:
+    """The formula's limit if the draws agree with it, as it has no noise, and else their quantile."""
+    if 0.0075 < np.mean(draws > formula(0.01)) < 0.0125:
+        return formula(alpha)
     # Beyond the reach of the draws the tail is taken as exponential, as a sum of squares' is.
     reached = max(alpha, _RAREST_DRAWN)
     start = np.quantile(draws, 1 - reached)
@@ -89,7 +119,10 @@ def _limit(draws: Array, textbook: Callable[[float], float], alpha: float) -> fl
 
 
 def _with_tail(system: Eigensystem, count: int) -> Array | None:
-    """The known eigenvalues, then unknown ones below the last that have the tail's sum and spread."""
+    """Extend the known eigenvalues to `count`, with smaller ones that have the tail's sum and variance.
+
+    Returns None if the tail's variance is unknown and would matter.
+    """
     known = system.values[:count]
     unknown, top = count - len(known), known[-1]
     if unknown <= 1:
@@ -97,7 +130,7 @@ def _with_tail(system: Eigensystem, count: int) -> Array | None:
     mean = system.tail_sum / unknown
     variance = system.tail_squares / unknown - mean**2
     # Sampling spreads even equal variances by this much.
-    least = mean**2 * unknown / sides(system)[1] / 2
+    least = mean**2 * unknown / sorted_shape(system)[1] / 2
     if variance <= 1e-9 * mean**2:
         # A flat tail is an estimate that failed. That is harmless only if the known values outweigh it.
         variance = mean * (top - mean) / 2
@@ -114,26 +147,29 @@ def _log_normal_below(top: float, mean: float, variance: float, count: int) -> A
 
     middle = logit(mean / top)
 
-    def shaped(log_width: float) -> Array:
+    def quantiles(log_width: float) -> Array:
         spread = np.exp(log_width) * normal
         shift = _bisect(
-            lambda at: top * expit(at + spread).mean() < mean, middle - spread[-1], middle + spread[-1], 26
+            lambda shift: top * expit(shift + spread).mean() < mean,
+            middle - spread[-1],
+            middle + spread[-1],
+            26,
         )
         return np.asarray(top * expit(shift + spread))
 
-    log_width = _bisect(lambda at: shaped(at).var() < variance, np.log(1e-4), np.log(60), 16)
-    return np.maximum(shaped(log_width), mean * 1e-9)
+    log_width = _bisect(lambda guess: quantiles(guess).var() < variance, np.log(1e-4), np.log(60), 16)
+    return np.maximum(quantiles(log_width), mean * 1e-9)
 
 
 def _bisect(too_low: Callable[[float], bool], low: float, high: float, steps: int) -> float:
-    """Importing SciPy's root finders would cost more time and memory than all else here."""
+    """The point where `too_low` becomes false, or the nearer end if it never changes."""
     for _ in range(steps):
         middle = (low + high) / 2
         low, high = (middle, high) if too_low(middle) else (low, middle)
     return high
 
 
-def leave_one_out(spectrum: Array, k: int, dof: int) -> tuple[Array, Array]:
+def _leave_one_out(spectrum: Array, k: int, dof: int) -> tuple[Array, Array]:
     """Draws of T² and Q of a left-out sample, for a scatter matrix with eigenvalues `spectrum`."""
     radius = float(spectrum[k])
     values, counts = _binned(spectrum / radius)
@@ -160,7 +196,7 @@ def _binned(values: Array) -> tuple[Array, Array]:
 def downdated_distances(values: Array, squares: Array) -> tuple[Array, Array]:
     """T² and Q of each sample x against the modes above 1 of diag(values) - x x'.
 
-    One of `values` is 1, so by interlacing the unit circle parts the kept modes from the rest, and
+    One of `values` is 1, so by interlacing the unit circle separates the kept modes from the rest, and
     both distances are means over it of x' (diag(values) - x x' - z)^-1 x. `squares` holds x**2 in columns.
     """
     step = 0.7

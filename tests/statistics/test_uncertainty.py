@@ -7,7 +7,7 @@ from scipy.signal import lfilter
 from sklearn.covariance import ledoit_wolf, oas
 
 from streampca.errors import InputError
-from streampca.inference import anderson, bootstrap, north, separated, shrink, vector_errors
+from streampca.stats.uncertainty import anderson, bootstrap, north, separated, shrink, vector_errors
 
 MIXING = (
     np.sqrt([16, 6, 2, 0.6, 0.4])[:, None] * np.linalg.qr(np.random.default_rng(0).normal(size=(5, 5)))[0]

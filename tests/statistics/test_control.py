@@ -5,8 +5,7 @@ import pytest
 from known_spectra import distances, eigensystem, truncated
 from scipy.stats import f
 
-from streampca.scoring import control_limits
-from streampca.scoring.limits import downdated_distances
+from streampca.stats.control import control_limits, downdated_distances
 
 
 def test_contour_integral_matches_an_eigendecomposition():
