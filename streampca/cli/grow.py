@@ -64,8 +64,7 @@ def _change(
 ) -> None:
     """Call `method(pca)` with the data, holding the model's lock from loading to saving."""
     from streampca.models.locking import locked
-    from streampca.writers.staging import remove_leftovers
-    from streampca.writers.target import Target
+    from streampca.writers.target import Target, remove_leftovers
 
     reader, storage_options = options.take_reader(settings), settings.pop("storage_options")
     target = Target.of(model, storage_options)

@@ -23,8 +23,7 @@ def plot(
     model: str, inputs: tuple[str, ...], out: str, overwrite: bool, as_json: bool, **settings: Any
 ) -> None:
     """Draw a model on one sheet: its patterns and scree plot, and the scores of any INPUT."""
-    from streampca.writers.staging import stage
-    from streampca.writers.target import Target
+    from streampca.writers.target import Target, stage
 
     reader, storage_options = options.take_reader(settings, "variables"), settings.pop("storage_options")
     target = Target.of(out, storage_options)

@@ -1,4 +1,4 @@
-"""All output: atomic, in bounded memory, and never over an input."""
+"""Writing results to files: atomically, in bounded memory, and never over an input."""
 
 from streampca.writers.dispatch import check_output, write
 

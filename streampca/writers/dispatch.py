@@ -1,26 +1,23 @@
-"""Choosing a writer by the output's suffix."""
+"""The entry point for all output: choosing a format by the suffix, and protecting the inputs."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable
-from functools import partial
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING
 
 import psutil
-import xarray as xr
 
 from streampca.errors import InputError, require
 from streampca.locations import Location, Options
-from streampca.readers import Source
+from streampca.readers import Source, read_attributes
+from streampca.readers.locating import locate
 from streampca.readers.origins import is_mapped
+from streampca.readers.parquet_rows import open_file
+from streampca.readers.storage import wrap_io_errors
 from streampca.shared_settings import keeping_warning_filters
-from streampca.writers.signature import is_signed
-from streampca.writers.staging import stage
-from streampca.writers.target import Target
-
-if TYPE_CHECKING:
-    from streampca.writers.prepare import Groups
+from streampca.writers.encoding import OUTPUT_MARKER, Groups, Result
+from streampca.writers.target import Target, stage
 
 _FORMATS = {
     ".zarr": "zarr",
@@ -30,34 +27,26 @@ _FORMATS = {
     ".tsv": "tsv",
 }
 
-
-def _format(target: Target, default: str | None) -> str:
-    if chosen := _FORMATS.get(PurePath(target.shown).suffix.lower(), default):
-        return chosen
-    raise InputError(
-        f"cannot tell the format of {target.shown}: end it in .zarr, .nc, .parquet, .csv or .tsv"
-    )
+# A text table has no place for OUTPUT_MARKER, so it is recognised by the header of scores or of `monitor`.
+_OUTPUT_HEADER = re.compile(rb"(.*[,\t])?(mode_1([,\t]mode_\d+)*|t2[,\t].*\balarm\b.*)\r\n")
+_MAX_HEADER_BYTES = 1 << 21
 
 
-def _check(target: Target, chosen: str, overwrite: bool, inputs: Iterable[Location]) -> None:
+def _checked_format(
+    target: Target, overwrite: bool, inputs: Iterable[Location], default_format: str | None
+) -> str:
+    """The format in which to write the target, once it is found safe to write."""
+    file_format = _FORMATS.get(PurePath(target.shown).suffix.lower(), default_format)
+    if not file_format:
+        raise InputError(
+            f"cannot tell the format of {target.shown}: end it in .zarr, .nc, .parquet, .csv or .tsv"
+        )
     target.check_apart_from(inputs)
     target.check_folder()
-    target.check_replaceable(overwrite, as_store=chosen == "zarr")
-    if chosen == "parquet":
+    target.check_replaceable(overwrite, as_store=file_format == "zarr")
+    if file_format == "parquet":
         require("pyarrow", "parquet")
-
-
-def _file_writer(chosen: str, groups: Groups | None) -> Callable[[xr.DataArray | xr.Dataset, Path], None]:
-    # Each format's library is imported only when it is used.
-    if chosen == "netcdf":
-        from streampca.writers.netcdf import write_netcdf
-
-        return partial(write_netcdf, groups=groups)
-    from streampca.writers.tables import write_parquet, write_text
-
-    if chosen == "parquet":
-        return write_parquet
-    return partial(write_text, separator={"csv": ",", "tsv": "\t"}[chosen])
+    return file_format
 
 
 def check_output(
@@ -69,18 +58,39 @@ def check_output(
     default_format: str | None = None,
 ) -> None:
     """Raise the InputError that `write` would raise for this output, and write nothing."""
-    target = Target.of(out, storage_options)
-    _check(target, _format(target, default_format), overwrite, inputs)
+    _checked_format(Target.of(out, storage_options), overwrite, inputs, default_format)
 
 
-def _check_replaceable(out: Location, storage_options: Options, source: Source) -> None:
-    """Where `source` may read more than it can name, only an earlier output is surely not an only copy."""
-    target = Target.of(out, storage_options)
-    if source.provenance == "known" and not any(is_mapped(each) for each in source.held_arrays):
+def _is_earlier_output(out: Location, storage_options: Options) -> bool:
+    """Whether streampca wrote the file or store at `out`."""
+    try:
+        file, *others = locate([out], storage_options)
+        if others or (kind := file.format()) == "npy":
+            return False
+        with wrap_io_errors(file.name):
+            if kind == "parquet":
+                with open_file(file) as parquet:
+                    return OUTPUT_MARKER.encode() in (parquet.schema_arrow.metadata or ())
+            if kind == "text":
+                with file.open() as handle:
+                    return bool(
+                        _OUTPUT_HEADER.fullmatch(handle.read(_MAX_HEADER_BYTES).partition(b"\n")[0] + b"\n")
+                    )
+        return OUTPUT_MARKER in read_attributes(out, storage_options)
+    except InputError:
+        return False
+
+
+def _check_possible_input(target: Target, out: Location, storage_options: Options, source: Source) -> None:
+    """Refuse to replace a file that `source` may read without being able to name it.
+
+    An earlier output is the exception, as it can be made again.
+    """
+    if source.provenance == "known" and not any(map(is_mapped, source.held_arrays)):
         return
     if not target.exists() or target.is_empty():
         return
-    if source.provenance == "opaque" or not is_signed(out, storage_options):
+    if source.provenance == "opaque" or not _is_earlier_output(out, storage_options):
         raise InputError(
             f"{target.shown} is not replaced, as there is no telling whether the lazy input reads it: "
             "delete it first, choose another output, or pass the input by its path"
@@ -88,14 +98,14 @@ def _check_replaceable(out: Location, storage_options: Options, source: Source) 
 
 
 def _open_files(target: Target, source: Source | None) -> set[str]:
-    """Only where the output could be among those that `source` opens."""
+    """The files that this process has open, if `source` might open the target unannounced; else none."""
     unsure = source is not None and source.provenance != "known" and target.remote is None and target.exists()
     return {file.path for file in psutil.Process().open_files()} if unsure else set()
 
 
 @keeping_warning_filters()
 def write(
-    result: xr.DataArray | xr.Dataset,
+    result: Result,
     out: Location,
     *,
     overwrite: bool = False,
@@ -108,37 +118,62 @@ def write(
 ) -> None:
     """Write a result whole or not at all, computing it with the current Dask scheduler.
 
-    Args:
-        out: a path or URL. Its suffix gives the format.
-        inputs: files and stores that are never replaced.
-        source: what the result is computed from. That is never replaced either, and must not change.
-        default_format: such as "netcdf", for a suffix that names no format.
-        groups: for NetCDF and Zarr, further arrays of numbers, by group and name. They are written as given.
-        finish: is given an output that is one file, once it is whole and before it takes its name.
+    Parameters
+    ----------
+    result : xarray.DataArray or xarray.Dataset
+        What to write. It may be lazy.
+    out : str or os.PathLike
+        A path or URL, whose suffix gives the format.
+    overwrite : bool
+        Whether an existing output may be replaced.
+    inputs : iterable of str or os.PathLike
+        Files and stores that are never replaced.
+    source : Source, optional
+        What the result is computed from. It is never replaced either, and must not change meanwhile.
+    storage_options : mapping, optional
+        fsspec's options for a URL.
+    default_format : str, optional
+        The format, such as "netcdf", for a suffix that names none.
+    groups : mapping, optional
+        For NetCDF and Zarr, further arrays of numbers by group and name, which are written as given.
+    finish : callable
+        For the formats that make one file, called with its path when it is whole and not yet in place.
     """
     target = Target.of(out, storage_options)
-    chosen = _format(target, default_format)
-    _check(target, chosen, overwrite, (*inputs, *(source.all_paths if source else ())))
+    file_format = _checked_format(
+        target, overwrite, (*inputs, *(source.all_paths if source else ())), default_format
+    )
     if source is not None:
-        _check_replaceable(out, storage_options, source)
-    check_unchanged = source.watch if source else lambda: None
+        _check_possible_input(target, out, storage_options, source)
+    check_unchanged = source.watch if source else lambda: None  # takes its snapshot now
     open_before = _open_files(target, source)
 
     def recheck() -> None:
-        """Something else may take the name while a long result is computed."""
-        target.check_replaceable(overwrite, as_store=chosen == "zarr")
+        """Check again, as the target or the source may have changed while the result was computed."""
+        target.check_replaceable(overwrite, as_store=file_format == "zarr")
         if source is not None:
-            _check_replaceable(out, storage_options, source)
-        # A task may have opened it by a name that it put together itself.
-        target.check_apart_from(_open_files(target, source) - open_before)
+            _check_possible_input(target, out, storage_options, source)
+            # A task may have opened the target by a name that it put together itself.
+            target.check_apart_from(_open_files(target, source) - open_before)
         check_unchanged()
 
-    if chosen == "zarr":
+    # Each format's library is imported only when it is used.
+    if file_format == "zarr":
         from streampca.writers.zarr_store import write_zarr
 
         write_zarr(result, target, recheck, groups)
         return
     with stage(target) as temporary:
-        _file_writer(chosen, groups)(result, temporary)
+        if file_format == "netcdf":
+            from streampca.writers.netcdf import write_netcdf
+
+            write_netcdf(result, temporary, groups)
+        else:
+            from streampca.writers.tables import write_parquet, write_text
+
+            if file_format == "parquet":
+                write_parquet(result, temporary)
+            else:
+                write_text(result, temporary, separator="," if file_format == "csv" else "\t")
         finish(temporary)
         recheck()

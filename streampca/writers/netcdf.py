@@ -1,4 +1,4 @@
-"""Writing NetCDF4, uncompressed, from this process alone."""
+"""Writing NetCDF4. Blocks may be computed anywhere, but only this process writes the file."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from xarray.backends import DummyFileManager, NetCDF4DataStore
 from streampca.netcdf_lock import netcdf_lock
 from streampca.shared_settings import keeping_warning_filters
 from streampca.writers.blocks import stream
-from streampca.writers.prepare import Groups, prepare
+from streampca.writers.encoding import Groups, Result, encode
 
 
 @contextmanager
 def _writing(path: Path) -> Iterator[None]:
-    """Take the library's lock, and explain its errors, which give no cause when the disk is full."""
+    """Take the library's lock, and explain its errors, index give no cause when the disk is full."""
     try:
         with netcdf_lock():
             yield
@@ -33,48 +33,51 @@ def _writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _define(file: Any, name: str, variable: xr.Variable) -> Any:
+def _create_variable(file: netCDF4.Dataset, name: str, variable: xr.Variable) -> netCDF4.Variable[Any]:
+    """Create an uncompressed variable, with its group and dimensions if they are new."""
     group, _, name = name.rpartition("/")
     if group:
-        file = file.createGroup(group)  # or the one that is there
-    for dim, size in variable.sizes.items():
+        file = file.createGroup(group)  # returns the group if it exists
+    dims = [str(dim) for dim in variable.dims]
+    for dim, size in zip(dims, variable.shape, strict=True):
         if dim not in file.dimensions:
             file.createDimension(dim, size)
-    kind = variable.dtype.kind
-    dtype, attrs = ("i1", {"dtype": "bool"}) if kind == "b" else (variable.dtype.newbyteorder("="), {})
-    fill = np.nan if kind == "f" else None
-    stored = file.createVariable(name, dtype, variable.dims, contiguous=True, fill_value=fill)
-    stored.setncatts(variable.attrs | attrs)
+    is_bool = variable.dtype.kind == "b"  # NetCDF has no such type, so xarray's convention is followed
+    dtype = np.dtype(np.int8) if is_bool else variable.dtype.newbyteorder("=")
+    fill = np.nan if dtype.kind == "f" else None
+    stored = file.createVariable(name, dtype, dims, contiguous=True, fill_value=fill)
+    stored.setncatts(variable.attrs | ({"dtype": "bool"} if is_bool else {}))
     stored.set_auto_maskandscale(False)
     return stored
 
 
 @keeping_warning_filters()
-def write_netcdf(result: xr.DataArray | xr.Dataset, path: Path, groups: Groups | None = None) -> None:
-    contents = prepare(result, groups)
+def write_netcdf(result: Result, path: Path, groups: Groups | None = None) -> None:
+    """Write a result as a new NetCDF4 file, computing lazy arrays a few blocks at a time."""
+    encoded = encode(result, groups)
     with _writing(path):
         file = netCDF4.Dataset(path, "w", format="NETCDF4")
     try:
         with _writing(path):
             # `to_netcdf` would define the variables with no lock, and wait for ours to write them.
             store = NetCDF4DataStore(DummyFileManager(file), lock=False)  # type: ignore[no-untyped-call]
-            contents.frame.dump_to_store(store)
+            encoded.metadata.dump_to_store(store)
             file.set_fill_off()  # every value is about to be written
         lazy, destinations = [], []
-        for name, variable in contents.bulk.items():
+        for name, variable in encoded.arrays.items():
             values = variable.values if variable.chunks is None else None
             with _writing(path):
-                stored = _define(file, name, variable)
+                stored = _create_variable(file, name, variable)
                 if values is None:
                     lazy.append(variable.data)
                     destinations.append(stored)
                 else:
                     stored[...] = values
         # The graph may read NetCDF itself, so it runs without the lock.
-        for which, box, block in stream(lazy):
+        for index, region, block in stream(lazy):
             if block.size:
                 with _writing(path):
-                    destinations[which][box] = block
+                    destinations[index][region] = block
     except BaseException:
         with suppress(RuntimeError), netcdf_lock():
             file.close()

@@ -1,4 +1,8 @@
-"""Writing Zarr v3: each task stores one whole chunk, and the metadata goes last."""
+"""Writing Zarr v3.
+
+Each task encodes and stores one whole chunk, and the metadata is written last. So a store that is only partly
+written does not open, where one made by `to_zarr` would open with fill values in place of the lost chunks.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,8 @@ import secrets
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numcodecs
@@ -17,39 +22,46 @@ import xarray as xr
 import zarr
 from dask.array.core import normalize_chunks
 from dask.base import compute
-from numpy.typing import NDArray
 from zarr.codecs import BytesCodec, ZstdCodec
 
 from streampca.errors import InputError
 from streampca.graph.scheduling import own_threads
 from streampca.layout.portable import plain
+from streampca.typing import Array
 from streampca.writers.blocks import boxes, slab_shape
-from streampca.writers.prepare import Contents, Groups, prepare
-from streampca.writers.staging import hidden_name, stage
-from streampca.writers.target import Target
+from streampca.writers.encoding import EncodedResult, Groups, Result, encode
+from streampca.writers.target import Target, hidden_name, stage
 
 _CHUNK_BYTES = 16 * 2**20
-_LEVEL = -1  # squeezes out masked regions, and loses no time on the noise in floats
-_ROOT = "zarr.json"
+_ZSTD_LEVEL = -1  # Zstandard's fast mode: it compresses masked regions, and wastes no time on noisy floats
+_METADATA_KEY = "zarr.json"
 
 
-def _put(remote: Any, path: str, data: bytes) -> None:
-    if remote is not None:
-        remote.pipe_file(path, data)
-        return
-    with open(path, "wb") as file:
-        file.write(data)
+def _put(store: Target, key: str, data: bytes) -> None:
+    if store.remote is None:
+        Path(store.path, key).write_bytes(data)
+    else:
+        store.remote.pipe_file(f"{store.path}/{key}", data)
+
+
+def _make_folder(store: Target, name: str) -> None:
+    # An object store has no folders, and asking it for one would create the bucket.
+    path = posixpath.join(store.path, name).rstrip("/")
+    if store.remote is None:
+        os.makedirs(path, exist_ok=True)
+    elif not store.remote.async_impl:
+        store.remote.makedirs(path, exist_ok=True)
 
 
 @dataclass(frozen=True)
 class _ChunkWriter:
-    """Needs no metadata in the store, so nothing opens until every chunk is there."""
+    """A task that encodes one block as a chunk and stores it, without opening the store."""
 
     folder: Target
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
-    def __call__(self, block: NDArray[Any], block_id: tuple[int, ...] = ()) -> NDArray[np.bool_]:
+    def __call__(self, block: Array, block_id: tuple[int, ...] = ()) -> Array:
         chunk = np.ascontiguousarray(block, self.dtype.newbyteorder("<"))
         if chunk.shape != self.shape:
             chunk = np.pad(chunk, [(0, full - n) for full, n in zip(self.shape, chunk.shape, strict=True)])
@@ -59,7 +71,7 @@ class _ChunkWriter:
                 f"a worker cannot see the folder of {self.folder.shown}: "
                 "write Zarr to a shared disk or a URL, or write a .nc file"
             )
-        _put(self.folder.remote, f"{self.folder.path}/{key}", numcodecs.Zstd(_LEVEL).encode(chunk))
+        _put(self.folder, key, numcodecs.Zstd(_ZSTD_LEVEL).encode(chunk))
         return np.ones((1,) * chunk.ndim, bool)
 
 
@@ -69,12 +81,12 @@ def _chunk_shape(variable: xr.Variable) -> tuple[int, ...]:
     return tuple(max(axis) for axis in variable.chunks)
 
 
-def _describe(contents: Contents) -> dict[str, bytes]:
-    """Every key of the store but the chunks of the bulk."""
+def _serialize_metadata(encoded: EncodedResult) -> dict[str, bytes]:
+    """Every key of the store with its bytes, except for the chunks of `encoded.arrays`."""
     keys: dict[str, Any] = {}
     store = zarr.storage.MemoryStore(keys)
-    contents.frame.to_zarr(store, zarr_format=3, consolidated=False)
-    for name, variable in contents.bulk.items():
+    encoded.metadata.to_zarr(store, zarr_format=3, consolidated=False)
+    for name, variable in encoded.arrays.items():
         zarr.create_array(
             store,
             name=name,
@@ -83,7 +95,7 @@ def _describe(contents: Contents) -> dict[str, bytes]:
             chunks=_chunk_shape(variable),
             serializer=BytesCodec(endian="little"),
             filters=None,
-            compressors=ZstdCodec(level=_LEVEL),
+            compressors=ZstdCodec(level=_ZSTD_LEVEL),
             fill_value=np.nan if variable.dtype.kind == "f" else 0,
             chunk_key_encoding={"name": "default", "separator": "."},
             dimension_names=[str(dim) for dim in variable.dims],
@@ -96,17 +108,18 @@ def _describe(contents: Contents) -> dict[str, bytes]:
     return {key: buffer.to_bytes() for key, buffer in keys.items()}
 
 
-def _write_chunks(contents: Contents, store: Target) -> None:
-    receipts = []
-    for name, variable in contents.bulk.items():
-        folder, shape = Target(f"{store.path}/{name}", store.shown, store.remote), _chunk_shape(variable)
-        _make_folder(folder.remote, folder.path)
+def _write_chunks(encoded: EncodedResult, store: Target) -> None:
+    """Store the chunks of every array. Those of lazy arrays are stored where they are computed."""
+    writes = []
+    for name, variable in encoded.arrays.items():
+        folder, shape = replace(store, path=f"{store.path}/{name}"), _chunk_shape(variable)
+        _make_folder(store, name)
         writer, chunks = _ChunkWriter(folder, shape, variable.dtype), normalize_chunks(shape, variable.shape)
         if variable.chunks is None:
-            for index, box in boxes(chunks):
-                writer(variable.data[box], index)
+            for index, region in boxes(chunks):
+                writer(variable.data[region], index)
             continue
-        receipts.append(
+        writes.append(
             variable.data.rechunk(chunks).map_blocks(
                 writer,
                 chunks=tuple((1,) * len(axis) for axis in chunks),
@@ -114,31 +127,23 @@ def _write_chunks(contents: Contents, store: Target) -> None:
                 name=f"write-zarr-{secrets.token_hex(16)}",
             )
         )
-    if receipts:
-        with own_threads(receipts) as options:
-            compute(*receipts, **options)
+    if writes:
+        with own_threads(writes) as options:
+            compute(*writes, **options)
 
 
-def _make_folder(remote: Any, path: str) -> None:
-    # An object store has no folders, and asking it for one would create the bucket.
-    if remote is None:
-        os.makedirs(path, exist_ok=True)
-    elif not remote.async_impl:
-        remote.makedirs(path, exist_ok=True)
-
-
-def _write_description(description: dict[str, bytes], store: Target) -> None:
-    for key in sorted(description, key=lambda key: (key == _ROOT, key.endswith(_ROOT))):
-        path = f"{store.path}/{key}"
-        _make_folder(store.remote, posixpath.dirname(path))
-        _put(store.remote, path, description[key])
+def _write_metadata(metadata: dict[str, bytes], store: Target) -> None:
+    """Store the metadata, ending with the root's, which makes the store readable."""
+    for key in sorted(metadata, key=lambda key: (key == _METADATA_KEY, key.endswith(_METADATA_KEY))):
+        _make_folder(store, posixpath.dirname(key))
+        _put(store, key, metadata[key])
 
 
 def _remove(store: Target) -> None:
-    """The metadata goes first, so that what an interruption leaves does not open."""
+    """Delete a remote store, its metadata first, so that what an interruption leaves does not open."""
     store.remote.invalidate_cache()
-    marks = (_ROOT, ".zmetadata", ".zgroup", ".zarray")
-    keys = [key for key in store.remote.find(store.path) if posixpath.basename(key) in marks]
+    metadata_names = (_METADATA_KEY, ".zmetadata", ".zgroup", ".zarray")
+    keys = [key for key in store.remote.find(store.path) if posixpath.basename(key) in metadata_names]
     if keys:
         store.remote.rm(sorted(keys, key=len))
     if store.exists():
@@ -146,50 +151,51 @@ def _remove(store: Target) -> None:
 
 
 def _write_remote(
-    contents: Contents, description: dict[str, bytes], target: Target, recheck: Callable[[], None]
+    encoded: EncodedResult, metadata: dict[str, bytes], target: Target, recheck: Callable[[], None]
 ) -> None:
-    """Object stores cannot rename, so the store is built under a hidden name and copied.
+    """Build the store under a hidden name and copy it into place, as object stores cannot rename.
 
     Written in place, its chunks would mix with those of any other job that takes the name meanwhile.
     """
     folder, name = posixpath.split(target.path)
-    building = Target(f"{folder}/{hidden_name(name)}", target.shown, target.remote)
+    temporary = replace(target, path=f"{folder}/{hidden_name(name)}")
     try:
-        _write_chunks(contents, building)
-        _write_description(description, building)
+        _write_chunks(encoded, temporary)
+        _write_metadata(metadata, temporary)
         recheck()
     except BaseException:
         with suppress(OSError):
-            _remove(building)
+            _remove(temporary)
         raise
     try:
         _remove(target)
-        for name in contents.bulk:
-            _make_folder(target.remote, f"{target.path}/{name}")
-        keys = [key.removeprefix(f"{building.path}/") for key in target.remote.find(building.path)]
-        if chunks := [key for key in keys if key not in description]:
-            sources, copies = ([f"{store.path}/{key}" for key in chunks] for store in (building, target))
+        for name in encoded.arrays:
+            _make_folder(target, name)
+        keys = [key.removeprefix(f"{temporary.path}/") for key in target.remote.find(temporary.path)]
+        if chunks := [key for key in keys if key not in metadata]:
+            sources, copies = ([f"{store.path}/{key}" for key in chunks] for store in (temporary, target))
             target.remote.copy(sources, copies, on_error="raise")
-        _write_description(description, target)
+        _write_metadata(metadata, target)
     except BaseException as error:
-        error.add_note(f"The new output is whole at {building.path}")
+        error.add_note(f"The new output is whole at {temporary.path}")
         raise
-    _remove(building)
+    _remove(temporary)
 
 
 def write_zarr(
-    result: xr.DataArray | xr.Dataset,
+    result: Result,
     target: Target,
     recheck: Callable[[], None],
     groups: Groups | None = None,
 ) -> None:
-    contents = prepare(result, groups)
-    description = _describe(contents)
+    """Write a result as a Zarr store. `recheck` is called just before the store takes its name."""
+    encoded = encode(result, groups)
+    metadata = _serialize_metadata(encoded)
     if target.remote is not None:
-        _write_remote(contents, description, target, recheck)
+        _write_remote(encoded, metadata, target, recheck)
         return
     with stage(target) as temporary:
-        store = Target(str(temporary), target.shown)
-        _write_chunks(contents, store)
-        _write_description(description, store)
+        store = replace(target, path=str(temporary))
+        _write_chunks(encoded, store)
+        _write_metadata(metadata, store)
         recheck()

@@ -7,7 +7,7 @@ import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
 
-from streampca.writers.staging import hidden_name
+from streampca.writers.target import hidden_name
 
 
 @pytest.mark.parametrize("scores", ["scores.zarr", "scores.nc", "scores.csv", "scores.parquet"])

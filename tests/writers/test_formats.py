@@ -1,5 +1,6 @@
 import csv
 import uuid
+from contextlib import nullcontext
 
 import dask.array as da
 import numpy as np
@@ -11,25 +12,27 @@ from hypothesis import strategies as st
 from writers.results import SUFFIXES, read_scores, read_table, scores
 
 from streampca.errors import InputError
-from streampca.writers import blocks, rows, write
+from streampca.writers import blocks, tables, write
 
 
 @pytest.fixture(scope="module", autouse=True)
 def small_windows():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(blocks, "_WINDOW_BYTES", 1)
-        patch.setattr(rows, "_PIECE_CELLS", 12)
+        patch.setattr(tables, "_BATCH_CELLS", 12)
         yield
 
 
-@pytest.fixture(scope="module", params=["threads", "cluster"])
+@pytest.fixture(scope="module", params=["threads", pytest.param("cluster", marks=pytest.mark.external)])
 def scheduler(request):
-    if request.param == "threads":
+    with two_workers() if request.param == "cluster" else nullcontext():
         yield
-        return
-    distributed = pytest.importorskip("distributed")
-    with distributed.Client(n_workers=2, threads_per_worker=1, dashboard_address=None):
-        yield
+
+
+def two_workers():
+    return pytest.importorskip("distributed").Client(
+        n_workers=2, threads_per_worker=1, dashboard_address=None
+    )
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

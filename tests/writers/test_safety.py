@@ -9,8 +9,8 @@ import xarray as xr
 from writers.results import SUFFIXES, failing, read_scores, scores
 
 from streampca.errors import InputError
-from streampca.writers import check_output, staging, write
-from streampca.writers.target import Target
+from streampca.writers import check_output, target, write
+from streampca.writers.target import Target, stage
 
 
 @pytest.mark.parametrize("error", [RuntimeError("unreadable"), KeyboardInterrupt()])
@@ -32,7 +32,7 @@ def test_a_failure_leaves_things_as_they_were(suffix, error, tmp_path):
 
 
 def test_a_store_is_replaced_where_paths_cannot_be_swapped(tmp_path, monkeypatch):
-    monkeypatch.setattr(staging, "_RENAME_EXCHANGE", -1)
+    monkeypatch.setattr(target, "_RENAME_EXCHANGE", -1)
     for rows in (4, 2):
         write(scores(rows), tmp_path / "out.zarr", overwrite=True)
     np.testing.assert_array_equal(read_scores(tmp_path / "out.zarr"), scores(2))
@@ -91,13 +91,13 @@ def test_an_output_that_appears_meanwhile_is_kept(tmp_path):
 def test_staging_keeps_permissions_and_links(tmp_path):
     path, link, usual = tmp_path / "model.nc", tmp_path / "latest.nc", tmp_path / "usual"
     usual.touch()
-    with staging.stage(Target.of(path, None)) as temporary:
+    with stage(Target.of(path, None)) as temporary:
         temporary.write_text("first")
         assert not list(tmp_path.glob("*.nc"))
     assert path.stat().st_mode == usual.stat().st_mode
     path.chmod(0o600)
     link.symlink_to(path)
-    with staging.stage(Target.of(link, None)) as temporary:
+    with stage(Target.of(link, None)) as temporary:
         temporary.write_text("second")
     assert (path.read_text(), stat.S_IMODE(path.stat().st_mode), link.is_symlink()) == ("second", 0o600, True)
 

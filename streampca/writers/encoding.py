@@ -1,0 +1,138 @@
+"""Encoding a result in the names, dtypes and attributes that NetCDF and Zarr can hold."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from streampca.layout.labels import values_of, without_storage
+from streampca.layout.portable import as_text, legal_attrs, legal_names, legal_values, typed
+from streampca.layout.samples import mapping_attrs
+from streampca.readers.conventions import holds_dates
+from streampca.readers.dates import as_array
+from streampca.readers.places import is_map
+from streampca.typing import Array
+
+Result: TypeAlias = xr.DataArray | xr.Dataset
+Groups: TypeAlias = Mapping[str, Mapping[str, xr.Variable]]
+
+# Marks a file as an output of streampca: a global attribute, or a key in Parquet's metadata.
+OUTPUT_MARKER = "streampca_output"
+
+
+@dataclass(frozen=True)
+class EncodedResult:
+    """A result split into the part that xarray writes and the part that is written block by block.
+
+    Attributes
+    ----------
+    metadata : xarray.Dataset
+        The coordinates, attributes, scalars and text, all in memory.
+    arrays : dict of str to xarray.Variable
+        The arrays of numbers, which may be lazy. One in a group is named "group/name".
+    """
+
+    metadata: xr.Dataset
+    arrays: dict[str, xr.Variable]
+
+
+def flat_coords(result: Result) -> dict[Hashable, xr.Variable]:
+    """The coordinates, with each MultiIndex given by its levels alone."""
+    stacked = {dim for dim in result.dims if isinstance(result.indexes.get(dim), pd.MultiIndex)}
+    return {name: variable for name, variable in result.coords.variables.items() if name not in stacked}
+
+
+def data_variables(result: Result) -> dict[Hashable, xr.Variable]:
+    """The variables by name. A DataArray gets a name that none of its coordinates has."""
+    if isinstance(result, xr.Dataset):
+        return {name: result.variables[name] for name in result.data_vars}
+    name = "data" if result.name is None else result.name
+    return {f"{name}_values" if name in result.coords or name in result.dims else name: result.variable}
+
+
+def _label_values(values: Array) -> tuple[Array, dict[str, Any]]:
+    """Labels in a type that the formats have, and the attribute that marks those that are missing."""
+    if values.dtype != object or not values.size:
+        return legal_values(values), {}
+    missing = pd.isna(values)
+    if (numbers := typed(values)) is not None:
+        dtype = numbers.dtype.numpy_dtype
+        if dtype.kind == "f" or not missing.any():
+            filled = numbers.to_numpy(dtype, na_value=np.nan if dtype.kind == "f" else 0)
+            return filled.reshape(values.shape), {}
+        dtype = np.dtype(np.int8) if dtype.kind == "b" else dtype
+        fill = dtype.type(np.iinfo(dtype).min or np.iinfo(dtype).max)
+        return numbers.to_numpy(dtype, na_value=fill).reshape(values.shape), {"_FillValue": fill}
+    if pd.api.types.infer_dtype(values.ravel(), skipna=True) in ("date", "datetime"):
+        return as_array(values), {}
+    if not missing.any():
+        return legal_values(values), {}
+    text, sentinel = as_text(values), ""
+    while (text[~missing] == sentinel).any():
+        sentinel += "_"
+    # Zarr has no _FillValue for text.
+    return np.where(missing, sentinel, text), {"missing_value": sentinel}
+
+
+def _encode_attrs(variable: xr.Variable, names: dict[Hashable, str]) -> dict[str, Any]:
+    attrs = legal_attrs(without_storage(variable.attrs))
+    if mapping := attrs.get("grid_mapping", variable.encoding.get("grid_mapping")):
+        attrs["grid_mapping"] = names.get(mapping, mapping)
+    return attrs
+
+
+def _encode_label(variable: xr.Variable, names: dict[Hashable, str]) -> xr.Variable:
+    """A coordinate, or a variable that is not an array of numbers, loaded into memory."""
+    attrs = _encode_attrs(variable, names)
+    data, fill = _label_values(values_of(variable))
+    if data.dtype.kind in "mM" or holds_dates(variable):  # xarray chooses how to encode these
+        attrs = {key: value for key, value in attrs.items() if key not in ("units", "calendar", "dtype")}
+    return xr.Variable([names[dim] for dim in variable.dims], data, attrs | fill)
+
+
+def _encode_array(
+    variable: xr.Variable,
+    names: dict[Hashable, str],
+    coords: dict[Hashable, xr.Variable],
+    auxiliary: list[Hashable],
+) -> xr.Variable:
+    """An array of numbers, still lazy, with the CF attributes that link it to its coordinates."""
+    attrs = _encode_attrs(variable, names)
+    if is_map(coords, variable.dims):
+        for key, mapping in mapping_attrs(coords).items():
+            attrs.setdefault(key, names[mapping])
+    if linked := [names[name] for name in auxiliary if set(coords[name].dims) <= set(variable.dims)]:
+        attrs["coordinates"] = " ".join(linked)
+    dtype = np.dtype(np.float32) if variable.dtype == np.float16 else variable.dtype.newbyteorder("=")
+    data = variable.data if variable.dtype == dtype else variable.data.astype(dtype)
+    return xr.Variable([names[dim] for dim in variable.dims], data, attrs)
+
+
+def encode(result: Result, groups: Groups | None = None) -> EncodedResult:
+    """Encode a result for NetCDF or Zarr. The arrays of `groups` are added as they are."""
+    coords, variables = flat_coords(result), data_variables(result)
+    names = legal_names(dict.fromkeys((*result.dims, *coords, *variables)), longest=200)
+    auxiliary = [name for name in coords if name not in result.dims]
+    arrays, rest = {}, {}
+    for name, variable in variables.items():
+        if variable.ndim and variable.size and variable.dtype.kind in "biuf":
+            arrays[names[name]] = _encode_array(variable, names, coords, auxiliary)
+        else:
+            rest[names[name]] = _encode_label(variable, names)
+    labels = {names[name]: _encode_label(coord, names) for name, coord in coords.items()}
+    for name, label in labels.items():
+        if label.dims == (name,) and label.dtype.kind == "f":
+            label.encoding["_FillValue"] = None  # CF forbids one on an axis
+        elif label.dtype.kind in "mM" and np.isnat(label.values).any():
+            label.encoding |= {"dtype": "int64", "_FillValue": np.iinfo(np.int64).min}
+    for group, members in (groups or {}).items():
+        arrays |= {f"{group}/{name}": variable for name, variable in members.items()}
+    attrs = legal_attrs(result.attrs) if isinstance(result, xr.Dataset) else {}
+    return EncodedResult(
+        xr.Dataset(rest, xr.Coordinates(labels, indexes={}), attrs | {OUTPUT_MARKER: "true"}), arrays
+    )
