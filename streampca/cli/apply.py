@@ -1,36 +1,102 @@
-"""`streampca transform` and `streampca reconstruct`."""
+"""The commands that use a saved model without changing it."""
 
-from typing import Any
+from __future__ import annotations
+
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from streampca.cli import files, options, show
+import streampca as sp
+from streampca.cli import options, show
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+_FORMATS = ".zarr, .nc, .parquet, .csv or .tsv"
+_PICTURE_FORMATS = ("png", "pdf", "svg")
+
+# For each attribute that only some models have: what it does, and a `--method` whose model has it.
+_CAPABILITIES = {
+    "inverse_transform": ("reconstruct", "pca"),
+    "impute": ("fill gaps", "probabilistic"),
+    "decompose": ("decompose", "robust"),
+    "monitor": ("monitor", "pca"),
+    "select": ("apply rules", "pca"),
+    "derivation_": ("be plotted", "pca"),
+}
+
+_scoring_options = options.together(
+    options.variables("The variable to score, where it is not the model's own."),
+    options.reader,
+    options.storage,
+    options.executor,
+    options.as_json,
+)
+
+
+def _load(
+    path: str,
+    attribute: str,
+    storage_options: dict[str, Any] | None,
+    memory: float | str | None = None,
+    progress: bool | None = None,
+) -> Any:
+    """Load a model that must have `attribute`, and give it this command's resources."""
+    pca = sp.load(path, storage_options=storage_options)
+    pca.set_params(progress=progress, **options.given({"memory": memory}))
+    if not hasattr(type(pca), attribute):
+        action, method = _CAPABILITIES[attribute]
+        raise sp.InputError(f"a {type(pca).__name__} cannot {action}: fit a model with --method {method}")
+    return pca
+
+
+def _apply(
+    method: str,
+    arguments: dict[str, Any],
+    *,
+    model: str,
+    inputs: tuple[str, ...],
+    out: str | None,
+    overwrite: bool,
+    storage_options: dict[str, Any] | None,
+    memory: float | str | None,
+    progress: bool | None,
+    as_json: bool,
+    **reader: Any,
+) -> Any:
+    """Call a saved model's method on the inputs. The result is written to `out`, or else returned."""
+    from streampca.writers import check_output
+
+    if out is not None:
+        check_output(out, overwrite=overwrite, inputs=[model], storage_options=storage_options)
+    pca = _load(model, method, storage_options, memory, progress)
+    data = options.open_inputs(pca, inputs, reader, storage_options)
+    result = getattr(pca, method)(
+        data, out=out, overwrite=overwrite, storage_options=storage_options, **arguments
+    )
+    if out is not None:
+        show.written(out, as_json)
+    return result
 
 
 @click.command()
 @options.model
 @options.inputs
-@options.output("The scores to write: .zarr, .nc, .parquet, .csv or .tsv.")
-@options.scored
-@options.storage
-@options.executor
-@options.as_json
-def transform(
-    model: str, inputs: tuple[str, ...], out: str, overwrite: bool, as_json: bool, **settings: Any
-) -> None:
+@options.output(f"The scores to write: {_FORMATS}.")
+@_scoring_options
+def transform(**settings: Any) -> None:
     """Project data onto a model's modes.
 
     Each INPUT is a file, a Zarr store, a folder, a quoted glob or a URL.
     """
-    pca, data, output = files.model_and_data(model, inputs, out, overwrite, settings)
-    pca.transform(data, **output)
-    show.written(out, as_json)
+    _apply("transform", {}, **settings)
 
 
 @click.command()
 @options.model
 @click.argument("scores")
-@options.output("The data to write: .zarr, .nc, .parquet, .csv or .tsv.")
+@options.output(f"The data to write: {_FORMATS}.")
 @options.storage
 @options.executor
 @options.as_json
@@ -41,11 +107,124 @@ def reconstruct(
     overwrite: bool,
     storage_options: dict[str, Any] | None,
     as_json: bool,
-    **executor: Any,
+    **resources: Any,
 ) -> None:
     """Turn scores back into data, in its own units."""
-    files.check_output(out, overwrite, [model, scores], storage_options)
-    pca = files.load(model, storage_options, **executor)
-    files.require(pca, "inverse_transform", "reconstruct")
+    from streampca.writers import check_output
+
+    check_output(out, overwrite=overwrite, inputs=[model, scores], storage_options=storage_options)
+    pca = _load(model, "inverse_transform", storage_options, **resources)
     pca.inverse_transform(scores, out=out, overwrite=overwrite, storage_options=storage_options)
     show.written(out, as_json)
+
+
+@click.command()
+@options.model
+@options.inputs
+@options.output(f"The filled data to write: {_FORMATS}.")
+@click.option("--std", is_flag=True, help="Add each value's standard deviation, as NAME_std.")
+@_scoring_options
+def impute(std: bool, **settings: Any) -> None:
+    """Fill the gaps in data.
+
+    MODEL comes from `streampca fit --method probabilistic`.
+    """
+    _apply("impute", {"return_std": std}, **settings)
+
+
+@click.command()
+@options.model
+@options.inputs
+@options.output(f"The two parts to write: {_FORMATS}.")
+@_scoring_options
+def decompose(**settings: Any) -> None:
+    """Split data into a low-rank part and sparse errors.
+
+    MODEL comes from `streampca fit --method robust`.
+    """
+    _apply("decompose", {}, **settings)
+
+
+@click.command()
+@options.model
+@options.inputs
+@options.output(f"The statistics to write: {_FORMATS}. [default: count alarms]", required=False)
+@click.option("--alpha", default=0.01, show_default=True, help="Each limit's rate of false alarms.")
+@click.option("--contributions", is_flag=True, help="Also write each feature's part of T² and Q.")
+@_scoring_options
+def monitor(alpha: float, contributions: bool, **settings: Any) -> None:
+    """Find the samples that do not fit a model, by Hotelling's T² and the squared residual Q."""
+    if contributions and settings["out"] is None:
+        raise click.UsageError("--contributions needs a file: add -o PATH.")
+    result = _apply("monitor", {"alpha": alpha, "contributions": contributions}, **settings)
+    if settings["out"] is None:
+        (show.print_json if settings["as_json"] else show.fields)(_count_alarms(result.compute()))
+
+
+def _count_alarms(result: xr.Dataset) -> dict[str, float]:
+    return {
+        "n_samples": int(result["q"].count()),
+        "n_alarms": int(result["alarm"].sum()),
+        **{f"{name}_limit": float(result[f"{name}_limit"]) for name in ("t2", "q")},
+        **{f"{name}_alarms": int((result[name] > result[f"{name}_limit"]).sum()) for name in ("t2", "q")},
+    }
+
+
+@click.command()
+@options.model
+@click.option("--rules", is_flag=True, help="Show how many modes each rule would keep.")
+@options.storage
+@options.as_json
+def info(model: str, rules: bool, storage_options: dict[str, Any] | None, as_json: bool) -> None:
+    """Describe a saved model."""
+    if not rules:
+        show.model(sp.load(model, storage_options=storage_options), model, as_json)
+        return
+    from streampca.stats.selection import NEED_DATA, RULES
+
+    pca = _load(model, "select", storage_options)
+    counts: dict[str, int | None] = {}
+    reasons = {}
+    for rule in (rule for rule in RULES if rule not in (*NEED_DATA, "mle")):  # "mle" is "minka"
+        try:
+            counts[rule] = pca.select(rule)
+        except sp.InputError as error:
+            counts[rule], reasons[rule] = None, str(error)
+    if as_json:
+        show.print_json({"rules": counts, "refused": reasons})
+    else:
+        show.fields({rule: reasons.get(rule, count) for rule, count in counts.items()})
+
+
+@click.command()
+@options.model
+@click.argument("inputs", nargs=-1, metavar="[INPUT...]")
+@options.output("The picture to write: .png, .pdf or .svg.")
+@_scoring_options
+def plot(
+    model: str,
+    inputs: tuple[str, ...],
+    out: str,
+    overwrite: bool,
+    storage_options: dict[str, Any] | None,
+    memory: float | str | None,
+    progress: bool | None,
+    as_json: bool,
+    **reader: Any,
+) -> None:
+    """Draw a model on one sheet: its patterns and scree plot, and the scores of any INPUT."""
+    from streampca.writers.target import Target, stage
+
+    target = Target.of(out, storage_options)
+    if (file_format := PurePath(target.shown).suffix.lower()[1:]) not in _PICTURE_FORMATS:
+        raise sp.InputError(f"cannot tell the format of {target.shown}: end it in .png, .pdf or .svg")
+    target.check_apart_from([model, *inputs])
+    target.check_replaceable(overwrite, as_store=False)
+    with stage(target) as temporary:
+        pca = _load(model, "derivation_", storage_options, memory, progress)
+        scores = None
+        if inputs:
+            data = options.open_inputs(pca, inputs, reader, storage_options)
+            scores = pca.transform(data, storage_options=storage_options)
+        sp.plot.summary(pca, scores).savefig(temporary, format=file_format, dpi=200)
+    show.written(target.shown, as_json)

@@ -1,33 +1,60 @@
-"""`streampca fit`."""
+"""The commands that write a model: `fit`, `update`, `refine` and `merge`."""
 
-from typing import Any
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import streampca as sp
-from streampca.cli import files, methods, options, show
+from streampca.cli import options, show
 from streampca.cli.options import number_or_word
 
-NAMED_WEIGHTS = ("coslat", "area")
+if TYPE_CHECKING:
+    import xarray as xr
 
 
-class FitCommand(click.Command):
+_MODELS = {
+    "pca": "PCA",
+    "probabilistic": "ProbabilisticPCA",
+    "sparse": "SparsePCA",
+    "kernel": "KernelPCA",
+    "robust": "RobustPCA",
+}
+_NAMED_WEIGHTS = ("coslat", "area")
+
+
+class _FitCommand(click.Command):
+    """A command in which the value of `--standardize` may be left out."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         # click would take the input in `--standardize data.nc` for the option's value.
-        spelled = [
+        explicit = [
             "--standardize=feature"
             if word == "--standardize" and after not in ("feature", "variable")
             else word
             for word, after in zip(args, [*args[1:], ""], strict=False)
         ]
-        return super().parse_args(ctx, spelled)
+        return super().parse_args(ctx, explicit)
 
 
 def _standardize(ctx: click.Context, param: click.Parameter, value: str | None) -> bool | str | None:
     return True if value == "feature" else value
 
 
-analysis = options.together(
+def _numbers(ctx: click.Context, param: click.Parameter, text: str | None) -> object:
+    """Parse one number for all the modes, or one for each joined by commas."""
+    if text is None:
+        return None
+    numbers = [number_or_word(word) for word in text.split(",")]
+    if any(isinstance(number, str) for number in numbers):
+        raise click.BadParameter("give a number, or numbers joined by commas.")
+    return numbers if len(numbers) > 1 else numbers[0]
+
+
+_analysis_options = options.together(
     click.option(
         "-k",
         "--n-components",
@@ -78,13 +105,87 @@ analysis = options.together(
     click.option("--tol", type=float, help="The relative error allowed in each eigenvalue. [default: 1e-6]"),
     click.option("--random-state", type=int, metavar="SEED", help="[default: 0]"),
 )
+# The help of each flag starts with the methods that take it.
+_method_options = options.together(
+    click.option(
+        "--method", type=click.Choice(list(_MODELS)), default="pca", help="The model. [default: pca]"
+    ),
+    click.option(
+        "--prior/--no-prior",
+        default=None,
+        help="probabilistic: a prior on the loadings, for gaps. [default: yes]",
+    ),
+    click.option(
+        "--algorithm",
+        type=click.Choice(["auto", "em"]),
+        help="probabilistic: em iterates on complete data too.",
+    ),
+    click.option(
+        "--penalty",
+        metavar="X[,X...]",
+        callback=_numbers,
+        help="sparse: the lasso's weight, for all modes or each. robust: the weight of the sparse part.",
+    ),
+    click.option(
+        "--n-nonzero",
+        metavar="N[,N...]",
+        callback=_numbers,
+        help="sparse: the loadings of all modes, or of each.",
+    ),
+    click.option(
+        "--ridge", type=float, help="sparse: inf is soft thresholding. [default: 1e-6; inf if wide]"
+    ),
+    click.option("--kernel", metavar="NAME", help="kernel: linear, rbf, poly or cosine. [default: rbf]"),
+    click.option("--gamma", type=float, help="kernel: its scale. [default: from the median distance]"),
+    click.option("--degree", type=int, help="kernel: the polynomial's degree. [default: 3]"),
+    click.option("--coef0", type=float, help="kernel: the polynomial's constant. [default: 1]"),
+    click.option("--n-landmarks", type=int, metavar="N", help="kernel: the samples that approximate it."),
+    click.option(
+        "--max-iter", type=int, metavar="N", help="probabilistic, sparse, robust: the most iterations."
+    ),
+)
 
 
-@click.command(cls=FitCommand)
+def _new_model(method: str, settings: dict[str, Any], *, checkpoint: bool, dry_run: bool) -> Any:
+    """The unfitted model of `--method`. A flag that its signatures lack is a usage error."""
+    model_class, settings = getattr(sp, _MODELS[method]), options.given(settings)
+    unsupported = settings.keys() - inspect.signature(model_class).parameters.keys()
+    if checkpoint and "checkpoint" not in inspect.signature(model_class.fit).parameters:
+        unsupported.add("checkpoint")
+    if dry_run and not hasattr(model_class, "plan"):
+        unsupported.add("dry_run")
+    if unsupported:
+        names = ", ".join(f"--{name.replace('_', '-')}" for name in sorted(unsupported))
+        raise click.UsageError(f"--method {method} does not take {names}.")
+    return model_class(**settings)
+
+
+def _read_weights(path: str, storage_options: dict[str, Any] | None) -> xr.DataArray:
+    try:
+        (weights,) = sp.open(path, storage_options=storage_options).data_vars.values()
+    except (ValueError, OSError) as error:
+        raise sp.InputError(f"--weights takes coslat, area or a file of one variable: {error}") from error
+    return weights.compute()
+
+
+def _check_model_output(
+    out: str, overwrite: bool, inputs: Iterable[str], storage_options: dict[str, Any] | None
+) -> None:
+    """Refuse a path that a model cannot be saved to, before the long work."""
+    from streampca import writers
+    from streampca.models.storage import check_model_path
+
+    writers.check_output(
+        out, overwrite=overwrite, inputs=inputs, storage_options=storage_options, default_format="netcdf"
+    )
+    check_model_path(out, storage_options)
+
+
+@click.command(cls=_FitCommand)
 @options.inputs
 @options.output("The model to write: NetCDF, or Zarr if it ends in .zarr.", required=False)
-@analysis
-@methods.flags
+@_analysis_options
+@_method_options
 @options.reader
 @options.storage
 @options.executor
@@ -100,6 +201,7 @@ def fit(
     state: bool,
     checkpoint: str | None,
     dry_run: bool,
+    storage_options: dict[str, Any] | None,
     as_json: bool,
     **settings: Any,
 ) -> None:
@@ -111,21 +213,21 @@ def fit(
         raise click.UsageError("Missing option '-o' / '--out'.")
     from streampca.readers import read
 
-    reader, storage_options = options.take_reader(settings), settings.pop("storage_options")
-    pca = methods.build(method, settings, checkpoint=checkpoint is not None, dry_run=dry_run)
+    reader = options.given({name: settings.pop(name) for name in options.READER_OPTIONS})
+    pca = _new_model(method, settings, checkpoint=checkpoint is not None, dry_run=dry_run)
     source = read(
-        files.one_or_many(inputs),
+        options.one_or_many(inputs),
         settings["variables"],
         dim=settings["dim"],
         storage_options=storage_options,
         **reader,
     )
     paths = source.all_paths
-    if settings["weights"] not in (None, *NAMED_WEIGHTS):
+    if settings["weights"] not in (None, *_NAMED_WEIGHTS):
         paths += (settings["weights"],)
         settings["weights"] = _read_weights(settings["weights"], storage_options)
     if out is not None:
-        files.check_model_output(out, overwrite, paths, storage_options)
+        _check_model_output(out, overwrite, paths, storage_options)
     pca.set_params(**options.given(settings))
     if out is None or dry_run:
         show.plan(pca.plan(source), as_json)
@@ -135,9 +237,110 @@ def fit(
     show.model(pca, out, as_json)
 
 
-def _read_weights(path: str, storage_options: dict[str, Any] | None) -> Any:
-    try:
-        (weights,) = sp.open(path, storage_options=storage_options).data_vars.values()
-    except (ValueError, OSError) as error:
-        raise sp.InputError(f"--weights takes coslat, area or a file of one variable: {error}") from error
-    return weights.compute()
+@click.command()
+@options.model
+@options.inputs
+@click.option(
+    "--lag",
+    type=number_or_word,
+    metavar="SPAN",
+    help="Leave the newest samples for later: a count, or such as 90D.",
+)
+@click.option(
+    "--revised",
+    type=click.Choice(["raise", "keep"]),
+    default="raise",
+    help="For samples that differ from those absorbed: refuse, or keep the model's. [default: raise]",
+)
+@click.option(
+    "--refine-above",
+    type=float,
+    default=1e-3,
+    help="Read everything again when the solver error passes this. [default: 0.001]",
+)
+@options.reader
+@options.storage
+@options.executor
+@options.as_json
+def update(lag: float | str | None, revised: str, refine_above: float, **settings: Any) -> None:
+    """Add to a model the samples that it has not seen.
+
+    The model is replaced atomically. A second update of the same model waits for the first.
+    """
+    _change_in_place("update", {"lag": lag, "revised": revised, "refine_above": refine_above}, **settings)
+
+
+@click.command()
+@options.model
+@options.inputs
+@options.reader
+@options.storage
+@options.executor
+@options.as_json
+def refine(**settings: Any) -> None:
+    """Read a model's samples again, to make its modes exact.
+
+    The inputs must hold all those samples. The model is replaced atomically.
+    """
+    _change_in_place("refine", {}, **settings)
+
+
+def _change_in_place(
+    method: str,
+    arguments: dict[str, Any],
+    *,
+    model: str,
+    inputs: tuple[str, ...],
+    storage_options: dict[str, Any] | None,
+    memory: float | str | None,
+    progress: bool | None,
+    as_json: bool,
+    **reader: Any,
+) -> None:
+    """Call a saved model's method on the inputs and save the result, holding the model's lock throughout."""
+    from streampca.models.locking import locked
+    from streampca.writers.target import Target, remove_leftovers
+
+    target = Target.of(model, storage_options)
+    with locked(target, lambda: click.echo(f"Waiting for another update of {target.shown}", err=True)):
+        pca = sp.load(model, storage_options=storage_options)
+        remove_leftovers(target)  # only after loading: if the model is absent, one may be its only copy
+        if not isinstance(pca, sp.PCA):
+            raise sp.InputError(f"a {type(pca).__name__} cannot be updated: fit it again on all the data")
+        before, saved_resources = _saved_state(pca), {"memory": pca.memory, "progress": pca.progress}
+        pca.set_params(progress=progress, **options.given({"memory": memory}))
+        data = options.open_inputs(pca, inputs, reader, storage_options, adding=True)
+        try:
+            getattr(pca, method)(data, storage_options=storage_options, **arguments)
+        except sp.InputError as error:
+            error.args = (str(error).replace("revised='keep'", "--revised keep").replace("`lag`", "--lag"),)
+            raise
+        if _saved_state(pca) != before:
+            pca.set_params(**saved_resources).save(model, storage_options=storage_options)
+    show.model(pca, model, as_json)
+
+
+def _saved_state(pca: sp.PCA) -> object:
+    """The objects that are replaced whenever a model has something new to save."""
+    return pca._state and (pca._state.stream, pca._state.manifest)
+
+
+@click.command()
+@click.argument("models", nargs=-1, required=True, metavar="MODEL...")
+@options.output("The model to write: NetCDF, or Zarr if it ends in .zarr.")
+@options.state
+@options.storage
+@options.as_json
+def merge(
+    models: tuple[str, ...],
+    out: str,
+    overwrite: bool,
+    state: bool,
+    storage_options: dict[str, Any] | None,
+    as_json: bool,
+) -> None:
+    """Combine models that were fitted to different samples."""
+    _check_model_output(out, overwrite, models, storage_options)
+    pca = sp.merge([sp.load(model, storage_options=storage_options) for model in models])
+    pca.save(out, state=state, storage_options=storage_options)
+    show.model(pca, out, as_json)

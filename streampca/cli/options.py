@@ -1,17 +1,27 @@
-"""Options that several commands share."""
+"""The options that several commands share, and opening the inputs that they describe."""
+
+from __future__ import annotations
 
 import json
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import click
 
 from streampca.cli.cluster import clustered
 
+if TYPE_CHECKING:
+    from streampca import PCA, KernelPCA, ProbabilisticPCA, RobustPCA, SparsePCA
+    from streampca.readers import Source
+
+    AnyModel: TypeAlias = PCA | KernelPCA | ProbabilisticPCA | RobustPCA | SparsePCA
+
 Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def together(*decorators: Decorator) -> Decorator:
+    """Combine decorators, in the order in which they would be stacked."""
+
     def apply(command: Callable[..., Any]) -> Callable[..., Any]:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -20,12 +30,13 @@ def together(*decorators: Decorator) -> Decorator:
     return apply
 
 
-def given(options: dict[str, Any]) -> dict[str, Any]:
+def given(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that the user set. The library holds the defaults of the others."""
     return {name: value for name, value in options.items() if value is not None}
 
 
 def number_or_word(text: str) -> int | float | str:
+    """Parse an int, else a float, else keep the text."""
     for kind in (int, float):
         try:
             return kind(text)
@@ -34,14 +45,20 @@ def number_or_word(text: str) -> int | float | str:
     return text
 
 
+def one_or_many(values: Sequence[str]) -> str | list[str]:
+    """A single value alone, and several as a list."""
+    return values[0] if len(values) == 1 else list(values)
+
+
 def names(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> str | list[str] | None:
-    """A repeatable option as Python takes it: None, one name, or a list."""
-    return values[0] if len(values) == 1 else list(values) or None
+    """Convert a repeatable option to what the library takes: None, one name, or a list."""
+    return one_or_many(values) if values else None
 
 
 def _storage_options(
     ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]
 ) -> dict[str, Any] | None:
+    """Parse KEY=VALUE pairs. A value is a boolean, a JSON object or text."""
     options: dict[str, Any] = {}
     # Messages quote nothing of what was typed, as it may be a secret.
     for pair in pairs:
@@ -61,6 +78,7 @@ def _storage_options(
 
 
 def output(help: str, *, required: bool = True) -> Decorator:
+    """The options `--out` and `--overwrite`."""
     return together(
         click.option("-o", "--out", "--output", "out", metavar="PATH", required=required, help=help),
         click.option("--overwrite", is_flag=True, help="Replace an existing output, unless it is an input."),
@@ -93,6 +111,7 @@ executor = together(
     ),
     clustered,
 )
+READER_OPTIONS = ("group", "duplicates", "valid_range", "absent_chunks", "header")
 reader = together(
     click.option("--group", metavar="NAME", help="The group inside a NetCDF, HDF5 or Zarr input."),
     click.option(
@@ -118,19 +137,32 @@ reader = together(
 )
 
 
-def variables(text: str) -> Any:
+def variables(help: str) -> Decorator:
+    """The option `--var`."""
     return click.option(
-        "--var", "--variables", "variables", metavar="NAME", multiple=True, callback=names, help=text
+        "--var", "--variables", "variables", metavar="NAME", multiple=True, callback=names, help=help
     )
 
 
-scored = together(
-    variables("The variable to score, where it is not the model's own."),
-    reader,
-)
+def open_inputs(
+    pca: AnyModel,
+    inputs: Sequence[str],
+    flags: Mapping[str, Any],
+    storage_options: dict[str, Any] | None,
+    *,
+    adding: bool = False,
+) -> str | list[str] | Source:
+    """The data to pass to a fitted model.
 
-
-def take_reader(options: dict[str, Any], *also: str) -> dict[str, Any]:
-    """Remove the values of the `reader` options from `options`, and return those that were set."""
-    keys = ("group", "duplicates", "valid_range", "absent_chunks", "header", *also)
-    return given({key: options.pop(key) for key in keys})
+    A model reads paths with the reader options of its fit. `flags` holds the values of the `reader` and
+    `variables` options, and those that are set override the model's one by one. `adding` is for samples
+    that the model will absorb.
+    """
+    paths, overrides = one_or_many(inputs), given(flags)
+    if not overrides:
+        return paths
+    names = overrides.pop("variables", None)
+    schema = pca._fitted.inputs.reading(**overrides, growing=adding)
+    if names is None:
+        return schema.open(paths, storage_options, adding=adding)[0]
+    return schema.read(paths, names, storage_options)

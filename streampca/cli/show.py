@@ -1,4 +1,4 @@
-"""Results as tables for people and as JSON for programs."""
+"""Printing results: as tables for people, or as JSON for programs."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from streampca import PCA
     from streampca.solvers import Plan
 
-TABLE_MODES = 20
-COLUMNS = {
+_MAX_TABLE_MODES = 20
+_COLUMNS = {
     "explained_variance": ("variance", "{:.6g}"),
     "explained_variance_ratio": ("fraction", "{:.6f}"),
     "cumulative_ratio": ("cumulative", "{:.6f}"),
@@ -28,7 +28,7 @@ COLUMNS = {
 
 
 def model(pca: PCA, path: str, as_json: bool) -> None:
-    """What a model was fitted to, how, and the variance of its modes."""
+    """Print what a model was fitted to, how, and the variance of its modes."""
     spectrum = pca.spectrum()
     sizes = {
         "model": redact(path),
@@ -37,29 +37,31 @@ def model(pca: PCA, path: str, as_json: bool) -> None:
         "n_components": pca.n_components_,
     }
     report = asdict(pca.report_)
-    options = {name: _plain(value) for name, value in pca.get_params().items()}
-    columns = {name: spectrum[name].values.tolist() for name in COLUMNS}
+    options = {name: _jsonable(value) for name, value in pca.get_params().items()}
+    columns = {name: spectrum[name].values.tolist() for name in _COLUMNS}
     if as_json:
         print_json({**sizes, **report, "options": options, **columns})
         return
     defaults = type(pca)().get_params()
     chosen = {name: value for name, value in options.items() if value != defaults[name]}
     chosen = {name: str(value) for name, value in chosen.items() if name not in ("n_components", "progress")}
-    facts(sizes | chosen | {name: value for name, value in report.items() if value})
-    _modes(columns, pca.n_components_)
+    fields(sizes | chosen | {name: value for name, value in report.items() if value})
+    _mode_table(columns, pca.n_components_)
 
 
-def plan(chosen: Plan, as_json: bool) -> None:
+def plan(planned: Plan, as_json: bool) -> None:
+    """Print the solver and the resources that a fit would take."""
     from rich.filesize import decimal
 
-    values = {name: getattr(chosen, name) for name in ("solver", "precision", "passes", "memory", "scratch")}
+    values = {name: getattr(planned, name) for name in ("solver", "precision", "passes", "memory", "scratch")}
     if as_json:
         print_json(values)
     else:
-        facts(values | {"memory": decimal(chosen.memory), "scratch": decimal(chosen.scratch)})
+        fields(values | {"memory": decimal(planned.memory), "scratch": decimal(planned.scratch)})
 
 
-def facts(values: Mapping[str, Any]) -> None:
+def fields(values: Mapping[str, Any]) -> None:
+    """Print names and values in two columns."""
     from rich.table import Table
 
     table = Table.grid(padding=(0, 2))
@@ -71,6 +73,7 @@ def facts(values: Mapping[str, Any]) -> None:
 
 
 def written(path: str, as_json: bool) -> None:
+    """Say that an output was written."""
     if as_json:
         print_json({"output": redact(path)})
     else:
@@ -78,23 +81,23 @@ def written(path: str, as_json: bool) -> None:
 
 
 def print_json(values: Mapping[str, Any]) -> None:
-    # JSON has no NaN or infinity, so they become null.
-    click.echo(json.dumps(_plain(values, finite=True), indent=2))
+    """Print values as JSON, with null for NaN and infinity, which it lacks."""
+    click.echo(json.dumps(_jsonable(values, finite=True), indent=2))
 
 
-def _modes(columns: Mapping[str, list[float]], count: int) -> None:
+def _mode_table(columns: Mapping[str, list[float]], count: int) -> None:
     from rich import box
     from rich.table import Table
 
     table = Table(box=box.SIMPLE_HEAD)
-    for heading in ("mode", *(heading for heading, _ in COLUMNS.values())):
+    for heading in ("mode", *(heading for heading, _ in _COLUMNS.values())):
         table.add_column(heading, justify="right", overflow="fold")
-    for index in range(min(count, TABLE_MODES)):
+    for index in range(min(count, _MAX_TABLE_MODES)):
         table.add_row(
-            str(index + 1), *(form.format(columns[name][index]) for name, (_, form) in COLUMNS.items())
+            str(index + 1), *(form.format(columns[name][index]) for name, (_, form) in _COLUMNS.items())
         )
-    if count > TABLE_MODES:
-        table.caption = f"The first {TABLE_MODES} of {count} modes; --json lists all."
+    if count > _MAX_TABLE_MODES:
+        table.caption = f"The first {_MAX_TABLE_MODES} of {count} modes; --json lists all."
     _console().print(table)
 
 
@@ -109,7 +112,7 @@ def _heading(name: str) -> str:
     return name.removeprefix("n_").replace("_", " ")
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if isinstance(value, Mapping):
         return "\n".join(f"{_heading(name)}: {_text(item)}" for name, item in value.items())
     if isinstance(value, list | tuple):
@@ -117,14 +120,14 @@ def _text(value: Any) -> str:
     return f"{value:,.12g}" if type(value) in (int, float) else str(value)
 
 
-def _plain(value: Any, finite: bool = False) -> Any:
-    """A value that JSON can hold. Arrays of weights are named, not listed."""
+def _jsonable(value: Any, finite: bool = False) -> Any:
+    """Convert a value to types that JSON has. An array, such as weights, becomes the word "array"."""
     if hasattr(value, "ndim"):
         value = "array" if value.ndim else value.item()
     if isinstance(value, list | tuple):
-        return [_plain(item, finite) for item in value]
+        return [_jsonable(item, finite) for item in value]
     if isinstance(value, Mapping):
-        return {str(name): _plain(item, finite) for name, item in value.items()}
+        return {str(name): _jsonable(item, finite) for name, item in value.items()}
     if finite and isinstance(value, float) and not isfinite(value):
         return None
     return value if value is None or isinstance(value, str | int | float) else str(value)
