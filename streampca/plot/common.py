@@ -1,0 +1,133 @@
+"""What the plots share: colours, figures, labels, checks of their arguments, and drawing a series."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
+
+from streampca.errors import InputError
+from streampca.typing import Array
+
+if TYPE_CHECKING:
+    from streampca.models import PCA
+
+BLUE, RED, ORANGE, GREY, MASKED = "#2166ac", "#b2182b", "#c9700a", "#555555", "#bdbdbd"
+_BINS = 2000  # of a series that has too many points to draw
+
+Scores: TypeAlias = xr.DataArray | xr.Dataset | pd.DataFrame | ArrayLike
+
+
+def new_figure(width: float, height: float) -> Figure:
+    """A pyplot figure of this size in inches. pyplot is imported late, as it chooses a backend."""
+    from matplotlib import pyplot
+
+    return pyplot.figure(figsize=(width, height), layout="constrained")
+
+
+def figure_and_axes(ax: Axes | None, width: float = 6.4, height: float = 4) -> tuple[Figure, Axes]:
+    """The given axes or those of a new figure, with the top-level figure that holds them."""
+    if ax is None:
+        ax = new_figure(width, height).add_subplot()
+    figure = ax.figure.figure
+    assert isinstance(figure, Figure)
+    return figure, ax
+
+
+def safe_text(label: object, max_length: int = 40) -> str:
+    """A user's label, shortened to fit, and with no dollar sign read as mathematics."""
+    line = " ".join(str(label).split())
+    return (line if len(line) <= max_length else line[: max_length - 1] + "…").replace("$", r"\$")
+
+
+def axis_label(coordinate: xr.DataArray) -> str:
+    """A coordinate's name with its units."""
+    units = str(coordinate.attrs.get("units", ""))
+    units = {"degrees_north": "°N", "degrees_east": "°E"}.get(units, units)
+    return safe_text(coordinate.name) + (f" ({safe_text(units)})" if units else "")
+
+
+def _mode_numbers(modes: int | Iterable[int]) -> list[int]:
+    """One mode or several, as a list."""
+    numbers = list(modes) if isinstance(modes, Iterable) else [modes]
+    if not numbers or not all(isinstance(mode, Integral) and not isinstance(mode, bool) for mode in numbers):
+        raise InputError(f"cannot draw modes {modes!r}: give whole numbers, counted from 1")
+    return numbers
+
+
+def check_modes(modes: int | Iterable[int], count: int) -> list[int]:
+    """The modes as a list, if a model with `count` modes has them all."""
+    numbers = _mode_numbers(modes)
+    if not all(1 <= mode <= count for mode in numbers):
+        raise InputError(f"cannot draw modes {numbers}: there are {count}, counted from 1")
+    return numbers
+
+
+def mode_title(model: PCA, mode: int) -> str:
+    """A mode's number with its share of the variance."""
+    return f"Mode {mode} ({model.explained_variance_ratio_[mode - 1]:.1%})"
+
+
+def read_scores(scores: Scores, modes: Sequence[int] | None = None) -> xr.DataArray:
+    """Load these modes, by default the first three, from any result of `transform` as (*samples, mode)."""
+    if isinstance(scores, xr.Dataset) and "scores" in scores:
+        scores = scores["scores"]
+    if not (isinstance(scores, xr.DataArray) and "mode" in scores.dims):
+        if isinstance(scores, xr.Dataset) or np.ndim(scores) != 2:
+            raise InputError("these are not scores: pass the result of transform")
+        index = scores.index.to_flat_index() if isinstance(scores, pd.DataFrame) else None
+        dim = str(getattr(index, "name", None) or "sample")
+        scores = xr.DataArray(scores, None if index is None else {dim: np.asarray(index)}, (dim, "mode"))
+    if "mode" not in scores.coords:
+        scores = scores.assign_coords(mode=np.arange(1, scores.sizes["mode"] + 1))
+    known = scores["mode"].values.tolist()
+    modes = None if modes is None else _mode_numbers(modes)
+    if modes is not None and not set(modes) <= set(known):
+        raise InputError(f"cannot draw modes {list(modes)}: the scores have {known[0]} to {known[-1]}")
+    chosen: xr.DataArray = scores.sel(mode=known[:3] if modes is None else list(modes))
+    return chosen.transpose(..., "mode").compute()
+
+
+def draw_series(ax: Axes, series: xr.DataArray, **style: Any) -> tuple[Array, Array]:
+    """Draw a series as a line, or as each bin's range if it has many points.
+
+    Returns the positions that were drawn, and the greatest value at each.
+    """
+    positions, values = _sample_positions(ax, series), series.values.ravel()
+    ax.spines[["top", "right"]].set_visible(False)
+    if len(values) <= 2 * _BINS:
+        ax.plot(positions, values, lw=1, marker="." if len(values) < 30 else "", **style)
+        return positions, values
+    starts = np.linspace(0, len(values), _BINS, endpoint=False, dtype=int)
+    highest = np.fmax.reduceat(values, starts)
+    ax.fill_between(positions[starts], np.fmin.reduceat(values, starts), highest, lw=0.3, alpha=0.6, **style)
+    return positions[starts], highest
+
+
+def _sample_positions(ax: Axes, series: xr.DataArray) -> Array:
+    """The horizontal position of each sample: its coordinate if that increases. Also labels the axis."""
+    ax.set_xlabel(safe_text(", ".join(map(str, series.dims))))
+    if series.ndim != 1 or not series.size:
+        return np.arange(series.size)
+    dim = series.dims[0]
+    dated = dim not in series.coords and "valid_time" in series.coords and series["valid_time"].ndim
+    coordinate = series["valid_time" if dated else dim]
+    values = coordinate.values
+    if all(hasattr(value, "calendar") for value in values):
+        values = coordinate.dt.decimal_year.values
+    if values.dtype.kind not in "iufM" or not (values[1:] > values[:-1]).all():
+        return np.arange(series.size)
+    if values.dtype.kind == "M":
+        locator = AutoDateLocator()  # type: ignore[no-untyped-call]
+        ax.xaxis.set(major_locator=locator, major_formatter=ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
+    elif coordinate.dtype.kind != "O":
+        ax.set_xlabel(axis_label(coordinate))
+    return values

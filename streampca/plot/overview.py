@@ -1,0 +1,157 @@
+"""Plots of a whole model: its scree plot, and a summary on one page."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from streampca.errors import InputError
+from streampca.models.options import checked_count
+from streampca.plot.common import BLUE, GREY, ORANGE, Scores, figure_and_axes, new_figure, read_scores
+from streampca.plot.patterns import PatternGrid
+from streampca.plot.scores import score_scatter, score_series
+
+if TYPE_CHECKING:
+    from streampca.models import PCA
+
+_RULES = ("kaiser", "elbow", "broken_stick", "parallel", "bic")
+
+
+def scree(
+    model: PCA,
+    *,
+    modes: int | None = None,
+    rules: Sequence[str] | None = None,
+    n_effective: float | None = None,
+    ax: Axes | None = None,
+) -> Figure:
+    """Plot each mode's share of the variance, and the cumulative share.
+
+    Kept modes are dark, with North's standard errors unless the model is derived from another. Dotted lines
+    show how many modes each selection rule would keep.
+
+    Parameters
+    ----------
+    model : PCA
+        A fitted model.
+    modes : int, optional
+        How many modes to show. The default is a few more than were kept, and at most 30.
+    rules : sequence of str, optional
+        Rules of `PCA.select`. The default is those of "kaiser", "elbow", "broken_stick", "parallel" and
+        "bic" that can answer for this model.
+    n_effective : float, optional
+        The number of independent samples, for the error bars, where neighbours are correlated.
+    ax : matplotlib.axes.Axes, optional
+        The axes to draw on. The default is a new figure.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        The figure that holds the drawing.
+
+    Raises
+    ------
+    InputError
+        If one of the given `rules` cannot answer for this model.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import streampca as sp
+    >>> data = np.random.default_rng(0).normal(size=(200, 5)) * [5, 3, 2, 1, 1]
+    >>> pca = sp.PCA(3).fit(data)
+    >>> figure = sp.plot.scree(pca, rules=["parallel", "bic"])
+    """
+    modes = None if modes is None else checked_count("modes", modes)
+    kept = model.n_components_
+    system = model.eigensystem_
+    total = system.total_variance or 1
+    share = system.values[: modes or min(30, max(10, kept + 5))] / total
+    choices = _choices(model, rules)
+    figure, ax = figure_and_axes(ax)
+    numbers = np.arange(1, len(share) + 1)
+    colours = [BLUE if number <= kept else "#b5cde3" for number in numbers]
+    ax.bar(numbers, share, color=colours, width=0.75, label="kept mode")
+    if not model.derivation_:
+        error = model.uncertainty("north", n_effective=n_effective)["standard_error"].values[: len(share)]
+        error = error / total
+        ax.errorbar(
+            numbers[:kept], share[:kept], error, fmt="none", color="black", lw=1, label="standard error"
+        )
+    ax.plot(numbers, np.cumsum(share), ".-", color=ORANGE, lw=1.2, label="cumulative")
+    for count in choices:
+        ax.axvline(count + 0.5, color=GREY, lw=0.8, ls=":")
+    if choices:
+        lines = [f"{', '.join(names).replace('_', ' ')}: {count}" for count, names in sorted(choices.items())]
+        ax.plot([], [], color=GREY, lw=0.8, ls=":", label="\n".join(lines))
+    ax.set(xlabel="mode", ylabel="share of variance", xlim=(0.4, len(share) + 0.6), ylim=(0, None))
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.legend(fontsize="small", loc="center right", edgecolor="none", framealpha=0.9)
+    return figure
+
+
+def _choices(model: PCA, rules: Sequence[str] | None) -> dict[int, list[str]]:
+    """The rules that choose each number of modes. A default rule that cannot answer is left out."""
+    choices: dict[int, list[str]] = {}
+    for rule in _RULES if rules is None else rules:
+        try:
+            count = model.select(rule)
+        except InputError:
+            if rules is not None:
+                raise
+        else:
+            choices.setdefault(count, []).append(rule)
+    return choices
+
+
+def summary(model: PCA, scores: Scores | None = None) -> Figure:
+    """Plot a model on one page: up to four patterns, the scree plot and, if given, the scores.
+
+    Parameters
+    ----------
+    model : PCA
+        A fitted model.
+    scores : xarray.DataArray, pandas.DataFrame or array-like of shape (n_samples, n_components), optional
+        The result of `transform`. Three modes are drawn as series, and the first two as a scatter plot.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        The figure that holds the drawing.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import streampca as sp
+    >>> data = np.random.default_rng(0).normal(size=(200, 5)) * [5, 3, 2, 1, 1]
+    >>> pca = sp.PCA(3).fit(data)
+    >>> sp.plot.summary(pca, pca.transform(data)).savefig("summary.pdf")
+    """
+    k = model.n_components_
+    scores = None if scores is None else read_scores(scores, range(1, min(k, 3) + 1))
+    patterns = PatternGrid(model, range(1, min(k, 4) + 1))
+    heights = [patterns.height, 3.2] + ([] if scores is None else [2.4])
+    figure = new_figure(10, sum(heights) + 0.4)
+    kind = f", {model.derivation_}" if model.derivation_ else ""
+    figure.suptitle(
+        f"{model.n_samples_seen_:,.0f} samples of {model.eigensystem_.n_features:,} features: "
+        f"{model.explained_variance_ratio_.sum():.1%} of the variance in {k} mode{'s' * (k > 1)}{kind}"
+    )
+    parts = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
+    patterns.draw(parts[0])
+    if scores is not None and k > 1:
+        left, right = parts[1].subplots(1, 2, width_ratios=[3, 2])
+        scree(model, ax=left)
+        score_scatter(model, scores, ax=right)
+    else:
+        scree(model, ax=parts[1].add_subplot())
+    if scores is not None:
+        score_series(scores, ax=parts[2].add_subplot())
+    return figure

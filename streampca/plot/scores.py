@@ -1,0 +1,346 @@
+"""Plots of scores, loadings and control statistics: along the samples, or in the plane of two modes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from streampca.errors import InputError
+from streampca.plot.common import (
+    BLUE,
+    GREY,
+    RED,
+    Scores,
+    check_modes,
+    draw_series,
+    figure_and_axes,
+    mode_title,
+    new_figure,
+    read_scores,
+    safe_text,
+)
+from streampca.typing import Array
+
+if TYPE_CHECKING:
+    from streampca.models import PCA
+
+_STATISTICS = {"t2": "Hotelling's T²", "q": "Q"}
+_MAX_POINTS = 10_000
+_MAX_ARROWS = 15
+_CIRCLE = np.array([np.cos(np.linspace(0, 2 * np.pi, 200)), np.sin(np.linspace(0, 2 * np.pi, 200))])
+
+
+# Along the samples
+
+
+def score_series(scores: Scores, modes: Sequence[int] | None = None, *, ax: Axes | None = None) -> Figure:
+    """Plot scores against time.
+
+    The horizontal axis is the samples' coordinate, else their `valid_time`, else their position. A series of
+    more than 4,000 samples shows its range in each of 2,000 bins, so that a single spike stays visible.
+
+    Parameters
+    ----------
+    scores : xarray.DataArray, pandas.DataFrame or array-like of shape (n_samples, n_components)
+        The result of `transform`. The modes that are drawn are loaded into memory.
+    modes : sequence of int, optional
+        The modes to draw, counted from 1. The default is the first three.
+    ax : matplotlib.axes.Axes, optional
+        The axes to draw on. The default is a new figure.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        The figure that holds the drawing.
+
+    Raises
+    ------
+    InputError
+        If `scores` lacks one of the modes.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import streampca as sp
+    >>> data = np.random.default_rng(0).normal(size=(200, 5)) * [5, 3, 2, 1, 1]
+    >>> pca = sp.PCA(3).fit(data)
+    >>> figure = sp.plot.score_series(pca.transform(data), modes=[1, 2])
+    """
+    scores = read_scores(scores, modes)
+    figure, ax = figure_and_axes(ax, 8, 3.2)
+    for index, mode in enumerate(scores["mode"].values):
+        draw_series(ax, scores.sel(mode=mode), color=f"C{index}", label=f"mode {mode}")
+    ax.axhline(0, color=GREY, lw=0.6, zorder=0)
+    ax.set_ylabel("score")
+    ax.legend(fontsize="small", frameon=False, ncols=4, loc="lower right", bbox_to_anchor=(1, 0.98))
+    return figure
+
+
+def control_chart(monitored: xr.Dataset, statistic: str | None = None, *, ax: Axes | None = None) -> Figure:
+    """Plot Hotelling's T² and the squared residual Q, with their control limits and alarms.
+
+    Parameters
+    ----------
+    monitored : xarray.Dataset
+        The result of `PCA.monitor`.
+    statistic : {"t2", "q"}, optional
+        The statistic to draw. The default is both, one above the other.
+    ax : matplotlib.axes.Axes, optional
+        The axes to draw on, which needs a `statistic`. The default is a new figure.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        The figure that holds the drawing.
+
+    Raises
+    ------
+    InputError
+        If `monitored` is not a result of `monitor`, or `ax` comes without a `statistic`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import streampca as sp
+    >>> data = np.random.default_rng(0).normal(size=(200, 5)) * [5, 3, 2, 1, 1]
+    >>> pca = sp.PCA(3).fit(data)
+    >>> figure = sp.plot.control_chart(pca.monitor(data, alpha=0.01))
+    >>> [ax.get_ylabel() for ax in figure.axes]
+    ["Hotelling's T²", 'Q']
+    """
+    if statistic not in _STATISTICS and (statistic is not None or ax is not None):
+        raise InputError("one panel shows one statistic: pass statistic='t2' or 'q'")
+    if not isinstance(monitored, xr.Dataset) or "t2_limit" not in monitored:
+        raise InputError("a control chart needs the result of monitor")
+    names = [statistic] if statistic else list(_STATISTICS)
+    axes = [figure_and_axes(ax, 8, 3)[1]] if statistic else new_figure(8, 5).subplots(2, sharex=True)
+    loaded = monitored[names].compute()
+    for name, subplot in zip(names, axes, strict=True):
+        positions, highest = draw_series(subplot, loaded[name], color=BLUE)
+        limit = float(monitored[f"{name}_limit"].max())
+        if np.isfinite(limit):
+            subplot.axhline(limit, color=RED, lw=1, ls="--")
+            subplot.plot(positions[highest > limit], highest[highest > limit], ".", color=RED, ms=5)
+        alarms = f"{int((loaded[name] > limit).sum()):,} of {loaded[name].size:,} above the limit"
+        subplot.set_title(alarms if np.isfinite(limit) else "no limit", loc="right", fontsize="small")
+        subplot.set(ylabel=_STATISTICS[name], ylim=(0, None))
+    if len(axes) > 1:
+        axes[0].set_xlabel("")
+    return figure_and_axes(axes[0])[0]
+
+
+# In the plane of two modes
+
+
+def score_scatter(
+    model: PCA,
+    scores: Scores,
+    modes: tuple[int, int] = (1, 2),
+    *,
+    level: float = 0.95,
+    ax: Axes | None = None,
+) -> Figure:
+    """Plot the scores of two modes against each other, with the model's Gaussian ellipse.
+
+    More than 10,000 points are drawn as a histogram.
+
+    Parameters
+    ----------
+    model : PCA
+        A fitted model.
+    scores : xarray.DataArray, pandas.DataFrame or array-like of shape (n_samples, n_components)
+        The result of `transform`. The modes that are drawn are loaded into memory.
+    modes : tuple of two int, default (1, 2)
+        The modes on the horizontal and vertical axes, counted from 1.
+    level : float, default 0.95
+        The fraction of Gaussian data with the model's covariance that the ellipse holds.
+    ax : matplotlib.axes.Axes, optional
+        The axes to draw on. The default is a new figure.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        The figure that holds the drawing.
+
+    Raises
+    ------
+    InputError
+        If `modes` are not two different modes of the model, or `level` is not between 0 and 1.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import streampca as sp
+    >>> data = np.random.default_rng(0).normal(size=(200, 5)) * [5, 3, 2, 1, 1]
+    >>> pca = sp.PCA(3).fit(data)
+    >>> figure = sp.plot.score_scatter(pca, pca.transform(data), modes=(1, 3), level=0.99)
+    """
+    if not 0 < level < 1:
+        raise InputError(f"level must lie between 0 and 1, such as 0.95, not {level}")
+    figure, ax = _plane_axes(model, modes, ax)
+    _draw_points(ax, _points(scores, modes))
+    correlation = model.score_correlation_[modes[0] - 1, modes[1] - 1]
+    shear = np.array([[1, 0], [correlation, np.sqrt(1 - correlation**2)]])
+    ellipse = _score_std(model, modes)[:, None] * shear @ _CIRCLE * np.sqrt(-2 * np.log1p(-level))
+    ax.plot(*ellipse, color=RED, lw=1.2, label=f"{100 * level:g}% ellipse")
+    ax.legend(fontsize="small", frameon=False, loc="lower right", bbox_to_anchor=(1, 0.98))
+    return figure
+
+
+def biplot(model: PCA, scores: Scores, modes: tuple[int, int] = (1, 2), *, ax: Axes | None = None) -> Figure:
+    """Plot the scores and the loadings of two modes together.
+
+    The scores are scaled to unit variance. The 15 longest loadings are drawn as arrows, on a common but
+    arbitrary scale.
+
+    Parameters
+    ----------
+    model : PCA
+        A fitted model.
+    scores : xarray.DataArray, pandas.DataFrame or array-like of shape (n_samples, n_components)
+        The result of `transform`. The modes that are drawn are loaded into memory.
+    modes : tuple of two int, default (1, 2)
+        The modes on the horizontal and vertical axes, counted from 1.
+    ax : matplotlib.axes.Axes, optional
+        The axes to draw on. The default is a new figure.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        The figure that holds the drawing.
+
+    Raises
+    ------
+    InputError
+        If `modes` are not two different modes of the model.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import pandas as pd
+    >>> import streampca as sp
+    >>> values = np.random.default_rng(0).normal(size=(200, 3)).cumsum(axis=1)
+    >>> table = pd.DataFrame(values, columns=["length", "width", "weight"])
+    >>> pca = sp.PCA(2, standardize=True).fit(table)
+    >>> figure = sp.plot.biplot(pca, pca.transform(table))
+    """
+    figure, ax = _plane_axes(model, modes, ax)
+    _draw_points(ax, _points(scores, modes) / _score_std(model, modes))
+    chosen = np.subtract(modes, 1)
+    arrows = model.components_[chosen].T * np.sqrt(model.explained_variance_[chosen])
+    _draw_arrows(ax, model, arrows * 2.5 / np.nanmax(np.hypot(*arrows.T)))
+    ax.margins(0.15)
+    ax.set_aspect("equal", adjustable="datalim")
+    return figure
+
+
+def correlation_circle(model: PCA, modes: tuple[int, int] = (1, 2), *, ax: Axes | None = None) -> Figure:
+    """Plot each feature's correlation with the scores of two modes, inside the unit circle.
+
+    Up to 15 features are drawn as arrows. More are drawn as points, with arrows for the 15 longest if the
+    features have names.
+
+    Parameters
+    ----------
+    model : PCA
+        A fitted model.
+    modes : tuple of two int, default (1, 2)
+        The modes on the horizontal and vertical axes, counted from 1.
+    ax : matplotlib.axes.Axes, optional
+        The axes to draw on. The default is a new figure.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        The figure that holds the drawing.
+
+    Raises
+    ------
+    InputError
+        If `modes` are not two different modes of the model.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import pandas as pd
+    >>> import streampca as sp
+    >>> values = np.random.default_rng(0).normal(size=(200, 3)).cumsum(axis=1)
+    >>> table = pd.DataFrame(values, columns=["length", "width", "weight"])
+    >>> pca = sp.PCA(2, standardize=True).fit(table)
+    >>> figure = sp.plot.correlation_circle(pca)
+    """
+    figure, ax = _plane_axes(model, modes, ax)
+    loadings = model.loadings("correlation").sel(mode=list(modes))
+    fields = loadings.values() if isinstance(loadings, xr.Dataset) else [loadings]
+    arrows = np.concatenate([field.values.reshape(2, -1) for field in fields], axis=1).T
+    if len(arrows) > _MAX_ARROWS:
+        _draw_points(ax, arrows)
+    if len(arrows) <= _MAX_ARROWS or hasattr(model, "feature_names_in_"):
+        _draw_arrows(ax, model, arrows)
+    ax.plot(*_CIRCLE, color=GREY, lw=0.8)
+    ax.set(xlim=(-1.25, 1.25), ylim=(-1.25, 1.25), aspect="equal")
+    return figure
+
+
+def _plane_axes(model: PCA, modes: tuple[int, int], ax: Axes | None) -> tuple[Figure, Axes]:
+    """Axes for the plane of two modes, labelled and with lines through the origin."""
+    numbers = check_modes(modes, model.n_components_)
+    if len(numbers) != 2 or numbers[0] == numbers[1]:
+        raise InputError(f"a plane needs two different modes, not {numbers}")
+    figure, ax = figure_and_axes(ax, 5.6, 5.2)
+    ax.axhline(0, color="#cccccc", lw=0.6, zorder=0)
+    ax.axvline(0, color="#cccccc", lw=0.6, zorder=0)
+    ax.set(xlabel=mode_title(model, modes[0]), ylabel=mode_title(model, modes[1]))
+    ax.spines[["top", "right"]].set_visible(False)
+    return figure, ax
+
+
+def _points(scores: Scores, modes: tuple[int, int]) -> Array:
+    return read_scores(scores, modes).values.reshape(-1, 2)
+
+
+def _score_std(model: PCA, modes: tuple[int, int]) -> Array:
+    """The standard deviations of two modes' scores."""
+    return np.ones(2) if model.whiten else np.sqrt(model.explained_variance_[np.subtract(modes, 1)])
+
+
+def _draw_points(ax: Axes, points: Array) -> None:
+    """Draw a scatter plot, or a histogram if there are many points."""
+    points = points[np.isfinite(points).all(1)]
+    if len(points) <= _MAX_POINTS:
+        ax.scatter(points[:, 0], points[:, 1], s=12 if len(points) < 1000 else 4, color=BLUE, alpha=0.6, lw=0)
+        return
+    counts, x_edges, y_edges = np.histogram2d(points[:, 0], points[:, 1], 150)
+    shown = np.ma.masked_equal(counts.T, 0)
+    mesh = ax.pcolormesh(x_edges, y_edges, shown, norm="log", cmap="viridis_r", rasterized=True)
+    ax.figure.colorbar(mesh, ax=ax, label="count", pad=0.02)
+
+
+def _draw_arrows(ax: Axes, model: PCA, arrows: Array) -> None:
+    """Draw the longest of the features' (p, 2) arrows, with their names."""
+    lengths = np.nan_to_num(np.hypot(*arrows.T))
+    names = getattr(model, "feature_names_in_", None)
+    placed: list[Array] = []
+    for feature in np.argsort(-lengths)[: min(_MAX_ARROWS, np.count_nonzero(lengths))]:
+        tip = arrows[feature]
+        ax.annotate("", tuple(tip), (0, 0), arrowprops={"arrowstyle": "->", "color": RED, "shrinkA": 0})
+        ax.update_datalim([tip])
+        # A name that would print over a longer arrow's name is left out.
+        if any((np.abs(tip - other) < lengths.max() * np.array([0.45, 0.055])).all() for other in placed):
+            continue
+        placed.append(tip)
+        ax.annotate(
+            safe_text(model._fitted.layout.describe(feature) if names is None else names[feature], 45),
+            tuple(tip),
+            tuple(3 * tip / lengths[feature]),
+            textcoords="offset points",
+            ha="left" if tip[0] > 0 else "right",
+            va="center",
+            color=RED,
+            size="small",
+        )
