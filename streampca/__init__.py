@@ -1,4 +1,15 @@
-"""Principal component analysis for data larger than memory."""
+"""Principal component analysis for data larger than memory.
+
+The main model is `PCA`, which takes arrays, tables, xarray objects, paths and URLs.
+
+Examples
+--------
+>>> import numpy as np
+>>> import streampca as sp
+>>> data = np.random.default_rng(0).normal(size=(100, 5))
+>>> sp.PCA(2).fit(data).transform(data).shape
+(100, 2)
+"""
 
 from importlib import import_module
 from importlib.util import find_spec
@@ -31,7 +42,7 @@ __all__ = [
 if find_spec("matplotlib"):  # `import *` and `help` fetch every name that is listed
     __all__ += ["plot"]
 
-_HOMES = {"open": "readers", "Eigensystem": "eigensystem"}
+_MODULES = {"open": "readers", "Eigensystem": "eigensystem"}  # the other names are in `models`
 
 
 def __getattr__(name: str) -> Any:
@@ -40,7 +51,7 @@ def __getattr__(name: str) -> Any:
         return import_module("streampca.plot")
     if name not in __all__:
         raise AttributeError(f"module 'streampca' has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f"streampca.{_HOMES.get(name, 'models')}"), name)
+    globals()[name] = getattr(import_module(f"streampca.{_MODULES.get(name, 'models')}"), name)
     return globals()[name]
 
 

@@ -1,4 +1,4 @@
-"""`python -m streampca`."""
+"""Runs the command line as `python -m streampca`."""
 
 from streampca.cli import main
 

@@ -6,6 +6,7 @@
 import doctest
 import inspect
 import re
+from dataclasses import fields, is_dataclass
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -36,13 +37,24 @@ def public_api():
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             if inspect.ismodule(value):
-                yield path, HAS_SUMMARY
-            elif inspect.isclass(value) and issubclass(value, Exception):
+                continue
+            if not inspect.isclass(value):
+                yield path, HAS_SUMMARY | HAS_PARAMETERS | HAS_RESULT | HAS_EXAMPLE
+            elif issubclass(value, Exception):
                 yield path, HAS_SUMMARY | HAS_EXAMPLE
             else:
-                yield path, HAS_SUMMARY | HAS_PARAMETERS | HAS_RESULT | HAS_EXAMPLE
-                if inspect.isclass(value):
-                    yield from public_members(value, path)
+                yield path, HAS_SUMMARY | HAS_EXAMPLE | (set() if lists_its_fields(value) else HAS_PARAMETERS)
+                yield from public_members(value, path)
+
+
+def documented_attributes(cls):
+    entries = NumpyDocString(inspect.getdoc(cls) or "")["Attributes"]
+    return {name for entry in entries if entry.type for name in entry.name.split(", ")}
+
+
+def lists_its_fields(cls):
+    """Whether this is a dataclass that describes its fields as attributes, in place of parameters."""
+    return is_dataclass(cls) and {field.name for field in fields(cls)} <= documented_attributes(cls)
 
 
 def public_members(cls, path):
@@ -51,8 +63,7 @@ def public_members(cls, path):
             continue
         if isinstance(member, property | cached_property):
             # As in scikit-learn, the class's Attributes section may describe it instead.
-            listed = [entry.name for entry in NumpyDocString(inspect.getdoc(cls) or "")["Attributes"]]
-            if name not in re.findall(r"\w+", " ".join(listed)):
+            if name not in documented_attributes(cls):
                 yield f"{path}.{name}", HAS_SUMMARY
         elif inspect.isroutine(member):
             yield f"{path}.{name}", HAS_SUMMARY | HAS_PARAMETERS | HAS_RESULT
