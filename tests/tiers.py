@@ -19,14 +19,19 @@ EXTERNAL = {
     *("client", "s3", "test_worker_processes_can_read"),
 }
 
-# Modules and tests that take over two seconds. `make quick ARGS=--durations=20` finds others.
+# Modules and tests that take two seconds or more. `make quick ARGS=--durations=20` finds others.
 SLOW = {
     "test_accuracy.py",
     "test_passes.py",
     "test_wide.py",
     "test_a_selection_is_fitted_and_scored",
+    "test_a_stored_model_gives_the_answers_of_its_release",
+    "test_announced_steps_wait",
     "test_batches_in_any_order",
     "test_both_routes_give_the_same_bits",
+    "test_climatology_and_trend",
+    "test_counts_are_met_where_retuning_would_cycle",
+    "test_dataframe_labels_through_every_format",
     "test_each_distinct_sample_counts_once",
     "test_em_finds_the_maximum_that_a_general_optimiser_does",
     "test_every_door_gives_one_answer",
@@ -45,11 +50,13 @@ SLOW = {
     "test_parquet_labels_through_every_format",
     "test_planted_rank_is_found",
     "test_scores_restore_the_climatology_and_trend",
+    "test_solver_error_covers_what_truncation_costs",
     "test_the_budget_does_not_change_thresholded_modes",
     "test_the_budget_that_a_refusal_names_is_kept",
     "test_the_summary_suits_any_layout",
     "test_transform_stays_inside_the_budget",
     "test_truncated_state_owns_up_to_its_error_and_refines",
+    "test_updates_during_appends",
     "test_wide_data_takes_soft_thresholding",
 }
 # Of a slow test with many cases, every eleventh is left unmarked. A prime varies all of its parameters.

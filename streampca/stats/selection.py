@@ -28,7 +28,7 @@ _MAX_BARTLETT_FEATURES = 64  # with more, a correlation matrix's null is taken t
 _BATCH_ENTRIES = 2**19
 
 # Cross-validation
-_MAX_SCATTER_FEATURES = 1024  # with more, subspace iteration takes the place of a scatter matrix
+_MAX_SCATTER_FEATURES = 1024  # with more, subspace iteration makes several passes in place of one
 _FIRST_CANDIDATES = 24
 _OVERSAMPLING = 8
 _POWER_PASSES = 3
