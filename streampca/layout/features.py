@@ -1,4 +1,4 @@
-"""The feature side of a fitted model."""
+"""The `Layout`: the mapping between labelled variables and the columns of the data matrix."""
 
 from __future__ import annotations
 
@@ -12,26 +12,32 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from streampca.errors import InputError
 from streampca.layout import storage
-from streampca.layout.align import Positions, check_at_rest, check_shapes, match_layouts
+from streampca.layout.align import Positions, check_fixed_coordinates, check_shapes, match_grid
 from streampca.layout.labels import (
+    Coordinate,
     Grid,
-    Label,
+    ResultArray,
     describe_point,
     feature_labels,
+    mapping_attrs,
     renamed,
+    sample_coordinates,
+    sample_index,
     to_coordinates,
+    without_default_names,
     without_storage,
 )
-from streampca.layout.samples import mapping_attrs, sample_coordinates, sample_index, without_default_names
 from streampca.readers.places import is_grid_mapping, is_map
 from streampca.readers.source import Kind, Source
+from streampca.typing import Array
 
 
-def _linked(attrs: Mapping[str, Any], labels: Mapping[str, Label]) -> dict[str, Any]:
-    """A variable's attributes, naming only such other variables as results carry."""
+def _result_attrs(attrs: Mapping[str, Any], labels: Mapping[str, Coordinate]) -> dict[str, Any]:
+    """A variable's attributes, without references to variables that its results will not carry."""
     if not attrs and not labels:
         return {}
     kept = without_storage(attrs)
@@ -43,16 +49,29 @@ def _linked(attrs: Mapping[str, Any], labels: Mapping[str, Label]) -> dict[str, 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """Which variable and grid point each column of the matrix is."""
+    """Which variable and grid point each column of the matrix is.
+
+    Attributes
+    ----------
+    grids
+        The variables. Each is flattened in C order, and they lie side by side in the matrix.
+    labels
+        The coordinates of the features, by name.
+    sample_dims, kind
+        As in the source that the layout was made from.
+    labelled
+        Whether that source had coordinates. Without them, new data is matched by position.
+    """
 
     grids: tuple[Grid, ...]
-    labels: Mapping[str, Label]
+    labels: Mapping[str, Coordinate]
     sample_dims: tuple[str, ...]
     kind: Kind
     labelled: bool
 
     @classmethod
     def of(cls, source: Source) -> Layout:
+        """The layout of a source, with its own copy of the coordinates."""
         layout = cls._view(source)
         if not layout.labels:
             return layout
@@ -65,21 +84,24 @@ class Layout:
         sizes = [source.feature_sizes(variable) for variable in source.fields]
         labels = {}
         if source.labels is not None:
-            dims = {dim for each in sizes for dim in each}
+            dims = {dim for grid_sizes in sizes for dim in grid_sizes}
             labels = feature_labels(source.labels, dims, source.sample_dims)
             mappings = [name for name, label in labels.items() if is_grid_mapping(label.attrs)]
             variables = source.labels.variables
+            # A grid mapping belongs to the samples if they are the points of the map.
             if mappings and is_map(variables, source.sample_dims) and not is_map(variables, dims):
                 labels = {name: label for name, label in labels.items() if name not in mappings}
         grids = tuple(
-            Grid(field.name, tuple(each), tuple(each.values()), _linked(field.attrs, labels))
-            for field, each in zip(source.fields, sizes, strict=True)
+            Grid(
+                field.name, tuple(grid_sizes), tuple(grid_sizes.values()), _result_attrs(field.attrs, labels)
+            )
+            for field, grid_sizes in zip(source.fields, sizes, strict=True)
         )
         return cls(grids, labels, source.sample_dims, source.kind, source.labels is not None)
 
     @cached_property
     def segments(self) -> tuple[slice, ...]:
-        """Each variable's columns."""
+        """The range of columns that each variable takes."""
         edges = accumulate((prod(grid.shape) for grid in self.grids), initial=0)
         return tuple(slice(start, stop) for start, stop in pairwise(edges))
 
@@ -95,7 +117,7 @@ class Layout:
     def feature_dims(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(dim for grid in self.grids for dim in grid.dims))
 
-    def _columns(self) -> Label | None:
+    def _columns(self) -> Coordinate | None:
         """The labels of the features, where one axis holds them all."""
         if len(self.grids) == 1 and len(self.grids[0].dims) == 1:
             return self.labels.get(self.grids[0].dims[0])
@@ -109,7 +131,7 @@ class Layout:
         return columns.values.astype(object)
 
     def describe(self, column: int) -> str:
-        """Such as "sst at lat=10.5, lon=200"."""
+        """Name a feature for a message, as in "sst at lat=10.5, lon=200"."""
         if not self.labelled and len(self.feature_dims) <= 1:
             return f"column {column}"
         if (names := self.feature_names()) is not None:
@@ -124,17 +146,42 @@ class Layout:
         """For each column of the source, the model's feature; None where they are in the same order."""
         if self.labelled and source.labels is not None:
             view = self._view(source)
-            check_at_rest(self.labels, view.labels, source)
-            return match_layouts(self, view)
-        check_shapes(self, [tuple(source.feature_sizes(field).values()) for field in source.fields])
+            check_fixed_coordinates(self.labels, view.labels, source)
+            return self.match_layout(view)
+        shapes = [tuple(source.feature_sizes(field).values()) for field in source.fields]
+        check_shapes([grid.shape for grid in self.grids], shapes)
         return None
 
     def match_layout(self, other: Layout) -> Positions | None:
         """For each feature of `other`, this layout's feature; None where they are in the same order."""
-        return match_layouts(self, other)
+        if not (self.labelled and other.labelled):
+            check_shapes([grid.shape for grid in self.grids], [grid.shape for grid in other.grids])
+            return None
+        if len(self.grids) == len(other.grids) == 1:  # then `check_identity` compares their names
+            return self._match_variable(0, other, other.grids[0])
+        if set(self.variables) != set(other.variables):
+            raise InputError(
+                f"the data has the variables {list(other.variables)}, but the model has "
+                f"{list(self.variables)}: rename or select to match"
+            )
+        numbers = [self.variables.index(name) for name in other.variables]
+        orders = [self._match_variable(n, other, grid) for n, grid in zip(numbers, other.grids, strict=True)]
+        if self.variables == other.variables and all(order is None for order in orders):
+            return None
+        columns = [np.arange(self.segments[n].start, self.segments[n].stop) for n in numbers]
+        return np.concatenate(
+            [own if order is None else own[order] for own, order in zip(columns, orders, strict=True)]
+        )
 
-    def split(self, values: NDArray[Any]) -> list[NDArray[Any]]:
-        """(..., p) as one (..., *feature shape) array for each variable."""
+    def _match_variable(self, number: int, other: Layout, grid: Grid) -> Positions | None:
+        ours = self.grids[number]
+        table = ours.dims != grid.dims and (
+            "dataframe" in (self.kind, other.kind) or self.feature_names() is not None
+        )
+        return match_grid(ours, self.labels, grid, other.labels, table=table)
+
+    def split(self, values: Array) -> list[Array]:
+        """Split values of shape (..., p) into one array of shape (..., *feature shape) for each variable."""
         return [
             values[..., segment].reshape(values.shape[:-1] + grid.shape)
             for grid, segment in zip(self.grids, self.segments, strict=True)
@@ -142,21 +189,24 @@ class Layout:
 
     def _label(
         self,
-        arrays: Sequence[Any],
+        arrays: Sequence[ResultArray],
         dims: tuple[str, ...],
         coords: xr.Coordinates,
-        labels: Mapping[str, Label],
+        labels: Mapping[str, Coordinate],
         units: bool,
     ) -> list[xr.DataArray]:
-        """Label each variable's array, whose first axes are `dims`."""
+        """Label each variable's array, whose first axes are `dims` with the coordinates `coords`.
+
+        A feature coordinate whose name those have taken gets the prefix "feature_".
+        """
         ours = {*self.feature_dims, *(name for name, label in labels.items() if label.dims)}
-        aside = {name: f"feature_{name}" for name in ours & {*dims, *map(str, coords)}}
+        new_names = {name: f"feature_{name}" for name in ours & {*dims, *map(str, coords)}}
         labels = {
-            name: label for name, label in renamed(labels, aside).items() if name not in (*dims, *coords)
+            name: label for name, label in renamed(labels, new_names).items() if name not in (*dims, *coords)
         }
         results = []
         for grid, array in zip(self.grids, arrays, strict=True):
-            own = tuple(aside.get(dim, dim) for dim in grid.dims)
+            own = tuple(new_names.get(dim, dim) for dim in grid.dims)
             within = {name: label for name, label in labels.items() if set(label.dims) <= set(own)}
             attrs = {key: value for key, value in grid.attrs.items() if units or key == "grid_mapping"}
             both = to_coordinates(within).assign(coords)
@@ -166,15 +216,15 @@ class Layout:
 
     def unflatten(
         self,
-        values: NDArray[Any],
-        leading: Mapping[str, Any],
+        values: Array,
+        leading: Mapping[str, ArrayLike],
         *,
         name: str | None = None,
         keep_units: bool = False,
     ) -> xr.DataArray | xr.Dataset:
-        """(..., p) as (*leading, *feature dims): a DataArray called `name`, or a Dataset of the variables.
+        """Label values of shape (..., p), as a DataArray called `name`, or a Dataset of several variables.
 
-        `keep_units` keeps each variable's units and other attributes.
+        `leading` has the labels of the first axes. `keep_units` keeps units and other attributes.
         """
         coords = xr.Coordinates({dim: (dim, np.asarray(labels)) for dim, labels in leading.items()})
         arrays = self._label(self.split(values), tuple(leading), coords, self.labels, keep_units)
@@ -182,8 +232,11 @@ class Layout:
             return xr.Dataset({array.name: array for array in arrays})
         return arrays[0].rename(name) if name else arrays[0]
 
-    def fields_like(self, source: Source, arrays: Sequence[Any], as_kind: bool = True) -> Any:
-        """One (*sample shape, *feature shape) array for each variable, as the kind that `source` was."""
+    def fields_like(self, source: Source, arrays: Sequence[ResultArray], as_kind: bool = True) -> Any:
+        """Label one array of shape (*sample shape, *feature shape) for each variable.
+
+        The result has the type that `source` came in, or with `as_kind=False`, is an xarray object.
+        """
         if as_kind and source.kind in ("array", "dask"):
             if len(arrays) > 1:
                 arrays = [np.concatenate([a.reshape(*source.sample_shape, -1) for a in arrays], axis=-1)]
@@ -207,26 +260,35 @@ class Layout:
         return fields[0]
 
     @cached_property
-    def _file_names(self) -> storage.FileNames:
-        return storage.FileNames.of(self)
+    def _file_names(self) -> dict[str, str]:
+        return storage.coordinate_names([*self.feature_dims, *self.labels])
 
     def to_dataset(self) -> xr.Dataset:
-        """The coordinates, fit for NetCDF4 and Zarr as they are."""
-        return storage.coordinates(self, self._file_names)
+        """The coordinates for the root of a model file, in a form that NetCDF4 and Zarr can hold."""
+        variables = {
+            self._file_names[name]: storage.portable_variable(label, self._file_names)
+            for name, label in self.labels.items()
+            if not label.levels
+        }
+        return xr.Dataset(coords=variables)
 
-    def unaltered_labels(self) -> dict[str, NDArray[Any]]:
-        """The values of the coordinates in `to_dataset` that a file holds exactly."""
-        return storage.unaltered_labels(self, self._file_names)
+    def unaltered_labels(self) -> dict[str, Array]:
+        """The values of those coordinates in `to_dataset` that a file gives back exactly."""
+        return {
+            self._file_names[name]: label.values
+            for name, label in self.labels.items()
+            if storage.round_trips(label.values)
+        }
 
     def store(
-        self, name: str, values: NDArray[Any], leading_dim: str | tuple[str, ...] | None = None
+        self, name: str, values: Array, leading_dim: str | tuple[str, ...] | None = None
     ) -> dict[str, xr.Variable]:
-        """(..., p) as variables on the grids of `to_dataset`: `name`, or `name_<variable>` for several."""
-        names = self._file_names
+        """Turn values of shape (..., p) into variables on the grids of `to_dataset`."""
+        keys = storage.result_names(name, self.variables)
         leading = (leading_dim,) if isinstance(leading_dim, str) else leading_dim or ()
         stored = {}
-        for key, grid, array in zip(names.arrays(name), self.grids, self.split(values), strict=True):
-            mapping = names.labels.get(grid.attrs.get("grid_mapping", ""))
-            dims = (*leading, *(names.labels[dim] for dim in grid.dims))
+        for key, grid, array in zip(keys, self.grids, self.split(values), strict=True):
+            mapping = self._file_names.get(grid.attrs.get("grid_mapping", ""))
+            dims = (*leading, *(self._file_names[dim] for dim in grid.dims))
             stored[key] = xr.Variable(dims, array, {"grid_mapping": mapping} if mapping else None)
         return stored

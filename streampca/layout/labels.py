@@ -1,23 +1,32 @@
-"""Coordinates held as plain arrays."""
+"""Coordinates held as plain arrays, and putting the labels of a source's samples on results."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
-from streampca.readers.conventions import is_position, tells_dates
+from streampca.readers.conventions import holds_dates, is_position, tells_dates
 from streampca.readers.decoding import plain_attrs
-from streampca.readers.frames import exact_values
-from streampca.readers.places import may_identify, unrepeated
+from streampca.readers.frames import COLUMN_TYPE, exact_values
+from streampca.readers.places import is_grid_mapping, is_map, may_identify, unrepeated
+from streampca.readers.source import Source
+from streampca.typing import Array
 
-# These too describe how the input was stored, or name variables that results do not carry.
-_UNCARRIED = frozenset(
+if TYPE_CHECKING:
+    import dask.array
+
+# Values of a result, which may be yet to be computed.
+ResultArray: TypeAlias = "Array | dask.array.Array"
+
+UNNAMED = "sample"  # what the readers call rows that have no name
+# Attributes that describe how the input was stored, or that name variables which results do not carry.
+_STORAGE_ATTRS = frozenset(
     {
         *("_ChunkSizes", "actual_range", "unpacked_valid_range", "least_significant_digit"),
         *("bounds", "climatology", "ancillary_variables"),
@@ -26,16 +35,19 @@ _UNCARRIED = frozenset(
 
 
 @dataclass(frozen=True, eq=False)
-class Label:
-    """One coordinate. That of a MultiIndex holds tuples, and names its `levels`."""
+class Coordinate:
+    """A NumPy array with named dimensions. That of a MultiIndex holds tuples, and names its `levels`.
+
+    Unlike `xarray.Variable`, it never converts its values, so the labels in a model stay exactly as given.
+    """
 
     dims: tuple[str, ...]
-    values: NDArray[Any]
+    values: Array
     attrs: Mapping[str, Any] = field(default_factory=dict)
     levels: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, variable: xr.Variable) -> Label:
+    def of(cls, variable: xr.Variable) -> Coordinate:
         dims = tuple(map(str, variable.dims))
         attrs = without_storage(variable.attrs)
         if variable.dtype == object and isinstance(variable, xr.IndexVariable):
@@ -49,16 +61,28 @@ class Label:
             return pd.MultiIndex.from_tuples(self.values, names=self.levels)
         return pd.Index(self.values, tupleize_cols=False)
 
-    def spread(self, sizes: Mapping[str, int]) -> NDArray[Any]:
-        """The values at every point of a grid that has at least these dimensions, flattened."""
+    def expand_dims(self, sizes: Mapping[str, int]) -> Array:
+        """The values, shaped to broadcast over a grid that has at least these dimensions."""
         order = [self.dims.index(dim) for dim in sizes if dim in self.dims]
         shape = [size if dim in self.dims else 1 for dim, size in sizes.items()]
-        return np.broadcast_to(self.values.transpose(order).reshape(shape), tuple(sizes.values())).ravel()
+        return self.values.transpose(order).reshape(shape)
+
+    def spread(self, sizes: Mapping[str, int]) -> Array:
+        """The values at every point of such a grid, flattened."""
+        return np.broadcast_to(self.expand_dims(sizes), tuple(sizes.values())).ravel()
+
+    def take(self, indexers: Mapping[str, Array]) -> Coordinate:
+        """Select positions along some of the dimensions. The result has no attributes."""
+        values = self.values
+        for axis, dim in enumerate(self.dims):
+            if dim in indexers:
+                values = values.take(indexers[dim], axis)
+        return Coordinate(self.dims, values)
 
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """The feature side of one variable."""
+    """One variable's name, attributes and feature dimensions."""
 
     name: str
     dims: tuple[str, ...]
@@ -70,8 +94,8 @@ class Grid:
         return dict(zip(self.dims, self.shape, strict=True))
 
 
-def values_of(variable: xr.Variable) -> NDArray[Any]:
-    """A coordinate as a NumPy array. Times with a zone are given in UTC."""
+def values_of(variable: xr.Variable) -> Array:
+    """Convert a coordinate to a NumPy array. Times with a zone are given in UTC."""
     if isinstance(variable.dtype, pd.DatetimeTZDtype):
         return np.asarray(variable.to_index().tz_convert(None))
     if not isinstance(variable.dtype, np.dtype) and variable.dtype.kind in "iub" and variable.ndim == 1:
@@ -80,25 +104,28 @@ def values_of(variable: xr.Variable) -> NDArray[Any]:
 
 
 def without_storage(attrs: Mapping[Any, Any]) -> dict[str, Any]:
-    return {key: value for key, value in plain_attrs(attrs).items() if key not in _UNCARRIED}
+    """The attributes that are still true of a result."""
+    return {key: value for key, value in plain_attrs(attrs).items() if key not in _STORAGE_ATTRS}
 
 
 def in_radians(attrs: Mapping[Any, Any]) -> bool:
     return str(attrs.get("units")).lower().startswith("rad")
 
 
-def labels_along(labels: xr.Dataset | xr.Coordinates, dims: Collection[str]) -> dict[str, Label]:
-    """The coordinates that span no other dimension."""
+def labels_along(labels: xr.Dataset | xr.Coordinates, dims: Collection[str]) -> dict[str, Coordinate]:
+    """The coordinates that span only these dimensions, scalars included."""
     within = set(dims)
     return {
-        str(name): Label.of(variable)
+        str(name): Coordinate.of(variable)
         for name, variable in labels.variables.items()
         if within.issuperset(variable.dims)
     }
 
 
-def feature_labels(labels: xr.Dataset, dims: Collection[str], samples: Collection[str]) -> dict[str, Label]:
-    """The coordinates of the features, with those that a file repeats for every sample."""
+def feature_labels(
+    labels: xr.Dataset, dims: Collection[str], samples: Collection[str]
+) -> dict[str, Coordinate]:
+    """The coordinates of the features, including those that a file repeats for every sample, but no time."""
     found = labels_along(labels, dims)
     for name, variable in labels.variables.items():
         if not variable.dims:
@@ -110,11 +137,13 @@ def feature_labels(labels: xr.Dataset, dims: Collection[str], samples: Collectio
             and may_identify(name, variable, samples)
             and (step := unrepeated(name, variable, samples)) is not None
         ):
-            found[str(name)] = Label.of(step)
+            found[str(name)] = Coordinate.of(step)
     return found
 
 
-def renamed(labels: Mapping[str, Label], names: Mapping[str, str]) -> dict[str, Label]:
+def renamed(labels: Mapping[str, Coordinate], names: Mapping[str, str]) -> dict[str, Coordinate]:
+    """Rename coordinates, along with the dimensions and levels of those names."""
+
     def swap(old: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(names.get(name, name) for name in old)
 
@@ -124,8 +153,8 @@ def renamed(labels: Mapping[str, Label], names: Mapping[str, str]) -> dict[str, 
     }
 
 
-def to_coordinates(labels: Mapping[str, Label]) -> xr.Coordinates:
-    """Copies, so that editing a result cannot change a model."""
+def to_coordinates(labels: Mapping[str, Coordinate]) -> xr.Coordinates:
+    """Convert to xarray's coordinates. They are copies, so that editing a result cannot change a model."""
     levels = {level for label in labels.values() for level in label.levels}
     coords = xr.Coordinates(
         {
@@ -142,8 +171,8 @@ def to_coordinates(labels: Mapping[str, Label]) -> xr.Coordinates:
     return coords
 
 
-def show(value: Any) -> str:
-    """A label as a message gives it."""
+def format_label(value: object) -> str:
+    """Format one label for a message."""
     if isinstance(value, np.datetime64):
         return str(np.datetime_as_string(value, unit="auto"))
     if isinstance(value, float | np.floating):
@@ -151,11 +180,106 @@ def show(value: Any) -> str:
     return " ".join(str(value).splitlines())
 
 
-def describe_point(labels: Mapping[str, Label], sizes: Mapping[str, int], flat: int) -> str:
-    """Such as "lat=10.5, lon=200". A dimension with no coordinate gives its position."""
+def describe_point(labels: Mapping[str, Coordinate], sizes: Mapping[str, int], flat: int) -> str:
+    """Name a point of a grid, as in "lat=10.5, lon=200". A dimension with no coordinate gives its index."""
     at = dict(zip(sizes, np.unravel_index(flat, tuple(sizes.values())), strict=True)) if sizes else {}
     parts = {dim: str(position) for dim, position in at.items()}
     for name, label in labels.items():
         if label.dims and set(label.dims) <= at.keys() and (name in at or is_position(name, label.attrs)):
-            parts[name] = show(label.values[tuple(at[dim] for dim in label.dims)])
+            parts[name] = format_label(label.values[tuple(at[dim] for dim in label.dims)])
     return ", ".join(f"{name}={value}" for name, value in parts.items())
+
+
+def sample_sizes(source: Source) -> dict[str, int]:
+    return dict(zip(source.sample_dims, source.sample_shape, strict=True))
+
+
+def sample_coordinates(source: Source, without: Collection[str] = ()) -> xr.Coordinates:
+    """The coordinates of the samples, less any scalar that is named in `without`."""
+    if source.labels is None:
+        return xr.Coordinates()
+    dims, indexes = set(source.sample_dims), source.labels.xindexes
+    variables = {}
+    for name, variable in source.labels.variables.items():
+        unwanted = not variable.dims and (
+            name in without or (is_grid_mapping(variable.attrs) and not is_map(source.labels.variables, dims))
+        )
+        if dims.issuperset(variable.dims) and not unwanted:
+            variables[name] = variable.copy(deep=False)
+            variables[name].attrs = without_storage(variable.attrs)
+            variables[name].encoding = {k: v for k, v in variable.encoding.items() if k == COLUMN_TYPE}
+    return xr.Coordinates(variables, {name: indexes[name] for name in variables if name in indexes})
+
+
+def mapping_attrs(labels: Mapping[str, Coordinate] | Mapping[Hashable, xr.Variable]) -> dict[str, Any]:
+    """The attribute that names the grid mapping among these labels, if there is just one."""
+    mappings = [name for name, label in labels.items() if not label.dims and is_grid_mapping(label.attrs)]
+    return {"grid_mapping": mappings[0]} if len(mappings) == 1 else {}
+
+
+def without_default_names(index: pd.Index, dim: str) -> pd.Index:
+    """Drop the names that xarray makes up for an index, or a level, that had none."""
+    made_up = {dim, *(f"{dim}_level_{level}" for level in range(index.nlevels))}
+    return index.set_names([None if name in made_up else name for name in index.names])
+
+
+def sample_index(source: Source) -> pd.Index | None:
+    """The index of the DataFrame that the source was made from."""
+    (dim,) = source.sample_dims
+    if source.labels is None or dim not in source.labels.xindexes:
+        return None
+    return without_default_names(source.labels.indexes[dim], UNNAMED)
+
+
+def describe_sample(source: Source, row: int) -> str:
+    """Name a sample, as in "time=2001-03-01", or "row 7" if there are no labels."""
+    if source.labels is None or not (labels := labels_along(source.labels, source.sample_dims)):
+        return f"row {row}"
+    sizes = sample_sizes(source)
+    dates = [
+        f"{name}={format_label(label.spread(sizes)[row])}"
+        for name, label in labels.items()
+        if name not in sizes and (label.dims or not sizes) and holds_dates(source.labels.variables[name])
+    ]
+    return ", ".join(filter(None, [describe_point(labels, sizes, row), *dates[:1]])) or f"row {row}"
+
+
+def label_samples(
+    source: Source, values: ResultArray, trailing: Mapping[str, ArrayLike], name: str
+) -> xr.DataArray:
+    """Label values of shape (*sample shape, *trailing) with the source's sample coordinates."""
+    coords, dims = sample_coordinates(source, without=trailing), source.sample_dims
+    if new_names := {dim: f"sample_{dim}" for dim in trailing if dim in dims or dim in coords}:
+        labels = coords.to_dataset()
+        coords = labels.rename({old: new for old, new in new_names.items() if old in coords}).coords
+        dims = tuple(new_names.get(dim, dim) for dim in dims)
+    coords = coords.assign({dim: (dim, np.asarray(labels)) for dim, labels in trailing.items()})
+    return xr.DataArray(values, coords, (*dims, *trailing), name, mapping_attrs(coords.variables))
+
+
+def series_like(source: Source, values: ResultArray, name: str) -> Any:
+    """Return one value for each sample in the type that matches the source: a Series for a DataFrame."""
+    if source.kind == "dataframe":
+        return pd.Series(np.asarray(values), sample_index(source), name=name)
+    if source.kind == "array":
+        return np.asarray(values)
+    return values if source.kind == "dask" else label_samples(source, values, {}, name)
+
+
+def scores_like(source: Source, values: ResultArray, columns: ArrayLike | None = None) -> Any:
+    """Return scores of shape (*sample shape, k) in the source's type. `columns` asks for a DataFrame."""
+    if columns is not None and source.kind in ("array", "dataframe") and values.ndim == 2:
+        return pd.DataFrame(np.asarray(values), sample_index(source), columns, copy=False)
+    if source.kind == "array":
+        return np.asarray(values)
+    if source.kind == "dask":
+        return values
+    modes = np.arange(1, values.shape[-1] + 1)
+    if source.kind == "dataframe":
+        return pd.DataFrame(
+            np.asarray(values), sample_index(source), pd.Index(modes, name="mode"), copy=False
+        )
+    return label_samples(source, values, {"mode": modes}, "scores")
+
+
+Label = Coordinate  # moved

@@ -1,10 +1,10 @@
-"""When each sample was taken, and which group of a climatology it falls in."""
+"""The time of each sample, and the group of a climatology that it falls in."""
 
 from __future__ import annotations
 
 import datetime as dt
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,12 +15,12 @@ import cftime
 import numpy as np
 import pandas as pd
 import xarray as xr
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from streampca.errors import InputError
-from streampca.layout.labels import Label, values_of
-from streampca.layout.samples import sample_sizes
+from streampca.layout.labels import Coordinate, sample_sizes, values_of
 from streampca.readers.conventions import VALID_TIME_NAMES, holds_dates, time_dim
+from streampca.readers.dates import as_array, later
 from streampca.readers.source import Source
 from streampca.readers.times import SampleTime, dates_of, sample_time, stamped_time
 
@@ -36,59 +36,69 @@ _DAYS = tuple(
 )
 _CALENDARS = {"gregorian": "standard", "proleptic_gregorian": "standard"}
 _ISO_DATE = re.compile(r"(\d{4,})-(\d\d)-(\d\d)(?:[ T](\d\d):(\d\d):(\d\d))?")
-_STAMPS_ONLY, _POSITION = "stamps_only", "position"  # attributes of a source's labels
-_FOUND: WeakKeyDictionary[Source, SampleTime | None] = WeakKeyDictionary()  # a fit asks several times
+_HOUR, _DAY = 3600, 86400
+_MONTH, _SEASON = 28 * _DAY, 89 * _DAY  # at their shortest
+_STAMPS_ONLY, _POSITION = "stamps_only", "position"  # attributes of a source's labels, set by `read_as`
+_TIME_CACHE: WeakKeyDictionary[Source, SampleTime | None] = WeakKeyDictionary()  # a fit asks several times
 
 
 @dataclass(frozen=True)
 class _Climatology:
+    """The groups' names, the function from dates to groups, and a group's least span in seconds."""
+
     labels: tuple[str, ...]
-    group: Callable[[Any], Any]
+    group: Callable[[Any], ArrayLike]
+    span: int
 
 
 _CLIMATOLOGIES = {
-    "month": _Climatology(_MONTHS, lambda dates: dates.month - 1),
-    "season": _Climatology(("DJF", "MAM", "JJA", "SON"), lambda dates: dates.month % 12 // 3),
-    "quarter": _Climatology(("Q1", "Q2", "Q3", "Q4"), lambda dates: (dates.month - 1) // 3),
-    "dayofyear": _Climatology(_DAYS, lambda dates: _MONTH_STARTS[dates.month - 1] + dates.day - 1),
+    "month": _Climatology(_MONTHS, lambda dates: dates.month - 1, _MONTH),
+    "season": _Climatology(("DJF", "MAM", "JJA", "SON"), lambda dates: dates.month % 12 // 3, _SEASON),
+    "quarter": _Climatology(("Q1", "Q2", "Q3", "Q4"), lambda dates: (dates.month - 1) // 3, _SEASON),
+    "dayofyear": _Climatology(_DAYS, lambda dates: _MONTH_STARTS[dates.month - 1] + dates.day - 1, _DAY),
     "dayofweek": _Climatology(
         ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"),
         lambda dates: dates.dayofweek if isinstance(dates, xr.CFTimeIndex) else dates.day_of_week,
+        _DAY,
     ),
-    "hour": _Climatology(tuple(f"hour {hour}" for hour in range(24)), lambda dates: dates.hour),
+    "hour": _Climatology(tuple(f"hour {hour}" for hour in range(24)), lambda dates: dates.hour, _HOUR),
 }
 
 
 @dataclass(frozen=True, eq=False)
 class Times:
-    """Seconds since 1970 in `calendar`, or plain numbers where `calendar` is ""."""
+    """Each sample's time: seconds since 1970 in `calendar`, or plain numbers if `calendar` is ""."""
 
     values: NDArray[np.float64]
     calendar: str
 
 
 def read_as(source: Source, valid: bool, position: float | None) -> Source:
-    """The source as one model reads its times, whoever asks for them later. See `Clock` for the terms."""
-    marks = {_STAMPS_ONLY: True} if not valid else {} if position is None else {_POSITION: position}
-    if source.labels is None or source.labels.attrs == marks:
+    """Mark a source with the way in which one model reads times, for every later question about them.
+
+    With `valid=False`, timestamps are taken as they stand, whatever their bounds and lead times. `position`
+    is where in their intervals the model's timestamps lay. See `TimeSettings`.
+    """
+    attrs = {_STAMPS_ONLY: True} if not valid else {} if position is None else {_POSITION: position}
+    if source.labels is None or source.labels.attrs == attrs:
         return source
     labels = source.labels.copy()
-    labels.attrs = marks
+    labels.attrs = attrs
     return replace(source, labels=labels)
 
 
 def find_time(source: Source) -> SampleTime | None:
-    """The samples' time, which may have a fault."""
+    """Find the samples' time coordinate, without checking that it is usable."""
     if source.labels is None:
         return None
-    if source not in _FOUND:
+    if source not in _TIME_CACHE:
         finder = stamped_time if _STAMPS_ONLY in source.labels.attrs else sample_time
-        _FOUND[source] = finder(source.labels.variables, sample_sizes(source))
-    return _FOUND[source]
+        _TIME_CACHE[source] = finder(source.labels.variables, sample_sizes(source))
+    return _TIME_CACHE[source]
 
 
 def time_of(source: Source) -> SampleTime | None:
-    """The samples' time, which can be relied on."""
+    """Find the samples' time coordinate, and raise if it is ambiguous or has missing values."""
     if (time := find_time(source)) is None:
         return None
     if time.fault:
@@ -102,11 +112,13 @@ def time_of(source: Source) -> SampleTime | None:
 
 
 def _dates(source: Source, times: xr.Variable) -> xr.Variable | None:
+    """The times as dates, if they are dates or the model reads them as such."""
     assert source.labels is not None
     return None if _STAMPS_ONLY in source.labels.attrs and not holds_dates(times) else dates_of(times)
 
 
 def as_index(dates: xr.Variable) -> pd.DatetimeIndex | xr.CFTimeIndex:
+    """Flatten dates into an index, which must have a single calendar and time zone."""
     if isinstance(dates.dtype, pd.DatetimeTZDtype):
         return pd.DatetimeIndex(dates.to_index())
     values = dates.values.ravel()
@@ -129,7 +141,7 @@ def calendar_of(index: pd.DatetimeIndex | xr.CFTimeIndex) -> str:
 
 
 def seconds_of(dates: xr.Variable) -> tuple[NDArray[np.float64], str]:
-    """Seconds since 1970, flattened, and the calendar that they count in."""
+    """Convert dates to a flat array of seconds since 1970, and give the calendar that those count in."""
     index = as_index(dates)
     if isinstance(index, xr.CFTimeIndex):
         seconds = cftime.date2num(dates.values.ravel(), "seconds since 1970-01-01", index[0].calendar)
@@ -138,8 +150,9 @@ def seconds_of(dates: xr.Variable) -> tuple[NDArray[np.float64], str]:
     return (utc - np.datetime64(0, "s")) / np.timedelta64(1, "s"), "standard"
 
 
-def _per_sample(source: Source, variable: xr.Variable, values: Any, dtype: type) -> NDArray[Any]:
-    label = Label(tuple(map(str, variable.dims)), np.array(values, dtype=dtype).reshape(variable.shape))
+def _per_sample(source: Source, variable: xr.Variable, values: ArrayLike, dtype: type) -> NDArray[Any]:
+    """Broadcast one value for each element of a coordinate to one for each sample."""
+    label = Coordinate(tuple(map(str, variable.dims)), np.array(values, dtype=dtype).reshape(variable.shape))
     return label.spread(sample_sizes(source))
 
 
@@ -147,11 +160,10 @@ def _as_times(source: Source, times: xr.Variable, months_as_dates: bool) -> Time
     dates = _dates(source, times) if months_as_dates or holds_dates(times) else None
     if dates is not None:
         values, calendar = seconds_of(dates)
+    elif times.dtype.kind == "m":
+        values, calendar = times.values / np.timedelta64(1, "s"), ""
     else:
-        values, calendar = (
-            times.values / np.timedelta64(1, "s") if times.dtype.kind == "m" else times.values,
-            "",
-        )
+        values, calendar = times.values, ""
     return Times(_per_sample(source, times, values, np.float64), calendar)
 
 
@@ -161,22 +173,22 @@ def sample_times(source: Source, months_as_dates: bool = False) -> Times | None:
     return None if time is None else _as_times(source, time.valid, months_as_dates)
 
 
-def stamp_label(source: Source) -> xr.Variable | None:
-    """Times by which to know samples again. They do not depend on bounds, which a DataArray loses."""
+def identifying_times(source: Source) -> xr.Variable | None:
+    """The timestamps by which `update` knows samples. They ignore bounds, which a DataArray loses."""
     if (time := time_of(source)) is None:
         return None
     assert source.labels is not None
     return time.stamped_at(source.labels.attrs.get(_POSITION))
 
 
-def sample_stamps(source: Source) -> Times | None:
-    """`stamp_label` for each sample."""
-    label = stamp_label(source)
+def identifying_sample_times(source: Source) -> Times | None:
+    """Broadcast `identifying_times` to one time for each sample."""
+    label = identifying_times(source)
     return None if label is None else _as_times(source, label, months_as_dates=False)
 
 
 def time_units(source: Source) -> str:
-    """What times that are plain numbers count, such as "months since 2000-01"; else ""."""
+    """The units of times that are plain numbers, such as "months since 2000-01"; otherwise ""."""
     time = find_time(source)
     if time is None or time.fault or time.stamps.dtype.kind not in "iuf":
         return ""
@@ -227,14 +239,14 @@ def _climatology(name: str) -> _Climatology:
 
 
 def groups_of(dates: xr.Variable, climatology: str) -> NDArray[np.intp]:
-    """By the dates' own clock, flattened."""
+    """The group of each date, by its own time zone, as a flat array."""
     return np.asarray(_climatology(climatology).group(as_index(dates)), np.intp)
 
 
 def sample_groups(source: Source, climatology: str, zone: str | None = None) -> tuple[NDArray[np.intp], int]:
     """Each sample's group, and how many groups there can be. The numbering does not depend on the data.
 
-    Dates are grouped by the clock of `zone`, or without one, by their own.
+    Dates are grouped by the local time in `zone`, or without one, in their own zone.
     """
     scheme = _climatology(climatology)
     if not source.n_samples:
@@ -254,7 +266,7 @@ def sample_groups(source: Source, climatology: str, zone: str | None = None) -> 
 
 
 def lack_of_dates(source: Source) -> str:
-    """Why the samples have no dates, and what gives them some."""
+    """Explain, for a message, why the samples have no dates and how to give them some."""
     if (time := find_time(source)) is not None:
         fault = f"{time.name!r} holds plain numbers"
         if units := time_units(source):
@@ -275,7 +287,7 @@ def lack_of_dates(source: Source) -> str:
 
 
 def with_valid_time(source: Source, valid: xr.Variable) -> Source:
-    """Label the samples with their valid time, which their results could not otherwise tell."""
+    """Coordinate the samples with their valid time, which their results could not otherwise tell."""
     assert source.labels is not None
     taken = {*source.labels.variables, *source.labels.dims}
     name = next((name for name in VALID_TIME_NAMES if name not in taken), VALID_TIME_NAMES[-1])
@@ -289,5 +301,71 @@ def group_label(climatology: str, group: int) -> str:
 
 
 def substitute_groups(climatology: str) -> dict[int, int]:
-    """The group to use in place of one that a fit never saw."""
+    """Map each group that a fit may never see to the one that stands in for it."""
     return {_DAYS.index("29 February"): _DAYS.index("28 February")} if climatology == "dayofyear" else {}
+
+
+# A time coordinate may refer to bounds that the data has lost, as a DataArray does. Its values may then be
+# the starts or the ends of intervals, and not their middles. The functions below tell whether that matters.
+
+
+def spacing(time: SampleTime | None) -> float:
+    """The shortest step between the timestamps, in seconds; 0 if there is none."""
+    if time is None or (dates := dates_of(time.stamps)) is None:
+        return 0.0
+    steps = np.diff(np.unique(seconds_of(dates)[0]))
+    return float(steps.min()) if len(steps) else 0.0
+
+
+def possible_shifts(time: SampleTime, step: float) -> Sequence[float]:
+    """The seconds from the timestamps to the middles, if they may start or end intervals of `step`."""
+    if (dates := dates_of(time.stamps)) is None:
+        return ()
+    index, step = as_index(dates), step or _HOUR
+    hour, minute, second, day = (np.asarray(getattr(index, f)) for f in ("hour", "minute", "second", "day"))
+    of_day = _HOUR * hour + 60 * minute + second
+    if step < _MONTH:
+        return () if (of_day % min(step, _DAY)).any() else (-step / 2, step / 2)
+    if (day == np.asarray(index.days_in_month)).all():
+        return (-step / 2,)
+    midyear = step >= 360 * _DAY and np.isin(index.month, (6, 7)).all()
+    return (-step / 2, step / 2) if (day == 1).all() and not of_day.any() and not midyear else ()
+
+
+def changes_groups(time: SampleTime, shifts: Sequence[float], climatology: str) -> bool:
+    """Whether any of these shifts, in seconds, moves a sample to another group."""
+    dates = dates_of(time.stamps)
+    assert dates is not None
+    plain = xr.Variable(dates.dims, as_array(dates.values))
+    groups = groups_of(plain, climatology)
+    moved = (plain.copy(data=later(plain.values, shift)) for shift in shifts)
+    return any(not np.array_equal(groups_of(shifted, climatology), groups) for shifted in moved)
+
+
+def only_renames_groups(time: SampleTime, step: float, climatology: str) -> bool:
+    """Whether shifting every timestamp keeps the same samples together, as with months of monthly data."""
+    dates = dates_of(time.stamps)
+    assert dates is not None
+    leap_days = (
+        climatology == "dayofyear" and step < _MONTH and seconds_of(dates)[1] in ("standard", "julian")
+    )
+    return step >= _climatology(climatology).span and not leap_days
+
+
+def evenly_spaced(time: SampleTime, step: float, calendar: str | None) -> bool:
+    """Whether the middles are all equally far from the timestamps. Numbered months are equally long."""
+    dates = dates_of(time.stamps)
+    assert dates is not None
+    return not calendar or step < _MONTH or not (np.diff(seconds_of(dates)[0].ravel()) % step).any()
+
+
+def lost_bounds(time: SampleTime, option: str) -> InputError:
+    """The error for an option whose result depends on bounds that the data has lost."""
+    name, bounds = time.name, time.lost_bounds
+    place = "encoding" if "bounds" in time.stamps.encoding else "attrs"
+    return InputError(
+        f"{name!r} refers to the bounds {bounds!r}, which this data lacks, and its values may be the starts "
+        f"or the ends of intervals, so `{option}` cannot place the samples. Pass the path or the Dataset "
+        f"that has {bounds!r}, or assign the mean of each pair of bounds as {name!r}. If the values are the "
+        f"samples' own times, drop the reference: data[{name!r}].{place}.pop('bounds')"
+    )

@@ -5,29 +5,38 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from math import prod
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from streampca.errors import InputError
-from streampca.layout.align import locate, take
-from streampca.layout.labels import Label, feature_labels, in_radians, labels_along, show
-from streampca.layout.samples import sample_sizes
+from streampca.layout.align import find_indexers
+from streampca.layout.labels import (
+    Coordinate,
+    feature_labels,
+    format_label,
+    in_radians,
+    labels_along,
+    sample_sizes,
+)
 from streampca.readers.conventions import is_axis, is_rotated_latitude, marked_as_axis
 from streampca.readers.source import Field, Source
 
-Vector = NDArray[np.float64]
+Vector: TypeAlias = NDArray[np.float64]
+# "coslat", "area", numbers by position or by label, or one of those for each variable.
+Weights: TypeAlias = str | ArrayLike | xr.DataArray | pd.Series | Mapping[Any, Any] | None
 
 _MEASURES = ("cell_area", "ocean_volume")
 _ROTATED = "rotated_latitude_longitude"
 
 
-def _numbers(values: Any, option: str) -> Vector:
+def _as_floats(values: Weights, option: str) -> Vector:
+    """Convert to a new float64 array, with NaN where values are masked."""
     try:
-        array = np.ma.asarray(values)
+        array: np.ma.MaskedArray = np.ma.asarray(values)
         if array.dtype.kind in "biufO":
             return np.array(np.ma.filled(array.astype(np.float64), np.nan))
     except (TypeError, ValueError):
@@ -36,15 +45,15 @@ def _numbers(values: Any, option: str) -> Vector:
 
 
 def _aligned(
-    given: xr.DataArray | pd.Series, sizes: Mapping[str, int], labels: Mapping[str, Label], option: str
+    given: xr.DataArray | pd.Series, sizes: Mapping[str, int], labels: Mapping[str, Coordinate], option: str
 ) -> Vector:
-    """Labelled weights at each point. They may lack dimensions, and may cover more than the data."""
+    """Align labelled weights with a grid. They may lack dimensions, and may cover more than the data."""
     if isinstance(given, pd.Series):
         if len(sizes) != 1:
             raise InputError(f"a Series cannot give {option} along {tuple(sizes)}: pass a DataArray")
         (dim,) = sizes
-        weights = Label((dim,), _numbers(given.to_numpy(), option))
-        known = {dim: Label((dim,), given.index.to_numpy())}
+        weights = Coordinate((dim,), _as_floats(given.to_numpy(), option))
+        known = {dim: Coordinate((dim,), given.index.to_numpy())}
     else:
         given = given.squeeze([dim for dim, size in given.sizes.items() if size == 1 and dim not in sizes])
         if stray := [dim for dim in given.dims if dim not in sizes]:
@@ -52,15 +61,18 @@ def _aligned(
                 f"{option} has the dimension {stray[0]!r}, but may only vary along {tuple(sizes)}: "
                 "select or rename it"
             )
-        weights = Label(tuple(map(str, given.dims)), _numbers(given.values, option))
+        weights = Coordinate(tuple(map(str, given.dims)), _as_floats(given.values, option))
         known = labels_along(given.coords, weights.dims)
     known_sizes = dict(zip(weights.dims, weights.values.shape, strict=True))
-    moves = locate(sizes, labels, known_sizes, known, option, "give a weight for every label of the data")
-    return take(weights, moves).spread(sizes)
+    indexers = find_indexers(
+        sizes, labels, known_sizes, known, option, "give a weight for every label of the data"
+    )
+    return weights.take(indexers).spread(sizes)
 
 
-def _positional(given: Any, sizes: Mapping[str, int], option: str) -> Vector:
-    values, shape = _numbers(given, option), tuple(sizes.values())
+def _positional(given: Weights, sizes: Mapping[str, int], option: str) -> Vector:
+    """Broadcast unlabelled weights over a grid."""
+    values, shape = _as_floats(given, option), tuple(sizes.values())
     if values.shape == (prod(shape),):
         return values
     # Fewer axes are refused: on a square grid NumPy would lay weights for latitude along longitude.
@@ -74,8 +86,10 @@ def _positional(given: Any, sizes: Mapping[str, int], option: str) -> Vector:
     return np.broadcast_to(values, shape).flatten()
 
 
-def _latitudes(field: Field, sizes: Mapping[str, int], labels: Mapping[str, Label]) -> dict[str, Label]:
-    """The coordinates that may be the latitude with whose cosine the area of a cell goes."""
+def _latitudes(
+    field: Field, sizes: Mapping[str, int], labels: Mapping[str, Coordinate]
+) -> dict[str, Coordinate]:
+    """The coordinates that may be the latitude whose cosine is proportional to a cell's area."""
     mapped = any(label.attrs.get("grid_mapping_name") == _ROTATED for label in labels.values())
     rotated = {
         name: label
@@ -94,7 +108,8 @@ def _latitudes(field: Field, sizes: Mapping[str, int], labels: Mapping[str, Labe
     return rotated or (marked if any(label.dims for label in marked.values()) else found)
 
 
-def _no_latitude(field: Field, source: Source) -> InputError:
+def _no_latitude_error(field: Field, source: Source) -> InputError:
+    """The error for weights='coslat' without a latitude, with the likeliest cause."""
     start = f"weights='coslat' needs a latitude among the features of {field.name!r}"
     if source.labels is None:
         return InputError(f"{start}, but a bare array has none: pass a DataArray, or an array of weights")
@@ -124,14 +139,15 @@ def _no_latitude(field: Field, source: Source) -> InputError:
     )
 
 
-def _coslat(field: Field, source: Source, labels: Mapping[str, Label]) -> Vector:
+def _coslat(field: Field, source: Source, labels: Mapping[str, Coordinate]) -> Vector:
+    """The square root of the cosine of each feature's latitude."""
     sizes = source.feature_sizes(field)
     if not (found := _latitudes(field, sizes, labels)):
-        raise _no_latitude(field, source)
+        raise _no_latitude_error(field, source)
     declared = str(field.attrs.get("coordinates", "")).split()
     ranks = {name: (name in sizes, name in declared, len(label.dims)) for name, label in found.items()}
     name, *others = (name for name, rank in ranks.items() if rank == max(ranks.values()))
-    latitude = _numbers(found[name].spread(sizes), repr(name))
+    latitude = _as_floats(found[name].spread(sizes), repr(name))
     for other in others:
         if not np.array_equal(found[other].spread(sizes), latitude, equal_nan=True):
             raise InputError(
@@ -140,7 +156,7 @@ def _coslat(field: Field, source: Source, labels: Mapping[str, Label]) -> Vector
     degrees = np.rad2deg(latitude) if in_radians(found[name].attrs) else latitude
     if (beyond := np.abs(degrees) > 90.001).any():
         raise InputError(
-            f"{name!r} reaches {show(degrees[beyond][0])}, which is no latitude: "
+            f"{name!r} reaches {format_label(degrees[beyond][0])}, which is no latitude: "
             "correct it, or pass an array of weights"
         )
     return np.asarray(np.sqrt(np.cos(np.deg2rad(degrees.clip(-90, 90)))))
@@ -151,14 +167,15 @@ def _declared_measure(field: Field) -> str | None:
     return declared[1] if declared else None
 
 
-def _cell_measure(field: Field, sizes: Mapping[str, int], labels: Mapping[str, Label]) -> Vector | None:
+def _cell_measure(field: Field, sizes: Mapping[str, int], labels: Mapping[str, Coordinate]) -> Vector | None:
+    """Each feature's cell area, if exactly one coordinate gives it."""
     names = [name for name, label in labels.items() if label.attrs.get("standard_name") == "cell_area"]
     if (declared := _declared_measure(field)) is not None and declared in labels:
         names = [declared]
-    return _numbers(labels[names[0]].spread(sizes), repr(names[0])) if len(names) == 1 else None
+    return _as_floats(labels[names[0]].spread(sizes), repr(names[0])) if len(names) == 1 else None
 
 
-def _area(field: Field, sizes: Mapping[str, int], labels: Mapping[str, Label]) -> Vector:
+def _area(field: Field, sizes: Mapping[str, int], labels: Mapping[str, Coordinate]) -> Vector:
     if (area := _cell_measure(field, sizes, labels)) is None:
         raise InputError(
             f"weights='area' needs the cell measure {_declared_measure(field) or 'cell_area'!r} of "
@@ -167,8 +184,8 @@ def _area(field: Field, sizes: Mapping[str, int], labels: Mapping[str, Label]) -
     return np.sqrt(_checked(area, "the cell areas"))
 
 
-def _refuse_measure(given: Any, weights: Vector, area: Vector | None) -> None:
-    """Weights multiply the anomalies, so an area given as one would count twice."""
+def _refuse_measure(given: Weights, weights: Vector, area: Vector | None) -> None:
+    """Refuse cell areas as weights. Weights multiply the anomalies, so the areas would count twice."""
     hint = ""
     if area is not None and not np.allclose(area, np.sqrt(np.abs(area)), atol=0, equal_nan=True):
         is_measure = np.allclose(np.nan_to_num(weights), np.nan_to_num(area), rtol=1e-6, atol=0)
@@ -181,7 +198,7 @@ def _refuse_measure(given: Any, weights: Vector, area: Vector | None) -> None:
         )
 
 
-def _field_weights(spec: Any, field: Field, source: Source) -> Vector:
+def _field_weights(spec: Weights, field: Field, source: Source) -> Vector:
     sizes = source.feature_sizes(field)
     labels = {} if source.labels is None else feature_labels(source.labels, sizes, source.sample_dims)
     if isinstance(spec, str):
@@ -198,13 +215,16 @@ def _field_weights(spec: Any, field: Field, source: Source) -> Vector:
 
 def _checked(weights: Vector, option: str) -> Vector:
     if (faulty := (weights < 0) | np.isinf(weights)).any():
-        raise InputError(f"{option} must be finite and not negative, but one is {show(weights[faulty][0])}")
+        raise InputError(
+            f"{option} must be finite and not negative, but one is {format_label(weights[faulty][0])}"
+        )
     if not (weights > 0).any():
         raise InputError(f"{option} must have at least one value above zero, but all are zero or missing")
     return weights
 
 
-def _per_variable(spec: Mapping[Any, Any], source: Source) -> list[Any]:
+def _per_variable(spec: Mapping[Any, Any], source: Source) -> list[Weights]:
+    """Pick each variable's weights out of a mapping or a Dataset."""
     names = [field.name for field in source.fields]
     if len(names) == 1 and names[0] not in spec:
         if isinstance(spec, xr.Dataset) and len(spec) == 1:
@@ -216,24 +236,24 @@ def _per_variable(spec: Mapping[Any, Any], source: Source) -> list[Any]:
     return [spec[name] for name in names]
 
 
-def feature_weights(spec: Any, source: Source) -> Vector | None:
+def feature_weights(spec: Weights, source: Source) -> Vector | None:
     """The multiplier of each column. It is NaN where the weights or their coordinates are missing."""
     if spec is None:
         return None
     if isinstance(spec, Mapping):
         specs = _per_variable(spec, source)
     elif len(source.fields) > 1 and not isinstance(spec, str | xr.DataArray | pd.Series):
-        values = _numbers(spec, "weights")
+        values = _as_floats(spec, "weights")
         if values.shape == (source.n_features,):
             return _checked(values, "weights")
         specs = [values] * len(source.fields)
     else:
         specs = [spec] * len(source.fields)
-    parts = [_field_weights(each, field, source) for each, field in zip(specs, source.fields, strict=True)]
+    parts = [_field_weights(given, field, source) for given, field in zip(specs, source.fields, strict=True)]
     return _checked(np.concatenate(parts), "weights")
 
 
-def sample_weights(spec: Any, source: Source) -> Vector | None:
+def sample_weights(spec: Weights, source: Source) -> Vector | None:
     """The weight of each row."""
     if spec is None:
         return None

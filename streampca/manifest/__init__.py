@@ -1,8 +1,40 @@
-"""Which samples a model has absorbed, known by their labels and by fingerprints of their values."""
+"""The manifest: which samples a model has absorbed, so that `update` adds each sample exactly once.
 
-from streampca.manifest.comparison import Comparison
+Terms
+-----
+step, series
+    A source's samples form a grid of time steps by series, such as ensemble members. Most have one series.
+part
+    One file or store of a source. Data in memory is a single part.
+fingerprint
+    The product of a sample's values with a fixed pseudo-random vector.
+segment
+    Consecutive absorbed steps, with their times and fingerprints. A manifest is mainly a list of segments.
+    A long segment keeps only the sum of the fingerprints over each *block* of steps.
+link
+    A range of a segment that a part held when it was last read.
+
+How `update` classifies a sample
+--------------------------------
+`comparison.compare` takes these steps:
+
+1. Skip the parts whose signature (size and modification time) is as recorded. Their samples are *known*.
+2. Read the other parts once, for each sample's fingerprint and to see whether it is written (`scan`).
+3. Find the segments in the source (`locating`): by time and series where those are unique, and otherwise
+   by searching for runs of equal fingerprints. Compare the fingerprints there (`matching`).
+4. A sample at the position of an absorbed one is *known* if their fingerprints are equal, and otherwise
+   *revised*, which is an error by default.
+5. Any other sample is *unwritten*, and waits, if a variable or a Zarr chunk of it is still empty. It also
+   waits if it is within `lag` of the newest. What remains is *new*, and counts once if two files hold it.
+
+The caller absorbs the new samples, and `recording.manifest_after` enters them. `fit` and `partial_fit`
+compare nothing, and enter their whole source through a `recording.Recording`. `merging` joins manifests.
+"""
+
 from streampca.manifest.keys import SampleKeys
 from streampca.manifest.manifest import Manifest
-from streampca.manifest.recording import Recording
 
-__all__ = ["Comparison", "Manifest", "Recording", "SampleKeys"]
+__all__ = ["Manifest", "SampleKeys"]
+
+from streampca.manifest.comparison import compare as Comparison  # noqa  # moved
+from streampca.manifest.recording import start_recording as Recording  # noqa  # moved

@@ -1,14 +1,15 @@
-"""The labels by which samples are known: a time for each step, and a tag for each series."""
+"""What identifies a source's samples without reading their values: times, series and file signatures."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+import os
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil, log2, log10, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import cftime
 import numpy as np
@@ -16,37 +17,50 @@ import pandas as pd
 import xarray as xr
 
 from streampca.errors import InputError
-from streampca.layout.labels import Label
-from streampca.layout.samples import sample_sizes
-from streampca.layout.times import as_index, calendar_of, find_time, stamp_label
-from streampca.readers import Source
+from streampca.layout.labels import Coordinate, sample_sizes
+from streampca.layout.times import as_index, calendar_of, find_time, identifying_times
+from streampca.locations import digest
+from streampca.model_file.records import PAGE
+from streampca.readers import Part, Source
 from streampca.readers.conventions import holds_dates, is_time
 from streampca.readers.labels import STORED_AS
-from streampca.runs import PAGE
+from streampca.readers.stamps import StoredChunks, stored_chunks
+from streampca.readers.storage import describe
+from streampca.readers.subset import take_along
 from streampca.typing import Array
 
 _MEMBER_NAMES = {"member", "member_id", "realization", "number", "ensemble", "ens", "run", "variant_label"}
 _EXPONENTS = {"s": 0, "ms": -3, "us": -6, "ns": -9}
 _EPOCH = "seconds since 1970-01-01"
-_DATE_ROUNDING = 1e-6  # seconds; of dates that were once float64 days, whatever they say of their storage
+_DATE_ROUNDING = 1e-6  # seconds; dates may once have been float64 days, whatever their encoding says
 _SECONDS_TO_1900 = 2.2e9
-_LARGEST = np.iinfo(np.int64).max
+_INT64_MAX = np.iinfo(np.int64).max
 
 
-def tag(text: str) -> int:
-    """A 61-bit hash that stands for a label."""
+def pages(start: int, stop: int, size: int = PAGE) -> Iterator[slice]:
+    """Split a range into slices that are short enough for temporary arrays not to matter."""
+    return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
+
+
+def label_hash(text: str) -> int:
+    """A 61-bit hash that stands for a label. Saved models depend on it."""
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little", signed=True) >> 3
 
 
 @dataclass(frozen=True)
 class TimeScale:
-    """What the integer ticks of a time axis mean.
+    """The meaning of the ticks, which are the integers that a manifest holds times as.
 
-    Attributes:
-        calendar: of dates, which count from 1970 in seconds; "" for plain numbers.
-        exponent: a tick is ten to this power, of a second or of the numbers' own unit.
-        precision: the rounding of the times as they were stored, in the same unit.
-        tagged: whether each tick has its series' tag added, as the samples form no grid of steps by series.
+    Attributes
+    ----------
+    calendar
+        The calendar of dates, which count seconds since 1970; "" for times that are plain numbers.
+    exponent
+        A tick is ten to this power, of a second or of the numbers' own unit.
+    precision
+        The rounding error of the times as they were stored, in seconds or that unit.
+    tagged
+        Whether the hash of its series is added to each tick, because the samples form no regular grid.
     """
 
     calendar: str
@@ -54,23 +68,36 @@ class TimeScale:
     precision: float
     tagged: bool = False
 
-    def as_if_single(self, tick: int) -> TimeScale:
-        """With the precision that times near this one have in float32, were they counted from 1900."""
-        largest = abs(tick) * 10.0**self.exponent + _SECONDS_TO_1900 * bool(self.calendar)
+    @property
+    def unit(self) -> float:
+        """The length of a tick."""
+        return 10.0**self.exponent
+
+    def with_float32_precision(self, tick: int) -> TimeScale:
+        """This scale, with the rounding that times near `tick` have as float32 counted from 1900."""
+        largest = abs(tick) * self.unit + _SECONDS_TO_1900 * bool(self.calendar)
         return replace(self, precision=max(self.precision, largest * 2.0**-23))
 
-    def converted(self, ticks: Array, other: TimeScale) -> tuple[Array, Array | float]:
-        """Ticks of this scale as whole and fractional ticks of another."""
+    def convert(self, ticks: Array, other: TimeScale) -> tuple[Array, Array | float]:
+        """Express ticks of this scale as whole and fractional ticks of another."""
         if (shift := self.exponent - other.exponent) == 0:
             return ticks, 0.0
         factor = 10 ** min(abs(shift), 18)
         if shift > 0:
-            return np.clip(ticks, -(_LARGEST // factor), _LARGEST // factor) * factor, 0.0
+            return np.clip(ticks, -(_INT64_MAX // factor), _INT64_MAX // factor) * factor, 0.0
         return ticks // factor, ticks % factor / factor
 
 
-def _date_precision(encoding: Mapping[Any, Any], seconds: float) -> float:
-    """Floats that count from an origin are the coarser, the further the dates lie from it."""
+def time_text(time: float, calendar: str) -> str:
+    """Format a time, given in seconds since 1970 or as a plain number, for a message."""
+    if not calendar:
+        return f"{time:.12g}"
+    calendar = "proleptic_gregorian" if calendar == "standard" else calendar
+    return str(cftime.num2date(round(time), _EPOCH, calendar)).removesuffix(" 00:00:00")
+
+
+def _date_precision(encoding: Mapping[Hashable, Any], seconds: float) -> float:
+    """The rounding error of a date. If it was stored as a float, that grows away from the origin."""
     precision = _DATE_ROUNDING
     for stored in encoding.get(STORED_AS, [encoding]):
         if (dtype := np.dtype(stored.get("dtype", int))).kind == "f" and "units" in stored:
@@ -81,10 +108,11 @@ def _date_precision(encoding: Mapping[Any, Any], seconds: float) -> float:
     return precision
 
 
-def _ticks(label: xr.Variable, encoding: Mapping[Any, Any]) -> tuple[Array, TimeScale]:
-    values, calendar, exponent = label.values.ravel(), "", -6
-    if holds_dates(label):
-        calendar = calendar_of(index := as_index(label))
+def _to_ticks(times: xr.Variable, encoding: Mapping[Hashable, Any]) -> tuple[Array, TimeScale]:
+    """Convert dates, durations or numbers to flat ticks."""
+    values, calendar = times.values.ravel(), ""
+    if holds_dates(times):
+        calendar = calendar_of(index := as_index(times))
         if isinstance(index, xr.CFTimeIndex):
             values = np.asarray(cftime.date2num(values, f"micro{_EPOCH}", index[0].calendar), "m8[us]")
         else:
@@ -93,9 +121,9 @@ def _ticks(label: xr.Variable, encoding: Mapping[Any, Any]) -> tuple[Array, Time
         unit = np.datetime_data(values.dtype)[0]
         ticks = (values if unit in _EXPONENTS else values.astype(f"{values.dtype.kind}8[s]")).view(np.int64)
         exponent = _EXPONENTS.get(unit, 0)
-        ends = (_date_precision(encoding, ticks[end] * 10.0**exponent) for end in (0, -1))
-        # In powers of two, so that the batches of one feed have one scale.
-        return ticks, TimeScale(calendar, exponent, 2.0 ** ceil(log2(max(ends))))
+        precision = max(_date_precision(encoding, ticks[end] * 10.0**exponent) for end in (0, -1))
+        # Rounded to a power of two, so that the batches of one feed have one scale.
+        return ticks, TimeScale(calendar, exponent, 2.0 ** ceil(log2(precision)))
     if values.dtype.kind != "f":
         return values.astype(np.int64, copy=False), TimeScale("", 0, 0.0)
     largest = max(values.max(), -values.min())
@@ -104,8 +132,50 @@ def _ticks(label: xr.Variable, encoding: Mapping[Any, Any]) -> tuple[Array, Time
     return ticks, TimeScale("", exponent, max(float(np.spacing(largest)), 2 * 10.0**exponent))
 
 
-def time_names(source: Source) -> set[str]:
-    """The labels of the samples that hold times."""
+def _least_difference(ticks: Array) -> float:
+    least = (np.diff(ticks[page.start : page.stop + 1]).min() for page in pages(0, len(ticks) - 1))
+    return float(min(least, default=np.inf))
+
+
+class TimeIndex:
+    """Sorted ticks, in which the times of another scale can be looked up.
+
+    Attributes
+    ----------
+    order
+        The permutation that sorted the ticks; None if they were in order.
+    interval
+        The least interval between two of the times; 0 if some repeat.
+    """
+
+    def __init__(self, ticks: Array, scale: TimeScale) -> None:
+        self.scale, self.order, self.ticks = scale, None, ticks
+        if (least := _least_difference(ticks)) < 0:
+            self.order = np.argsort(ticks, kind="stable")
+            self.ticks = ticks[self.order]
+            least = _least_difference(self.ticks)
+        self.unique, self.interval = least > 0, least * scale.unit
+
+    def tolerance(self, scale: TimeScale, interval: float) -> float:
+        """How many ticks equal times may differ by: the coarser precision, but well under either interval."""
+        if scale.tagged:
+            return 0.0
+        limits = (least / 4 for least in (interval, self.interval) if least > 0)
+        return min(max(scale.precision, self.scale.precision), *limits, np.inf) / self.scale.unit
+
+    def find(self, ticks: Array, scale: TimeScale, interval: float) -> Array:
+        """The position of each of these times, or -1. `interval` is the least between two of them."""
+        whole, fraction = scale.convert(ticks, self.scale)
+        after = np.searchsorted(self.ticks, whole, "right")
+        neighbours = np.clip([after - 1, after], 0, len(self.ticks) - 1)
+        distances = np.abs((self.ticks[neighbours] - whole) - fraction, dtype=float)
+        nearest = np.where(distances[0] <= distances[1], *neighbours)
+        nearest = nearest if self.order is None else self.order[nearest]
+        return np.where(distances.min(axis=0) <= self.tolerance(scale, interval), nearest, -1)
+
+
+def _time_names(source: Source) -> set[str]:
+    """The names of the samples' coordinates that hold times."""
     return {
         str(name)
         for name, label in (() if source.labels is None else source.labels.variables.items())
@@ -115,21 +185,17 @@ def time_names(source: Source) -> set[str]:
     }
 
 
-def _on_grid(source: Source, dims: tuple[str, ...], values: Array) -> Array:
-    """Values along `dims`, shaped to broadcast over the sample dimensions."""
-    sizes = sample_sizes(source)
-    order = [dims.index(dim) for dim in sizes if dim in dims]
-    return values.transpose(order).reshape([size if dim in dims else 1 for dim, size in sizes.items()])
+def series_hashes(source: Source) -> Array:
+    """Hash what tells apart samples of one time: the member, and the position on other sample dimensions.
 
-
-def series_tags(source: Source) -> Array:
-    """What tells apart samples of one time: the member, and the place on the other sample dimensions."""
+    The result broadcasts to the sample shape.
+    """
     assert source.labels is not None
-    sizes, variables, timed = sample_sizes(source), source.labels.variables, time_names(source)
+    sizes, variables, time_names = sample_sizes(source), source.labels.variables, _time_names(source)
     labels = {
-        str(name): Label.of(variable)
+        str(name): Coordinate.of(variable)
         for name, variable in variables.items()
-        if name not in timed
+        if name not in time_names
         and sizes.keys() >= set(variable.dims)
         and (
             (name in sizes and len(sizes) > 1)
@@ -137,68 +203,49 @@ def series_tags(source: Source) -> Array:
             or variable.attrs.get("standard_name") == "realization"
         )
     }
-    spanned = {dim for name in (*labels, *timed) for dim in variables[name].dims}
-    labels |= {dim: Label((dim,), np.arange(size)) for dim, size in sizes.items() if dim not in spanned}
+    labelled = {dim for name in (*labels, *time_names) for dim in variables[name].dims}
+    labels |= {dim: Coordinate((dim,), np.arange(size)) for dim, size in sizes.items() if dim not in labelled}
     total = np.zeros([1] * len(sizes), np.int64)
     for name, label in labels.items():
         codes, distinct = pd.factorize(label.values.ravel(), use_na_sentinel=False)
-        tags = np.array([tag(f"{name}={value}") for value in pd.Index(distinct, tupleize_cols=False)])
-        total = total + _on_grid(source, label.dims, tags[codes].reshape(label.values.shape))
+        hashes = np.array(
+            [label_hash(f"{name}={value}") for value in pd.Index(distinct, tupleize_cols=False)]
+        )
+        total = total + Coordinate(label.dims, hashes[codes].reshape(label.values.shape)).expand_dims(sizes)
     return total
 
 
-def grid_places(rows: Array, n_steps: int, inner: int) -> tuple[Array, Array]:
-    """The step and the series of each row. See `SampleKeys`."""
-    outer, beside = np.divmod(rows, inner)
+def unravel_rows(rows: Array, n_steps: int, n_inner: int) -> tuple[Array, Array]:
+    """The step and the series of each row: the inverse of `SampleKeys.rows`."""
+    outer, inner = np.divmod(rows, n_inner)
     outer, steps = np.divmod(outer, n_steps)
-    return steps, outer * inner + beside
+    return steps, outer * n_inner + inner
 
 
-def _least_rise(ticks: Array) -> float:
-    rises = (np.diff(ticks[at : at + PAGE + 1]).min() for at in range(0, len(ticks) - 1, PAGE))
-    return float(min(rises, default=np.inf))
+class PartRegion(NamedTuple):
+    """The samples that one part of a source holds, as a region of the grid and as rows of the matrix."""
 
-
-class TimeIndex:
-    """Ticks, in which those of another scale can be looked up."""
-
-    def __init__(self, ticks: Array, scale: TimeScale) -> None:
-        self.scale, self.order, self.ticks = scale, None, ticks
-        if (rise := _least_rise(ticks)) < 0:
-            self.order = np.argsort(ticks, kind="stable")
-            self.ticks = ticks[self.order]
-            rise = _least_rise(self.ticks)
-        self.unique, self.step = rise > 0, rise * 10.0**scale.exponent
-
-    def tolerance(self, scale: TimeScale, step: float) -> float:
-        """In ticks: the coarser of the two precisions, but well under the steps that part two samples."""
-        if scale.tagged:
-            return 0.0
-        steps = (each / 4 for each in (step, self.step) if each > 0)
-        return min(max(scale.precision, self.scale.precision), *steps, np.inf) / 10.0**self.scale.exponent
-
-    def find(self, ticks: Array, scale: TimeScale, step: float) -> Array:
-        """The place of each of these times; -1 where it is absent. `step` is the least between them."""
-        whole, fraction = scale.converted(ticks, self.scale)
-        after = np.searchsorted(self.ticks, whole, "right")
-        places = np.clip([after - 1, after], 0, len(self.ticks) - 1)
-        distances = np.abs((self.ticks[places] - whole) - fraction, dtype=float)
-        nearest = np.where(distances[0] <= distances[1], *places)
-        nearest = nearest if self.order is None else self.order[nearest]
-        return np.where(distances.min(axis=0) <= self.tolerance(scale, step), nearest, -1)
+    steps: slice
+    series: slice
+    rows: slice
 
 
 @dataclass(frozen=True, eq=False)
 class SampleKeys:
-    """A source's samples as a grid of steps by series.
+    """A source's samples, arranged as a grid of steps by series.
 
-    Where they have no times, or times that form no such grid, each sample is a step of one series.
+    If the samples have no times, or their times form no such grid, each is a step of a single series.
 
-    Attributes:
-        axis: the sample dimension along which the source grows.
-        series: a tag for each; 0 for one that has no label.
-        ticks: the key of each step; None without times.
-        times: the time of each step, which is its tick unless that is tagged.
+    Attributes
+    ----------
+    axis
+        The growth axis: the number of the sample dimension along which the source gains samples.
+    series
+        The hash of each series' labels; 0 for a series that has none.
+    ticks
+        The key of each step; None without times.
+    times
+        The time of each step, in ticks. It equals `ticks` unless `scale.tagged`.
     """
 
     source: Source
@@ -210,37 +257,45 @@ class SampleKeys:
 
     @classmethod
     def of(cls, source: Source) -> SampleKeys:
-        untagged = np.zeros(1, np.int64)
+        unlabelled = np.zeros(1, np.int64)
         try:
-            label = stamp_label(source) if source.n_samples and time_names(source) else None
+            label = identifying_times(source) if source.n_samples and _time_names(source) else None
             if label is None:
-                return cls(source, 0, untagged)
+                return cls(source, 0, unlabelled)
             time = find_time(source)
             assert source.labels is not None and time is not None
-            ticks, scale = _ticks(label, source.labels.variables[time.name].encoding)
-        except InputError:
-            return cls(source, 0, untagged)
-        tags, shape = series_tags(source), source.sample_shape
-        times = _on_grid(source, tuple(map(str, label.dims)), ticks.reshape(label.shape))
-        if len(ticks) == source.n_samples and (tags == tags.flat[0]).all():
+            ticks, scale = _to_ticks(label, source.labels.variables[time.name].encoding)
+        except InputError:  # faulty times identify nothing
+            return cls(source, 0, unlabelled)
+        hashes, shape, dims = series_hashes(source), source.sample_shape, tuple(map(str, label.dims))
+        times = Coordinate(dims, ticks.reshape(label.shape)).expand_dims(sample_sizes(source))
+        # One series, in which every sample has a time.
+        if len(ticks) == source.n_samples and (hashes == hashes.flat[0]).all():
             axis = int(np.argmax(shape)) if max(shape, default=1) == source.n_samples > 1 else 0
-            return cls(source, axis, tags.ravel()[:1], times.ravel(), times.ravel(), scale)
-        if label.ndim == 1 and tags.shape[axis := source.sample_dims.index(str(label.dims[0]))] == 1:
-            series = np.broadcast_to(tags, (*shape[:axis], 1, *shape[axis + 1 :])).ravel()
+            return cls(source, axis, hashes.ravel()[:1], times.ravel(), times.ravel(), scale)
+        # Several series on one time axis.
+        if len(dims) == 1 and hashes.shape[axis := source.sample_dims.index(dims[0])] == 1:
+            series = np.broadcast_to(hashes, (*shape[:axis], 1, *shape[axis + 1 :])).ravel()
             if len(np.unique(series)) == len(series) and TimeIndex(ticks, scale).unique:
                 return cls(source, axis, series, ticks, ticks, scale)
+        # No grid, as with members that are stacked with time.
         tagged = TimeScale(scale.calendar, -6, 0.0, tagged=True)
-        times = np.broadcast_to(scale.converted(times, tagged)[0], shape)
-        return cls(source, 0, untagged, (times + tags).ravel(), times.ravel(), tagged)
+        times = np.broadcast_to(scale.convert(times, tagged)[0], shape)
+        return cls(source, 0, unlabelled, (times + hashes).ravel(), times.ravel(), tagged)
 
     @property
     def n_steps(self) -> int:
         return self.source.n_samples // len(self.series)
 
     @property
-    def table(self) -> bool:
+    def is_table(self) -> bool:
         """Whether the samples are rows of a table, of which any number may share a time."""
         return self.source.kind in ("path", "dataframe") and self.source.fields[0].dims[1:] == ("feature",)
+
+    @property
+    def has_unique_times(self) -> bool:
+        """Whether a time and a series identify a sample."""
+        return self.scale is not None and not self.is_table and self.index.unique
 
     @cached_property
     def index(self) -> TimeIndex:
@@ -248,65 +303,140 @@ class SampleKeys:
         return TimeIndex(self.ticks, self.scale)
 
     @cached_property
-    def inner(self) -> int:
-        """How many series lie side by side in the source's rows."""
+    def n_inner(self) -> int:
+        """How many series the dimensions after the growth axis hold. Their rows are adjacent."""
         return prod(self.source.sample_shape[self.axis + 1 :]) if len(self.series) > 1 else 1
 
     @cached_property
-    def stride(self) -> int:
-        """The steps in one place of the growing dimension."""
-        return prod(self.source.sample_shape[self.axis + 1 :]) // self.inner
-
-    def rows(self, steps: Array, series: Array) -> Array:
-        """The source's row for each of these steps and series."""
-        outer, inner = np.divmod(series, self.inner)
-        return np.asarray((outer * self.n_steps + steps[:, None]) * self.inner + inner)
-
-    def newest(self, rows: Array | None) -> int | None:
-        """The latest time among the rows marked; None stands for all."""
-        if self.times is None or (rows is not None and not rows.any()):
-            return None
-        where = True if rows is None else self.steps_with(rows)
-        return int(self.times.max(where=where, initial=-_LARGEST))
-
-    def time_of(self, row: int) -> str:
-        """As people write it; "" without times."""
-        if self.times is None or self.scale is None:
-            return ""
-        step = grid_places(np.array(row), self.n_steps, self.inner)[0]
-        return time_text(int(self.times[step]) * 10.0**self.scale.exponent, self.scale.calendar)
-
-    def steps_with(self, rows: Array) -> Array:
-        """For each step, whether it has any of the rows marked."""
-        return rows if len(self.series) == 1 else np.asarray(self.grid(rows).any(axis=1))
-
-    def grid(self, values: Array) -> Array:
-        """One value for each row, as (steps, series). It is a view where there is one series."""
-        return values.reshape(-1, self.n_steps, self.inner).swapaxes(0, 1).reshape(self.n_steps, -1)
+    def steps_per_index(self) -> int:
+        """How many steps one index of the growth axis holds: 1, unless the samples form no grid."""
+        return prod(self.source.sample_shape[self.axis + 1 :]) // self.n_inner
 
     @cached_property
-    def parts(self) -> list[tuple[slice, slice]]:
-        """The steps and series of each file; or of the whole source, where it is not known by files."""
-        steps, series, parts = slice(0, self.n_steps), slice(0, len(self.series)), self.source.parts
-        if not parts or not self.source.sample_dims:
-            return [(steps, series)] * max(1, len(parts))
-        each = prod(self.source.sample_shape[1:])
-        if self.axis == 0 or len(self.series) == 1:
-            each //= len(self.series)
-            return [(slice(part.start * each, part.stop * each), series) for part in parts]
-        each //= self.n_steps
-        return [(steps, slice(part.start * each, part.stop * each)) for part in parts]
+    def parts(self) -> list[PartRegion]:
+        """The samples of each file; or a single region, if the source is not made of files."""
+        source, n_series = self.source, len(self.series)
+        whole = PartRegion(slice(0, self.n_steps), slice(0, n_series), slice(0, source.n_samples))
+        if not source.parts or not source.sample_dims:
+            return [whole] * max(1, len(source.parts))
 
-    def part_rows(self, number: int) -> slice:
-        if not self.source.parts or not self.source.sample_dims:
-            return slice(0, self.source.n_samples)
-        part, each = self.source.parts[number], prod(self.source.sample_shape[1:])
-        return slice(part.start * each, part.stop * each)
+        def scaled(part: Part, factor: int) -> slice:
+            return slice(part.start * factor, part.stop * factor)
+
+        size = prod(source.sample_shape[1:])  # files are joined along the first sample dimension
+        if self.axis == 0 or n_series == 1:
+            return [
+                PartRegion(scaled(p, size // n_series), whole.series, scaled(p, size)) for p in source.parts
+            ]
+        return [
+            PartRegion(whole.steps, scaled(p, size // self.n_steps), scaled(p, size)) for p in source.parts
+        ]
+
+    def part_name(self, part: int) -> str:
+        """What a message calls a part."""
+        return self.source.parts[part].path if self.source.parts else "the data"
+
+    def rows(self, steps: Array, series: Array) -> Array:
+        """The source's row for each of these steps and series, with shape (steps, series)."""
+        outer, inner = np.divmod(series, self.n_inner)
+        return np.asarray((outer * self.n_steps + steps[:, None]) * self.n_inner + inner)
+
+    def to_grid(self, values: Array) -> Array:
+        """Reshape one value for each row to (steps, series). With one series, the result is a view."""
+        return values.reshape(-1, self.n_steps, self.n_inner).swapaxes(0, 1).reshape(self.n_steps, -1)
+
+    def step_mask(self, row_mask: Array) -> Array:
+        """For each step, whether it holds any of the selected rows."""
+        return row_mask if len(self.series) == 1 else np.asarray(self.to_grid(row_mask).any(axis=1))
+
+    def before_index(self, values: Array, stop: int) -> Array:
+        """Given a value for each row of whole parts, view those before index `stop` of the growth axis."""
+        values = values.reshape(-1, *self.source.sample_shape[1:])
+        return values[(*[slice(None)] * self.axis, slice(0, stop))]
+
+    def latest_time(self, row_mask: Array | None) -> int | None:
+        """The latest time among the selected rows, or among all, in ticks."""
+        if self.times is None or (row_mask is not None and not row_mask.any()):
+            return None
+        where = True if row_mask is None else self.step_mask(row_mask)
+        return int(self.times.max(where=where, initial=-_INT64_MAX))
+
+    def format_time(self, row: int) -> str:
+        """The time of a row, for a message; "" without times."""
+        if self.times is None or self.scale is None:
+            return ""
+        step = unravel_rows(np.array(row), self.n_steps, self.n_inner)[0]
+        return time_text(int(self.times[step]) * self.scale.unit, self.scale.calendar)
 
 
-def time_text(time: float, calendar: str) -> str:
-    """A time in seconds or in plain numbers, as people write it."""
-    if not calendar:
-        return f"{time:.12g}"
-    calendar = "proleptic_gregorian" if calendar == "standard" else calendar
-    return str(cftime.num2date(round(time), _EPOCH, calendar)).removesuffix(" 00:00:00")
+def growth_axis_mask(keys: SampleKeys, row_mask: Array) -> Array:
+    """For each index of the growth axis, whether it holds any of the selected rows."""
+    shape = keys.source.sample_shape or (1,)
+    if len(shape) == 1:
+        return row_mask
+    return np.asarray(row_mask.reshape(prod(shape[: keys.axis]), shape[keys.axis], -1).any(axis=(0, 2)))
+
+
+def take_on_growth_axis(keys: SampleKeys, source: Source, indices: Array | slice) -> Source:
+    """Select the samples at these indices of the growth axis."""
+    return take_along(source, source.sample_dims[keys.axis], indices) if source.sample_dims else source
+
+
+@dataclass(frozen=True, eq=False)
+class FileSignatures:
+    """Digests of the sizes and modification times of a source's files.
+
+    They decide only which files need reading again, and never which samples a file holds.
+
+    Attributes
+    ----------
+    path_digests
+        For each part, its key in `Manifest.files`.
+    stores
+        For each Zarr store, by its path, the state of each variable's chunks.
+    read_options
+        The variables and the reader's options, which decide what values come from the same bytes.
+    """
+
+    parts: tuple[Part, ...]
+    path_digests: list[str]
+    stores: dict[str, list[StoredChunks]]
+    read_options: object
+
+    @classmethod
+    def read(cls, keys: SampleKeys) -> FileSignatures:
+        """List the chunks of any stores. Call it before reading values, as a writer may still be at work."""
+        source, stores = keys.source, {}
+        if source.parts and source.sample_dims:
+            stores = stored_chunks(source, source.sample_dims[keys.axis])
+        options = [field.name for field in source.fields], sorted(source.options.items())
+        return cls(source.parts, [digest(part.path) for part in source.parts], stores, options)
+
+    def of_part(self, number: int) -> str:
+        """The signature of a part; "" if a change to it could not be noticed."""
+        part = self.parts[number]
+        if (variables := self.stores.get(part.path)) is None:
+            return digest(self.read_options, part.size, part.stamp, part.ctime) if part.stamp else ""
+        listings = [chunks.stamps[-1] for chunks in variables]
+        return digest(self.read_options, part.size, part.stamp, listings) if variables[0].listed else ""
+
+    def of_prefix(self, number: int, length: int) -> tuple[int, str]:
+        """Round a store's first `length` indices down to whole chunks; give that length and its signature."""
+        variables = self.stores.get(self.parts[number].path)
+        if variables is None or not variables[0].listed:
+            return 0, ""
+        length = min(length - length % chunks.length for chunks in variables)
+        listings = [
+            chunks.stamps[min(-(-length // chunks.length), len(chunks.stamps) - 1)] for chunks in variables
+        ]
+        return length, digest(self.read_options, listings)
+
+    def of_local_file(self, path: str) -> str:
+        """The signature of a file that need not be among the parts."""
+        file = describe(path, None, path)
+        return digest(self.read_options, file.size, file.stamp, file.ctime)
+
+    def sibling_paths(self) -> Iterator[str]:
+        """Everything in the local folders that hold the source's files."""
+        for folder in {os.path.dirname(part.path) for part in self.parts if os.path.isfile(part.path)}:
+            yield from (os.path.join(folder, name) for name in os.listdir(folder))

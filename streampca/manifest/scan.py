@@ -1,217 +1,386 @@
-"""A read of samples before an update: their fingerprints, and which of them have been written."""
+"""Reading a source's values: the fingerprint of each sample, and whether it has been written yet.
+
+A fingerprint is the product of a sample's values with a fixed pseudo-random vector. It is linear, so blocks
+of any shape add up to it, and it does not depend on chunking or on the file format.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property, partial
-from math import prod
-from typing import Any
+from functools import cached_property, lru_cache, partial, reduce
+from math import isfinite, prod
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from streampca.block import Block, Index, positions
 from streampca.graph import Executor, fold
 from streampca.graph.scratch import scratch_folder
-from streampca.manifest.fingerprints import finite, project
-from streampca.manifest.keys import SampleKeys
+from streampca.graph.side_sum import SideSum
+from streampca.manifest.keys import FileSignatures, SampleKeys, growth_axis_mask, pages, take_on_growth_axis
+from streampca.model_file.records import PAGE
 from streampca.readers import Source
 from streampca.readers.lazy import lengths
-from streampca.readers.subset import take_along
-from streampca.runs import PAGE
-from streampca.solvers.batches import row_strips, small_block
+from streampca.readers.request import AbsentChunks
+from streampca.solvers.batches import row_strips
 from streampca.typing import Array
 
-_TILE = 1 << 20
-_TELLING_BOX = 4  # features; a smaller box may be all zero by chance
-# Flags of a sample: some box of it is wholly missing; holds only the fill value; it lacks any value at all.
-BLANK, FILLED, GAPPY = 1, 2, 4
+State = TypeVar("State")
+
+_CACHED_VALUES = 1 << 19  # a float64 copy of this many stays in the CPU's cache
+_MIN_ROWS = 16  # in a product, so that the vector is read from the cache too
+_FEW_VALUES = 1 << 13  # BLAS wakes no threads for these
+_SCAN_VALUES = 1 << 20  # scanned at a time
+_SMALL_GROUP = 4  # a group of fewer features may be all zero by chance
+# Relative to a sample's norm: the rounding error of the product, and that of values held as float32.
+_PRODUCT_ROUNDING, _FLOAT32_ROUNDING = 1e-12, 1e-6
+
+# Flags of a scanned sample.
+GROUP_MISSING = 1  # some feature group has no values at all
+GROUP_AT_FILL = 2  # some feature group holds nothing but the store's fill value
+HAS_GAPS = 4  # it lacks a value that the model needs
+
+
+def reduce_rows(
+    source: Source,
+    executor: Executor,
+    label: str,
+    update: Callable[[State | None, Block], State],
+    *,
+    bytes_per_value: int = 48,
+    side_sum: SideSum | None = None,
+) -> State | None:
+    """Run `update(state, block)` over blocks of whole rows. Every pass of this package goes through here."""
+    blocks = row_strips(source, executor, bytes_per_value)
+    return fold(blocks.strips, blocks.graph, update, executor, label, side_sum)
+
+
+def discard_block(state: None, block: Block) -> None:
+    """The `update` of a pass that has no result of its own."""
+
+
+@lru_cache(maxsize=4)
+def fingerprint_vector(n_features: int) -> Array:
+    """Numbers of either sign between 1 and 2, from SplitMix64. Saved models depend on them."""
+    bits = np.arange(1, n_features + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(factor)
+    bits ^= bits >> np.uint64(31)
+    vector = (1 + (bits >> np.uint64(11)) * 2.0**-53) * np.where(bits & np.uint64(1), 1, -1)
+    vector.flags.writeable = False
+    return np.asarray(vector)
+
+
+def _zero_missing(values: Array) -> Array:
+    """A copy with zero in place of NaN and infinity."""
+    if values.dtype.char not in "efd":
+        return np.where(np.isfinite(values), values, 0)
+    # Multiplying the bits takes no branches, and so is several times quicker under an irregular mask.
+    return np.asarray(values.view(f"u{values.itemsize}") * np.isfinite(values)).view(values.dtype)
+
+
+def row_fingerprints(values: Array, vector: Array) -> Array:
+    """The product of each row with `vector`, in float64. Missing values count as zero."""
+    n_rows, n_columns = values.shape
+    # `partial_fit` comes here for each sample, so a few values must take only microseconds.
+    if values.size <= _FEW_VALUES and isfinite(np.vdot(values, values)):
+        return np.asarray(values.astype(float, copy=False).dot(vector))
+    width = max(1, min(n_columns, _CACHED_VALUES // max(1, min(n_rows, _MIN_ROWS))))
+    height, result = _CACHED_VALUES // width, np.zeros(n_rows)
+    buffer = np.empty(min(height, n_rows) * width)
+    for columns in pages(0, n_columns, width):
+        masked = False  # columns that have a mask in one block are taken to have it in the later ones
+        for rows in pages(0, n_rows, height):
+            double = block = _zero_missing(values[rows, columns]) if masked else values[rows, columns]
+            if block.dtype != buffer.dtype:
+                np.copyto(double := buffer[: block.size].reshape(block.shape), block)
+            with np.errstate(all="ignore"):
+                if not isfinite((products := double @ vector[columns]).sum()):
+                    masked, products = True, _zero_missing(double) @ vector[columns]
+            result[rows] += products
+    return result
+
+
+def value_type(source: Source) -> str:
+    """How a source stores its values, as far as that decides their rounding: float64, float32 or packed."""
+    if any(field.packed for field in source.fields):
+        return "packed"
+    dtypes = [field.array.dtype for field in source.fields]
+    return "float32" if any(dtype.kind == "f" and dtype.itemsize < 8 for dtype in dtypes) else "float64"
+
+
+def relative_tolerance(first: str, second: str) -> float:
+    """How far a sample's fingerprint may differ between two value types, relative to the sample's norm."""
+    return _PRODUCT_ROUNDING if first == second != "packed" else _FLOAT32_ROUNDING
+
+
+class FeatureMoments(NamedTuple):
+    """Each feature's mean and variance in the model; NaN where the feature is masked."""
+
+    mean: Array
+    variance: Array
 
 
 @dataclass(frozen=True, eq=False)
-class Boxes:
-    """The groups of features that a writer fills at once: a Zarr chunk's, or else a variable's.
+class FeatureGroups:
+    """The groups of features that a writer fills at once: those of a Zarr chunk, or else of a variable.
 
-    Attributes:
-        columns: the features that should have values, box after box.
-        starts: where each box begins in `columns`.
-        fills: for each of `columns`, the number that stands where nothing was written, or NaN.
-        masked: how many of the features the model leaves out.
+    Attributes
+    ----------
+    columns
+        The features that a written sample has values for, one group after the other.
+    starts
+        Where each group begins in `columns`.
+    fills
+        For each of `columns`, the value that is read where nothing was written. It may be NaN.
+    n_masked
+        How many features the model leaves out.
     """
 
     columns: Array
     starts: Array
     fills: Array
-    masked: int
+    n_masked: int
 
     @classmethod
-    def of(cls, source: Source, fills: Array | None, expected: Array, masked: int = 0) -> Boxes:
-        """`fills` has one value for each column of a Zarr store, and is None for other data."""
+    def of(cls, source: Source, fills: Array | None, expected: Array, n_masked: int = 0) -> FeatureGroups:
+        """Group the `expected` columns. `fills` has a value for each column, or is None except for stores."""
         numbers: list[Array] = []
         for field in source.fields:
             sizes = source.feature_sizes(field)
             number = np.zeros(prod(sizes.values()) if fills is None else 1, np.intp)
             for dim, size in sizes.items() if fills is not None else ():
-                cuts = lengths(field.chunk_sizes[field.dims.index(dim)], size)
-                number = (number[:, None] * len(cuts) + np.repeat(np.arange(len(cuts)), cuts)).ravel()
+                chunks = lengths(field.chunk_sizes[field.dims.index(dim)], size)
+                number = (number[:, None] * len(chunks) + np.repeat(np.arange(len(chunks)), chunks)).ravel()
             numbers.append(number + (numbers[-1].max() + 1 if numbers else 0))
-        boxes = np.concatenate(numbers)[expected]
-        ranked = np.argsort(boxes, kind="stable")
-        columns = np.flatnonzero(expected)[ranked]
-        starts = np.flatnonzero(np.diff(boxes[ranked], prepend=-1))
+        groups = np.concatenate(numbers)[expected]
+        order = np.argsort(groups, kind="stable")
+        columns = np.flatnonzero(expected)[order]
+        starts = np.flatnonzero(np.diff(groups[order], prepend=-1))
         fills = np.full(len(columns), np.nan) if fills is None else fills[columns]
-        return cls(columns, starts, fills, masked)
+        return cls(columns, starts, fills, n_masked)
 
     @cached_property
-    def filled_with_numbers(self) -> bool:
+    def has_numeric_fill(self) -> bool:
         return not np.isnan(self.fills).all()
 
     @property
     def sizes(self) -> Array:
         return np.diff(self.starts, append=len(self.columns))
 
-    def spread(self, flags: Array) -> Array:
-        """One flag for each feature from one for each box, where the boxes cover all the features."""
-        return np.repeat(flags, self.sizes)[np.argsort(self.columns)]
-
-    def any(self, flags: Array) -> Array:
-        return np.asarray(np.logical_or.reduceat(flags, self.starts, axis=1))
-
-
-class Spill:
-    """A table of floats with a row for each sample. A large one is a file, mapped only while it is used."""
-
-    def __init__(self, shape: tuple[int, int], memory: int, stack: ExitStack) -> None:
-        self._held = np.zeros(shape) if 8 * prod(shape) <= memory // 8 else None
-        if self._held is None:
-            self._path = stack.enter_context(scratch_folder()) / "fingerprints.npy"
-            np.lib.format.open_memmap(self._path, "w+", np.float64, shape)
-
-    def _table(self) -> Array:
-        return np.lib.format.open_memmap(self._path) if self._held is None else self._held
-
-    def __getitem__(self, index: Any) -> Array:
-        return np.array(self._table()[index])
-
-    def __setitem__(self, index: Any, values: Array) -> None:
-        self._table()[index] = values
+    def any(self, mask: Array) -> Array:
+        """Reduce a (rows, columns) mask to (rows, groups)."""
+        return np.asarray(np.logical_or.reduceat(mask, self.starts, axis=1))
 
 
 @dataclass(frozen=True, eq=False)
-class _Found:
-    """Attributes:
-    tiles: the rows, with their norms and fingerprints, and their flags.
-    last: for each box, the latest step at which it has data.
-    natural: whether the fill value also occurs amid data, as 0 does in rainfall.
+class FingerprintTable:
+    """Floats with a row for each sample. A large table is a scratch file, mapped only during each access."""
+
+    storage: Array | Path
+
+    @classmethod
+    def allocate(cls, shape: tuple[int, int], memory: int, stack: ExitStack) -> FingerprintTable:
+        """A table of zeros that takes at most an eighth of `memory`. Closing `stack` deletes any file."""
+        if 8 * prod(shape) <= memory // 8:
+            return cls(np.zeros(shape))
+        path = stack.enter_context(scratch_folder()) / "fingerprints.npy"
+        np.lib.format.open_memmap(path, "w+", np.float64, shape)
+        return cls(path)
+
+    def _array(self) -> Array:
+        return np.lib.format.open_memmap(self.storage) if isinstance(self.storage, Path) else self.storage
+
+    def __getitem__(self, rows: Index) -> Array:
+        return np.array(self._array()[rows])
+
+    def __setitem__(self, rows: Index, values: Array) -> None:
+        self._array()[rows] = values
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """What one read of a source's samples found.
+
+    Attributes
+    ----------
+    table
+        For each sample, its norm, and then its fingerprint under each order of the features.
+    flags
+        For each sample, any of `GROUP_MISSING`, `GROUP_AT_FILL` and `HAS_GAPS`.
+    last_written
+        For each feature group, the last index of the growth axis at which it has data, or -1.
+    fill_is_data
+        Whether the fill value may also be data, as 0 is in rainfall.
     """
 
-    tiles: list[tuple[Index, Array, Array]]
-    last: Array
-    natural: bool
-
-    def merge(self, other: _Found) -> _Found:
-        return _Found(
-            self.tiles + other.tiles, np.maximum(self.last, other.last), self.natural or other.natural
-        )
+    table: FingerprintTable
+    flags: Array
+    last_written: Array
+    fill_is_data: bool
 
 
-def _scan_tile(boxes: Boxes, vectors: list[Array], steps: Array, tile: Block) -> _Found:
-    values, flags, natural = tile.values, np.zeros(len(tile.values), np.uint8), False
+@dataclass(frozen=True, eq=False)
+class _PartialScan:
+    """A `Scan` of some blocks. `blocks` has the rows of each, with their table entries and their flags."""
+
+    blocks: list[tuple[Index, Array, Array]]
+    last_written: Array
+    fill_is_data: bool
+
+    def merge(self, other: _PartialScan) -> _PartialScan:
+        last_written = np.maximum(self.last_written, other.last_written)
+        return _PartialScan(self.blocks + other.blocks, last_written, self.fill_is_data or other.fill_is_data)
+
+
+def _scan_block(groups: FeatureGroups, vectors: list[Array], indices: Array, block: Block) -> _PartialScan:
+    """Scan whole rows. `indices` has the index on the growth axis of each row of the pass."""
+    values, flags, fill_is_data = block.values, np.zeros(len(block.values), np.uint8), False
     values = values if values.dtype.kind == "f" else values.astype(float)
     with np.errstate(all="ignore"):
-        squares, clean = np.vecdot(values, values), values
+        squares, finite = np.vecdot(values, values), values
         if not np.isfinite(squares).all():
-            flags[np.count_nonzero(np.isnan(values), axis=1) > boxes.masked] = GAPPY
-            clean = finite(values)
-            squares = np.vecdot(clean, clean)
-        if not (np.isfinite(squares) & (squares > 1e-30)).all():  # float32 is too narrow for these
-            squares = np.vecdot(clean, clean, dtype=float)
-    written = present = ~np.isnan(values[:, boxes.columns[boxes.starts]])
-    if boxes.filled_with_numbers or not present.all():  # else each box's first value tells
-        values = values.take(boxes.columns, axis=1)
-        written = present = boxes.any(known := ~np.isnan(values))
-    if boxes.filled_with_numbers:
-        at_fill = values == boxes.fills
-        written = boxes.any(known & ~at_fill)
-        natural = bool((written & boxes.any(at_fill)).any())
-    flags[~present.all(axis=1)] |= BLANK
-    flags[(present & ~written).any(axis=1)] |= FILLED
-    table = np.column_stack([np.sqrt(squares), *(project(clean, vector) for vector in vectors)])
-    last = np.where(written, steps[tile.rows, None], -1).max(axis=0)
-    return _Found([(tile.rows, table, flags)], last, natural)
+            flags[np.count_nonzero(np.isnan(values), axis=1) > groups.n_masked] = HAS_GAPS
+            finite = _zero_missing(values)
+            squares = np.vecdot(finite, finite)
+        if not (np.isfinite(squares) & (squares > 1e-30)).all():  # beyond the range of float32
+            squares = np.vecdot(finite, finite, dtype=float)
+    # Usually each group's first value shows that the group is there.
+    written = present = ~np.isnan(values[:, groups.columns[groups.starts]])
+    if groups.has_numeric_fill or not present.all():
+        values = values.take(groups.columns, axis=1)
+        written = present = groups.any(valid := ~np.isnan(values))
+    if groups.has_numeric_fill:
+        at_fill = values == groups.fills
+        written = groups.any(valid & ~at_fill)
+        fill_is_data = bool((written & groups.any(at_fill)).any())
+    flags[~present.all(axis=1)] |= GROUP_MISSING
+    flags[(present & ~written).any(axis=1)] |= GROUP_AT_FILL
+    table = np.column_stack([np.sqrt(squares), *(row_fingerprints(finite, vector) for vector in vectors)])
+    last_written = np.where(written, indices[block.rows, None], -1).max(axis=0)
+    return _PartialScan([(block.rows, table, flags)], last_written, fill_is_data)
 
 
-def _scan_block(
-    boxes: Boxes, vectors: list[Array], steps: Array, state: _Found | None, block: Block
-) -> _Found:
-    for tile in block.split_rows(_TILE):
-        found = _scan_tile(boxes, vectors, steps, tile)
-        state = found if state is None else state.merge(found)
-    assert state is not None
-    return state
+def _update_scan(
+    groups: FeatureGroups, vectors: list[Array], indices: Array, state: _PartialScan | None, block: Block
+) -> _PartialScan:
+    scans = (_scan_block(groups, vectors, indices, rows) for rows in block.split_rows(_SCAN_VALUES))
+    result = reduce(_PartialScan.merge, scans)
+    return result if state is None else state.merge(result)
 
 
-def covering(keys: SampleKeys, wanted: Array) -> Array:
-    """For each place of the growing dimension, whether it holds any of the rows marked."""
-    shape = keys.source.sample_shape or (1,)
-    if len(shape) == 1:
-        return wanted
-    return np.asarray(wanted.reshape(prod(shape[: keys.axis]), shape[keys.axis], -1).any(axis=(0, 2)))
-
-
-def take_places(keys: SampleKeys, source: Source, places: Array | slice) -> Source:
-    """The samples at these places of the growing dimension."""
-    return take_along(source, source.sample_dims[keys.axis], places) if source.sample_dims else source
-
-
-def _windows(keys: SampleKeys, wanted: Array) -> Iterator[tuple[Source, Array, Array]]:
-    """Parts of the source that cover the rows marked, with the row and the place of each of their samples."""
-    shape, needed = keys.source.sample_shape or (1,), covering(keys, wanted)
-    size = max(1, PAGE * len(needed) // len(wanted))
-    for start in range(0, len(needed), size):
-        if len(places := np.flatnonzero(needed[start : start + size]) + start):
-            grid = np.ix_(*(places if axis == keys.axis else np.arange(n) for axis, n in enumerate(shape)))
-            rows = np.ravel_multi_index(grid, shape)
-            source = keys.source if len(places) == len(needed) else take_places(keys, keys.source, places)
+def _selections(keys: SampleKeys, wanted: Array) -> Iterator[tuple[Source, Array, Array]]:
+    """Cover the wanted rows by sources of about a page each, with their rows and growth-axis indices."""
+    shape, needed = keys.source.sample_shape or (1,), growth_axis_mask(keys, wanted)
+    for page in pages(0, len(needed), max(1, PAGE * len(needed) // len(wanted))):
+        if len(indices := np.flatnonzero(needed[page]) + page.start):
+            grid = np.ix_(*(indices if axis == keys.axis else np.arange(n) for axis, n in enumerate(shape)))
+            rows, source = np.ravel_multi_index(grid, shape), keys.source
+            if len(indices) < len(needed):
+                source = take_on_growth_axis(keys, source, indices)
             yield source, rows.ravel(), np.broadcast_to(grid[keys.axis], rows.shape).ravel()
 
 
-class Scan:
-    """Reads the wanted samples once.
+def _scan(
+    keys: SampleKeys,
+    wanted: Array,
+    groups: FeatureGroups,
+    vectors: list[Array],
+    executor: Executor,
+    stack: ExitStack,
+) -> Scan:
+    table = FingerprintTable.allocate((len(wanted), 1 + len(vectors)), executor.own_memory, stack)
+    flags, last_written = np.zeros(len(wanted), np.uint8), np.full(len(groups.starts), -1)
+    fill_is_data = bool((groups.sizes < _SMALL_GROUP).all())
+    for source, rows, indices in _selections(keys, wanted):
+        update = partial(_update_scan, groups, vectors, indices)
+        # The blocks are as large as the budget allows, since thinner ones would decode chunks twice.
+        found = reduce_rows(source, executor, "compare", update, bytes_per_value=6 * source.item_size)
+        assert found is not None
+        block_rows, block_tables, block_flags = zip(*found.blocks, strict=True)
+        rows = rows[np.concatenate([positions(index) for index in block_rows])]
+        table[rows], flags[rows] = np.concatenate(block_tables), np.concatenate(block_flags)
+        last_written = np.maximum(last_written, found.last_written)
+        fill_is_data |= found.fill_is_data
+    return Scan(table, flags, last_written, fill_is_data)
 
-    Attributes:
-        table: for each sample its norm, and then its product with each of the vectors.
-        flags: for each sample, `BLANK`, `FILLED` and `GAPPY`.
-        last: for each box, the latest place of the growing dimension at which it has data.
-        natural: whether the fill value also occurs amid data.
+
+def _fill_values(source: Source, signatures: FileSignatures) -> Array | None:
+    """For each column, the value that is read where nothing was written; None if there is no store."""
+    fills = np.array([field.unwritten for field in source.fields])
+    if not signatures.stores and np.isnan(fills).all():
+        return None
+    if signatures.stores and source.options.get("absent_chunks") != "fill":
+        for chunks in list(signatures.stores.values())[-1]:
+            fills[chunks.field] = chunks.fill
+    return np.repeat(fills, [prod(source.feature_sizes(field).values()) for field in source.fields])
+
+
+def scan_samples(
+    keys: SampleKeys,
+    signatures: FileSignatures,
+    wanted: Array,
+    vectors: list[Array],
+    moments: FeatureMoments | None,
+    executor: Executor,
+    stack: ExitStack,
+) -> Scan:
+    """Read the wanted rows. `vectors` and `moments` are in the order of the source's columns.
+
+    Only those features count towards a group in which a written sample differs from an unwritten one.
     """
+    source, fills = keys.source, _fill_values(keys.source, signatures)
+    if moments is not None:
+        unmasked = ~np.isnan(moments.mean)
+        useful = unmasked if fills is None else unmasked & ((moments.mean != fills) | (moments.variance > 0))
+        groups = FeatureGroups.of(source, fills, useful if useful.any() else unmasked, int((~unmasked).sum()))
+    else:
+        groups = FeatureGroups.of(source, fills, np.ones(source.n_features, bool))
+        if (
+            len(groups.starts) > 1
+        ):  # with no model yet, it takes a pass to learn which groups ever have values
+            ever_written = _scan(keys, wanted, groups, [], executor, stack).last_written >= 0
+            useful = np.repeat(ever_written, groups.sizes)[np.argsort(groups.columns)]
+            groups = FeatureGroups.of(source, fills, useful | (not useful.any()))
+    return _scan(keys, wanted, groups, vectors, executor, stack)
 
-    def __init__(
-        self,
-        keys: SampleKeys,
-        wanted: Array,
-        boxes: Boxes,
-        vectors: list[Array],
-        executor: Executor,
-        stack: ExitStack,
-    ) -> None:
-        self.table = Spill((len(wanted), 1 + len(vectors)), executor.own_memory, stack)
-        self.flags = np.zeros(len(wanted), np.uint8)
-        self.last = np.full(len(boxes.starts), -1)
-        self.natural = bool((boxes.sizes < _TELLING_BOX).all())
-        for source, rows, places in _windows(keys, wanted):
-            step = partial(_scan_block, boxes, vectors, places)
-            if (block := small_block(source, executor)) is not None:
-                found: _Found | None = step(None, block)
-                executor.check_inputs()
-            else:
-                tiling = row_strips(
-                    source, executor, 6 * source.item_size
-                )  # thinner ones decode chunks twice
-                found = fold(tiling.strips, tiling.graph, step, executor, "compare")
-            assert found is not None
-            own, tables, flags = zip(*found.tiles, strict=True)
-            rows = rows[np.concatenate([positions(each) for each in own])]
-            self.table[rows], self.flags[rows] = np.concatenate(tables), np.concatenate(flags)
-            self.last, self.natural = np.maximum(self.last, found.last), self.natural or found.natural
+
+def _fit_would_accept(keys: SampleKeys, guarded: Source, index: int, executor: Executor) -> bool:
+    """Whether a fit would take the fill values at this index of the growth axis for data."""
+    step = take_on_growth_axis(keys, guarded, slice(index, index + 1))
+    try:
+        reduce_rows(step, executor, "compare", discard_block)
+    except AbsentChunks:
+        return False
+    return True
+
+
+def unwritten_rows(
+    keys: SampleKeys, guarded: Source, signatures: FileSignatures, scan: Scan, executor: Executor
+) -> Array:
+    """Mask the samples that a writer has announced but not yet filled.
+
+    `guarded` is the source as a fit reads it, which raises on absent chunks.
+    """
+    source, unwritten = keys.source, scan.flags & GROUP_MISSING > 0
+    if (at_fill := scan.flags & GROUP_AT_FILL > 0).any():
+        # If the fill value is also data, a group that holds nothing else counts once a later step is written.
+        first, written = int(growth_axis_mask(keys, at_fill).argmax()), int(scan.last_written.min())
+        if first < written and (scan.fill_is_data or _fit_would_accept(keys, guarded, first, executor)):
+            keys.before_index(at_fill, written)[...] = False
+        unwritten |= at_fill
+    for part, region in zip(source.parts, keys.parts, strict=False):
+        last_row = unwritten[region.rows][-1:]
+        last_row |= part.open_line
+        # A time that is announced but not written reads as the origin of the time axis.
+        if keys.times is not None and part.path in signatures.stores and len(source.sample_dims) == 1:
+            times = keys.times[region.rows]
+            last_row |= len(times) > 2 and times[-1] < times[0] < times[1]
+    return unwritten
+
+
+from streampca.manifest.keys import growth_axis_mask as covering  # noqa  # moved
+from streampca.manifest.keys import take_on_growth_axis as take_places  # noqa  # moved

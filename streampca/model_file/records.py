@@ -1,10 +1,16 @@
-"""Turning objects into a tree of records and back, by a table that names and types every field."""
+"""Turning objects into plain values and back, without pickling.
+
+A `Schema` turns objects into a tree of `Node`s, by a table that names and types every field. `to_json` turns
+that tree into JSON, with references to its arrays. `CompressedIntegers` holds long sequences compactly.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+import math
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from operator import attrgetter
 from types import NoneType, UnionType
@@ -12,14 +18,70 @@ from typing import Any, Union, get_args, get_origin
 
 import numpy as np
 
-from streampca.model_file.tree import Node
+from streampca.typing import Array
 
+PAGE = 1 << 18  # integers that are compressed together; the format fixes it
 _PLAIN = (NoneType, bool, int, float, str, np.ndarray)
 # What may stand for each type: whole numbers serve as floats, and the file has one kind of sequence.
 _ACCEPTED: dict[Any, Any] = {float: (float, int), list: (list, tuple), tuple: (list, tuple), dict: Mapping}
 
 
-def _same(value: Any) -> Any:
+@dataclass
+class Node:
+    """One stored object, under the names that the file uses. A field that is absent is null."""
+
+    record: str
+    fields: dict[str, Any]
+
+
+def to_json(tree: Any, store: Callable[[Array], Any]) -> Any:
+    """Convert a tree to the types that JSON has. `store` keeps an array, and returns a reference to it."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"$float": repr(value)}
+        if value is None or isinstance(value, str | int | float):
+            return value
+        if isinstance(value, Node):
+            fields = {name: convert(item) for name, item in value.fields.items() if item is not None}
+            return {"$record": value.record, **fields}
+        if isinstance(value, np.ndarray):
+            return {"$array": store(value)}
+        if isinstance(value, dict):
+            if all(isinstance(key, str) and not key.startswith("$") for key in value):
+                return {key: convert(item) for key, item in value.items()}
+            return {"$pairs": [[convert(key), convert(item)] for key, item in value.items()]}
+        items = [convert(item) for item in value]
+        return {"$tuple": items} if isinstance(value, tuple) else items
+
+    return convert(tree)
+
+
+def from_json(document: Any, fetch: Callable[[Any], Array]) -> Any:
+    """Restore the tree that `to_json` was given. `fetch` returns the array of a reference."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, list):
+            return [convert(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if "$record" in value:
+            fields = {name: convert(item) for name, item in value.items() if name != "$record"}
+            return Node(value["$record"], fields)
+        if "$array" in value:
+            return fetch(value["$array"])
+        if "$float" in value:
+            return float(value["$float"])
+        if "$tuple" in value:
+            return tuple(convert(value["$tuple"]))
+        if "$pairs" in value:
+            return dict(convert(value["$pairs"]))
+        return {key: convert(item) for key, item in value.items()}
+
+    return convert(document)
+
+
+def _identity(value: Any) -> Any:
     return value
 
 
@@ -28,23 +90,30 @@ class UnknownName(LookupError):
 
 
 @dataclass(frozen=True)
-class Field:
-    """One field of a record.
+class RecordField:
+    """How one attribute of an object is stored.
 
-    Attributes:
-        name: what the file calls it.
-        type: built from None, bool, int, float, str, arrays, the classes of other records, `list`, `tuple`,
-            `dict` and unions. `Any` is any of those.
-        attribute: where the object holds it, if not under `name`. "part.name" reaches into a part.
-        store, restore: between the attribute's value and one of `type`, where they differ.
+    Attributes
+    ----------
+    name
+        What the file calls it.
+    type
+        An annotation built from None, bool, int, float, str, arrays, the classes of other records, `list`,
+        `tuple`, `dict` and unions. `Any` is any of those.
+    meaning
+        Its description in docs/model-file.md.
+    attribute
+        Where the object holds it, if not under `name`. "part.name" reaches into one of `Record.parts`.
+    store, restore
+        Convert the attribute's value to `type` and back, where the two differ.
     """
 
     name: str
     type: Any
     meaning: str = ""
     attribute: str = ""
-    store: Callable[[Any], Any] = _same
-    restore: Callable[[Any], Any] = _same
+    store: Callable[[Any], Any] = _identity
+    restore: Callable[[Any], Any] = _identity
 
     @property
     def path(self) -> str:
@@ -55,29 +124,36 @@ class Field:
 class Record:
     """How the objects of one class are stored.
 
-    Attributes:
-        name: what the file calls them.
-        parts: the class of each attribute whose own fields this record holds, so that the file is flat.
-        transient: attributes that are not stored, and take their defaults on loading.
-        flush: moves into the stored attributes whatever the transient ones hold.
+    Attributes
+    ----------
+    name
+        What the file calls them.
+    kind
+        The class, whose constructor must take the attributes by name.
+    parts
+        The class of each attribute whose own fields this record holds, so that the file is flat.
+    transient
+        The attributes that are not stored, and take their defaults on loading.
+    flush
+        Is called before storing, to move whatever the transient attributes hold into the stored ones.
     """
 
     name: str
     kind: type
     meaning: str
-    fields: Sequence[Field]
-    parts: Mapping[str, type] = field(default_factory=dict)
+    fields: Sequence[RecordField]
+    parts: Mapping[str, type] = dataclasses.field(default_factory=dict)
     transient: Sequence[str] = ()
-    flush: Callable[[Any], Any] = _same
+    flush: Callable[[Any], Any] = _identity
 
     @classmethod
     def mirroring(cls, kind: type) -> Record:
         """A record with the class's own names, for files that only the same code will read."""
-        fields = [Field(name, Any) for name in attributes_of(kind)]
+        fields = [RecordField(name, Any) for name in attributes_of(kind)]
         return cls(f"{kind.__module__}.{kind.__qualname__}", kind, "", fields)
 
     def build(self, values: dict[str, Any]) -> Any:
-        """The object, from a value for each field's path."""
+        """Construct the object from a value for each field's path."""
         for part, kind in self.parts.items():
             paths = [path for path in values if path.startswith(f"{part}.")]
             values[part] = kind(**{path.removeprefix(f"{part}."): values.pop(path) for path in paths})
@@ -86,7 +162,7 @@ class Record:
 
 def attributes_of(kind: Any) -> list[str]:
     """The fields of a dataclass or a named tuple."""
-    return list(getattr(kind, "_fields", None) or (each.name for each in dataclasses.fields(kind)))
+    return list(getattr(kind, "_fields", None) or (field.name for field in dataclasses.fields(kind)))
 
 
 @cache
@@ -97,19 +173,18 @@ def alternatives(annotation: Any) -> tuple[tuple[Any, tuple[Any, ...]], ...]:
 
 
 def _convert_items(value: Any, arguments: tuple[Any, ...], convert: Callable[[Any, Any], Any]) -> Any:
-    """A dict or a list of the converted items."""
+    """Convert the items of a container, whose annotation has these arguments, into a dict or a list."""
     if isinstance(value, Mapping):
         keys, items = arguments or (Any, Any)
         return {convert(key, keys): convert(item, items) for key, item in value.items()}
     if len(arguments) > 1 and arguments[1] is not ...:
-        return [convert(item, each) for item, each in zip(value, arguments, strict=True)]
-    each = arguments[0] if arguments else Any
-    return [convert(item, each) for item in value]
+        return [convert(item, annotation) for item, annotation in zip(value, arguments, strict=True)]
+    return [convert(item, arguments[0] if arguments else Any) for item in value]
 
 
 @cache
 def _match(kind: Any, annotation: Any) -> tuple[Any, tuple[Any, ...]]:
-    """The alternative that a value of this class takes."""
+    """The first of the `alternatives` that accepts a value of this class."""
     for wanted, arguments in alternatives(annotation):
         if wanted is Any or issubclass(kind, _ACCEPTED.get(wanted, wanted)):
             return wanted, arguments
@@ -124,6 +199,7 @@ class Schema:
         self.by_class = {record.kind: record for record in self.by_name.values()}
 
     def encode(self, value: Any, annotation: Any = Any) -> Any:
+        """Turn a value of the annotated type into a tree."""
         if isinstance(value, np.generic):
             value = value.item()
         kind: Any = type(value)
@@ -132,7 +208,7 @@ class Schema:
             return value
         if (record := self.by_class.get(kind)) is not None:
             record.flush(value)
-            values = {each.path: attrgetter(each.path)(value) for each in record.fields}
+            values = {field.path: attrgetter(field.path)(value) for field in record.fields}
             return self.encode_fields(record.name, record.fields, values)
         if not isinstance(value, Mapping | list) and kind is not tuple:
             raise TypeError(f"a {type(value).__name__} cannot be stored")
@@ -140,6 +216,7 @@ class Schema:
         return tuple(items) if wanted is Any and isinstance(value, tuple) else items
 
     def decode(self, tree: Any, annotation: Any = Any) -> Any:
+        """Turn a tree into a value of the annotated type."""
         if isinstance(tree, Node) and tree.record not in self.by_name:
             raise UnknownName(f"the record {tree.record!r}")
         kind: Any = self.by_name[tree.record].kind if isinstance(tree, Node) else type(tree)
@@ -152,26 +229,78 @@ class Schema:
         items = _convert_items(tree, arguments, self.decode)
         return tuple(items) if (kind if wanted is Any else wanted) is tuple else items
 
-    def encode_fields(self, name: str, fields: Sequence[Field], values: Mapping[str, Any]) -> Node:
-        """A record of the values, which are given by each field's path."""
-        if unknown := values.keys() - {each.path for each in fields}:
+    def encode_fields(self, name: str, fields: Sequence[RecordField], values: Mapping[str, Any]) -> Node:
+        """Encode values, given by each field's path, as the record `name`."""
+        if unknown := values.keys() - {field.path for field in fields}:
             raise TypeError(f"the record {name!r} has no field for {sorted(unknown)}")
         encoded = {}
-        for each in fields:
+        for field in fields:
             try:
-                encoded[each.name] = self.encode(each.store(values.get(each.path)), each.type)
+                encoded[field.name] = self.encode(field.store(values.get(field.path)), field.type)
             except TypeError as error:
-                raise TypeError(f"{name}.{each.name}: {error}") from None
+                raise TypeError(f"{name}.{field.name}: {error}") from None
         return Node(name, encoded)
 
-    def decode_fields(self, node: Node, fields: Sequence[Field]) -> dict[str, Any]:
-        """The value of every field, by its path."""
-        if unknown := node.fields.keys() - {each.name for each in fields}:
+    def decode_fields(self, node: Node, fields: Sequence[RecordField]) -> dict[str, Any]:
+        """Decode every field of a node, and return the values by their paths."""
+        if unknown := node.fields.keys() - {field.name for field in fields}:
             raise UnknownName(f"the field {min(unknown)!r} of {node.record!r}")
         decoded = {}
-        for each in fields:
+        for field in fields:
             try:
-                decoded[each.path] = each.restore(self.decode(node.fields.get(each.name), each.type))
+                decoded[field.path] = field.restore(self.decode(node.fields.get(field.name), field.type))
             except TypeError as error:
-                raise TypeError(f"{node.record}.{each.name}: {error}") from None
+                raise TypeError(f"{node.record}.{field.name}: {error}") from None
         return decoded
+
+
+def _encode_page(values: Array) -> Array:
+    differences = np.diff(values, prepend=0)
+    starts = np.flatnonzero(np.append(True, differences[1:] != differences[:-1]))
+    runs = np.concatenate([differences[starts], np.diff(starts, append=len(differences))]).astype("<i8")
+    return np.frombuffer(zlib.compress(runs.tobytes(), 1), np.uint8)
+
+
+def decode_page(page: Array) -> Array:
+    """The integers in one page of a `CompressedIntegers`."""
+    differences, repeats = np.frombuffer(zlib.decompress(page.tobytes()), "<i8").reshape(2, -1)
+    return np.cumsum(np.repeat(differences, repeats))
+
+
+@dataclass(frozen=True, eq=False)
+class CompressedIntegers:
+    """An immutable sequence of int64, which takes a few bytes if it is evenly spaced, as times often are.
+
+    Each page holds the run-length coded differences, compressed by zlib. Iterating gives the decoded pages.
+    """
+
+    pages: tuple[Array, ...] = ()
+    count: int = 0
+
+    @classmethod
+    def of(cls, values: Array) -> CompressedIntegers:
+        pages = (_encode_page(values[start : start + PAGE]) for start in range(0, len(values), PAGE))
+        return cls(tuple(pages), len(values))
+
+    def extended(self, values: Array) -> CompressedIntegers:
+        """This sequence followed by `values`. Only its last page is encoded again."""
+        n_full, room = self.count // PAGE, -self.count % PAGE
+        last = self.of(np.concatenate([*map(decode_page, self.pages[n_full:]), values[:room]]))
+        pages = (*self.pages[:n_full], *last.pages, *self.of(values[room:]).pages)
+        return CompressedIntegers(pages, self.count + len(values))
+
+    def __iter__(self) -> Iterator[Array]:
+        return map(decode_page, self.pages)
+
+    def __getitem__(self, index: slice) -> Array:
+        """Decode `start:stop`, both of which must be given."""
+        first = index.start // PAGE
+        pages = map(decode_page, self.pages[first : -(-index.stop // PAGE)])
+        values = np.concatenate([np.empty(0, np.int64), *pages])
+        return values[index.start - first * PAGE : index.stop - first * PAGE]
+
+    def to_array(self) -> Array:
+        return self[0 : self.count]
+
+
+Field = RecordField  # moved

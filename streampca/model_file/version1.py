@@ -1,6 +1,6 @@
-"""The migration of version 1, which release 0.1.0 wrote: its tree, turned into that of format 2.
+"""Reading the files of release 0.1.0 (format version 1), by turning their tree into that of format 2.
 
-Version 1 stored classes under their names of the time. This module alone knows those.
+Version 1 stored classes and attributes under the names that the code had then. Only this module knows those.
 """
 
 from __future__ import annotations
@@ -20,14 +20,10 @@ import xarray as xr
 
 from streampca.errors import InputError
 from streampca.layout import feature_weights
-from streampca.layout.portable import legal_names
-from streampca.layout.storage import columns_of
+from streampca.layout.storage import columns_of, result_names
 from streampca.locations import digest
-from streampca.model_file.backends import Backend
-from streampca.model_file.records import Schema, UnknownName
-from streampca.model_file.tree import Node
+from streampca.model_file.records import CompressedIntegers, Node, Schema, UnknownName, decode_page
 from streampca.readers import read
-from streampca.runs import Runs, decode_page
 from streampca.typing import Array
 
 _CONTENTS, _LAYOUT, _EXACT = "streampca_contents", "streampca_layout", "streampca_exact_"
@@ -127,24 +123,24 @@ _ADDED: dict[str, dict[str, Any]] = {
 
 
 def _stream(fields: dict[str, Any]) -> None:
-    """The statistics measured time as the settings do, and not from an origin of their own."""
+    """Give the statistics the settings' time origin and scale, as version 1 had none for them alone."""
     design, statistics = fields["settings"].fields["design"], fields["statistics"]
     if statistics is not None and design.fields["trend_degree"]:
         statistics.fields["trend_design"] = statistics.fields["trend_design"] or design
 
 
 def _keys(keys: Node) -> Array:
-    """A set of integers, which was text: the run-length coded steps between them."""
+    """Decode a set of integers, which version 1 stored as one compressed page in base64."""
     packed = base64.b64decode(keys.fields["text"])
     return decode_page(np.frombuffer(packed, np.uint8)) if packed else np.empty(0, np.int64)
 
 
 def _integers(values: Array) -> Node:
-    runs = Runs.of(values)
-    return Node("integers", {"pages": runs.pages, "count": runs.count})
+    return Node("integers", {"pages": CompressedIntegers.of(values).pages, "count": len(values)})
 
 
 def _inherited_file(fields: dict[str, Any]) -> None:
+    """Replace a file's path, size and time by digests."""
     old = dict(fields)
     fields.clear()
     fields |= {
@@ -158,7 +154,7 @@ def _inherited_file(fields: dict[str, Any]) -> None:
 
 
 def _state(model: dict[str, Any]) -> Node | None:
-    """What updates need was spread over the root. The samples have no fingerprints, and so are inherited."""
+    """Move what updates need from the root into a record, with all the samples as inherited ones."""
     accumulator, record, notes, fixed = (
         model.pop(name, None) for name in ("accumulator", "manifest", "notes", "fixed_options")
     )
@@ -173,7 +169,7 @@ def _state(model: dict[str, Any]) -> Node | None:
         "other_paths": [digest(path) for path in old["paths"]],
     }
     manifest = {
-        "n_features": sum(prod(each.fields["shape"]) for each in variables),
+        "n_features": sum(prod(variable.fields["shape"]) for variable in variables),
         "origins": old["origins"],
         "segments": [],
         "files": {},
@@ -200,8 +196,8 @@ def _dominating_sketch(rows: Array, leak: Array) -> Array:
     """
     squares = np.vecdot(rows, rows)
     count = int(np.cumprod(squares > 1e-4 * squares.max()).sum())  # weaker rows had no reliable direction
-    basis, triangle = np.linalg.qr(rows[:count].T)
-    basis *= np.sign(triangle.diagonal())
+    basis, r_factor = np.linalg.qr(rows[:count].T)
+    basis *= np.sign(r_factor.diagonal())
     values, vectors = np.linalg.eigh(leak[:count, :count])
     root = (vectors * np.sqrt(np.maximum(values, 0) + 1e-6)) @ vectors.T  # with float32's share
     sketch = np.random.default_rng(zlib.crc32(rows[0].tobytes())).standard_normal((32, rows.shape[1]))
@@ -210,7 +206,7 @@ def _dominating_sketch(rows: Array, leak: Array) -> Array:
 
 
 def _low_rank_factor(fields: dict[str, Any]) -> None:
-    """The discarded part had no sketch, but perhaps a bound along the first rows."""
+    """Make a record of the discarded part. It had no sketch, but perhaps a bound along the first rows."""
     multiplier, norm, leak = (fields.pop(name, None) for name in ("multiplier", "lost", "leak"))
     part = {"multiplier": multiplier, "norm": norm}
     part |= {"sum": fields.pop("lost_sum"), "squares": fields.pop("lost_squares")}
@@ -221,7 +217,7 @@ def _low_rank_factor(fields: dict[str, Any]) -> None:
     fields["rounding"] = 2 * float(np.finfo(np.float32).eps) * fields.pop("rounded")
 
 
-# What takes more than a new name. Each changes a record's fields in place, after those of its members.
+# The records that need more than new names. Each function changes the fields in place, innermost first.
 _CHANGES: dict[str, Callable[[dict[str, Any]], None]] = {
     "stream": _stream,
     "low_rank_factor": _low_rank_factor,
@@ -230,6 +226,7 @@ _CHANGES: dict[str, Callable[[dict[str, Any]], None]] = {
 
 
 def _record(tag: str, members: Mapping[str, Any]) -> Node:
+    """Migrate one object of the class `tag`, whose members have been migrated already."""
     if tag not in _NAMES:
         raise UnknownName(f"the record {tag!r}")
     name, renamed = _NAMES[tag]
@@ -245,6 +242,7 @@ def _record(tag: str, members: Mapping[str, Any]) -> Node:
 
 
 def _coordinate(dataset: xr.Dataset, entry: list[Any]) -> Node:
+    """Migrate one coordinate, whose values were in a variable of the file."""
     name, key, dims, dtype, attrs, levels = entry
     string_dtype = dtype.startswith("StringDType")
     fields = {"name": name, "dims": dims, "levels": levels, "string_dtype": string_dtype, "attributes": attrs}
@@ -279,14 +277,14 @@ def _layout(dataset: xr.Dataset) -> Node:
     ]
     fields = {
         "variables": variables,
-        "coordinates": [_coordinate(dataset, each) for each in stored["labels"]],
+        "coordinates": [_coordinate(dataset, entry) for entry in stored["labels"]],
     }
     fields |= {name: stored[name] for name in ("sample_dims", "labelled")}
     return Node("layout", fields | {"input_kind": stored["kind"]})
 
 
 def _weigh_constant_features(model: dict[str, Any], schema: Schema) -> None:
-    """Where `standardize` zeroed a multiplier, the feature's weight was only in the state or the options."""
+    """Recover the weights of constant features from the state or the options: `standardize` zeroed them."""
     result, option = model["result"].fields, model["options"].get("weights")
     pre = result["preprocessing"].fields
     if (
@@ -309,14 +307,14 @@ def _weigh_constant_features(model: dict[str, Any], schema: Schema) -> None:
 
 
 def migrate(dataset: xr.Dataset, schema: Schema) -> Node:
-    """The tree of a version-1 file, which xarray has loaded."""
+    """Build the format-2 tree of a version-1 file that xarray has loaded."""
     description, layout = json.loads(dataset.attrs[_CONTENTS]), _layout(dataset)
 
     @cache
     def eigenvectors() -> Array:
-        variables = [each.fields["name"] for each in layout.fields["variables"]]
-        legal = legal_names(variables)
-        names = [f"components_{legal[name]}" for name in variables] if len(variables) > 1 else ["components"]
+        names = result_names(
+            "components", [variable.fields["name"] for variable in layout.fields["variables"]]
+        )
         return columns_of([dataset.variables[name].values for name in names], convert(description["columns"]))
 
     def convert(value: Any) -> Any:
@@ -355,14 +353,6 @@ def migrate(dataset: xr.Dataset, schema: Schema) -> Node:
     return model
 
 
-def check_whole(file: Backend) -> None:
-    """Version 1 has no checksums, but it shows if a file is oversized, or if a store has lost a chunk."""
-    file.check_size(names := file.names())
-    for name in names:
-        if file.lacks_chunks(name):
-            raise ValueError(f"the variable {name!r} has lost a chunk")
-
-
 def checksum(attrs: Mapping[Any, Any]) -> str:
-    """Stands in for the root attribute by which format 2 tells two files' contents apart."""
+    """A digest of a version-1 file's contents, in place of the checksum attribute that format 2 has."""
     return hashlib.sha256(str(attrs.get(_CONTENTS)).encode()).hexdigest()

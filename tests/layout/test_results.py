@@ -9,8 +9,8 @@ import xarray as xr
 from layout.sources import along, curvilinear, field, matrix, source
 
 from streampca.layout import Layout, describe_sample, label_samples, scores_like
-from streampca.model_file.container import Shown, read_tree, write_tree
-from streampca.model_file.tree import Node
+from streampca.model_file.container import RootArray, read_tree, write_tree
+from streampca.model_file.records import Node
 from streampca.models.schema import SCHEMA
 from streampca.writers import write
 
@@ -55,8 +55,8 @@ CASES = {
 def through_a_file(layout, values, path):
     """The layout as a model file gives it back, beside (3, p) values that must come back too."""
     components = layout.store("components", values, "mode")
-    shown = [Shown(labels, [name]) for name, labels in layout.unaltered_labels().items()]
-    shown.append(Shown(values, list(components), np.arange(layout.n_features)))
+    shown = [RootArray(labels, [name]) for name, labels in layout.unaltered_labels().items()]
+    shown.append(RootArray(values, list(components), np.arange(layout.n_features)))
     tree = Node("model", {"estimator": "PCA", "layout": SCHEMA.encode(layout), "values": values})
     write_tree(tree, layout.to_dataset().assign(components).assign_coords(mode=[1, 2, 3]), shown, path, None)
     found = read_tree(path, None, SCHEMA)[0].fields
@@ -75,7 +75,7 @@ def test_a_layout_survives_a_file(case, suffix, tmp_path):
         assert loaded.labels[name].values.dtype == label.values.dtype
         assert loaded.labels[name].values.tolist() == label.values.tolist()
     before, after = (
-        each.unflatten(values, {"mode": [1, 2, 3]}, keep_units=True) for each in (layout, loaded)
+        side.unflatten(values, {"mode": [1, 2, 3]}, keep_units=True) for side in (layout, loaded)
     )
     xr.testing.assert_identical(before, after)
 

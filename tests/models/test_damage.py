@@ -14,8 +14,7 @@ from reference import field
 from released_cases import FOLDER
 
 import streampca as sp
-from streampca.model_file.backends import Backend
-from streampca.model_file.container import CHECKSUM, GROUP
+from streampca.model_file.container import CHECKSUM, GROUP, RawFile
 
 DATA = field(48, 3, 4).assign_coords(city=("lat", ["a", "b", "c"]))
 MODEL = sp.PCA(2, climatology="season", detrend=1).fit(DATA[:40])
@@ -33,8 +32,8 @@ def answers(path):
 
 
 def assert_same(found, expected):
-    for one, other in zip(found, expected, strict=True):
-        xr.testing.assert_identical(one, other)
+    for ours, theirs in zip(found, expected, strict=True):
+        xr.testing.assert_identical(ours, theirs)
 
 
 def test_any_changed_bytes_of_a_netcdf_model_are_refused():
@@ -89,14 +88,14 @@ def test_an_added_attribute_does_no_harm(note):
 
 
 def test_a_store_that_is_replaced_while_it_is_read_is_not_damaged(monkeypatch):
-    read, newer = Backend.read, [sp.PCA(3).fit(DATA)]
+    read, newer = RawFile.read, [sp.PCA(3).fit(DATA)]
 
     def replacing(self, name):
         if name == "components" and newer:
             newer.pop().save("model.zarr")
         return read(self, name)
 
-    monkeypatch.setattr(Backend, "read", replacing)
+    monkeypatch.setattr(RawFile, "read", replacing)
     assert sp.load("model.zarr").n_components_ == 3
 
 

@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import streampca as sp
-from streampca.manifest.fingerprints import projection
 from streampca.manifest.matching import Matcher
-from streampca.runs import PAGE, Runs
+from streampca.manifest.scan import fingerprint_vector
+from streampca.model_file.records import PAGE, CompressedIntegers
 
 LONG = reference.decaying(60_000, 4) + 20
 
@@ -44,22 +44,22 @@ def npy(tmp_path):
 
 
 @given(st.lists(st.lists(st.integers(-(1 << 62), 1 << 62) | st.integers(0, 3))))
-def test_runs_give_back_their_integers(batches):
-    runs = Runs()
+def test_compressed_integers_round_trip(batches):
+    integers = CompressedIntegers()
     for batch in batches:
-        runs = runs.extended(np.array(batch, np.int64))
-    assert runs.array().tolist() == [each for batch in batches for each in batch]
+        integers = integers.extended(np.array(batch, np.int64))
+    assert integers.to_array().tolist() == [value for batch in batches for value in batch]
 
 
-def test_runs_across_pages():
+def test_compressed_integers_across_pages():
     values = np.arange(2 * PAGE + 5) ** 2
-    runs = Runs.of(values[: PAGE - 1]).extended(values[PAGE - 1 :])
-    assert_array_equal(runs.between(PAGE - 3, 2 * PAGE + 1), values[PAGE - 3 : 2 * PAGE + 1])
+    integers = CompressedIntegers.of(values[: PAGE - 1]).extended(values[PAGE - 1 :])
+    assert_array_equal(integers[PAGE - 3 : 2 * PAGE + 1], values[PAGE - 3 : 2 * PAGE + 1])
 
 
-def test_the_projection_is_splitmix64():
+def test_the_fingerprint_vector_is_splitmix64():
     published = np.array([0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F], np.uint64)  # seed 0
-    assert_allclose(projection(3), (1 + published / 2.0**64) * [1, -1, 1], rtol=1e-15)
+    assert_allclose(fingerprint_vector(3), (1 + published / 2.0**64) * [1, -1, 1], rtol=1e-15)
 
 
 @pytest.mark.parametrize("solver", ["covariance", "tsqr", "gram", "randomized", "incremental"])
@@ -117,7 +117,7 @@ def test_a_member_label_may_come_and_go():
 
 def test_stacked_members_grow_in_time():
     data = xr.concat([series(LONG[:30]), series(LONG[30:60])], pd.Index(["a", "b"], name="member"))
-    first, whole = (each.stack(sample=["member", "time"]) for each in (data[:, :20], data))
+    first, whole = (part.stack(sample=["member", "time"]) for part in (data[:, :20], data))
     assert_holds(sp.PCA(2, dim="sample").fit(first).update(whole).update(whole), LONG[:60])
 
 
@@ -288,13 +288,13 @@ def test_second_quiet_file_may_be_a_copy_or_new(tmp_path, npy, together, quiet):
 @pytest.mark.parametrize("together", [False, True])
 def test_stations_whose_counts_agree_on_some_days(tmp_path, together):
     counts = np.random.default_rng(0).integers(0, 2, (3, 40, 2))
-    frames = [series(each, "D").to_pandas().set_axis(["a", "b"], axis=1) for each in counts]
+    frames = [series(rows, "D").to_pandas().set_axis(["a", "b"], axis=1) for rows in counts]
     model, lengths = sp.PCA(1), [0, 0, 0]
     for station, length in [(0, 30), (1, 30), *((n, day) for day in range(31, 41) for n in range(3))]:
         frames[station][:length].to_csv(path := tmp_path / f"{station}.csv")
         lengths[station] = length
         model.update(tmp_path if together else path)
-        assert_holds(model, np.concatenate([each[:n] for each, n in zip(counts, lengths, strict=True)]))
+        assert_holds(model, np.concatenate([rows[:n] for rows, n in zip(counts, lengths, strict=True)]))
 
 
 def test_stations_are_not_each_compared_with_all(tmp_path, monkeypatch):
@@ -390,7 +390,7 @@ def test_fitted_file_with_no_last_line_end(tmp_path):
     assert_holds(model.update(path), frame)
 
 
-def test_tile_of_true_zeros_does_not_wait(tmp_path):
+def test_chunk_of_true_zeros_does_not_wait(tmp_path):
     counts, store = np.random.default_rng(0).integers(1, 100, (60, 8)).astype("i2"), tmp_path / "s.zarr"
     counts[40:50, 4:] = 0
     series(counts)[:30].to_zarr(store, encoding={"v": {"chunks": (10, 4)}}, consolidated=False)
@@ -411,7 +411,9 @@ def test_dropped_samples_are_offered_once_and_added_when_mended():
 def test_model_file_names_no_folder(tmp_path, npy):
     sp.PCA(2).fit(npy("secret", LONG[:50])).save(path := tmp_path / "model.nc")
     with xr.open_datatree(path) as tree:
-        stored = b"".join(each.values.tobytes() for node in tree.subtree for each in node.data_vars.values())
+        stored = b"".join(
+            array.values.tobytes() for node in tree.subtree for array in node.data_vars.values()
+        )
     for text in (b"secret", tmp_path.name.encode()):
         assert text not in stored + path.read_bytes()
 
@@ -459,8 +461,8 @@ def test_copies_go_their_own_way():
 @pytest.mark.parametrize("masked", [False, True])
 def test_results_are_read_only(masked):
     model = sp.PCA(2).fit(reference.field(land=masked))
-    for each in (model, pickle.loads(pickle.dumps(model)), model.rotate()):
-        for array in (each.components_, each.mean_, each.scale_, each.eigensystem_.values):
+    for fitted in (model, pickle.loads(pickle.dumps(model)), model.rotate()):
+        for array in (fitted.components_, fitted.mean_, fitted.scale_, fitted.eigensystem_.values):
             with pytest.raises(ValueError, match="read-only"):
                 array[0] *= -1
 
