@@ -287,7 +287,7 @@ def lack_of_dates(source: Source) -> str:
 
 
 def with_valid_time(source: Source, valid: xr.Variable) -> Source:
-    """Coordinate the samples with their valid time, which their results could not otherwise tell."""
+    """Label the samples with their valid time, which their results could not otherwise tell."""
     assert source.labels is not None
     taken = {*source.labels.variables, *source.labels.dims}
     name = next((name for name in VALID_TIME_NAMES if name not in taken), VALID_TIME_NAMES[-1])
