@@ -295,8 +295,6 @@ class SegmentIndex:
 
     def sharing(self, index: FingerprintIndex) -> list[int]:
         """The numbers of the segments that have an anchor in `index`."""
-        if len(index) > len(self._anchors):  # look up the shorter in the longer
-            return list(np.unique(self._owners[index.counts(self._anchors) > 0]).tolist())
         low = np.searchsorted(self._anchors, index.fingerprints - index.tolerances)
         high = np.searchsorted(self._anchors, index.fingerprints + index.tolerances, "right")
         ranges = set(zip(low[high > low].tolist(), high[high > low].tolist(), strict=True))
