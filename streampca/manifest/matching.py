@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from math import ceil, log
 from typing import NamedTuple, TypeAlias
 
@@ -18,7 +18,6 @@ from streampca.block import Index, positions
 from streampca.manifest.keys import SampleKeys, TimeIndex, TimeScale
 from streampca.manifest.manifest import HEAD_STEPS, Segment, add_to_blocks, block_of, position_weights
 from streampca.manifest.scan import FingerprintTable, relative_tolerance, value_type
-from streampca.model_file.records import PAGE
 from streampca.typing import Array
 
 # Flags of a source's sample that is aligned with a position in a segment.
@@ -106,7 +105,7 @@ class Matcher:
                 found = np.flatnonzero(steps >= 0)
                 yield found + page.start, steps[found] + first
 
-        return alignment if segment.n_steps > PAGE else partial(iter, list(alignment()))
+        return alignment
 
     def align_by_offset(self, segment: Segment, offset: int, within: slice) -> Alignment | None:
         """Pair each position with step `position + offset`, within some steps; None if their times differ."""
