@@ -38,8 +38,6 @@ from streampca.typing import Array
 
 def _result_attrs(attrs: Mapping[str, Any], labels: Mapping[str, Coordinate]) -> dict[str, Any]:
     """A variable's attributes, without references to variables that its results will not carry."""
-    if not attrs and not labels:
-        return {}
     kept = without_storage(attrs)
     for key in ("grid_mapping", "cell_measures"):
         if not all(word in labels for word in str(kept.get(key, "")).split() if not word.endswith(":")):
@@ -73,8 +71,6 @@ class Layout:
     def of(cls, source: Source) -> Layout:
         """The layout of a source, with its own copy of the coordinates."""
         layout = cls._view(source)
-        if not layout.labels:
-            return layout
         owned = {name: replace(label, values=label.values.copy()) for name, label in layout.labels.items()}
         return replace(layout, labels=owned)
 
