@@ -39,7 +39,8 @@ _ISO_DATE = re.compile(r"(\d{4,})-(\d\d)-(\d\d)(?:[ T](\d\d):(\d\d):(\d\d))?")
 _HOUR, _DAY = 3600, 86400
 _MONTH, _SEASON = 28 * _DAY, 89 * _DAY  # at their shortest
 _STAMPS_ONLY, _POSITION = "stamps_only", "position"  # attributes of a source's labels, set by `read_as`
-_TIME_CACHE: WeakKeyDictionary[Source, SampleTime | None] = WeakKeyDictionary()  # a fit asks several times
+# A fit asks several times, and finding the middles of cftime bounds takes seconds for a long record.
+_TIME_CACHE: WeakKeyDictionary[Source, SampleTime | None] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,14 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import streampca as sp
+from streampca.block import Block
+from streampca.manifest import Manifest
+from streampca.manifest.manifest import BatchKind
 from streampca.manifest.matching import Matcher
-from streampca.manifest.scan import fingerprint_vector
+from streampca.manifest.recording import start_recording
+from streampca.manifest.scan import fingerprint_vector, row_fingerprints
 from streampca.model_file.records import PAGE, CompressedIntegers
+from streampca.readers import read
 
 LONG = reference.decaying(60_000, 4) + 20
 
@@ -60,6 +65,45 @@ def test_compressed_integers_across_pages():
 def test_the_fingerprint_vector_is_splitmix64():
     published = np.array([0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F], np.uint64)  # seed 0
     assert_allclose(fingerprint_vector(3), (1 + published / 2.0**64) * [1, -1, 1], rtol=1e-15)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i2"])
+def test_a_row_has_one_fingerprint_alone_and_in_a_block(dtype):
+    values, vector = LONG.astype(dtype), fingerprint_vector(4)
+    if values.dtype.kind == "f":
+        values[3, 1], values[5, 2] = np.nan, np.inf
+    alone = [row_fingerprints(values[row : row + 1], vector)[0] for row in range(9)]
+    assert_allclose(alone, row_fingerprints(values, vector)[:9], rtol=1e-13)
+    assert_allclose(alone, np.nan_to_num(values[:9].astype(float), posinf=0) @ vector, rtol=1e-13)
+
+
+@pytest.mark.parametrize("length", [100, 20_000])
+def test_consecutive_and_scattered_rows_give_the_same_sums(npy, length):
+    source = read([npy("a", LONG[:length]), npy("b", LONG[length : 2 * length])])
+    add = start_recording(Manifest(4), source, None).side_sum.add
+    for rows in (slice(7, length - 9), slice(length - 9, length + 30)):
+        indices = np.arange(rows.start, rows.stop)
+        sums = [add(None, None, Block(LONG[rows], index, slice(0, 4))) for index in (rows, indices)]
+        assert_allclose(*sums, rtol=1e-12)
+
+
+def test_buffered_batches_give_the_same_segment():
+    buffered, flushed, kind = Manifest(4), Manifest(4), BatchKind(0, None, "float64")
+    for fingerprints in LONG[:30]:
+        buffered.note_batch(kind, fingerprints, None)
+        flushed.note_batch(kind, fingerprints, None)
+        flushed.flush()
+    (first,), (second,) = buffered.flush().segments, flushed.segments
+    assert_array_equal(first.sums, second.sums)
+
+
+def test_an_empty_step_does_not_change_how_the_others_are_scanned():
+    data = series(LONG[:41].copy())
+    data[40] = np.nan  # then the first value of each row no longer shows that it is written
+    for stop, waiting in ((40, 0), (41, 1)):
+        model = sp.PCA(2).fit(data[:20]).update(data[:stop])
+        assert_holds(model, LONG[:40])
+        assert model.report_.notes.get("waiting_samples", 0) == waiting
 
 
 @pytest.mark.parametrize("solver", ["covariance", "tsqr", "gram", "randomized", "incremental"])
