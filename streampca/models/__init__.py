@@ -1,11 +1,16 @@
-"""The estimators and the model file."""
+"""The estimators, and the model file.
+
+An estimator (`base`) holds its options and an immutable `FitResult` (`result`). One that can take more
+samples keeps that result inside a `StreamState` (`state`). Each kind of model has a folder of its own, and a
+line in `registry`.
+"""
 
 from streampca.models.kernel.estimator import KernelPCA
 from streampca.models.merging import merge
-from streampca.models.pca import PCA
+from streampca.models.pca.estimator import PCA
 from streampca.models.probabilistic.estimator import ProbabilisticPCA
+from streampca.models.registry import load
 from streampca.models.robust.estimator import RobustPCA
 from streampca.models.sparse.estimator import SparsePCA
-from streampca.models.storage import load
 
 __all__ = ["PCA", "KernelPCA", "ProbabilisticPCA", "RobustPCA", "SparsePCA", "load", "merge"]

@@ -1,33 +1,31 @@
-"""Fitting from a covariance matrix, where the samples are not to be had."""
+"""Fitting from a covariance matrix, without the samples."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from streampca.errors import InputError
 from streampca.layout import Layout
-from streampca.models.fitted import FitResult, InputSchema
-from streampca.models.model import Model
-from streampca.models.options import resolve
+from streampca.models.inputs import InputSchema
+from streampca.models.options import ModelOptions, resolve
 from streampca.moments import Counts, ScatterMatrix, SufficientStatistics
 from streampca.preprocess import Regression
-from streampca.readers import read
+from streampca.readers import Source, read
 from streampca.solvers import Problem, Solution
 from streampca.solvers.spectrum import check_counts, extract, finished
+from streampca.typing import Array, DataLike
 
 _ROUNDED = 1e-3  # published matrices are rounded, which may leave eigenvalues this far below zero
 
 
-def covariance_summary(
-    model: Model, matrix: Any, n_samples: float
-) -> tuple[InputSchema, Problem, SufficientStatistics[ScatterMatrix]]:
-    """The state that samples with this covariance and zero mean would have left."""
-    options = model.get_params()
+def solve_covariance(
+    options: ModelOptions, matrix: DataLike, n_samples: float
+) -> tuple[InputSchema, Solution]:
+    """Solve for the modes of `n_samples` samples that have this covariance and a mean of zero."""
     for name in ("climatology", "detrend", "half_life", "window"):
         if options.get(name):
             raise InputError(f"`{name}` needs the samples, which a covariance matrix lacks: use `fit`")
@@ -35,6 +33,25 @@ def covariance_summary(
         raise InputError(
             f"n_samples={n_samples!r} is not valid: give the number of samples behind the matrix"
         )
+    source, values = _read_covariance(matrix)
+    layout = Layout.of(source)
+    problem, time_settings = resolve(options, source, layout)
+    statistics = _statistics_of(values, float(n_samples), problem)
+    multiplier = problem.factors_of(statistics)[1]
+    system, _, vectors = extract(problem, statistics, multiplier, statistics.residuals.decompose(multiplier))
+    # The matrix itself holds nothing below its own rounding.
+    unresolved = ~np.isfinite(system.errors)
+    system = replace(
+        system, values=np.where(unresolved, 0, system.values), errors=np.where(unresolved, 0, system.errors)
+    )
+    solution = Solution(
+        finished(system, vectors), problem.preprocessor(statistics), statistics, "covariance", passes=0
+    )
+    return InputSchema(layout, time_settings), solution
+
+
+def _read_covariance(matrix: DataLike) -> tuple[Source, Array]:
+    """Return the matrix as a source, for its labels, and as a new array, if it is a valid covariance."""
     if (
         isinstance(matrix, pd.DataFrame)
         and set(matrix.index) == set(matrix.columns)
@@ -45,11 +62,12 @@ def covariance_summary(
     array = source.fields[0].array
     if len(source.fields) > 1 or len(array.shape) != 2 or source.n_samples != source.n_features:
         raise InputError(f"a covariance matrix is square, but this has shape {tuple(array.shape)}")
-    values, layout = np.array(array[:, :], np.float64), Layout.of(source)
+    values = np.array(array[:, :], np.float64)
     if not np.isfinite(values).all():
         raise InputError("the covariance matrix holds NaN or inf: leave those features out")
-    spread = np.sqrt(np.abs(values.diagonal()))
-    correlation = values / np.where(spread > 0, spread, 1) / np.where(spread > 0, spread, 1)[:, None]
+    deviations = np.sqrt(np.abs(values.diagonal()))
+    deviations[deviations == 0] = 1
+    correlation = values / deviations / deviations[:, None]
     if np.abs(correlation - correlation.T).max() > 1e-5:
         raise InputError(
             "the covariance matrix is not symmetric: check that its rows and columns are in one order"
@@ -58,29 +76,18 @@ def covariance_summary(
         raise InputError(
             "the matrix is not positive semidefinite, so it is no covariance: check how it was made"
         )
-    problem, time_settings = resolve(options, source, layout)
-    size, regressors = len(values), int(problem.design.center)
-    counts = Counts(int(np.ceil(float(n_samples))), float(n_samples), float(n_samples))
+    return source, values
+
+
+def _statistics_of(
+    covariance: Array, n_samples: float, problem: Problem
+) -> SufficientStatistics[ScatterMatrix]:
+    """Return the sufficient statistics that the samples would have left. `covariance` is overwritten."""
+    size, regressors = len(covariance), int(problem.design.center)
+    counts = Counts(int(np.ceil(n_samples)), n_samples, n_samples)
     check_counts(problem, counts.rows, counts.weight, size, regressors)
-    values *= problem.divisor(counts)
+    covariance *= problem.divisor(counts)
     root = np.full((regressors, regressors), np.sqrt(counts.weight))
     regression = Regression(np.zeros(size), root, np.zeros((regressors, size)))
-    state = replace(ScatterMatrix.empty(size), total=np.tril(values))
-    return (
-        InputSchema(layout, time_settings),
-        problem,
-        SufficientStatistics(np.arange(size), counts, regression, values.diagonal().copy(), state),
-    )
-
-
-def fit_covariance(model: Model, matrix: Any, n_samples: float) -> FitResult:
-    inputs, problem, statistics = covariance_summary(model, matrix, n_samples)
-    multiplier = problem.factors_of(statistics)[1]
-    system, _, vectors = extract(problem, statistics, multiplier, statistics.residuals.decompose(multiplier))
-    # The matrix itself holds nothing below its own rounding.
-    lost = ~np.isfinite(system.errors)
-    system = replace(system, values=np.where(lost, 0, system.values), errors=np.where(lost, 0, system.errors))
-    solution = Solution(
-        finished(system, vectors), problem.preprocessor(statistics), statistics, "covariance", passes=0
-    )
-    return model._describe(inputs, solution, statistics.counts.rows, {})
+    scatter = replace(ScatterMatrix.empty(size), total=np.tril(covariance))
+    return SufficientStatistics(np.arange(size), counts, regression, covariance.diagonal().copy(), scatter)

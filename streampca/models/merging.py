@@ -1,68 +1,163 @@
-"""Joining models that were fitted apart."""
+"""Merging models that were fitted to different samples."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 
 from streampca.errors import InputError
+from streampca.layout.align import check_identity
 from streampca.manifest.merging import merge_manifests, same_samples_error, times_may_meet
-from streampca.models.fitted import check_one_variable
-from streampca.models.stream_state import StreamState
-from streampca.models.streaming import Streaming, mask_error
-from streampca.models.time_settings import merged_clock
+from streampca.models.base import BaseEstimator, StreamingModel
+from streampca.models.inputs import merge_time_settings
+from streampca.models.options import ModelOptions, executor_for
+from streampca.models.state import StreamState, mask_error
 from streampca.moments import SufficientStatistics
 from streampca.solvers import MaskChanged, Stream
 from streampca.solvers.merging import copied, merge_into
 from streampca.solvers.refining import AGREEMENT, same_samples
 from streampca.typing import Array
 
-S = TypeVar("S", bound=Streaming)
+Mergeable = TypeVar("Mergeable", bound=StreamingModel[Any])
 
 
-def _state_of(model: Any) -> StreamState:
-    state: StreamState | None = getattr(model, "_state", None)
-    if state is None:
+def merge(models: Iterable[Mergeable]) -> Mergeable:
+    """Combine models that were fitted to different samples into the model of all those samples.
+
+    No data is read, so parts of a data set can be fitted on different machines, saved, and merged.
+
+    Parameters
+    ----------
+    models : iterable of PCA, or iterable of SparsePCA
+        Fitted models with the same features, mask and preprocessing. None of them is changed.
+
+    Returns
+    -------
+    PCA or SparsePCA
+        A new model with the first one's options. It can be updated and merged again.
+
+    Raises
+    ------
+    InputError
+        If the models differ in features or preprocessing, share samples, or have no state. Models with a
+        `window`, a `half_life` in samples or ``missing="mean"`` cannot be merged either.
+
+    See Also
+    --------
+    PCA.partial_fit : Add a batch to one model.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import streampca as sp
+    >>> data = np.random.default_rng(0).normal(size=(200, 4))
+    >>> merged = sp.merge([sp.PCA(2).fit(data[:50]), sp.PCA(2).fit(data[50:])])
+    >>> merged.n_samples_seen_
+    200
+    >>> np.allclose(merged.explained_variance_, sp.PCA(2).fit(data).explained_variance_)
+    True
+    """
+    if not isinstance(models, Iterable):
+        raise InputError(f"cannot merge a {type(models).__name__}: give a list of models")
+    models = list(models)
+    if not models:
+        raise InputError("there are no models to merge: give at least one")
+    first, states = models[0], [_state_of(model) for model in models]
+    for model in models[1:]:
+        _check_same("kind", type(first).__name__, type(model).__name__)
+    return first._copy_with(_merge_states(states, first._options()))
+
+
+def _state_of(model: object) -> StreamState:
+    if not isinstance(model, BaseEstimator) or (state := model._state) is None:
         raise InputError(
             "only fitted models with their state can be merged: not those saved with state=False"
         )
+    _stream_of(state)
+    return state
+
+
+def _stream_of(state: StreamState) -> Stream:
+    """Return the state's stream, unless it is of a kind that cannot be merged."""
     stream = state.stream
     if not isinstance(stream, Stream) or (stream.half_life is not None and not stream.timed):
         raise InputError(
             "models with a `window`, or a `half_life` in samples, depend on the order of their samples: "
             "add the data to one model with `partial_fit` instead"
         )
-    return state
+    return stream
 
 
-def _settings(model: Streaming) -> dict[str, Any]:
-    state = _state_of(model)
-    stream, problem, inputs = cast(Stream, state.stream), state.stream.problem, state.inputs
+def _merge_states(states: Sequence[StreamState], options: ModelOptions) -> StreamState:
+    """Return a new, unsolved state of all the samples, with its features in the first one's order."""
+    executor, inputs = executor_for(options), states[0].inputs
+    _check_same_variable(states)
+    time_settings = merge_time_settings([state.inputs.time_settings for state in states])
+    orders = [None, *(_match(states[0], other) for other in states[1:])]
+    copies = []
+    for state, order in zip(states, orders, strict=True):
+        with state.lock:
+            stream = copied(_stream_of(state), executor, order)
+            copies.append(replace(state, stream=stream, manifest=state.manifest.copy(), batch_schema=None))
+    copies[0].set_options(options)
+    merged = replace(
+        copies[0],
+        manifest=merge_manifests([state.manifest for state in copies], orders),
+        inputs=replace(inputs, time_settings=time_settings),
+        recounted=sum(state.recounted for state in copies),
+        weighted=any(state.weighted for state in copies),
+        revisions=[revision for state in reversed(copies) for revision in state.revisions],
+        paths={path for state in copies for path in state.paths},
+        result=None,
+        oriented_by=None,
+        warned=False,
+    )
+    _check_moments_differ(copies)
+    for other in copies[1:]:
+        try:
+            merge_into(_stream_of(merged), _stream_of(other), executor)
+        except MaskChanged as error:
+            raise mask_error(error, inputs, "a later model") from None
+        merged.add_notes(other.notes)
+    return merged
+
+
+def _check_same(name: str, ours: object, theirs: object) -> None:
+    if ours != theirs:
+        raise InputError(f"the models differ in `{name}`, {ours!r} against {theirs!r}: fit them alike")
+
+
+def _check_same_variable(states: Sequence[StreamState]) -> None:
+    known: dict[str, str] = {}
+    for state in states:
+        check_identity(known, state.inputs.identity, "merge only models of one variable")
+        known |= state.inputs.identity
+
+
+def _preprocessing(state: StreamState) -> dict[str, Any]:
+    """The settings in which merged models must agree, by the names that errors give them."""
+    problem, time_settings = state.stream.problem, state.inputs.time_settings
     return {
-        "kind": type(model).__name__,
         "center": problem.design.center,
         "standardize": problem.scaling.standardize,
-        "climatology": inputs.time_settings.climatology,
-        "time zone": inputs.time_settings.zone or "UTC",
+        "climatology": time_settings.climatology,
+        "time zone": time_settings.zone or "UTC",
         "detrend": problem.design.degree,
-        "calendar": inputs.time_settings.calendar,
+        "calendar": time_settings.calendar,
         "missing": problem.missing,
         "ddof": problem.ddof,
-        "half_life": stream.half_life,
+        "half_life": _stream_of(state).half_life,
     }
 
 
-def _check_alike(first: Streaming, other: Streaming) -> Array | None:
-    """Returns the first model's feature for each of the other's; None where they are in order."""
-    ours, theirs = _settings(first), _settings(other)
+def _match(first: StreamState, other: StreamState) -> Array | None:
+    """Check that two states agree. Return the first's feature for each of the other's; None if in order."""
+    ours, theirs = _preprocessing(first), _preprocessing(other)
     for name, value in ours.items():
-        if value != theirs[name]:
-            raise InputError(
-                f"the models differ in `{name}`, {value!r} against {theirs[name]!r}: fit them alike"
-            )
+        _check_same(name, value, theirs[name])
     if ours["missing"] == "mean":
         raise InputError(
             "models with missing='mean' filled their gaps with different means: fit all the data at once"
@@ -71,29 +166,31 @@ def _check_alike(first: Streaming, other: Streaming) -> Array | None:
         raise InputError(
             "merging models with `detrend` needs a time coordinate, to place their samples: add one"
         )
-    inputs, other_inputs = _state_of(first).inputs, _state_of(other).inputs
+    inputs, other_inputs = first.inputs, other.inputs
     if ours["detrend"]:
         inputs.time_settings.check_units(other_inputs.time_settings.units)
     order, size = inputs.layout.match_layout(other_inputs.layout), inputs.layout.n_features
-    weights = [_state_of(model).stream.problem.scaling.weights for model in (first, other)]
-    mine, others = (np.ones(size) if each is None else each for each in weights)
+    weights = [state.stream.problem.scaling.weights for state in (first, other)]
+    mine, others = (np.ones(size) if given is None else given for given in weights)
     if not np.allclose(mine if order is None else mine[order], others, rtol=1e-5, atol=0, equal_nan=True):
         raise InputError("the models differ in `weights`: fit them alike")
     return order
 
 
 def _is_distinctive(statistics: SufficientStatistics[Any]) -> bool:
-    """Different samples have the same moments if they are very few, or were standardised beforehand."""
+    """Whether the moments identify the samples. They do not for very few, or for standardised ones."""
     moments = np.array([statistics.regression.mean(), np.sqrt(statistics.squares / statistics.counts.weight)])
     return statistics.counts.weight > 2 and bool(np.ptp(moments, axis=1).max() > AGREEMENT * moments[1].max())
 
 
-def _check_moments(states: list[StreamState]) -> None:
-    """The last guard, where fingerprints cannot be compared: as for features in another order."""
-    found = ((cast(Stream, state.stream).statistics, state.manifest) for state in states)
-    known = [(each, manifest) for each, manifest in found if each is not None and _is_distinctive(each)]
+def _check_moments_differ(states: Sequence[StreamState]) -> None:
+    """Refuse two models of the same samples whose fingerprints differ, as with reordered features."""
+    found = ((_stream_of(state).statistics, state.manifest) for state in states)
+    known = [
+        (moments, manifest) for moments, manifest in found if moments is not None and _is_distinctive(moments)
+    ]
     # One feature's mean rules out nearly all the pairs at once.
-    means = np.array([each.regression.mean()[0] for each, _ in known])
+    means = np.array([moments.regression.mean()[0] for moments, _ in known])
     for number, (ours, manifest) in enumerate(known):
         slack = AGREEMENT * np.sqrt(ours.squares[0] / ours.counts.weight) + 1e-12 * abs(means[number])
         for other in np.flatnonzero(np.abs(means[number + 1 :] - means[number]) <= slack) + number + 1:
@@ -101,44 +198,3 @@ def _check_moments(states: list[StreamState]) -> None:
             alike = ours.counts.rows == theirs.counts.rows and same_samples(ours, theirs)
             if alike and times_may_meet(manifest, other_manifest):
                 raise same_samples_error()
-
-
-def merge(models: Iterable[S]) -> S:
-    """The model of all the samples that these models saw, with the first one's options. None is changed."""
-    if not isinstance(models, Iterable):
-        raise InputError(f"cannot merge a {type(models).__name__}: give a list of models")
-    models = list(models)
-    if not models:
-        raise InputError("there are no models to merge: give at least one")
-    first, inputs = models[0], _state_of(models[0]).inputs
-    executor, states = first._resources(), []
-    check_one_variable([_state_of(model).inputs for model in models])
-    time_settings = merged_clock([_state_of(model).inputs.time_settings for model in models])
-    orders = [None, *(_check_alike(first, other) for other in models[1:])]
-    for model, order in zip(models, orders, strict=True):
-        with model._lock:
-            state = _state_of(model)
-            stream = copied(cast(Stream, state.stream), executor, order)
-            states.append(replace(state, stream=stream, manifest=state.manifest.copy(), express=None))
-    first._take_options(states[0])
-    state = replace(
-        states[0],
-        manifest=merge_manifests([each.manifest for each in states], orders),
-        inputs=replace(inputs, time_settings=time_settings),
-        recounted=sum(each.recounted for each in states),
-        weighted=any(each.weighted for each in states),
-        revisions=[revision for each in reversed(states) for revision in each.revisions],
-        paths={path for each in states for path in each.paths},
-        oriented_by=None,
-        warned=False,
-    )
-    _check_moments(states)
-    for other in states[1:]:
-        try:
-            merge_into(cast(Stream, state.stream), cast(Stream, other.stream), executor)
-        except MaskChanged as error:
-            raise mask_error(error, inputs, "a later model") from None
-        state.add_notes(other.notes)
-    merged = first._unfitted_copy()
-    merged._state = state
-    return merged

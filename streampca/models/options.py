@@ -1,89 +1,120 @@
-"""Checking a model's options, and resolving them against the labels of its first data."""
+"""Checking a model's options, and resolving them against its first data."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from streampca.errors import InputError
+from streampca.graph import Executor
 from streampca.layout import Layout, feature_weights, sample_groups
+from streampca.layout.labels import to_coordinates
 from streampca.layout.times import lack_of_dates
-from streampca.models.time_settings import TimeSettings
+from streampca.models.inputs import InputSchema, TimeSettings, TrendSamples
 from streampca.preprocess import Design, Scaling
-from streampca.readers import Source
+from streampca.readers import Field, Source, read
 from streampca.selection import check_rule
 from streampca.solvers import Problem
 from streampca.solvers.problem import GAP_POLICIES, SOLVERS
+from streampca.typing import Array, DataLike, StorageOptions, Weights
+
+# The arguments of an estimator's constructor, by name and unchecked.
+ModelOptions: TypeAlias = Mapping[str, Any]
 
 _WHOLE = (int, Integral)  # the abstract class alone is slow to check
 _MAX_DEGREE = 6
 _DAY = 86400.0
+# The options that shape sufficient statistics, and so cannot change between batches.
+_FIXED = (
+    "center",
+    "standardize",
+    "weights",
+    "climatology",
+    "detrend",
+    "missing",
+    "ddof",
+    "half_life",
+    "window",
+)
 
 
-def _is_number(value: Any) -> bool:
+def executor_for(options: ModelOptions, source: Source | None = None) -> Executor:
+    """Return the executor for passes over `source`, or without one for work in this process."""
+    if source is None:
+        return Executor.detect(options["memory"], options["progress"], local=True)
+    return Executor.reading(source, options["memory"], options["progress"])
+
+
+def is_number(value: Any) -> bool:
+    """Whether the value is a real number other than a bool."""
     return type(value) in (int, float) or (isinstance(value, Real) and not isinstance(value, bool))
 
 
-def _require(name: str, value: Any, valid: bool, wanted: str) -> None:
+def require(name: str, value: Any, valid: bool, wanted: str) -> None:
+    """Refuse an option unless it is `valid`, and say what is `wanted` instead."""
     if not valid:
         raise InputError(f"{name}={value!r} is not valid: give {wanted}")
 
 
-def _one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
+def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    """Return the choice that the option equals."""
     if not isinstance(value, (str, bool, np.bool_)) or value not in choices:
-        _require(name, value, False, f"one of {', '.join(map(repr, choices))}")
+        require(name, value, False, f"one of {', '.join(map(repr, choices))}")
     return choices[choices.index(value)]
 
 
 def checked_count(name: str, value: Any) -> int:
-    _require(
+    """Return an option that must be a whole number of at least 1."""
+    require(
         name,
         value,
-        _is_number(value) and isinstance(value, _WHOLE) and int(value) >= 1,
+        is_number(value) and isinstance(value, _WHOLE) and int(value) >= 1,
         "a count of at least 1",
     )
     return int(value)
 
 
 def checked_modes(value: Any) -> int | float | str | None:
+    """Return `n_components` as a count, a fraction, a rule's name or None."""
     if isinstance(value, str):
         check_rule(value)
     if value is None or isinstance(value, str):
         return value
     whole = isinstance(value, _WHOLE)
-    valid = _is_number(value) and (value >= 1 if whole else 0 < value <= 1)
-    _require(
+    valid = is_number(value) and (value >= 1 if whole else 0 < value <= 1)
+    require(
         "n_components", value, valid, "a count of at least 1, a fraction between 0 and 1, or a rule's name"
     )
     return int(value) if whole else float(value)
 
 
 def checked_span(name: str, value: Any) -> tuple[float | None, bool]:
-    """A length in samples or in seconds, and whether it is the latter."""
+    """Return a length in samples or in seconds, and whether it is in seconds."""
     if value is None:
         return None, False
     wanted = "a positive number of samples, or a duration such as '30D'"
-    if _is_number(value) and not isinstance(value, np.timedelta64):
-        _require(name, value, 0 < value < np.inf, wanted)
+    if is_number(value) and not isinstance(value, np.timedelta64):
+        require(name, value, 0 < value < np.inf, wanted)
         return float(value), False
     try:
         # pandas would read bare digits as nanoseconds.
         seconds = np.nan if str(value).replace(".", "").isdigit() else pd.Timedelta(value).total_seconds()
     except (ValueError, TypeError):
         seconds = np.nan
-    _require(name, value, seconds > 0, wanted)
+    require(name, value, seconds > 0, wanted)
     return seconds, True
 
 
-def _seed(value: Any) -> int:
+def checked_seed(value: Any) -> int:
+    """Return `random_state` as an integer. None or a generator gives a random one."""
     if value is None or isinstance(value, np.random.RandomState | np.random.Generator):
         return int(np.random.default_rng(value).integers(1 << 62))
-    _require(
+    require(
         "random_state",
         value,
         isinstance(value, _WHOLE) and int(value) >= 0,
@@ -92,7 +123,7 @@ def _seed(value: Any) -> int:
     return int(value)
 
 
-def _clock(options: Mapping[str, Any], source: Source, degree: int) -> TimeSettings:
+def _time_settings(options: ModelOptions, source: Source, degree: int) -> TimeSettings:
     durations = [name for name in ("half_life", "window") if checked_span(name, options.get(name))[1]]
     time_settings = TimeSettings.of(
         source, options.get("climatology"), durations[0] if durations else "detrend" if degree else ""
@@ -109,24 +140,25 @@ def _clock(options: Mapping[str, Any], source: Source, degree: int) -> TimeSetti
 
 
 def _epsilon(dtype: np.dtype[Any]) -> float:
+    """The relative precision of values that are stored in this dtype."""
     return float(np.finfo(dtype).eps) if dtype.kind == "f" and dtype.itemsize < 8 else 8 * 2.0**-52
 
 
-def resolve(options: Mapping[str, Any], source: Source, layout: Layout) -> tuple[Problem, TimeSettings]:
-    """Options that a model lacks take their defaults."""
-    center = _one_of("center", options.get("center", True), (True, False))
+def resolve(options: ModelOptions, source: Source, layout: Layout) -> tuple[Problem, TimeSettings]:
+    """Check the options, and turn them into a solver's problem. Those that a model lacks take defaults."""
+    center = one_of("center", options.get("center", True), (True, False))
     degree, ddof, tol = options.get("detrend", 0), options.get("ddof", 1), options.get("tol", 1e-6)
-    _require(
+    require(
         "detrend",
         degree,
         isinstance(degree, _WHOLE) and 0 <= int(degree) <= _MAX_DEGREE,
         "a degree from 0 to 6",
     )
-    _require("ddof", ddof, _is_number(ddof) and 0 <= ddof < np.inf, "a number of at least 0")
-    _require("tol", tol, _is_number(tol) and 0 < tol < 1, "a relative error between 0 and 1")
-    _one_of("whiten", options.get("whiten", False), (True, False))
+    require("ddof", ddof, is_number(ddof) and 0 <= ddof < np.inf, "a number of at least 0")
+    require("tol", tol, is_number(tol) and 0 < tol < 1, "a relative error between 0 and 1")
+    one_of("whiten", options.get("whiten", False), (True, False))
     climatology = options.get("climatology")
-    _require(
+    require(
         "climatology",
         climatology,
         isinstance(climatology, str | None) or climatology is False,
@@ -137,7 +169,7 @@ def resolve(options: Mapping[str, Any], source: Source, layout: Layout) -> tuple
     if options.get("half_life") is not None and options.get("window") is not None:
         raise InputError("`half_life` and `window` are two ways to forget: give one")
 
-    time_settings = _clock(options, source, int(degree))
+    time_settings = _time_settings(options, source, int(degree))
     design = Design(
         center,
         sample_groups(source, time_settings.climatology)[1] if time_settings.climatology else 0,
@@ -151,7 +183,7 @@ def resolve(options: Mapping[str, Any], source: Source, layout: Layout) -> tuple
             unit=(high - low) / 2 or (_DAY if time_settings.calendar else 1.0),
         )
     scaling = Scaling(
-        _one_of("standardize", options.get("standardize", False), (False, True, "variable")),
+        one_of("standardize", options.get("standardize", False), (False, True, "variable")),
         feature_weights(options.get("weights"), source),
         np.array([segment.stop for segment in layout.segments]),
         np.array([_epsilon(field.array.dtype) for field in source.fields]),
@@ -160,10 +192,62 @@ def resolve(options: Mapping[str, Any], source: Source, layout: Layout) -> tuple
         checked_modes(options.get("n_components")),
         design,
         scaling,
-        _one_of("missing", options.get("missing", "raise"), GAP_POLICIES),
+        one_of("missing", options.get("missing", "raise"), GAP_POLICIES),
         ddof if isinstance(ddof, int) else float(ddof),
-        _one_of("solver", options.get("solver", "auto"), SOLVERS),
+        one_of("solver", options.get("solver", "auto"), SOLVERS),
         float(tol),
-        _seed(options.get("random_state", 0)),
+        checked_seed(options.get("random_state", 0)),
     )
     return problem, time_settings
+
+
+def open_first_data(
+    options: ModelOptions, data: DataLike, storage_options: StorageOptions, **reader: Any
+) -> tuple[Source, InputSchema, Problem]:
+    """Open the data that defines a model's features, and resolve the options against it."""
+    variables, dim = options["variables"], options["dim"]
+    source = read(data, variables, dim=dim, storage_options=storage_options, **reader)
+    layout = Layout.of(source)
+    problem, time_settings = resolve(options, source, layout)
+    names = layout.variables if source.kind in ("path", "dataset") else None
+    if layout.feature_dims == ("feature",) and source.kind in ("path", "dataframe"):
+        names = None if variables is None else tuple(np.atleast_1d(variables).tolist())
+    reader = dict(source.options)
+    if layout.labelled and dim is not None:
+        reader["dim"] = source.sample_dims
+    trend_by_position = problem.design.degree and time_settings.calendar is None
+    trend_samples = TrendSamples.of(source) if trend_by_position else None
+    inputs = InputSchema(layout, time_settings, names, reader, trend_samples)
+    return time_settings.read(source), inputs, problem
+
+
+def fixed_options(options: ModelOptions) -> dict[str, Any]:
+    """Return the options that cannot change between batches, as a model file holds them."""
+    fixed = {name: options.get(name) for name in _FIXED}
+    fixed |= {name: checked_span(name, fixed[name]) for name in ("half_life", "window")}
+    if not isinstance(fixed["weights"], str | None):
+        fixed["weights"] = "an array"
+    return fixed
+
+
+def option_changed(name: str) -> InputError:
+    """The error for a fixed option that has been changed."""
+    return InputError(
+        f"`{name}` was changed after the model's first samples, to which it cannot apply: "
+        "set it back, or `fit` afresh"
+    )
+
+
+def same_weights(given: Weights, layout: Layout, known: Array | None) -> bool:
+    """Whether `given` comes to the multipliers `known`, however it is shaped or ordered."""
+    fields = tuple(
+        Field(grid.name, grid.dims, np.broadcast_to(0.0, grid.shape), grid.shape) for grid in layout.grids
+    )
+    labels = to_coordinates(layout.labels).to_dataset() if layout.labelled else None
+    features = Source(fields, (), labels, layout.kind)
+    try:
+        found = feature_weights(given, features)
+    except InputError:
+        return False
+    assert found is not None and known is not None
+    return np.allclose(found, known, rtol=1e-12, atol=0, equal_nan=True)

@@ -1,13 +1,15 @@
-"""The schema of the model file: every record and field, and the class and attribute that hold it.
+"""The schema of the model file: each record and field, and the class and attribute that hold it.
 
 The names in the first place of each `Record` and `Field` are the file's, and never change within a format.
 When the code is renamed, change only the classes and attributes. A field that may be null can be added
-freely, as earlier files simply lack it. `python tests/models/test_schema.py` copies this table into
-docs/model-file.md.
+freely, as earlier files simply lack it. Each model declares its own additions in a `ModelFormat`.
+`python tests/models/test_schema.py` copies all of it into docs/model-file.md.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from streampca.eigensystem import Eigensystem
@@ -17,49 +19,54 @@ from streampca.layout.storage import StoredLabel, restore_labels, store_labels, 
 from streampca.manifest.manifest import Manifest
 from streampca.manifest.schema import MANIFEST_RECORDS
 from streampca.model_file.records import Field, Record, Schema
-from streampca.models.fingerprint import Fingerprint
-from streampca.models.fitted import FitResult, InputSchema, Report
-from streampca.models.kernel.estimator import KernelPCA, KernelReport
-from streampca.models.kernel.kernels import Expansion, Kernel
-from streampca.models.model import Model
-from streampca.models.pca import PCA
-from streampca.models.probabilistic.estimator import ProbabilisticPCA
-from streampca.models.probabilistic.fit import Generative
-from streampca.models.probabilistic.latent import Latent
-from streampca.models.robust.estimator import RobustPCA, RobustReport
-from streampca.models.sparse.estimator import SparsePCA
-from streampca.models.stream_state import StreamState
-from streampca.models.time_settings import TimeSettings
+from streampca.models.inputs import InputSchema, TimeSettings, TrendSamples
+from streampca.models.result import FitResult, Report
+from streampca.models.state import StreamState
 from streampca.moments import Counts, Discarded, LowRankFactor, RFactor, ScatterMatrix, SufficientStatistics
 from streampca.preprocess import Design, Preprocessor, Regression, SampleMetadata, Scaling
 from streampca.solvers import Problem, Stream, Window
 from streampca.typing import Array
 
-ESTIMATORS: dict[str, type[Model]] = {
-    "PCA": PCA,
-    "ProbabilisticPCA": ProbabilisticPCA,
-    "SparsePCA": SparsePCA,
-    "KernelPCA": KernelPCA,
-    "RobustPCA": RobustPCA,
-}
+
+@dataclass(frozen=True)
+class ModelFormat:
+    """What one kind of model adds to the model file.
+
+    Attributes
+    ----------
+    name : str
+        What the file calls the estimator.
+    result_type : type
+        Its kind of result.
+    fields : sequence of Field
+        A field at the file's root for each attribute that `result_type` adds to `FitResult`. They must be
+        allowed to be null, and differ in name and attribute from those of other models.
+    records : sequence of Record
+        The records of the model's own classes, such as a subclass of `Report`.
+    """
+
+    name: str
+    result_type: type[FitResult]
+    fields: Sequence[Field] = ()
+    records: Sequence[Record] = ()
+
+
+def schema_for(formats: Sequence[ModelFormat]) -> tuple[Schema, list[Field]]:
+    """Return the records and the root's fields of a file that holds any one of these models."""
+    own_records = [record for model in formats for record in model.records]
+    own_fields = [field for model in formats for field in model.fields]
+    return Schema([*SCHEMA.by_name.values(), *own_records]), [*_ROOT, *own_fields]
 
 
 # fmt: off
-# The root of the tree. `Model._contents` gives, and `Model._restore` takes, values under these names.
-MODEL = [
+_ROOT = [
     Field("estimator", str, "The name of the public class."),
     Field("options", dict[str, Any], "Its options. An array of weights is flat, over all P features."),
     Field("result", FitResult, "All that scoring needs."),
     Field("state", StreamState | None, "What updates go on from."),
-    Field("derivation", str | None, 'Such as "varimax rotation".'),
-    Field("principal", Eigensystem | None, "The eigensystem before rotation or shrinkage."),
-    Field("rotation", Array | None, "(k, k) from principal to rotated loadings."),
-    Field("n_iterations", int | None, "Of sparse PCA."),
-    Field("latent_model", Generative | None, "Of probabilistic PCA."),
-    Field("kernel_expansion", Expansion | None, "Of kernel PCA."),
 ]
 
-_REPORT = [
+REPORT_FIELDS = [
     Field("solver", str, "The method that gave the result."),
     Field("precision", str, "The dtype of its large products."),
     Field("passes", int, "How many times the data was read."),
@@ -81,10 +88,11 @@ _RESULT = [
         Field("selected_variables", tuple[Any, ...] | None, "What to pick out of new data.",
               "inputs.variables"),
         Field("reader_options", dict[str, Any], "Those of `sp.open` that new paths take.", "inputs.reader"),
-        Field("trend_samples", Fingerprint | None, "Where a trend has no times.", "inputs.fingerprint"),
+        Field("trend_samples", TrendSamples | None, "Where a trend has no times.",
+              "inputs.trend_samples"),
         Field("preprocessing", Preprocessor, "From values to anomalies.", "preprocessor"),
         Field("eigensystem", Eigensystem, "Of the anomalies' covariance."),
-        Field("report", Report | KernelReport | RobustReport, "How the fit went."),
+        Field("report", Report, "How the fit went."),
         Field("missing", str, "The option, as it stood at the fit."),
         Field("whiten", bool, "The option, as it stood at the fit."),
         Field("standardize", bool | str, "The option, as it stood at the fit."),
@@ -125,7 +133,7 @@ _RESULT = [
         Field("step_seconds", float, "Between the fitted labels; 0 if unknown.", "step"),
         Field("lost_bounds", bool, "Whether they may have been either end of lost bounds.", "unbounded"),
     ]),
-    Record("trend_samples", Fingerprint, "The samples to whose positions a trend was fitted.", [
+    Record("trend_samples", TrendSamples, "The samples to whose positions a trend was fitted.", [
         Field("n_samples", int, "How many there were.", "count"),
         Field("source_digest", str, "Of the names of their files or arrays, or empty.", "origin"),
         Field("rows", tuple[int, ...], "The positions of a few."),
@@ -162,39 +170,7 @@ _RESULT = [
         Field("remaining_squares", float, "An estimate of the sum of their squares.", "tail_squares"),
         Field("standardized", bool, "Whether each varying feature has unit variance."),
     ]),
-    Record("report", Report, "How a fit went.", _REPORT),
-]
-
-_VARIANTS = [
-    Record("kernel_report", KernelReport, "How a fit of kernel PCA went.", [
-        *_REPORT,
-        Field("n_landmarks", int, "The samples that the model keeps.", "landmarks"),
-        Field("approximation_error", float, "The share of the variance that they do not span."),
-    ]),
-    Record("robust_report", RobustReport, "How a fit of robust PCA went.", [
-        *_REPORT,
-        Field("penalty", float, "The weight of the sparse part."),
-        Field("n_iterations", int, "Of principal component pursuit.", "iterations"),
-        Field("primal_residual", float, "What the two parts leave of the data, relatively.", "residual"),
-        Field("dual_residual", float, "The relative distance from the conditions of an optimum."),
-    ]),
-    Record("latent_model", Generative, "Probabilistic PCA, over the features whose multiplier is not 0.", [
-        Field("loadings", Array, "(1 + k, features) the offset, then the loadings.", "latent.loadings"),
-        Field("noise_variance", float, "What is left in each feature.", "latent.noise"),
-        Field("loading_moments", Array | None, "Their packed second moments.", "latent.moments"),
-        Field("rotation", Array, "(k, k) from latent scores to those along the principal axes."),
-        Field("objective", Array, "After each step of EM.", "history"),
-    ], parts={"latent": Latent}),
-    Record("kernel_expansion", Expansion, "`scores = kernel(rows, landmarks) @ coefficients - offsets`.", [
-        Field("kernel", str, "linear, rbf, poly or cosine.", "kernel.name"),
-        Field("gamma", float, "As given or as chosen.", "kernel.gamma"),
-        Field("degree", int, "Of a polynomial kernel.", "kernel.degree"),
-        Field("coef0", float, "Of a polynomial kernel.", "kernel.coef0"),
-        Field("landmarks", Array, "Preprocessed training rows."),
-        Field("landmark_terms", Array, "What the kernel needs of each landmark alone.", "terms"),
-        Field("coefficients", Array, "(landmarks, k)"),
-        Field("offsets", Array, "(k,) which do the centring."),
-    ], parts={"kernel": Kernel}),
+    Record("report", Report, "How a fit went.", REPORT_FIELDS),
 ]
 
 _STATE = [
@@ -206,7 +182,8 @@ _STATE = [
         Field("n_recounted", int, "Of the samples offered, those offered again or as padding.", "recounted"),
         Field("weighted", bool, "Whether `sample_weight` was ever given."),
         Field("revisions", list[str], "The checksums, cut short, of the files that it descends from."),
-    ], transient=("inputs", "paths", "options", "known_weights", "express", "oriented_by", "warned")),
+    ], transient=("paths", "inputs", "result_type", "result", "options", "known_weights", "batch_schema",
+                  "oriented_by", "warned")),
     Record("stream", Stream, "The state of a model that keeps, or gradually forgets, every sample.", [
         Field("settings", Problem, "The options, resolved.", "problem"),
         Field("half_life", float | None, "In samples, or in time."),
@@ -287,4 +264,5 @@ _STATE = [
 
 # fmt: on
 
-SCHEMA = Schema([*_RESULT, *_VARIANTS, *_STATE, *MANIFEST_RECORDS])
+# The records that all models share.
+SCHEMA = Schema([*_RESULT, *_STATE, *MANIFEST_RECORDS])

@@ -1,53 +1,122 @@
-"""Turning a model into the contents of a model file, and back."""
+"""Writing and reading model files, and keeping two writers from losing each other's samples."""
 
 from __future__ import annotations
 
-import glob
-from collections.abc import Hashable
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from datetime import timedelta
-from typing import Any, cast
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from streampca.errors import InputError
 from streampca.locations import redact
-from streampca.model_file.container import Shown, is_model, read_tree, reporting_damage, write_tree
-from streampca.model_file.records import UnknownName
-from streampca.model_file.tree import Node
-from streampca.models.estimator import defaults
-from streampca.models.locking import note_file
-from streampca.models.model import Location, Model, StorageOptions
-from streampca.models.scaling import stating
-from streampca.models.schema import ESTIMATORS, MODEL, SCHEMA
+from streampca.model_file import version1
+from streampca.model_file.container import CHECKSUM, Shown, is_model, write_tree
+from streampca.models.options import ModelOptions, executor_for
+from streampca.models.result import FitResult
+from streampca.models.schema import ModelFormat, schema_for
+from streampca.models.state import StreamState
 from streampca.readers import read_attributes
+from streampca.typing import PathLike, StorageOptions
 from streampca.writers.target import Target
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq")
+_ORIGINS = "streampca_origins"  # a root attribute: the fits that a model descends from
+_KEPT_REVISIONS = 256
 
 
-def _options(model: Model) -> dict[str, Any]:
-    """The options as plain values."""
-    options = model.get_params()
+def write_model(
+    model_format: ModelFormat,
+    options: ModelOptions,
+    result: FitResult,
+    state: StreamState | None,
+    path: PathLike,
+    storage_options: StorageOptions,
+    *,
+    with_state: bool,
+    attributes: Mapping[str, Any],
+) -> None:
+    """Write a model file, with `attributes` at its root. The caller holds the state's lock."""
+    target = Target.of(path, storage_options)
+    with nullcontext() if state is None else _guarding_samples(state, target, path, storage_options):
+        dataset, shown = _visible_results(result)
+        dataset = dataset.assign_attrs(attributes)
+        check_model_path(path, storage_options)
+        contents = {
+            "estimator": model_format.name,
+            "options": _plain_options(options, result, state),
+            "result": FitResult.from_result(result),
+            **{field.path: getattr(result, field.path) for field in model_format.fields},
+        }
+        if state is not None:
+            dataset = dataset.assign_attrs({_ORIGINS: " ".join(state.manifest.origins)})
+            if with_state:
+                state.check_options(options)
+                contents["state"] = replace(state, stream=state.stream.for_saving(executor_for(options)))
+        schema, root = schema_for([model_format])
+        write_tree(schema.encode_fields("model", root, contents), dataset, shown, path, storage_options)
+
+
+def restore_model(
+    model_format: ModelFormat, contents: Mapping[str, Any]
+) -> tuple[dict[str, Any], FitResult | StreamState]:
+    """Return the options in a decoded model file, and its state or else its result."""
+    options, state = contents["options"], contents["state"]
+    own_fields = {field.path: contents[field.path] for field in model_format.fields}
+    result = model_format.result_type.from_result(contents["result"], **own_fields)
+    if isinstance(options.get("weights"), np.ndarray) and result.layout.labelled:
+        options["weights"] = result.layout.unflatten(options["weights"], {})
+    if state is None:
+        return options, result
+    return options, replace(
+        state,
+        inputs=result.inputs,
+        result_type=model_format.result_type,
+        result=result,
+        known_weights=options.get("weights"),
+    )
+
+
+def _plain_options(options: ModelOptions, result: FitResult, state: StreamState | None) -> dict[str, Any]:
+    """Return the options as values that a file can hold. An array of weights is flattened."""
+    plain = dict(options)
     for name, value in options.items():
         if isinstance(value, timedelta | np.timedelta64):
-            options[name] = f"{np.timedelta64(value) / np.timedelta64(1, 's')}s"
+            plain[name] = f"{np.timedelta64(value) / np.timedelta64(1, 's')}s"
         elif isinstance(value, np.random.Generator | np.random.RandomState):
-            options[name] = None
+            plain[name] = None
         elif name == "weights" and not isinstance(value, str | None):
-            pre = model._fitted.preprocessor
-            state = getattr(model, "_state", None)
-            options[name] = (
-                model._fitted.unmask(pre.multiplier * pre.scale)
-                if state is None
-                else state.stream.problem.scaling.weights
-            )
+            if state is None:
+                plain[name] = result.unmask(result.preprocessor.multiplier * result.preprocessor.scale)
+            else:
+                plain[name] = state.stream.problem.scaling.weights
         elif hasattr(value, "tolist"):
-            options[name] = value.tolist()
-    return options
+            plain[name] = value.tolist()
+    return plain
 
 
-def check_model_path(path: Location, storage_options: StorageOptions) -> None:
+def _visible_results(result: FitResult) -> tuple[xr.Dataset, list[Shown]]:
+    """Return what other tools see of a model, and which of its own arrays need not be stored again."""
+    layout = result.layout
+    dataset = layout.to_dataset().assign(result.spectrum().data_vars)
+    shown = [Shown(values, [name]) for name, values in layout.unaltered_labels().items()]
+    if result.has_components:
+        components = layout.store("components", result.components, "mode")
+        dataset = dataset.assign(
+            {name: result.with_scaling(variable, "components") for name, variable in components.items()}
+        )
+        if result.n_modes:
+            shown.append(Shown(result.eigensystem.vectors, list(components), result.preprocessor.columns))
+    return dataset, shown
+
+
+def check_model_path(path: PathLike, storage_options: StorageOptions) -> None:
+    """Refuse a path that names a table, or that holds anything but a model."""
     target = Target.of(path, storage_options)
     if target.shown.lower().endswith(_TABLE_SUFFIXES):
         raise InputError(f"{target.shown} names a table: end a model in .nc or .zarr")
@@ -63,56 +132,76 @@ def check_model_path(path: Location, storage_options: StorageOptions) -> None:
         )
 
 
-def _estimator(model: Model) -> dict[str, Any]:
-    """The estimator's name and options. A user's subclass is stored as the estimator that it extends."""
-    name, kind = next(pair for base in type(model).__mro__ for pair in ESTIMATORS.items() if pair[1] is base)
-    known = defaults(cast(Hashable, kind))
-    return {
-        "estimator": name,
-        "options": {key: value for key, value in _options(model).items() if key in known},
-    }
+def _lock_path(target: Target) -> Path:
+    if target.remote is not None:
+        import click
+
+        # Object stores have no locks, so this orders only the updates of one user on one machine.
+        return Path(
+            click.get_app_dir("streampca"), f"{hashlib.sha256(target.shown.encode()).hexdigest()}.lock"
+        )
+    path = Path(f"{target.path}.lock")
+    # A Zarr model is briefly absent while another update swaps it, but then the lock file is there.
+    if not (target.exists() or path.exists()):
+        raise InputError(f"there is no model {target.shown}: make it with streampca fit")
+    return path
 
 
-def _results(model: Model) -> tuple[xr.Dataset, list[Shown]]:
-    """What other tools see of a model, and which of the model's own arrays are among that."""
-    fitted = model._fitted
-    layout, vectors = fitted.layout, fitted.eigensystem.vectors
-    results = layout.to_dataset().assign(model.spectrum().data_vars)
-    shown = [Shown(values, [name]) for name, values in layout.unaltered_labels().items()]
-    if hasattr(model, "components_"):
-        components = layout.store("components", model.components_, "mode")
-        scaling = model._scaling("components")
-        results = results.assign({name: stating(each, scaling) for name, each in components.items()})
-        if type(model).components_ is Model.components_ and len(vectors):
-            shown.append(Shown(vectors, list(components), fitted.preprocessor.columns))
-    return results, shown
+@contextmanager
+def locked(target: Target, on_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Hold a model file's lock. It is reentrant, and is released if its process dies."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(_lock_path(target), is_singleton=True)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        on_waiting()
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
-def save(model: Model, path: Location, state: bool, storage_options: StorageOptions) -> None:
-    results, shown = _results(model)
-    check_model_path(path, storage_options)
-    contents = _estimator(model) | {"result": model._fitted} | model._contents(state)
-    tree = SCHEMA.encode_fields("model", MODEL, contents)
-    write_tree(tree, results.assign_attrs(model._file_attributes(state)), shown, path, storage_options)
+def _revision(attrs: Mapping[Any, Any]) -> str:
+    """A checksum of a model file's contents, from its root attributes."""
+    return str(attrs.get(CHECKSUM) or version1.checksum(attrs))[:16]
 
 
-def load(path: Location, *, storage_options: StorageOptions = None) -> Any:
-    """A model that `save` wrote. The file holds only numbers and text: loading it runs no code from it."""
-    with reporting_damage(path):
-        tree, attrs = read_tree(path, storage_options, SCHEMA)
-        model = _rebuild(tree)
-    if (state := getattr(model, "_state", None)) is not None and not glob.has_magic(str(path)):
-        note_file(state, Target.of(path, storage_options), attrs)
-    return model
+def record_revision(state: StreamState, target: Target, attrs: Mapping[Any, Any]) -> None:
+    """Note that the state holds all the samples of the model file that has these attributes."""
+    state.revisions = [*state.revisions[1 - _KEPT_REVISIONS :], _revision(attrs)]
+    state.paths = state.paths | {target.path}
 
 
-def _rebuild(tree: Node) -> Model:
-    contents = SCHEMA.decode_fields(tree, MODEL)
-    options, layout = contents["options"], contents["result"].layout
-    if (kind := ESTIMATORS.get(contents["estimator"])) is None:
-        raise UnknownName(f"the estimator {contents['estimator']!r}")
-    if isinstance(options.get("weights"), np.ndarray) and layout.labelled:
-        options["weights"] = layout.unflatten(options["weights"], {})
-    model = kind(**options)
-    model._restore(contents)
-    return model
+def _attributes(target: Target, path: PathLike, options: StorageOptions) -> dict[Any, Any]:
+    try:
+        return read_attributes(path, options) if target.exists() else {}
+    except InputError:  # it is no model, which `save` goes on to say
+        return {}
+
+
+@contextmanager
+def _guarding_samples(
+    state: StreamState, target: Target, path: PathLike, options: StorageOptions
+) -> Iterator[None]:
+    """Around saving `state`, refuse to replace a version of the same model that it does not descend from."""
+
+    def is_related(attrs: Mapping[Any, Any]) -> bool:
+        origins = str(attrs.get(_ORIGINS, "")).split()
+        return is_model(attrs) and (
+            target.path in state.paths or bool(set(origins) & set(state.manifest.origins))
+        )
+
+    with ExitStack() as stack:
+        if (target.path in state.paths and target.exists()) or is_related(_attributes(target, path, options)):
+            stack.enter_context(locked(target))
+            attrs = _attributes(target, path, options)
+            if is_related(attrs) and _revision(attrs) not in state.revisions:
+                raise InputError(
+                    f"{target.shown} has been replaced since this model was loaded or saved, and saving "
+                    "would lose what was added there: load it and update again, or save under another name"
+                )
+        yield
+        record_revision(state, target, read_attributes(path, options))

@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 
 from streampca.model_file.records import alternatives, attributes_of
-from streampca.models.schema import MODEL, SCHEMA
+from streampca.models.registry import ESTIMATORS, FULL_SCHEMA, ROOT_FIELDS
+from streampca.models.result import FitResult
+from streampca.models.schema import SCHEMA
 
 PAGE = Path(__file__).parents[2] / "docs" / "model-file.md"
 MARK = "<!-- From here on, tests/models/test_schema.py writes this page. -->\n"
@@ -20,9 +22,11 @@ WORDS = {NoneType: "null", bool: "bool", int: "int", float: "float", str: "text"
 
 def spelled(annotation):
     def one(kind, arguments):
-        if kind in SCHEMA.by_class:
-            name = SCHEMA.by_class[kind].name
-            return f"[{name}](#{name})"
+        if kind in FULL_SCHEMA.by_class:
+            names = [
+                record.name for stored, record in FULL_SCHEMA.by_class.items() if issubclass(stored, kind)
+            ]
+            return " or ".join(f"[{name}](#{name})" for name in names)
         if kind is dict:
             return f"map of {spelled(arguments[1])}"
         if kind is tuple and arguments[-1] is not ...:
@@ -40,11 +44,11 @@ def section(name, meaning, fields):
 
 
 def tables():
-    records = (section(each.name, each.meaning, each.fields) for each in SCHEMA.by_name.values())
-    return section("model", "The root of the tree.", MODEL) + "".join(records)
+    records = (section(each.name, each.meaning, each.fields) for each in FULL_SCHEMA.by_name.values())
+    return section("model", "The root of the tree.", ROOT_FIELDS) + "".join(records)
 
 
-@pytest.mark.parametrize("record", SCHEMA.by_name.values(), ids=SCHEMA.by_name)
+@pytest.mark.parametrize("record", FULL_SCHEMA.by_name.values(), ids=FULL_SCHEMA.by_name)
 def test_every_attribute_of_a_stored_class_is_stored_once_or_declared_transient(record):
     attributes = [name for name in attributes_of(record.kind) if name not in record.parts]
     attributes += [f"{part}.{name}" for part, kind in record.parts.items() for name in attributes_of(kind)]
@@ -53,7 +57,23 @@ def test_every_attribute_of_a_stored_class_is_stored_once_or_declared_transient(
 
 
 def test_the_page_states_the_schema():
-    assert PAGE.read_text().partition(MARK)[2] == tables(), f"run python {__file__}"
+    stated, wanted = (
+        sorted(text.split("\n### ")) for text in (PAGE.read_text().partition(MARK)[2], tables())
+    )
+    assert stated == wanted, f"run python {__file__}"
+
+
+@pytest.mark.parametrize("estimator", ESTIMATORS)
+def test_a_model_stores_all_that_its_result_adds(estimator):
+    added = set(attributes_of(estimator._format.result_type)) - set(attributes_of(FitResult))
+    assert {field.path for field in estimator._format.fields} == added
+
+
+def test_no_two_models_use_one_name():
+    assert len({field.name for field in ROOT_FIELDS}) == len(ROOT_FIELDS)
+    assert len({field.path for field in ROOT_FIELDS}) == len(ROOT_FIELDS)
+    own = [record for estimator in ESTIMATORS for record in estimator._format.records]
+    assert len(FULL_SCHEMA.by_name) == len(SCHEMA.by_name) + len(own)
 
 
 if __name__ == "__main__":

@@ -271,7 +271,7 @@ def as_released(pca):
     kept = ("climatology", "purpose", "calendar", "zone", "units")
     inputs = pca._fitted.inputs
     clock = replace(released, **{name: getattr(inputs.time_settings, name) for name in kept})
-    pca._result = replace(pca._fitted, inputs=replace(inputs, time_settings=clock, fingerprint=None))
+    pca._state.result = replace(pca._fitted, inputs=replace(inputs, time_settings=clock, trend_samples=None))
     pca.save("model.nc")
     return sp.load("model.nc")
 

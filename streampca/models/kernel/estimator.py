@@ -2,59 +2,160 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NoReturn, Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 
 from streampca.errors import InputError
 from streampca.graph import RowJob
-from streampca.models.fitted import FitResult, Report
+from streampca.model_file.records import Field, Record
+from streampca.models.base import BaseEstimator
 from streampca.models.kernel.fit import solve_kernel
 from streampca.models.kernel.kernels import KERNELS, Expansion, Kernel
-from streampca.models.model import Model, StorageOptions, source_dtype
-from streampca.models.options import _is_number, _one_of, _require, checked_count
+from streampca.models.options import checked_count, executor_for, is_number, one_of, open_first_data, require
+from streampca.models.result import FitResult, Report
+from streampca.models.schema import REPORT_FIELDS, ModelFormat
+from streampca.models.transforms import RowMapper
 from streampca.models.whole_rows import WholeRows, WholeRowScores, refuse_iterator
-from streampca.readers import Source
-from streampca.typing import Array
+from streampca.typing import Array, DataLike, Seed, StorageOptions, Weights
 
-_TILE = 1 << 19
+_BLOCK_VALUES = 1 << 19  # how many kernel values are computed at a time
 
 
 @dataclass(frozen=True)
 class KernelReport(Report):
-    """Attributes:
-    landmarks: the samples that the model keeps, to compare new ones with.
-    approximation_error: the share of the variance in the kernel's space that they do not span.
+    """How a fit of kernel PCA went. It has the attributes of `Report` too.
+
+    Attributes
+    ----------
+    landmarks : int
+        The number of samples that the model keeps, to compare new ones with.
+    approximation_error : float
+        The share of the variance in the kernel's space that they do not span.
     """
 
     landmarks: int = 0
     approximation_error: float = 0.0
 
 
-class KernelPCA(Model):
-    """PCA in the space of a kernel: exact for few samples, and otherwise by Nyström's method.
+@dataclass(frozen=True, eq=False, kw_only=True)
+class KernelResult(FitResult):
+    """The result of kernel PCA, whose modes are expansions in the kernel functions of the landmarks."""
 
-    Args:
-        n_components: the number of modes, which may exceed the number of features.
-        kernel: "rbf", "poly", "cosine" or "linear".
-        gamma: of "rbf" and "poly". None takes 1 / (2 h**2), where h is the median distance between samples.
-        degree, coef0: of "poly", which is `(gamma x.y + coef0)**degree`.
-        n_landmarks: how many samples, drawn at random, span the approximation. None takes all of them if
-            there are at most 4,000, and otherwise 1,000.
-        standardize: True centres each feature and scales it to unit variance before the kernel sees it.
-        random_state: the seed of the draw.
+    has_components: ClassVar[bool] = False
 
-    The other options are those of `PCA`.
+    expansion: Expansion
 
-    Example:
-        >>> data = np.random.default_rng(0).normal(size=(300, 2))
-        >>> KernelPCA(3).fit_transform(data).shape
-        (300, 3)
+    def score_meaning(self) -> str:
+        return "not normalised: projections of {} on modes of unit length in the kernel's space"
+
+
+# fmt: off
+_FORMAT = ModelFormat("KernelPCA", KernelResult, [
+    Field("kernel_expansion", Expansion | None, "Of kernel PCA.", "expansion"),
+], [
+    Record("kernel_report", KernelReport, "How a fit of kernel PCA went.", [
+        *REPORT_FIELDS,
+        Field("n_landmarks", int, "The samples that the model keeps.", "landmarks"),
+        Field("approximation_error", float, "The share of the variance that they do not span."),
+    ]),
+    Record("kernel_expansion", Expansion, "`scores = kernel(rows, landmarks) @ coefficients - offsets`.", [
+        Field("kernel", str, "linear, rbf, poly or cosine.", "kernel.name"),
+        Field("gamma", float, "As given or as chosen.", "kernel.gamma"),
+        Field("degree", int, "Of a polynomial kernel.", "kernel.degree"),
+        Field("coef0", float, "Of a polynomial kernel.", "kernel.coef0"),
+        Field("landmarks", Array, "Preprocessed training rows."),
+        Field("landmark_terms", Array, "What the kernel needs of each landmark alone.", "terms"),
+        Field("coefficients", Array, "(landmarks, k)"),
+        Field("offsets", Array, "(k,) which do the centring."),
+    ], parts={"kernel": Kernel}),
+])
+# fmt: on
+
+
+class KernelPCA(BaseEstimator[KernelResult]):
+    """Principal component analysis after a nonlinear map, which a kernel defines.
+
+    It is exact for few samples. For many it uses Nyström's approximation, in which a random subset of the
+    samples, the landmarks, spans the kernel's space.
+
+    Parameters
+    ----------
+    n_components : int, default 2
+        The number of modes, which may exceed the number of features.
+    kernel : {"rbf", "poly", "cosine", "linear"}, default "rbf"
+        "rbf" is ``exp(-gamma * |x - y|**2)``, and "poly" is ``(gamma * x @ y + coef0)**degree``.
+    gamma : float, optional
+        The scale of "rbf" and "poly". By default ``1 / (2 * h**2)``, where h is the median distance between
+        samples. This differs from scikit-learn's default.
+    degree : int, default 3
+        The degree of "poly".
+    coef0 : float, default 1
+        The constant of "poly", at least 0.
+    n_landmarks : int, optional
+        The number of landmarks. By default all the samples if there are at most 4,000, and otherwise 1,000
+        or twice the modes, whichever is more.
+    dim : str or list of str, optional
+        The sample dimension or dimensions. By default the time axis, or else the first.
+    variables : str or list of str, optional
+        The variables, or the columns of a table, to analyse.
+    standardize : bool or "variable", default False
+        True centres each feature and scales it to unit variance before the kernel sees it. "variable" gives
+        each variable an equal share of the total variance.
+    weights : {"coslat", "area"}, array, DataArray, Dataset or dict, optional
+        What each feature is multiplied by: the square root of cos(latitude), the square root of the cell
+        area, or the given numbers. An array has the shape of the features, or is flat.
+    memory : int or str, optional
+        How much the process may grow by, in bytes or such as "2GB". By default a quarter of the machine's.
+    random_state : int, numpy.random.Generator or None, default 0
+        The seed with which the landmarks are drawn.
+    progress : bool, optional
+        Whether to show a progress bar. By default it is shown on a terminal.
+
+    Attributes
+    ----------
+    explained_variance_ : ndarray of shape (n_components,)
+        The variance of each mode's scores.
+    explained_variance_ratio_ : ndarray of shape (n_components,)
+        Each mode's share of the total variance in the kernel's space.
+    gamma_ : float
+        `gamma`, as given or as chosen.
+    mean_, scale_ : ndarray of shape (n_features,)
+        What is subtracted from each feature, and what it is divided by, before the kernel sees it.
+    n_components_ : int
+        The number of modes.
+    n_features_in_ : int
+        The number of features, masked ones included.
+    feature_names_in_ : ndarray of shape (n_features,)
+        Their names, if they have any, as the columns of a table do.
+    n_samples_seen_ : int or float
+        The number of samples that count, or their total weight.
+    eigensystem_ : Eigensystem
+        Every known eigenvalue with its error, and the eigenvectors over the unmasked features.
+    report_ : KernelReport
+        How the fit went, with the number of `landmarks` and the `approximation_error`.
+
+    See Also
+    --------
+    PCA : The linear method.
+
+    Notes
+    -----
+    The modes lie in the kernel's space, so there is no `components` or `inverse_transform`. A saved model
+    holds its landmarks, which are rows of the data.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import streampca as sp
+    >>> data = np.random.default_rng(0).normal(size=(300, 2))
+    >>> sp.KernelPCA(3).fit_transform(data).shape
+    (300, 3)
     """
 
-    _expansion: Expansion | None = None
+    _format = _FORMAT
 
     def __init__(
         self,
@@ -68,9 +169,9 @@ class KernelPCA(Model):
         dim: str | Sequence[str] | None = None,
         variables: str | Sequence[str] | None = None,
         standardize: bool | Literal["variable"] = False,
-        weights: Any = None,
+        weights: Weights | None = None,
         memory: int | str | None = None,
-        random_state: Any = 0,
+        random_state: Seed = 0,
         progress: bool | None = None,
     ) -> None:
         self.n_components = n_components
@@ -87,65 +188,82 @@ class KernelPCA(Model):
         self.random_state = random_state
         self.progress = progress
 
-    def _checked_kernel(self) -> Kernel:
-        gamma, coef0 = self.gamma, self.coef0
-        _require(
-            "gamma", gamma, gamma is None or (_is_number(gamma) and 0 < gamma < np.inf), "a positive number"
-        )
-        _require("coef0", coef0, _is_number(coef0) and 0 <= coef0 < np.inf, "a number of at least 0")
-        name = _one_of("kernel", "poly" if self.kernel == "polynomial" else self.kernel, KERNELS)
-        return Kernel(name, float(gamma or 0), checked_count("degree", self.degree), float(coef0))
+    def fit(self, data: DataLike, y: None = None, *, storage_options: StorageOptions = None) -> Self:
+        """Fit the model afresh.
 
-    def fit(self, data: Any, y: Any = None, *, storage_options: StorageOptions = None) -> Self:
-        """Fit afresh. A fit that fails changes nothing."""
+        Parameters
+        ----------
+        data : path, xarray object, DataFrame or array of shape (n_samples, n_features)
+            A NetCDF, HDF5, Zarr, .npy, Parquet or CSV file, or a glob, folder, list or URL of such files; an
+            xarray DataArray or Dataset; a pandas DataFrame; or a NumPy, Dask, SciPy sparse, Zarr or h5py
+            array. The samples lie along `dim`, and every point of the other dimensions is a feature.
+        y : None
+            Ignored. It is there for scikit-learn's pipelines.
+        storage_options : dict, optional
+            Passed to fsspec, for URLs.
+
+        Returns
+        -------
+        self
+            The fitted model. A call that fails leaves the model as it was.
+
+        Raises
+        ------
+        InputError
+            If the data has scattered gaps or is an iterator, an option is at fault, or `memory` is too small.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import streampca as sp
+        >>> data = np.random.default_rng(0).normal(size=(200, 5)) * [5, 3, 1, 1, 1]
+        >>> sp.KernelPCA(2, n_landmarks=50).fit(data).report_.solver
+        'nystroem'
+        """
         kernel, modes = self._checked_kernel(), checked_count("n_components", self.n_components)
         landmarks = None if self.n_landmarks is None else checked_count("n_landmarks", self.n_landmarks)
         if landmarks is not None and landmarks < modes:
             raise InputError(f"n_landmarks={landmarks} cannot span {modes} modes: give many times as many")
         refuse_iterator(self, data)
-        source, inputs, problem = self._open_first(data, storage_options)
-        found = solve_kernel(source, problem, kernel, modes, landmarks, self._resources(source))
+        options = self._options()
+        source, inputs, problem = open_first_data(options, data, storage_options)
+        found = solve_kernel(source, problem, kernel, modes, landmarks, executor_for(options, source))
         report = KernelReport(
             found.solver,
             found.precision,
             found.passes,
-            source.n_features - len(found.preprocessor.columns),
-            source.n_samples - int(found.eigensystem.n_samples),
+            masked_features=source.n_features - len(found.preprocessor.columns),
+            skipped_samples=source.n_samples - int(found.eigensystem.n_samples),
             constant_features=found.constant_features,
             notes=dict(source.notes),
             landmarks=len(found.expansion.landmarks),
             approximation_error=found.missed,
         )
-        self._result = FitResult.of(self.get_params(), inputs, found.preprocessor, found.eigensystem, report)
-        self._expansion = found.expansion
+        self._learned = KernelResult.of(
+            options, inputs, found.preprocessor, found.eigensystem, report, expansion=found.expansion
+        )
         return self
 
     @property
-    def _model(self) -> Expansion:
-        assert self._fitted and self._expansion is not None
-        return self._expansion
-
-    def _contents(self, state: bool) -> dict[str, Any]:
-        return {"kernel_expansion": self._expansion}
-
-    def _restore(self, contents: Mapping[str, Any]) -> None:
-        super()._restore(contents)
-        self._expansion = contents["kernel_expansion"]
-
-    def _score_job(self, source: Source, order: Array | None) -> RowJob:
-        executor, width = self._resources(source), max(len(self._model.landmarks), source.n_features)
-        rows = min(max(_TILE // width, 64), executor.memory // (128 * executor.cores * width))
-        whole = WholeRows.of(self._fitted, order, rows)
-        return WholeRowScores((self.n_components_,), source_dtype(source), whole, self._model.scores)
-
-    @property
     def gamma_(self) -> float:
-        """`gamma`, as given or as chosen."""
+        """The kernel's `gamma`, as given or as chosen."""
         return self._model.kernel.gamma
 
-    def _no_components(self) -> NoReturn:
-        raise AttributeError(
-            "KernelPCA has no components, as its modes lie in the kernel's space: use `transform`"
-        )
+    @property
+    def _model(self) -> Expansion:
+        return self._fitted.expansion
 
-    components = components_ = property(_no_components)
+    def _checked_kernel(self) -> Kernel:
+        gamma, coef0 = self.gamma, self.coef0
+        require(
+            "gamma", gamma, gamma is None or (is_number(gamma) and 0 < gamma < np.inf), "a positive number"
+        )
+        require("coef0", coef0, is_number(coef0) and 0 <= coef0 < np.inf, "a number of at least 0")
+        name = one_of("kernel", "poly" if self.kernel == "polynomial" else self.kernel, KERNELS)
+        return Kernel(name, float(gamma or 0), checked_count("degree", self.degree), float(coef0))
+
+    def _score_job(self, result: KernelResult, rows: RowMapper) -> RowJob:
+        executor, width = rows.executor, max(len(result.expansion.landmarks), rows.source.n_features)
+        n_rows = min(max(_BLOCK_VALUES // width, 64), executor.memory // (128 * executor.cores * width))
+        whole = WholeRows.of(result, rows.order, n_rows)
+        return WholeRowScores((result.n_modes,), rows.dtype, whole, result.expansion.scores)

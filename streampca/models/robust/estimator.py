@@ -14,23 +14,32 @@ from streampca.block import Block
 from streampca.errors import InputError
 from streampca.graph import RowJob
 from streampca.graph.rowmap import WholeRowJob
-from streampca.models.fitted import FitResult, Report
-from streampca.models.linear import LinearModel
-from streampca.models.model import Location, StorageOptions, source_dtype
-from streampca.models.options import _is_number, _require, checked_count
+from streampca.model_file.records import Field, Record
+from streampca.models.base import LinearModel
+from streampca.models.options import checked_count, executor_for, is_number, open_first_data, require
+from streampca.models.result import FitResult, Report
 from streampca.models.robust.fit import pursue
 from streampca.models.robust.pursuit import Splitter, tile_rows
+from streampca.models.schema import REPORT_FIELDS, ModelFormat
+from streampca.models.transforms import RowMapper
 from streampca.models.whole_rows import WholeRows, WholeRowScores, refuse_iterator
-from streampca.readers import Source
-from streampca.typing import Array
+from streampca.typing import Array, DataLike, PathLike, Seed, StorageOptions, Weights
 
 
 @dataclass(frozen=True)
 class RobustReport(Report):
-    """Attributes:
-    penalty: the weight of the sparse part, as given or as chosen.
-    residual: what the two parts leave of the data, relative to the low-rank part.
-    dual_residual: how far the conditions of an optimum are from being met, relatively.
+    """How a fit of robust PCA went. It has the attributes of `Report` too.
+
+    Attributes
+    ----------
+    penalty : float
+        The weight of the sparse part, as given or as chosen.
+    iterations : int
+        The number of iterations taken.
+    residual : float
+        What the two parts leave of the data, relative to the low-rank part.
+    dual_residual : float
+        How far the conditions of an optimum are from being met, relatively.
     """
 
     penalty: float = 0.0
@@ -39,9 +48,269 @@ class RobustReport(Report):
     dual_residual: float = 0.0
 
 
+@dataclass(frozen=True, eq=False)
+class RobustResult(FitResult):
+    """The result of robust PCA. Its eigensystem is that of the low-rank part."""
+
+    report: RobustReport
+
+    @property
+    def singular_values(self) -> Array:
+        return np.asarray(np.sqrt(self.variances * (self.eigensystem.n_samples - 1)))
+
+    def score_meaning(self) -> str:
+        return "not normalised: projections of the low-rank part of {} on components of unit length"
+
+
+# fmt: off
+_FORMAT = ModelFormat("RobustPCA", RobustResult, records=[
+    Record("robust_report", RobustReport, "How a fit of robust PCA went.", [
+        *REPORT_FIELDS,
+        Field("penalty", float, "The weight of the sparse part."),
+        Field("n_iterations", int, "Of principal component pursuit.", "iterations"),
+        Field("primal_residual", float, "What the two parts leave of the data, relatively.", "residual"),
+        Field("dual_residual", float, "The relative distance from the conditions of an optimum."),
+    ]),
+])
+# fmt: on
+
+
 class Parts(NamedTuple):
+    """The two parts of the data that `RobustPCA.decompose` returns, each shaped and labelled like it."""
+
     low_rank: Any
     sparse: Any
+
+
+class RobustPCA(LinearModel[RobustResult]):
+    """Split data into a low-rank part and sparse errors of any size.
+
+    This is principal component pursuit, of Candès, Li, Ma and Wright. It finds the rank itself, and removes
+    no mean.
+
+    Parameters
+    ----------
+    penalty : float, optional
+        The weight of the sparse part. More leaves fewer outliers and a higher rank. By default
+        ``1 / sqrt(max(n_samples, n_features))``.
+    dim : str or list of str, optional
+        The sample dimension or dimensions. By default the time axis, or else the first.
+    variables : str or list of str, optional
+        The variables, or the columns of a table, to analyse.
+    weights : {"coslat", "area"}, array, DataArray, Dataset or dict, optional
+        What each feature is multiplied by: the square root of cos(latitude), the square root of the cell
+        area, or the given numbers. An array has the shape of the features, or is flat.
+    tol : float, default 1e-7
+        What the two parts may leave of the data, relative to the low-rank part.
+    max_iter : int, default 1000
+        The number of iterations after which the fit raises `AccuracyError`.
+    memory : int or str, optional
+        How much the process may grow by, in bytes or such as "2GB". By default a quarter of the machine's.
+    random_state : int, numpy.random.Generator or None, default 0
+        The seed of the partial SVDs.
+    progress : bool, optional
+        Whether to show a progress bar. By default it is shown on a terminal.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+        The right singular vectors of the low-rank part.
+    singular_values_ : ndarray of shape (n_components,)
+        Its singular values.
+    explained_variance_, explained_variance_ratio_ : ndarray of shape (n_components,)
+        Their squares over ``n_samples - 1``, and each one's share of the total.
+    mean_, scale_ : ndarray of shape (n_features,)
+        Zeros and ones, with NaN where masked, as the data is neither centred nor standardised.
+    n_components_ : int
+        The number of modes.
+    n_features_in_ : int
+        The number of features, masked ones included.
+    feature_names_in_ : ndarray of shape (n_features,)
+        Their names, if they have any, as the columns of a table do.
+    n_samples_seen_ : int or float
+        The number of samples that count, or their total weight.
+    eigensystem_ : Eigensystem
+        Every known eigenvalue with its error, and the eigenvectors over the unmasked features.
+    report_ : RobustReport
+        How the fit went, with its `penalty`, `iterations`, `residual` and `dual_residual`.
+
+    See Also
+    --------
+    PCA.monitor : Find whole samples that are abnormal.
+
+    Notes
+    -----
+    If every value is also noisy, the low-rank part has a tail of small modes and the sparse part has many
+    small entries, so judge outliers by their size. The fit keeps a copy of the data: in memory if it fits,
+    and otherwise in Dask's temporary directory or on a cluster's workers.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import streampca as sp
+    >>> random = np.random.default_rng(0)
+    >>> data = random.normal(size=(100, 2)) @ random.normal(size=(2, 80))
+    >>> data[3, 4] += 1000
+    >>> low_rank, sparse = sp.RobustPCA().fit(data).decompose(data)
+    >>> round(float(sparse[3, 4]))
+    1000
+    """
+
+    _format = _FORMAT
+
+    def __init__(
+        self,
+        *,
+        penalty: float | None = None,
+        dim: str | Sequence[str] | None = None,
+        variables: str | Sequence[str] | None = None,
+        weights: Weights | None = None,
+        tol: float = 1e-7,
+        max_iter: int = 1000,
+        memory: int | str | None = None,
+        random_state: Seed = 0,
+        progress: bool | None = None,
+    ) -> None:
+        self.penalty = penalty
+        self.dim = dim
+        self.variables = variables
+        self.weights = weights
+        self.tol = tol
+        self.max_iter = max_iter
+        self.memory = memory
+        self.random_state = random_state
+        self.progress = progress
+
+    def fit(self, data: DataLike, y: None = None, *, storage_options: StorageOptions = None) -> Self:
+        """Find the rank, components and singular values of the data's low-rank part.
+
+        Parameters
+        ----------
+        data : path, xarray object, DataFrame or array of shape (n_samples, n_features)
+            A NetCDF, HDF5, Zarr, .npy, Parquet or CSV file, or a glob, folder, list or URL of such files; an
+            xarray DataArray or Dataset; a pandas DataFrame; or a NumPy, Dask, SciPy sparse, Zarr or h5py
+            array. The samples lie along `dim`, and every point of the other dimensions is a feature.
+        y : None
+            Ignored. It is there for scikit-learn's pipelines.
+        storage_options : dict, optional
+            Passed to fsspec, for URLs.
+
+        Returns
+        -------
+        self
+            The fitted model. A call that fails leaves the model as it was.
+
+        Raises
+        ------
+        InputError
+            If the data has scattered gaps or is an iterator, an option is at fault, or `memory` is too small.
+        AccuracyError
+            If `tol` has not been reached after `max_iter` iterations.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import streampca as sp
+        >>> random = np.random.default_rng(0)
+        >>> data = random.normal(size=(100, 2)) @ random.normal(size=(2, 80))
+        >>> sp.RobustPCA().fit(data).n_components_
+        2
+        """
+        penalty, limit = self.penalty, checked_count("max_iter", self.max_iter)
+        valid = penalty is None or (is_number(penalty) and 0 < penalty < np.inf)
+        require("penalty", penalty, valid, "a positive number")
+        refuse_iterator(self, data)
+        options = self._options()
+        source, inputs, problem = open_first_data(options, data, storage_options)
+        found = pursue(source, problem, penalty, limit, executor_for(options, source))
+        report = RobustReport(
+            "pursuit",
+            masked_features=source.n_features - found.eigensystem.n_features,
+            skipped_samples=source.n_samples - int(found.eigensystem.n_samples),
+            notes=dict(source.notes),
+            penalty=float(found.penalty),
+            iterations=found.iterations,
+            residual=found.residual,
+            dual_residual=found.dual_residual,
+        )
+        self._learned = RobustResult.of(options, inputs, found.preprocessor, found.eigensystem, report)
+        return self
+
+    def decompose(
+        self,
+        data: DataLike,
+        *,
+        out: PathLike | None = None,
+        overwrite: bool = False,
+        storage_options: StorageOptions = None,
+    ) -> Parts | None:
+        """Split each sample into its low-rank part and its sparse errors.
+
+        The data need not be the fitted data.
+
+        Parameters
+        ----------
+        data : path, xarray object, DataFrame or array of shape (n_samples, n_features)
+            Samples of the fitted features, in any form that `fit` takes but an iterator. Labelled data is
+            matched by name and coordinate, and a bare array by position.
+        out : str or path-like, optional
+            Write the output there, in bounded memory, instead of returning it. The suffix chooses the format:
+            ".nc", ".zarr", ".csv" or ".parquet".
+        overwrite : bool, default False
+            Whether `out` may replace an earlier output.
+        storage_options : dict, optional
+            Passed to fsspec, for URLs.
+
+        Returns
+        -------
+        tuple or None
+            The named tuple (`low_rank`, `sparse`). Each is of the kind, shape and units of `data`, and lazy
+            for paths and lazy data. `sparse` is exactly zero away from the outliers. None if `out` is given,
+            which then has those two variables, or ``low_rank_<name>`` and ``sparse_<name>`` for several.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import streampca as sp
+        >>> random = np.random.default_rng(0)
+        >>> data = random.normal(size=(100, 2)) @ random.normal(size=(2, 80))
+        >>> model = sp.RobustPCA().fit(data[:90])
+        >>> data[95, 7] += 50
+        >>> np.argwhere(abs(model.decompose(data[90:]).sparse) > 1).tolist()
+        [[5, 7]]
+        """
+        result = self._fitted
+        layout, rows = result.layout, self._open(result, data, out, overwrite, storage_options)
+        job = Decompose((2, layout.n_features), rows.dtype, *self._operands(result, rows))
+        both = rows.map(job, "decompose")
+        variables = [
+            (segment, grid.shape) for segment, grid in zip(layout.segments, layout.grids, strict=True)
+        ]
+        arrays = [[_pick(both, part, *variable) for variable in variables] for part in range(2)]
+        parts = Parts(*(layout.fields_like(rows.source, fields, as_kind=out is None) for fields in arrays))
+        if out is None:
+            return parts
+        rows.write(_as_dataset(parts), job)
+        return None
+
+    @property
+    def singular_values_(self) -> Array:
+        """The singular values of the low-rank part, of shape (n_components,)."""
+        return self._fitted.singular_values
+
+    def _operands(self, result: RobustResult, rows: RowMapper) -> tuple[WholeRows, Splitter]:
+        """Return what preprocesses the rows, and what splits them."""
+        system, executor, width = result.eigensystem, rows.executor, rows.source.n_features
+        n_rows = min(2 * tile_rows(width), executor.memory // (256 * executor.cores * width))
+        typical = system.total_variance**0.5
+        splitter = Splitter(
+            system.vectors, result.singular_values, result.report.penalty, typical, self.tol, self.max_iter
+        )
+        return WholeRows.of(result, rows.order, n_rows), splitter
+
+    def _score_job(self, result: RobustResult, rows: RowMapper) -> RowJob:
+        whole, splitter = self._operands(result, rows)
+        return WholeRowScores((result.n_modes,), rows.dtype, whole, partial(_scores, splitter))
 
 
 def _scores(splitter: Splitter, weighted: Array) -> Array:
@@ -50,7 +319,7 @@ def _scores(splitter: Splitter, weighted: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Decompose(WholeRowJob):
-    """(2, features): the low-rank part and the sparse one."""
+    """The job that maps each row to its low-rank part and its sparse part, as (2, features)."""
 
     rows: WholeRows
     splitter: Splitter
@@ -72,7 +341,7 @@ def _field(which: int, segment: slice, shape: tuple[int, ...], parts: Array) -> 
 
 
 def _pick(parts: Any, which: int, segment: slice, shape: tuple[int, ...]) -> Any:
-    """One part of one variable, on its grid."""
+    """Return one part of one variable, on its grid."""
     pick = partial(_field, which, segment, shape)
     if isinstance(parts, np.ndarray):
         return pick(parts)
@@ -86,119 +355,8 @@ def _pick(parts: Any, which: int, segment: slice, shape: tuple[int, ...]) -> Any
     )
 
 
-class RobustPCA(LinearModel):
-    """Data as a low-rank part plus sparse errors of any size (Candès, Li, Ma and Wright). No mean is removed.
-
-    Args:
-        penalty: the weight of the sparse part. None takes 1 / sqrt(max(samples, features)); more leaves
-            fewer outliers and a higher rank.
-        tol: what the two parts may leave of the data, relative to the low-rank part.
-        max_iter: the iterations that may be taken to get there.
-        random_state: the seed of the partial SVDs.
-
-    The other options are those of `PCA`.
-
-    Example:
-        >>> random = np.random.default_rng(0)
-        >>> data = random.normal(size=(100, 2)) @ random.normal(size=(2, 80))
-        >>> data[3, 4] += 1000
-        >>> low_rank, sparse = RobustPCA().fit(data).decompose(data)
-        >>> round(float(sparse[3, 4]))
-        1000
-    """
-
-    def __init__(
-        self,
-        *,
-        penalty: float | None = None,
-        dim: str | Sequence[str] | None = None,
-        variables: str | Sequence[str] | None = None,
-        weights: Any = None,
-        tol: float = 1e-7,
-        max_iter: int = 1000,
-        memory: int | str | None = None,
-        random_state: Any = 0,
-        progress: bool | None = None,
-    ) -> None:
-        self.penalty = penalty
-        self.dim = dim
-        self.variables = variables
-        self.weights = weights
-        self.tol = tol
-        self.max_iter = max_iter
-        self.memory = memory
-        self.random_state = random_state
-        self.progress = progress
-
-    def fit(self, data: Any, y: Any = None, *, storage_options: StorageOptions = None) -> Self:
-        """Find the low-rank part's rank, components and singular values. A fit that fails changes nothing."""
-        penalty, limit = self.penalty, checked_count("max_iter", self.max_iter)
-        valid = penalty is None or (_is_number(penalty) and 0 < penalty < np.inf)
-        _require("penalty", penalty, valid, "a positive number")
-        refuse_iterator(self, data)
-        source, inputs, problem = self._open_first(data, storage_options)
-        found = pursue(source, problem, penalty, limit, self._resources(source))
-        report = RobustReport(
-            "pursuit",
-            masked_features=source.n_features - found.eigensystem.n_features,
-            skipped_samples=source.n_samples - int(found.eigensystem.n_samples),
-            notes=dict(source.notes),
-            penalty=float(found.penalty),
-            iterations=found.iterations,
-            residual=found.residual,
-            dual_residual=found.dual_residual,
-        )
-        self._result = FitResult.of(self.get_params(), inputs, found.preprocessor, found.eigensystem, report)
-        return self
-
-    def _operands(self, source: Source, order: Array | None) -> tuple[WholeRows, Splitter]:
-        system, report, executor = self.eigensystem_, self.report_, self._resources(source)
-        assert isinstance(report, RobustReport)
-        width, typical = source.n_features, system.total_variance**0.5
-        rows = min(2 * tile_rows(width), executor.memory // (256 * executor.cores * width))
-        splitter = Splitter(
-            system.vectors, self.singular_values_, report.penalty, typical, self.tol, self.max_iter
-        )
-        return WholeRows.of(self._fitted, order, rows), splitter
-
-    def _score_job(self, source: Source, order: Array | None) -> RowJob:
-        rows, splitter = self._operands(source, order)
-        return WholeRowScores((self.n_components_,), source_dtype(source), rows, partial(_scores, splitter))
-
-    def decompose(
-        self,
-        data: Any,
-        *,
-        out: Location | None = None,
-        overwrite: bool = False,
-        storage_options: StorageOptions = None,
-    ) -> Parts | None:
-        """`low_rank` and `sparse`, shaped and labelled like the data, which need not be the fitted data.
-
-        Paths and lazy data give lazy parts. With `out`, they are written there instead, in bounded memory.
-        """
-        layout = self._fitted.layout
-        source, order = self._fitted.inputs.open(data, storage_options)
-        job = Decompose((2, layout.n_features), source_dtype(source), *self._operands(source, order))
-        both = self._map(source, job, "decompose", out)
-        places = [(segment, grid.shape) for segment, grid in zip(layout.segments, layout.grids, strict=True)]
-        parts = Parts._make(
-            layout.fields_like(source, [_pick(both, which, *place) for place in places], as_kind=out is None)
-            for which in range(2)
-        )
-        if out is None:
-            return parts
-        self._write(_as_dataset(parts), source, job, out, overwrite, storage_options)
-        return None
-
-    @property
-    def singular_values_(self) -> Array:
-        """Those of the low-rank part."""
-        return np.asarray(np.sqrt(self.explained_variance_ * (self.eigensystem_.n_samples - 1)))
-
-
 def _as_dataset(parts: Parts) -> xr.Dataset:
-    """`low_rank` and `sparse`, or `low_rank_<variable>` and so on where there are several variables."""
+    """Name the parts `low_rank` and `sparse`, or `low_rank_<variable>` and so on for several variables."""
     variables = {}
     for name, part in parts._asdict().items():
         fields = list(part.data_vars.values()) if isinstance(part, xr.Dataset) else [part]

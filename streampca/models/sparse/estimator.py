@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
 from typing import Any, Literal, Self
@@ -12,23 +12,25 @@ import numpy as np
 
 from streampca.errors import InputError
 from streampca.graph import RowJob
-from streampca.models.covariance import fit_covariance
-from streampca.models.fitted import FitResult, InputSchema
+from streampca.model_file.records import Field
+from streampca.models.base import StreamingModel
+from streampca.models.inputs import InputSchema
 from streampca.models.jobs import Project, Reconstruct
-from streampca.models.linear import LinearModel
-from streampca.models.model import StorageOptions, source_dtype
-from streampca.models.options import checked_count
+from streampca.models.options import ModelOptions, checked_count, executor_for, open_first_data, require
+from streampca.models.result import FitResult
+from streampca.models.schema import ModelFormat
 from streampca.models.sparse.alternation import Sparsity
 from streampca.models.sparse.fit import SparseSolution, solve_sparse, sparsify
-from streampca.models.streaming import Streaming
-from streampca.readers import Source
-from streampca.solvers import Data, Problem, Solution, Stream, Window
-from streampca.typing import Array
+from streampca.models.state import StreamState
+from streampca.models.transforms import RowMapper
+from streampca.solvers import Solution
+from streampca.typing import Array, DataLike, SampleWeights, Seed, StorageOptions, Weights
 
 
 def _for_each_mode(name: str, value: Any, modes: int, kinds: str, least: int) -> Array:
+    """Broadcast an option to all the modes. `kinds` are the kinds of dtype that it may have."""
     values = np.asarray(value, object)
-    values = np.array(values.tolist()) if all(isinstance(each, Real) for each in values.flat) else values
+    values = np.array(values.tolist()) if all(isinstance(item, Real) for item in values.flat) else values
     valid = values.dtype.kind in kinds and values.shape in ((), (modes,))
     if not valid or not (np.isfinite(values) & (values >= least)).all():
         wanted = "number" if "f" in kinds else "count"
@@ -39,30 +41,142 @@ def _for_each_mode(name: str, value: Any, modes: int, kinds: str, least: int) ->
     return np.broadcast_to(values, modes)
 
 
-class SparsePCA(Streaming, LinearModel):
-    """Modes in which most features have no loading (Zou, Hastie and Tibshirani).
+def _checked_sparsity(options: ModelOptions) -> Sparsity:
+    modes = checked_count("n_components", options["n_components"])
+    penalty, n_nonzero, ridge = options["penalty"], options["n_nonzero"], options["ridge"]
+    if (penalty is None) == (n_nonzero is None):
+        raise InputError("say how sparse the modes are to be: give either `penalty` or `n_nonzero`")
+    valid = ridge is None or (isinstance(ridge, Real) and float(ridge) > 0)
+    require("ridge", ridge, valid, "a positive number, inf or None")
+    if counted := penalty is None:
+        amounts = _for_each_mode("n_nonzero", n_nonzero, modes, "i", 1)
+    else:
+        amounts = _for_each_mode("penalty", penalty, modes, "iuf", 0)
+    return Sparsity(amounts, counted, ridge, options["tol"], checked_count("max_iter", options["max_iter"]))
 
-    `explained_variance_` is adjusted: what each mode's scores add to those of the modes before it.
 
-    Args:
-        n_components: the number of modes.
-        penalty: the lasso's weight, for all modes or for each, as elasticnet's `para` on a covariance matrix.
-        n_nonzero: instead, the number of features that all modes, or each, may load on.
-        ridge: the weight of the loadings' squares. None takes 1e-6, or for fewer samples than features
-            infinity, which is soft thresholding.
-        tol: the error aimed at in each loading.
-        max_iter: the steps that the alternation may take. They read no data.
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SparseResult(FitResult):
+    """The result of sparse PCA. Its eigensystem holds the sparse loadings and the adjusted variances."""
 
-    The other options are those of `PCA`.
+    n_iterations: int
 
-    Example:
-        >>> data = np.random.default_rng(0).normal(size=(1000, 6)) * [5, 4, 3, 1, 1, 1]
-        >>> np.count_nonzero(SparsePCA(2, n_nonzero=[3, 1]).fit(data).components_, axis=1).tolist()
-        [3, 1]
+    @classmethod
+    def from_solution(
+        cls,
+        options: ModelOptions,
+        inputs: InputSchema,
+        solution: Solution,
+        n_offered: int,
+        notes: Mapping[str, int],
+        **own_fields: Any,
+    ) -> Self:
+        """Make the result, first finding the sparse modes if the solution has only the principal ones."""
+        if not isinstance(solution, SparseSolution):
+            solution = sparsify(solution, _checked_sparsity(options), executor_for(options))
+        return super().from_solution(options, inputs, solution, n_offered, notes, n_iterations=solution.steps)
+
+
+_FORMAT = ModelFormat("SparsePCA", SparseResult, [Field("n_iterations", int | None, "Of sparse PCA.")])
+
+
+class SparsePCA(StreamingModel[SparseResult]):
+    """Principal component analysis in which most features have a loading of exactly zero.
+
+    This is the method of Zou, Hastie and Tibshirani. It works from the covariance, so data with more samples
+    than features is read once. Give either `penalty` or `n_nonzero`.
+
+    Parameters
+    ----------
+    n_components : int
+        The number of modes.
+    penalty : float or list of float, optional
+        The weight of the lasso penalty, for all the modes or for each, in units of variance. It is the
+        `para` of R's ``elasticnet::spca`` on a covariance matrix.
+    n_nonzero : int or list of int, optional
+        The number of features that all the modes, or each, may load on.
+    ridge : float, optional
+        The weight of the loadings' squares. By default 1e-6; or, with fewer samples than features, infinity,
+        which gives soft thresholding.
+    dim : str or list of str, optional
+        The sample dimension or dimensions. By default the time axis, or else the first.
+    variables : str or list of str, optional
+        The variables, or the columns of a table, to analyse.
+    center : bool, default True
+        Whether to remove each feature's mean.
+    standardize : bool or "variable", default False
+        True scales each feature to unit variance, which features in different units need. "variable" gives
+        each variable an equal share of the total variance.
+    weights : {"coslat", "area"}, array, DataArray, Dataset or dict, optional
+        What each feature is multiplied by: the square root of cos(latitude), the square root of the cell
+        area, or the given numbers. An array has the shape of the features, or is flat.
+    climatology : {"month", "season", "quarter", "dayofyear", "dayofweek", "hour"}, optional
+        Remove the mean of each such group of dates.
+    detrend : int, default 0
+        The degree, up to 6, of the polynomial in time to remove.
+    missing : {"raise", "drop_features", "drop_samples", "mean"}, default "raise"
+        What to do about scattered gaps (NaN). Features and samples that are wholly missing are always
+        left out.
+    ddof : float, default 1
+        Variances are divided by the number of samples less this.
+    tol : float, default 1e-6
+        The error aimed at in each loading.
+    max_iter : int, default 20000
+        The number of iterations after which the fit raises `AccuracyError`.
+    memory : int or str, optional
+        How much the process may grow by, in bytes or such as "2GB". By default a quarter of the machine's.
+    random_state : int, numpy.random.Generator or None, default 0
+        The seed of the starting axes, for data with very many samples and features.
+    progress : bool, optional
+        Whether to show a progress bar. By default it is shown on a terminal.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+        The loadings, each of unit length. They are not orthogonal.
+    explained_variance_ : ndarray of shape (n_components,)
+        The adjusted variance: what each mode's scores add to those of the modes before it.
+    explained_variance_ratio_ : ndarray of shape (n_components,)
+        Its share of the total variance.
+    n_nonzero_ : ndarray of shape (n_components,)
+        The number of features that each mode loads on.
+    n_iter_ : int
+        The number of iterations taken.
+    mean_, scale_ : ndarray of shape (n_features,)
+        Each feature's mean, and what `standardize` divides it by.
+    n_components_ : int
+        The number of modes.
+    n_features_in_ : int
+        The number of features, masked ones included.
+    feature_names_in_ : ndarray of shape (n_features,)
+        Their names, if they have any, as the columns of a table do.
+    n_samples_seen_ : int or float
+        The number of samples that count, or their total weight.
+    eigensystem_ : Eigensystem
+        Every known eigenvalue with its error, and the eigenvectors over the unmasked features.
+    report_ : Report
+        How the fit went: the solver, the passes over the data, and what was left out.
+
+    See Also
+    --------
+    PCA.rotate : Simpler patterns with no exact zeros.
+
+    Notes
+    -----
+    The problem is not convex. The result is the optimum that is reached from the principal axes.
+    `inverse_transform` gives the smallest anomalies that have the given scores.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import streampca as sp
+    >>> data = np.random.default_rng(0).normal(size=(1000, 6)) * [5, 4, 3, 1, 1, 1]
+    >>> model = sp.SparsePCA(2, n_nonzero=[3, 1]).fit(data)
+    >>> np.count_nonzero(model.components_, axis=1).tolist()
+    [3, 1]
     """
 
-    half_life = window = None
-    _steps: int = 0
+    _format = _FORMAT
 
     def __init__(
         self,
@@ -75,7 +189,7 @@ class SparsePCA(Streaming, LinearModel):
         variables: str | Sequence[str] | None = None,
         center: bool = True,
         standardize: bool | Literal["variable"] = False,
-        weights: Any = None,
+        weights: Weights | None = None,
         climatology: str | None = None,
         detrend: int = 0,
         missing: str = "raise",
@@ -83,7 +197,7 @@ class SparsePCA(Streaming, LinearModel):
         tol: float = 1e-6,
         max_iter: int = 20_000,
         memory: int | str | None = None,
-        random_state: Any = 0,
+        random_state: Seed = 0,
         progress: bool | None = None,
     ) -> None:
         self.n_components = n_components
@@ -105,78 +219,83 @@ class SparsePCA(Streaming, LinearModel):
         self.random_state = random_state
         self.progress = progress
 
-    def _sparsity(self) -> Sparsity:
-        modes, ridge = checked_count("n_components", self.n_components), self.ridge
-        if (self.penalty is None) == (self.n_nonzero is None):
-            raise InputError("say how sparse the modes are to be: give either `penalty` or `n_nonzero`")
-        if ridge is not None and not (isinstance(ridge, Real) and ridge > 0):
-            raise InputError(f"ridge={ridge!r} is not valid: give a positive number, inf or None")
-        if counted := self.penalty is None:
-            amounts = _for_each_mode("n_nonzero", self.n_nonzero, modes, "i", 1)
-        else:
-            amounts = _for_each_mode("penalty", self.penalty, modes, "iuf", 0)
-        return Sparsity(amounts, counted, ridge, self.tol, checked_count("max_iter", self.max_iter))
-
-    def _new_stream(self, problem: Problem) -> Stream | Window:
-        self._sparsity()  # refuses bad options before any data is read
-        return super()._new_stream(problem)
-
-    def _describe(
-        self, inputs: InputSchema, solution: Solution, offered: int, notes: Mapping[str, int]
-    ) -> FitResult:
-        if not isinstance(solution, SparseSolution):
-            solution = sparsify(solution, self._sparsity(), self._resources())
-        self._steps = solution.steps
-        return super()._describe(inputs, solution, offered, notes)
-
-    def _contents(self, state: bool) -> dict[str, Any]:
-        return super()._contents(state) | {"n_iterations": self._steps}
-
-    def _restore(self, contents: Mapping[str, Any]) -> None:
-        super()._restore(contents)
-        self._steps = contents["n_iterations"]
-
     def fit(
-        self, data: Any, y: Any = None, *, sample_weight: Any = None, storage_options: StorageOptions = None
+        self,
+        data: DataLike | Iterator[DataLike],
+        y: None = None,
+        *,
+        sample_weight: SampleWeights | None = None,
+        storage_options: StorageOptions = None,
     ) -> Self:
-        """Fit afresh. `sample_weight` counts repeats of each sample. A fit that fails changes nothing."""
-        sparsity, fresh = self._sparsity(), self._unfitted_copy()
+        """Fit the model afresh, forgetting any earlier samples.
+
+        Parameters
+        ----------
+        data : path, xarray object, DataFrame or array of shape (n_samples, n_features)
+            A NetCDF, HDF5, Zarr, .npy, Parquet or CSV file, or a glob, folder, list or URL of such files; an
+            xarray DataArray or Dataset; a pandas DataFrame; or a NumPy, Dask, SciPy sparse, Zarr or h5py
+            array. The samples lie along `dim`, and every point of the other dimensions is a feature.
+            It may also be an iterator of batches, each in one of those forms.
+        y : None
+            Ignored. It is there for scikit-learn's pipelines.
+        sample_weight : array of shape (n_samples,), optional
+            How many times each sample occurs. It need not be a whole number.
+        storage_options : dict, optional
+            Passed to fsspec, for URLs.
+
+        Returns
+        -------
+        self
+            The fitted model. A call that fails leaves the model as it was.
+
+        Raises
+        ------
+        InputError
+            If the data or an option is at fault, as when a `penalty` leaves a mode no loading.
+        AccuracyError
+            If the loadings have not converged after `max_iter` iterations.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import streampca as sp
+        >>> data = np.random.default_rng(0).normal(size=(200, 5)) * [5, 3, 1, 1, 1]
+        >>> sp.SparsePCA(2, n_nonzero=1).fit(data).n_nonzero_.tolist()
+        [1, 1]
+        """
+        options = self._options()
+        sparsity = _checked_sparsity(options)
         if isinstance(data, Iterator):
-            fresh._fit_batches(data, sample_weight, storage_options)
+            state = self._fit_batches(data, sample_weight, storage_options)
         else:
-            source, inputs, problem = self._open_first(data, storage_options)
-            rows = Data(source, inputs.time_settings.samples(source, sample_weight))
-            state = fresh._new_state(Stream(problem), inputs, weighted=sample_weight is not None)
-            solver = partial(solve_sparse, problem=problem, sparsity=sparsity)
-            fresh._fit_with(solver, state, rows, self._resources(source))
-        self._become(fresh)
+            source, inputs, problem = open_first_data(options, data, storage_options)
+            state = StreamState.empty(options, inputs, problem, SparseResult)
+            solve = partial(solve_sparse, problem=problem, sparsity=sparsity)
+            state.add(source, None, sample_weight, executor_for(options, source), solve)
+        self._learned = state
         return self
-
-    def fit_covariance(self, matrix: Any, n_samples: float) -> Self:
-        """Fit from a covariance or correlation matrix of `n_samples` samples. The mean is taken as zero."""
-        self._sparsity()
-        fresh = self._unfitted_copy()
-        fresh._result = fit_covariance(self, matrix, n_samples)
-        self._become(fresh)
-        return self
-
-    def _score_job(self, source: Source, order: Array | None) -> RowJob:
-        job = Project.of(self._fitted, order, self._fitted.samples(source), source_dtype(source))
-        # A gap stays at its mean: least squares over the other features needs orthonormal modes.
-        return replace(job, vectors=np.broadcast_to(0.0, job.vectors.shape))
-
-    def _reconstruction_jobs(self, source: Source, modes: Array) -> list[Reconstruct]:
-        """The smallest anomalies that have these scores."""
-        vectors = self.eigensystem_.vectors[modes]
-        patterns = np.linalg.pinv(vectors @ vectors.T, hermitian=True) @ vectors
-        fitted = replace(self._fitted, eigensystem=replace(self.eigensystem_, vectors=patterns))
-        return Reconstruct.each(fitted, np.arange(len(modes)), fitted.samples(source), source_dtype(source))
 
     @property
     def n_nonzero_(self) -> Array:
+        """The number of features that each mode loads on, of shape (n_components,)."""
         return np.asarray(np.count_nonzero(self.eigensystem_.vectors, axis=1))
 
     @property
     def n_iter_(self) -> int:
-        assert self._fitted  # a stream is solved only when it is asked
-        return self._steps
+        """The number of iterations taken."""
+        return self._fitted.n_iterations
+
+    def _check_own_options(self, options: ModelOptions) -> None:
+        _checked_sparsity(options)
+
+    def _score_job(self, result: SparseResult, rows: RowMapper) -> RowJob:
+        job = Project.of(result, rows.order, result.samples(rows.source), rows.dtype)
+        # A gap stays at its mean: least squares over the other features needs orthonormal modes.
+        return replace(job, vectors=np.broadcast_to(0.0, job.vectors.shape))
+
+    def _reconstruction_jobs(self, result: SparseResult, modes: Array, rows: RowMapper) -> list[Reconstruct]:
+        # The pseudo-inverse gives the smallest anomalies that have these scores.
+        vectors = result.eigensystem.vectors[modes]
+        patterns = np.linalg.pinv(vectors @ vectors.T, hermitian=True) @ vectors
+        result = replace(result, eigensystem=replace(result.eigensystem, vectors=patterns))
+        return super()._reconstruction_jobs(result, np.arange(len(modes)), rows)

@@ -1,0 +1,191 @@
+"""Statistics of a fitted PCA: how many modes to keep, how sure they are, and which samples are abnormal."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+import xarray as xr
+
+from streampca import inference, scoring
+from streampca.eigensystem import Eigensystem
+from streampca.errors import InputError
+from streampca.layout import label_samples
+from streampca.layout.samples import series_like
+from streampca.models.anomalies import Anomalies, SamplePasses
+from streampca.models.measuring import Contributions, Distances
+from streampca.models.options import ModelOptions, executor_for
+from streampca.models.pca.result import PCAResult
+from streampca.models.result import FitResult
+from streampca.models.transforms import RowMapper
+from streampca.shared_settings import keeping_warning_filters
+from streampca.typing import DataLike, StorageOptions
+
+# Opens the user's data. That can touch the warning filters, so it is done inside the functions below.
+OpenRows: TypeAlias = Callable[[], RowMapper]
+
+
+def sample_passes(
+    result: PCAResult, options: ModelOptions, data: DataLike | None, storage_options: StorageOptions
+) -> SamplePasses | None:
+    """Open the fitted data for statistics that read it again. None if there is no data."""
+    if data is None:
+        return None
+    principal = result.principal
+    source, order = principal.inputs.open(data, storage_options)
+    anomalies = Anomalies.of(principal, order, principal.samples(source), np.float64)
+    return SamplePasses(source, anomalies, principal, executor_for(options, source))
+
+
+def shrunk(
+    result: PCAResult,
+    options: ModelOptions,
+    method: str,
+    data: DataLike | None,
+    storage_options: StorageOptions,
+) -> PCAResult:
+    """Return the result with its eigenvalues shrunk by `method`."""
+    system = result.require_principal("shrink")
+    if not system.total_variance:
+        raise InputError("the data has no variance to shrink: check `dim` and `variables`")
+    passes = sample_passes(result, options, data, storage_options)
+    return result.derived(inference.shrink(system, method, passes), f"{method} shrinkage")
+
+
+def _sample_eigensystem(result: PCAResult) -> Eigensystem:
+    """The eigensystem for sampling theory, in which estimated scales count even if weights followed."""
+    return replace(result.principal.eigensystem, standardized=result.standardize is True)
+
+
+def uncertainty(
+    result: PCAResult,
+    options: ModelOptions,
+    method: str,
+    data: DataLike | None,
+    level: float,
+    n_effective: float | None,
+    vectors: bool,
+    storage_options: StorageOptions,
+) -> xr.Dataset:
+    """Return the standard errors and confidence intervals that `PCA.uncertainty` describes."""
+    result.require_principal("uncertainty")
+    system = _sample_eigensystem(result)
+    if n_effective is not None:
+        if not 1 < n_effective <= system.n_samples:
+            raise InputError(f"n_effective={n_effective} is not valid: give 2 to {system.n_samples:g}")
+        if method != "bootstrap":
+            system = replace(system, n_effective=n_effective)
+    if vectors and method != "anderson":
+        raise InputError("only 'anderson' gives errors of the vectors: use it, or leave out vectors=True")
+    if method in ("anderson", "north"):
+        intervals = (inference.anderson if method == "anderson" else inference.north)(system, level)
+    elif method != "bootstrap":
+        raise InputError(f"unknown method {method!r}: choose anderson, north or bootstrap")
+    elif (passes := sample_passes(result, options, data, storage_options)) is None:
+        raise InputError("the bootstrap reads the samples again: call uncertainty('bootstrap', data)")
+    else:
+        intervals = inference.bootstrap(system, passes, level, n_effective)
+    columns = {
+        "explained_variance": result.variances,
+        **intervals._asdict(),
+        "separated": inference.separated(system, intervals.standard_error),
+    }
+    table = xr.Dataset(
+        {name: ("mode", values) for name, values in columns.items()},
+        result.mode_coords,
+        {"method": method, "level": level},
+    )
+    if vectors:
+        errors = result.layout.unflatten(result.unmask(inference.vector_errors(system)), result.mode_coords)
+        table.update(_as_variables(errors, "component_error"))
+    return table
+
+
+@keeping_warning_filters()
+def monitor(result: PCAResult, open_rows: OpenRows, alpha: float, contributions: bool) -> xr.Dataset | None:
+    """Return or write each sample's T² and Q with their control limits, as `PCA.monitor` describes."""
+    monitored, rows = _with_constant_features(result.principal), open_rows()
+    source, limits = rows.source, _control_limits(result, alpha)
+    job = Distances.of(monitored, rows.order, monitored.samples(source), rows.dtype)
+    distances = rows.map(job, "monitor")
+    t2, q = _rename_clashing_labels(label_samples(source, distances[..., 0], {}, "t2")), distances[..., 1]
+    columns = {
+        "q": (t2.dims, q),
+        "t2_limit": limits.t2,
+        "q_limit": limits.q,
+        "alarm": (t2.dims, (t2.data > limits.t2) | (q > limits.q)),
+    }
+    table: xr.Dataset = t2.to_dataset().assign(columns).assign_attrs(alpha=alpha)
+    if limits.reason:
+        table.attrs["comment"] = limits.reason
+    jobs = Contributions.each(monitored, job, rows.dtype) if contributions else []
+    if jobs:
+        parts = rows.map_to_fields(result.layout, jobs, "contributions", as_kind=False)
+        for name, fields in zip(["t2_contribution", "q_contribution"], parts, strict=True):
+            table.update(_as_variables(_rename_clashing_labels(fields), name))
+    if rows.out is None:
+        return table.compute() if source.kind in ("array", "dataframe") else table
+    rows.write(table, jobs[0] if jobs else job)
+    return None
+
+
+def _control_limits(result: PCAResult, alpha: float) -> scoring.Limits:
+    if ("limits", alpha) not in result.cache:
+        result.cache["limits", alpha] = scoring.control_limits(_sample_eigensystem(result), alpha)
+    limits: scoring.Limits = result.cache["limits", alpha]
+    if limits.reason:
+        warnings.warn(limits.reason, stacklevel=5)
+    return limits
+
+
+def _with_constant_features(result: FitResult) -> FitResult:
+    """Return the result with a scale of 1 for the constant features that `standardize` left out.
+
+    They have no part in any mode, so all of their anomaly is residual.
+    """
+    preprocessor, system = result.preprocessor, result.eigensystem
+    if preprocessor.weights is None:
+        return result
+    if "monitored" not in result.cache:
+        varying = preprocessor.multiplier > 0
+        multiplier = np.where(varying, preprocessor.multiplier, preprocessor.weights)
+        result.cache["monitored"] = replace(
+            result,
+            preprocessor=replace(preprocessor, multiplier=multiplier),
+            eigensystem=replace(system, vectors=system.vectors * varying),
+        )
+    monitored: FitResult = result.cache["monitored"]
+    return monitored
+
+
+@keeping_warning_filters()
+def log_densities(result: PCAResult, open_rows: OpenRows) -> Any:
+    """Return each sample's log-density under probabilistic PCA, in the data's units."""
+    model = result.unrotated
+    system, multiplier = model.eigensystem, model.preprocessor.multiplier
+    counted = multiplier > 0
+    peak, weight = scoring.log_density(replace(system, feature_variance=system.feature_variance[counted]))
+    rows = open_rows()
+    if model.missing != "raise":  # a sample with gaps has no density
+        model = replace(model, missing="drop_samples")
+    distances = rows.map(Distances.of(model, rows.order, model.samples(rows.source), rows.dtype), "score")
+    values = peak + np.log(multiplier[counted]).sum() - (distances[..., 0] + weight * distances[..., 1]) / 2
+    return series_like(rows.source, values, "log_likelihood")
+
+
+def _rename_clashing_labels(output: Any) -> Any:
+    """Rename the data's own labels, such as a column `alarm`, where a statistic takes their name."""
+    taken = {"t2", "q", "t2_limit", "q_limit", "alarm"} & {*output.coords, *output.dims}
+    return output.rename({name: f"{name}_label" for name in taken}) if taken else output
+
+
+def _as_variables(fields: xr.DataArray | xr.Dataset, name: str) -> dict[str, xr.DataArray]:
+    """Return the fields as variables called `name`, or `name_<variable>` for several, with no units."""
+    variables = {name: fields} if isinstance(fields, xr.DataArray) else dict(fields.data_vars)
+    return {
+        name if len(variables) == 1 else f"{name}_{key}": field.drop_attrs(deep=False)
+        for key, field in variables.items()
+    }

@@ -1,0 +1,118 @@
+"""Fitting PCA to data that can be read more than once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from itertools import combinations
+
+import numpy as np
+
+from streampca import selection
+from streampca.errors import InputError
+from streampca.graph import Executor
+from streampca.layout import describe_sample
+from streampca.models.anomalies import Anomalies, SamplePasses
+from streampca.models.inputs import InputSchema
+from streampca.models.options import ModelOptions, executor_for, open_first_data
+from streampca.models.pca.result import PCAResult
+from streampca.models.result import FitResult
+from streampca.models.state import StreamState
+from streampca.readers import Source
+from streampca.readers.published import to_dataset
+from streampca.readers.subset import check_selection
+from streampca.solvers import Data, Plan, Problem, Window, first_plan, solve
+from streampca.solvers.spectrum import check_before_reading
+from streampca.typing import DataLike, PathLike, SampleWeights, StorageOptions
+
+
+def plan_fit(options: ModelOptions, data: DataLike, storage_options: StorageOptions) -> Plan:
+    """Return the plan that `fit_pca` would start with."""
+    source, inputs, problem = open_first_data(options, data, storage_options)
+    check_before_reading(Data(source, inputs.time_settings.samples(source)), problem)
+    return first_plan(source, problem, executor_for(options, source))
+
+
+def fit_pca(
+    options: ModelOptions,
+    data: DataLike,
+    weights: SampleWeights | None,
+    checkpoint: PathLike | None,
+    storage_options: StorageOptions,
+) -> StreamState:
+    """Return the solved state of the data."""
+    source, inputs, problem = open_first_data(options, data, storage_options)
+    if source.labels is not None:
+        check_selection(source, samples=True)
+    executor = executor_for(options, source)
+    running: AbstractContextManager[Executor] = nullcontext(executor)
+    if checkpoint is not None:
+        from streampca.solvers.checkpoint import checkpointing  # few fits need its imports
+
+        identity = problem, inputs.time_settings.samples(source, weights), options["half_life"]
+        running = checkpointing(checkpoint, storage_options, source, identity, executor)
+    with running as executor, _explaining_unshared_samples(source, executor):
+        fit = partial(_fit, options, source, inputs, weights, executor)
+        if problem.n_components != "cv":
+            return fit(problem)[0]
+        # Cross-validation needs the preprocessing, which a fit of one mode gives.
+        count, passes = _cross_validate(fit(replace(problem, n_components=1))[1], options, source, weights)
+        state, result = fit(replace(problem, n_components=count))
+        state.result = replace(result, report=replace(result.report, passes=passes + result.report.passes))
+        return state
+
+
+def _fit(
+    options: ModelOptions,
+    source: Source,
+    inputs: InputSchema,
+    weights: SampleWeights | None,
+    executor: Executor,
+    problem: Problem,
+) -> tuple[StreamState, FitResult]:
+    state = StreamState.empty(options, inputs, problem, PCAResult)
+    state.add(source, None, weights, executor, partial(solve, problem=problem))
+    result = state.solve(options, "refine")
+    if isinstance(state.stream, Window):  # `solve` checks the count for any other
+        state.check_enough_samples(result)
+    return state, result
+
+
+def _cross_validate(
+    result: FitResult, options: ModelOptions, source: Source, weights: SampleWeights | None
+) -> tuple[int, int]:
+    """Return the number of modes for n_components="cv", and the passes taken so far."""
+    anomalies = Anomalies.of(result, None, result.inputs.time_settings.samples(source, weights), np.float64)
+    passes = SamplePasses(source, anomalies, result, executor_for(options, source))
+    count = selection.select(result.eigensystem, "cv", passes)
+    return max(1, count), result.report.passes + passes.count
+
+
+@contextmanager
+def _explaining_unshared_samples(source: Source, executor: Executor) -> Iterator[None]:
+    """Replace an error about gaps by a better one, if two variables have no sample in common.
+
+    That happens after an outer join of different times, and no value of `missing` mends it. Finding out
+    takes a pass over the data.
+    """
+    try:
+        yield
+    except InputError as error:
+        if len(source.fields) < 2 or " gap" not in str(error):
+            raise
+        data = to_dataset(source).reset_coords(drop=True)
+        features = [dim for dim in data.dims if dim not in source.sample_dims]
+        with executor.computing("count gaps"):
+            held = data.notnull().any(features).transpose(*source.sample_dims).compute()
+        rows = {name: np.flatnonzero(present.values) for name, present in held.items()}
+        for (first, ours), (other, theirs) in combinations(rows.items(), 2):
+            if len(ours) and len(theirs) and not np.isin(ours, theirs).any():
+                raise InputError(
+                    f"{first!r} and {other!r} share no {' and '.join(source.sample_dims)}: one starts at "
+                    f"{describe_sample(source, ours[0])}, the other at {describe_sample(source, theirs[0])}, "
+                    "and each has gaps wherever the other has values. Give them the same labels before "
+                    "merging them, as with assign_coords or resample, or fit them apart"
+                ) from None
+        raise

@@ -1,0 +1,134 @@
+"""Applying a model to data: mapping its rows, writing the output, and reading scores back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import dask
+import numpy as np
+import xarray as xr
+
+from streampca.errors import InputError
+from streampca.graph import Executor, RowJob, map_rows, row_resources
+from streampca.graph.scheduling import own_threads
+from streampca.layout import Layout
+from streampca.layout.times import in_calendar
+from streampca.models.jobs import result_dtype
+from streampca.models.result import FitResult
+from streampca.readers import Source, read
+from streampca.typing import Array, DataLike, PathLike, StorageOptions
+from streampca.writers import write
+
+
+@dataclass(eq=False)
+class RowMapper:
+    """Opened data whose rows are to be mapped, and where the output goes.
+
+    Attributes
+    ----------
+    source : Source
+        The data.
+    order : ndarray or None
+        The model's feature for each of its columns; None where they are in order.
+    executor : Executor
+        What runs the jobs.
+    out : path or None
+        The file to write; None to return the output.
+    """
+
+    source: Source
+    order: Array | None
+    executor: Executor
+    out: PathLike | None = None
+    overwrite: bool = False
+    storage_options: StorageOptions = None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The dtype of the output: float32 for float32 data, and otherwise float64."""
+        return result_dtype([field.array.dtype for field in self.source.fields])
+
+    def map(self, job: RowJob, label: str) -> Any:
+        """Map the rows. Data in memory is mapped at once, unless it goes to a file, which may be refused."""
+        lazy = self.out is not None or not self.source.in_memory
+        return map_rows(self.source, job, self.executor, label, lazy=lazy)
+
+    def map_to_fields(self, layout: Layout, jobs: Sequence[RowJob], label: str, as_kind: bool) -> list[Any]:
+        """Return several outputs shaped like the data.
+
+        There is a job for each variable, which gives (outputs, *feature shape) for each sample.
+        """
+        arrays = [self.map(job, label) for job in jobs]
+        samples = [slice(None)] * len(self.source.sample_shape)
+        return [
+            layout.fields_like(self.source, [array[(*samples, output)] for array in arrays], as_kind)
+            for output in range(jobs[0].shape[0])
+        ]
+
+    def write(self, output: Any, job: RowJob) -> None:
+        """Compute a lazy output and write it to `out`, within the memory that `job` allows."""
+        assert self.out is not None
+        with row_resources(self.source, job, self.executor).computing("write"):
+            write(
+                output,
+                self.out,
+                overwrite=self.overwrite,
+                source=self.source,
+                storage_options=self.storage_options,
+            )
+
+
+def mean_score(log_densities: Any, executor: Executor) -> float:
+    """Return the mean of those log-densities that are not NaN, computing them if they are lazy."""
+    with executor.computing("score"):
+        mean = np.nanmean(log_densities.data if isinstance(log_densities, xr.DataArray) else log_densities)
+        if not dask.is_dask_collection(mean):
+            return float(mean)
+        with own_threads([mean]) as options:
+            return float(mean.compute(**options))
+
+
+def read_scores(result: FitResult, scores: DataLike, storage_options: StorageOptions) -> Source:
+    """Open scores in any of the forms that `transform` returns or writes."""
+    if isinstance(scores, xr.DataArray) and "mode" in scores.coords and not scores["mode"].ndim:
+        scores = scores.expand_dims("mode", -1)
+    reader = partial(read, scores, feature_dims=("mode",), duplicates="keep", storage_options=storage_options)
+    source = reader()
+    if source.kind != "path" or source.labels is None or "feature" not in source.labels.coords:
+        return source
+    # A table from `transform` holds the samples' labels beside the modes.
+    dims = result.layout.sample_dims
+    if len(dims) == 1 and (
+        dims[0] in source.labels.coords or dims[0] in source.labels["feature"].values.tolist()
+    ):
+        source = reader(dim=dims)
+    return in_calendar(source, result.inputs.time_settings.calendar)
+
+
+def score_modes(source: Source, column_names: Array) -> Array:
+    """Return the mode (from 0) of each column of scores. `column_names` names the model's modes."""
+    n_modes = len(column_names)
+    dims = list(source.feature_sizes(source.fields[0]))
+    if len(source.fields) > 1 or len(dims) != 1:
+        raise InputError(
+            f"scores have only `mode` besides the samples, but these have {source.fields[0].dims}"
+        )
+    labels = () if source.labels is None else source.labels.indexes.get(dims[0], ())
+    numbers = {name: str(mode) for mode, name in enumerate(column_names, 1)}
+    names = [numbers.get(name, str(name).removeprefix("mode_")) for name in labels]
+    # A DataFrame's default columns count from 0, and so are no modes.
+    if names and all(name.isdigit() for name in names) and (dims == ["mode"] or "0" not in names):
+        modes: Array = np.array(names).astype(int)
+        if modes.min() < 1 or modes.max() > n_modes:
+            raise InputError(
+                f"the scores hold modes {modes.min()} to {modes.max()}, but the model has 1 to {n_modes}"
+            )
+        return modes - 1
+    if source.n_features != n_modes:
+        raise InputError(
+            f"the scores have {source.n_features} columns, but the model has {n_modes} modes: label them"
+        )
+    return np.arange(n_modes)

@@ -1,0 +1,222 @@
+"""`update`, which adds what a source has gained, and `refine`, which reads all the samples again."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from streampca.errors import InputError
+from streampca.layout.times import time_units
+from streampca.manifest import Comparison, SampleKeys
+from streampca.manifest.absorption import manifest_after
+from streampca.manifest.comparison import COPY, Request
+from streampca.manifest.keys import time_text
+from streampca.manifest.scan import covering, take_places
+from streampca.manifest.unfinished import Expectation
+from streampca.models.options import ModelOptions, checked_span, executor_for, require
+from streampca.models.result import FitResult
+from streampca.models.state import StreamState
+from streampca.readers import Source
+from streampca.solvers import Data, Stream, Window
+from streampca.solvers.refining import holds_same_samples, refine
+from streampca.solvers.spectrum import worst_error
+from streampca.typing import Array, DataLike, SampleWeights, Span, StorageOptions
+
+
+@dataclass(frozen=True)
+class UpdateOptions:
+    """The checked arguments of `PCA.update`. `lag` is in seconds if `timed`, and otherwise in steps."""
+
+    lag: float | None
+    timed: bool
+    keep_revised: bool
+    refine_above: float
+
+    @classmethod
+    def checked(cls, lag: Span | None, revised: str, refine_above: float) -> UpdateOptions:
+        length, timed = checked_span("lag", lag or None)
+        if not isinstance(revised, str) or revised not in ("raise", "keep"):
+            raise InputError(f"revised={revised!r} is not known: use 'raise' or 'keep'")
+        valid = isinstance(refine_above, Real) and refine_above > 0
+        require("refine_above", refine_above, valid, "a relative error, or inf for never")
+        return cls(length, timed, revised == "keep", float(refine_above))
+
+
+def update_state(state: StreamState, source: Source, order: Array | None, how: UpdateOptions) -> None:
+    """Add the samples of `source` that the manifest lacks, and report on it. The caller holds the lock."""
+    if state.is_empty and not source.n_samples:
+        return
+    state.inputs.time_settings.check_units(time_units(source))
+    keep = how.keep_revised or source.options.get("duplicates") == "first"
+    with ExitStack() as stack:
+        found = _compare(state, source, order, stack, lag=how.lag, timed=how.timed, keep=keep)
+        added = _add_new_samples(state, found, order)
+        counts = {"waiting_samples": found.n_waiting, "unverified_samples": found.n_unproven}
+        state.notes = {
+            name: count for name, count in (state.notes | dict(source.notes) | counts).items() if count
+        }
+        if (result := state.solve_if_possible()) is None:
+            return
+        if added:
+            result = _keep_accurate(state, result, found, order, how.refine_above)
+        report = replace(
+            result.report,
+            notes=dict(state.notes),
+            added_samples=added,
+            revised_samples=found.n_revised,
+            last_update=_summary(state, added, found),
+        )
+        state.result = replace(result, report=report)
+
+
+def refine_state(
+    state: StreamState,
+    options: ModelOptions,
+    data: DataLike,
+    weights: SampleWeights | None,
+    storage_options: StorageOptions,
+) -> None:
+    """Solve again from `data`, which holds the state's samples and perhaps some that are waiting."""
+    with state.lock, ExitStack() as stack:
+        state.set_options(options)
+        waiting = "waiting_samples" in state.notes
+        source, order = state.open(data, storage_options, growing=waiting)
+        if isinstance(state.stream, Window):
+            raise InputError("a model with a `window` is always exact, and needs no `refine`: leave it out")
+        if waiting and weights is None and (source.labels is not None or source.paths):
+            found = _compare(state, source, order, stack, reread_waiting=True)
+            if not found.known.any():
+                raise InputError("the data holds none of the model's samples: give `refine` all of them")
+            source, weights, _ = _select(found.keys, found.known)
+        _solve_again(state, source, weights, order)
+
+
+def _compare(
+    state: StreamState, source: Source, order: Array | None, stack: ExitStack, **request_options: Any
+) -> Comparison:
+    """Compare a source with the manifest, to tell its known, new, revised and unfinished samples apart."""
+    expectation = None
+    if (result := state.solve_if_possible()) is not None:
+        expectation = Expectation(
+            result.unmask(result.preprocessor.mean), result.unmask(result.eigensystem.feature_variance)
+        )
+    missing, verify = state.stream.problem.missing, partial(_has_same_moments, state, order)
+    # Samples that weigh nothing, or are too old for a window, were never checked for gaps.
+    checked = isinstance(state.stream, Stream) and not state.weighted and expectation is not None
+    request = Request(
+        expectation, missing == "drop_samples", checked and missing != "mean", verify, **request_options
+    )
+    return Comparison(state.manifest, source, order, request, executor_for(state.options, source), stack)
+
+
+def _has_same_moments(state: StreamState, order: Array | None, keys: SampleKeys, rows: Array) -> bool | None:
+    """Whether the marked rows are exactly the model's samples; None where that cannot be told."""
+    stream, time_settings = state.stream, state.inputs.time_settings
+    if not isinstance(stream, Stream) or state.weighted or stream.problem.missing == "mean":
+        return None
+    if _forgets_by_count(stream) or (stream.problem.design.degree and time_settings.calendar is None):
+        return None  # the statistics depend on the order of arrival
+    if stream.statistics is None or not stream.statistics.counts.rows <= rows.sum() <= state.n_offered:
+        return None
+    source, weights, _ = _select(keys, rows)
+    data = Data(source, time_settings.samples(source, weights))
+    return holds_same_samples(stream, data, order, executor_for(state.options, source))
+
+
+def _add_new_samples(state: StreamState, found: Comparison, order: Array | None) -> int:
+    """Add the new samples, and return how many of them had values."""
+    added, previous = found.new, state.result
+    manifest = manifest_after(found, added)  # first, so that nothing can fail between the two changes
+    if count := int(np.count_nonzero(added)):
+        source, weights, rows = _select(found.keys, added)
+        if weights is not None and _forgets_by_count(state.stream):  # the padding would count too
+            raise InputError(
+                "only some members are new at these times, so they have no place in a `window` or "
+                "`half_life` that counts samples: use a duration, or add them with `partial_fit`"
+            )
+        seen = state.accumulate(source, order, weights, executor_for(state.options, source))
+        if seen is not None:
+            added = added.copy()
+            added[rows] &= seen
+            manifest = manifest_after(found, added)
+        state.recounted += source.n_samples - count + found.n_refilled
+        state.oriented_by = previous
+    state.manifest = manifest
+    return int(np.count_nonzero(added))
+
+
+def _keep_accurate(
+    state: StreamState, result: FitResult, found: Comparison, order: Array | None, limit: float
+) -> FitResult:
+    """If the error has passed `limit`, refine where the source holds all the samples, and otherwise warn."""
+    stream, limit = state.stream, max(limit, state.stream.problem.tol)
+    if not isinstance(stream, Stream) or stream.statistics is None:
+        return result
+    if worst_error(result.eigensystem, result.n_modes) <= limit:
+        return result
+    held = (found.known | found.new) & (found.status != COPY)
+    complete = stream.statistics.counts.rows <= np.count_nonzero(held) <= state.n_offered + found.n_waiting
+    if complete and not state.weighted and not found.n_revised:
+        with suppress(InputError):  # the samples are not the model's after all
+            source, weights, _ = _select(found.keys, held)
+            result = _solve_again(state, source, weights, order)
+    state.warn_if_inexact(result, limit, "refine")
+    return result
+
+
+def _solve_again(
+    state: StreamState, source: Source, weights: SampleWeights | None, order: Array | None
+) -> FitResult:
+    """Replace the statistics and the result by those of a new fit, which starts from the present modes."""
+    stream, previous = state.stream, state.solve_if_possible()
+    assert isinstance(stream, Stream)
+    start = None if previous is None else previous.unmask(previous.eigensystem.vectors)
+    data = Data(source, state.inputs.time_settings.samples(source, weights))
+    refined, solution = refine(stream, data, order, executor_for(state.options, source), start)
+    refined.now = stream.now
+    state.stream, state.oriented_by, state.warned = refined, previous, False
+    return state.set_result(solution, state.options)
+
+
+def _select(keys: SampleKeys, wanted: Array) -> tuple[Source, Array | None, Array]:
+    """Select the time steps that hold the wanted samples.
+
+    Returns the source of those steps; weights of zero for its unwanted samples, or None if it has none; and
+    a mask of its rows in the whole source.
+    """
+    source, places = keys.source, covering(keys, wanted)
+    count, first = int(np.count_nonzero(places)), int(places.argmax())
+    if count < len(places):
+        consecutive = places[first : first + count].all()
+        source = take_places(
+            keys, source, slice(first, first + count) if consecutive else np.flatnonzero(places)
+        )
+    shape = keys.source.sample_shape or (1,)
+    rows = np.broadcast_to(places.reshape(-1, *[1] * (len(shape) - keys.axis - 1)), shape).reshape(-1)
+    return source, None if source.n_samples == np.count_nonzero(wanted) else wanted[rows].astype(float), rows
+
+
+def _forgets_by_count(stream: Stream | Window) -> bool:
+    return not stream.timed and (isinstance(stream, Window) or stream.half_life is not None)
+
+
+def _summary(state: StreamState, added: int, found: Comparison) -> str:
+    """Describe an update, as in "added 3 samples, to 2024-05-02; 1 waits"."""
+    manifest = state.manifest
+    newest = "" if manifest.latest is None else time_text(manifest.latest, manifest.calendar or "")
+    if added:
+        parts = [f"added {added:,} sample{'s' * (added != 1)}" + (f", to {newest}" if newest else "")]
+    else:
+        parts = ["no new samples" + (f" since {newest}" if newest else "")]
+    if found.n_waiting:
+        parts.append(f"{found.n_waiting:,} wait{'s' * (found.n_waiting == 1)}")
+    if found.n_revised:
+        parts.append(f"{found.n_revised:,} revised, and left as absorbed")
+    if found.n_unproven:
+        parts.append(f"{found.n_unproven:,} known, but not compared")
+    return "; ".join(parts)
