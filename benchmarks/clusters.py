@@ -9,7 +9,7 @@ import numpy as np
 import streampca as sp
 from benchmarks import s3
 
-_IMPORTS = "import dask.array, xarray, zarr, streampca.models, streampca.readers.zarr_store"
+_IMPORTS = "import dask.array, xarray, zarr, streampca.models, streampca.readers.zarr"
 
 
 def on_cluster(contender, workers=2, peer=None):

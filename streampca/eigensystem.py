@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -99,10 +98,6 @@ class Eigensystem:
     def complete(self) -> bool:
         """Whether `values` holds every non-zero eigenvalue."""
         return self.tail_sum == 0
-
-    def changed(self, **fields: Any) -> Eigensystem:
-        """Return a copy with the given fields replaced."""
-        return replace(self, **fields)
 
     def discarded(self, k: int) -> tuple[float, float]:
         """Sum the eigenvalues that keeping `k` modes leaves out, the unknown ones included.

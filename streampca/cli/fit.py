@@ -298,7 +298,7 @@ def _change_in_place(
     **reader: Any,
 ) -> None:
     """Call a saved model's method on the inputs and save the result, holding the model's lock throughout."""
-    from streampca.models.locking import locked
+    from streampca.models.storage import locked
     from streampca.writers.target import Target, remove_leftovers
 
     target = Target.of(model, storage_options)

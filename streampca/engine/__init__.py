@@ -4,9 +4,19 @@ A caller says what to do to each block, with a `Reduction` or a `RowMap`, and ho
 a `Footprint`. The `Executor` cuts the source into blocks, rechunks it if need be, and runs the graph.
 """
 
+from streampca.engine.cluster import connect, local_cluster
 from streampca.engine.executor import Executor
 from streampca.engine.iterates import Iterates, stored_iterates
-from streampca.engine.memory import COPIES, SMALL, USABLE, BlockPlan, Cost, Footprint, block_plans, enough_memory
+from streampca.engine.memory import (
+    COPIES,
+    SMALL,
+    USABLE,
+    BlockPlan,
+    Cost,
+    Footprint,
+    block_plans,
+    enough_memory,
+)
 from streampca.engine.partition import Axis, Partition
 from streampca.engine.reduction import FusedSum, Reduction, RowMap, WholeRowMap
 from streampca.engine.resources import Resources
@@ -16,7 +26,6 @@ __all__ = [
     "COPIES",
     "SMALL",
     "USABLE",
-    "Resources",
     "Axis",
     "BlockPlan",
     "Cost",
@@ -26,10 +35,13 @@ __all__ = [
     "Iterates",
     "Partition",
     "Reduction",
+    "Resources",
     "RowMap",
     "WholeRowMap",
     "block_plans",
+    "connect",
     "enough_memory",
+    "local_cluster",
     "scratch_folder",
     "scratch_space",
     "stored_iterates",

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import logging
 import os
 import platform
 import sys
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from threading import Condition, Event
@@ -15,11 +16,13 @@ from uuid import uuid4
 
 import dask
 from dask.base import get_scheduler
+from dask.system import CPU_COUNT
+from dask.typing import Key
 
 from streampca.engine.partition import Graph
 from streampca.engine.resources import machine_memory
 from streampca.engine.scheduler import Advance, Handle, Scheduler
-from streampca.errors import InputError
+from streampca.errors import InputError, require
 from streampca.shared_settings import SharedSetting
 
 if TYPE_CHECKING:
@@ -51,7 +54,12 @@ class Cluster(Scheduler):
         return max(1, sum(min(threads, own) for own in self.client.nthreads().values()))
 
     def submit(
-        self, graph: Graph, keys: Sequence[Hashable], threads: int, advance: Advance | None = None, stop: Event | None = None
+        self,
+        graph: Graph,
+        keys: Sequence[Key],
+        threads: int,
+        advance: Advance | None = None,
+        stop: Event | None = None,
     ) -> list[Handle]:
         from distributed import as_completed
 
@@ -93,6 +101,33 @@ def active_scheduler() -> Scheduler:
     if "distributed" in sys.modules and isinstance(owner, sys.modules["distributed"].Client):
         return Cluster(get, client=owner)
     return Scheduler(get)
+
+
+@contextmanager
+def local_cluster(workers: int) -> Iterator[None]:
+    """Run passes on so many new worker processes while inside."""
+    distributed = require("distributed", "cluster")
+    with (
+        distributed.LocalCluster(
+            n_workers=workers,
+            threads_per_worker=max(1, CPU_COUNT // workers),
+            host="127.0.0.1",
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},  # else its health page wants a fixed port
+            silence_logs=logging.CRITICAL,  # a task's failure reaches the user as one line
+        ) as cluster,
+        distributed.Client(cluster),
+    ):
+        yield
+
+
+def connect(address: str) -> AbstractContextManager[Any]:
+    """Run passes on the cluster at `address` while inside the context that is returned."""
+    try:
+        client: Client = require("distributed", "cluster").Client(address)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot reach the scheduler ({error}): check --scheduler") from None
+    return client
 
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import product
 from math import ceil, prod
 from threading import Event
 from typing import Any, Protocol
@@ -20,21 +19,21 @@ import xarray as xr
 from dask.core import flatten
 from dask.optimization import cull
 from dask.system import CPU_COUNT
-from dask.task_spec import Task, TaskRef
+from dask.typing import Key
 
 from streampca.block import Block
 from streampca.engine.cluster import Cluster, active_scheduler
 from streampca.engine.mapping import MapPlan, fill_rows
 from streampca.engine.memory import SMALL, BlockPlan, Footprint, best_plan
 from streampca.engine.partition import Partition, Read, inlined, tiling, whole_block
-from streampca.engine.rechunk import lazily_rechunked, shuffled, spilled
+from streampca.engine.rechunk import shuffled, spilled
 from streampca.engine.reduction import FusedSum, Reduction, RowMap, State
 from streampca.engine.resources import Resources, machine_memory, parse_memory
 from streampca.engine.scheduler import Advance, Handle, Scheduler, progress_bar
 from streampca.engine.spill import spill_store
 from streampca.engine.tasks import GraphBuilder, Operands, TaskLimits
 from streampca.errors import InputError
-from streampca.lapack import blas_threads
+from streampca.linalg.blas import blas_threads
 from streampca.netcdf_lock import netcdf_lock
 from streampca.readers import Source
 from streampca.shared_settings import SharedSetting, keeping_warning_filters
@@ -116,13 +115,20 @@ class Executor:
     summing: bool = False
 
     @classmethod
-    def detect(cls, memory: float | str | None, progress: bool | None, source: Source | None = None) -> Executor:
+    def detect(
+        cls,
+        memory: float | str | None,
+        progress: bool | None,
+        source: Source | None = None,
+        *,
+        local: bool = False,
+    ) -> Executor:
         """Make an executor for passes over `source`, from the options of a model and Dask's configuration.
 
-        With no source, or one that only this process can read, the work stays in this process.
+        The work stays in this process if it is to be `local`, or if no other can read the source.
         """
         scheduler = active_scheduler()
-        if (source is None or source.local) and not scheduler.shares_memory:
+        if (local or (source is not None and source.local)) and not scheduler.shares_memory:
             scheduler = Scheduler()
         if isinstance(scheduler, Cluster):
             limit, cores, workers = scheduler.capacity()
@@ -141,7 +147,9 @@ class Executor:
     def resources(self) -> Resources:
         """What a plan may use."""
         scheduler, resumable = self.scheduler, self.checkpoint is not None
-        return Resources(self.memory, self.cores, self.workers, scheduler.remote, scheduler.shares_memory, resumable)
+        return Resources(
+            self.memory, self.cores, self.workers, scheduler.remote, scheduler.shares_memory, resumable
+        )
 
     def local(self) -> Executor:
         """Return an executor whose tasks run in this process."""
@@ -310,7 +318,9 @@ class Executor:
             yield [wave[task::tasks] for task in range(tasks)]
             start += len(wave)
 
-    def _waves(self, reduction: Reduction[State], partition: Partition) -> Generator[tuple[State | None, int]]:
+    def _waves(
+        self, reduction: Reduction[State], partition: Partition
+    ) -> Generator[tuple[State | None, int]]:
         """Run a pass, and yield the state and the number of blocks of each wave, in order."""
         scheduler, stopped = self.scheduler, Event()
         pending: deque[tuple[Handle, int]] = deque()
@@ -326,7 +336,9 @@ class Executor:
                 return state, count
 
             operands = Operands(reduction, partition.inputs, self.task_limits(partition, after_block))
-            builder = GraphBuilder(f"{reduction.name.replace(' ', '-')}-{uuid4().hex}", operands, partition.graph)
+            builder = GraphBuilder(
+                f"{reduction.name.replace(' ', '-')}-{uuid4().hex}", operands, partition.graph
+            )
             base = dict(builder.graph)
             if scheduler.remote:  # every wave uses the one copy that the cluster keeps
                 (base[builder.operands],) = self.submit(base, [builder.operands])
@@ -348,7 +360,11 @@ class Executor:
                 scheduler.release(handle for handle, _ in pending)
 
     def submit(
-        self, graph: dict[Any, Any], keys: list[Hashable], advance: Advance | None = None, stop: Event | None = None
+        self,
+        graph: dict[Any, Any],
+        keys: list[Key],
+        advance: Advance | None = None,
+        stop: Event | None = None,
     ) -> list[Handle]:
         """Hand the part of `graph` that `keys` need to the scheduler, as `Scheduler.submit` does."""
         return self.scheduler.submit(cull(graph, keys)[0], keys, self.threads, advance, stop)
@@ -383,7 +399,9 @@ class Executor:
         shape, width = (*source.sample_shape, *row_map.shape), prod(row_map.shape)
         if not source.n_samples:
             return np.empty(shape, row_map.dtype)
-        few = min(max(self.memory // 128, SMALL), 8 * SMALL)  # for which threads would cost more than they save
+        few = min(
+            max(self.memory // 128, SMALL), 8 * SMALL
+        )  # for which threads would cost more than they save
         if not lazy and source.n_samples * width <= few and (block := whole_block(source, few)):
             return row_map.finish(row_map.step(None, block)).reshape(shape)
 
@@ -392,7 +410,9 @@ class Executor:
         if lazy:  # whoever computes it may not know to limit BLAS, so its tasks do
             return plan.lazy_result(name, TaskLimits(plan.threads, self.cores // plan.threads))
         out = np.empty((source.n_samples, width), row_map.dtype)
-        replace(self.local(), threads=plan.threads).reduce(Reduction(name, partial(fill_rows, row_map, out)), plan.tiling().joined())
+        replace(self.local(), threads=plan.threads).reduce(
+            Reduction(name, partial(fill_rows, row_map, out)), plan.tiling().joined()
+        )
         return out.reshape(shape)
 
     def compute(self, arrays: Sequence[Any], label: str) -> list[Array]:
@@ -404,6 +424,8 @@ class Executor:
             handles = dict(zip(keys, self.submit(graph, keys, advance), strict=True))
 
         def assemble(keys: Any) -> Any:
-            return list(map(assemble, keys)) if isinstance(keys, list) else self.scheduler.fetch(handles[keys])
+            return (
+                list(map(assemble, keys)) if isinstance(keys, list) else self.scheduler.fetch(handles[keys])
+            )
 
         return [np.block(assemble(array.__dask_keys__())).reshape(array.shape) for array in arrays]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from uuid import uuid4
 
 import numpy as np
+from dask.typing import Key
 
 from streampca.block import Block, positions
 from streampca.engine.executor import Executor
@@ -71,7 +72,7 @@ class Iterates:
 
     def __init__(self, executor: Executor, store: SpillStore) -> None:
         self._executor, self._store = executor, store
-        self._groups: dict[Hashable, Handle] = {}
+        self._groups: dict[Key, Handle] = {}
 
     def fill(
         self, prepare: Callable[[State | None, Block], tuple[State | None, Block]], partition: Partition
@@ -84,7 +85,9 @@ class Iterates:
         partition = inlined(partition) if partition.graph else partition
         reads, reduction = partition.reads, Reduction("read", partial(_store_block, prepare, self._store))
         # Workers can spill or hand over only whole results, so on a cluster each block is one.
-        tasks = len(reads) if executor.scheduler.remote or partition.graph else min(executor.threads, len(reads))
+        tasks = (
+            len(reads) if executor.scheduler.remote or partition.graph else min(executor.threads, len(reads))
+        )
         builder = self._builder(reduction, partition, partition.graph)
         state = self._run(builder, [builder.add_reads(reads[task::tasks]) for task in range(tasks)])
         executor.check_inputs()
@@ -110,7 +113,7 @@ class Iterates:
         operands = Operands(reduction, partition.inputs, self._executor.task_limits(partition))
         return GraphBuilder(f"{reduction.name}-{uuid4().hex}", operands, graph)
 
-    def _run(self, builder: GraphBuilder, tasks: Sequence[Hashable]) -> Any:
+    def _run(self, builder: GraphBuilder, tasks: Sequence[Key]) -> Any:
         root = builder.add_tree([builder.add("state-", itemgetter(0), task) for task in tasks])
         groups = [builder.add("blocks-", itemgetter(1), task) for task in tasks]
         with self._executor.running():

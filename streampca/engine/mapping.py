@@ -79,10 +79,15 @@ class MapPlan:
         threads = max(1, min(threads, resources.memory // (24 * width or 1)))
         row_bytes = result_bytes + (0 if whole else row_map.part_bytes)
         row_bytes += 0 if row_map.additive else source.n_features * source.item_size
-        limits = [replace(resources, cores=threads).rows_within_budget(row_bytes), _RESULT_BYTES // (row_bytes or 1)]
+        limits = [
+            replace(resources, cores=threads).rows_within_budget(row_bytes),
+            _RESULT_BYTES // (row_bytes or 1),
+        ]
         if plan.rechunk == "reread":
             limits.append(block // source.n_features)
-        if width > source.n_features:  # a large result gives every thread some blocks, however small its source
+        if (
+            width > source.n_features
+        ):  # a large result gives every thread some blocks, however small its source
             limits.append(max(ceil(source.n_samples / (2 * threads)), _CACHED_BYTES // result_bytes))
         return cls(source, row_map, resources, threads, block, whole, max(1, min(limits)))
 

@@ -17,7 +17,7 @@ from streampca.engine.partition import Axis, smallest_block
 from streampca.engine.resources import Resources
 from streampca.engine.spill import scratch_space
 from streampca.readers import Source
-from streampca.readers.buffers import RECYCLED_BYTES
+from streampca.readers.lazy import RECYCLED_BYTES
 
 # What is done about chunks that lie across the blocks. "memory" and "disk" make a rechunked copy in one read,
 # "workers" shuffle the data in each pass, and "reread" decodes a chunk once for each block that cuts it.
@@ -25,7 +25,9 @@ Rechunk: TypeAlias = Literal["memory", "disk", "workers", "reread"]
 COPIES: tuple[Rechunk, ...] = ("memory", "disk", "workers")
 ANY_RECHUNK: tuple[Rechunk, ...] = (*COPIES, "reread")
 
-USABLE = 0.91  # the share of a budget that is planned; the rest covers the allocator, BLAS buffers and objects
+USABLE = (
+    0.91  # the share of a budget that is planned; the rest covers the allocator, BLAS buffers and objects
+)
 SMALL = 1 << 18  # so few values are not worth a second thread
 _OVERHEAD_BYTES = 45e6  # what that rest comes to, which is a larger share of a small budget
 _LOST_SCRATCH_RISK = 10  # a fit that resumes must fill its scratch files again
@@ -224,7 +226,9 @@ class _Model:
             # The calling process has a budget of its own, and counts only where it exceeds that.
             own = footprint.shared + 2 * state + footprint.final
             peak = max(busy + (threads + 1) * state, 3 * state, footprint.collected)
-            return ceil(max(peak, own * (own > USABLE * resources.own_memory)) / USABLE / (1 - footprint.reserve))
+            return ceil(
+                max(peak, own * (own > USABLE * resources.own_memory)) / USABLE / (1 - footprint.reserve)
+            )
         read *= 1 if self.source.in_memory else 2
         # Dask's chunks may come one task at a time, and then a state waits at each level of the tree.
         one_by_one = self.source.from_dask and rechunk in (None, "reread")
@@ -284,7 +288,9 @@ def block_plans(source: Source, footprint: Footprint, resources: Resources) -> l
             if rechunk is None:
                 plans.append(direct := model.plan(None, threads))
             # The speed of a scratch disk is unknown, so it is not used merely to save decoding.
-            elif rechunk != "disk" or (direct.memory > resources.memory and model.nbytes < 0.9 * scratch_space()):
+            elif rechunk != "disk" or (
+                direct.memory > resources.memory and model.nbytes < 0.9 * scratch_space()
+            ):
                 plans.append(model.plan(rechunk, threads))
     return plans
 

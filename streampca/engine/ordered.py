@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from itertools import accumulate, pairwise, product
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from dask.core import flatten, get_dependencies
+from dask.typing import Key
 
 from streampca.engine.executor import Executor
 from streampca.engine.partition import Graph
@@ -23,7 +24,7 @@ _WAVE_BYTES = 32 << 20
 class _Chunk(NamedTuple):
     array: int
     region: tuple[slice, ...]
-    key: Hashable
+    key: Key
 
 
 def chunk_regions(chunks: Sequence[Sequence[int]]) -> Iterator[tuple[slice, ...]]:
@@ -50,10 +51,10 @@ def _waves(arrays: Sequence[dask.array.Array], slots: int) -> list[list[_Chunk]]
     return waves
 
 
-def _assign_tasks(graph: Graph, waves: list[list[_Chunk]]) -> tuple[list[list[Hashable]], dict[Hashable, int]]:
+def _assign_tasks(graph: Graph, waves: list[list[_Chunk]]) -> tuple[list[list[Key]], dict[Key, int]]:
     """Give each task to the first wave that needs it, and find the last wave that reads its result."""
-    tasks: list[list[Hashable]] = []
-    last_use: dict[Hashable, int] = {}
+    tasks: list[list[Key]] = []
+    last_use: dict[Key, int] = {}
     for number, wave in enumerate(waves):
         tasks.append([])
         pending = [chunk.key for chunk in wave]
@@ -68,7 +69,7 @@ def _assign_tasks(graph: Graph, waves: list[list[_Chunk]]) -> tuple[list[list[Ha
 
 def blocks_in_order(
     executor: Executor, arrays: Sequence[dask.array.Array], label: str
-) -> Iterator[tuple[int, tuple[slice, ...], Array]]:
+) -> Generator[tuple[int, tuple[slice, ...], Array]]:
     """Yield the number of the array, the region and the values of every chunk, a few computed at a time.
 
     A result that a later wave needs is kept until then, on the workers if there are any, so no task runs twice.
@@ -82,11 +83,16 @@ def blocks_in_order(
     waves = _waves(arrays, scheduler.slots(executor.threads))
     tasks, last_use = _assign_tasks(graph, waves)
     kept: Graph = {}
-    with executor.progress_bar(label, sum(map(len, waves))) as advance, executor.running():
+    with executor.progress_bar(label, sum(map(len, waves))) as advance:
         for number, wave in enumerate(waves):
             keys = list({*(key for key in tasks[number] if last_use[key] > number), *(c.key for c in wave)})
-            kept |= zip(keys, executor.submit({key: graph[key] for key in tasks[number]} | kept, keys), strict=True)
+            with executor.running():
+                kept |= zip(
+                    keys,
+                    executor.submit({key: graph[key] for key in tasks[number]} | kept, keys),
+                    strict=True,
+                )
             for chunk in wave:
-                yield chunk.array, chunk.region, np.asarray(scheduler.fetch(kept[chunk.key]))
                 advance(advance=1)
+                yield chunk.array, chunk.region, np.asarray(scheduler.fetch(kept[chunk.key]))
             kept = {key: handle for key, handle in kept.items() if last_use[key] > number}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise, product
 from math import prod
@@ -13,6 +13,7 @@ import dask
 import dask.core
 import numpy as np
 from dask.task_spec import Alias, TaskRef
+from dask.typing import Key
 
 from streampca.block import Block, Index, positions
 from streampca.readers import Field, Source
@@ -21,7 +22,7 @@ from streampca.typing import Array
 Axis: TypeAlias = Literal["rows", "columns"]
 Graph: TypeAlias = dict[Any, Any]
 # What the reads of a partition read from. It may describe thousands of files, so it goes to a worker once.
-Inputs: TypeAlias = Mapping[Hashable, Any]
+Inputs: TypeAlias = Mapping[Any, Any]
 _Extent: TypeAlias = dict[str, slice]
 
 
@@ -29,7 +30,7 @@ class Read(Protocol):
     """A task that makes one block."""
 
     @property
-    def keys(self) -> Sequence[Hashable]:
+    def keys(self) -> Sequence[Key]:
         """The Dask chunks that it needs."""
 
     @property
@@ -86,7 +87,8 @@ class _Variable:
     """A field, and its place among the columns of the matrix."""
 
     def __init__(self, source: Source, field: Field, first_column: int) -> None:
-        self.array, self.dims, self.first_column = field.array, field.dims, first_column
+        array: Any = field.array
+        self.array, self.dims, self.first_column = array, field.dims, first_column
         self.sample_sizes = dict(zip(source.sample_dims, source.sample_shape, strict=True))
         self.feature_sizes = source.feature_sizes(field)
         self.axes = [field.dims.index(dim) for dim in (*self.sample_sizes, *self.feature_sizes)]
@@ -94,7 +96,7 @@ class _Variable:
         self.is_dask = not isinstance(self.array, np.ndarray) and dask.is_dask_collection(self.array)
         self.graph: Graph = {}
         if self.is_dask:
-            futures, optimized = _cluster_futures(self.array.__dask_graph__()), dask.optimize(self.array)[0]
+            futures, optimized = _cluster_futures(array.__dask_graph__()), dask.optimize(self.array)[0]
             self.graph = {**optimized.__dask_graph__(), **futures}
             self.edges = [list(accumulate(lengths, initial=0)) for lengths in optimized.chunks]
             self.keys = optimized.__dask_keys__()
@@ -120,7 +122,7 @@ class RegionRead:
         self.sample_sizes, self.feature_sizes = variable.sample_sizes, variable.feature_sizes
         sizes = zip(variable.dims, variable.array.shape, strict=True)
         self.slices = tuple(extent.get(dim, slice(0, size)) for dim, size in sizes)
-        self.keys: list[Hashable] = []
+        self.keys: list[Key] = []
         # For each of those chunks: the part of it that is wanted, and where that goes in the region.
         self.overlaps: list[tuple[tuple[slice, ...], tuple[slice, ...]]] = []
         if variable.is_dask:
@@ -172,7 +174,7 @@ class JoinedRead:
     regions: list[RegionRead]
 
     @property
-    def keys(self) -> list[Hashable]:
+    def keys(self) -> list[Key]:
         return [key for region in self.regions for key in region.keys]
 
     @property
@@ -292,7 +294,9 @@ def _volume(grid: list[list[slice]]) -> int:
     return prod(max((run.stop - run.start for run in runs), default=1) for runs in grid)
 
 
-def tiling(source: Source, axis: Axis, size: int, *, whole: bool = True, max_rows: int | None = None) -> Tiling:
+def tiling(
+    source: Source, axis: Axis, size: int, *, whole: bool = True, max_rows: int | None = None
+) -> Tiling:
     """Cut a source into runs of rows or columns that hold about `size` values, or are one chunk thick.
 
     Parameters
@@ -338,7 +342,11 @@ def tiling(source: Source, axis: Axis, size: int, *, whole: bool = True, max_row
         grid = _grid(thickest, sizes, max_rows, split=True)
     length = _volume(grid)
     groups = [
-        [region for variable in variables for region in regions(variable, run, variable.feature_sizes, length)]
+        [
+            region
+            for variable in variables
+            for region in regions(variable, run, variable.feature_sizes, length)
+        ]
         for run in _extents(sizes, grid)
     ]
     return Tiling(groups, empty, tuple(tuple(run.stop - run.start for run in runs) for runs in grid))
@@ -350,8 +358,8 @@ class _InlinedRead:
 
     read: Read
     tasks: Graph
-    constants: list[Hashable]
-    keys: tuple[Hashable, ...] = ()
+    constants: list[Key]
+    keys: tuple[Key, ...] = ()
 
     @property
     def place(self) -> object:
@@ -372,8 +380,8 @@ def inlined(partition: Partition) -> Partition:
     The partition is returned as it is if a task serves two blocks, or a cluster holds a chunk.
     """
     graph = partition.graph
-    first_user: dict[Hashable, int] = {}
-    constants: set[Hashable] = set()
+    first_user: dict[Key, int] = {}
+    constants: set[Key] = set()
     subgraphs = []
     for number, read in enumerate(partition.reads):
         tasks, pending = {}, list(read.keys)

@@ -9,18 +9,19 @@ from __future__ import annotations
 import operator
 import os
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, groupby, pairwise
 from math import ceil, inf
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from uuid import uuid4
 
 import dask
 import numpy as np
+from dask.typing import Key
 from dask.utils import format_bytes
 
 from streampca.block import Block, Index, positions
@@ -36,7 +37,7 @@ from streampca.engine.spill import (
     scratch_space,
 )
 from streampca.errors import InputError
-from streampca.preprocess.gaps import empty_columns
+from streampca.preprocess.missing import empty_columns
 from streampca.readers import Field, Source
 from streampca.typing import Array
 
@@ -107,7 +108,7 @@ class _SpilledRead:
     number: int
     thickness: int
     first_column: int
-    keys: tuple[Hashable, ...] = ()
+    keys: tuple[Key, ...] = ()
 
     @property
     def place(self) -> object:
@@ -145,14 +146,20 @@ def _first(index: Index) -> int:
 
 
 def spilled(
-    source: Source, axis: Axis, size: int, store: SpillStore, reduce: Callable[[Reduction[Any], Partition], Any]
+    source: Source,
+    axis: Axis,
+    size: int,
+    store: SpillStore,
+    reduce: Callable[[Reduction[Any], Partition], Any],
 ) -> Partition:
     """Read the source once into `store`, and return blocks of about `size` values that are read from there."""
     stored = tiling(source, axis, size, whole=False)
     length = source.n_features if axis == "rows" else source.n_samples
     thickness = max(1, size // length // _LINES_A_BYTE) * _LINES_A_BYTE
     spill = Reduction("read", partial(_spill_region, axis, thickness, store), operator.add, list)
-    regions = sorted(reduce(spill, stored.regions()), key=lambda part: (_first(part.lines), _first(part.span)))
+    regions = sorted(
+        reduce(spill, stored.regions()), key=lambda part: (_first(part.lines), _first(part.span))
+    )
     groups = (list(group) for _, group in groupby(regions, lambda region: _first(region.lines)))
     reads = []
     for original, group in zip(stored.groups, groups, strict=True):
@@ -185,7 +192,7 @@ def shuffled(source: Source, axis: Axis, size: int) -> Partition:
     wanted = _dask_chunks(tiling(replace(source, fields=unchunked), axis, size))
     fields = []
     for field, before, after in zip(source.fields, _dask_chunks(stored), wanted, strict=True):
-        array = field.array
+        array: Any = field.array
         if not dask.is_dask_collection(array):
             meta = np.empty((0,) * len(field.dims), array.dtype)
             array = dask.array.from_array(array, before, name=f"read-{uuid4().hex}", fancy=False, meta=meta)
@@ -228,7 +235,7 @@ class _SpilledChunk:
 
 
 def _spill_chunks(field: Field) -> Field:
-    array = field.array
+    array: Any = field.array
     meta = np.empty((0,) * array.ndim, array.dtype)
     name = f"spill-{uuid4().hex}"
     return replace(field, array=array.map_blocks(_SpilledChunk, scratch_root(), name=name, meta=meta))
@@ -237,7 +244,7 @@ def _spill_chunks(field: Field) -> Field:
 def _split_chunks(field: Field, lengths: dict[str, tuple[int, ...]]) -> Field:
     """Split chunks on a cluster, whose workers spill the pieces by Dask's own limits."""
     wanted = {field.dims.index(dim): along for dim, along in lengths.items()}
-    array = field.array.rechunk(wanted, threshold=inf, method="tasks")
+    array = cast("dask.array.Array", field.array).rechunk(wanted, threshold=inf, method="tasks")
     return replace(field, array=array, chunk_sizes=array.chunks)
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import sys
-from threading import Event, Lock
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from threading import Event, Lock
 from typing import Any, ClassVar, TypeAlias
 
 import dask
@@ -16,6 +16,7 @@ import dask.multiprocessing
 import dask.threaded
 from dask.callbacks import Callback
 from dask.task_spec import DataNode
+from dask.typing import Key
 
 from streampca.engine.partition import Graph
 
@@ -56,9 +57,11 @@ def _registered_callbacks() -> Iterator[list[Any]]:
 
 
 def _task_counter(advance: Advance) -> tuple[Any, ...]:
-    def after_task(key: Hashable, result: Any, graph: Graph, state: dict[str, Any], worker: Any) -> None:
+    def after_task(key: Key, result: Any, graph: Graph, state: dict[str, Any], worker: Any) -> None:
         done = len(state["finished"])
-        advance(completed=done, total=done + sum(len(state[name]) for name in ("ready", "waiting", "running")))
+        advance(
+            completed=done, total=done + sum(len(state[name]) for name in ("ready", "waiting", "running"))
+        )
 
     return None, None, None, after_task, None
 
@@ -87,7 +90,12 @@ class Scheduler:
         return threads
 
     def submit(
-        self, graph: Graph, keys: Sequence[Hashable], threads: int, advance: Advance | None = None, stop: Event | None = None
+        self,
+        graph: Graph,
+        keys: Sequence[Key],
+        threads: int,
+        advance: Advance | None = None,
+        stop: Event | None = None,
     ) -> list[Handle]:
         """Start on `keys`, and return a handle for each. With `advance`, also wait for them.
 

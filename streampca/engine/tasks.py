@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -12,13 +12,14 @@ from itertools import count
 from typing import Any
 
 from dask.task_spec import Task, TaskRef
+from dask.typing import Key
 
 from streampca.block import Block
 from streampca.engine.cluster import reusing_freed_memory, worker_slot
 from streampca.engine.partition import Graph, Inputs, Read
 from streampca.engine.reduction import Reduction, RowMap
-from streampca.lapack import blas_threads
-from streampca.readers.buffers import reusing_buffers
+from streampca.linalg.blas import blas_threads
+from streampca.readers.lazy import reusing_buffers
 from streampca.typing import Array
 
 _MOST_AHEAD = 4  # blocks that a task reads ahead
@@ -119,18 +120,18 @@ class GraphBuilder:
         # Inside a partial, Dask neither searches the operands for keys nor copies them into other tasks.
         self.graph[self.operands] = Task(self.operands, partial(_identity, operands))
 
-    def add(self, prefix: str, function: Callable[..., Any], *keys: Hashable) -> Hashable:
+    def add(self, prefix: str, function: Callable[..., Any], *keys: Key) -> Key:
         """Add a task that calls `function` on the results of `keys`, and return its key."""
         key = f"{prefix}{self.name}", next(self._numbers)
         self.graph[key] = Task(key, function, *map(TaskRef, keys))
         return key
 
-    def add_reads(self, reads: Sequence[Read], prefix: str = "") -> Hashable:
+    def add_reads(self, reads: Sequence[Read], prefix: str = "") -> Key:
         """Add a task that reduces these blocks to one state."""
         chunks = [key for read in reads for key in read.keys]
         return self.add(prefix, partial(_reduce_blocks, reads), self.operands, *chunks)
 
-    def add_tree(self, states: list[Hashable]) -> Hashable:
+    def add_tree(self, states: list[Key]) -> Key:
         """Add a binary tree that combines these states, and return its root."""
         while len(states) > 1:
             pairs, odd = zip(states[::2], states[1::2], strict=False), states[len(states) // 2 * 2 :]

@@ -23,5 +23,3 @@ __all__ = [
     "scores_like",
     "substitute_groups",
 ]
-
-from streampca.layout import times as intervals  # noqa  # moved

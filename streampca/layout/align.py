@@ -17,8 +17,16 @@ from numpy.typing import NDArray
 
 from streampca.errors import InputError
 from streampca.layout.labels import Coordinate, Grid, format_label, in_radians, renamed
-from streampca.readers.conventions import differing_units, is_axis, is_identifier, is_level, is_position
-from streampca.readers.places import all_distinct, differing_parameter, equal_values
+from streampca.readers.cf import (
+    all_distinct,
+    differing_parameter,
+    differing_units,
+    equal_values,
+    is_axis,
+    is_identifier,
+    is_level,
+    is_position,
+)
 from streampca.readers.source import Source
 from streampca.typing import Array
 

@@ -31,7 +31,7 @@ from streampca.layout.labels import (
     without_default_names,
     without_storage,
 )
-from streampca.readers.places import is_grid_mapping, is_map
+from streampca.readers.cf import is_grid_mapping, is_map
 from streampca.readers.source import Kind, Source
 from streampca.typing import Array
 

@@ -11,11 +11,18 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from streampca.readers.conventions import holds_dates, is_position, tells_dates
+from streampca.readers.cf import (
+    holds_dates,
+    is_grid_mapping,
+    is_map,
+    is_position,
+    may_identify,
+    tells_dates,
+    unrepeated,
+)
 from streampca.readers.decoding import plain_attrs
-from streampca.readers.frames import COLUMN_TYPE, exact_values
-from streampca.readers.places import is_grid_mapping, is_map, may_identify, unrepeated
 from streampca.readers.source import Source
+from streampca.readers.tables import COLUMN_TYPE, exact_values
 from streampca.typing import Array
 
 if TYPE_CHECKING:
@@ -280,6 +287,3 @@ def scores_like(source: Source, values: ResultArray, columns: ArrayLike | None =
             np.asarray(values), sample_index(source), pd.Index(modes, name="mode"), copy=False
         )
     return label_samples(source, values, {"mode": modes}, "scores")
-
-
-Label = Coordinate  # moved

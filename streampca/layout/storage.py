@@ -272,6 +272,3 @@ def columns_of(variables: Sequence[Array], columns: Array) -> Array:
     """Select columns of the (k, p) array that `Layout.store` split into these variables."""
     parts = [array.reshape(len(array), prod(array.shape[1:])) for array in variables]
     return (parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)).take(columns, axis=1)
-
-
-StoredLabel = StoredCoordinate  # moved

@@ -19,10 +19,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from streampca.errors import InputError
 from streampca.layout.labels import Coordinate, sample_sizes, values_of
-from streampca.readers.conventions import VALID_TIME_NAMES, holds_dates, time_dim
-from streampca.readers.dates import as_array, later
+from streampca.readers.cf import VALID_TIME_NAMES, holds_dates, time_dim
 from streampca.readers.source import Source
-from streampca.readers.times import SampleTime, dates_of, sample_time, stamped_time
+from streampca.readers.times import SampleTime, as_array, dates_of, later, sample_time, stamped_time
 
 _MONTHS = (
     *("January", "February", "March", "April", "May", "June"),

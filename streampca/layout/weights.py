@@ -22,7 +22,7 @@ from streampca.layout.labels import (
     labels_along,
     sample_sizes,
 )
-from streampca.readers.conventions import is_axis, is_rotated_latitude, marked_as_axis
+from streampca.readers.cf import is_axis, is_rotated_latitude, marked_as_axis
 from streampca.readers.source import Field, Source
 
 Vector: TypeAlias = NDArray[np.float64]

@@ -19,9 +19,7 @@ from threadpoolctl import LibController, ThreadpoolController
 from streampca.shared_settings import SharedSetting
 from streampca.typing import Array
 
-NARROW = 56  # the side up to which OpenBLAS keeps a symmetric eigenproblem on one thread
 COLUMNS_AT_ONCE = 8192  # of a wide product, so that its temporary is small
-_SMALL_PRODUCT = 10**6  # multiplications up to which OpenBLAS uses its kernels for small matrices
 _QR_BLOCK_ROWS = 256  # keeps a block of rows and its reflectors in the cache
 _CACHED_VALUES = 1 << 19  # in a block of columns
 
@@ -141,20 +139,6 @@ def apply_tridiagonal_reflectors(packed: Array, tau: Array, rows: Array) -> None
     work = np.empty(64 * count + 8192)
     options = (b"L", b"U", b"N")
     _call("ormtr", rows.dtype, *options, size, count, packed, size, tau, rows, size, work, len(work), 0)
-
-
-def thin_product(rows: Array, matrix: Array, out: Array) -> None:
-    """Write `rows @ matrix` into the C-ordered `out`, as a batch of small products where `matrix` is small.
-
-    OpenBLAS runs each of those on the calling thread. That matters in the tasks of a lazy result, which
-    run under no thread limit and would otherwise compete for the BLAS threads.
-    """
-    step = _SMALL_PRODUCT // max(1, matrix.size) // 8 * 8
-    batched = len(rows) // step * step if step >= 32 else 0
-    if batched:
-        shape = (batched // step, step, -1)
-        np.matmul(rows[:batched].reshape(shape), matrix, out=out[:batched].reshape(shape))
-    np.matmul(rows[batched:], matrix, out=out[batched:])
 
 
 def matmul_in_place(rows: Array, mixing: Array) -> Array:

@@ -35,6 +35,3 @@ from streampca.manifest.keys import SampleKeys
 from streampca.manifest.manifest import Manifest
 
 __all__ = ["Manifest", "SampleKeys"]
-
-from streampca.manifest.comparison import compare as Comparison  # noqa  # moved
-from streampca.manifest.recording import start_recording as Recording  # noqa  # moved

@@ -9,8 +9,8 @@ from math import ceil
 
 import numpy as np
 
+from streampca.engine import Executor
 from streampca.errors import InputError
-from streampca.graph import Executor
 from streampca.manifest.keys import FileSignatures, SampleKeys, pages
 from streampca.manifest.locating import SegmentMap, copy_or_new_error, locate_segments
 from streampca.manifest.manifest import HEAD_STEPS, FileEntry, Link, Manifest, block_of
@@ -442,6 +442,3 @@ class _CopySearch:
                 for row in hits[self.new[hits]].tolist():
                     if (other := int(np.searchsorted(starts, row, "right")) - 1) != file:
                         yield file, other, row - int(probe[0]), min_run
-
-
-Request = UpdateSettings  # moved

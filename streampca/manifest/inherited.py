@@ -18,8 +18,9 @@ from streampca.layout.times import identifying_sample_times
 from streampca.locations import digest
 from streampca.manifest.keys import SampleKeys, label_hash, series_hashes
 from streampca.model_file.records import CompressedIntegers
-from streampca.readers import Part, Source
-from streampca.readers.storage import wrap_io_errors
+from streampca.readers import Source
+from streampca.readers.filesystem import wrap_io_errors
+from streampca.readers.source import SourceFile
 from streampca.typing import Array
 
 _REPEAT_OFFSET = label_hash("turn")  # what the release added to a key for each repeat of its time
@@ -50,7 +51,7 @@ class InheritedFile:
     rows: CompressedIntegers | None = None
 
 
-def _read_excerpt(part: Part) -> str:
+def _read_excerpt(part: SourceFile) -> str:
     if not os.path.isfile(part.path):
         return ""
     excerpt = hashlib.blake2b(str(part.size).encode(), digest_size=8)
@@ -104,7 +105,7 @@ class InheritedSamples:
         return (file.signature, file.n_samples) == (digest(part.size, part.stamp), rows.stop - rows.start)
 
     def _file_of(
-        self, part: Part, n_samples: int, present: set[str], fingerprinted: Collection[str]
+        self, part: SourceFile, n_samples: int, present: set[str], fingerprinted: Collection[str]
     ) -> InheritedFile | None:
         """Identify a part by its path; if it was moved, by its excerpt; and if it also grew, by its name."""
         if (file := self._by_path.get(digest(part.path))) is not None:

@@ -21,12 +21,12 @@ from streampca.layout.labels import Coordinate, sample_sizes
 from streampca.layout.times import as_index, calendar_of, find_time, identifying_times
 from streampca.locations import digest
 from streampca.model_file.records import PAGE
-from streampca.readers import Part, Source
-from streampca.readers.conventions import holds_dates, is_time
-from streampca.readers.labels import STORED_AS
-from streampca.readers.stamps import StoredChunks, stored_chunks
-from streampca.readers.storage import describe
-from streampca.readers.subset import take_along
+from streampca.readers import Source
+from streampca.readers.cf import holds_dates, is_time
+from streampca.readers.filesystem import describe
+from streampca.readers.source import SourceFile, take_along
+from streampca.readers.times import STORED_AS
+from streampca.readers.variables import StoredChunks, stored_chunks
 from streampca.typing import Array
 
 _MEMBER_NAMES = {"member", "member_id", "realization", "number", "ensemble", "ens", "run", "variant_label"}
@@ -320,7 +320,7 @@ class SampleKeys:
         if not source.parts or not source.sample_dims:
             return [whole] * max(1, len(source.parts))
 
-        def scaled(part: Part, factor: int) -> slice:
+        def scaled(part: SourceFile, factor: int) -> slice:
             return slice(part.start * factor, part.stop * factor)
 
         size = prod(source.sample_shape[1:])  # files are joined along the first sample dimension
@@ -398,7 +398,7 @@ class FileSignatures:
         The variables and the reader's options, which decide what values come from the same bytes.
     """
 
-    parts: tuple[Part, ...]
+    parts: tuple[SourceFile, ...]
     path_digests: list[str]
     stores: dict[str, list[StoredChunks]]
     read_options: object

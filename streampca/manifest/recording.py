@@ -9,8 +9,7 @@ from math import prod
 import numpy as np
 
 from streampca.block import Block, Index, positions
-from streampca.graph import Executor
-from streampca.graph.side_sum import SideSum
+from streampca.engine import Executor, FusedSum
 from streampca.manifest.comparison import COPY, INHERITED, KNOWN, RECENT, REVISED, UNWRITTEN, Comparison
 from streampca.manifest.keys import FileSignatures, SampleKeys, unravel_rows
 from streampca.manifest.locating import SegmentMap
@@ -36,7 +35,7 @@ from streampca.manifest.scan import (
 )
 from streampca.model_file.records import CompressedIntegers
 from streampca.readers import Source
-from streampca.solvers.batches import SMALL_BATCH
+from streampca.solvers.state import SMALL_BATCH
 from streampca.typing import Array
 
 _MAX_ROWS = 1 << 15  # fingerprinted at a time
@@ -119,11 +118,11 @@ class Recording:
     keys: SampleKeys
     signatures: FileSignatures
     edges: Array
-    side_sum: SideSum
+    fused_sum: FusedSum
 
     def riding_on(self, executor: Executor) -> Executor:
         """An executor whose first pass over all the values also takes their fingerprints."""
-        return replace(executor, side_sum=self.side_sum)
+        return replace(executor, fused_sum=self.fused_sum)
 
     def read_if_small(self, executor: Executor) -> None:
         """Take a small batch's fingerprints now, since a stream buffers such a batch without a pass.
@@ -132,20 +131,21 @@ class Recording:
         """
         source = self.keys.source
         if source.n_samples * source.n_features <= SMALL_BATCH and not source.from_dask:
-            self.side_sum.total, self.side_sum.complete = self._read(None, executor), True
+            self.fused_sum.total, self.fused_sum.complete = self._read(None, executor), True
 
     def _read(self, kept: Array | None, executor: Executor) -> Array:
         """Sum the fingerprints of the masked rows, or of all, in a pass of their own."""
-        side_sum = SideSum(self.side_sum.add, kept=kept)
-        reduce_rows(self.keys.source, executor, "fingerprints", discard_block, side_sum=side_sum)
-        assert side_sum.total is not None
-        return side_sum.total
+        fused_sum = FusedSum(self.fused_sum.add)
+        with replace(executor, fused_sum=fused_sum).full_pass(kept) as summing:
+            reduce_rows(self.keys.source, summing, "fingerprints", discard_block)
+        assert fused_sum.total is not None
+        return fused_sum.total
 
     def _totals(self, absorbed: Array | None, executor: Executor) -> Array:
         """The side sum; or a new sum if that missed rows, as a window reads only those that it keeps."""
-        total, kept = self.side_sum.total, self.side_sum.kept
+        total, kept = self.fused_sum.total, self.fused_sum.kept
         lacks_rows = absorbed is not None and kept is not None and (absorbed & ~kept).any()
-        if total is None or not self.side_sum.complete or lacks_rows:
+        if total is None or not self.fused_sum.complete or lacks_rows:
             return self._read(absorbed, executor)
         return total
 
@@ -210,7 +210,7 @@ def start_recording(manifest: Manifest, source: Source, order: Array | None) -> 
     segment_starts = np.repeat([start for start, _ in ranges], list(map(len, starts))).astype(int)
     grid_shape = keys.n_steps, len(keys.series), keys.n_inner
     add = _FingerprintSums(manifest.n_features, order, grid_shape, edges, segment_starts)
-    return Recording(manifest, keys, FileSignatures.read(keys), edges, SideSum(add))
+    return Recording(manifest, keys, FileSignatures.read(keys), edges, FusedSum(add))
 
 
 def manifest_after(comparison: Comparison, absorbed: Array) -> Manifest:

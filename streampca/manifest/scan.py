@@ -17,15 +17,13 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from streampca.block import Block, Index, positions
-from streampca.graph import Executor, fold
-from streampca.graph.scratch import scratch_folder
-from streampca.graph.side_sum import SideSum
+from streampca.engine import Executor, Footprint, Reduction
+from streampca.engine.spill import scratch_folder
 from streampca.manifest.keys import FileSignatures, SampleKeys, growth_axis_mask, pages, take_on_growth_axis
 from streampca.model_file.records import PAGE
 from streampca.readers import Source
-from streampca.readers.lazy import lengths
-from streampca.readers.request import AbsentChunks
-from streampca.solvers.batches import row_strips
+from streampca.readers.lazy import chunk_lengths
+from streampca.readers.source import AbsentChunks
 from streampca.typing import Array
 
 State = TypeVar("State")
@@ -49,13 +47,13 @@ def reduce_rows(
     executor: Executor,
     label: str,
     update: Callable[[State | None, Block], State],
-    *,
-    bytes_per_value: int = 48,
-    side_sum: SideSum | None = None,
 ) -> State | None:
     """Run `update(state, block)` over blocks of whole rows. Every pass of this package goes through here."""
-    blocks = row_strips(source, executor, bytes_per_value)
-    return fold(blocks.strips, blocks.graph, update, executor, label, side_sum)
+    # A rechunked copy would lack the empty rows, which are among the things to be found.
+    footprint = Footprint(
+        "rows", 3 << 20, per_value=0, per_block_value=source.item_size, reserve=1 / 4, rechunk=["reread"]
+    )
+    return executor.reduce(Reduction(label, update, footprint=footprint), source)
 
 
 def discard_block(state: None, block: Block) -> None:
@@ -153,7 +151,7 @@ class FeatureGroups:
             sizes = source.feature_sizes(field)
             number = np.zeros(prod(sizes.values()) if fills is None else 1, np.intp)
             for dim, size in sizes.items() if fills is not None else ():
-                chunks = lengths(field.chunk_sizes[field.dims.index(dim)], size)
+                chunks = chunk_lengths(field.chunk_sizes[field.dims.index(dim)], size)
                 number = (number[:, None] * len(chunks) + np.repeat(np.arange(len(chunks)), chunks)).ravel()
             numbers.append(number + (numbers[-1].max() + 1 if numbers else 0))
         groups = np.concatenate(numbers)[expected]
@@ -292,13 +290,13 @@ def _scan(
     executor: Executor,
     stack: ExitStack,
 ) -> Scan:
-    table = FingerprintTable.allocate((len(wanted), 1 + len(vectors)), executor.own_memory, stack)
+    table = FingerprintTable.allocate((len(wanted), 1 + len(vectors)), executor.resources.own_memory, stack)
     flags, last_written = np.zeros(len(wanted), np.uint8), np.full(len(groups.starts), -1)
     fill_is_data = bool((groups.sizes < _SMALL_GROUP).all())
     for source, rows, indices in _selections(keys, wanted):
         update = partial(_update_scan, groups, vectors, indices)
         # The blocks are as large as the budget allows, since thinner ones would decode chunks twice.
-        found = reduce_rows(source, executor, "compare", update, bytes_per_value=6 * source.item_size)
+        found = reduce_rows(source, executor, "compare", update)
         assert found is not None
         block_rows, block_tables, block_flags = zip(*found.blocks, strict=True)
         rows = rows[np.concatenate([positions(index) for index in block_rows])]
@@ -380,7 +378,3 @@ def unwritten_rows(
             times = keys.times[region.rows]
             last_row |= len(times) > 2 and times[-1] < times[0] < times[1]
     return unwritten
-
-
-from streampca.manifest.keys import growth_axis_mask as covering  # noqa  # moved
-from streampca.manifest.keys import take_on_growth_axis as take_places  # noqa  # moved

@@ -33,9 +33,8 @@ from streampca.locations import Location, Options, redact
 from streampca.model_file import version1
 from streampca.model_file.records import Node, Schema, UnknownName, from_json, to_json
 from streampca.netcdf_lock import netcdf_lock
-from streampca.readers import read_stored
-from streampca.readers.storage import File, wrap_io_errors
-from streampca.readers.whole import locate_whole
+from streampca.readers import locate_dataset, read_stored
+from streampca.readers.filesystem import File, wrap_io_errors
 from streampca.shared_settings import keeping_warning_filters
 from streampca.typing import Array
 from streampca.writers import write
@@ -182,7 +181,7 @@ class _RawZarr(RawFile):
 def _open_zarr(file: File) -> RawFile:
     import zarr
 
-    from streampca.readers.zarr_store import open_store
+    from streampca.readers.zarr import open_store
 
     consolidated = False if file.listable else None
     with wrap_io_errors(file.name):
@@ -209,7 +208,7 @@ def _open_netcdf(file: File, stack: ExitStack) -> RawFile:
 
 @contextmanager
 def _open_raw(path: Location, storage_options: Options) -> Iterator[RawFile]:
-    file, kind = locate_whole(path, storage_options)
+    file, kind = locate_dataset(path, storage_options)
     with keeping_warning_filters(), ExitStack() as stack:
         yield _open_zarr(file) if kind == "zarr" else _open_netcdf(file, stack)
 
@@ -407,6 +406,3 @@ def reporting_damage(path: Location) -> Iterator[None]:
         raise InputError(
             f"the model file {redact(path)} is damaged ({reason[:200]}): restore a copy, or fit it again"
         ) from error
-
-
-Shown = RootArray  # moved

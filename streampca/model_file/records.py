@@ -301,6 +301,3 @@ class CompressedIntegers:
 
     def to_array(self) -> Array:
         return self[0 : self.count]
-
-
-Field = RecordField  # moved

@@ -23,17 +23,17 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from streampca.eigensystem import Eigensystem
+from streampca.engine import RowMap
 from streampca.errors import InputError, NotFittedError
-from streampca.graph import RowJob
 from streampca.layout import label_samples, scores_like
 from streampca.models.covariance import solve_covariance
-from streampca.models.jobs import Project, Reconstruct
 from streampca.models.options import ModelOptions, executor_for, open_first_data
 from streampca.models.result import FitResult, Report, read_only
 from streampca.models.schema import ModelFormat
 from streampca.models.state import StreamState
 from streampca.models.storage import write_model
-from streampca.models.transforms import RowMapper, read_scores, score_modes
+from streampca.models.transforms.mapper import RowMapper, read_scores, score_modes
+from streampca.models.transforms.projection import Project, Reconstruct
 from streampca.readers import Source
 from streampca.typing import Array, DataLike, PathLike, SampleWeights, StorageOptions
 
@@ -412,7 +412,7 @@ class BaseEstimator(ABC, Generic[Result]):
             input_tags=InputTags(sparse=True, allow_nan=self._options().get("missing", "raise") != "raise"),
         )
 
-    def _score_job(self, result: Result, rows: RowMapper) -> RowJob:
+    def _score_job(self, result: Result, rows: RowMapper) -> RowMap:
         """Return the job that maps rows to scores. A model whose scores are not projections overrides it."""
         return Project.of(result, rows.order, result.samples(rows.source), rows.dtype)
 

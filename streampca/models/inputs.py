@@ -12,13 +12,19 @@ from typing import Any
 import numpy as np
 
 from streampca.errors import InputError
-from streampca.layout import Layout, intervals, sample_groups, sample_times, sample_weights
+from streampca.layout import Layout, sample_groups, sample_times, sample_weights
 from streampca.layout.align import check_identity, identity
 from streampca.layout.times import (
+    changes_groups,
+    evenly_spaced,
     find_time,
     groups_of,
     lack_of_dates,
+    lost_bounds,
+    only_renames_groups,
+    possible_shifts,
     read_as,
+    spacing,
     time_of,
     time_units,
     time_zone,
@@ -26,11 +32,11 @@ from streampca.layout.times import (
 )
 from streampca.preprocess import SampleMetadata
 from streampca.readers import Source, read
-from streampca.readers.conventions import has_time_units, holds_dates, named_as_time
-from streampca.readers.lazy import along, lengths
-from streampca.readers.request import NoSuchVariable, SeveralVariables
+from streampca.readers.cf import has_time_units, holds_dates, named_as_time
+from streampca.readers.lazy import chunk_lengths, index_along
+from streampca.readers.source import NoSuchVariable, SeveralVariables
 from streampca.readers.times import SampleTime, dates_of
-from streampca.solvers.batches import SMALL_BATCH
+from streampca.solvers.state import SMALL_BATCH
 from streampca.typing import Array, DataLike, SampleWeights, StorageOptions
 
 _NO_METADATA = SampleMetadata()
@@ -185,7 +191,7 @@ class TimeSettings:
             valid=holds_dates(time.stamps) or has_time_units(time.stamps) or time.bounds is not None,
             converted=time.converted or (needed and time.valid is not time.stamps),
             position=time.position,
-            step=intervals.spacing(time) if needed and (counted or holds_dates(time.stamps)) else 0.0,
+            step=spacing(time) if needed and (counted or holds_dates(time.stamps)) else 0.0,
         )
         return (
             replace(time_settings, unbounded=time_settings._survives_any_shift(time))
@@ -197,16 +203,16 @@ class TimeSettings:
         """Whether the lost bounds would move the samples in time, and yet change nothing in the fit."""
         if not self._affected(time, self.step):
             return False
-        if self.purpose and not intervals.evenly_spaced(time, self.step, self.calendar):
+        if self.purpose and not evenly_spaced(time, self.step, self.calendar):
             return False
         regrouped = replace(self, purpose="")._affected(time, self.step)
-        return not (regrouped and not intervals.only_renames_groups(time, self.step, self.climatology or ""))
+        return not (regrouped and not only_renames_groups(time, self.step, self.climatology or ""))
 
     def _affected(self, time: SampleTime, step: float) -> str:
         """The option for which it matters if the timestamps are ends or starts of intervals; else ""."""
-        if not (shifts := intervals.possible_shifts(time, step)):
+        if not (shifts := possible_shifts(time, step)):
             return ""
-        if self.climatology and intervals.changes_groups(time, shifts, self.climatology):
+        if self.climatology and changes_groups(time, shifts, self.climatology):
             return "climatology"
         return self.purpose
 
@@ -214,11 +220,11 @@ class TimeSettings:
         """Refuse times whose lost bounds, or the fitted times' lost bounds, would change the result."""
         if (time := time_of(source)) is None or not (self.unbounded or time.lost_bounds):
             return
-        step = min(filter(None, (self.step, intervals.spacing(time))), default=0.0)
+        step = min(filter(None, (self.step, spacing(time))), default=0.0)
         if not self.unbounded:
             if option := self._affected(time, step):
-                raise intervals.lost_bounds(time, option)
-        elif time.bounds is not None or not intervals.possible_shifts(time, self.step):
+                raise lost_bounds(time, option)
+        elif time.bounds is not None or not possible_shifts(time, self.step):
             raise InputError(
                 "the model was fitted on times that had lost their bounds, and so may be the starts or the "
                 "ends of intervals, which these cannot be compared with: fit the path or the Dataset that "
@@ -337,7 +343,7 @@ def _row_digest(source: Source, order: Array | None, row: int) -> str:
     parts = []
     for variable in source.fields:
         region = (
-            along(variable.dims.index(source.sample_dims[0]), slice(row, row + 1))
+            index_along(variable.dims.index(source.sample_dims[0]), slice(row, row + 1))
             if source.sample_dims
             else ()
         )
@@ -356,7 +362,8 @@ def _rows_are_cheap(source: Source) -> bool:
         return True
     chunking = (field.chunk_sizes[field.dims.index(source.sample_dims[0])] for field in source.fields)
     longest = max(
-        max(lengths(chunk_sizes, source.n_samples)) if chunk_sizes != 1 else 1 for chunk_sizes in chunking
+        max(chunk_lengths(chunk_sizes, source.n_samples)) if chunk_sizes != 1 else 1
+        for chunk_sizes in chunking
     )
     return _CHECKED_ROWS * longest <= max(_CHECKED_ROWS, _CHEAP_SHARE * source.n_samples)
 

@@ -17,8 +17,7 @@ from streampca.models.options import ModelOptions, executor_for
 from streampca.models.state import StreamState, mask_error
 from streampca.moments import SufficientStatistics
 from streampca.solvers import MaskChanged, Stream
-from streampca.solvers.merging import copied, merge_into
-from streampca.solvers.refining import AGREEMENT, same_samples
+from streampca.solvers.refine import AGREEMENT, same_samples
 from streampca.typing import Array
 
 Mergeable = TypeVar("Mergeable", bound=StreamingModel[Any])
@@ -100,7 +99,7 @@ def _merge_states(states: Sequence[StreamState], options: ModelOptions) -> Strea
     copies = []
     for state, order in zip(states, orders, strict=True):
         with state.lock:
-            stream = copied(_stream_of(state), executor, order)
+            stream = _stream_of(state).copy(executor, order)
             copies.append(replace(state, stream=stream, manifest=state.manifest.copy(), batch_schema=None))
     copies[0].set_options(options)
     merged = replace(
@@ -118,7 +117,7 @@ def _merge_states(states: Sequence[StreamState], options: ModelOptions) -> Strea
     _check_moments_differ(copies)
     for other in copies[1:]:
         try:
-            merge_into(_stream_of(merged), _stream_of(other), executor)
+            _stream_of(merged).merge(_stream_of(other), executor)
         except MaskChanged as error:
             raise mask_error(error, inputs, "a later model") from None
         merged.add_notes(other.notes)

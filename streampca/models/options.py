@@ -10,17 +10,18 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
+from streampca.engine import Executor
 from streampca.errors import InputError
-from streampca.graph import Executor
 from streampca.layout import Layout, feature_weights, sample_groups
 from streampca.layout.labels import to_coordinates
 from streampca.layout.times import lack_of_dates
 from streampca.models.inputs import InputSchema, TimeSettings, TrendSamples
 from streampca.preprocess import Design, Scaling
 from streampca.readers import Field, Source, read
-from streampca.selection import check_rule
 from streampca.solvers import Problem
-from streampca.solvers.problem import GAP_POLICIES, SOLVERS
+from streampca.solvers.fit import solver_names
+from streampca.solvers.problem import GAP_POLICIES
+from streampca.stats.selection import check_rule
 from streampca.typing import Array, DataLike, StorageOptions, Weights
 
 # The arguments of an estimator's constructor, by name and unchecked.
@@ -45,9 +46,7 @@ _FIXED = (
 
 def executor_for(options: ModelOptions, source: Source | None = None) -> Executor:
     """Return the executor for passes over `source`, or without one for work in this process."""
-    if source is None:
-        return Executor.detect(options["memory"], options["progress"], local=True)
-    return Executor.reading(source, options["memory"], options["progress"])
+    return Executor.detect(options["memory"], options["progress"], source, local=source is None)
 
 
 def is_number(value: Any) -> bool:
@@ -194,7 +193,7 @@ def resolve(options: ModelOptions, source: Source, layout: Layout) -> tuple[Prob
         scaling,
         one_of("missing", options.get("missing", "raise"), GAP_POLICIES),
         ddof if isinstance(ddof, int) else float(ddof),
-        one_of("solver", options.get("solver", "auto"), SOLVERS),
+        one_of("solver", options.get("solver", "auto"), solver_names()),
         float(tol),
         checked_seed(options.get("random_state", 0)),
     )

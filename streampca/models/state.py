@@ -17,12 +17,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from streampca.engine import Executor
 from streampca.errors import AccuracyWarning, InputError, NotFittedError
-from streampca.graph import Executor
 from streampca.layout.labels import values_of
-from streampca.manifest import Manifest, Recording, SampleKeys
-from streampca.manifest.fingerprints import project, projection, value_type
+from streampca.manifest import Manifest, SampleKeys
 from streampca.manifest.manifest import BatchKind
+from streampca.manifest.recording import start_recording
+from streampca.manifest.scan import fingerprint_vector, row_fingerprints, value_type
 from streampca.models.inputs import InputSchema
 from streampca.models.options import (
     ModelOptions,
@@ -38,11 +39,12 @@ from streampca.models.result import FitResult, keep_orientation
 from streampca.preprocess import SampleMetadata
 from streampca.readers import Source
 from streampca.readers.decoding import CODING_ATTRS
-from streampca.readers.request import AbsentChunks
-from streampca.selection import MoreModesNeeded
+from streampca.readers.source import AbsentChunks
 from streampca.solvers import Data, MaskChanged, Problem, Solution, Stream, Window
-from streampca.solvers.batches import SMALL_BATCH, dealt_with
 from streampca.solvers.spectrum import check_counts, worst_error
+from streampca.solvers.state import SMALL_BATCH
+from streampca.solvers.stream import rows_dealt_with
+from streampca.stats.selection import MoreModesNeeded
 from streampca.typing import Array, DataLike, SampleWeights, StorageOptions, Weights
 
 # Solves for all the data at once, and may read it several times. Called as `solve(data, executor=...)`.
@@ -213,7 +215,7 @@ class StreamState:
         A fit passes `solve`, whose solution gives an empty state its statistics and its result at once.
         A window holds its rows, and so has no use for it.
         """
-        recording, stream, solution = Recording(self.manifest, source, order), self.stream, None
+        recording, stream, solution = start_recording(self.manifest, source, order), self.stream, None
         if solve is not None and isinstance(stream, Stream):
             data = Data(source, self.inputs.time_settings.samples(source, weights))
             samples, stream.now = stream.aged(data)
@@ -221,7 +223,7 @@ class StreamState:
             solution = solve(data, executor=recording.riding_on(executor))
             statistics = stream.statistics = solution.statistics
             stream.columns, stream.offered = statistics.columns, source.n_samples
-            seen, statistics.taken = dealt_with(statistics.taken or None, data), []
+            seen, statistics.taken = rows_dealt_with(statistics.taken or None, data), []
         else:
             if stream.problem.missing == "raise":
                 recording.read_if_small(executor)
@@ -250,7 +252,7 @@ class StreamState:
         except MaskChanged as error:
             raise mask_error(error, inputs, "the new data") from None
         self.inputs, self.result = inputs, None
-        return dealt_with(taken, data)
+        return rows_dealt_with(taken, data)
 
     def add_notes(self, notes: Mapping[str, int]) -> None:
         self.notes = self.notes | {name: self.notes.get(name, 0) + count for name, count in notes.items()}
@@ -281,7 +283,9 @@ class StreamState:
             if not stream.add_clean(values, _NO_METADATA):
                 return False
             self.result = None
-            self.manifest.note_batch(schema.entry, project(values, projection(values.shape[1])), ticks)
+            self.manifest.note_batch(
+                schema.entry, row_fingerprints(values, fingerprint_vector(values.shape[1])), ticks
+            )
             if stream.full(schema.memory):
                 stream.flush(executor_for(options))
             return True

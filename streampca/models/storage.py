@@ -16,7 +16,7 @@ import xarray as xr
 from streampca.errors import InputError
 from streampca.locations import redact
 from streampca.model_file import version1
-from streampca.model_file.container import CHECKSUM, Shown, is_model, write_tree
+from streampca.model_file.container import CHECKSUM, RootArray, is_model, write_tree
 from streampca.models.options import ModelOptions, executor_for
 from streampca.models.result import FitResult
 from streampca.models.schema import ModelFormat, schema_for
@@ -100,18 +100,18 @@ def _plain_options(options: ModelOptions, result: FitResult, state: StreamState 
     return plain
 
 
-def _visible_results(result: FitResult) -> tuple[xr.Dataset, list[Shown]]:
+def _visible_results(result: FitResult) -> tuple[xr.Dataset, list[RootArray]]:
     """Return what other tools see of a model, and which of its own arrays need not be stored again."""
     layout = result.layout
     dataset = layout.to_dataset().assign(result.spectrum().data_vars)
-    shown = [Shown(values, [name]) for name, values in layout.unaltered_labels().items()]
+    shown = [RootArray(values, [name]) for name, values in layout.unaltered_labels().items()]
     if result.has_components:
         components = layout.store("components", result.components, "mode")
         dataset = dataset.assign(
             {name: result.with_scaling(variable, "components") for name, variable in components.items()}
         )
         if result.n_modes:
-            shown.append(Shown(result.eigensystem.vectors, list(components), result.preprocessor.columns))
+            shown.append(RootArray(result.eigensystem.vectors, list(components), result.preprocessor.columns))
     return dataset, shown
 
 

@@ -12,18 +12,17 @@ import numpy as np
 
 from streampca.errors import InputError
 from streampca.layout.times import time_units
-from streampca.manifest import Comparison, SampleKeys
-from streampca.manifest.absorption import manifest_after
-from streampca.manifest.comparison import COPY, Request
-from streampca.manifest.keys import time_text
-from streampca.manifest.scan import covering, take_places
-from streampca.manifest.unfinished import Expectation
+from streampca.manifest import SampleKeys
+from streampca.manifest.comparison import COPY, Comparison, UpdateSettings, compare
+from streampca.manifest.keys import growth_axis_mask, take_on_growth_axis, time_text
+from streampca.manifest.recording import manifest_after
+from streampca.manifest.scan import FeatureMoments
 from streampca.models.options import ModelOptions, checked_span, executor_for, require
 from streampca.models.result import FitResult
 from streampca.models.state import StreamState
 from streampca.readers import Source
 from streampca.solvers import Data, Stream, Window
-from streampca.solvers.refining import holds_same_samples, refine
+from streampca.solvers.refine import holds_same_samples, refine
 from streampca.solvers.spectrum import worst_error
 from streampca.typing import Array, DataLike, SampleWeights, Span, StorageOptions
 
@@ -102,16 +101,16 @@ def _compare(
     """Compare a source with the manifest, to tell its known, new, revised and unfinished samples apart."""
     expectation = None
     if (result := state.solve_if_possible()) is not None:
-        expectation = Expectation(
+        expectation = FeatureMoments(
             result.unmask(result.preprocessor.mean), result.unmask(result.eigensystem.feature_variance)
         )
     missing, verify = state.stream.problem.missing, partial(_has_same_moments, state, order)
     # Samples that weigh nothing, or are too old for a window, were never checked for gaps.
     checked = isinstance(state.stream, Stream) and not state.weighted and expectation is not None
-    request = Request(
+    request = UpdateSettings(
         expectation, missing == "drop_samples", checked and missing != "mean", verify, **request_options
     )
-    return Comparison(state.manifest, source, order, request, executor_for(state.options, source), stack)
+    return compare(state.manifest, source, order, request, executor_for(state.options, source), stack)
 
 
 def _has_same_moments(state: StreamState, order: Array | None, keys: SampleKeys, rows: Array) -> bool | None:
@@ -189,11 +188,11 @@ def _select(keys: SampleKeys, wanted: Array) -> tuple[Source, Array | None, Arra
     Returns the source of those steps; weights of zero for its unwanted samples, or None if it has none; and
     a mask of its rows in the whole source.
     """
-    source, places = keys.source, covering(keys, wanted)
+    source, places = keys.source, growth_axis_mask(keys, wanted)
     count, first = int(np.count_nonzero(places)), int(places.argmax())
     if count < len(places):
         consecutive = places[first : first + count].all()
-        source = take_places(
+        source = take_on_growth_axis(
             keys, source, slice(first, first + count) if consecutive else np.flatnonzero(places)
         )
     shape = keys.source.sample_shape or (1,)

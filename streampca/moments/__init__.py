@@ -28,5 +28,3 @@ __all__ = [
     "SufficientStatistics",
     "common_form",
 ]
-
-from streampca.linalg.eigen import Decomposition  # noqa  # moved

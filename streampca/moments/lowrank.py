@@ -221,6 +221,3 @@ class LowRankFactor(Scatter):
         count = int(np.count_nonzero(gram.values > _RESOLVED * gram.values[0]))
         variances[:count] = variance_bounds(products @ gram.vectors(count).T / np.sqrt(gram.values[:count]))
         return np.minimum(variances, norm), norm
-
-
-SINGLE_ROUNDING = FLOAT32_ROUNDING  # moved

@@ -8,7 +8,7 @@ import numpy as np
 
 from streampca.block import Block
 from streampca.preprocess import Design, GapTreatment, SampleMetadata
-from streampca.preprocess.gaps import refuse_infinity
+from streampca.preprocess.missing import refuse_infinity
 from streampca.typing import Array
 
 

@@ -179,6 +179,3 @@ class RayleighRitz:
     def rescale(self, factor: float) -> None:
         self.inside.rescale(factor)
         self.outside *= factor**2
-
-
-SINGLE_ROWS = FLOAT32_ROWS  # moved

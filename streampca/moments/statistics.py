@@ -17,7 +17,7 @@ from streampca.block import Block, Index, positions
 from streampca.moments.lowrank import LowRankFactor
 from streampca.moments.scatter import Accumulator, RFactor, Scatter, ScatterMatrix
 from streampca.preprocess import Design, GapsFound, Regression, SampleMetadata, column_squares, regress_block
-from streampca.preprocess.regression import SINGLE_RANGE, Basis, independent_rows, weighted_basis
+from streampca.preprocess.regression import FLOAT32_RANGE, Basis, independent_rows, weighted_basis
 from streampca.typing import Array
 
 A = TypeVar("A", bound=Accumulator)
@@ -264,7 +264,7 @@ class ColumnStatistics(Generic[A]):
             values, squares, fit = regress_block(block, statistics.basis, metadata.weights, float32=float32)
             multiplier = multiplier_of(columns, fit, squares, statistics.counts)
             if (multiplier != 1).any():
-                if not SINGLE_RANGE[0] < (squares * multiplier**2).max() < SINGLE_RANGE[1]:
+                if not FLOAT32_RANGE[0] < (squares * multiplier**2).max() < FLOAT32_RANGE[1]:
                     values = values.astype(np.float64, copy=False)
                 values *= multiplier.astype(values.dtype)
             statistics.gram.add(values.T)

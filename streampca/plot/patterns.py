@@ -27,7 +27,7 @@ from streampca.plot.common import (
     new_figure,
     safe_text,
 )
-from streampca.readers.conventions import is_axis
+from streampca.readers.cf import is_axis
 from streampca.typing import Array
 
 if TYPE_CHECKING:

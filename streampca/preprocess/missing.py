@@ -6,7 +6,6 @@ NaN is a gap, which is an error unless a `GapTreatment` drops or fills it.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +13,7 @@ import numpy as np
 from streampca.block import Block, positions
 from streampca.errors import InputError
 from streampca.preprocess.design import Design, SampleMetadata
-from streampca.preprocess.regression import Basis, Residuals, column_squares, regress
+from streampca.preprocess.regression import Basis, Residuals, regress
 from streampca.typing import Array
 
 
@@ -104,23 +103,10 @@ def _without_empty_rows(block: Block) -> Block:
     return block.keep_rows(present)
 
 
-def regress_block(
-    block: Block,
-    basis: Basis,
-    weights: Array | None,
-    *,
-    float32: bool,
-    measure: Callable[[Array], Array] = column_squares,
-) -> Residuals:
-    """Run `regress` on a block, and raise `GapsFound` or `InfinityFound` if that is why it fails.
-
-    Any other `measure` than the default is called once with the residuals.
-    """
+def regress_block(block: Block, basis: Basis, weights: Array | None, *, float32: bool) -> Residuals:
+    """Run `regress` on a block, and raise `GapsFound` or `InfinityFound` if that is why it fails."""
     try:
-        residuals = regress(block.values, basis, weights, float32=float32)
+        return regress(block.values, basis, weights, float32=float32)
     except InputError:
         _without_empty_rows(block)
         raise
-    if measure is not column_squares:
-        measure(residuals.values)
-    return residuals

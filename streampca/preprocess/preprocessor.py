@@ -20,7 +20,7 @@ from numpy.typing import DTypeLike
 
 from streampca.block import Block, Index, positions
 from streampca.errors import InputError
-from streampca.lapack import subtract_product
+from streampca.linalg.blas import subtract_product
 from streampca.preprocess.design import Design, SampleMetadata
 from streampca.preprocess.regression import Regression, column_squares, subtract_row
 from streampca.typing import Array

@@ -18,7 +18,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from streampca.errors import InputError
-from streampca.lapack import subtract_product, svd
+from streampca.linalg.blas import subtract_product
+from streampca.linalg.eigen import svd
 from streampca.preprocess.design import Design, SampleMetadata
 from streampca.typing import Array
 
@@ -253,7 +254,3 @@ def _float32_suffices(result: Residuals) -> bool:
     if (tiny := squares < low).any() and result.values[:, tiny].any():
         return False
     return len(fitted) < 2 or bool((column_squares(fitted) <= FLOAT32_CANCELLATION * squares).all())
-
-
-SINGLE_CANCELLATION = FLOAT32_CANCELLATION  # moved
-SINGLE_RANGE = FLOAT32_RANGE  # moved

@@ -258,6 +258,3 @@ def _open_with_xarray(path: Location, storage_options: Options, **options: Any) 
             xr.open_dataset(target, **options) as dataset,
         ):
             yield dataset
-
-
-from streampca.readers.source import SourceFile as Part  # noqa  # moved

@@ -377,8 +377,3 @@ def new_buffer(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     owner = np.frombuffer(memory.data, dtype, prod(shape))  # every view of it keeps it alive
     weakref.finalize(owner, free.append, memory)
     return owner.reshape(shape)
-
-
-Box = Region  # moved
-along = index_along  # moved
-lengths = chunk_lengths  # moved

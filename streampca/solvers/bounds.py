@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampca.lapack import subtract_product
-from streampca.moments.accumulator import COLUMNS_AT_ONCE, EPSILON, SINGLE_EPSILON
+from streampca.linalg.blas import COLUMNS_AT_ONCE, subtract_product
+from streampca.linalg.eigen import EPSILON, FLOAT32_EPSILON
 from streampca.typing import Array
 
 
@@ -78,7 +78,7 @@ def bounds_from(
     floor = 16 * EPSILON * theta[0]
     near = np.abs(theta[:, None] - theta) <= 0.75 * np.maximum(theta[:, None], theta)
     rounding = floor + 4 * np.sqrt((asymmetry**2 * near).sum(axis=1)) + 2 * noise * theta
-    rounding += float32 * (SINGLE_EPSILON * theta + SINGLE_EPSILON / 32 * np.sqrt(theta * theta[0]))
+    rounding += float32 * (FLOAT32_EPSILON * theta + FLOAT32_EPSILON / 32 * np.sqrt(theta * theta[0]))
     shift = float(4 * asymmetry.max() + floor) or 1.0
 
     root = np.sqrt(theta + shift)
@@ -89,7 +89,7 @@ def bounds_from(
     share = (mixing / root) ** 2
     magnified = share @ rounding + 4 * np.sqrt(np.vecdot(share @ asymmetry**2, share))
     rounding = np.maximum(rounding, (values + shift) * magnified)
-    rounding += float32 * 2 * SINGLE_EPSILON * values * np.maximum(values / root**2 - 1, 0)
+    rounding += float32 * 2 * FLOAT32_EPSILON * values * np.maximum(values / root**2 - 1, 0)
 
     # An eigenvalue that a block has missed is hardly larger than the last one that it holds.
     last = min(block, len(basis)) - 1

@@ -14,7 +14,7 @@ import pickle
 import posixpath
 import re
 import zipfile
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, is_dataclass, replace
 from functools import cache
@@ -27,22 +27,21 @@ from typing import Any
 import dask
 import fsspec
 import numpy as np
+from dask.typing import Key
 
 from streampca import moments, preprocess
 from streampca.block import Block
 from streampca.engine import Executor, Partition, Reduction
 from streampca.engine.partition import Inputs, Read, tiling
 from streampca.errors import InputError
-from streampca.model_file.records import Record, Schema
-from streampca.model_file.tree import from_json, to_json
+from streampca.model_file.records import Record, Schema, from_json, to_json
 from streampca.preprocess.regression import Basis
 from streampca.readers import Source
-from streampca.readers.published import comes_from_open
-from streampca.readers.stamps import stored_chunks
-from streampca.readers.storage import wrap_io_errors
+from streampca.readers.filesystem import wrap_io_errors
+from streampca.readers.variables import stored_chunks
+from streampca.readers.xarray_objects import comes_from_open
 from streampca.typing import Array
-from streampca.writers.staging import stage
-from streampca.writers.target import Location, Options, Target
+from streampca.writers.target import Location, Options, Target, stage
 
 _MARK = "streampca-checkpoint.json"
 _OURS = re.compile(rf"pass-[0-9a-f]+\.npz|\.(pass-|{_MARK}).*\.tmp")
@@ -58,7 +57,13 @@ def _state_schema() -> Schema:
     A checkpoint serves only the version that wrote it, so the classes' own names will do.
     """
     exported = (getattr(package, name) for package in (moments, preprocess) for name in package.__all__)
-    return Schema(map(Record.mirroring, [Basis, *(kind for kind in exported if is_dataclass(kind))]))
+    kinds: list[Any] = [Basis, *filter(is_dataclass, exported)]
+    return Schema(
+        map(
+            Record.mirroring,
+            [Basis, *(kind for kind in exported if isinstance(kind, type) and is_dataclass(kind))],
+        )
+    )
 
 
 class Digest(pickle.Pickler):
@@ -96,7 +101,7 @@ class _Probe:
 
     place: tuple[slice, ...]
     first_column: int = 0
-    keys: tuple[Hashable, ...] = ()
+    keys: tuple[Key, ...] = ()
 
     def __call__(self, inputs: Inputs, *chunks: Array) -> Block:
         return Block.whole(inputs[0][self.place].reshape(1, -1))
@@ -112,7 +117,9 @@ def _probes(array: Any) -> Partition:
 
 
 def _hash_block(digests: list[str], block: Block) -> list[str]:
-    digests += (Digest(part.rows, part.columns, part.values).text for part in block.split_rows(_HASHED_VALUES))
+    digests += (
+        Digest(part.rows, part.columns, part.values).text for part in block.split_rows(_HASHED_VALUES)
+    )
     return digests
 
 
@@ -147,7 +154,9 @@ def data_identity(source: Source, executor: Executor) -> str:
         if source.paths and not source.in_memory:
             partition = _probes(field.array)
         else:
-            partition = tiling(replace(source, fields=(field,)), "rows", _HASHED_VALUES, whole=False).regions()
+            partition = tiling(
+                replace(source, fields=(field,)), "rows", _HASHED_VALUES, whole=False
+            ).regions()
         facts.append(sorted(replace(executor, threads=1, progress=False).reduce(hashing, partition) or ()))
     return Digest(facts).text
 

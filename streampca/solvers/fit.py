@@ -74,7 +74,9 @@ class Plan:
         )
 
 
-def _plans_of(solver: Solver, source: Source, shape: FitShape, resources: Resources, penalty: int) -> list[Plan]:
+def _plans_of(
+    solver: Solver, source: Source, shape: FitShape, resources: Resources, penalty: int
+) -> list[Plan]:
     footprint = solver.estimate(shape, resources)
     plans = [
         Plan(
@@ -99,7 +101,11 @@ def _plans_of(solver: Solver, source: Source, shape: FitShape, resources: Resour
 def _candidate_plans(source: Source, problem: Problem, resources: Resources) -> Iterator[list[Plan]]:
     """Yield the plans of each solver that the options allow, whether they fit the budget or not."""
     shape = FitShape.of(source, problem, sketch=sketch_fits(source.n_features, problem, resources.memory))
-    kinds = [kind for kind in SOLVERS if problem.solver == kind.name or (problem.solver == "auto" and kind.automatic)]
+    kinds = [
+        kind
+        for kind in SOLVERS
+        if problem.solver == kind.name or (problem.solver == "auto" and kind.automatic)
+    ]
     solvers = [solver for kind in kinds for solver in kind.candidates(shape)]
     for solver in sorted(solvers, key=lambda solver: solver.side(shape)):
         yield _plans_of(solver, source, shape, resources, 1)
@@ -131,7 +137,9 @@ def first_plan(source: Source, problem: Problem, executor: Executor) -> Plan:
     if not plans:
         raise InputError(f"the rule {problem.n_components!r} needs every eigenvalue: choose another `solver`")
     n, p = source.n_samples, source.n_features
-    advice = "set `n_components`" if problem.n_components is None else "ask for fewer modes, or use smaller chunks"
+    advice = (
+        "set `n_components`" if problem.n_components is None else "ask for fewer modes, or use smaller chunks"
+    )
     raise InputError(
         f"{problem.expected_modes(min(n, p))} modes of {n} samples by {p} features do not fit a budget of "
         f"{format_bytes(executor.memory)}: set memory={enough_memory(min(plan.memory for plan in plans))}, "
@@ -142,7 +150,9 @@ def first_plan(source: Source, problem: Problem, executor: Executor) -> Plan:
 class _Attempts:
     """The plans that one fit tries in turn. They share a rechunked copy of the data where they can."""
 
-    def __init__(self, data: Data, problem: Problem, executor: Executor, treatment: GapTreatment | None) -> None:
+    def __init__(
+        self, data: Data, problem: Problem, executor: Executor, treatment: GapTreatment | None
+    ) -> None:
         self.data, self.problem, self.executor, self.treatment = data, problem, executor, treatment
         self.failures: list[tuple[Solver, NotConverged]] = []
         self.reads = 0
@@ -168,7 +178,9 @@ class _Attempts:
                 solution = plan.method.solve(passes)
                 return replace(solution, passes=self.reads + passes.made * (not plan.blocks.copies))
             except NotConverged as failure:
-                self.failures.append((plan.method, failure.with_traceback(None)))  # which holds the solver's arrays
+                self.failures.append(
+                    (plan.method, failure.with_traceback(None))
+                )  # which holds the solver's arrays
                 start = start if failure.start is None else failure.start
             self.reads += passes.made * (not plan.blocks.copies)
             plan = self._next_plan()
@@ -176,7 +188,10 @@ class _Attempts:
     def _partition(self, blocks: BlockPlan) -> Partition:
         if self.copy is not None:
             earlier, partition = self.copy
-            if (earlier.axis, earlier.rechunk) == (blocks.axis, blocks.rechunk) and earlier.block <= 2 * blocks.block:
+            if (earlier.axis, earlier.rechunk) == (
+                blocks.axis,
+                blocks.rechunk,
+            ) and earlier.block <= 2 * blocks.block:
                 return partition
         self.copy = None
         self.stack.close()
@@ -196,7 +211,11 @@ class _Attempts:
 
     def _patience(self, plan: Plan) -> float:
         others = [other for other in self._remaining_plans() if other.solver != plan.solver]
-        return float("inf") if (best := _quickest(others, self.executor.memory)) is None else best.seconds / plan.seconds
+        return (
+            float("inf")
+            if (best := _quickest(others, self.executor.memory)) is None
+            else best.seconds / plan.seconds
+        )
 
     def _next_plan(self) -> Plan:
         (failed, failure), plans, memory = self.failures[-1], self._remaining_plans(), self.executor.memory
@@ -237,4 +256,6 @@ def solve(data: Data, problem: Problem, executor: Executor, start: Array | None 
             return run_plan(data, problem, executor, plan, None, start)
         treatment, counts = plan_gap_treatment(data, problem, executor)
         solution = run_plan(data, problem, executor, plan, treatment, start)
-    return replace(solution, passes=solution.passes + 1, filled_gaps=counts.gaps * (problem.missing == "mean"))
+    return replace(
+        solution, passes=solution.passes + 1, filled_gaps=counts.gaps * (problem.missing == "mean")
+    )

@@ -23,7 +23,9 @@ _CHOOSE = "Choose missing='drop_features', 'drop_samples' or 'mean', or model th
 FILL_FIRST = "Fill the gaps first, as ProbabilisticPCA's `impute` does"
 
 
-def _count_block(design: Design, samples: SampleMetadata, counts: MissingCounts, block: Block) -> MissingCounts:
+def _count_block(
+    design: Design, samples: SampleMetadata, counts: MissingCounts, block: Block
+) -> MissingCounts:
     for part in block.split_rows(_SUB_BLOCK):
         counts.update(part, design, samples)
     return counts
@@ -49,7 +51,9 @@ def count_missing(
     return counts
 
 
-def plan_gap_treatment(data: Data, problem: Problem, executor: Executor) -> tuple[GapTreatment, MissingCounts]:
+def plan_gap_treatment(
+    data: Data, problem: Problem, executor: Executor
+) -> tuple[GapTreatment, MissingCounts]:
     """Make the pass that turns the option `missing` into the rows, columns and values to use."""
     # With nothing regressed out, a gap still takes its feature's mean.
     design = problem.design if problem.design.center else Design()

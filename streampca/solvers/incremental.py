@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from streampca.engine import Footprint, Resources
-from streampca.selection import MoreModesNeeded
 from streampca.solvers.passes import Passes
 from streampca.solvers.problem import Solution
 from streampca.solvers.solver import FitShape, NotConverged, Solver
 from streampca.solvers.spectrum import worst_error
 from streampca.solvers.state import StatePolicy
+from streampca.stats.selection import MoreModesNeeded
 
 
 class IncrementalSolver(Solver):
@@ -31,7 +31,9 @@ class IncrementalSolver(Solver):
     def solve(self, passes: Passes) -> Solution:
         policy = StatePolicy(passes.problem, passes.executor.memory)
         with passes.reading_all() as executor:
-            statistics = executor.reduce(policy.reduction(passes.data.samples, passes.treatment), passes.partition)
+            statistics = executor.reduce(
+                policy.reduction(passes.data.samples, passes.treatment), passes.partition
+            )
         passes.check_enough(statistics)
         assert statistics is not None
         try:

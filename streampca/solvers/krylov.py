@@ -15,17 +15,27 @@ import numpy as np
 
 from streampca.engine import USABLE, Cost, Footprint, Resources, enough_memory
 from streampca.errors import InputError
-from streampca.lapack import subtract_product
-from streampca.moments import Decomposition, LowRankFactor, ProductAndRows, RayleighRitz, RFactor, ScatterProduct
-from streampca.moments.accumulator import matmul_in_place, orthonormalize
+from streampca.linalg.blas import matmul_in_place, subtract_product
+from streampca.linalg.eigen import Decomposition, orthonormalize
+from streampca.moments import LowRankFactor, ProductAndRows, RayleighRitz, RFactor, ScatterProduct
 from streampca.moments.sketch import SKETCH_ROWS
 from streampca.moments.statistics import A
-from streampca.selection import NEED_ALL_MODES, MoreModesNeeded
 from streampca.solvers.bounds import Bounds, bounds_from
 from streampca.solvers.passes import FirstPass, Passes
 from streampca.solvers.problem import Solution
-from streampca.solvers.solver import FLOAT32_FLOPS, FitShape, NotConverged, Solver, Subspace, conclude, keeps_residuals, kept_rank, truncated_state
+from streampca.solvers.solver import (
+    FLOAT32_FLOPS,
+    FitShape,
+    NotConverged,
+    Solver,
+    Subspace,
+    conclude,
+    keeps_residuals,
+    kept_rank,
+    truncated_state,
+)
 from streampca.solvers.spectrum import count_modes, spectrum_of, with_errors, worst_error
+from streampca.stats.selection import NEED_ALL_MODES, MoreModesNeeded
 from streampca.typing import Array
 
 _TYPICAL_PASSES, _MOST_PASSES = 4, 100
@@ -217,7 +227,9 @@ class _Iteration:
         blocks = len(self.passes.partition.reads)
         for offset in _WARM_STARTS[: blocks // 5] if blocks > max(_WARM_STARTS) else ():
             if (applied := self._apply(vectors, slice(offset, None, _WARM_START_SHARE))) is not None:
-                vectors = self._new_directions(applied[2][: count - _KEPT_RANDOM], min(count, len(self.index)))
+                vectors = self._new_directions(
+                    applied[2][: count - _KEPT_RANDOM], min(count, len(self.index))
+                )
         return vectors
 
     def _extend(self, block: Array) -> tuple[FirstPass[Any], Array | None]:

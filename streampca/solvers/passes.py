@@ -19,20 +19,19 @@ import numpy as np
 
 from streampca.block import Block, positions
 from streampca.engine import USABLE, BlockPlan, Executor, Partition, Reduction
-from streampca.lapack import subtract_product
+from streampca.linalg.blas import subtract_product
+from streampca.linalg.eigen import FLOAT32_EPSILON
 from streampca.moments import ColumnStatistics, Counts, ScatterProduct, SufficientStatistics
-from streampca.moments.accumulator import SINGLE_EPSILON
-from streampca.moments.product import SINGLE_ROWS
+from streampca.moments.product import FLOAT32_ROWS
 from streampca.moments.statistics import A
 from streampca.preprocess import BlockPreprocessor, GapTreatment, Regression, SampleMetadata, drop_missing
+from streampca.preprocess.preprocessor import Subtract
 from streampca.preprocess.regression import (
-    SINGLE_CANCELLATION,
-    SINGLE_RANGE,
+    FLOAT32_CANCELLATION,
+    FLOAT32_RANGE,
     column_squares,
-    subtract_row,
     weighted_basis,
 )
-from streampca.preprocess.preprocessor import Subtract
 from streampca.solvers.problem import Data, Problem
 from streampca.solvers.spectrum import check_counts
 from streampca.typing import Array
@@ -118,7 +117,7 @@ class _LaterPassStep:
     def _needs_no_copy(self, block: Block) -> bool:
         """Return whether the block is multiplied as it is, and so needs no sub-blocks, which are slower."""
         untouched = self.treatment.fill is None and not self.find_empty_rows and block.values.flags.forc
-        return untouched and len(block.values) <= SINGLE_ROWS and self.preprocessor.is_identity(block.values)
+        return untouched and len(block.values) <= FLOAT32_ROWS and self.preprocessor.is_identity(block.values)
 
     def accumulate(self, start: Callable[[], A], state: A | None, block: Block) -> A | None:
         size = block.values.size if self._needs_no_copy(block) else self.sub_block
@@ -138,7 +137,9 @@ class _LaterPassStep:
                 pieces.append((positions(part.columns), values))
         return pieces
 
-    def project_region(self, vectors: Array, columns: Array, total: Array | None, block: Block) -> Array | None:
+    def project_region(
+        self, vectors: Array, columns: Array, total: Array | None, block: Block
+    ) -> Array | None:
         """Add a block of any shape to `vectors @ values`, for vectors over all the samples."""
         if not (block := self._cleaned(block)).values.size:
             return total
@@ -163,14 +164,14 @@ def _place(pieces: list[tuple[Array, Array]], result: Array, columns: Array) -> 
 def _float32_suffices(statistics: SufficientStatistics[Any], multiplier: Array) -> bool:
     """Whether float32 holds the residuals, and keeps enough of them once climatology and trend are gone."""
     squares, fitted = statistics.squares, statistics.regression.data
-    if len(fitted) > 1 and (column_squares(fitted) > SINGLE_CANCELLATION * squares).any():
+    if len(fitted) > 1 and (column_squares(fitted) > FLOAT32_CANCELLATION * squares).any():
         return False
     # Packed values may lie closer together than float32 can place their mean.
-    rounded = (SINGLE_EPSILON * statistics.regression.mean() * multiplier) ** 2
+    rounded = (FLOAT32_EPSILON * statistics.regression.mean() * multiplier) ** 2
     if statistics.counts.weight * rounded.sum() > squares @ multiplier**2:
         return False
     sizes = (squares.max(), squares[squares > 0].min(initial=1), (squares * multiplier**2).max())
-    return all(SINGLE_RANGE[0] < size < SINGLE_RANGE[1] for size in sizes)
+    return all(FLOAT32_RANGE[0] < size < FLOAT32_RANGE[1] for size in sizes)
 
 
 @dataclass(eq=False)
@@ -256,7 +257,7 @@ class Passes:
         """
         with self.reading_all() as executor:
             found = self._first(executor, self.partition, start, self.label, self.float32 and not float64)
-        self.check_enough(found and found.statistics)
+        self.check_enough(None if found is None else found.statistics)
         assert found is not None
         return found
 
@@ -283,7 +284,9 @@ class Passes:
         problem = self.problem
         step = _FirstPassStep(problem, self.data.samples, self.treatment, self.blocks.sub_block, float32)
         if self.by_rows:
-            if (statistics := executor.reduce(Reduction(label, partial(step.by_rows, start)), partition)) is None:
+            if (
+                statistics := executor.reduce(Reduction(label, partial(step.by_rows, start)), partition)
+            ) is None:
                 return None
             scale, multiplier = problem.factors_of(statistics)
             return FirstPass(statistics, scale, multiplier, statistics.columns, multiplier)
@@ -319,7 +322,9 @@ class Passes:
         if not self.by_rows:
             rows = np.zeros(n, bool)
             rows[first.index] = True
-        treatment = replace(self.treatment or GapTreatment(rows, columns, preprocessor.design), rows=rows, columns=columns)
+        treatment = replace(
+            self.treatment or GapTreatment(rows, columns, preprocessor.design), rows=rows, columns=columns
+        )
         find_empty_rows = self.by_rows and statistics.counts.rows < n
         return _LaterPassStep(treatment, preprocessor, self.by_rows, self.blocks.sub_block, find_empty_rows)
 
@@ -340,7 +345,9 @@ class Passes:
         nearly_constant = (weight * mean**2 > _NEARLY_CONSTANT * statistics.squares).any()
         large_mean = (weight * mean**2 - statistics.squares) @ first.multiplier**2 > 0
         if not only_mean or nearly_constant or large_mean:
-            return self.again(first, partial(ScatterProduct.of, vectors), self._later_step(first, self.float32))
+            return self.again(
+                first, partial(ScatterProduct.of, vectors), self._later_step(first, self.float32)
+            )
         # A small mean is taken off afterwards, which spares each block a copy and two sweeps.
         step = replace(self._later_step(first, self.float32, "nothing"), sub_block=2 * self.blocks.sub_block)
         product = self.again(first, partial(ScatterProduct.of, vectors), step)
@@ -350,7 +357,12 @@ class Passes:
     def project_back(self, first: FirstPass[Any], vectors: Array | None) -> Array:
         """Make a pass by columns for the unscaled `vectors @ residuals`; with no vectors, for the residuals."""
         self.made += 1
-        step = self._later_step(first, self.float32 and vectors is not None, "baseline" if vectors is None else "shift", scale=False)
+        step = self._later_step(
+            first,
+            self.float32 and vectors is not None,
+            "baseline" if vectors is None else "shift",
+            scale=False,
+        )
         columns, executor, dtype = first.statistics.columns, self.executor, step.preprocessor.dtype
         if vectors is not None:
             # Vectors that are orthogonal to the design regress it out as they multiply.
@@ -372,5 +384,9 @@ class Passes:
             return pieces
 
         update = project_in_place if self.writes_in_place else project
-        _place(executor.reduce(Reduction("components", update, operator.add, list), self.partition) or [], result, columns)
+        _place(
+            executor.reduce(Reduction("components", update, operator.add, list), self.partition) or [],
+            result,
+            columns,
+        )
         return result

@@ -12,9 +12,9 @@ import numpy as np
 from streampca.eigensystem import Eigensystem
 from streampca.engine import COPIES, SMALL, USABLE, Axis, Cost, Footprint, Resources, enough_memory
 from streampca.errors import InputError
-from streampca.moments import Decomposition, Discarded, LowRankFactor
-from streampca.moments.accumulator import SINGLE_EPSILON, orthonormalize
-from streampca.moments.lowrank import SINGLE_ROUNDING, relative_rounding
+from streampca.linalg.eigen import FLOAT32_EPSILON, Decomposition, orthonormalize
+from streampca.moments import Discarded, LowRankFactor
+from streampca.moments.lowrank import FLOAT32_ROUNDING, relative_rounding
 from streampca.moments.sketch import SKETCH_ROWS, gaussian
 from streampca.preprocess.regression import regress_again, weighted_basis
 from streampca.readers import Source
@@ -91,7 +91,9 @@ class FitShape(NamedTuple):
     @property
     def axes(self) -> tuple[Axis, ...]:
         """The axes worth planning for, starting with the one whose matrix is the smaller."""
-        axes: tuple[Axis, ...] = ("columns", "rows") if self.n_features > self.n_samples else ("rows", "columns")
+        axes: tuple[Axis, ...] = (
+            ("columns", "rows") if self.n_features > self.n_samples else ("rows", "columns")
+        )
         return axes[:1] if self.n_samples * self.n_features <= SMALL else axes
 
     @property
@@ -225,7 +227,7 @@ def truncated_state(
     rest = values[len(rows) :]
     total = max(float(first.statistics.squares @ first.multiplier**2 - values[: len(rows)].sum()), 0.0)
     discarded = Discarded(first.multiplier, norm, total, float(rest @ rest))
-    rounding = SINGLE_ROUNDING * (rows.dtype == np.float32)
+    rounding = FLOAT32_ROUNDING * (rows.dtype == np.float32)
     return LowRankFactor([rows], discarded if sketch is None else discarded.with_sketch(sketch), rounding)
 
 
@@ -257,7 +259,9 @@ def _components_by_columns(
         residuals = passes.project_back(first, None)
         if float32:
             basis = weighted_basis(passes.problem.design, passes.data.samples.take(first.index), n)
-            _, statistics.squares, statistics.regression = regress_again(residuals, basis, statistics.regression)
+            _, statistics.squares, statistics.regression = regress_again(
+                residuals, basis, statistics.regression
+            )
         leading, state = found.vectors(count) @ residuals, LowRankFactor([residuals])
     else:
         # The plan has room for the modes, and the Gram matrices that it also counted are gone by now.
@@ -269,11 +273,13 @@ def _components_by_columns(
             vectors = np.concatenate([vectors, random - random @ vectors.T @ vectors])
         rows = passes.project_back(first, vectors)
         if subspace is None:
-            norm = values[rank] + float32 * 8 * SINGLE_EPSILON * values[0] if rank < n else 0.0
+            norm = values[rank] + float32 * 8 * FLOAT32_EPSILON * values[0] if rank < n else 0.0
         else:
             norm = subspace.beyond(rank)
         leading = rows[:count].astype(np.float64)
-        state = truncated_state(first, rows[:rank], values, float(norm), rows[rank:] if passes.sketch else None)
+        state = truncated_state(
+            first, rows[:rank], values, float(norm), rows[rank:] if passes.sketch else None
+        )
     leading *= first.multiplier
     return orthonormalize(leading), state
 
@@ -304,8 +310,12 @@ def _with_repeats(system: Eigensystem, vectors: Array, memory: int) -> tuple[Eig
     if (extra := count - len(vectors)) <= 0:
         return system, vectors
     if 32 * count * system.n_features > memory:
-        raise InputError(f"all {count} modes of these weighted samples do not fit the budget: set `n_components`")
-    padded = replace(system, values=np.pad(system.values, (0, extra)), errors=np.pad(system.errors, (0, extra)))
+        raise InputError(
+            f"all {count} modes of these weighted samples do not fit the budget: set `n_components`"
+        )
+    padded = replace(
+        system, values=np.pad(system.values, (0, extra)), errors=np.pad(system.errors, (0, extra))
+    )
     return padded, np.pad(vectors, ((0, extra), (0, 0)))
 
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from streampca.eigensystem import Eigensystem, orientation
 from streampca.errors import InputError
-from streampca.moments import Decomposition, SufficientStatistics
-from streampca.moments.accumulator import orthonormalize
-from streampca.selection import MoreModesNeeded, select
+from streampca.linalg.eigen import Decomposition, orthonormalize
+from streampca.moments import SufficientStatistics
 from streampca.solvers.problem import Data, Problem
+from streampca.stats.selection import MoreModesNeeded, select
 from streampca.typing import Array
 
 _BOUND_BY_TOL = 0.999e-16  # of the largest eigenvalue: singular values down to 1e-8 of the largest

@@ -16,7 +16,14 @@ import numpy as np
 from streampca.block import Block
 from streampca.engine import USABLE, Footprint, Reduction, enough_memory
 from streampca.errors import InputError
-from streampca.moments import LowRankFactor, RFactor, Scatter, ScatterMatrix, SufficientStatistics, common_form
+from streampca.moments import (
+    LowRankFactor,
+    RFactor,
+    Scatter,
+    ScatterMatrix,
+    SufficientStatistics,
+    common_form,
+)
 from streampca.moments.sketch import SKETCH_ROWS
 from streampca.preprocess import GapTreatment, SampleMetadata, drop_missing
 from streampca.solvers.problem import Problem, Solution
@@ -104,7 +111,9 @@ class StatePolicy:
             return self
         state = statistics.residuals
         covariance = not state.is_factor and state.has_float32
-        return replace(self, float32=self._suits_float32(statistics), covariance=covariance, truncates=state.truncated)
+        return replace(
+            self, float32=self._suits_float32(statistics), covariance=covariance, truncates=state.truncated
+        )
 
     # The choice of form
 
@@ -214,7 +223,9 @@ class StatePolicy:
         for part in in_model_order(block, order).split_rows(min(size, max(width, self.memory // 100))):
             parts = [drop_missing(part, samples, treatment, verify=False)]
             float32 = self.float32 or self._suits_float32(statistics)
-            statistics = SufficientStatistics.absorb(statistics, parts, design, samples, self.start, float32=float32)
+            statistics = SufficientStatistics.absorb(
+                statistics, parts, design, samples, self.start, float32=float32
+            )
             if statistics is not None:
                 self.compact(statistics)
         return statistics
@@ -251,7 +262,9 @@ class StatePolicy:
             return statistics
         # Rows that have been through float32 already lose little more by being stored in it.
         float32 = self._suits_float32(statistics, 0 if state.has_float32 else _LOST_SHARE)
-        return replace(statistics, residuals=state.factored(self.problem.factors_of(statistics)[1], float32=float32))
+        return replace(
+            statistics, residuals=state.factored(self.problem.factors_of(statistics)[1], float32=float32)
+        )
 
     def solve(self, statistics: Statistics) -> Solution:
         """Solve the eigenproblem. With too few samples for the modes that are wanted, give those there are."""
@@ -269,6 +282,8 @@ class StatePolicy:
             precise = state.decompose(multiplier, precise=True)
             system, count, vectors = extract(problem, statistics, multiplier, precise)
         if problem.design.degree:
-            system = with_rounding(system, statistics.regression.rounding(multiplier) / problem.divisor(counts) ** 0.5)
+            system = with_rounding(
+                system, statistics.regression.rounding(multiplier) / problem.divisor(counts) ** 0.5
+            )
         solver = "incremental" if state.truncated else "tsqr" if state.is_factor else "covariance"
         return Solution(finished(system, vectors), problem.preprocessor(statistics), statistics, solver)

@@ -96,8 +96,8 @@ class Stream:
 
     def _algebra(self, executor: Executor, features: int) -> AbstractContextManager[Any]:
         """Limit the BLAS threads for work on the state, whose side is its rank if it keeps rows."""
-        state = self.statistics and self.statistics.residuals
-        return executor.dense_algebra(min(features, 4 * state.n_rows) if state is not None else features)
+        rows = features if self.statistics is None else self.statistics.residuals.n_rows
+        return executor.dense_algebra(min(features, 4 * rows))
 
     # Forgetting
 
@@ -139,7 +139,11 @@ class Stream:
         if block is not None and self.add_clean((block := in_model_order(block, order)).values, data.samples):
             return None
         with explaining_faults(data, executor, order):
-            taken = self._add_large(data, order, executor) if block is None else self._add_small(block, data, executor)
+            taken = (
+                self._add_large(data, order, executor)
+                if block is None
+                else self._add_small(block, data, executor)
+            )
         self.offered += data.source.n_samples
         return taken
 
@@ -196,7 +200,9 @@ class Stream:
         assert self.columns is not None
         arrays, metadata, times = zip(*self.buffer, strict=True)
         values, samples = arrays[0] if len(arrays) == 1 else np.concatenate(arrays), metadata[0]
-        if any(other is not samples for other in metadata) or any(part is not None for part in vars(samples).values()):
+        if any(other is not samples for other in metadata) or any(
+            part is not None for part in vars(samples).values()
+        ):
             samples = SampleMetadata.join(metadata, [len(array) for array in arrays])
         joined_times = None if self.half_life is None else np.concatenate(times)
         self.buffer = [(values, samples, joined_times)]
@@ -225,7 +231,9 @@ class Stream:
         known[self.columns] = True
         if self.problem.missing == "drop_features":
             if not (known & treatment.columns).any():
-                raise InputError("missing='drop_features' would leave no feature after this batch: leave it out")
+                raise InputError(
+                    "missing='drop_features' would leave no feature after this batch: leave it out"
+                )
             return replace(treatment, columns=known & treatment.columns)
         if (extra := np.flatnonzero(treatment.columns & ~known)).size:
             raise MaskChanged(int(extra[0]), False)
@@ -253,7 +261,9 @@ class Stream:
         if (ours := self.statistics) is not None:
             if self.problem.missing == "drop_features" and not np.array_equal(ours.columns, theirs.columns):
                 common = np.intersect1d(ours.columns, theirs.columns)
-                ours, theirs = (part.select(np.searchsorted(part.columns, common), common) for part in (ours, theirs))
+                ours, theirs = (
+                    part.select(np.searchsorted(part.columns, common), common) for part in (ours, theirs)
+                )
             MaskChanged.check(ours.columns, theirs.columns)
             ours = ours.copy() if self.half_life else ours
             self._decay_to(now, ours)

@@ -13,7 +13,7 @@ from streampca.engine import Executor, Footprint, Reduction, enough_memory
 from streampca.errors import InputError
 from streampca.moments.statistics import runs
 from streampca.preprocess import SampleMetadata, drop_missing
-from streampca.preprocess.gaps import refuse_infinity
+from streampca.preprocess.missing import refuse_infinity
 from streampca.readers import read
 from streampca.solvers.fit import solve
 from streampca.solvers.gaps import explaining_faults
@@ -83,9 +83,7 @@ class Window:
         source = data.source
         if not source.n_samples:
             return None
-        times = (
-            data.samples.times if self.timed else self.offered + np.arange(source.n_samples, dtype=float)
-        )
+        times = data.samples.times if self.timed else self.offered + np.arange(source.n_samples, dtype=float)
         assert times is not None
         now = float(times.max(initial=-np.inf if self.now is None else self.now))
         wanted = times > now - self.length

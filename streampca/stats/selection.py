@@ -15,7 +15,7 @@ from scipy.special import bdtr, gammaln
 
 from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
-from streampca.lapack import svd
+from streampca.linalg.eigen import svd
 from streampca.stats.rank import degrees_of_freedom, numerical_rank, sorted_shape, variance_ratios
 from streampca.stats.sums import GroupSums, SumSamples
 from streampca.typing import Array

@@ -8,13 +8,13 @@ from pathlib import Path, PurePath
 
 import psutil
 
+from streampca.engine import Executor
 from streampca.errors import InputError, require
 from streampca.locations import Location, Options
 from streampca.readers import Source, read_attributes
-from streampca.readers.locating import locate
-from streampca.readers.origins import is_mapped
-from streampca.readers.parquet_rows import open_file
-from streampca.readers.storage import wrap_io_errors
+from streampca.readers.filesystem import locate, wrap_io_errors
+from streampca.readers.parquet import open_parquet_file
+from streampca.readers.provenance import is_mapped
 from streampca.shared_settings import keeping_warning_filters
 from streampca.writers.encoding import OUTPUT_MARKER, Groups, Result
 from streampca.writers.target import Target, stage
@@ -69,7 +69,7 @@ def _is_earlier_output(out: Location, storage_options: Options) -> bool:
             return False
         with wrap_io_errors(file.name):
             if kind == "parquet":
-                with open_file(file) as parquet:
+                with open_parquet_file(file) as parquet:
                     return OUTPUT_MARKER.encode() in (parquet.schema_arrow.metadata or ())
             if kind == "text":
                 with file.open() as handle:
@@ -115,8 +115,9 @@ def write(
     default_format: str | None = None,
     groups: Groups | None = None,
     finish: Callable[[Path], None] = lambda path: None,
+    executor: Executor | None = None,
 ) -> None:
-    """Write a result whole or not at all, computing it with the current Dask scheduler.
+    """Write a result whole or not at all.
 
     Parameters
     ----------
@@ -138,7 +139,10 @@ def write(
         For NetCDF and Zarr, further arrays of numbers by group and name, which are written as given.
     finish : callable
         For the formats that make one file, called with its path when it is whole and not yet in place.
+    executor : Executor, optional
+        Computes a lazy result. The default follows Dask's configuration.
     """
+    executor = executor or Executor.detect(None, False)
     target = Target.of(out, storage_options)
     file_format = _checked_format(
         target, overwrite, (*inputs, *(source.all_paths if source else ())), default_format
@@ -161,19 +165,19 @@ def write(
     if file_format == "zarr":
         from streampca.writers.zarr_store import write_zarr
 
-        write_zarr(result, target, recheck, groups)
+        write_zarr(result, target, recheck, groups, executor)
         return
     with stage(target) as temporary:
         if file_format == "netcdf":
             from streampca.writers.netcdf import write_netcdf
 
-            write_netcdf(result, temporary, groups)
+            write_netcdf(result, temporary, groups, executor)
         else:
             from streampca.writers.tables import write_parquet, write_text
 
             if file_format == "parquet":
-                write_parquet(result, temporary)
+                write_parquet(result, temporary, executor)
             else:
-                write_text(result, temporary, separator="," if file_format == "csv" else "\t")
+                write_text(result, temporary, executor, separator="," if file_format == "csv" else "\t")
         finish(temporary)
         recheck()

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from streampca.layout.labels import values_of, without_storage
-from streampca.layout.portable import as_text, legal_attrs, legal_names, legal_values, typed
-from streampca.layout.samples import mapping_attrs
-from streampca.readers.conventions import holds_dates
-from streampca.readers.dates import as_array
-from streampca.readers.places import is_map
+from streampca.layout.labels import mapping_attrs, values_of, without_storage
+from streampca.layout.storage import as_nullable, as_text, legal_attrs, legal_names, legal_values
+from streampca.readers.cf import holds_dates, is_map
+from streampca.readers.times import as_array
 from streampca.typing import Array
 
 Result: TypeAlias = xr.DataArray | xr.Dataset
@@ -60,7 +59,7 @@ def _label_values(values: Array) -> tuple[Array, dict[str, Any]]:
     if values.dtype != object or not values.size:
         return legal_values(values), {}
     missing = pd.isna(values)
-    if (numbers := typed(values)) is not None:
+    if (numbers := as_nullable(values)) is not None:
         dtype = numbers.dtype.numpy_dtype
         if dtype.kind == "f" or not missing.any():
             filled = numbers.to_numpy(dtype, na_value=np.nan if dtype.kind == "f" else 0)
@@ -135,4 +134,11 @@ def encode(result: Result, groups: Groups | None = None) -> EncodedResult:
     attrs = legal_attrs(result.attrs) if isinstance(result, xr.Dataset) else {}
     return EncodedResult(
         xr.Dataset(rest, xr.Coordinates(labels, indexes={}), attrs | {OUTPUT_MARKER: "true"}), arrays
+    )
+
+
+def contiguous_shape(shape: Sequence[int], size: int) -> tuple[int, ...]:
+    """Return the shape of the largest region of at most `size` values that is contiguous in C order."""
+    return tuple(
+        max(1, min(length, size // max(1, prod(shape[axis + 1 :])))) for axis, length in enumerate(shape)
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ import numpy as np
 import xarray as xr
 from xarray.backends import DummyFileManager, NetCDF4DataStore
 
+from streampca.engine import Executor
+from streampca.engine.ordered import blocks_in_order
 from streampca.netcdf_lock import netcdf_lock
 from streampca.shared_settings import keeping_warning_filters
-from streampca.writers.blocks import stream
 from streampca.writers.encoding import Groups, Result, encode
 
 
@@ -52,7 +53,7 @@ def _create_variable(file: netCDF4.Dataset, name: str, variable: xr.Variable) ->
 
 
 @keeping_warning_filters()
-def write_netcdf(result: Result, path: Path, groups: Groups | None = None) -> None:
+def write_netcdf(result: Result, path: Path, groups: Groups | None, executor: Executor) -> None:
     """Write a result as a new NetCDF4 file, computing lazy arrays a few blocks at a time."""
     encoded = encode(result, groups)
     with _writing(path):
@@ -74,10 +75,11 @@ def write_netcdf(result: Result, path: Path, groups: Groups | None = None) -> No
                 else:
                     stored[...] = values
         # The graph may read NetCDF itself, so it runs without the lock.
-        for index, region, block in stream(lazy):
-            if block.size:
-                with _writing(path):
-                    destinations[index][region] = block
+        with closing(blocks_in_order(executor, lazy, "write")) as blocks:
+            for index, region, block in blocks:
+                if block.size:
+                    with _writing(path):
+                        destinations[index][region] = block
     except BaseException:
         with suppress(RuntimeError), netcdf_lock():
             file.close()

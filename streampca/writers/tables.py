@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from itertools import islice, product
 from math import prod
 from pathlib import Path
@@ -16,16 +16,16 @@ import xarray as xr
 from dask.array.core import Array as DaskArray
 from dask.array.core import normalize_chunks
 
+from streampca.engine import Executor
+from streampca.engine.ordered import blocks_in_order, chunk_regions
 from streampca.errors import InputError, require
-from streampca.layout.labels import values_of
-from streampca.layout.portable import as_text, is_text, typed
-from streampca.layout.samples import UNNAMED
-from streampca.readers.conventions import holds_dates
-from streampca.readers.frames import COLUMN_TYPE
-from streampca.readers.lazy import Box
+from streampca.layout.labels import UNNAMED, values_of
+from streampca.layout.storage import as_nullable, as_text, is_text
+from streampca.readers.cf import holds_dates
+from streampca.readers.lazy import Region
+from streampca.readers.tables import COLUMN_TYPE
 from streampca.typing import Array
-from streampca.writers.blocks import boxes, slab_shape, stream
-from streampca.writers.encoding import OUTPUT_MARKER, Result, data_variables, flat_coords
+from streampca.writers.encoding import OUTPUT_MARKER, Result, contiguous_shape, data_variables, flat_coords
 
 if TYPE_CHECKING:
     import pyarrow
@@ -136,31 +136,34 @@ class ResultTable:
         """Chunks of consecutive rows, aligned with the arrays' own chunks where those are small."""
         shape = tuple(self.sizes.values())
         cells = max(_BATCH_CELLS, *(prod(map(max, array.chunks)) for array in lazy))
-        block = slab_shape(shape, cells // self._width)
+        block = contiguous_shape(shape, cells // self._width)
         chunks = list(normalize_chunks(block, shape))
         axis = next((axis for axis in range(len(shape)) if block[axis + 1 :] == shape[axis + 1 :]), None)
         if axis is not None and max(lazy[0].chunks[axis]) <= 2 * len(lazy) * block[axis]:
             chunks[axis] = _merge_chunks(lazy[0].chunks[axis], block[axis])
         return tuple(chunks)
 
-    def _row_blocks(self) -> Iterator[tuple[Box, list[Array]]]:
+    def _row_blocks(self, executor: Executor) -> Iterator[tuple[Region, list[Array]]]:
         """Yield, in order, a region of the row dimensions and each variable's values there."""
         variables = list(enumerate(self._variables))
         lazy = {index: variable.data for index, variable in variables if variable.chunks and variable.size}
         rows = (
             self._row_chunks(list(lazy.values())) if lazy else tuple((size,) for size in self.sizes.values())
         )
-        blocks = stream([array.rechunk(rows + (-1,) * (array.ndim - len(rows))) for array in lazy.values()])
-        indices = list(lazy)
-        for _, region in boxes(rows):
-            # The arrays have the same chunks, so the next blocks are one of each, in some order.
-            computed = {indices[number]: block for number, _, block in islice(blocks, len(lazy))}
-            yield (
-                region,
-                [computed[index] if index in lazy else var.values[region] for index, var in variables],
-            )
+        arrays, indices = (
+            [array.rechunk(rows + (-1,) * (array.ndim - len(rows))) for array in lazy.values()],
+            list(lazy),
+        )
+        with closing(blocks_in_order(executor, arrays, "write")) as blocks:
+            for region in chunk_regions(rows):
+                # The arrays have the same chunks, so the next blocks are one of each, in some order.
+                computed = {indices[number]: block for number, _, block in islice(blocks, len(lazy))}
+                yield (
+                    region,
+                    [computed[index] if index in lazy else var.values[region] for index, var in variables],
+                )
 
-    def _frame(self, region: Box, blocks: Sequence[Array], columns: Sequence[pd.Series]) -> pd.DataFrame:
+    def _frame(self, region: Region, blocks: Sequence[Array], columns: Sequence[pd.Series]) -> pd.DataFrame:
         positions = {
             dim: np.arange(span.start, span.stop) for dim, span in zip(self.sizes, region, strict=True)
         }
@@ -176,12 +179,12 @@ class ResultTable:
             parts.append(pd.DataFrame(values, copy=False))
         return pd.concat(parts, axis=1).set_axis(self.headers, axis=1)
 
-    def frames(self, columns: Sequence[pd.Series]) -> Iterator[pd.DataFrame]:
+    def frames(self, columns: Sequence[pd.Series], executor: Executor) -> Iterator[pd.DataFrame]:
         """Yield the rows in batches. `columns` holds each of `labels` flattened, in the dtype to write."""
-        for region, blocks in self._row_blocks():
+        for region, blocks in self._row_blocks(executor):
             shape = tuple(span.stop - span.start for span in region)
-            batch = slab_shape(shape, _BATCH_CELLS // max(1, self._width))
-            for _, inner in boxes(normalize_chunks(batch, shape) if region else ()):
+            batch = contiguous_shape(shape, _BATCH_CELLS // max(1, self._width))
+            for inner in chunk_regions(normalize_chunks(batch, shape) if region else ()):
                 absolute = tuple(
                     slice(outer.start + span.start, outer.start + span.stop)
                     for outer, span in zip(region, inner, strict=True)
@@ -196,7 +199,7 @@ def _column(label: xr.Variable) -> pd.Series:
         return pd.Series(pd.to_datetime(values, utc=True).tz_convert(dtype.tz).as_unit(dtype.unit))
     if values.dtype.kind in "biufmM":
         return pd.Series(values)
-    if (numbers := typed(values)) is not None:
+    if (numbers := as_nullable(values)) is not None:
         return pd.Series(numbers)
     return pd.Series(as_text(values), dtype="string").mask(pd.isna(values))
 
@@ -223,14 +226,14 @@ def _date_format(columns: Sequence[pd.Series]) -> str | None:
     return None
 
 
-def write_text(result: Result, path: Path, separator: str) -> None:
+def write_text(result: Result, path: Path, executor: Executor, separator: str) -> None:
     """Write a result as delimited text."""
     table = ResultTable(result)
     header: list[object] | bool = [_escape_formula(name) for name in table.headers]
     columns = [_column(label) for label in table.labels.values()]
     date_format = _date_format(columns)
     with open(path, "w", encoding="utf-8", newline="") as file:
-        for frame in table.frames(columns):
+        for frame in table.frames(columns, executor):
             for name in frame.select_dtypes(["string", "object"]):
                 frame[name] = frame[name].map(_escape_formula)
             frame.to_csv(
@@ -279,7 +282,7 @@ def _parquet_metadata(result: Result) -> dict[bytes, bytes]:
     return {key.encode(): value.encode() for key, value in metadata.items()}
 
 
-def write_parquet(result: Result, path: Path) -> None:
+def write_parquet(result: Result, path: Path, executor: Executor) -> None:
     """Write a result as Parquet."""
     arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
     table = ResultTable(result)
@@ -287,7 +290,7 @@ def write_parquet(result: Result, path: Path) -> None:
     labels = table.headers[: len(columns)]
     with ExitStack() as stack:
         writer = schema = None
-        for frame in table.frames([column for column, _ in columns]):
+        for frame in table.frames([column for column, _ in columns], executor):
             if schema is None:
                 values = arrow.Schema.from_pandas(frame.iloc[:, len(labels) :], preserve_index=False)
                 schema = arrow.schema([*zip(labels, (kind for _, kind in columns), strict=True), *values])

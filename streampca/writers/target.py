@@ -18,8 +18,8 @@ from typing import Any
 
 import fsspec
 
+from streampca.engine.spill import scratch_folder
 from streampca.errors import InputError
-from streampca.graph.scratch import scratch_folder
 from streampca.locations import ZARR_MARKS, Location, Options, file_system, is_url, local_path, redact
 
 # The key of a chunk that our Zarr writer stores, relative to the store.

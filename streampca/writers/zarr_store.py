@@ -21,15 +21,14 @@ import numpy as np
 import xarray as xr
 import zarr
 from dask.array.core import normalize_chunks
-from dask.base import compute
 from zarr.codecs import BytesCodec, ZstdCodec
 
+from streampca.engine import Executor
+from streampca.engine.ordered import chunk_regions
 from streampca.errors import InputError
-from streampca.graph.scheduling import own_threads
-from streampca.layout.portable import plain
+from streampca.layout.storage import to_json_types
 from streampca.typing import Array
-from streampca.writers.blocks import boxes, slab_shape
-from streampca.writers.encoding import EncodedResult, Groups, Result, encode
+from streampca.writers.encoding import EncodedResult, Groups, Result, contiguous_shape, encode
 from streampca.writers.target import Target, hidden_name, stage
 
 _CHUNK_BYTES = 16 * 2**20
@@ -77,7 +76,7 @@ class _ChunkWriter:
 
 def _chunk_shape(variable: xr.Variable) -> tuple[int, ...]:
     if variable.chunks is None:
-        return slab_shape(variable.shape, _CHUNK_BYTES // variable.dtype.itemsize)
+        return contiguous_shape(variable.shape, _CHUNK_BYTES // variable.dtype.itemsize)
     return tuple(max(axis) for axis in variable.chunks)
 
 
@@ -99,7 +98,7 @@ def _serialize_metadata(encoded: EncodedResult) -> dict[str, bytes]:
             fill_value=np.nan if variable.dtype.kind == "f" else 0,
             chunk_key_encoding={"name": "default", "separator": "."},
             dimension_names=[str(dim) for dim in variable.dims],
-            attributes=plain(variable.attrs),
+            attributes=to_json_types(variable.attrs),
             zarr_format=3,
         )
     with warnings.catch_warnings():
@@ -108,7 +107,7 @@ def _serialize_metadata(encoded: EncodedResult) -> dict[str, bytes]:
     return {key: buffer.to_bytes() for key, buffer in keys.items()}
 
 
-def _write_chunks(encoded: EncodedResult, store: Target) -> None:
+def _write_chunks(encoded: EncodedResult, store: Target, executor: Executor) -> None:
     """Store the chunks of every array. Those of lazy arrays are stored where they are computed."""
     writes = []
     for name, variable in encoded.arrays.items():
@@ -116,7 +115,7 @@ def _write_chunks(encoded: EncodedResult, store: Target) -> None:
         _make_folder(store, name)
         writer, chunks = _ChunkWriter(folder, shape, variable.dtype), normalize_chunks(shape, variable.shape)
         if variable.chunks is None:
-            for index, region in boxes(chunks):
+            for index, region in zip(np.ndindex(*map(len, chunks)), chunk_regions(chunks), strict=True):
                 writer(variable.data[region], index)
             continue
         writes.append(
@@ -128,8 +127,7 @@ def _write_chunks(encoded: EncodedResult, store: Target) -> None:
             )
         )
     if writes:
-        with own_threads(writes) as options:
-            compute(*writes, **options)
+        executor.compute(writes, "write")
 
 
 def _write_metadata(metadata: dict[str, bytes], store: Target) -> None:
@@ -151,7 +149,11 @@ def _remove(store: Target) -> None:
 
 
 def _write_remote(
-    encoded: EncodedResult, metadata: dict[str, bytes], target: Target, recheck: Callable[[], None]
+    encoded: EncodedResult,
+    metadata: dict[str, bytes],
+    target: Target,
+    recheck: Callable[[], None],
+    executor: Executor,
 ) -> None:
     """Build the store under a hidden name and copy it into place, as object stores cannot rename.
 
@@ -160,7 +162,7 @@ def _write_remote(
     folder, name = posixpath.split(target.path)
     temporary = replace(target, path=f"{folder}/{hidden_name(name)}")
     try:
-        _write_chunks(encoded, temporary)
+        _write_chunks(encoded, temporary, executor)
         _write_metadata(metadata, temporary)
         recheck()
     except BaseException:
@@ -183,19 +185,16 @@ def _write_remote(
 
 
 def write_zarr(
-    result: Result,
-    target: Target,
-    recheck: Callable[[], None],
-    groups: Groups | None = None,
+    result: Result, target: Target, recheck: Callable[[], None], groups: Groups | None, executor: Executor
 ) -> None:
     """Write a result as a Zarr store. `recheck` is called just before the store takes its name."""
     encoded = encode(result, groups)
     metadata = _serialize_metadata(encoded)
     if target.remote is not None:
-        _write_remote(encoded, metadata, target, recheck)
+        _write_remote(encoded, metadata, target, recheck, executor)
         return
     with stage(target) as temporary:
         store = replace(target, path=str(temporary))
-        _write_chunks(encoded, store)
+        _write_chunks(encoded, store, executor)
         _write_metadata(metadata, store)
         recheck()

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -21,7 +20,6 @@ import streampca as sp
 from streampca.cli import main
 from streampca.engine import Executor, Reduction
 from streampca.engine.partition import tiling
-from streampca.moments import ScatterProduct
 from streampca.readers import read
 
 TALL, WIDE = decaying(30_000, 40), decaying(120, 8000)

@@ -52,7 +52,9 @@ def test_every_plan_gives_every_value_once(tmp_path, seed):
         for plan in block_plans(source, Footprint(axis), executor.resources):
             plan = replace(plan, block=int(random.integers(1, 900)), threads=int(random.integers(1, 3)))
             with executor.partition(source, plan) as partition:
-                blocks = executor.following(plan).reduce(Reduction("collect", collect, operator.add, list), partition)
+                blocks = executor.following(plan).reduce(
+                    Reduction("collect", collect, operator.add, list), partition
+                )
             found, counts = np.full(values.shape, np.nan), np.zeros(values.shape)
             for block in blocks:
                 place = np.ix_(positions(block.rows), positions(block.columns))
@@ -86,7 +88,9 @@ def test_a_scheduler_that_the_user_has_set_runs_the_whole_job(tmp_path, values, 
             pca.transform(data, out=tmp_path / name)
             assert calls
     assert_within(pca, eigenvalues(values))
-    assert_allclose(sp.open(tmp_path / "scores.nc").scores.var("sample", ddof=1), pca.explained_variance_, rtol=1e-6)
+    assert_allclose(
+        sp.open(tmp_path / "scores.nc").scores.var("sample", ddof=1), pca.explained_variance_, rtol=1e-6
+    )
 
 
 def test_the_synchronous_scheduler_and_a_pool_give_the_same_fit(tmp_path):

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from streampca.linalg.blas import add_cross_product, subtract_product, thin_product
+from streampca.linalg.blas import add_cross_product, subtract_product
 from streampca.preprocess.regression import subtract_row
 
 
@@ -24,14 +24,6 @@ def test_subtracting_a_row(values, dtype, order):
     assert_array_equal(values, before)
     subtract_row(values, row, out=values)
     assert_array_equal(values, (before - row).astype(values.dtype))
-
-
-@settings(deadline=None, derandomize=True)
-@given(matrices(), st.sampled_from([0, 1, 20]))
-def test_thin_products(values, modes):
-    matrix = np.random.default_rng(0).normal(size=(values.shape[1], modes)).astype(values.dtype)
-    thin_product(values, matrix, out := np.full((len(values), modes), np.nan, values.dtype))
-    assert_allclose(out, values.astype(float) @ matrix, atol=1e-4)
 
 
 @settings(deadline=None, derandomize=True)

@@ -6,7 +6,7 @@ from reference import decaying, field
 
 import streampca as sp
 from streampca.model_file.container import GROUP, read_tree, write_tree
-from streampca.model_file.tree import Node
+from streampca.model_file.records import Node
 from streampca.models.schema import SCHEMA
 from streampca.readers import read_attributes
 

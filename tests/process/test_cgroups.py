@@ -2,7 +2,7 @@
 
 import pytest
 
-from streampca.graph.cgroups import memory_limits
+from streampca.engine.resources import cgroup_limits
 
 V1, V2 = "sys/fs/cgroup/memory", "sys/fs/cgroup"
 UNLIMITED = 9223372036854771712
@@ -44,8 +44,8 @@ def test_the_smallest_limit_on_the_way_to_the_root(tmp_path, name):
     for path, text in TREES[name].items():
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_text(f"{text}\n")
-    assert min(memory_limits(tmp_path)) == 4000
+    assert min(cgroup_limits(tmp_path)) == 4000
 
 
 def test_a_system_without_cgroups_has_no_limit(tmp_path):
-    assert not list(memory_limits(tmp_path))
+    assert not list(cgroup_limits(tmp_path))

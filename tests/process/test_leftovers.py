@@ -19,7 +19,7 @@ HOLDER = """
 import sys
 import dask.array as da, numpy as np
 import streampca as sp
-from streampca.graph.scratch import scratch_folder
+from streampca.engine.spill import scratch_folder
 
 def wait(scores):
     print(flush=True)
@@ -58,8 +58,8 @@ ON_A_TERMINAL = """
 import fcntl, os, signal, termios, time
 import streampca as sp
 from streampca.cli import main
-from streampca.graph.progress import progress_bar
-from streampca.graph.scratch import scratch_folder
+from streampca.engine.scheduler import progress_bar
+from streampca.engine.spill import scratch_folder
 
 def fit(*_, **__):
     with scratch_folder(), progress_bar(None, "read", 1):

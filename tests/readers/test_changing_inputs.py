@@ -15,7 +15,7 @@ import zarr
 from reference import decaying
 
 import streampca as sp
-from streampca.solvers.sides import Passes
+from streampca.solvers.passes import Passes
 
 FIRST, SECOND = decaying(200, 150), decaying(200, 150, seed=1)
 

@@ -8,7 +8,7 @@ import xarray as xr
 from numpy.testing import assert_allclose
 
 import streampca as sp
-from streampca.solvers.forms import Policy
+from streampca.solvers.state import StatePolicy
 
 VALUES = reference.decaying(40, 3) + np.array([0, 10, 100])
 
@@ -139,7 +139,7 @@ def interrupt(monkeypatch, action):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Policy, "compact", stop)  # by now the rows are in the state
+        patch.setattr(StatePolicy, "compact", stop)  # by now the rows are in the state
         action()
 
 

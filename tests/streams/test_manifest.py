@@ -80,7 +80,7 @@ def test_a_row_has_one_fingerprint_alone_and_in_a_block(dtype):
 @pytest.mark.parametrize("length", [100, 20_000])
 def test_consecutive_and_scattered_rows_give_the_same_sums(npy, length):
     source = read([npy("a", LONG[:length]), npy("b", LONG[length : 2 * length])])
-    add = start_recording(Manifest(4), source, None).side_sum.add
+    add = start_recording(Manifest(4), source, None).fused_sum.add
     for rows in (slice(7, length - 9), slice(length - 9, length + 30)):
         indices = np.arange(rows.start, rows.stop)
         sums = [add(None, None, Block(LONG[rows], index, slice(0, 4))) for index in (rows, indices)]

@@ -18,7 +18,9 @@ import streampca as sp
 from benchmarks import year
 from streampca.errors import AccuracyWarning
 from streampca.moments import LowRankFactor
-from streampca.solvers import fit, solver as solver_module, state as state_module
+from streampca.solvers import fit
+from streampca.solvers import solver as solver_module
+from streampca.solvers import state as state_module
 
 pytestmark = pytest.mark.filterwarnings("ignore::streampca.errors.AccuracyWarning")
 WAYS = [("gram", "columns"), ("randomized", "columns"), ("randomized", "rows")]
@@ -29,7 +31,9 @@ def force(patch, side=None, *, single=False, exact=True):
     plans_of = fit._plans_of
     patch.setattr("streampca.engine.memory.SMALL", 0)
     patch.setattr(solver_module, "SMALL", 0)
-    patch.setattr(fit, "_plans_of", lambda given, *rest: plans_of(given, *rest) * (side in (None, given.axis)))
+    patch.setattr(
+        fit, "_plans_of", lambda given, *rest: plans_of(given, *rest) * (side in (None, given.axis))
+    )
     if single:
         patch.setattr(solver_module, "_FLOAT32_FROM", 0)
     if not exact:

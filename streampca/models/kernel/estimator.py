@@ -8,17 +8,17 @@ from typing import ClassVar, Literal, Self
 
 import numpy as np
 
+from streampca.engine import RowMap
 from streampca.errors import InputError
-from streampca.graph import RowJob
-from streampca.model_file.records import Field, Record
+from streampca.model_file.records import Record, RecordField
 from streampca.models.base import BaseEstimator
 from streampca.models.kernel.fit import solve_kernel
 from streampca.models.kernel.kernels import KERNELS, Expansion, Kernel
 from streampca.models.options import checked_count, executor_for, is_number, one_of, open_first_data, require
 from streampca.models.result import FitResult, Report
 from streampca.models.schema import REPORT_FIELDS, ModelFormat
-from streampca.models.transforms import RowMapper
-from streampca.models.whole_rows import WholeRows, WholeRowScores, refuse_iterator
+from streampca.models.transforms.mapper import RowMapper
+from streampca.models.transforms.rows import WholeRows, WholeRowScores, refuse_iterator
 from streampca.typing import Array, DataLike, Seed, StorageOptions, Weights
 
 _BLOCK_VALUES = 1 << 19  # how many kernel values are computed at a time
@@ -54,22 +54,22 @@ class KernelResult(FitResult):
 
 # fmt: off
 _FORMAT = ModelFormat("KernelPCA", KernelResult, [
-    Field("kernel_expansion", Expansion | None, "Of kernel PCA.", "expansion"),
+    RecordField("kernel_expansion", Expansion | None, "Of kernel PCA.", "expansion"),
 ], [
     Record("kernel_report", KernelReport, "How a fit of kernel PCA went.", [
         *REPORT_FIELDS,
-        Field("n_landmarks", int, "The samples that the model keeps.", "landmarks"),
-        Field("approximation_error", float, "The share of the variance that they do not span."),
+        RecordField("n_landmarks", int, "The samples that the model keeps.", "landmarks"),
+        RecordField("approximation_error", float, "The share of the variance that they do not span."),
     ]),
     Record("kernel_expansion", Expansion, "`scores = kernel(rows, landmarks) @ coefficients - offsets`.", [
-        Field("kernel", str, "linear, rbf, poly or cosine.", "kernel.name"),
-        Field("gamma", float, "As given or as chosen.", "kernel.gamma"),
-        Field("degree", int, "Of a polynomial kernel.", "kernel.degree"),
-        Field("coef0", float, "Of a polynomial kernel.", "kernel.coef0"),
-        Field("landmarks", Array, "Preprocessed training rows."),
-        Field("landmark_terms", Array, "What the kernel needs of each landmark alone.", "terms"),
-        Field("coefficients", Array, "(landmarks, k)"),
-        Field("offsets", Array, "(k,) which do the centring."),
+        RecordField("kernel", str, "linear, rbf, poly or cosine.", "kernel.name"),
+        RecordField("gamma", float, "As given or as chosen.", "kernel.gamma"),
+        RecordField("degree", int, "Of a polynomial kernel.", "kernel.degree"),
+        RecordField("coef0", float, "Of a polynomial kernel.", "kernel.coef0"),
+        RecordField("landmarks", Array, "Preprocessed training rows."),
+        RecordField("landmark_terms", Array, "What the kernel needs of each landmark alone.", "terms"),
+        RecordField("coefficients", Array, "(landmarks, k)"),
+        RecordField("offsets", Array, "(k,) which do the centring."),
     ], parts={"kernel": Kernel}),
 ])
 # fmt: on
@@ -262,8 +262,8 @@ class KernelPCA(BaseEstimator[KernelResult]):
         name = one_of("kernel", "poly" if self.kernel == "polynomial" else self.kernel, KERNELS)
         return Kernel(name, float(gamma or 0), checked_count("degree", self.degree), float(coef0))
 
-    def _score_job(self, result: KernelResult, rows: RowMapper) -> RowJob:
+    def _score_job(self, result: KernelResult, rows: RowMapper) -> RowMap:
         executor, width = rows.executor, max(len(result.expansion.landmarks), rows.source.n_features)
-        n_rows = min(max(_BLOCK_VALUES // width, 64), executor.memory // (128 * executor.cores * width))
+        n_rows = min(max(_BLOCK_VALUES // width, 64), executor.resources.rows_within_budget(24 * width))
         whole = WholeRows.of(result, rows.order, n_rows)
         return WholeRowScores((result.n_modes,), rows.dtype, whole, result.expansion.scores)

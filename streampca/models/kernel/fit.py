@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
-from math import ceil, log2
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +11,22 @@ from dask.utils import format_bytes
 
 from streampca.block import Block
 from streampca.eigensystem import Eigensystem, orientation
+from streampca.engine import (
+    COPIES,
+    BlockPlan,
+    Cost,
+    Executor,
+    Footprint,
+    Partition,
+    Reduction,
+    enough_memory,
+)
 from streampca.errors import AccuracyError, InputError
-from streampca.engine import COPIES, USABLE, Axis, BlockPlan, Cost, Executor, Footprint, Iterates, Partition, Reduction, enough_memory, scratch_space, stored_iterates
 from streampca.models.kernel.kernels import Expansion, Kernel, median_gamma
 from streampca.models.kernel.modes import HELD_OUT, Modes, Nystroem, exact_modes, few_modes
 from streampca.models.kernel.sample import Sample
 from streampca.moments import SufficientStatistics
-from streampca.preprocess import GapsFound, Preprocessor, SampleMetadata, drop_missing
+from streampca.preprocess import Preprocessor, SampleMetadata, drop_missing
 from streampca.readers import Source
 from streampca.solvers.gaps import FILL_FIRST, explaining_faults
 from streampca.solvers.problem import Data, Problem
@@ -64,7 +72,10 @@ def _plan(source: Source, modes: int, landmarks: int | None, executor: Executor)
     if m == n:
         state, matrices = 0, 8 * n * (n + 3 * modes + 96) if few_modes(modes, n) else 32 * n * n
     else:
-        state, matrices = 12 * m * m, max(m * m * (32 if few_modes(modes, m) else 48), 24 * min(spare, HELD_OUT) * m)
+        state, matrices = (
+            12 * m * m,
+            max(m * m * (32 if few_modes(modes, m) else 48), 24 * min(spare, HELD_OUT) * m),
+        )
     footprint = Footprint(
         "rows",
         sub_block=p * max(1, _LARGEST_TILE // width),

@@ -12,9 +12,9 @@ from scipy.linalg import lapack
 from scipy.sparse.linalg import ArpackError, eigsh
 
 from streampca.block import Block
+from streampca.linalg.eigen import EPSILON, FLOAT32_EPSILON, symmetric_decomposition
 from streampca.models.kernel.kernels import Expansion, Kernel
 from streampca.moments import ScatterMatrix, SufficientStatistics
-from streampca.moments.accumulator import EPSILON, SINGLE_EPSILON, symmetric_decomposition
 from streampca.preprocess import Design, Preprocessor, SampleMetadata, drop_missing
 from streampca.typing import Array
 
@@ -139,8 +139,8 @@ class Nystroem:
         magnified = 2 * float(values.var(axis=0) @ np.vecdot(whitener.T, whitener.T))
         allowed = min(largest / len(others), 1e-3 * float(features.var(axis=0).sum()))
         float32 = float32 and kernel.name == "rbf" and terms.max() < _SINGLE_EXPONENT
-        float32 = float32 and 1e-20 < kernel.gamma < 1e20 and magnified * SINGLE_EPSILON < allowed
-        noise = magnified * (SINGLE_EPSILON if float32 else EPSILON)
+        float32 = float32 and 1e-20 < kernel.gamma < 1e20 and magnified * FLOAT32_EPSILON < allowed
+        noise = magnified * (FLOAT32_EPSILON if float32 else EPSILON)
         deferred = float32 or 100 * noise < allowed
         dtype = np.float32 if float32 else np.float64
         return cls(

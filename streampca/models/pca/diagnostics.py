@@ -14,13 +14,13 @@ from streampca import inference, scoring
 from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
 from streampca.layout import label_samples
-from streampca.layout.samples import series_like
-from streampca.models.anomalies import Anomalies, SamplePasses
-from streampca.models.measuring import Contributions, Distances
+from streampca.layout.labels import series_like
 from streampca.models.options import ModelOptions, executor_for
 from streampca.models.pca.result import PCAResult
 from streampca.models.result import FitResult
-from streampca.models.transforms import RowMapper
+from streampca.models.transforms.distances import Contributions, Distances
+from streampca.models.transforms.mapper import RowMapper
+from streampca.models.transforms.rows import SamplePasses
 from streampca.shared_settings import keeping_warning_filters
 from streampca.typing import DataLike, StorageOptions
 
@@ -36,7 +36,7 @@ def sample_passes(
         return None
     principal = result.principal
     source, order = principal.inputs.open(data, storage_options)
-    anomalies = Anomalies.of(principal, order, principal.samples(source), np.float64)
+    anomalies = principal.preprocessor.for_blocks(principal.samples(source), order=order)
     return SamplePasses(source, anomalies, principal, executor_for(options, source))
 
 

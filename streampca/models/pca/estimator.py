@@ -12,27 +12,27 @@ import xarray as xr
 
 from streampca import selection
 from streampca.eigensystem import Eigensystem
+from streampca.engine import RowMap
 from streampca.errors import InputError, NotFittedError
-from streampca.graph import RowJob
-from streampca.model_file.records import Field
+from streampca.model_file.records import RecordField
 from streampca.models.base import StreamingModel
 from streampca.models.options import executor_for
 from streampca.models.pca.diagnostics import log_densities, monitor, sample_passes, shrunk, uncertainty
 from streampca.models.pca.fit import fit_pca, plan_fit
 from streampca.models.pca.result import PCAResult
 from streampca.models.schema import ModelFormat
-from streampca.models.transforms import RowMapper, mean_score
+from streampca.models.transforms.mapper import RowMapper, mean_score
 from streampca.models.updating import UpdateOptions, refine_state, update_state
 from streampca.solvers import Plan
 from streampca.typing import Array, DataLike, PathLike, SampleWeights, Seed, Span, StorageOptions, Weights
 
 # fmt: off
 _FORMAT = ModelFormat("PCA", PCAResult, [
-    Field("derivation", str | None, 'Such as "varimax rotation".',
+    RecordField("derivation", str | None, 'Such as "varimax rotation".',
           store=lambda text: text or None, restore=lambda text: text or ""),
-    Field("principal", Eigensystem | None, "The eigensystem before rotation or shrinkage.",
+    RecordField("principal", Eigensystem | None, "The eigensystem before rotation or shrinkage.",
           "principal_eigensystem"),
-    Field("rotation", Array | None, "(k, k) from principal to rotated loadings.", "rotation_matrix"),
+    RecordField("rotation", Array | None, "(k, k) from principal to rotated loadings.", "rotation_matrix"),
 ])
 # fmt: on
 
@@ -629,7 +629,7 @@ class PCA(StreamingModel[PCAResult]):
         True
         """
         log_density = self.score_samples(data, storage_options=storage_options)
-        return mean_score(log_density, executor_for(self._options()))
+        return mean_score(log_density, self._options())
 
     def truncate(self, k: int) -> Self:
         """Return a new model that has only the first `k` modes.
@@ -799,7 +799,7 @@ class PCA(StreamingModel[PCAResult]):
             return np.eye(result.n_modes)
         return np.linalg.inv(matrix @ matrix.T)
 
-    def _score_job(self, result: PCAResult, rows: RowMapper) -> RowJob:
+    def _score_job(self, result: PCAResult, rows: RowMapper) -> RowMap:
         return result.score_job(rows)
 
     def _repr_html_(self) -> str:

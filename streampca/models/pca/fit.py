@@ -11,18 +11,18 @@ from itertools import combinations
 import numpy as np
 
 from streampca import selection
+from streampca.engine import Executor
 from streampca.errors import InputError
-from streampca.graph import Executor
 from streampca.layout import describe_sample
-from streampca.models.anomalies import Anomalies, SamplePasses
 from streampca.models.inputs import InputSchema
 from streampca.models.options import ModelOptions, executor_for, open_first_data
 from streampca.models.pca.result import PCAResult
 from streampca.models.result import FitResult
 from streampca.models.state import StreamState
+from streampca.models.transforms.rows import SamplePasses
 from streampca.readers import Source
-from streampca.readers.published import to_dataset
-from streampca.readers.subset import check_selection
+from streampca.readers.source import check_selection
+from streampca.readers.xarray_objects import to_dataset
 from streampca.solvers import Data, Plan, Problem, Window, first_plan, solve
 from streampca.solvers.spectrum import check_before_reading
 from streampca.typing import DataLike, PathLike, SampleWeights, StorageOptions
@@ -84,7 +84,7 @@ def _cross_validate(
     result: FitResult, options: ModelOptions, source: Source, weights: SampleWeights | None
 ) -> tuple[int, int]:
     """Return the number of modes for n_components="cv", and the passes taken so far."""
-    anomalies = Anomalies.of(result, None, result.inputs.time_settings.samples(source, weights), np.float64)
+    anomalies = result.preprocessor.for_blocks(result.inputs.time_settings.samples(source, weights))
     passes = SamplePasses(source, anomalies, result, executor_for(options, source))
     count = selection.select(result.eigensystem, "cv", passes)
     return max(1, count), result.report.passes + passes.count
@@ -104,9 +104,9 @@ def _explaining_unshared_samples(source: Source, executor: Executor) -> Iterator
             raise
         data = to_dataset(source).reset_coords(drop=True)
         features = [dim for dim in data.dims if dim not in source.sample_dims]
-        with executor.computing("count gaps"):
-            held = data.notnull().any(features).transpose(*source.sample_dims).compute()
-        rows = {name: np.flatnonzero(present.values) for name, present in held.items()}
+        held = data.notnull().any(features).transpose(*source.sample_dims)
+        present = executor.compute([variable.data for variable in held.values()], "count gaps")
+        rows = dict(zip(held, map(np.flatnonzero, present), strict=True))
         for (first, ours), (other, theirs) in combinations(rows.items(), 2):
             if len(ours) and len(theirs) and not np.isin(ours, theirs).any():
                 raise InputError(

@@ -12,12 +12,12 @@ import xarray as xr
 
 from streampca.block import Block
 from streampca.eigensystem import Eigensystem
+from streampca.engine import RowMap
 from streampca.errors import InputError
-from streampca.graph import RowJob
-from streampca.models.jobs import Project
 from streampca.models.result import FitResult
-from streampca.models.transforms import RowMapper
-from streampca.rotation import rotation
+from streampca.models.transforms.mapper import RowMapper
+from streampca.models.transforms.projection import Project
+from streampca.stats.rotation import rotation
 from streampca.typing import Array
 
 _SHOWN_MODES = 10
@@ -150,7 +150,7 @@ class PCAResult(FitResult):
         matrix[np.diag_indices_from(matrix)] += rest
         return self.unmask(self.unmask(matrix).T)
 
-    def score_job(self, rows: RowMapper) -> RowJob:
+    def score_job(self, rows: RowMapper) -> RowMap:
         """Return the job that maps rows to scores."""
         unrotated, dtype = self.unrotated, rows.dtype
         job = Project.of(unrotated, rows.order, unrotated.samples(rows.source), dtype)
@@ -187,7 +187,7 @@ class PCAResult(FitResult):
 class RotatedScores:
     """The job that multiplies principal scores by a (k, k) matrix."""
 
-    principal: RowJob
+    principal: RowMap
     matrix: Array
     shape: tuple[int, ...]
     dtype: np.dtype[Any]

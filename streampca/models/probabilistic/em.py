@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streampca.errors import AccuracyError
+from streampca.linalg.eigen import EPSILON
 from streampca.models.probabilistic.batched import (
     add_outer,
     cross_products,
@@ -23,7 +24,6 @@ from streampca.models.probabilistic.batched import (
     upper,
 )
 from streampca.models.probabilistic.latent import Expectations, Latent
-from streampca.moments.accumulator import EPSILON
 from streampca.typing import Array
 
 DEPTH = 6  # steps that an extrapolation draws on

@@ -9,12 +9,11 @@ from typing import Any, Literal, Self
 import numpy as np
 import xarray as xr
 
+from streampca.engine import RowMap, enough_memory
 from streampca.errors import InputError
-from streampca.graph import RowJob
-from streampca.layout.samples import series_like
-from streampca.model_file.records import Field, Record
+from streampca.layout.labels import series_like
+from streampca.model_file.records import Record, RecordField
 from streampca.models.base import LinearModel
-from streampca.models.jobs import Reconstruct
 from streampca.models.options import (
     ModelOptions,
     checked_count,
@@ -29,11 +28,11 @@ from streampca.models.probabilistic.latent import Latent, row_bytes, tile_rows
 from streampca.models.probabilistic.posterior import Impute, Inference, LogDensity, PosteriorScores
 from streampca.models.result import FitResult
 from streampca.models.schema import ModelFormat
-from streampca.models.transforms import RowMapper, mean_score
+from streampca.models.transforms.mapper import RowMapper, mean_score
+from streampca.models.transforms.projection import Reconstruct
 from streampca.preprocess import GapsFound
 from streampca.readers import read
 from streampca.solvers import Data, MaskChanged
-from streampca.solvers.costs import enough_memory
 from streampca.typing import Array, DataLike, PathLike, SampleWeights, Seed, StorageOptions, Weights
 
 
@@ -71,14 +70,14 @@ class ProbabilisticResult(FitResult):
 
 # fmt: off
 _FORMAT = ModelFormat("ProbabilisticPCA", ProbabilisticResult, [
-    Field("latent_model", Generative | None, "Of probabilistic PCA."),
+    RecordField("latent_model", Generative | None, "Of probabilistic PCA."),
 ], [
     Record("latent_model", Generative, "Probabilistic PCA, over the features whose multiplier is not 0.", [
-        Field("loadings", Array, "(1 + k, features) the offset, then the loadings.", "latent.loadings"),
-        Field("noise_variance", float, "What is left in each feature.", "latent.noise"),
-        Field("loading_moments", Array | None, "Their packed second moments.", "latent.moments"),
-        Field("rotation", Array, "(k, k) from latent scores to those along the principal axes."),
-        Field("objective", Array, "After each step of EM.", "history"),
+        RecordField("loadings", Array, "(1 + k, features) the offset, then the loadings.", "latent.loadings"),
+        RecordField("noise_variance", float, "What is left in each feature.", "latent.noise"),
+        RecordField("loading_moments", Array | None, "Their packed second moments.", "latent.moments"),
+        RecordField("rotation", Array, "(k, k) from latent scores to those along the principal axes."),
+        RecordField("objective", Array, "After each step of EM.", "history"),
     ], parts={"latent": Latent}),
 ])
 # fmt: on
@@ -393,7 +392,7 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
         True
         """
         log_density = self.score_samples(data, storage_options=storage_options)
-        return mean_score(log_density, executor_for(self._options()))
+        return mean_score(log_density, self._options())
 
     def sample(self, n_samples: int = 1, *, random_state: Seed = None) -> Any:
         """Draw new samples from the model, about the overall mean and with no seasonal cycle or trend.
@@ -463,11 +462,11 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
     def _inference(self, result: ProbabilisticResult, rows: RowMapper) -> Inference:
         """Return what computes the posterior of the rows, as many at a time as the budget allows."""
         executor, shape = executor_for(self._options()), (rows.source.n_features, result.n_modes)
-        room = executor.memory // (8 * executor.cores * row_bytes(*shape))
+        room = executor.resources.rows_within_budget(row_bytes(*shape))
         n_rows, samples = max(1, min(tile_rows(*shape), room)), result.samples(rows.source)
         return Inference(result.latent_model, result.preprocessor, result.layout, rows.order, samples, n_rows)
 
-    def _score_job(self, result: ProbabilisticResult, rows: RowMapper) -> RowJob:
+    def _score_job(self, result: ProbabilisticResult, rows: RowMapper) -> RowMap:
         return PosteriorScores((result.n_modes,), rows.dtype, self._inference(result, rows))
 
     def _reconstruction_jobs(

@@ -11,15 +11,21 @@ from dask.utils import format_bytes
 
 from streampca.block import Block
 from streampca.eigensystem import Eigensystem, orientation
+from streampca.engine import (
+    BlockPlan,
+    Cost,
+    Executor,
+    Footprint,
+    Reduction,
+    enough_memory,
+)
 from streampca.errors import InputError
-from streampca.engine import COPIES, USABLE, Axis, BlockPlan, Cost, Executor, Footprint, Iterates, Partition, Reduction, enough_memory, scratch_space, stored_iterates
-from streampca.lapack import svd
+from streampca.linalg.eigen import svd
 from streampca.models.probabilistic.em import LEAST_NOISE, Converged, Estimate, Totals, em_bytes, iterate
 from streampca.models.probabilistic.latent import Expectations, Latent, Observed, row_bytes, tile_rows
-from streampca.preprocess import GapsFound, Preprocessor
-from streampca.solvers.gaps import explaining_faults, plan_gap_treatment
+from streampca.preprocess import BlockPreprocessor, GapsFound, Preprocessor
 from streampca.solvers.fit import first_plan, least_memory, run_plan
-from streampca.preprocess import BlockPreprocessor
+from streampca.solvers.gaps import explaining_faults, plan_gap_treatment
 from streampca.solvers.problem import Data, Problem, Solution
 from streampca.solvers.spectrum import check_before_reading
 from streampca.typing import Array
@@ -200,7 +206,9 @@ class ProbabilisticFit:
         prior = self.prior and gaps > 0
         del treatment, census
         plan = self._em_plan()
-        expect = partial(_expect, modelled(pre).for_blocks(data.samples), plan.sub_block // data.source.n_features)
+        expect = partial(
+            _expect, modelled(pre).for_blocks(data.samples), plan.sub_block // data.source.n_features
+        )
         # The products between passes are thin, and lose more by waking BLAS threads than they gain.
         with executor.partition(data.source, plan) as partition, executor.dense_algebra(modes):
             found = iterate(

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampca.lapack import subtract_product
+from streampca.linalg.blas import subtract_product
 from streampca.models.probabilistic.batched import (
     add_outer,
     cross_products,

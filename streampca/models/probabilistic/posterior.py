@@ -10,8 +10,8 @@ from math import prod
 import numpy as np
 
 from streampca.block import Block, Index, positions
+from streampca.engine import WholeRowMap
 from streampca.errors import infinite_value
-from streampca.graph.rowmap import WholeRowJob
 from streampca.layout import Layout
 from streampca.models.probabilistic.fit import Generative, modelled
 from streampca.models.probabilistic.latent import Observed, Posterior
@@ -53,7 +53,7 @@ class Inference:
 
 
 @dataclass(frozen=True, eq=False)
-class PosteriorScores(WholeRowJob):
+class PosteriorScores(WholeRowMap):
     """The row job that gives the posterior means of the scores, along the principal axes."""
 
     inference: Inference
@@ -66,7 +66,7 @@ class PosteriorScores(WholeRowJob):
 
 
 @dataclass(frozen=True, eq=False)
-class LogDensity(WholeRowJob):
+class LogDensity(WholeRowMap):
     """The row job that gives the log-density of the values that each sample has, in their own units."""
 
     inference: Inference
@@ -81,7 +81,7 @@ class LogDensity(WholeRowJob):
 
 
 @dataclass(frozen=True, eq=False)
-class Impute(WholeRowJob):
+class Impute(WholeRowMap):
     """The row job that fills the gaps of one variable.
 
     Its shape is (1, *feature shape), or (2, *feature shape) to add the standard deviations.

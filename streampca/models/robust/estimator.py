@@ -11,18 +11,17 @@ import numpy as np
 import xarray as xr
 
 from streampca.block import Block
+from streampca.engine import RowMap, WholeRowMap
 from streampca.errors import InputError
-from streampca.graph import RowJob
-from streampca.graph.rowmap import WholeRowJob
-from streampca.model_file.records import Field, Record
+from streampca.model_file.records import Record, RecordField
 from streampca.models.base import LinearModel
 from streampca.models.options import checked_count, executor_for, is_number, open_first_data, require
 from streampca.models.result import FitResult, Report
 from streampca.models.robust.fit import pursue
 from streampca.models.robust.pursuit import Splitter, tile_rows
 from streampca.models.schema import REPORT_FIELDS, ModelFormat
-from streampca.models.transforms import RowMapper
-from streampca.models.whole_rows import WholeRows, WholeRowScores, refuse_iterator
+from streampca.models.transforms.mapper import RowMapper
+from streampca.models.transforms.rows import WholeRows, WholeRowScores, refuse_iterator
 from streampca.typing import Array, DataLike, PathLike, Seed, StorageOptions, Weights
 
 
@@ -66,10 +65,10 @@ class RobustResult(FitResult):
 _FORMAT = ModelFormat("RobustPCA", RobustResult, records=[
     Record("robust_report", RobustReport, "How a fit of robust PCA went.", [
         *REPORT_FIELDS,
-        Field("penalty", float, "The weight of the sparse part."),
-        Field("n_iterations", int, "Of principal component pursuit.", "iterations"),
-        Field("primal_residual", float, "What the two parts leave of the data, relatively.", "residual"),
-        Field("dual_residual", float, "The relative distance from the conditions of an optimum."),
+        RecordField("penalty", float, "The weight of the sparse part."),
+        RecordField("n_iterations", int, "Of principal component pursuit.", "iterations"),
+        RecordField("primal_residual", float, "What the two parts leave of the data, relatively.", "residual"),
+        RecordField("dual_residual", float, "The relative distance from the conditions of an optimum."),
     ]),
 ])
 # fmt: on
@@ -301,14 +300,14 @@ class RobustPCA(LinearModel[RobustResult]):
     def _operands(self, result: RobustResult, rows: RowMapper) -> tuple[WholeRows, Splitter]:
         """Return what preprocesses the rows, and what splits them."""
         system, executor, width = result.eigensystem, rows.executor, rows.source.n_features
-        n_rows = min(2 * tile_rows(width), executor.memory // (256 * executor.cores * width))
+        n_rows = min(2 * tile_rows(width), executor.resources.rows_within_budget(48 * width))
         typical = system.total_variance**0.5
         splitter = Splitter(
             system.vectors, result.singular_values, result.report.penalty, typical, self.tol, self.max_iter
         )
         return WholeRows.of(result, rows.order, n_rows), splitter
 
-    def _score_job(self, result: RobustResult, rows: RowMapper) -> RowJob:
+    def _score_job(self, result: RobustResult, rows: RowMapper) -> RowMap:
         whole, splitter = self._operands(result, rows)
         return WholeRowScores((result.n_modes,), rows.dtype, whole, partial(_scores, splitter))
 
@@ -318,7 +317,7 @@ def _scores(splitter: Splitter, weighted: Array) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Decompose(WholeRowJob):
+class Decompose(WholeRowMap):
     """The job that maps each row to its low-rank part and its sparse part, as (2, features)."""
 
     rows: WholeRows

@@ -16,10 +16,21 @@ from dask.utils import format_bytes
 
 from streampca.block import Block, positions
 from streampca.eigensystem import Eigensystem
+from streampca.engine import (
+    COPIES,
+    USABLE,
+    Axis,
+    BlockPlan,
+    Executor,
+    Footprint,
+    Iterates,
+    enough_memory,
+    scratch_space,
+    stored_iterates,
+)
 from streampca.errors import AccuracyError, InputError
-from streampca.engine import COPIES, USABLE, Axis, BlockPlan, Cost, Executor, Footprint, Iterates, Partition, Reduction, enough_memory, scratch_space, stored_iterates
+from streampca.linalg.eigen import orthonormalize
 from streampca.models.robust.pursuit import Iteration, quickening, tile_rows
-from streampca.moments.accumulator import orthonormalize
 from streampca.preprocess import Design, GapsFound, Preprocessor, SampleMetadata, Scaling, drop_missing
 from streampca.readers import Source
 from streampca.solvers.gaps import FILL_FIRST, explaining_faults
@@ -113,7 +124,9 @@ class _Census(NamedTuple):
         return _Census(self.lines + other.lines, self.across, smallest, largest)
 
 
-def _keep(axis: Axis | None, scaling: Scaling, state: _Census | None, block: Block) -> tuple[_Census | None, Block]:
+def _keep(
+    axis: Axis | None, scaling: Scaling, state: _Census | None, block: Block
+) -> tuple[_Census | None, Block]:
     block = drop_missing(block, SampleMetadata())
     if scaling.weights is not None:
         block = replace(block, values=block.values * scaling.weights_of(positions(block.columns)))

@@ -13,9 +13,9 @@ import numpy as np
 
 from streampca.block import Block
 from streampca.errors import AccuracyError
-from streampca.moments.accumulator import EPSILON, singular_decomposition, symmetric_decomposition
-from streampca.moments.covariance import ScatterMatrix
+from streampca.linalg.eigen import EPSILON, singular_decomposition, symmetric_decomposition
 from streampca.moments.product import ScatterProduct
+from streampca.moments.scatter import ScatterMatrix
 from streampca.typing import Array
 
 _CACHED = 1 << 15

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from streampca.errors import AccuracyError, InputError
-from streampca.lapack import svd
+from streampca.linalg.eigen import svd
 from streampca.models.sparse.lasso import Lasso
 from streampca.typing import Array
 

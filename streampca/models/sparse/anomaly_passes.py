@@ -12,10 +12,14 @@ import numpy as np
 import scipy.linalg
 
 from streampca.block import Block
-from streampca.engine import COPIES, USABLE, Axis, BlockPlan, Cost, Executor, Footprint, Iterates, Partition, Reduction, enough_memory, scratch_space, stored_iterates
+from streampca.engine import (
+    BlockPlan,
+    Executor,
+    Reduction,
+)
 from streampca.moments import LowRankFactor, ScatterProduct
-from streampca.solvers.problem import Data, Problem, Solution
 from streampca.preprocess import BlockPreprocessor
+from streampca.solvers.problem import Data, Problem, Solution
 from streampca.typing import Array
 
 _DEPENDENT = 1e-9
@@ -24,7 +28,12 @@ _SETTLED = 1e-5  # the relative change in the leading variances at which their a
 
 
 def _accumulate(
-    preprocessor: BlockPreprocessor, max_rows: int, fills: bool, start: Callable[[], Any], state: Any, block: Block
+    preprocessor: BlockPreprocessor,
+    max_rows: int,
+    fills: bool,
+    start: Callable[[], Any],
+    state: Any,
+    block: Block,
 ) -> Any:
     state = start() if state is None else state
     for _, _, values, weights in preprocessor.iter_rows(block, max_rows):
@@ -86,7 +95,10 @@ def anomaly_passes(
     plan: BlockPlan, data: Data, problem: Problem, solution: Solution, executor: Executor
 ) -> Iterator[AnomalyPasses]:
     system = solution.eigensystem
-    preprocessor, max_rows = solution.preprocessor.for_blocks(data.samples), plan.sub_block // data.source.n_features
+    preprocessor, max_rows = (
+        solution.preprocessor.for_blocks(data.samples),
+        plan.sub_block // data.source.n_features,
+    )
     step = partial(_accumulate, preprocessor, max_rows, problem.missing == "mean")
     # The products between passes are thin, and lose more by waking BLAS threads than they gain.
     with executor.partition(data.source, plan) as partition, executor.dense_algebra(system.n_modes):

@@ -10,19 +10,19 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from streampca.engine import RowMap
 from streampca.errors import InputError
-from streampca.graph import RowJob
-from streampca.model_file.records import Field
+from streampca.model_file.records import RecordField
 from streampca.models.base import StreamingModel
 from streampca.models.inputs import InputSchema
-from streampca.models.jobs import Project, Reconstruct
 from streampca.models.options import ModelOptions, checked_count, executor_for, open_first_data, require
 from streampca.models.result import FitResult
 from streampca.models.schema import ModelFormat
 from streampca.models.sparse.alternation import Sparsity
 from streampca.models.sparse.fit import SparseSolution, solve_sparse, sparsify
 from streampca.models.state import StreamState
-from streampca.models.transforms import RowMapper
+from streampca.models.transforms.mapper import RowMapper
+from streampca.models.transforms.projection import Project, Reconstruct
 from streampca.solvers import Solution
 from streampca.typing import Array, DataLike, SampleWeights, Seed, StorageOptions, Weights
 
@@ -77,7 +77,7 @@ class SparseResult(FitResult):
         return super().from_solution(options, inputs, solution, n_offered, notes, n_iterations=solution.steps)
 
 
-_FORMAT = ModelFormat("SparsePCA", SparseResult, [Field("n_iterations", int | None, "Of sparse PCA.")])
+_FORMAT = ModelFormat("SparsePCA", SparseResult, [RecordField("n_iterations", int | None, "Of sparse PCA.")])
 
 
 class SparsePCA(StreamingModel[SparseResult]):
@@ -288,10 +288,9 @@ class SparsePCA(StreamingModel[SparseResult]):
     def _check_own_options(self, options: ModelOptions) -> None:
         _checked_sparsity(options)
 
-    def _score_job(self, result: SparseResult, rows: RowMapper) -> RowJob:
-        job = Project.of(result, rows.order, result.samples(rows.source), rows.dtype)
+    def _score_job(self, result: SparseResult, rows: RowMapper) -> RowMap:
         # A gap stays at its mean: least squares over the other features needs orthonormal modes.
-        return replace(job, vectors=np.broadcast_to(0.0, job.vectors.shape))
+        return Project.of(result, rows.order, result.samples(rows.source), rows.dtype, least_squares=False)
 
     def _reconstruction_jobs(self, result: SparseResult, modes: Array, rows: RowMapper) -> list[Reconstruct]:
         # The pseudo-inverse gives the smallest anomalies that have these scores.

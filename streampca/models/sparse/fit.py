@@ -12,8 +12,16 @@ import numpy as np
 from dask.utils import format_bytes
 
 from streampca.eigensystem import orientation
+from streampca.engine import (
+    USABLE,
+    BlockPlan,
+    Cost,
+    Executor,
+    Footprint,
+    enough_memory,
+)
 from streampca.errors import AccuracyError, InputError
-from streampca.engine import COPIES, USABLE, Axis, BlockPlan, Cost, Executor, Footprint, Iterates, Partition, Reduction, enough_memory, scratch_space, stored_iterates
+from streampca.linalg.eigen import symmetric_decomposition
 from streampca.models.sparse.alternation import (
     ElasticNet,
     Modes,
@@ -24,9 +32,7 @@ from streampca.models.sparse.alternation import (
 )
 from streampca.models.sparse.anomaly_passes import anomaly_passes
 from streampca.moments import LowRankFactor, RFactor, ScatterMatrix, SufficientStatistics
-from streampca.moments.accumulator import symmetric_decomposition
-from streampca.solvers.fitting import solve
-from streampca.solvers.fit import least_memory
+from streampca.solvers.fit import least_memory, solve
 from streampca.solvers.problem import Data, Problem, Solution
 from streampca.solvers.spectrum import check_before_reading
 from streampca.typing import Array
@@ -40,7 +46,6 @@ _CHOOSING_PASSES, _MOST_PASSES = 8, 100
 _FIRST_TOL = 1e-3
 _HELD_VALUES = 1 << 20  # thresholding holds samples, or a covariance, of up to this size
 _EXACT_SIDE = 2048  # up to this shorter side, passes start from an exact solver's axes
-
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,7 +175,9 @@ def _pass_plan(data: Data, modes: int, executor: Executor) -> BlockPlan:
     basis, shared = 8 * features * _BASIS * modes, 8 * features * (6 * modes + 24)
     footprint = Footprint("rows", max(64 * features, 1 << 19), per_value=26)
     if _held(data):
-        footprint = footprint._replace(shared=shared + 8 * features * (data.source.n_samples + _VECTORS * modes))
+        footprint = footprint._replace(
+            shared=shared + 8 * features * (data.source.n_samples + _VECTORS * modes)
+        )
     else:
         cost = Cost(passes=10, products=10, per_value=_BASIS * modes / 2e10)
         footprint = footprint._replace(shared=shared + 4 * basis, state=2 * basis, cost=cost)

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from streampca.block import Block
-from streampca.graph.rowmap import WholeRowJob
-from streampca.lapack import subtract_product
-from streampca.models.fitted import FitResult
+from streampca.engine import WholeRowMap
+from streampca.linalg.blas import subtract_product
+from streampca.models.result import FitResult
 from streampca.models.transforms.projection import Project, Projections
 from streampca.preprocess import BlockPreprocessor, SampleMetadata
 from streampca.preprocess.preprocessor import sub_blocks
-from streampca.scoring import contributions, precisions
+from streampca.stats.control import contributions, precisions
 from streampca.typing import Array
 
 _SUB_BLOCK_VALUES = 1 << 17  # so few stay in the cache over several sweeps
@@ -164,7 +164,7 @@ class Distances:
 
 
 @dataclass(frozen=True, eq=False)
-class Contributions(WholeRowJob):
+class Contributions(WholeRowMap):
     """The row job that gives one variable's parts of T² and of Q, as (2, *feature shape)."""
 
     fitted: FitResult

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from streampca.block import Block, Index, positions
+from streampca.engine import WholeRowMap
 from streampca.errors import InputError, infinite_value
-from streampca.graph.rowmap import WholeRowJob
 from streampca.layout import Layout
-from streampca.models.fitted import FitResult
+from streampca.models.result import FitResult
 from streampca.preprocess import BlockPreprocessor, InversePreprocessor, SampleMetadata
 from streampca.preprocess.preprocessor import sub_blocks
 from streampca.preprocess.regression import subtract_row
@@ -287,7 +287,7 @@ class Project:
 
 
 @dataclass(frozen=True, eq=False)
-class Reconstruct(WholeRowJob):
+class Reconstruct(WholeRowMap):
     """The row job that gives one variable's values from scores, with NaN where it is masked."""
 
     inverse: InversePreprocessor

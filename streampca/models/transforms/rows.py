@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from math import isclose, prod
 
 import numpy as np
 
 from streampca.block import Block, positions
+from streampca.engine import Executor, Footprint, Reduction, WholeRowMap, enough_memory
 from streampca.errors import InputError, infinite_value
-from streampca.engine import Executor, Footprint, Reduction
-from streampca.graph.rowmap import WholeRowJob
 from streampca.layout import Layout
-from streampca.models.fitted import FitResult
+from streampca.models.result import FitResult
 from streampca.preprocess import BlockPreprocessor, Preprocessor, SampleMetadata
 from streampca.readers import Source
-from streampca.solvers.costs import enough_memory
 from streampca.solvers.gaps import FILL_FIRST
-from streampca.sums import GroupSums
+from streampca.stats.sums import GroupSums
 from streampca.typing import Array
 
 _BLOCK_VALUES = 1 << 21
@@ -70,7 +68,7 @@ class WholeRows:
 
 
 @dataclass(frozen=True, eq=False)
-class WholeRowScores(WholeRowJob):
+class WholeRowScores(WholeRowMap):
     """The row job that gives a function of the anomalies, and NaN for a sample with no values."""
 
     rows: WholeRows
@@ -87,7 +85,7 @@ class WholeRowScores(WholeRowJob):
 class SamplePasses:
     """Passes over the anomalies of the fitted samples, for the bootstrap and cross-validation.
 
-    It is a `streampca.sums.RunPass`, and `count` is the number of passes so far.
+    It is a `streampca.stats.sums.SumSamples`, and `count` is the number of passes so far.
     """
 
     source: Source
@@ -104,7 +102,9 @@ class SamplePasses:
         if (needed := self.executor.plan(self.source, footprint).memory) > self.executor.memory:
             raise InputError(f"this statistic does not fit the budget: give memory={enough_memory(needed)}")
         update = partial(_add_block, self.preprocessor, self.fitted.missing)
-        state = self.executor.reduce(Reduction("read samples", update, init=new_state, footprint=footprint), self.source)
+        state = self.executor.reduce(
+            Reduction("read samples", update, init=new_state, footprint=footprint), self.source
+        )
         self.count += 1
         if state is None or not state.count:
             raise InputError(
@@ -151,14 +151,3 @@ def _add_block(
     state.squares += float(squares.sum())
     state.update(Block(anomalies, positions(block.rows)[keep], slice(0, anomalies.shape[1]), weights))
     return state
-
-
-class Anomalies:
-    """The former way to call `Preprocessor.for_blocks`."""
-
-    @staticmethod
-    def of(
-        fitted: FitResult, order: Array | None, samples: SampleMetadata, dtype: type[np.floating]
-    ) -> BlockPreprocessor:
-        """Return ``fitted.preprocessor.for_blocks(samples, dtype, order)``."""
-        return fitted.preprocessor.for_blocks(samples, dtype, order)

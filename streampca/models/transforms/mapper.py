@@ -11,14 +11,15 @@ import dask
 import numpy as np
 import xarray as xr
 
+from streampca.engine import Executor, RowMap
 from streampca.errors import InputError
-from streampca.graph import Executor, RowJob, map_rows, row_resources
-from streampca.graph.scheduling import own_threads
 from streampca.layout import Layout
 from streampca.layout.times import in_calendar
-from streampca.models.jobs import result_dtype
+from streampca.models.options import ModelOptions
 from streampca.models.result import FitResult
+from streampca.models.transforms.projection import result_dtype
 from streampca.readers import Source, read
+from streampca.shared_settings import keeping_warning_filters
 from streampca.typing import Array, DataLike, PathLike, StorageOptions
 from streampca.writers import write
 
@@ -51,12 +52,12 @@ class RowMapper:
         """The dtype of the output: float32 for float32 data, and otherwise float64."""
         return result_dtype([field.array.dtype for field in self.source.fields])
 
-    def map(self, job: RowJob, label: str) -> Any:
+    def map(self, job: RowMap, label: str) -> Any:
         """Map the rows. Data in memory is mapped at once, unless it goes to a file, which may be refused."""
         lazy = self.out is not None or not self.source.in_memory
-        return map_rows(self.source, job, self.executor, label, lazy=lazy)
+        return self.executor.map(job, self.source, label, lazy=lazy)
 
-    def map_to_fields(self, layout: Layout, jobs: Sequence[RowJob], label: str, as_kind: bool) -> list[Any]:
+    def map_to_fields(self, layout: Layout, jobs: Sequence[RowMap], label: str, as_kind: bool) -> list[Any]:
         """Return several outputs shaped like the data.
 
         There is a job for each variable, which gives (outputs, *feature shape) for each sample.
@@ -68,27 +69,26 @@ class RowMapper:
             for output in range(jobs[0].shape[0])
         ]
 
-    def write(self, output: Any, job: RowJob) -> None:
+    def write(self, output: Any, job: RowMap) -> None:
         """Compute a lazy output and write it to `out`, within the memory that `job` allows."""
         assert self.out is not None
-        with row_resources(self.source, job, self.executor).computing("write"):
-            write(
-                output,
-                self.out,
-                overwrite=self.overwrite,
-                source=self.source,
-                storage_options=self.storage_options,
-            )
+        write(
+            output,
+            self.out,
+            overwrite=self.overwrite,
+            source=self.source,
+            storage_options=self.storage_options,
+            executor=self.executor.for_map(self.source, job),
+        )
 
 
-def mean_score(log_densities: Any, executor: Executor) -> float:
+def mean_score(log_densities: Any, options: ModelOptions) -> float:
     """Return the mean of those log-densities that are not NaN, computing them if they are lazy."""
-    with executor.computing("score"):
+    with keeping_warning_filters():
         mean = np.nanmean(log_densities.data if isinstance(log_densities, xr.DataArray) else log_densities)
-        if not dask.is_dask_collection(mean):
-            return float(mean)
-        with own_threads([mean]) as options:
-            return float(mean.compute(**options))
+    if not dask.is_dask_collection(mean):
+        return float(mean)
+    return float(Executor.detect(options["memory"], options["progress"]).compute([mean], "score")[0])
 
 
 def read_scores(result: FitResult, scores: DataLike, storage_options: StorageOptions) -> Source:

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from streampca.layout.labels import UNNAMED, mapping_attrs, series_like  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from streampca.manifest.recording import manifest_after  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from streampca.manifest.scan import FeatureMoments as Expectation  # noqa: F401

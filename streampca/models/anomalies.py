@@ -1,3 +1,0 @@
-"""Moved."""
-
-from streampca.models.transforms.rows import Anomalies, SamplePasses  # noqa: F401

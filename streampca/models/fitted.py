@@ -1,3 +1,0 @@
-"""Moved."""
-
-from streampca.models.result import FitResult  # noqa: F401

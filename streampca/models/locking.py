@@ -1,3 +1,0 @@
-"""Moved."""
-
-from streampca.models.storage import locked  # noqa: F401

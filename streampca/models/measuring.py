@@ -1,3 +1,0 @@
-"""Moved."""
-
-from streampca.models.transforms.distances import Contributions, Distances  # noqa: F401

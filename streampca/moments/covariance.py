@@ -1,3 +1,0 @@
-"""Moved."""
-
-from streampca.moments.scatter import ScatterMatrix  # noqa: F401

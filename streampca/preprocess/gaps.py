@@ -1,3 +1,0 @@
-"""Moved."""
-
-from streampca.preprocess.missing import empty_columns, refuse_infinity  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from streampca.readers.backend import StreampcaBackend  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from streampca.readers.times import STORED_AS  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from streampca.readers.filesystem import locate  # noqa: F401

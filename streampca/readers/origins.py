@@ -1,3 +1,0 @@
-"""Moved."""
-
-from streampca.readers.provenance import is_mapped  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from streampca.readers import locate_dataset as locate_whole  # noqa: F401

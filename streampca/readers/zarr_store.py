@@ -1,3 +1,0 @@
-"""Moved."""
-
-from streampca.readers.zarr import open_store  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from streampca.stats.rotation import rotation  # noqa: F401

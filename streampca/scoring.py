@@ -1,3 +1,0 @@
-"""Moved."""
-
-from streampca.stats.control import Limits, contributions, control_limits, log_density, precisions  # noqa: F401

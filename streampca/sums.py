@@ -1,3 +1,0 @@
-"""Moved."""
-
-from streampca.stats.sums import GroupSums  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from streampca.writers.target import stage  # noqa: F401
