@@ -346,7 +346,7 @@ class BaseEstimator(ABC, Generic[Result]):
 
     @property
     def mean_(self) -> Array:
-        """The mean that is removed from each feature, of shape (n_features,), with NaN where masked."""
+        """Each feature's mean, of shape (n_features,): NaN where masked, and 0 if no mean is removed."""
         result = self._fitted
         return read_only(result.unmask(result.preprocessor.mean))
 

@@ -123,7 +123,7 @@ class KernelPCA(BaseEstimator[KernelResult]):
     gamma_ : float
         `gamma`, as given or as chosen.
     mean_, scale_ : ndarray of shape (n_features,)
-        What is subtracted from each feature, and what it is divided by, before the kernel sees it.
+        Each feature's mean, and what `standardize` divides it by.
     n_components_ : int
         The number of modes.
     n_features_in_ : int
