@@ -58,12 +58,7 @@ def _state_schema() -> Schema:
     """
     exported = (getattr(package, name) for package in (moments, preprocess) for name in package.__all__)
     kinds: list[Any] = [Basis, *filter(is_dataclass, exported)]
-    return Schema(
-        map(
-            Record.mirroring,
-            [Basis, *(kind for kind in exported if isinstance(kind, type) and is_dataclass(kind))],
-        )
-    )
+    return Schema(map(Record.mirroring, kinds))
 
 
 class Digest(pickle.Pickler):

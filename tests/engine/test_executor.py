@@ -101,6 +101,7 @@ def test_the_synchronous_scheduler_and_a_pool_give_the_same_fit(tmp_path):
                 assert_within(sp.PCA(5, memory="6MB").fit(path), eigenvalues(WIDE))
 
 
+@pytest.mark.external
 def test_the_process_scheduler_fits_and_names_faults(tmp_path):
     values = WIDE.copy()
     with dask.config.set(scheduler="processes"):

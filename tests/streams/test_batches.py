@@ -367,4 +367,4 @@ def test_large_batches_keep_small_eigenvalues_whichever_is_ill_conditioned(order
     for batch in batches:
         model.partial_fit(da.from_array(batch, 25_000).map_blocks(counted, meta=batch[:0]) if lazy else batch)
     reference.assert_within(model, reference.eigenvalues(np.concatenate(batches)), 1e-7)
-    assert sum(reads) == lazy * (150_000 if order == (0, 1) else 100_000)
+    assert sum(reads) == lazy * 100_000

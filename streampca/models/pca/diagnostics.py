@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 import numpy as np
 import xarray as xr
 
-from streampca import inference, scoring
 from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
 from streampca.layout import label_samples
@@ -22,6 +21,7 @@ from streampca.models.transforms.distances import Contributions, Distances
 from streampca.models.transforms.mapper import RowMapper
 from streampca.models.transforms.rows import SamplePasses
 from streampca.shared_settings import keeping_warning_filters
+from streampca.stats import control, uncertainty
 from streampca.typing import DataLike, StorageOptions
 
 # Opens the user's data. That can touch the warning filters, so it is done inside the functions below.
@@ -52,7 +52,7 @@ def shrunk(
     if not system.total_variance:
         raise InputError("the data has no variance to shrink: check `dim` and `variables`")
     passes = sample_passes(result, options, data, storage_options)
-    return result.derived(inference.shrink(system, method, passes), f"{method} shrinkage")
+    return result.derived(uncertainty.shrink(system, method, passes), f"{method} shrinkage")
 
 
 def _sample_eigensystem(result: PCAResult) -> Eigensystem:
@@ -60,7 +60,7 @@ def _sample_eigensystem(result: PCAResult) -> Eigensystem:
     return replace(result.principal.eigensystem, standardized=result.standardize is True)
 
 
-def uncertainty(
+def eigenvalue_uncertainty(
     result: PCAResult,
     options: ModelOptions,
     method: str,
@@ -81,17 +81,17 @@ def uncertainty(
     if vectors and method != "anderson":
         raise InputError("only 'anderson' gives errors of the vectors: use it, or leave out vectors=True")
     if method in ("anderson", "north"):
-        intervals = (inference.anderson if method == "anderson" else inference.north)(system, level)
+        intervals = (uncertainty.anderson if method == "anderson" else uncertainty.north)(system, level)
     elif method != "bootstrap":
         raise InputError(f"unknown method {method!r}: choose anderson, north or bootstrap")
     elif (passes := sample_passes(result, options, data, storage_options)) is None:
         raise InputError("the bootstrap reads the samples again: call uncertainty('bootstrap', data)")
     else:
-        intervals = inference.bootstrap(system, passes, level, n_effective)
+        intervals = uncertainty.bootstrap(system, passes, level, n_effective)
     columns = {
         "explained_variance": result.variances,
         **intervals._asdict(),
-        "separated": inference.separated(system, intervals.standard_error),
+        "separated": uncertainty.separated(system, intervals.standard_error),
     }
     table = xr.Dataset(
         {name: ("mode", values) for name, values in columns.items()},
@@ -99,7 +99,7 @@ def uncertainty(
         {"method": method, "level": level},
     )
     if vectors:
-        errors = result.layout.unflatten(result.unmask(inference.vector_errors(system)), result.mode_coords)
+        errors = result.layout.unflatten(result.unmask(uncertainty.vector_errors(system)), result.mode_coords)
         table.update(_as_variables(errors, "component_error"))
     return table
 
@@ -132,10 +132,10 @@ def monitor(result: PCAResult, open_rows: OpenRows, alpha: float, contributions:
     return None
 
 
-def _control_limits(result: PCAResult, alpha: float) -> scoring.Limits:
+def _control_limits(result: PCAResult, alpha: float) -> control.Limits:
     if ("limits", alpha) not in result.cache:
-        result.cache["limits", alpha] = scoring.control_limits(_sample_eigensystem(result), alpha)
-    limits: scoring.Limits = result.cache["limits", alpha]
+        result.cache["limits", alpha] = control.control_limits(_sample_eigensystem(result), alpha)
+    limits: control.Limits = result.cache["limits", alpha]
     if limits.reason:
         warnings.warn(limits.reason, stacklevel=5)
     return limits
@@ -167,7 +167,7 @@ def log_densities(result: PCAResult, open_rows: OpenRows) -> Any:
     model = result.unrotated
     system, multiplier = model.eigensystem, model.preprocessor.multiplier
     counted = multiplier > 0
-    peak, weight = scoring.log_density(replace(system, feature_variance=system.feature_variance[counted]))
+    peak, weight = control.log_density(replace(system, feature_variance=system.feature_variance[counted]))
     rows = open_rows()
     if model.missing != "raise":  # a sample with gaps has no density
         model = replace(model, missing="drop_samples")

@@ -10,7 +10,6 @@ from typing import Any, Literal, Self
 import numpy as np
 import xarray as xr
 
-from streampca import selection
 from streampca.eigensystem import Eigensystem
 from streampca.engine import RowMap
 from streampca.errors import InputError, NotFittedError
@@ -24,6 +23,7 @@ from streampca.models.schema import ModelFormat
 from streampca.models.transforms.mapper import RowMapper, mean_score
 from streampca.models.updating import UpdateOptions, refine_state, update_state
 from streampca.solvers import Plan
+from streampca.stats import selection
 from streampca.typing import Array, DataLike, PathLike, SampleWeights, Seed, Span, StorageOptions, Weights
 
 # fmt: off

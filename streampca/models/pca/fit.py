@@ -10,7 +10,6 @@ from itertools import combinations
 
 import numpy as np
 
-from streampca import selection
 from streampca.engine import Executor
 from streampca.errors import InputError
 from streampca.layout import describe_sample
@@ -25,6 +24,7 @@ from streampca.readers.source import check_selection
 from streampca.readers.xarray_objects import to_dataset
 from streampca.solvers import Data, Plan, Problem, Window, first_plan, solve
 from streampca.solvers.spectrum import check_before_reading
+from streampca.stats import selection
 from streampca.typing import DataLike, PathLike, SampleWeights, StorageOptions
 
 
