@@ -3,13 +3,10 @@
 import hashlib
 import os
 import re
-from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 from streampca.errors import require
-
-Location: TypeAlias = str | os.PathLike[str]
-Options: TypeAlias = Mapping[str, Any] | None
+from streampca.typing import PathLike, StorageOptions
 
 ZARR_MARKS = ("zarr.json", ".zgroup", ".zarray")
 _CLIENTS = {"s3": "s3fs", "s3a": "s3fs", "http": "aiohttp", "https": "aiohttp"}
@@ -25,7 +22,7 @@ def local_path(location: str) -> str:
     return os.path.abspath(os.path.expanduser(re.sub(r"^(file|local)://", "", location)))
 
 
-def file_system(url: str, storage_options: Options) -> tuple[Any, str]:
+def file_system(url: str, storage_options: StorageOptions) -> tuple[Any, str]:
     """The fsspec file system of a URL, and the path on it."""
     import fsspec
 
@@ -39,7 +36,7 @@ def file_system(url: str, storage_options: Options) -> tuple[Any, str]:
     return system, path
 
 
-def redact(text: Location) -> str:
+def redact(text: PathLike) -> str:
     """Take user names, passwords and queries out of any URL in `text`."""
     text = re.sub(r"(?<=://)[^/]*@", "", str(text))
     # Except on the web, a question mark with no "=" after it is a wildcard.

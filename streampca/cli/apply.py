@@ -216,9 +216,9 @@ def plot(
     from streampca.writers.target import Target, stage
 
     target = Target.of(out, storage_options)
-    if (file_format := PurePath(target.shown).suffix.lower()[1:]) not in _PICTURE_FORMATS:
-        raise sp.InputError(f"cannot tell the format of {target.shown}: end it in .png, .pdf or .svg")
-    target.check_apart_from([model, *inputs])
+    if (file_format := PurePath(target.display_name).suffix.lower()[1:]) not in _PICTURE_FORMATS:
+        raise sp.InputError(f"cannot tell the format of {target.display_name}: end it in .png, .pdf or .svg")
+    target.check_not_input([model, *inputs])
     target.check_replaceable(overwrite, as_store=False)
     with stage(target) as temporary:
         pca = _load(model, "derivation_", storage_options, memory, progress)
@@ -227,4 +227,4 @@ def plot(
             data = options.open_inputs(pca, inputs, reader, storage_options)
             scores = pca.transform(data, storage_options=storage_options)
         sp.plot.summary(pca, scores).savefig(temporary, format=file_format, dpi=200)
-    show.written(target.shown, as_json)
+    show.written(target.display_name, as_json)

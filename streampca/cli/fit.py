@@ -302,7 +302,7 @@ def _change_in_place(
     from streampca.writers.target import Target, remove_leftovers
 
     target = Target.of(model, storage_options)
-    with locked(target, lambda: click.echo(f"Waiting for another update of {target.shown}", err=True)):
+    with locked(target, lambda: click.echo(f"Waiting for another update of {target.display_name}", err=True)):
         pca = sp.load(model, storage_options=storage_options)
         remove_leftovers(target)  # only after loading: if the model is absent, one may be its only copy
         if not isinstance(pca, sp.PCA):

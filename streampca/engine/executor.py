@@ -141,7 +141,7 @@ class Executor:
             return executor
         keep = source.file_cache and max(cores + 1, budget // (4 * source.file_cache))
         executor = replace(executor, open_files=keep if 0 < keep < len(source.paths) else None)
-        return replace(executor, check_inputs=source.watch) if source.inputs else executor
+        return replace(executor, check_inputs=source.change_guard) if source.inputs else executor
 
     @cached_property
     def resources(self) -> Resources:

@@ -308,7 +308,11 @@ def match_grid(
             raise InputError(f"the data has {dim}={twice} more than once: {remedy}")
     if not indexers and tuple(sizes) == ours.dims:
         return None
-    return Coordinate(ours.dims, np.arange(prod(ours.shape)).reshape(ours.shape)).take(indexers).spread(sizes)
+    return (
+        Coordinate(ours.dims, np.arange(prod(ours.shape)).reshape(ours.shape))
+        .take(indexers)
+        .broadcast_flat(sizes)
+    )
 
 
 def _check_axis(

@@ -96,14 +96,14 @@ class Layout:
         return cls(grids, labels, source.sample_dims, source.kind, source.labels is not None)
 
     @cached_property
-    def segments(self) -> tuple[slice, ...]:
+    def column_slices(self) -> tuple[slice, ...]:
         """The range of columns that each variable takes."""
         edges = accumulate((prod(grid.shape) for grid in self.grids), initial=0)
         return tuple(slice(start, stop) for start, stop in pairwise(edges))
 
     @property
     def n_features(self) -> int:
-        return int(self.segments[-1].stop)
+        return int(self.column_slices[-1].stop)
 
     @property
     def variables(self) -> tuple[str, ...]:
@@ -133,7 +133,7 @@ class Layout:
         if (names := self.feature_names()) is not None:
             return f"column {names[column]!r}"
         grid, segment = next(
-            pair for pair in zip(self.grids, self.segments, strict=True) if column < pair[1].stop
+            pair for pair in zip(self.grids, self.column_slices, strict=True) if column < pair[1].stop
         )
         point = describe_point(self.labels, grid.sizes, column - segment.start)
         return f"{grid.name} at {point}" if point else grid.name
@@ -164,7 +164,7 @@ class Layout:
         orders = [self._match_variable(n, other, grid) for n, grid in zip(numbers, other.grids, strict=True)]
         if self.variables == other.variables and all(order is None for order in orders):
             return None
-        columns = [np.arange(self.segments[n].start, self.segments[n].stop) for n in numbers]
+        columns = [np.arange(self.column_slices[n].start, self.column_slices[n].stop) for n in numbers]
         return np.concatenate(
             [own if order is None else own[order] for own, order in zip(columns, orders, strict=True)]
         )
@@ -180,7 +180,7 @@ class Layout:
         """Split values of shape (..., p) into one array of shape (..., *feature shape) for each variable."""
         return [
             values[..., segment].reshape(values.shape[:-1] + grid.shape)
-            for grid, segment in zip(self.grids, self.segments, strict=True)
+            for grid, segment in zip(self.grids, self.column_slices, strict=True)
         ]
 
     def _label(

@@ -74,7 +74,7 @@ class Coordinate:
         shape = [size if dim in self.dims else 1 for dim, size in sizes.items()]
         return self.values.transpose(order).reshape(shape)
 
-    def spread(self, sizes: Mapping[str, int]) -> Array:
+    def broadcast_flat(self, sizes: Mapping[str, int]) -> Array:
         """The values at every point of such a grid, flattened."""
         return np.broadcast_to(self.expand_dims(sizes), tuple(sizes.values())).ravel()
 
@@ -244,7 +244,7 @@ def describe_sample(source: Source, row: int) -> str:
         return f"row {row}"
     sizes = sample_sizes(source)
     dates = [
-        f"{name}={format_label(label.spread(sizes)[row])}"
+        f"{name}={format_label(label.broadcast_flat(sizes)[row])}"
         for name, label in labels.items()
         if name not in sizes and (label.dims or not sizes) and holds_dates(source.labels.variables[name])
     ]

@@ -101,9 +101,9 @@ def time_of(source: Source) -> SampleTime | None:
     """Find the samples' time coordinate, and raise if it is ambiguous or has missing values."""
     if (time := find_time(source)) is None:
         return None
-    if time.fault:
-        raise InputError(time.fault)
-    values = values_of(time.stamps)
+    if time.error:
+        raise InputError(time.error)
+    values = values_of(time.timestamps)
     if absent := np.count_nonzero(~np.isfinite(values) if values.dtype.kind == "f" else pd.isna(values)):
         raise InputError(
             f"{time.name!r} has {absent} missing values: give those samples a time, or drop them"
@@ -153,7 +153,7 @@ def seconds_of(dates: xr.Variable) -> tuple[NDArray[np.float64], str]:
 def _per_sample(source: Source, variable: xr.Variable, values: ArrayLike, dtype: type) -> NDArray[Any]:
     """Broadcast one value for each element of a coordinate to one for each sample."""
     label = Coordinate(tuple(map(str, variable.dims)), np.array(values, dtype=dtype).reshape(variable.shape))
-    return label.spread(sample_sizes(source))
+    return label.broadcast_flat(sample_sizes(source))
 
 
 def _as_times(source: Source, times: xr.Variable, months_as_dates: bool) -> Times:
@@ -178,7 +178,7 @@ def identifying_times(source: Source) -> xr.Variable | None:
     if (time := time_of(source)) is None:
         return None
     assert source.labels is not None
-    return time.stamped_at(source.labels.attrs.get(_POSITION))
+    return time.at_position(source.labels.attrs.get(_POSITION))
 
 
 def identifying_sample_times(source: Source) -> Times | None:
@@ -190,16 +190,16 @@ def identifying_sample_times(source: Source) -> Times | None:
 def time_units(source: Source) -> str:
     """The units of times that are plain numbers, such as "months since 2000-01"; otherwise ""."""
     time = find_time(source)
-    if time is None or time.fault or time.stamps.dtype.kind not in "iuf":
+    if time is None or time.error or time.timestamps.dtype.kind not in "iuf":
         return ""
-    return " ".join(str(time.stamps.attrs.get("units", "")).split())
+    return " ".join(str(time.timestamps.attrs.get("units", "")).split())
 
 
 def time_zone(source: Source) -> str:
     """The zone of the samples' dates, by a name that pandas reads back."""
     time = time_of(source)
-    dated = time is not None and time.stamps.size and holds_dates(time.stamps)
-    zone = getattr(as_index(time.stamps), "tz", None) if time and dated else None
+    dated = time is not None and time.timestamps.size and holds_dates(time.timestamps)
+    zone = getattr(as_index(time.timestamps), "tz", None) if time and dated else None
     if zone is None:
         return "UTC"
     if (offset := zone.utcoffset(None)) is not None:
@@ -311,7 +311,7 @@ def substitute_groups(climatology: str) -> dict[int, int]:
 
 def spacing(time: SampleTime | None) -> float:
     """The shortest step between the timestamps, in seconds; 0 if there is none."""
-    if time is None or (dates := dates_of(time.stamps)) is None:
+    if time is None or (dates := dates_of(time.timestamps)) is None:
         return 0.0
     steps = np.diff(np.unique(seconds_of(dates)[0]))
     return float(steps.min()) if len(steps) else 0.0
@@ -319,7 +319,7 @@ def spacing(time: SampleTime | None) -> float:
 
 def possible_shifts(time: SampleTime, step: float) -> Sequence[float]:
     """The seconds from the timestamps to the middles, if they may start or end intervals of `step`."""
-    if (dates := dates_of(time.stamps)) is None:
+    if (dates := dates_of(time.timestamps)) is None:
         return ()
     index, step = as_index(dates), step or _HOUR
     hour, minute, second, day = (np.asarray(getattr(index, f)) for f in ("hour", "minute", "second", "day"))
@@ -334,7 +334,7 @@ def possible_shifts(time: SampleTime, step: float) -> Sequence[float]:
 
 def changes_groups(time: SampleTime, shifts: Sequence[float], climatology: str) -> bool:
     """Whether any of these shifts, in seconds, moves a sample to another group."""
-    dates = dates_of(time.stamps)
+    dates = dates_of(time.timestamps)
     assert dates is not None
     plain = xr.Variable(dates.dims, as_array(dates.values))
     groups = groups_of(plain, climatology)
@@ -344,7 +344,7 @@ def changes_groups(time: SampleTime, shifts: Sequence[float], climatology: str) 
 
 def only_renames_groups(time: SampleTime, step: float, climatology: str) -> bool:
     """Whether shifting every timestamp keeps the same samples together, as with months of monthly data."""
-    dates = dates_of(time.stamps)
+    dates = dates_of(time.timestamps)
     assert dates is not None
     leap_days = (
         climatology == "dayofyear" and step < _MONTH and seconds_of(dates)[1] in ("standard", "julian")
@@ -354,7 +354,7 @@ def only_renames_groups(time: SampleTime, step: float, climatology: str) -> bool
 
 def evenly_spaced(time: SampleTime, step: float, calendar: str | None) -> bool:
     """Whether the middles are all equally far from the timestamps. Numbered months are equally long."""
-    dates = dates_of(time.stamps)
+    dates = dates_of(time.timestamps)
     assert dates is not None
     return not calendar or step < _MONTH or not (np.diff(seconds_of(dates)[0].ravel()) % step).any()
 
@@ -362,7 +362,7 @@ def evenly_spaced(time: SampleTime, step: float, calendar: str | None) -> bool:
 def lost_bounds(time: SampleTime, option: str) -> InputError:
     """The error for an option whose result depends on bounds that the data has lost."""
     name, bounds = time.name, time.lost_bounds
-    place = "encoding" if "bounds" in time.stamps.encoding else "attrs"
+    place = "encoding" if "bounds" in time.timestamps.encoding else "attrs"
     return InputError(
         f"{name!r} refers to the bounds {bounds!r}, which this data lacks, and its values may be the starts "
         f"or the ends of intervals, so `{option}` cannot place the samples. Pass the path or the Dataset "

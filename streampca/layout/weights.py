@@ -67,7 +67,7 @@ def _aligned(
     indexers = find_indexers(
         sizes, labels, known_sizes, known, option, "give a weight for every label of the data"
     )
-    return weights.take(indexers).spread(sizes)
+    return weights.take(indexers).broadcast_flat(sizes)
 
 
 def _positional(given: Weights, sizes: Mapping[str, int], option: str) -> Vector:
@@ -147,9 +147,9 @@ def _coslat(field: Field, source: Source, labels: Mapping[str, Coordinate]) -> V
     declared = str(field.attrs.get("coordinates", "")).split()
     ranks = {name: (name in sizes, name in declared, len(label.dims)) for name, label in found.items()}
     name, *others = (name for name, rank in ranks.items() if rank == max(ranks.values()))
-    latitude = _as_floats(found[name].spread(sizes), repr(name))
+    latitude = _as_floats(found[name].broadcast_flat(sizes), repr(name))
     for other in others:
-        if not np.array_equal(found[other].spread(sizes), latitude, equal_nan=True):
+        if not np.array_equal(found[other].broadcast_flat(sizes), latitude, equal_nan=True):
             raise InputError(
                 f"both {name!r} and {other!r} could be the latitude of {field.name!r}: drop the wrong one"
             )
@@ -172,7 +172,7 @@ def _cell_measure(field: Field, sizes: Mapping[str, int], labels: Mapping[str, C
     names = [name for name, label in labels.items() if label.attrs.get("standard_name") == "cell_area"]
     if (declared := _declared_measure(field)) is not None and declared in labels:
         names = [declared]
-    return _as_floats(labels[names[0]].spread(sizes), repr(names[0])) if len(names) == 1 else None
+    return _as_floats(labels[names[0]].broadcast_flat(sizes), repr(names[0])) if len(names) == 1 else None
 
 
 def _area(field: Field, sizes: Mapping[str, int], labels: Mapping[str, Coordinate]) -> Vector:

@@ -117,7 +117,7 @@ class Comparison:
     prefix_links: dict[int, tuple[Link, ...]] = field(default_factory=dict)
     n_revised: int = 0
     n_waiting: int = 0
-    n_unproven: int = 0
+    n_unverified: int = 0
     n_refilled: int = 0
 
     @property
@@ -202,11 +202,13 @@ def _choose_rows(
 
     The waiting samples that need no reading are counted in `result`.
     """
-    keys, manifest, files = result.keys, result.manifest, result.keys.source.parts
+    keys, manifest, files = result.keys, result.manifest, result.keys.source.files
     changed, wanted = [], np.zeros(keys.source.n_samples, bool)
     for part, entry in enumerate(manifest.entries_for(signatures)):
         rows = keys.parts[part].rows
-        if files and files[part].cut_line:  # a last line with no line end waits, unless a fit has taken it
+        if (
+            files and files[part].skipped_unterminated_line
+        ):  # a last line with no line end waits, unless a fit has taken it
             result.n_waiting += not (entry and entry.n_known > files[part].stop - files[part].start)
         if entry is None:
             if files and manifest.inherited and manifest.inherited.can_skip(keys, part):
@@ -256,7 +258,7 @@ def _flag_inherited(result: Comparison, found: SegmentMap, settings: UpdateSetti
     if same is None:
         if not settings.keep:
             inherited.check_unverified(keys, found.changed, rows)
-        result.n_unproven += int(np.count_nonzero(rows))
+        result.n_unverified += int(np.count_nonzero(rows))
     flags[rows] = DIFFERENT if same is False else _INHERITED_FLAG
 
 
@@ -277,7 +279,7 @@ def _set_status(
             UNWRITTEN: unwritten[page],
         }
         result.status[page] = np.select(list(conditions.values()), list(conditions), NEW)
-        result.n_unproven += int(np.count_nonzero(conditions[KNOWN] & (flags & UNVERIFIED > 0)))
+        result.n_unverified += int(np.count_nonzero(conditions[KNOWN] & (flags & UNVERIFIED > 0)))
         result.n_revised += int(np.count_nonzero(result.status[page] == REVISED))
 
 
@@ -334,7 +336,8 @@ def _check_none_lost(found: SegmentMap, status: Array) -> None:
     if not recorded or status.min(initial=KNOWN) < SKIPPED or keys.source.notes.get("repeated_times"):
         return
     present = {
-        part: np.count_nonzero(status[keys.parts[part].rows] >= KNOWN) + keys.source.parts[part].cut_line
+        part: np.count_nonzero(status[keys.parts[part].rows] >= KNOWN)
+        + keys.source.files[part].skipped_unterminated_line
         for part in found.changed
     }
     if sum(present.values()) < sum(recorded.values()):

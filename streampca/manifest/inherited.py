@@ -99,10 +99,10 @@ class InheritedSamples:
 
     def can_skip(self, keys: SampleKeys, number: int) -> bool:
         """Whether a part is unchanged and has times. One without must be read, to be found after a move."""
-        part, rows = keys.source.parts[number], keys.parts[number].rows
+        part, rows = keys.source.files[number], keys.parts[number].rows
         if (file := self._by_path.get(digest(part.path))) is None or file.rows is not None:
             return False
-        return (file.signature, file.n_samples) == (digest(part.size, part.stamp), rows.stop - rows.start)
+        return (file.signature, file.n_samples) == (digest(part.size, part.version), rows.stop - rows.start)
 
     def _file_of(
         self, part: SourceFile, n_samples: int, present: set[str], fingerprinted: Collection[str]
@@ -128,18 +128,18 @@ class InheritedSamples:
         source = keys.source
         if keys.scale is not None and self.calendar is not None:
             return np.asarray(candidates & np.isin(_release_keys(source), self.times.to_array()))
-        unknown_rows = {*self.other_paths, *(() if source.parts else self._by_path)}
+        unknown_rows = {*self.other_paths, *(() if source.files else self._by_path)}
         if path := next((path for path in source.paths if digest(path) in unknown_rows), None):
             raise InputError(
                 f"the model cannot tell which samples of {path} it has: fit the path itself afresh"
             )
         found = np.zeros(len(candidates), bool)
         present = {*fingerprinted, *(digest(path) for path in source.paths)}
-        for number in parts if source.parts else ():
+        for number in parts if source.files else ():
             if not candidates[rows := keys.parts[number].rows].any():
                 continue
             n_samples = rows.stop - rows.start
-            file = self._file_of(source.parts[number], n_samples, present, fingerprinted)
+            file = self._file_of(source.files[number], n_samples, present, fingerprinted)
             if file is not None and file.rows is not None:
                 absorbed = file.rows.to_array()
                 found[rows][absorbed[absorbed < n_samples]] = True
@@ -148,12 +148,12 @@ class InheritedSamples:
     def check_unverified(self, keys: SampleKeys, parts: list[int], found: Array) -> None:
         """Refuse rows whose values cannot be checked, unless unique dates or their own file identify them."""
         source = keys.source
-        files = {n: self._by_path.get(digest(source.parts[n].path)) if source.parts else None for n in parts}
+        files = {n: self._by_path.get(digest(source.files[n].path)) if source.files else None for n in parts}
         for number, file in files.items():
             if (
                 file
                 and found[keys.parts[number].rows].all()
-                and file.excerpt != _read_excerpt(source.parts[number])
+                and file.excerpt != _read_excerpt(source.files[number])
             ):
                 raise InputError(
                     f"{keys.part_name(number)} has changed since release 0.1.0 absorbed it, and its samples "

@@ -317,8 +317,8 @@ class SampleKeys:
         """The samples of each file; or a single region, if the source is not made of files."""
         source, n_series = self.source, len(self.series)
         whole = PartRegion(slice(0, self.n_steps), slice(0, n_series), slice(0, source.n_samples))
-        if not source.parts or not source.sample_dims:
-            return [whole] * max(1, len(source.parts))
+        if not source.files or not source.sample_dims:
+            return [whole] * max(1, len(source.files))
 
         def scaled(part: SourceFile, factor: int) -> slice:
             return slice(part.start * factor, part.stop * factor)
@@ -326,15 +326,15 @@ class SampleKeys:
         size = prod(source.sample_shape[1:])  # files are joined along the first sample dimension
         if self.axis == 0 or n_series == 1:
             return [
-                PartRegion(scaled(p, size // n_series), whole.series, scaled(p, size)) for p in source.parts
+                PartRegion(scaled(p, size // n_series), whole.series, scaled(p, size)) for p in source.files
             ]
         return [
-            PartRegion(whole.steps, scaled(p, size // self.n_steps), scaled(p, size)) for p in source.parts
+            PartRegion(whole.steps, scaled(p, size // self.n_steps), scaled(p, size)) for p in source.files
         ]
 
     def part_name(self, part: int) -> str:
         """What a message calls a part."""
-        return self.source.parts[part].path if self.source.parts else "the data"
+        return self.source.files[part].path if self.source.files else "the data"
 
     def rows(self, steps: Array, series: Array) -> Array:
         """The source's row for each of these steps and series, with shape (steps, series)."""
@@ -407,18 +407,18 @@ class FileSignatures:
     def read(cls, keys: SampleKeys) -> FileSignatures:
         """List the chunks of any stores. Call it before reading values, as a writer may still be at work."""
         source, stores = keys.source, {}
-        if source.parts and source.sample_dims:
+        if source.files and source.sample_dims:
             stores = stored_chunks(source, source.sample_dims[keys.axis])
         options = [field.name for field in source.fields], sorted(source.options.items())
-        return cls(source.parts, [digest(part.path) for part in source.parts], stores, options)
+        return cls(source.files, [digest(part.path) for part in source.files], stores, options)
 
     def of_part(self, number: int) -> str:
         """The signature of a part; "" if a change to it could not be noticed."""
         part = self.parts[number]
         if (variables := self.stores.get(part.path)) is None:
-            return digest(self.read_options, part.size, part.stamp, part.ctime) if part.stamp else ""
-        listings = [chunks.stamps[-1] for chunks in variables]
-        return digest(self.read_options, part.size, part.stamp, listings) if variables[0].listed else ""
+            return digest(self.read_options, part.size, part.version, part.ctime) if part.version else ""
+        listings = [chunks.digests[-1] for chunks in variables]
+        return digest(self.read_options, part.size, part.version, listings) if variables[0].listed else ""
 
     def of_prefix(self, number: int, length: int) -> tuple[int, str]:
         """Round a store's first `length` indices down to whole chunks; give that length and its signature."""
@@ -427,14 +427,14 @@ class FileSignatures:
             return 0, ""
         length = min(length - length % chunks.length for chunks in variables)
         listings = [
-            chunks.stamps[min(-(-length // chunks.length), len(chunks.stamps) - 1)] for chunks in variables
+            chunks.digests[min(-(-length // chunks.length), len(chunks.digests) - 1)] for chunks in variables
         ]
         return length, digest(self.read_options, listings)
 
     def of_local_file(self, path: str) -> str:
         """The signature of a file that need not be among the parts."""
         file = describe(path, None, path)
-        return digest(self.read_options, file.size, file.stamp, file.ctime)
+        return digest(self.read_options, file.size, file.version, file.ctime)
 
     def sibling_paths(self) -> Iterator[str]:
         """Everything in the local folders that hold the source's files."""

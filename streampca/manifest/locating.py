@@ -284,7 +284,7 @@ class _TimeSearch:
             found.mark_present(found.read_sibling_links())
         for overlap in conflicts:
             number, steps, index = overlap
-            if self.keeps_duplicates and keys.source.parts and not found.entries[found.part_at(steps.start)]:
+            if self.keeps_duplicates and keys.source.files and not found.entries[found.part_at(steps.start)]:
                 continue  # a new file, which is allowed to repeat times
             assert keys.ticks is not None
             for missing in self._times_not_found(overlap):

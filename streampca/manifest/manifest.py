@@ -330,7 +330,7 @@ class Manifest:
         self.flush()
         return replace(self, segments=list(self.segments), files=dict(self.files), pending=[])
 
-    def note_batch(self, kind: BatchKind, fingerprints: Array, ticks: Array | None) -> None:
+    def add_batch(self, kind: BatchKind, fingerprints: Array, ticks: Array | None) -> None:
         """Buffer a batch of one series that came from memory and was absorbed whole."""
         self.pending.append((kind, fingerprints, ticks))
         if len(self.pending) >= _MAX_PENDING or len(fingerprints) > PAGE // _MAX_PENDING:

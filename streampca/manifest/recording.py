@@ -120,7 +120,7 @@ class Recording:
     edges: Array
     fused_sum: FusedSum
 
-    def riding_on(self, executor: Executor) -> Executor:
+    def attach_to(self, executor: Executor) -> Executor:
         """An executor whose first pass over all the values also takes their fingerprints."""
         return replace(executor, fused_sum=self.fused_sum)
 
@@ -154,10 +154,10 @@ class Recording:
         keys, manifest, source = self.keys, self.manifest, self.keys.source
         sums, firsts = self._totals(absorbed, executor)
         single_series = len(keys.series) == 1 and not (keys.scale and keys.scale.tagged)
-        if single_series and len(sums) == keys.n_steps and absorbed is None and not source.parts:
+        if single_series and len(sums) == keys.n_steps and absorbed is None and not source.files:
             # Small batches from memory join one segment, so that a long stream of them keeps few.
             kind = BatchKind(int(keys.series[0]), keys.scale, value_type(source))
-            manifest.note_batch(kind, firsts[:, 0], None if keys.ticks is None else keys.ticks.copy())
+            manifest.add_batch(kind, firsts[:, 0], None if keys.ticks is None else keys.ticks.copy())
             return
         manifest.flush()
         left_out = None if absorbed is None else keys.to_grid(~absorbed)
@@ -167,7 +167,7 @@ class Recording:
             if n_steps:
                 links.append(Link(len(manifest.segments), 0, 0, n_steps))
                 manifest.segments.append(self._segment(steps, series, sums, firsts, holes))
-            if source.parts:
+            if source.files:
                 n_samples, n_leading = (
                     n_steps * n_series,
                     int(holes[0]) // n_series if len(holes) else n_steps,
@@ -235,7 +235,7 @@ def manifest_after(comparison: Comparison, absorbed: Array) -> Manifest:
             links = coalesce_links(
                 [*links, Link(number, first - start, start, manifest.segments[number].n_steps)]
             )
-        if keys.source.parts:
+        if keys.source.files:
             entry = _file_entry(found, part, comparison.status[region.rows], absorbed[region.rows], links)
             manifest.files[found.signatures.path_digests[part]] = entry
     manifest.advance_latest(keys.latest_time(absorbed), keys.scale)
@@ -271,7 +271,7 @@ def _segment_to_extend(
         return next((link.segment for link in at_end if link.offset + link.stop == step), None)
     if at_end:
         return at_end[-1].segment
-    return None if keys.source.parts else manifest.last_unlinked_segment()
+    return None if keys.source.files else manifest.last_unlinked_segment()
 
 
 def _add_steps(
@@ -302,14 +302,16 @@ def _file_entry(
     found: SegmentMap, part: int, status: Array, absorbed: Array, links: tuple[Link, ...]
 ) -> FileEntry:
     """The new entry of a scanned part, from the status of its rows and the mask of those just absorbed."""
-    keys, file, old = found.keys, found.keys.source.parts[part], found.entries[part]
+    keys, file, old = found.keys, found.keys.source.files[part], found.entries[part]
     known = status >= KNOWN
     known |= absorbed
     n_known = int(np.count_nonzero(known))
     # Such samples must be looked at again, even if the file stays as it is.
     reread = any((status == code).any() for code in (RECENT, REVISED, COPY))
     signature = "" if reread else found.signatures.of_part(part)
-    if old and file.cut_line and old.n_known == n_known + 1:  # a fit took the unfinished line as it was
+    if (
+        old and file.skipped_unterminated_line and old.n_known == n_known + 1
+    ):  # a fit took the unfinished line as it was
         return replace(old, signature=signature)
     known &= status != REVISED
     shape, axis = (file.stop - file.start, *keys.source.sample_shape[1:]), keys.axis

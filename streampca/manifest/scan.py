@@ -370,9 +370,9 @@ def unwritten_rows(
         if first < written and (scan.fill_is_data or _fit_would_accept(keys, guarded, first, executor)):
             keys.before_index(at_fill, written)[...] = False
         unwritten |= at_fill
-    for part, region in zip(source.parts, keys.parts, strict=False):
+    for part, region in zip(source.files, keys.parts, strict=False):
         last_row = unwritten[region.rows][-1:]
-        last_row |= part.open_line
+        last_row |= part.has_unterminated_line
         # A time that is announced but not written reads as the origin of the time axis.
         if keys.times is not None and part.path in signatures.stores and len(source.sample_dims) == 1:
             times = keys.times[region.rows]

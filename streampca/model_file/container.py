@@ -29,14 +29,14 @@ from deflate import crc32
 import streampca
 from streampca.errors import InputError
 from streampca.layout.storage import columns_of
-from streampca.locations import Location, Options, redact
+from streampca.locations import redact
 from streampca.model_file import version1
 from streampca.model_file.records import Node, Schema, UnknownName, from_json, to_json
 from streampca.netcdf_lock import netcdf_lock
 from streampca.readers import locate_dataset, read_stored
 from streampca.readers.filesystem import File, wrap_io_errors
 from streampca.shared_settings import keeping_warning_filters
-from streampca.typing import Array
+from streampca.typing import Array, PathLike, StorageOptions
 from streampca.writers import write
 
 FORMAT_VERSION = 2
@@ -207,7 +207,7 @@ def _open_netcdf(file: File, stack: ExitStack) -> RawFile:
 
 
 @contextmanager
-def _open_raw(path: Location, storage_options: Options) -> Iterator[RawFile]:
+def _open_raw(path: PathLike, storage_options: StorageOptions) -> Iterator[RawFile]:
     file, kind = locate_dataset(path, storage_options)
     with keeping_warning_filters(), ExitStack() as stack:
         yield _open_zarr(file) if kind == "zarr" else _open_netcdf(file, stack)
@@ -309,8 +309,8 @@ def write_tree(
     tree: Node,
     results: xr.Dataset,
     root_arrays: Sequence[RootArray],
-    path: Location,
-    storage_options: Options,
+    path: PathLike,
+    storage_options: StorageOptions,
 ) -> None:
     """Write a model file, in place of whatever is there. `results` become its root."""
     arrays = _ArrayWriter(root_arrays)
@@ -357,7 +357,9 @@ def _read_verified(file: RawFile) -> Any:
     return from_json(description["model"], _ArrayReader(variables).fetch)
 
 
-def _read_once(path: Location, storage_options: Options, schema: Schema) -> tuple[Node, dict[str, Any]]:
+def _read_once(
+    path: PathLike, storage_options: StorageOptions, schema: Schema
+) -> tuple[Node, dict[str, Any]]:
     with _open_raw(path, storage_options) as file:
         if not is_model(file.attrs):
             raise InputError(
@@ -379,7 +381,7 @@ def _read_once(path: Location, storage_options: Options, schema: Schema) -> tupl
     return version1.migrate(dataset, schema), dict(dataset.attrs)
 
 
-def read_tree(path: Location, storage_options: Options, schema: Schema) -> tuple[Node, dict[str, Any]]:
+def read_tree(path: PathLike, storage_options: StorageOptions, schema: Schema) -> tuple[Node, dict[str, Any]]:
     """Read a model file of any version, and return its tree as format 2 has it, and its root attributes.
 
     Call it within `reporting_damage`.
@@ -391,7 +393,7 @@ def read_tree(path: Location, storage_options: Options, schema: Schema) -> tuple
 
 
 @contextmanager
-def reporting_damage(path: Location) -> Iterator[None]:
+def reporting_damage(path: PathLike) -> Iterator[None]:
     """Turn any error in decoding a model file into an InputError that names it."""
     try:
         yield

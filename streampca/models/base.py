@@ -590,7 +590,7 @@ class LinearModel(BaseEstimator[Result]):
 
     def _reconstruction_jobs(self, result: Result, modes: Array, rows: RowMapper) -> list[Reconstruct]:
         """Return, for each variable, the job that maps scores of these modes (from 0) to its values."""
-        return Reconstruct.each(result, modes, result.samples(rows.source), rows.dtype)
+        return Reconstruct.for_variables(result, modes, result.samples(rows.source), rows.dtype)
 
 
 class StreamingModel(LinearModel[Result]):

@@ -38,7 +38,7 @@ def solve_covariance(
     problem, time_settings = resolve(options, source, layout)
     statistics = _statistics_of(values, float(n_samples), problem)
     multiplier = problem.factors_of(statistics)[1]
-    system, _, vectors = extract(problem, statistics, multiplier, statistics.residuals.decompose(multiplier))
+    system, _, vectors = extract(problem, statistics, multiplier, statistics.scatter.decompose(multiplier))
     # The matrix itself holds nothing below its own rounding.
     unresolved = ~np.isfinite(system.errors)
     system = replace(

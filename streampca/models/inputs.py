@@ -180,7 +180,7 @@ class TimeSettings:
             return cls(climatology, purpose, valid=True)
         # A trend alone can count in months.
         times = sample_times(source, bool(climatology) or purpose != "detrend") if purpose else None
-        counted = not holds_dates(time.stamps) and needed and dates_of(time.stamps) is not None
+        counted = not holds_dates(time.timestamps) and needed and dates_of(time.timestamps) is not None
         time_settings = cls(
             climatology,
             purpose,
@@ -188,10 +188,10 @@ class TimeSettings:
             time_zone(source) if climatology else None,
             time_units(source),
             # A counter must not turn into dates when it reaches 200001.
-            valid=holds_dates(time.stamps) or has_time_units(time.stamps) or time.bounds is not None,
-            converted=time.converted or (needed and time.valid is not time.stamps),
+            valid=holds_dates(time.timestamps) or has_time_units(time.timestamps) or time.bounds is not None,
+            converted=time.converted or (needed and time.valid is not time.timestamps),
             position=time.position,
-            step=spacing(time) if needed and (counted or holds_dates(time.stamps)) else 0.0,
+            step=spacing(time) if needed and (counted or holds_dates(time.timestamps)) else 0.0,
         )
         return (
             replace(time_settings, unbounded=time_settings._survives_any_shift(time))
@@ -252,7 +252,7 @@ class TimeSettings:
             label.dims and label.dtype.kind in "OSUT" and named_as_time(name, {}) and name not in label.dims
             for name, label in source.labels.variables.items()
         )
-        if not (needed or spelled) or (time := find_time(source)) is None or time.fault:
+        if not (needed or spelled) or (time := find_time(source)) is None or time.error:
             return source
         label = source.labels.variables[time.name]
         valid = time.valid if self.calendar == "" else dates_of(time.valid)
@@ -329,8 +329,8 @@ def _hashed(data: bytes) -> str:
 
 def _source_digest(source: Source) -> str:
     """A digest of the names of the source's files or Dask arrays; "" if it has neither."""
-    if source.parts:
-        names = [(part.path, part.size, part.stamp, part.stop) for part in source.parts]
+    if source.files:
+        names = [(part.path, part.size, part.version, part.stop) for part in source.files]
         return _hashed(repr(names).encode())
     arrays = [field.array for field in source.fields]
     return (

@@ -184,7 +184,7 @@ def resolve(options: ModelOptions, source: Source, layout: Layout) -> tuple[Prob
     scaling = Scaling(
         one_of("standardize", options.get("standardize", False), (False, True, "variable")),
         feature_weights(options.get("weights"), source),
-        np.array([segment.stop for segment in layout.segments]),
+        np.array([segment.stop for segment in layout.column_slices]),
         np.array([_epsilon(field.array.dtype) for field in source.fields]),
     )
     problem = Problem(

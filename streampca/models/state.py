@@ -220,14 +220,14 @@ class StreamState:
             data = Data(source, self.inputs.time_settings.samples(source, weights))
             samples, stream.now = stream.aged(data)
             data = Data(source, samples)
-            solution = solve(data, executor=recording.riding_on(executor))
+            solution = solve(data, executor=recording.attach_to(executor))
             statistics = stream.statistics = solution.statistics
             stream.columns, stream.offered = statistics.columns, source.n_samples
-            seen, statistics.taken = rows_dealt_with(statistics.taken or None, data), []
+            seen, statistics.row_ranges = rows_dealt_with(statistics.row_ranges or None, data), []
         else:
             if stream.problem.missing == "raise":
                 recording.read_if_small(executor)
-            seen = self.accumulate(source, order, weights, recording.riding_on(executor))
+            seen = self.accumulate(source, order, weights, recording.attach_to(executor))
         recording.finish(seen, executor)
         self.weighted |= weights is not None
         self.add_notes(source.notes)
@@ -283,7 +283,7 @@ class StreamState:
             if not stream.add_clean(values, _NO_METADATA):
                 return False
             self.result = None
-            self.manifest.note_batch(
+            self.manifest.add_batch(
                 schema.entry, row_fingerprints(values, fingerprint_vector(values.shape[1])), ticks
             )
             if stream.full(schema.memory):
@@ -398,7 +398,7 @@ class BatchSchema:
         if kind not in (np.ndarray, xr.DataArray, pd.DataFrame) or source.sample_dims != first.dims[:1]:
             return None
         shape, dim = batch.shape[1:], first.dims[0]
-        if shape != first.array.shape[1:] or source.parts:
+        if shape != first.array.shape[1:] or source.files:
             return None
         entry = BatchKind(int(keys.series[0]), keys.scale, value_type(source))
         like = partial(cls, kind, shape, entry, memory)

@@ -118,8 +118,8 @@ def _visible_results(result: FitResult) -> tuple[xr.Dataset, list[RootArray]]:
 def check_model_path(path: PathLike, storage_options: StorageOptions) -> None:
     """Refuse a path that names a table, or that holds anything but a model."""
     target = Target.of(path, storage_options)
-    if target.shown.lower().endswith(_TABLE_SUFFIXES):
-        raise InputError(f"{target.shown} names a table: end a model in .nc or .zarr")
+    if target.display_name.lower().endswith(_TABLE_SUFFIXES):
+        raise InputError(f"{target.display_name} names a table: end a model in .nc or .zarr")
     if not target.exists() or target.is_empty_file():
         return
     try:
@@ -133,17 +133,17 @@ def check_model_path(path: PathLike, storage_options: StorageOptions) -> None:
 
 
 def _lock_path(target: Target) -> Path:
-    if target.remote is not None:
+    if target.filesystem is not None:
         import click
 
         # Object stores have no locks, so this orders only the updates of one user on one machine.
         return Path(
-            click.get_app_dir("streampca"), f"{hashlib.sha256(target.shown.encode()).hexdigest()}.lock"
+            click.get_app_dir("streampca"), f"{hashlib.sha256(target.display_name.encode()).hexdigest()}.lock"
         )
     path = Path(f"{target.path}.lock")
     # A Zarr model is briefly absent while another update swaps it, but then the lock file is there.
     if not (target.exists() or path.exists()):
-        raise InputError(f"there is no model {target.shown}: make it with streampca fit")
+        raise InputError(f"there is no model {target.display_name}: make it with streampca fit")
     return path
 
 
@@ -200,7 +200,7 @@ def _guarding_samples(
             attrs = _attributes(target, path, options)
             if is_related(attrs) and _revision(attrs) not in state.revisions:
                 raise InputError(
-                    f"{target.shown} has been replaced since this model was loaded or saved, and saving "
+                    f"{target.display_name} has been replaced since this model was loaded or saved, and saving "
                     "would lose what was added there: load it and update again, or save under another name"
                 )
         yield

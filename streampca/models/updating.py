@@ -55,7 +55,7 @@ def update_state(state: StreamState, source: Source, order: Array | None, how: U
     with ExitStack() as stack:
         found = _compare(state, source, order, stack, lag=how.lag, timed=how.timed, keep=keep)
         added = _add_new_samples(state, found, order)
-        counts = {"waiting_samples": found.n_waiting, "unverified_samples": found.n_unproven}
+        counts = {"waiting_samples": found.n_waiting, "unverified_samples": found.n_unverified}
         state.notes = {
             name: count for name, count in (state.notes | dict(source.notes) | counts).items() if count
         }
@@ -216,6 +216,6 @@ def _summary(state: StreamState, added: int, found: Comparison) -> str:
         parts.append(f"{found.n_waiting:,} wait{'s' * (found.n_waiting == 1)}")
     if found.n_revised:
         parts.append(f"{found.n_revised:,} revised, and left as absorbed")
-    if found.n_unproven:
-        parts.append(f"{found.n_unproven:,} known, but not compared")
+    if found.n_unverified:
+        parts.append(f"{found.n_unverified:,} known, but not compared")
     return "; ".join(parts)

@@ -42,7 +42,7 @@ class MissingCounts:
 
     def update(self, block: Block, design: Design, samples: SampleMetadata) -> None:
         """Count a block's values, in place. Infinite values are refused."""
-        block = samples.weighing(block)
+        block = samples.drop_zero_weight(block)
         refuse_infinity(block)
         present = ~np.isnan(block.values)
         self.in_row[block.rows] += np.count_nonzero(present, axis=1)
@@ -62,12 +62,12 @@ class MissingCounts:
         return MissingCounts(self.in_row + other.in_row, self.in_column + other.in_column, sums)
 
     @property
-    def gappy_rows(self) -> Array:
+    def rows_with_gaps(self) -> Array:
         """Whether each sample has a gap."""
         return (self.in_row > 0) & (self.in_row < np.count_nonzero(self.in_column))
 
     @property
-    def gappy_columns(self) -> Array:
+    def columns_with_gaps(self) -> Array:
         """Whether each feature has a gap."""
         return (self.in_column > 0) & (self.in_column < np.count_nonzero(self.in_row))
 
@@ -81,9 +81,9 @@ class MissingCounts:
         """Return what to keep and fill under "drop_samples", "drop_features" or "mean"."""
         rows, columns = self.in_row > 0, self.in_column > 0
         if policy == "drop_samples":
-            return GapTreatment(rows & ~self.gappy_rows, columns, design)
+            return GapTreatment(rows & ~self.rows_with_gaps, columns, design)
         if policy == "drop_features":
-            return GapTreatment(rows, columns & ~self.gappy_columns, design)
+            return GapTreatment(rows, columns & ~self.columns_with_gaps, design)
         return GapTreatment(rows, columns, design, self._fit_present(design))
 
     def _fit_present(self, design: Design) -> Array:

@@ -78,14 +78,14 @@ class Scatter(Accumulator, Protocol):
         return None
 
     @property
-    def lost(self) -> float:
+    def discarded_norm(self) -> float:
         """An upper bound on the largest eigenvalue of the discarded part."""
         return 0.0 if self.discarded is None else self.discarded.norm
 
     @property
     def truncated(self) -> bool:
         """Whether any variance has been discarded."""
-        return self.lost > 0
+        return self.discarded_norm > 0
 
     @property
     def exact(self) -> bool:
@@ -138,7 +138,7 @@ class ScatterMatrix(Scatter):
         After `flush`, the lower triangle of the matrix, with zeros above it.
     float32_diagonal : ndarray of shape (p,)
         The part of the diagonal that came from float32 rows, summed accurately.
-    drift : ndarray of shape (p,)
+    float32_error : ndarray of shape (p,)
         The same part as the float32 products gave it, less `float32_diagonal`.
     partial : float32 ndarray of shape (p, p), or None
         The products that are not yet in `total`. They fill the upper triangle, which OpenBLAS does faster.
@@ -151,7 +151,7 @@ class ScatterMatrix(Scatter):
 
     total: Array
     float32_diagonal: Array
-    drift: Array
+    float32_error: Array
     partial: Array | None = None
     partial_rows: int = 0
 
@@ -183,7 +183,7 @@ class ScatterMatrix(Scatter):
         add_cross_product(self.partial, rows, upper=True)
         squares = column_squares(rows) if squares is None else squares
         self.float32_diagonal += squares
-        self.drift -= squares
+        self.float32_error -= squares
         self.partial_rows += len(rows)
         if self.partial_rows >= _FLOAT32_ROWS:
             self._add_partial(self.partial)
@@ -193,7 +193,7 @@ class ScatterMatrix(Scatter):
     def _add_partial(self, partial: Array | None) -> None:
         if partial is not None:
             self.total += partial
-            self.drift += partial.diagonal()
+            self.float32_error += partial.diagonal()
 
     def flush(self) -> None:
         """Move everything into the lower triangle of `total`, and free the float32 matrix."""
@@ -209,7 +209,9 @@ class ScatterMatrix(Scatter):
 
     def merge(self, other: ScatterMatrix) -> ScatterMatrix:
         merged = ScatterMatrix(
-            self.total + other.total, self.float32_diagonal + other.float32_diagonal, self.drift + other.drift
+            self.total + other.total,
+            self.float32_diagonal + other.float32_diagonal,
+            self.float32_error + other.float32_error,
         )
         merged._add_partial(self.partial)
         merged._add_partial(other.partial)
@@ -217,7 +219,7 @@ class ScatterMatrix(Scatter):
 
     def rescale(self, factor: float) -> None:
         self.flush()
-        for part in (self.total, self.float32_diagonal, self.drift):
+        for part in (self.total, self.float32_diagonal, self.float32_error):
             part *= factor**2
 
     def select(self, columns: Array) -> ScatterMatrix:
@@ -225,7 +227,7 @@ class ScatterMatrix(Scatter):
         lower = self.total[np.ix_(columns, columns)]
         if (np.diff(columns) < 0).any():  # reordering moves some entries above the diagonal
             lower = np.tril(lower + lower.T - np.diag(lower.diagonal()))
-        return ScatterMatrix(lower, self.float32_diagonal[columns], self.drift[columns])
+        return ScatterMatrix(lower, self.float32_diagonal[columns], self.float32_error[columns])
 
     def factor_rows(self) -> list[Array]:
         self.flush()
@@ -246,7 +248,9 @@ class ScatterMatrix(Scatter):
         if not diagonal.any():
             return result
         used = diagonal > 0
-        rounding = float(np.abs(self.drift[used] / self.float32_diagonal[used]).max()) + FLOAT32_EPSILON / 4
+        rounding = (
+            float(np.abs(self.float32_error[used] / self.float32_diagonal[used]).max()) + FLOAT32_EPSILON / 4
+        )
         # Copies of a column round alike, so their errors add up where those of others cancel. So do its
         # multiples by powers of two, and all of those have one mantissa in their sums of squares.
         copies = np.unique(np.frexp(self.float32_diagonal[used])[0], return_counts=True)[1].max()
@@ -286,9 +290,9 @@ class RFactor(Scatter):
         R: upper triangular, in Fortran order.
     rounding : float
         The relative error that Cholesky factors have brought to every eigenvalue.
-    hard : bool
+    ill_conditioned : bool
         Whether some rows were too ill-conditioned for a Cholesky factor, as later ones then will be.
-    floor : ndarray of shape (p,), or float
+    absolute_error : ndarray of shape (p,), or float
         Where the factor began as a scatter matrix, each feature's share of that one's absolute error.
     """
 
@@ -297,8 +301,8 @@ class RFactor(Scatter):
 
     factor: Array
     rounding: float = 0.0
-    hard: bool = False
-    floor: Array | float = 0.0
+    ill_conditioned: bool = False
+    absolute_error: Array | float = 0.0
 
     def __post_init__(self) -> None:
         self.factor = np.asfortranarray(self.factor)
@@ -328,7 +332,7 @@ class RFactor(Scatter):
         rows = np.triu(factor[:rank])[:, np.argsort(pivots)] * norms
         result = cls.empty(size)
         update_r_factor(result.factor, rows)
-        result.floor = symmetric_rounding(size) * squares
+        result.absolute_error = symmetric_rounding(size) * squares
         return result
 
     @classmethod
@@ -365,31 +369,36 @@ class RFactor(Scatter):
 
     def add(self, rows: Array, squares: Array | None = None) -> None:
         rows = rows.astype(np.float64, copy=False)
-        if not self.hard and self.worth_squaring(*rows.shape):
+        if not self.ill_conditioned and self.worth_squaring(*rows.shape):
             product = np.zeros(self.factor.shape)
             add_cross_product(product, rows)
             if (other := self.of_safe_product(product)) is not None:
                 update_r_factor(self.factor, other.factor, triangular=True)
                 self.rounding = max(self.rounding, other.rounding)
                 return
-            self.hard = True
+            self.ill_conditioned = True
         update_r_factor(self.factor, rows)
 
     def merge(self, other: RFactor) -> RFactor:
         factor = self.factor.copy(order="F")
         update_r_factor(factor, other.factor, triangular=True)
         rounding = max(self.rounding, other.rounding)
-        return RFactor(factor, rounding, self.hard or other.hard, self.floor + other.floor)
+        return RFactor(
+            factor,
+            rounding,
+            self.ill_conditioned or other.ill_conditioned,
+            self.absolute_error + other.absolute_error,
+        )
 
     def rescale(self, factor: float) -> None:
         self.factor *= factor
-        self.floor = self.floor * factor**2
+        self.absolute_error = self.absolute_error * factor**2
 
     def select(self, columns: Array) -> RFactor:
         factor = np.zeros((len(columns), len(columns)), order="F")
         update_r_factor(factor, self.factor[:, columns])
-        floor = np.broadcast_to(self.floor, len(self.factor))[columns]
-        return RFactor(factor, self.rounding, self.hard, floor)
+        floor = np.broadcast_to(self.absolute_error, len(self.factor))[columns]
+        return RFactor(factor, self.rounding, self.ill_conditioned, floor)
 
     def factor_rows(self) -> list[Array]:
         return [np.array(self.factor, order="C")]  # a copy, since `add` overwrites the factor
@@ -400,5 +409,5 @@ class RFactor(Scatter):
     def decompose(self, multiplier: Array, precise: bool = False) -> Decomposition:
         scaled = self.factor * multiplier
         result = singular_decomposition(scaled) if precise else symmetric_decomposition(scaled.T @ scaled)
-        inherited = self.rounding * result.values + np.sum(self.floor * multiplier**2)
+        inherited = self.rounding * result.values + np.sum(self.absolute_error * multiplier**2)
         return result._replace(errors=lambda vectors: result.errors(vectors) + inherited)

@@ -99,10 +99,10 @@ class SufficientStatistics(Generic[A]):
     regression : Regression
         The least-squares fit of the design to every feature.
     squares : ndarray of shape (p,)
-        The diagonal of `X.T @ X`, which is exact whatever `residuals` discards.
-    residuals : Accumulator
+        The diagonal of `X.T @ X`, which is exact whatever `scatter` discards.
+    scatter : Accumulator
         `X.T @ X` in some form, or its product with some vectors.
-    taken : list of ndarray
+    row_ranges : list of ndarray
         The `runs` of the rows that the present pass has absorbed.
     """
 
@@ -110,8 +110,8 @@ class SufficientStatistics(Generic[A]):
     counts: Counts
     regression: Regression
     squares: Array
-    residuals: A
-    taken: list[Array] = field(default_factory=list)
+    scatter: A
+    row_ranges: list[Array] = field(default_factory=list)
 
     @staticmethod
     def absorb(
@@ -134,14 +134,14 @@ class SufficientStatistics(Generic[A]):
                 continue
             columns, metadata = positions(block.columns), samples.take(block.rows)
             basis = weighted_basis(design, metadata, len(block.values))
-            state = start(columns) if statistics is None else statistics.residuals
+            state = start(columns) if statistics is None else statistics.scatter
             if statistics is not None and not np.array_equal(columns, statistics.columns):
                 raise GapsFound
             values, squares, fit = regress_block(block, basis, metadata.weights, float32=float32)
             if statistics is None:
                 statistics = SufficientStatistics(columns, Counts(), fit, np.zeros(len(columns)), state)
             statistics.counts += Counts.of(len(values), metadata)
-            statistics.taken.append(runs(block.rows))
+            statistics.row_ranges.append(runs(block.rows))
             statistics.squares += squares
             # Combining adds a row for each regressor, which would double a factor that is fed single rows.
             if isinstance(state, LowRankFactor) and len(values) <= _FEW_ROWS * len(basis.rows):
@@ -160,7 +160,7 @@ class SufficientStatistics(Generic[A]):
         self.regression, between = Regression.combine(fits)
         if len(between):
             self.squares += column_squares(between)
-            self.residuals.add(between)
+            self.scatter.add(between)
         return self.regression
 
     def merge(self, other: SufficientStatistics[A]) -> SufficientStatistics[A]:
@@ -171,8 +171,8 @@ class SufficientStatistics(Generic[A]):
             self,
             counts=self.counts + other.counts,
             squares=self.squares + other.squares,
-            residuals=self.residuals.merge(other.residuals),
-            taken=self.taken + other.taken,
+            scatter=self.scatter.merge(other.scatter),
+            row_ranges=self.row_ranges + other.row_ranges,
         )
         merged._combine_regressions([self.regression, other.regression])
         return merged
@@ -183,24 +183,24 @@ class SufficientStatistics(Generic[A]):
         self.counts = Counts(self.counts.rows, self.counts.weight * decay, self.counts.decayed * decay**2)
         self.regression = self.regression.scaled(root)
         self.squares = self.squares * decay
-        self.residuals.rescale(root)
+        self.scatter.rescale(root)
 
     def copy(self: SufficientStatistics[S]) -> SufficientStatistics[S]:
         """Return statistics that can absorb samples, or forget, without changing these."""
         return replace(
-            self, squares=self.squares.copy(), residuals=self.residuals.copy(), taken=list(self.taken)
+            self, squares=self.squares.copy(), scatter=self.scatter.copy(), row_ranges=list(self.row_ranges)
         )
 
     def with_form(self: SufficientStatistics[S], form: type[Scatter]) -> SufficientStatistics[Scatter]:
         """Return the same statistics with their scatter matrix in another form. They share arrays."""
-        residuals = form.from_scatter(self.residuals, len(self.columns))
+        residuals = form.from_scatter(self.scatter, len(self.columns))
         return SufficientStatistics(
-            self.columns, self.counts, self.regression, self.squares, residuals, self.taken
+            self.columns, self.counts, self.regression, self.squares, residuals, self.row_ranges
         )
 
     def select(self: SufficientStatistics[S], kept: Array, columns: Array) -> SufficientStatistics[S]:
         """Return the statistics of the features at positions `kept`, in that order, numbered `columns`."""
-        regression, residuals = self.regression.select(kept), self.residuals.select(kept)
+        regression, residuals = self.regression.select(kept), self.scatter.select(kept)
         return SufficientStatistics(columns, self.counts, regression, self.squares[kept], residuals)
 
 

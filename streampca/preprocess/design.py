@@ -43,7 +43,7 @@ class SampleMetadata:
         """Return the weights of these rows, or None if there are no weights."""
         return None if self.weights is None else self.weights[rows]
 
-    def weighing(self, block: Block) -> Block:
+    def drop_zero_weight(self, block: Block) -> Block:
         """Return the block without its rows of zero weight."""
         weights = self.weights_at(block.rows)
         return block if weights is None else block.keep_rows(weights > 0)
@@ -74,17 +74,17 @@ class DecayingSamples(SampleMetadata):
 
     Attributes
     ----------
-    moments : ndarray or int
+    timeline : ndarray or int
         Each sample's time, or the number of the first sample where time is counted in samples.
     """
 
-    moments: Array | int
+    timeline: Array | int
     now: float
     half_life: float
 
     def take(self, rows: Index) -> SampleMetadata:
         moments = (
-            self.moments[rows] if isinstance(self.moments, np.ndarray) else self.moments + positions(rows)
+            self.timeline[rows] if isinstance(self.timeline, np.ndarray) else self.timeline + positions(rows)
         )
         decay = np.exp2((moments - self.now) / self.half_life)
         taken = SampleMetadata(self.groups, self.times, self.weights).take(rows)

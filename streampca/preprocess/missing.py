@@ -75,7 +75,7 @@ def drop_missing(
     A gap or an infinity raises. With ``verify=False`` it may be left for `regress_block` to find, which
     saves a sweep over the values.
     """
-    block = samples.weighing(block)
+    block = samples.drop_zero_weight(block)
     if treatment is not None:
         block = treatment.apply(block, samples)
     values = block.values

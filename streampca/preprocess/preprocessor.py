@@ -165,7 +165,9 @@ class Preprocessor:
     ) -> InversePreprocessor:
         """Prepare the map from scores to the stored values whose anomalies are ``scores @ patterns``."""
         shift = self.mean.astype(dtype)
-        matrix = np.concatenate([patterns * self.divisor(), self.coefficients_about(shift)], dtype=dtype)
+        matrix = np.concatenate(
+            [patterns * self.inverse_multiplier(), self.coefficients_about(shift)], dtype=dtype
+        )
         return InversePreprocessor(
             self.design, samples, self.unmask(shift, n_features), self.unmask(matrix, n_features)
         )
@@ -176,7 +178,7 @@ class Preprocessor:
         coefficients[:1] += self.origin if shift is None else self.origin - shift
         return coefficients
 
-    def divisor(self) -> Array:
+    def inverse_multiplier(self) -> Array:
         """Return the reciprocal of the multiplier, or zero where that is zero."""
         return np.divide(1, self.multiplier, out=np.zeros(len(self.multiplier)), where=self.multiplier > 0)
 

@@ -22,7 +22,7 @@ import pandas as pd
 import xarray as xr
 
 from streampca.errors import InputError
-from streampca.locations import Location, Options, redact
+from streampca.locations import redact
 from streampca.netcdf_lock import netcdf_lock
 from streampca.readers.arrays import read_array
 from streampca.readers.concat import read_files
@@ -32,6 +32,7 @@ from streampca.readers.source import Field, ReadOptions, Source, SourceFile, as_
 from streampca.readers.tables import read_frame
 from streampca.readers.xarray_objects import read_xarray, to_dataset
 from streampca.shared_settings import keeping_warning_filters
+from streampca.typing import PathLike, StorageOptions
 
 __all__ = [
     "Field",
@@ -56,7 +57,7 @@ def read(
     valid_range: bool = True,
     absent_chunks: str | None = None,
     header: bool | None = None,
-    storage_options: Options = None,
+    storage_options: StorageOptions = None,
     feature_dims: Sequence[str] | None = None,
     growing: bool = False,
 ) -> Source:
@@ -120,7 +121,7 @@ def open(
     valid_range: bool = True,
     absent_chunks: str | None = None,
     header: bool | None = None,
-    storage_options: Options = None,
+    storage_options: StorageOptions = None,
 ) -> xr.Dataset:
     """Open data as a lazy, Dask-backed dataset.
 
@@ -208,21 +209,21 @@ def open(
     )
 
 
-def read_stored(path: Location, storage_options: Options = None) -> xr.Dataset:
+def read_stored(path: PathLike, storage_options: StorageOptions = None) -> xr.Dataset:
     """Load a small NetCDF file or Zarr store whole, decoded by xarray, and close it."""
 
     with _open_with_xarray(path, storage_options) as dataset:
         return dataset.load()
 
 
-def read_attributes(path: Location, storage_options: Options = None) -> dict[Any, Any]:
+def read_attributes(path: PathLike, storage_options: StorageOptions = None) -> dict[Any, Any]:
     """The global attributes of a NetCDF file or Zarr store."""
 
     with _open_with_xarray(path, storage_options, decode_cf=False) as dataset:
         return dict(dataset.attrs)
 
 
-def locate_dataset(path: Location, storage_options: Options) -> tuple[File, str]:
+def locate_dataset(path: PathLike, storage_options: StorageOptions) -> tuple[File, str]:
     """The one NetCDF file or Zarr store that a path names, and its format."""
     files = locate([path], storage_options)
     if len(files) > 1:
@@ -235,7 +236,9 @@ def locate_dataset(path: Location, storage_options: Options) -> tuple[File, str]
 
 
 @contextmanager
-def _open_with_xarray(path: Location, storage_options: Options, **options: Any) -> Iterator[xr.Dataset]:
+def _open_with_xarray(
+    path: PathLike, storage_options: StorageOptions, **options: Any
+) -> Iterator[xr.Dataset]:
     """Open a small NetCDF file or Zarr store, such as a model or its scores, with xarray's own engines."""
     file, kind = locate_dataset(path, storage_options)
     target: Any

@@ -87,7 +87,7 @@ def _read_array_files(files: Sequence[File], options: ReadOptions) -> Source:
         labels=_merge_labels(sources),
         paths=tuple(file.name for file in files),
         notes=sum((Counter(source.notes) for source in sources), Counter[str]()),
-        parts=(),  # no one file holds a whole sample
+        files=(),  # no one file holds a whole sample
     )
 
 
@@ -173,7 +173,7 @@ def _concat_files(files: Sequence[File], options: ReadOptions) -> Source:
         paths=tuple(dataset.file.name for dataset in datasets),
         options=options.non_default,
         notes={"absent_chunks": absent} if absent else {},
-        parts=tuple(_source_file(dataset.file, *span) for dataset, span in zip(datasets, spans, strict=True)),
+        files=tuple(_source_file(dataset.file, *span) for dataset, span in zip(datasets, spans, strict=True)),
     )
     return source if time is None else _drop_duplicate_times(source, time, dim, edges, options.duplicates)
 
@@ -181,7 +181,7 @@ def _concat_files(files: Sequence[File], options: ReadOptions) -> Source:
 def _source_file(
     file: File, start: int, stop: int, open_line: bool = False, cut_line: bool = False
 ) -> SourceFile:
-    return SourceFile(file.name, file.size, file.stamp, start, stop, file.ctime, open_line, cut_line)
+    return SourceFile(file.name, file.size, file.version, start, stop, file.ctime, open_line, cut_line)
 
 
 def _time_or_first(dataset: FileDataset, dims: Sequence[str]) -> Any:
@@ -295,7 +295,7 @@ def _time_along(coords: dict[str, xr.Variable], dim: str | None) -> SampleTime |
     """The time of each step along `dim`, or None if the steps have no times of their own."""
     size = next((label.sizes[dim] for label in coords.values() if dim in label.dims), None)
     time = None if dim is None or size is None else sample_time(coords, {dim: size}, strict=True)
-    return time if time is not None and time.stamps.dims == (dim,) else None
+    return time if time is not None and time.timestamps.dims == (dim,) else None
 
 
 def _in_time_order(
@@ -449,7 +449,7 @@ def _read_table_files(files: Sequence[File], options: ReadOptions) -> Source:
         table_source(array, chunk_sizes, pd.Index(first.features), index, others, options, "path", types),
         options={} if options.header is None else {"header": options.header},
         paths=tuple(file.name for file in files),
-        parts=tuple(
+        files=tuple(
             _source_file(file, start, stop, table.open_line, table.cut_line)
             for file, table, start, stop in spans
         ),

@@ -193,7 +193,7 @@ def open_file_dataset(file: File, options: ReadOptions, like: FileDataset | None
             _load_matching_labels(like, dataset, variables)
         if kind == "zarr":
             size = sum(prod(f.array.shape) * f.array.dtype.itemsize for f in dataset.fields)
-            dataset.file = replace(file, size=size, stamp=" ".join(variables[n].version() for n in names))
+            dataset.file = replace(file, size=size, version=" ".join(variables[n].version() for n in names))
     _check_sizes(dataset)
     return dataset
 

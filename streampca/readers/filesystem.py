@@ -18,9 +18,10 @@ from typing import IO, Any, Protocol, TypeVar
 import numpy as np
 
 from streampca.errors import InputError
-from streampca.locations import ZARR_MARKS, Location, Options, file_system, is_url, local_path, redact
+from streampca.locations import ZARR_MARKS, file_system, is_url, local_path, redact
 from streampca.readers.formats import FORMATS, HDF5_SIGNATURE
 from streampca.readers.lazy import new_buffer, thread_map
+from streampca.typing import PathLike, StorageOptions
 
 T = TypeVar("T")
 _HUGE_PAGES = 1 << 22  # NumPy asks for huge pages from here on, which fill far faster than `bytes`
@@ -74,7 +75,7 @@ class File:
         Its path or URL without credentials, for messages. It is unique.
     fs : fsspec.AbstractFileSystem or None
         None for the local disk.
-    stamp : str
+    version : str
         Its modification time or ETag.
     ctime : int
         On a local disk, the status change time. It changes even if a writer preserves the modification time.
@@ -86,7 +87,7 @@ class File:
     name: str
     fs: Any = field(default=None, compare=False)
     size: int = 0
-    stamp: str = ""
+    version: str = ""
     is_folder: bool = False
     ctime: int = 0
     archive: File | None = None
@@ -120,7 +121,7 @@ class File:
                 raise changed_error(self.name) from None
 
     def _compare(self, now: File) -> None:
-        if (now.size, now.stamp, now.ctime) != (self.size, self.stamp, self.ctime):
+        if (now.size, now.version, now.ctime) != (self.size, self.version, self.ctime):
             raise changed_error(self.name)
 
     def _open_remote(self, cache: str) -> IO[bytes]:
@@ -308,7 +309,7 @@ def _files_at(path: str, fs: Any) -> list[File]:
     return _data_files_in(found) if found.is_folder and not is_store(found) else [found]
 
 
-def _expand(given: str, storage_options: Options) -> list[File]:
+def _expand(given: str, storage_options: StorageOptions) -> list[File]:
     """The files that one path, glob or URL names."""
     if is_url(given):
         from streampca.readers.serial_filesystem import thread_safe
@@ -332,7 +333,7 @@ def _expand(given: str, storage_options: Options) -> list[File]:
     return _in_archive(files, given, storage_options) if is_url(given) and "::" in given else files
 
 
-def _in_archive(files: list[File], given: str, storage_options: Options) -> list[File]:
+def _in_archive(files: list[File], given: str, storage_options: StorageOptions) -> list[File]:
     """Record which archive holds the files. A path is unique only within one, so it joins the name."""
     from fsspec.archive import AbstractArchiveFileSystem
 
@@ -344,7 +345,7 @@ def _in_archive(files: list[File], given: str, storage_options: Options) -> list
     return [replace(file, name=f"{file.name}::{archive.name}", archive=archive) for file in files]
 
 
-def locate(paths: Sequence[Location], storage_options: Options) -> list[File]:
+def locate(paths: Sequence[PathLike], storage_options: StorageOptions) -> list[File]:
     """Every file that `paths` name, once: in the order given, and in natural order within a pattern."""
     names = [os.fspath(path) for path in paths]
     found = thread_map(lambda name: _expand(name, storage_options), names, is_url(names[0]))

@@ -109,26 +109,26 @@ class SourceFile:
         Its path, or its URL without credentials.
     size : int
         The bytes in a file, or in the decoded variables of a Zarr store.
-    stamp : str
+    version : str
         A modification time or ETag: of the file, or of a store's array metadata.
     start, stop : int
         The range of the first sample dimension that it supplies.
     ctime : int
         On a local disk, the status change time. It changes even if a writer preserves the modification time.
-    open_line : bool
+    has_unterminated_line : bool
         Whether the last sample comes from a line of text with no line end.
-    cut_line : bool
+    skipped_unterminated_line : bool
         Whether such a line was left out.
     """
 
     path: str
     size: int
-    stamp: str
+    version: str
     start: int
     stop: int
     ctime: int = 0
-    open_line: bool = False
-    cut_line: bool = False
+    has_unterminated_line: bool = False
+    skipped_unterminated_line: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,7 +154,7 @@ class Source:
         The reader options that were not at their defaults. They never include credentials.
     notes : mapping
         Counts for the report, such as absent chunks and repeated times.
-    parts : tuple of SourceFile
+    files : tuple of SourceFile
         If the data was given as paths, each file or store in sample order.
     file_cache : int
         The bytes of chunks that the NetCDF library may cache for each file that xarray has open.
@@ -174,7 +174,7 @@ class Source:
     paths: tuple[str, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
     notes: Mapping[str, int] = field(default_factory=dict)
-    parts: tuple[SourceFile, ...] = ()
+    files: tuple[SourceFile, ...] = ()
     file_cache: int = 0
     external_inputs: tuple[StoredInput, ...] = ()
     codings: tuple[Coding, ...] = ()
@@ -198,7 +198,7 @@ class Source:
         return tuple(dict.fromkeys((*self.paths, *(item.name for item in self.inputs))))
 
     @property
-    def held_arrays(self) -> list[Any]:
+    def wrapped_arrays(self) -> list[Any]:
         """The arrays that the fields are or wrap, which include any that the caller holds."""
         return [
             *(field.array for field in self.fields),
@@ -206,7 +206,7 @@ class Source:
         ]
 
     @cached_property
-    def watch(self) -> Callable[[], None]:
+    def change_guard(self) -> Callable[[], None]:
         """A function that raises if a file has changed since it was opened, or a store since this call."""
         size, remote = self.n_samples * self.n_features * self.item_size, any(i.remote for i in self.inputs)
         snapshots = thread_map(lambda item: item.snapshot(size), self.inputs, remote)
@@ -279,7 +279,7 @@ def take_along(source: Source, dim: str, positions: Array | slice) -> Source:
     index: Any = positions
     if not isinstance(index, slice) and (not index.size or index[-1] - index[0] < index.size):
         index = slice(int(index[0]), int(index[-1]) + 1) if index.size else slice(0, 0)
-    files = source.parts
+    files = source.files
     if dim == source.sample_dims[0]:
         spans = _count_before(index, np.array([(file.start, file.stop) for file in files], int)).tolist()
         files = tuple(
@@ -289,7 +289,7 @@ def take_along(source: Source, dim: str, positions: Array | slice) -> Source:
         source,
         fields=tuple(_take_field(field, field.dims.index(dim), index) for field in source.fields),
         labels=None if source.labels is None else source.labels.isel({dim: index}, missing_dims="ignore"),
-        parts=files,
+        files=files,
     )
 
 

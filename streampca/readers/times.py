@@ -263,29 +263,29 @@ class SampleTime:
     ----------
     name : str
         The name of the label.
-    stamps : xarray.Variable
+    timestamps : xarray.Variable
         Its values as dates, with any lead added; or as numbers, if they are not exact dates.
     bounds : pair of ndarray, or None
         The lower and upper end of each timestamp's interval. Both equal a timestamp that has no interval.
     lost_bounds : str
         The name of bounds that the label refers to but the data lacks; else empty.
     converted : bool
-        Whether `stamps` differs from the label's own values.
-    fault : str
+        Whether `timestamps` differs from the label's own values.
+    error : str
         If these times are unreliable, the message for callers that need them to raise.
     """
 
     name: str
-    stamps: xr.Variable
+    timestamps: xr.Variable
     bounds: tuple[Array, Array] | None = None
     lost_bounds: str = ""
     converted: bool = False
-    fault: str = ""
+    error: str = ""
 
     def _fractions(self) -> Array:
         """Where each timestamp lies in its interval: 0 at the start, 0.5 inside and 1 at the end."""
         assert self.bounds is not None
-        (lower, upper), stamps = self.bounds, self.stamps.values
+        (lower, upper), stamps = self.bounds, self.timestamps.values
         margin = (upper - lower) / 4
         return np.where(stamps - lower < margin, 0, np.where(upper - stamps < margin, 1, 0.5))
 
@@ -295,23 +295,23 @@ class SampleTime:
         return None if self.bounds is None else float(self._fractions().flat[0])
 
     def _like_stamps(self, values: Any) -> xr.Variable:
-        if np.array_equal(values, self.stamps.values):
-            return self.stamps
-        return xr.Variable(self.stamps.dims, values, self.stamps.attrs)
+        if np.array_equal(values, self.timestamps.values):
+            return self.timestamps
+        return xr.Variable(self.timestamps.dims, values, self.timestamps.attrs)
 
     @cached_property
     def valid(self) -> xr.Variable:
-        """The middle of each interval. It is `stamps` itself if they are equal."""
+        """The middle of each interval. It is `timestamps` itself if they are equal."""
         if self.bounds is None:
-            return self.stamps
+            return self.timestamps
         return self._like_stamps(self.bounds[0] + (self.bounds[1] - self.bounds[0]) / 2)
 
-    def stamped_at(self, position: float | None) -> xr.Variable:
+    def at_position(self, position: float | None) -> xr.Variable:
         """The timestamps, moved to this position in their intervals."""
         if self.bounds is None or position is None or (same := self._fractions() == position).all():
-            return self.stamps
+            return self.timestamps
         moved = self.bounds[int(position)] if position in (0, 1) else self.valid.values
-        return self._like_stamps(np.where(same, self.stamps.values, moved))
+        return self._like_stamps(np.where(same, self.timestamps.values, moved))
 
 
 def dates_of(times: xr.Variable) -> xr.Variable | None:
@@ -363,7 +363,7 @@ def stamped_time(labels: cf.Variables, sizes: Mapping[str, int]) -> SampleTime |
     if not ranks:
         return None
     name, fault = _highest_ranked(ranks)
-    return SampleTime(name, labels[name], fault=fault)
+    return SampleTime(name, labels[name], error=fault)
 
 
 def sample_time(labels: cf.Variables, sizes: Mapping[str, int], *, strict: bool = False) -> SampleTime | None:
@@ -386,7 +386,7 @@ def sample_time(labels: cf.Variables, sizes: Mapping[str, int], *, strict: bool 
         if dates is None and not (label.dtype.kind in "iufm" and evidence[1]):
             continue
         stamps = label if dates is None else dates
-        found[name] = SampleTime(name, stamps, converted=stamps is not label, fault=fault)
+        found[name] = SampleTime(name, stamps, converted=stamps is not label, error=fault)
         dated, standard = dates_of(stamps) is not None, str(label.attrs.get("standard_name"))
         ranks[name] = (
             label.size > 1 and (dated or evidence[0]) and name not in leads,
@@ -400,14 +400,14 @@ def sample_time(labels: cf.Variables, sizes: Mapping[str, int], *, strict: bool 
     if not ranks:
         return None
     name, tie = _highest_ranked(ranks)
-    time = replace(found[name], fault=tie) if tie else found[name]
+    time = replace(found[name], error=tie) if tie else found[name]
     leads.sort(key=lambda lead: "standard_name" not in own[lead].attrs)
-    if leads and _is_start_of(name, leads[0], own) and (start_dates := dates_of(time.stamps)) is not None:
+    if leads and _is_start_of(name, leads[0], own) and (start_dates := dates_of(time.timestamps)) is not None:
         lead = _with_bounds(SampleTime(leads[0], own[leads[0]]), labels)
         try:
-            return replace(time, stamps=add_lead(start_dates, lead.name, lead.valid), converted=True)
+            return replace(time, timestamps=add_lead(start_dates, lead.name, lead.valid), converted=True)
         except InputError as error:
-            return replace(time, fault=str(error))
+            return replace(time, error=str(error))
     return _with_bounds(time, labels)
 
 
@@ -433,15 +433,15 @@ def _with_bounds(time: SampleTime, labels: cf.Variables) -> SampleTime:
         # Bounds need not repeat the units of their label.
         given = {**label.encoding, **label.attrs, **ends.attrs}
         ends.attrs = {key: given[key] for key in TIME_ATTRS if key in given}
-        if cf.holds_dates(time.stamps):
+        if cf.holds_dates(time.timestamps):
             try:
                 ends = as_dates(name, ends, digits=True)
             except InputError as error:
-                return replace(time, fault=str(error))
+                return replace(time, error=str(error))
         if ends is not None and ends.shape[-1] == 2:
             try:
                 return replace(
-                    time, bounds=_enclosing_bounds(time.stamps.values, *np.moveaxis(ends.values, -1, 0))
+                    time, bounds=_enclosing_bounds(time.timestamps.values, *np.moveaxis(ends.values, -1, 0))
                 )
             except TypeError:  # of another calendar or type than their timestamps
                 pass

@@ -171,7 +171,7 @@ class StoredChunks:
         The decoded value of whatever has not been written.
     length : int
         The number of steps in one file.
-    stamps : list of int
+    digests : list of int
         Item `i` is a digest of the metadata, and of the sizes and times of the files that hold the first
         ``i * length`` steps.
     listed : bool
@@ -181,7 +181,7 @@ class StoredChunks:
     field: int
     fill: float
     length: int
-    stamps: list[int]
+    digests: list[int]
     listed: bool
 
 

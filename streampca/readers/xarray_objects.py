@@ -381,5 +381,5 @@ def read_xarray(data: xr.Dataset | xr.DataArray, options: ReadOptions) -> Source
     )
     source = with_provenance(source, found, sources)
     if opened and len(as_opened) == len(fields) and all(origin is opened for origin in as_opened):
-        return replace(source, notes=opened.notes, parts=opened.parts if dims == opened.sample_dims else ())
+        return replace(source, notes=opened.notes, files=opened.files if dims == opened.sample_dims else ())
     return source

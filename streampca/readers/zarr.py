@@ -94,7 +94,7 @@ class ZarrArrayFiles:
             file = describe(self.folder.child(key), self.folder.fs, self.name)
         except FileNotFoundError:
             return None
-        return file.size, file.stamp
+        return file.size, file.version
 
     def _metadata_version(self) -> str:
         return (self._file_version(self._metadata_key) or (0, ""))[1]

@@ -40,8 +40,8 @@ from streampca.readers import Source
 from streampca.readers.filesystem import wrap_io_errors
 from streampca.readers.variables import stored_chunks
 from streampca.readers.xarray_objects import comes_from_open
-from streampca.typing import Array
-from streampca.writers.target import Location, Options, Target, stage
+from streampca.typing import Array, PathLike, StorageOptions
+from streampca.writers.target import Target, stage
 
 _MARK = "streampca-checkpoint.json"
 _OURS = re.compile(rf"pass-[0-9a-f]+\.npz|\.(pass-|{_MARK}).*\.tmp")
@@ -140,9 +140,9 @@ def data_identity(source: Source, executor: Executor) -> str:
     facts: list[Any] = [
         [(field.name, field.sizes, field.array.dtype.str, field.chunk_sizes) for field in source.fields],
         [_dask_names(field.array) for field in source.fields],
-        (source.sample_dims, source.parts, sorted(source.options.items())),
-        [chunks.stamps[-1] for store in stores for chunks in store],
-        [] if source.parts else [_written(Path(path)) for path in source.paths if Path(path).exists()],
+        (source.sample_dims, source.files, sorted(source.options.items())),
+        [chunks.digests[-1] for store in stores for chunks in store],
+        [] if source.files else [_written(Path(path)) for path in source.paths if Path(path).exists()],
     ]
     hashing = Reduction("identify", _hash_block, operator.add, list)
     for field in stored if source.n_samples else ():
@@ -160,14 +160,16 @@ class Checkpoint:
     """A folder with a file that identifies the fit, and a file for each pass."""
 
     def __init__(self, folder: Target) -> None:
-        self.folder, self.fs = folder, folder.remote or fsspec.filesystem("file")
+        self.folder, self.fs = folder, folder.filesystem or fsspec.filesystem("file")
         self.next_save = 0.0
 
     def file(self, name: str) -> Target:
-        return Target(f"{self.folder.path}/{name}", f"{self.folder.shown}/{name}", self.folder.remote)
+        return Target(
+            f"{self.folder.path}/{name}", f"{self.folder.display_name}/{name}", self.folder.filesystem
+        )
 
     def read(self, name: str) -> bytes | None:
-        with wrap_io_errors(self.file(name).shown), suppress(FileNotFoundError):
+        with wrap_io_errors(self.file(name).display_name), suppress(FileNotFoundError):
             return bytes(self.fs.cat_file(self.file(name).path))
         return None
 
@@ -177,7 +179,7 @@ class Checkpoint:
 
     def open(self, identity: dict[str, str]) -> None:
         """Start a checkpoint, or make sure that the one here is of this very fit."""
-        shown, names = self.folder.shown, self.names()
+        shown, names = self.folder.display_name, self.names()
         if _MARK not in names:
             if not all(map(_OURS.fullmatch, names)):
                 raise InputError(f"{shown} exists and is not a checkpoint: choose another path")
@@ -186,7 +188,7 @@ class Checkpoint:
             with stage(self.file(_MARK)) as path:
                 path.write_text(json.dumps(identity))
             return
-        with wrap_io_errors(self.file(_MARK).shown):
+        with wrap_io_errors(self.file(_MARK).display_name):
             found = dict(json.loads(self.read(_MARK) or b""))
         for aspect, value in identity.items():
             if found.get(aspect) != value:
@@ -251,11 +253,11 @@ class _SavedPass:
 
 @contextmanager
 def checkpointing(
-    path: Location, storage_options: Options, source: Source, options: Any, executor: Executor
+    path: PathLike, storage_options: StorageOptions, source: Source, options: Any, executor: Executor
 ) -> Iterator[Executor]:
     """Yield an executor with a checkpoint for this fit, which is removed if the fit succeeds."""
     folder = Target.of(path, storage_options)
-    folder.check_apart_from(source.all_paths)
+    folder.check_not_input(source.all_paths)
     folder.check_folder()
     checkpoint = Checkpoint(folder)
     data = data_identity(source, executor)

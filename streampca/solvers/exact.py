@@ -46,7 +46,7 @@ class CovarianceSolver(Solver):
 
     def solve(self, passes: Passes) -> Solution:
         first = passes.first(_empty_scatter_matrix)
-        return conclude(passes, first, first.statistics.residuals.decompose(first.pending))
+        return conclude(passes, first, first.statistics.scatter.decompose(first.pending))
 
 
 class GramSolver(CovarianceSolver):
@@ -79,4 +79,4 @@ class QRSolver(Solver):
 
     def solve(self, passes: Passes) -> Solution:
         first = passes.first(_empty_r_factor)
-        return conclude(passes, first, first.statistics.residuals.decompose(first.pending, True))
+        return conclude(passes, first, first.statistics.scatter.decompose(first.pending, True))

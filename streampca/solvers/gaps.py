@@ -75,13 +75,13 @@ def _gap_error(data: Data, executor: Executor, remedy: str) -> InputError:
     source, counts = data.source, count_missing(data, executor)
     if not counts.gaps:
         return InputError("the data changed while it was being read: fit again once it is at rest")
-    row = int(counts.gappy_rows.argmax())
+    row = int(counts.rows_with_gaps.argmax())
     # A reader notes the likely cause of gaps as it decodes, which only a read in this process can show.
     in_row = count_missing(data, executor if source.from_dask else executor.local(), row=row)
-    column = int((counts.gappy_columns & (in_row.in_column == 0)).argmax())
+    column = int((counts.columns_with_gaps & (in_row.in_column == 0)).argmax())
     return InputError(
-        f"the data has {counts.gaps} gap{'s' * (counts.gaps > 1)} (NaN), in {counts.gappy_rows.sum()} samples and "
-        f"{counts.gappy_columns.sum()} features, such as {_describe_value(source, row, column)}. "
+        f"the data has {counts.gaps} gap{'s' * (counts.gaps > 1)} (NaN), in {counts.rows_with_gaps.sum()} samples and "
+        f"{counts.columns_with_gaps.sum()} features, such as {_describe_value(source, row, column)}. "
         f"{source.gap_hint + ' ' if source.gap_hint else ''}{remedy}"
     )
 

@@ -160,11 +160,11 @@ class _Iteration:
         first: FirstPass[Any]
         if passes.by_rows and keeps_residuals(passes, passes.shape[0], len(self.index)):
             first = passes.first(partial(_product, ProductAndRows.of, operand, self.index), float64=True)
-            both = first.statistics.residuals
-            first.statistics.residuals, self.state = both.product, both.rows
+            both = first.statistics.scatter
+            first.statistics.scatter, self.state = both.product, both.rows
         elif passes.by_rows and passes.sketch:
             first = passes.first(partial(_product, ScatterProduct.sketching, operand, self.index))
-            self.state = first.statistics.residuals.sketch.copy()
+            self.state = first.statistics.scatter.sketch.copy()
         else:
             first = passes.first(partial(_product, ScatterProduct.of, operand, self.index))
         return first
@@ -180,7 +180,7 @@ class _Iteration:
             first = self._first_pass(operand) if part is None else self.passes.subsample(start, part)
             if first is None:
                 return None
-            product, first.statistics.residuals = first.statistics.residuals, None
+            product, first.statistics.scatter = first.statistics.scatter, None
             self.first = first if part is None else None
             operand = _restricted(operand, self.index, first.index)
         pending = first.pending

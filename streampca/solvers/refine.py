@@ -26,7 +26,7 @@ class _NoScatter(StatePolicy):
         return LowRankFactor()
 
     def compact(self, statistics: Statistics, slack: float = 2) -> None:
-        statistics.residuals = LowRankFactor()
+        statistics.scatter = LowRankFactor()
 
 
 class _MomentsOnly(Stream):
@@ -66,7 +66,7 @@ def refine(
     samples, refined.now = refined.aged(data)
     if order is not None:
         scaling = problem.scaling
-        ends = np.array([segment.stop for segment in Layout.of(data.source).segments])
+        ends = np.array([segment.stop for segment in Layout.of(data.source).column_slices])
         weights = None if scaling.weights is None else scaling.weights[order]
         epsilons = scaling.epsilons[np.searchsorted(scaling.ends, order[ends - 1], "right")]
         problem = replace(problem, scaling=replace(scaling, weights=weights, ends=ends, epsilons=epsilons))
@@ -90,6 +90,6 @@ def refine(
             f"these {count} samples are not those that the model has absorbed, as their count, means or "
             "variances differ: give `refine` the same data and `sample_weight`, or `fit` afresh"
         )
-    statistics.taken = []
+    statistics.row_ranges = []
     refined.statistics, refined.columns, refined.offered = statistics, statistics.columns, stream.offered
     return refined, solution

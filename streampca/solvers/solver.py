@@ -286,7 +286,7 @@ def _components_by_columns(
 
 def _inherit_errors(state: LowRankFactor, multiplier: Array, values: Array, errors: Array) -> None:
     """Record that the leading rows are off by the `errors` of the fit, and by their distance from its `values`."""
-    if state.discarded is not None and (state.lost or state.rounding):
+    if state.discarded is not None and (state.discarded_norm or state.rounding):
         squares = np.array([np.square(row * multiplier).sum() for row in state.parts[0][: len(values)]])
         state.rounding = max(state.rounding, relative_rounding(errors + np.abs(squares - values), values))
 
@@ -357,12 +357,12 @@ def conclude(
         if subspace is not None and passes.by_rows:
             state = subspace.state(count)
         else:
-            statistics.residuals, best = None, found
+            statistics.scatter, best = None, found
             if subspace and len(subspace.modes.values) > len(found.values) and system.values[count - 1]:
                 best = subspace.modes
             vectors, state = _components_by_columns(passes, first, best, count, subspace)
         _inherit_errors(state, multiplier, found.values[:count], errors)
-        statistics.residuals = state
+        statistics.scatter = state
     if problem.n_components is None:
         system, vectors = _with_repeats(system, vectors, passes.executor.resources.own_memory)
     preprocessor = problem.preprocessor(statistics, (first.scale, multiplier))

@@ -109,7 +109,7 @@ class StatePolicy:
         """Return the policy for a batch's own state, which need be no more precise than the one it will join."""
         if statistics is None:
             return self
-        state = statistics.residuals
+        state = statistics.scatter
         covariance = not state.is_factor and state.has_float32
         return replace(
             self, float32=self._suits_float32(statistics), covariance=covariance, truncates=state.truncated
@@ -151,7 +151,7 @@ class StatePolicy:
 
     def _suits_float32(self, statistics: Statistics | None, share: float = _LOST_SHARE) -> bool:
         """Return whether the state may have lost this share of the variance, and its numbers fit float32."""
-        if statistics is None or (discarded := statistics.residuals.discarded) is None:
+        if statistics is None or (discarded := statistics.scatter.discarded) is None:
             return False
         total = statistics.squares @ discarded.multiplier**2
         used = statistics.squares[statistics.squares > 0]
@@ -176,13 +176,13 @@ class StatePolicy:
 
         A truncated state may hold `slack` times its rank.
         """
-        state, features, problem = statistics.residuals, len(statistics.columns), self.problem
+        state, features, problem = statistics.scatter, len(statistics.columns), self.problem
         if not isinstance(state, LowRankFactor):
             return
         if self.square_fits(features) and not state.truncated:
             form: type[Scatter] = RFactor if self._uses_r_factor(features) else ScatterMatrix
             if len(state) > (features if form.is_factor else features // 3):
-                statistics.residuals = form.from_scatter(state, features)
+                statistics.scatter = form.from_scatter(state, features)
             return
         may_stay_whole = not (state.truncated or self.truncates or problem.solver == "incremental")
         if len(state) <= self._rank(features) * slack or (
@@ -200,7 +200,7 @@ class StatePolicy:
 
     def _ready_for_more(self, statistics: Statistics) -> Statistics:
         """Turn a fit's covariance into an R factor, so that later rows cannot drown its small eigenvalues."""
-        state = statistics.residuals
+        state = statistics.scatter
         if state.is_factor or state.has_float32 or not self._uses_r_factor(len(statistics.columns)):
             return statistics
         return statistics.with_form(RFactor)
@@ -233,7 +233,7 @@ class StatePolicy:
     def combine(self, first: Statistics, second: Statistics) -> Statistics:
         """Return the statistics of the samples of both, whatever their forms."""
         first, second = self._ready_for_more(first), self._ready_for_more(second)
-        form = common_form(first.residuals, second.residuals)
+        form = common_form(first.scatter, second.scatter)
         merged = first.with_form(form).merge(second.with_form(form))
         self.compact(merged)
         return merged
@@ -254,22 +254,22 @@ class StatePolicy:
 
     def for_saving(self, statistics: Statistics) -> Statistics:
         """Return statistics with a factor in place of any rows, which would give the samples away."""
-        if isinstance(statistics.residuals, LowRankFactor):
-            statistics = replace(statistics, residuals=statistics.residuals.copy())
+        if isinstance(statistics.scatter, LowRankFactor):
+            statistics = replace(statistics, scatter=statistics.scatter.copy())
             if self.square_fits(len(statistics.columns)):
                 self.compact(statistics)
-        if not isinstance(state := statistics.residuals, LowRankFactor):
+        if not isinstance(state := statistics.scatter, LowRankFactor):
             return statistics
         # Rows that have been through float32 already lose little more by being stored in it.
         float32 = self._suits_float32(statistics, 0 if state.has_float32 else _LOST_SHARE)
         return replace(
-            statistics, residuals=state.factored(self.problem.factors_of(statistics)[1], float32=float32)
+            statistics, scatter=state.factored(self.problem.factors_of(statistics)[1], float32=float32)
         )
 
     def solve(self, statistics: Statistics) -> Solution:
         """Solve the eigenproblem. With too few samples for the modes that are wanted, give those there are."""
         self.compact(statistics, _SLACK_AT_REST)
-        problem, state, counts = self.problem, statistics.residuals, statistics.counts
+        problem, state, counts = self.problem, statistics.scatter, statistics.counts
         features = len(statistics.columns)
         if state.keeps_rows and not state.truncated:  # an exact spectrum has a value for each sample
             state.add(np.zeros((max(min(counts.rows, features) - state.n_rows, 0), features)))

@@ -96,7 +96,7 @@ class Stream:
 
     def _algebra(self, executor: Executor, features: int) -> AbstractContextManager[Any]:
         """Limit the BLAS threads for work on the state, whose side is its rank if it keeps rows."""
-        rows = features if self.statistics is None else self.statistics.residuals.n_rows
+        rows = features if self.statistics is None else self.statistics.scatter.n_rows
         return executor.dense_algebra(min(features, 4 * rows))
 
     # Forgetting
@@ -113,7 +113,7 @@ class Stream:
             return samples, None
         latest = times.max(initial=-np.inf) if isinstance(times, np.ndarray) else times + count - 1
         now = float(latest if self.now is None else max(latest, self.now))
-        return DecayingSamples(**vars(samples), moments=times, now=now, half_life=self.half_life), now
+        return DecayingSamples(**vars(samples), timeline=times, now=now, half_life=self.half_life), now
 
     def _decay_to(self, now: float | None, statistics: Statistics | None) -> None:
         if now is not None and self.now is not None and self.half_life and statistics is not None:
@@ -214,7 +214,7 @@ class Stream:
         with self._algebra(executor, len(self.columns)):
             statistics = self.policy(executor).absorb(samples, None, None, statistics, block)
         if statistics is not None:
-            statistics.taken = []
+            statistics.row_ranges = []
         self.statistics, self.now, self.buffer, self.buffered = statistics, now, [], 0
 
     def _gap_treatment(self, data: Data, order: Array | None, executor: Executor) -> GapTreatment | None:
@@ -252,7 +252,7 @@ class Stream:
             statistics = reading.reduce(reduction, source)
         if statistics is None:
             return []
-        taken, statistics.taken = statistics.taken, []
+        taken, statistics.row_ranges = statistics.row_ranges, []
         self._combine(statistics, now, executor)
         return taken
 

@@ -10,12 +10,12 @@ import psutil
 
 from streampca.engine import Executor
 from streampca.errors import InputError, require
-from streampca.locations import Location, Options
 from streampca.readers import Source, read_attributes
 from streampca.readers.filesystem import locate, wrap_io_errors
 from streampca.readers.parquet import open_parquet_file
 from streampca.readers.provenance import is_mapped
 from streampca.shared_settings import keeping_warning_filters
+from streampca.typing import PathLike, StorageOptions
 from streampca.writers.encoding import OUTPUT_MARKER, Groups, Result
 from streampca.writers.target import Target, stage
 
@@ -33,15 +33,15 @@ _MAX_HEADER_BYTES = 1 << 21
 
 
 def _checked_format(
-    target: Target, overwrite: bool, inputs: Iterable[Location], default_format: str | None
+    target: Target, overwrite: bool, inputs: Iterable[PathLike], default_format: str | None
 ) -> str:
     """The format in which to write the target, once it is found safe to write."""
-    file_format = _FORMATS.get(PurePath(target.shown).suffix.lower(), default_format)
+    file_format = _FORMATS.get(PurePath(target.display_name).suffix.lower(), default_format)
     if not file_format:
         raise InputError(
-            f"cannot tell the format of {target.shown}: end it in .zarr, .nc, .parquet, .csv or .tsv"
+            f"cannot tell the format of {target.display_name}: end it in .zarr, .nc, .parquet, .csv or .tsv"
         )
-    target.check_apart_from(inputs)
+    target.check_not_input(inputs)
     target.check_folder()
     target.check_replaceable(overwrite, as_store=file_format == "zarr")
     if file_format == "parquet":
@@ -50,18 +50,18 @@ def _checked_format(
 
 
 def check_output(
-    out: Location,
+    out: PathLike,
     *,
     overwrite: bool = False,
-    inputs: Iterable[Location] = (),
-    storage_options: Options = None,
+    inputs: Iterable[PathLike] = (),
+    storage_options: StorageOptions = None,
     default_format: str | None = None,
 ) -> None:
     """Raise the InputError that `write` would raise for this output, and write nothing."""
     _checked_format(Target.of(out, storage_options), overwrite, inputs, default_format)
 
 
-def _is_earlier_output(out: Location, storage_options: Options) -> bool:
+def _is_earlier_output(out: PathLike, storage_options: StorageOptions) -> bool:
     """Whether streampca wrote the file or store at `out`."""
     try:
         file, *others = locate([out], storage_options)
@@ -81,37 +81,41 @@ def _is_earlier_output(out: Location, storage_options: Options) -> bool:
         return False
 
 
-def _check_possible_input(target: Target, out: Location, storage_options: Options, source: Source) -> None:
+def _check_possible_input(
+    target: Target, out: PathLike, storage_options: StorageOptions, source: Source
+) -> None:
     """Refuse to replace a file that `source` may read without being able to name it.
 
     An earlier output is the exception, as it can be made again.
     """
-    if source.provenance == "known" and not any(map(is_mapped, source.held_arrays)):
+    if source.provenance == "known" and not any(map(is_mapped, source.wrapped_arrays)):
         return
     if not target.exists() or target.is_empty():
         return
     if source.provenance == "opaque" or not _is_earlier_output(out, storage_options):
         raise InputError(
-            f"{target.shown} is not replaced, as there is no telling whether the lazy input reads it: "
+            f"{target.display_name} is not replaced, as there is no telling whether the lazy input reads it: "
             "delete it first, choose another output, or pass the input by its path"
         )
 
 
 def _open_files(target: Target, source: Source | None) -> set[str]:
     """The files that this process has open, if `source` might open the target unannounced; else none."""
-    unsure = source is not None and source.provenance != "known" and target.remote is None and target.exists()
+    unsure = (
+        source is not None and source.provenance != "known" and target.filesystem is None and target.exists()
+    )
     return {file.path for file in psutil.Process().open_files()} if unsure else set()
 
 
 @keeping_warning_filters()
 def write(
     result: Result,
-    out: Location,
+    out: PathLike,
     *,
     overwrite: bool = False,
-    inputs: Iterable[Location] = (),
+    inputs: Iterable[PathLike] = (),
     source: Source | None = None,
-    storage_options: Options = None,
+    storage_options: StorageOptions = None,
     default_format: str | None = None,
     groups: Groups | None = None,
     finish: Callable[[Path], None] = lambda path: None,
@@ -149,7 +153,7 @@ def write(
     )
     if source is not None:
         _check_possible_input(target, out, storage_options, source)
-    check_unchanged = source.watch if source else lambda: None  # takes its snapshot now
+    check_unchanged = source.change_guard if source else lambda: None  # takes its snapshot now
     open_before = _open_files(target, source)
 
     def recheck() -> None:
@@ -158,7 +162,7 @@ def write(
         if source is not None:
             _check_possible_input(target, out, storage_options, source)
             # A task may have opened the target by a name that it put together itself.
-            target.check_apart_from(_open_files(target, source) - open_before)
+            target.check_not_input(_open_files(target, source) - open_before)
         check_unchanged()
 
     # Each format's library is imported only when it is used.

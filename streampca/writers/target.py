@@ -20,7 +20,8 @@ import fsspec
 
 from streampca.engine.spill import scratch_folder
 from streampca.errors import InputError
-from streampca.locations import ZARR_MARKS, Location, Options, file_system, is_url, local_path, redact
+from streampca.locations import ZARR_MARKS, file_system, is_url, local_path, redact
+from streampca.typing import PathLike, StorageOptions
 
 # The key of a chunk that our Zarr writer stores, relative to the store.
 _CHUNK_KEY = re.compile(r"(/streampca_[^/]+)?/[^/]+/c(\.\d+)+")
@@ -34,19 +35,19 @@ class Target:
     Attributes
     ----------
     path : str
-        The local path with its links resolved, or the path on `remote`.
-    shown : str
+        The local path with its links resolved, or the path on `filesystem`.
+    display_name : str
         The name to use in messages: as the user gave it, less any credentials.
-    remote : fsspec.AbstractFileSystem or None
+    filesystem : fsspec.AbstractFileSystem or None
         The file system of a URL.
     """
 
     path: str
-    shown: str
-    remote: Any = field(default=None, repr=False)
+    display_name: str
+    filesystem: Any = field(default=None, repr=False)
 
     @classmethod
-    def of(cls, out: Location, storage_options: Options) -> Target:
+    def of(cls, out: PathLike, storage_options: StorageOptions) -> Target:
         """The target that a user's path or URL names."""
         if not isinstance(out, str | os.PathLike):
             raise InputError(f"the output must be a path or a URL, not a {type(out).__name__}")
@@ -62,40 +63,46 @@ class Target:
         return cls(path.rstrip("/"), redact(location), remote)
 
     def exists(self) -> bool:
-        if self.remote is None:
+        if self.filesystem is None:
             return os.path.exists(self.path)
-        self.remote.invalidate_cache()
-        return bool(self.remote.exists(self.path))
+        self.filesystem.invalidate_cache()
+        return bool(self.filesystem.exists(self.path))
 
     def is_empty_file(self) -> bool:
-        size = os.path.getsize if self.remote is None else self.remote.size
-        return (self.remote or os.path).isfile(self.path) and not size(self.path)
+        size = os.path.getsize if self.filesystem is None else self.filesystem.size
+        return (self.filesystem or os.path).isfile(self.path) and not size(self.path)
 
     def is_empty(self) -> bool:
         """Whether this is an empty file or an empty local folder."""
         return self.is_empty_file() or (
-            self.remote is None and self._is_folder() and not os.listdir(self.path)
+            self.filesystem is None and self._is_folder() and not os.listdir(self.path)
         )
 
     def _is_folder(self) -> bool:
-        return bool((self.remote or os.path).isdir(self.path))
+        return bool((self.filesystem or os.path).isdir(self.path))
 
     def _is_zarr_store(self) -> bool:
-        if any((self.remote or os.path).exists(f"{self.path}/{mark}") for mark in ZARR_MARKS):
+        if any((self.filesystem or os.path).exists(f"{self.path}/{mark}") for mark in ZARR_MARKS):
             return True
-        if self.remote is None:
+        if self.filesystem is None:
             return not os.listdir(self.path)
         # A write that was killed leaves chunks and no metadata.
-        return all(_CHUNK_KEY.fullmatch(key.removeprefix(self.path)) for key in self.remote.find(self.path))
+        return all(
+            _CHUNK_KEY.fullmatch(key.removeprefix(self.path)) for key in self.filesystem.find(self.path)
+        )
 
     def check_folder(self) -> None:
         """Refuse a local target whose folder is absent or read-only."""
-        if self.remote is None:
+        if self.filesystem is None:
             folder = os.path.dirname(self.path)
             if not os.path.isdir(folder):
-                raise InputError(f"cannot write {self.shown}: there is no folder {folder}; create it first")
+                raise InputError(
+                    f"cannot write {self.display_name}: there is no folder {folder}; create it first"
+                )
             if not os.access(folder, os.W_OK | os.X_OK):
-                raise InputError(f"cannot write {self.shown}: {folder} is read-only; choose another folder")
+                raise InputError(
+                    f"cannot write {self.display_name}: {folder} is read-only; choose another folder"
+                )
 
     def check_replaceable(self, overwrite: bool, as_store: bool) -> None:
         """Refuse an existing target without `overwrite`, and any folder but a Zarr store for a Zarr store."""
@@ -104,30 +111,32 @@ class Target:
         if self._is_folder():
             if not (as_store and self._is_zarr_store()):
                 fault = "a folder that is not a Zarr store" if as_store else "a folder"
-                raise InputError(f"{self.shown} is {fault}, and is never replaced: choose another output")
-        elif self.remote is None and not os.path.isfile(self.path):
-            raise InputError(f"{self.shown} is not an ordinary file: choose another output")
+                raise InputError(
+                    f"{self.display_name} is {fault}, and is never replaced: choose another output"
+                )
+        elif self.filesystem is None and not os.path.isfile(self.path):
+            raise InputError(f"{self.display_name} is not an ordinary file: choose another output")
         if not overwrite:
             raise InputError(
-                f"{self.shown} exists: choose another output, or pass overwrite=True (--overwrite)"
+                f"{self.display_name} exists: choose another output, or pass overwrite=True (--overwrite)"
             )
 
     def _comparable_paths(self, location: str) -> set[PurePosixPath | Path]:
         """The paths of an input, with and without its last link resolved; none on another file system."""
         location = location.rpartition("::")[2] if "://" in location else location
-        if is_url(location) != (self.remote is not None):
+        if is_url(location) != (self.filesystem is not None):
             return set()
-        if self.remote is not None:
-            protocols = self.remote.protocol
+        if self.filesystem is not None:
+            protocols = self.filesystem.protocol
             same = location.partition("://")[0] in ((protocols,) if isinstance(protocols, str) else protocols)
             return {PurePosixPath(fsspec.core.strip_protocol(location))} if same else set()
         path = Path(local_path(location))
         return {path.resolve(), path.parent.resolve() / path.name}
 
-    def check_apart_from(self, inputs: Iterable[Location]) -> None:
+    def check_not_input(self, inputs: Iterable[PathLike]) -> None:
         """Refuse a target that is one of `inputs`, lies inside one or holds one."""
-        ours = Path(self.path) if self.remote is None else PurePosixPath(self.path)
-        on_disk = self.remote is None and os.path.exists(ours)
+        ours = Path(self.path) if self.filesystem is None else PurePosixPath(self.path)
+        on_disk = self.filesystem is None and os.path.exists(ours)
         for location in (os.fspath(path) for path in inputs):
             for theirs in self._comparable_paths(location):
                 if ours == theirs or (on_disk and os.path.exists(theirs) and os.path.samefile(ours, theirs)):
@@ -139,7 +148,7 @@ class Target:
                 else:
                     continue
                 raise InputError(
-                    f"the output {self.shown} {relation} the input {redact(location)}: choose another output"
+                    f"the output {self.display_name} {relation} the input {redact(location)}: choose another output"
                 )
 
 
@@ -155,7 +164,7 @@ def hidden_name(name: str) -> str:
 
 def remove_leftovers(target: Target) -> None:
     """Delete the temporary files that killed writers left. The caller must be the only writer."""
-    if target.remote is None:
+    if target.filesystem is None:
         folder, name = os.path.split(target.path)
         for path in Path(folder).glob(f"{glob.escape(_hidden_stem(name))}.{'[0-9a-f]' * 12}*.tmp"):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -216,10 +225,10 @@ def stage(target: Target) -> Iterator[Path]:
 
     A local target may be written as a file or a folder. A remote one must be a file, which is uploaded.
     """
-    if target.remote is not None:
+    if target.filesystem is not None:
         with scratch_folder() as folder:
             yield folder / "upload.tmp"
-            target.remote.put_file(str(folder / "upload.tmp"), target.path)
+            target.filesystem.put_file(str(folder / "upload.tmp"), target.path)
         return
     target.check_folder()
     final = Path(target.path)

@@ -37,19 +37,19 @@ _METADATA_KEY = "zarr.json"
 
 
 def _put(store: Target, key: str, data: bytes) -> None:
-    if store.remote is None:
+    if store.filesystem is None:
         Path(store.path, key).write_bytes(data)
     else:
-        store.remote.pipe_file(f"{store.path}/{key}", data)
+        store.filesystem.pipe_file(f"{store.path}/{key}", data)
 
 
 def _make_folder(store: Target, name: str) -> None:
     # An object store has no folders, and asking it for one would create the bucket.
     path = posixpath.join(store.path, name).rstrip("/")
-    if store.remote is None:
+    if store.filesystem is None:
         os.makedirs(path, exist_ok=True)
-    elif not store.remote.async_impl:
-        store.remote.makedirs(path, exist_ok=True)
+    elif not store.filesystem.async_impl:
+        store.filesystem.makedirs(path, exist_ok=True)
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,9 @@ class _ChunkWriter:
         if chunk.shape != self.shape:
             chunk = np.pad(chunk, [(0, full - n) for full, n in zip(self.shape, chunk.shape, strict=True)])
         key = ".".join(map(str, ("c", *block_id)))
-        if self.folder.remote is None and not os.path.isdir(self.folder.path):
+        if self.folder.filesystem is None and not os.path.isdir(self.folder.path):
             raise InputError(
-                f"a worker cannot see the folder of {self.folder.shown}: "
+                f"a worker cannot see the folder of {self.folder.display_name}: "
                 "write Zarr to a shared disk or a URL, or write a .nc file"
             )
         _put(self.folder, key, numcodecs.Zstd(_ZSTD_LEVEL).encode(chunk))
@@ -139,13 +139,13 @@ def _write_metadata(metadata: dict[str, bytes], store: Target) -> None:
 
 def _remove(store: Target) -> None:
     """Delete a remote store, its metadata first, so that what an interruption leaves does not open."""
-    store.remote.invalidate_cache()
+    store.filesystem.invalidate_cache()
     metadata_names = (_METADATA_KEY, ".zmetadata", ".zgroup", ".zarray")
-    keys = [key for key in store.remote.find(store.path) if posixpath.basename(key) in metadata_names]
+    keys = [key for key in store.filesystem.find(store.path) if posixpath.basename(key) in metadata_names]
     if keys:
-        store.remote.rm(sorted(keys, key=len))
+        store.filesystem.rm(sorted(keys, key=len))
     if store.exists():
-        store.remote.rm(store.path, recursive=True)
+        store.filesystem.rm(store.path, recursive=True)
 
 
 def _write_remote(
@@ -173,10 +173,10 @@ def _write_remote(
         _remove(target)
         for name in encoded.arrays:
             _make_folder(target, name)
-        keys = [key.removeprefix(f"{temporary.path}/") for key in target.remote.find(temporary.path)]
+        keys = [key.removeprefix(f"{temporary.path}/") for key in target.filesystem.find(temporary.path)]
         if chunks := [key for key in keys if key not in metadata]:
             sources, copies = ([f"{store.path}/{key}" for key in chunks] for store in (temporary, target))
-            target.remote.copy(sources, copies, on_error="raise")
+            target.filesystem.copy(sources, copies, on_error="raise")
         _write_metadata(metadata, target)
     except BaseException as error:
         error.add_note(f"The new output is whole at {temporary.path}")
@@ -190,7 +190,7 @@ def write_zarr(
     """Write a result as a Zarr store. `recheck` is called just before the store takes its name."""
     encoded = encode(result, groups)
     metadata = _serialize_metadata(encoded)
-    if target.remote is not None:
+    if target.filesystem is not None:
         _write_remote(encoded, metadata, target, recheck, executor)
         return
     with stage(target) as temporary:

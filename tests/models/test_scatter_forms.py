@@ -78,7 +78,7 @@ def test_a_copy_is_independent(form, dtype):
 def test_a_truncated_state_stays_low_rank():
     state = truncated()
     assert state.truncated and not state.exact and state.n_rows == 3
-    assert np.linalg.norm(ROWS.T @ ROWS - state.to_dense(ONES), 2) <= state.lost
+    assert np.linalg.norm(ROWS.T @ ROWS - state.to_dense(ONES), 2) <= state.discarded_norm
     for form in (ScatterMatrix, RFactor):
         assert common_form(state_of(form), state) is LowRankFactor
         with pytest.raises(ValueError, match="truncated"):
@@ -115,10 +115,10 @@ def test_adding_through_cholesky_agrees_with_qr():
 @pytest.mark.parametrize("other", FORMS)
 def test_statistics_of_any_forms_merge(form, other):
     first, second = statistics_of(form, ROWS[:25]), statistics_of(other, ROWS[25:])
-    common = common_form(first.residuals, second.residuals)
+    common = common_form(first.scatter, second.scatter)
     assert common is min(form, other, key=FORMS.index)
     merged = first.with_form(common).merge(second.with_form(common))
-    assert_holds(merged.residuals, ROWS - ROWS.mean(axis=0))
+    assert_holds(merged.scatter, ROWS - ROWS.mean(axis=0))
 
 
 @every_form
@@ -126,7 +126,7 @@ def test_a_copy_of_statistics_absorbs_alone(form):
     statistics = statistics_of(form, ROWS[:25])
     squares, copied = statistics.squares.copy(), statistics.copy()
     SufficientStatistics.absorb(copied, [Block.whole(ROWS[25:])], Design(), SampleMetadata(), None)
-    assert_holds(copied.residuals, ROWS - ROWS.mean(axis=0))
-    assert_holds(statistics.residuals, ROWS[:25] - ROWS[:25].mean(axis=0))
+    assert_holds(copied.scatter, ROWS - ROWS.mean(axis=0))
+    assert_holds(statistics.scatter, ROWS[:25] - ROWS[:25].mean(axis=0))
     assert_array_equal(statistics.squares, squares)
-    assert statistics.counts.rows == 25 and len(statistics.taken) == 1
+    assert statistics.counts.rows == 25 and len(statistics.row_ranges) == 1

@@ -182,7 +182,7 @@ def test_stale_consolidated_metadata(cube, tmp_path):
     cube(start="2001").to_zarr(tmp_path / "a", append_dim="time")
     (tmp_path / "a/.zmetadata").write_bytes(stale)
     assert read(tmp_path / "a").n_samples == read_stored(tmp_path / "a").sizes["time"] == 12
-    assert read(tmp_path / "a").parts[0].size == 2 * before.parts[0].size
+    assert read(tmp_path / "a").files[0].size == 2 * before.files[0].size
 
 
 @pytest.mark.parametrize("method, options", [("to_netcdf", {}), ("to_zarr", {"consolidated": False})])

@@ -21,10 +21,10 @@ def test_ordered_by_time_and_unpacked_per_file(cube, tmp_path, values):
         source = read(given)
         assert_allclose(values(source), whole.sst, atol=0.006)
         assert_array_equal(source.labels.time, whole.time)
-        assert [(p.path[-4:], p.start, p.stop) for p in source.parts] == [("b.nc", 0, 4), ("a.nc", 4, 7)]
+        assert [(p.path[-4:], p.start, p.stop) for p in source.files] == [("b.nc", 0, 4), ("a.nc", 4, 7)]
     assert source.fields[0].chunk_sizes == (1, 3, 4)
     tail = take_along(source, "time", np.arange(5, 7))
-    assert [(p.path[-4:], p.start, p.stop) for p in tail.parts] == [("b.nc", 0, 0), ("a.nc", 0, 2)]
+    assert [(p.path[-4:], p.start, p.stop) for p in tail.files] == [("b.nc", 0, 0), ("a.nc", 0, 2)]
     assert_array_equal(tail.labels.time, whole.time[5:])
 
 
@@ -49,7 +49,7 @@ def test_repeated_times(cube, tmp_path, values):
     source = read(tmp_path)
     assert_array_equal(values(source), whole.sst)
     assert source.notes == {"repeated_times": 2}
-    assert [(part.start, part.stop) for part in source.parts] == [(0, 4), (4, 6)]
+    assert [(part.start, part.stop) for part in source.files] == [(0, 4), (4, 6)]
 
     changed = whole.copy(deep=True)
     changed.sst[3] += 1

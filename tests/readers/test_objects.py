@@ -154,7 +154,7 @@ def test_an_opened_dataset_is_unwrapped(cube, tmp_path, values):
         for name in "paths", "parts", "options", "inputs":
             assert getattr(source, name) == getattr(direct, name) != ()
     changed = read(opened.sst.sel(time="2001") * 2)
-    assert (changed.paths, changed.parts) == (direct.paths, ())
+    assert (changed.paths, changed.files) == (direct.paths, ())
     assert_array_equal(values(changed), 2 * cube().sst)
     opened.sst[0] = 0
     assert not values(read(opened))[0].any()

@@ -90,8 +90,8 @@ def test_consecutive_and_scattered_rows_give_the_same_sums(npy, length):
 def test_buffered_batches_give_the_same_segment():
     buffered, flushed, kind = Manifest(4), Manifest(4), BatchKind(0, None, "float64")
     for fingerprints in LONG[:30]:
-        buffered.note_batch(kind, fingerprints, None)
-        flushed.note_batch(kind, fingerprints, None)
+        buffered.add_batch(kind, fingerprints, None)
+        flushed.add_batch(kind, fingerprints, None)
         flushed.flush()
     (first,), (second,) = buffered.flush().segments, flushed.segments
     assert_array_equal(first.sums, second.sums)

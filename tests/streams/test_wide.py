@@ -149,7 +149,7 @@ def test_bound_holds_where_the_budget_has_no_room_for_a_sketch():
     for batch in np.split(values, 20):
         model.partial_fit(batch)
     assert errors(model, reference.eigenvalues(values))[0] > 1e-6
-    assert model._state.stream.statistics.residuals.discarded.sketch is None
+    assert model._state.stream.statistics.scatter.discarded.sketch is None
 
 
 def test_truncated_model_of_the_release_keeps_a_valid_bound():
@@ -193,7 +193,7 @@ def test_a_day_adds_one_row_to_a_daily_climatology():
     model = sp.PCA(4, climatology="dayofyear").fit(data[:731])
     for day in range(731, 735):
         assert model.partial_fit(data[day : day + 1]).n_components_ == 4
-        assert len(model._state.stream.statistics.residuals) <= day + 1
+        assert len(model._state.stream.statistics.scatter) <= day + 1
     assert_allclose(
         model.explained_variance_, sp.PCA(4, climatology="dayofyear").fit(data).explained_variance_, 1e-10
     )
@@ -209,9 +209,9 @@ def test_saved_state_holds_no_sample(tmp_path, n, p, memory, how):
         assert model.partial_fit(row[None]).n_components_
     loaded = reloaded(model, tmp_path / "model.nc")
     summary = loaded._state.stream.statistics
-    assert isinstance(summary.residuals, LowRankFactor)
+    assert isinstance(summary.scatter, LowRankFactor)
     stored = np.vstack(
-        [*summary.residuals.parts, summary.regression.origin, loaded._fitted.preprocessor.origin]
+        [*summary.scatter.parts, summary.regression.origin, loaded._fitted.preprocessor.origin]
     )
     stored = stored[np.linalg.norm(stored, axis=1) > 1e-9]
     for samples in (values[:n], values[:n] - values[:n].mean(axis=0)):

@@ -88,7 +88,7 @@ def test_nystroem_matches_its_definition(dtype):
     data = points(800, 30).astype(dtype)
     model = sp.KernelPCA(3, n_landmarks=100).fit(data)
     assert model.report_.precision == np.dtype(dtype).name
-    landmarks = model._model.landmarks + model.mean_
+    landmarks = model._fitted.expansion.landmarks + model.mean_
     features = Nystroem(gamma=model.gamma_, n_components=100).fit(landmarks).transform(data.astype(float))
     assert_same_up_to_sign(model.transform(data), sp.PCA(3).fit_transform(features), 1e-5)
     lost = 1 - (features**2).sum(axis=1).mean()

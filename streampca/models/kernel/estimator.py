@@ -249,10 +249,6 @@ class KernelPCA(BaseEstimator[KernelResult]):
         """The kernel's `gamma`, as given or as chosen."""
         return self._model.kernel.gamma
 
-    @property
-    def _model(self) -> Expansion:
-        return self._fitted.expansion
-
     def _checked_kernel(self) -> Kernel:
         gamma, coef0 = self.gamma, self.coef0
         require(

@@ -171,8 +171,8 @@ class Nystroem:
 
     def modes(self, sums: _Sums, count: int) -> Modes:
         statistics, whitener, kernel, points = sums.statistics, self.whitener, self.kernel, self.points
-        statistics.residuals.flush()
-        matrix, mean, rows = statistics.residuals.total, statistics.regression.mean(), statistics.counts.rows
+        statistics.scatter.flush()
+        matrix, mean, rows = statistics.scatter.total, statistics.regression.mean(), statistics.counts.rows
         matrix += np.tril(matrix, -1).T
         if self.deferred:
             np.matmul(whitener @ matrix, whitener.T, out=matrix)

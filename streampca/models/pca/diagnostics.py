@@ -121,7 +121,7 @@ def monitor(result: PCAResult, open_rows: OpenRows, alpha: float, contributions:
     table: xr.Dataset = t2.to_dataset().assign(columns).assign_attrs(alpha=alpha)
     if limits.reason:
         table.attrs["comment"] = limits.reason
-    jobs = Contributions.each(monitored, job, rows.dtype) if contributions else []
+    jobs = Contributions.for_variables(monitored, job, rows.dtype) if contributions else []
     if jobs:
         parts = rows.map_to_fields(result.layout, jobs, "contributions", as_kind=False)
         for name, fields in zip(["t2_contribution", "q_contribution"], parts, strict=True):

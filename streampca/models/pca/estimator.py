@@ -16,7 +16,13 @@ from streampca.errors import InputError, NotFittedError
 from streampca.model_file.records import RecordField
 from streampca.models.base import StreamingModel
 from streampca.models.options import executor_for
-from streampca.models.pca.diagnostics import log_densities, monitor, sample_passes, shrunk, uncertainty
+from streampca.models.pca.diagnostics import (
+    eigenvalue_uncertainty,
+    log_densities,
+    monitor,
+    sample_passes,
+    shrunk,
+)
 from streampca.models.pca.fit import fit_pca, plan_fit
 from streampca.models.pca.result import PCAResult
 from streampca.models.schema import ModelFormat
@@ -520,7 +526,7 @@ class PCA(StreamingModel[PCAResult]):
         >>> sp.PCA(2).fit(data).uncertainty("north")["separated"].values.tolist()
         [True, True]
         """
-        return uncertainty(
+        return eigenvalue_uncertainty(
             self._fitted, self._options(), method, data, level, n_effective, vectors, storage_options
         )
 

@@ -61,7 +61,7 @@ class ProbabilisticResult(FitResult):
         scores = random.standard_normal((count, self.n_modes))
         values = random.normal(0, np.sqrt(self.noise_variance), (count, len(preprocessor.columns)))
         values += scores @ self.loadings
-        values *= preprocessor.divisor()
+        values *= preprocessor.inverse_multiplier()
         values += preprocessor.mean
         rows = read(scores)
         rows = replace(rows, kind=layout.kind) if layout.labelled else rows

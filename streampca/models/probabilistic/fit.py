@@ -98,7 +98,11 @@ def _start(problem: Problem, filled: Solution, counts: Array) -> tuple[Preproces
     kept = multiplier > 0
     # Loadings that are exactly zero would stay so.
     lengths = np.sqrt(np.maximum(system.values[: system.n_modes] - noise, noise / 100))
-    loadings = system.vectors * lengths[:, None] * (pre.divisor() * multiplier * system.n_samples / counts)
+    loadings = (
+        system.vectors
+        * lengths[:, None]
+        * (pre.inverse_multiplier() * multiplier * system.n_samples / counts)
+    )
     totals = Totals(float(counts[kept].sum()), float(statistics.squares @ multiplier**2))
     # Filling the gaps added noise. Too little of it costs no pass, whereas too much can hide a weak mode.
     share = totals.weight / (system.n_samples * kept.sum())
@@ -202,7 +206,7 @@ class ProbabilisticFit:
         assert census.sums is not None
         counts = census.sums[1, 0, filled.statistics.columns]
         pre, start, totals = _start(problem, filled, counts)
-        gaps, filled.statistics.residuals = census.gaps, None
+        gaps, filled.statistics.scatter = census.gaps, None
         prior = self.prior and gaps > 0
         del treatment, census
         plan = self._em_plan()

@@ -96,12 +96,12 @@ class Impute(WholeRowMap):
         pre, layout = self.inference.preprocessor, self.inference.layout
         patterns = _with_unmodelled(self.inference.model.latent.loadings, pre, 0)
         inverse = pre.inverse(patterns, self.inference.samples, np.float64, layout.n_features)
-        return inverse.select(layout.segments[self.variable])
+        return inverse.select(layout.column_slices[self.variable])
 
     def step(self, state: None, block: Block) -> Array:
         inference = self.inference
         pre, latent, n_features = inference.preprocessor, inference.model.latent, inference.layout.n_features
-        segment = inference.layout.segments[self.variable]
+        segment = inference.layout.column_slices[self.variable]
         columns = segment if inference.order is None else np.argsort(inference.order)[segment]
         result = np.empty((len(block.values), self.shape[0], prod(self.shape[1:])), self.dtype)
         for rows, _, posterior in inference.posteriors(block):
@@ -111,7 +111,9 @@ class Impute(WholeRowMap):
             result[rows, 0] = np.where(gaps, expected, given)
             if self.shape[0] == 2:
                 deviation = np.sqrt(latent.variance(posterior, scores @ latent.loadings))
-                deviation = pre.unmask(_with_unmodelled(deviation, pre, np.nan) * pre.divisor(), n_features)
+                deviation = pre.unmask(
+                    _with_unmodelled(deviation, pre, np.nan) * pre.inverse_multiplier(), n_features
+                )
                 result[rows, 1] = np.where(gaps, deviation[:, segment], 0)
         return result
 

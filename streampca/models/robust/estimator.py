@@ -283,7 +283,7 @@ class RobustPCA(LinearModel[RobustResult]):
         job = Decompose((2, layout.n_features), rows.dtype, *self._operands(result, rows))
         both = rows.map(job, "decompose")
         variables = [
-            (segment, grid.shape) for segment, grid in zip(layout.segments, layout.grids, strict=True)
+            (segment, grid.shape) for segment, grid in zip(layout.column_slices, layout.grids, strict=True)
         ]
         arrays = [[_pick(both, part, *variable) for variable in variables] for part in range(2)]
         parts = Parts(*(layout.fields_like(rows.source, fields, as_kind=out is None) for fields in arrays))
@@ -325,8 +325,11 @@ class Decompose(WholeRowMap):
 
     def step(self, state: None, block: Block) -> Array:
         pre, count = self.rows.preprocessor, self.shape[1]
-        parts, divisor = np.full((len(block.values), *self.shape), np.nan, self.dtype), pre.divisor()
-        for places, values, weighted in self.rows.split_rows(block):
+        parts, divisor = (
+            np.full((len(block.values), *self.shape), np.nan, self.dtype),
+            pre.inverse_multiplier(),
+        )
+        for places, values, weighted in self.rows.iter_rows(block):
             scores, outlying = self.splitter.split(weighted)
             # A feature of no weight took no part, and is left as it is.
             low = np.where(divisor > 0, scores @ self.splitter.vectors * divisor, values)

@@ -71,8 +71,8 @@ def _refusal(features: int, needed: float, executor: Executor, way_out: str) -> 
 
 
 def _truncated(statistics: SufficientStatistics[Any]) -> bool:
-    return isinstance(statistics.residuals, LowRankFactor) and (
-        statistics.residuals.lost > 0 or statistics.residuals.rounding > 0
+    return isinstance(statistics.scatter, LowRankFactor) and (
+        statistics.scatter.discarded_norm > 0 or statistics.scatter.rounding > 0
     )
 
 
@@ -131,7 +131,7 @@ def _by_elastic_net(matrix: Array, axes: Array, sparsity: Sparsity) -> tuple[Mod
 
 def sparsify(solution: Solution, sparsity: Sparsity, executor: Executor) -> SparseSolution:
     statistics, system, modes = solution.statistics, solution.eigensystem, len(sparsity.amounts)
-    state, features = statistics.residuals, len(statistics.columns)
+    state, features = statistics.scatter, len(statistics.columns)
     if modes > features or system.n_samples <= system.ddof:
         _check_rank(system.values, modes)
     scale = solution.preprocessor.multiplier / np.sqrt(system.n_samples - system.ddof)
@@ -157,7 +157,7 @@ def sparsify(solution: Solution, sparsity: Sparsity, executor: Executor) -> Spar
     result = _sparse_solution(solution, sparsity, found, covary(found.loadings), "thresholding")
     if _truncated(statistics):
         # Any variance may lack as much as the stream's largest discarded eigenvalue.
-        lost = state.lost / (system.n_samples - system.ddof)
+        lost = state.discarded_norm / (system.n_samples - system.ddof)
         result.eigensystem.errors[:] += lost / np.maximum(result.eigensystem.values, 1e-16 * values[0])
     return result
 

@@ -172,9 +172,11 @@ class Contributions(WholeRowMap):
     segment: slice
 
     @classmethod
-    def each(cls, fitted: FitResult, distances: Distances, dtype: np.dtype[Any]) -> list[Contributions]:
+    def for_variables(
+        cls, fitted: FitResult, distances: Distances, dtype: np.dtype[Any]
+    ) -> list[Contributions]:
         """Make a job for each variable."""
-        pairs = zip(fitted.layout.segments, fitted.layout.grids, strict=True)
+        pairs = zip(fitted.layout.column_slices, fitted.layout.grids, strict=True)
         return [cls((2, *grid.shape), dtype, fitted, distances.project, segment) for segment, grid in pairs]
 
     def step(self, state: None, block: Block) -> Array:

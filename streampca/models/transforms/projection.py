@@ -293,7 +293,7 @@ class Reconstruct(WholeRowMap):
     inverse: InversePreprocessor
 
     @classmethod
-    def each(
+    def for_variables(
         cls, fitted: FitResult, modes: Array, samples: SampleMetadata, dtype: np.dtype[Any]
     ) -> list[Reconstruct]:
         """Make a job for each variable, for scores of the given modes (from 0)."""
@@ -304,7 +304,7 @@ class Reconstruct(WholeRowMap):
         inverse = fitted.preprocessor.inverse(patterns, samples, dtype, layout.n_features)
         return [
             cls(grid.shape, dtype, inverse.select(segment))
-            for segment, grid in zip(layout.segments, layout.grids, strict=True)
+            for segment, grid in zip(layout.column_slices, layout.grids, strict=True)
         ]
 
     def step(self, state: None, block: Block) -> Array:

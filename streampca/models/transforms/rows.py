@@ -45,7 +45,7 @@ class WholeRows:
         pre = fitted.preprocessor
         return cls(pre, pre.for_blocks(SampleMetadata(), order=order), fitted.layout, max(1, rows))
 
-    def split_rows(self, block: Block) -> Iterator[tuple[Array, Array, Array]]:
+    def iter_rows(self, block: Block) -> Iterator[tuple[Array, Array, Array]]:
         """Yield the positions in the block, unmasked values and anomalies of the rows that are not empty."""
         for batch in self.block_preprocessor.iter_rows(block, self.max_rows):
             rows, values, anomalies = positions(batch.rows), batch.values, batch.anomalies
@@ -76,7 +76,7 @@ class WholeRowScores(WholeRowMap):
 
     def step(self, state: None, block: Block) -> Array:
         scores = np.full((len(block.values), *self.shape), np.nan, self.dtype)
-        for rows, _, anomalies in self.rows.split_rows(block):
+        for rows, _, anomalies in self.rows.iter_rows(block):
             scores[rows] = self.of_anomalies(anomalies)
         return scores
 
