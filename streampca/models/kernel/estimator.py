@@ -247,7 +247,7 @@ class KernelPCA(BaseEstimator[KernelResult]):
     @property
     def gamma_(self) -> float:
         """The kernel's `gamma`, as given or as chosen."""
-        return self._model.kernel.gamma
+        return self._fitted.expansion.kernel.gamma
 
     def _checked_kernel(self) -> Kernel:
         gamma, coef0 = self.gamma, self.coef0
