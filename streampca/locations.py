@@ -1,12 +1,16 @@
 """Paths and URLs: telling them apart, finding their file system, and showing them without credentials."""
 
+from __future__ import annotations
+
 import hashlib
 import os
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from streampca.errors import require
-from streampca.typing import PathLike, StorageOptions
+
+if TYPE_CHECKING:  # it imports NumPy, which `streampca --help` does not need
+    from streampca.typing import PathLike, StorageOptions
 
 ZARR_MARKS = ("zarr.json", ".zgroup", ".zarray")
 _CLIENTS = {"s3": "s3fs", "s3a": "s3fs", "http": "aiohttp", "https": "aiohttp"}

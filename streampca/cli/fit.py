@@ -98,7 +98,6 @@ _analysis_options = options.together(
     click.option("--window", type=number_or_word, metavar="SPAN", help="Keep only the latest samples."),
     click.option(
         "--solver",
-        type=click.Choice(["auto", "covariance", "tsqr", "gram", "randomized", "incremental"]),
         metavar="NAME",
         help="covariance, tsqr, gram, randomized or incremental. [default: auto]",
     ),

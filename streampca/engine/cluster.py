@@ -10,12 +10,15 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
+from operator import getitem
 from threading import Condition, Event
 from typing import TYPE_CHECKING, Any, ClassVar
 from uuid import uuid4
 
 import dask
 from dask.base import get_scheduler
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.system import CPU_COUNT
 from dask.typing import Key
 
@@ -36,7 +39,7 @@ _large_graph_warning = SharedSetting(
 
 @dataclass(frozen=True)
 class Cluster(Scheduler):
-    """A `distributed.Client`. Its handles are futures, so results stay on the workers until they are fetched."""
+    """A `distributed.Client`. Its handles are futures, so results stay on the workers until fetched."""
 
     client: Client = field(kw_only=True)
 
@@ -52,6 +55,21 @@ class Cluster(Scheduler):
 
     def slots(self, threads: int) -> int:
         return max(1, sum(min(threads, own) for own in self.client.nthreads().values()))
+
+    def spread(self, graph: Graph, keys: Sequence[Key], threads: int) -> Any:
+        # Left alone, the scheduler runs them all on the worker that has their operands.
+        slots = [
+            name for name, own in sorted(self.client.nthreads().items()) for _ in range(min(threads, own))
+        ]
+        if not slots or not keys:
+            return graph
+        workers = {key: slots[number * len(slots) // len(keys)] for number, key in enumerate(keys)}
+        placed = MaterializedLayer(
+            {key: graph[key] for key in keys},
+            {"workers": partial(getitem, workers), "allow_other_workers": True},
+        )
+        rest = {key: task for key, task in graph.items() if key not in workers}
+        return HighLevelGraph({"placed": placed, "rest": rest}, {"placed": set(), "rest": set()})
 
     def submit(
         self,

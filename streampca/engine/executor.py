@@ -25,12 +25,12 @@ from streampca.block import Block
 from streampca.engine.cluster import Cluster, active_scheduler
 from streampca.engine.mapping import MapPlan, fill_rows
 from streampca.engine.memory import SMALL, BlockPlan, Footprint, best_plan
-from streampca.engine.partition import Partition, Read, inlined, tiling, whole_block
+from streampca.engine.partition import Graph, Partition, Read, inlined, tiling, whole_block
 from streampca.engine.rechunk import shuffled, spilled
 from streampca.engine.reduction import FusedSum, Reduction, RowMap, State
 from streampca.engine.resources import Resources, machine_memory, parse_memory
 from streampca.engine.scheduler import Advance, Handle, Scheduler, progress_bar
-from streampca.engine.spill import spill_store
+from streampca.engine.spill import clear_abandoned, scratch_root, spill_store
 from streampca.engine.tasks import GraphBuilder, Operands, TaskLimits
 from streampca.errors import InputError
 from streampca.linalg.blas import blas_threads
@@ -203,6 +203,8 @@ class Executor:
 
         Given a boolean mask `rows`, blocks that hold none of those rows may be left out.
         """
+        if not source.in_memory:  # a run that needs no scratch itself still tidies up after a killed one
+            clear_abandoned(scratch_root())
         if plan.axis is None:
             yield tiling(source, "rows", plan.block, whole=False).regions(rows)
         elif plan.copies:
@@ -348,9 +350,11 @@ class Executor:
             try:
                 for batch in batches:
                     builder.graph = dict(base)
-                    roots = [builder.add_tree(list(map(builder.add_reads, wave))) for wave in batch]
-                    counts = [sum(map(len, wave)) for wave in batch]
-                    pending.extend(zip(self.submit(builder.graph, roots, stop=stopped), counts, strict=True))
+                    tasks = [list(map(builder.add_reads, wave)) for wave in batch]
+                    roots, spread = list(map(builder.add_tree, tasks)), () if partition.graph else tasks[0]
+                    handles = self.submit(builder.graph, roots, stop=stopped, spread=spread)
+                    pending.extend(zip(handles, (sum(map(len, wave)) for wave in batch), strict=True))
+                    del handles
                     # A cluster has the next wave before this one ends, so that its workers never wait.
                     while len(pending) > scheduler.remote:
                         yield finish_oldest()
@@ -361,13 +365,15 @@ class Executor:
 
     def submit(
         self,
-        graph: dict[Any, Any],
+        graph: Graph,
         keys: list[Key],
         advance: Advance | None = None,
         stop: Event | None = None,
+        spread: Sequence[Key] = (),
     ) -> list[Handle]:
-        """Hand the part of `graph` that `keys` need to the scheduler, as `Scheduler.submit` does."""
-        return self.scheduler.submit(cull(graph, keys)[0], keys, self.threads, advance, stop)
+        """Start on `keys`, as `Scheduler.submit` does, with the tasks `spread` shared between the workers."""
+        graph = self.scheduler.spread(cull(graph, keys)[0], spread, self.threads)
+        return self.scheduler.submit(graph, keys, self.threads, advance, stop)
 
     # Mapping
 
@@ -417,7 +423,7 @@ class Executor:
 
     def compute(self, arrays: Sequence[Any], label: str) -> list[Array]:
         """Compute Dask arrays whose results are small, such as sums or the receipts of a write."""
-        arrays = dask.optimize(*arrays)
+        # Left unfused, as fusing each array's graph would copy the tasks that the arrays share.
         graph = {key: task for array in arrays for key, task in array.__dask_graph__().items()}
         keys = [key for array in arrays for key in flatten(array.__dask_keys__())]
         with self.progress_bar(label) as advance, self.running():

@@ -67,7 +67,7 @@ def _update_blocks(in_place: bool, operands: Operands, blocks: list[_StoredBlock
 class Iterates:
     """Blocks with their iterates, in memory, in scratch files, or on the workers of a cluster.
 
-    Only the states of a pass come back to this process. Workers spill what they cannot hold to their own disks.
+    Only the states of a pass come back to this process. Workers spill what they cannot hold.
     """
 
     def __init__(self, executor: Executor, store: SpillStore) -> None:
@@ -89,7 +89,8 @@ class Iterates:
             len(reads) if executor.scheduler.remote or partition.graph else min(executor.threads, len(reads))
         )
         builder = self._builder(reduction, partition, partition.graph)
-        state = self._run(builder, [builder.add_reads(reads[task::tasks]) for task in range(tasks)])
+        keys = [builder.add_reads(reads[task::tasks]) for task in range(tasks)]
+        state = self._run(builder, keys, spread=() if partition.graph else keys)
         executor.check_inputs()
         return state  # type: ignore[no-any-return]
 
@@ -113,11 +114,11 @@ class Iterates:
         operands = Operands(reduction, partition.inputs, self._executor.task_limits(partition))
         return GraphBuilder(f"{reduction.name}-{uuid4().hex}", operands, graph)
 
-    def _run(self, builder: GraphBuilder, tasks: Sequence[Key]) -> Any:
+    def _run(self, builder: GraphBuilder, tasks: Sequence[Key], spread: Sequence[Key] = ()) -> Any:
         root = builder.add_tree([builder.add("state-", itemgetter(0), task) for task in tasks])
         groups = [builder.add("blocks-", itemgetter(1), task) for task in tasks]
         with self._executor.running():
-            state, *handles = self._executor.submit(builder.graph, [root, *groups])
+            state, *handles = self._executor.submit(builder.graph, [root, *groups], spread=spread)
         # Nothing else refers to the old iterates, so each is freed as its successor appears.
         self._groups, builder.graph = dict(zip(groups, handles, strict=True)), {}
         return self._executor.scheduler.fetch(state)

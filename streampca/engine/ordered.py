@@ -72,7 +72,7 @@ def blocks_in_order(
 ) -> Generator[tuple[int, tuple[slice, ...], Array]]:
     """Yield the number of the array, the region and the values of every chunk, a few computed at a time.
 
-    A result that a later wave needs is kept until then, on the workers if there are any, so no task runs twice.
+    A result that a later wave needs is kept until then, by the workers if any, so no task runs twice.
     No task runs in this process while the caller has control.
     """
     if not arrays:

@@ -249,7 +249,7 @@ def _chunk_volume(field: Field, dims: Iterable[str]) -> int:
 
 
 def smallest_block(source: Source, axis: Axis | None) -> int:
-    """Count the values in the smallest block that cuts no chunk: of whole rows, whole columns or any shape."""
+    """Count the values in the smallest block that cuts no chunk, and holds whole lines along `axis`."""
     if axis == "rows":
         return max(_chunk_volume(field, source.sample_dims) for field in source.fields) * source.n_features
     if axis == "columns":

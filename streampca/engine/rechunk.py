@@ -152,7 +152,7 @@ def spilled(
     store: SpillStore,
     reduce: Callable[[Reduction[Any], Partition], Any],
 ) -> Partition:
-    """Read the source once into `store`, and return blocks of about `size` values that are read from there."""
+    """Read the source once into `store`, and return blocks of about `size` values read from there."""
     stored = tiling(source, axis, size, whole=False)
     length = source.n_features if axis == "rows" else source.n_samples
     thickness = max(1, size // length // _LINES_A_BYTE) * _LINES_A_BYTE
@@ -204,7 +204,7 @@ def shuffled(source: Source, axis: Axis, size: int) -> Partition:
 
 
 class _OwnedStore:
-    """A store on disk that lasts as long as this object, for a lazy result, which has no end to clean up at."""
+    """A store on disk that lasts as long as this object, as a lazy result has no end to clean up at."""
 
     def __init__(self, root: Path) -> None:
         stack = ExitStack()
@@ -223,7 +223,7 @@ class _SpilledChunk:
         key = root, os.getpid()  # a forked process must not use a folder that its parent will remove
         self.owner = _owned_stores[key] = _owned_stores.get(key) or _OwnedStore(root)
         self.shape, self.dtype = chunk.shape, chunk.dtype
-        self.spilled = self.owner.store.put([np.ascontiguousarray(chunk)], uuid4().hex)
+        self.spilled = self.owner.store.put([np.ascontiguousarray(chunk)], f"{uuid4().hex}.chunk")
         assert self.spilled.path is not None
         weakref.finalize(self, self.spilled.path.unlink, missing_ok=True)
 

@@ -35,7 +35,8 @@ class Reduction(Generic[State]):
     update : callable
         `update(state, block)` returns the state with the block added, and may change it in place.
     combine : callable
-        `combine(first, second)` returns the state of both, and changes neither. The default calls their `merge`.
+        `combine(first, second)` returns the state of both, and changes neither. The default calls their
+        method `merge`.
     init : callable, optional
         Makes an empty state. Without it the state is None until `update` makes one, which suits a state whose
         shape depends on the mask of the first block.

@@ -89,6 +89,10 @@ class Scheduler:
         """Count the tasks that can run at once, given so many in each process."""
         return threads
 
+    def spread(self, graph: Graph, keys: Sequence[Key], threads: int) -> Any:
+        """Return the graph with a hint to share the tasks `keys` evenly between the workers."""
+        return graph
+
     def submit(
         self,
         graph: Graph,
@@ -108,7 +112,7 @@ class Scheduler:
                 options["callbacks"] = stack.enter_context(_registered_callbacks())
                 options["callbacks"] += [_task_counter(advance)] if advance else []
             if self.get is dask.threaded.get and not dask.config.get("pool", None):
-                # Leaving a pool of our own waits for its threads, so none is at work when a failure is cleaned up.
+                # Leaving this pool waits for its threads, so none is at work when a failure is cleaned up.
                 options["pool"] = stack.enter_context(ThreadPoolExecutor(threads))
             elif self.get is dask.local.get_sync:
                 del options["num_workers"]

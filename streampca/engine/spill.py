@@ -66,7 +66,8 @@ def _remove(folder: Path) -> None:
     folder.with_suffix(".lock").unlink(missing_ok=True)
 
 
-def _clear_abandoned(root: Path) -> None:
+def clear_abandoned(root: Path) -> None:
+    """Remove the scratch folders in `root` of this machine's dead processes."""
     for lock in root.glob(f"{_PREFIX}*.lock"):
         with suppress(OSError):
             if _made_here(lock):
@@ -85,7 +86,7 @@ def scratch_folder(root: Path | None = None) -> Iterator[Path]:
     """Make a private folder in `root`, by default Dask's temporary directory, and remove it afterwards."""
     root = root or scratch_root()
     root.mkdir(parents=True, exist_ok=True)
-    _clear_abandoned(root)
+    clear_abandoned(root)
     folder = root / f"{_PREFIX}{secrets.token_hex(8)}"
     with folder.with_suffix(".lock").open("x") as file:
         try:
@@ -106,7 +107,7 @@ def scratch_space() -> int:
     A RAM disk has none, as it would spend memory outside the budget.
     """
     root = scratch_root()
-    _clear_abandoned(root)
+    clear_abandoned(root)
     folder = next(path for path in (root, *root.parents) if path.exists())
     mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
     if mounts and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in ("tmpfs", "ramfs"):

@@ -1,7 +1,7 @@
 """The manifest: which samples a model has absorbed, so that `update` adds each sample exactly once.
 
-Terms
------
+These terms are used throughout:
+
 step, series
     A source's samples form a grid of time steps by series, such as ensemble members. Most have one series.
 part
@@ -14,9 +14,7 @@ segment
 link
     A range of a segment that a part held when it was last read.
 
-How `update` classifies a sample
---------------------------------
-`comparison.compare` takes these steps:
+For `update`, `comparison.compare` classifies each sample in these steps:
 
 1. Skip the parts whose signature (size and modification time) is as recorded. Their samples are *known*.
 2. Read the other parts once, for each sample's fingerprint and to see whether it is written (`scan`).

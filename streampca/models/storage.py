@@ -200,8 +200,9 @@ def _guarding_samples(
             attrs = _attributes(target, path, options)
             if is_related(attrs) and _revision(attrs) not in state.revisions:
                 raise InputError(
-                    f"{target.display_name} has been replaced since this model was loaded or saved, and saving "
-                    "would lose what was added there: load it and update again, or save under another name"
+                    f"{target.display_name} has been replaced since this model was loaded or saved, and "
+                    "saving would lose what was added there: load it and update again, or save under "
+                    "another name"
                 )
         yield
         record_revision(state, target, read_attributes(path, options))

@@ -1,4 +1,4 @@
-"""xarray objects as sources, and sources as xarray datasets.
+"""Reading xarray objects as sources, and showing sources as xarray datasets.
 
 An xarray variable must give the same values as its file's path would. xarray masks neither `valid_range`
 nor NetCDF's default fill, so that is left to do here. But arithmetic drops a variable's encoding and keeps

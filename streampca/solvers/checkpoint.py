@@ -134,7 +134,7 @@ def _dask_names(array: Any) -> tuple[str, ...]:
 
 
 def data_identity(source: Source, executor: Executor) -> str:
-    """Hash files by their sizes, times and a few values; a Dask array by its name; the rest by every value."""
+    """Hash files by size, time and a few values; a Dask array by its name; the rest by every value."""
     stored = tuple(field for field in source.fields if not dask.is_dask_collection(field.array))
     stores = stored_chunks(source, source.sample_dims[0]).values()
     facts: list[Any] = [

@@ -57,7 +57,7 @@ class GramSolver(CovarianceSolver):
 
 
 class QRSolver(Solver):
-    """Takes the SVD of the R factor of a tall-skinny QR, which keeps twice the digits of small eigenvalues."""
+    """Takes the SVD of the R factor of a tall-skinny QR, which keeps small eigenvalues accurate."""
 
     name = "tsqr"
 
@@ -67,7 +67,7 @@ class QRSolver(Solver):
 
     def estimate(self, shape: FitShape, resources: Resources) -> Footprint:
         side = self.side(shape)
-        # Where a sub-block has three times the rows of the factor, it first gets a Cholesky factor of its own.
+        # A sub-block with three times the rows of the factor first gets a Cholesky factor of its own.
         factors = 2 if 3 * side**2 <= 1 << 23 else 1
         return self.footprint(
             shape,

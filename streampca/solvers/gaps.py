@@ -34,7 +34,7 @@ def _count_block(
 def count_missing(
     data: Data, executor: Executor, fill: Design | None = None, row: int | None = None
 ) -> MissingCounts:
-    """Count the values in each sample and feature, or only those of one `row`. With `fill`, also fit that design."""
+    """Count the values in each sample and feature, or only in one `row`. Also fit any design `fill`."""
     source, samples, rows = data.source, data.samples, None
     n, p = source.n_samples, source.n_features
     if row is not None:
@@ -80,7 +80,8 @@ def _gap_error(data: Data, executor: Executor, remedy: str) -> InputError:
     in_row = count_missing(data, executor if source.from_dask else executor.local(), row=row)
     column = int((counts.columns_with_gaps & (in_row.in_column == 0)).argmax())
     return InputError(
-        f"the data has {counts.gaps} gap{'s' * (counts.gaps > 1)} (NaN), in {counts.rows_with_gaps.sum()} samples and "
+        f"the data has {counts.gaps} gap{'s' * (counts.gaps > 1)} (NaN), "
+        f"in {counts.rows_with_gaps.sum()} samples and "
         f"{counts.columns_with_gaps.sum()} features, such as {_describe_value(source, row, column)}. "
         f"{source.gap_hint + ' ' if source.gap_hint else ''}{remedy}"
     )

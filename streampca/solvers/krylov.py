@@ -53,7 +53,7 @@ def _block_size(modes: int, side: int) -> int:
 
 @dataclass(frozen=True)
 class KrylovSolver(Solver):
-    """Finds the leading modes in about four passes, with no square matrix. It suits data that is large both ways.
+    """Finds the leading modes in about four passes. It suits data too large for any square matrix.
 
     Attributes
     ----------
@@ -110,7 +110,7 @@ class KrylovSolver(Solver):
 
 
 def _restricted(vectors: Array, known: Array, index: Array) -> Array:
-    """Keep the entries at `index` of vectors over `known`, which holds it unless the pass is to find a gap."""
+    """Keep the entries at `index` of vectors over `known`, which holds it unless the data has a gap."""
     if len(known) == len(index):
         return vectors
     return vectors.take(np.searchsorted(known, index), axis=1, mode="clip")
@@ -170,7 +170,7 @@ class _Iteration:
         return first
 
     def _apply(self, vectors: Array, part: slice | None = None) -> tuple[FirstPass[Any], Array, Array] | None:
-        """Make a pass, or a `part` of one. Return also the vectors under its mask and scale, and their image."""
+        """Make a pass, or a `part` of one. Return also the vectors under its scaling, and their image."""
         unit = self.pending.max() or 1.0
         operand = vectors * (self.pending / unit)
         if (first := self.first) is not None:
@@ -233,7 +233,7 @@ class _Iteration:
         return vectors
 
     def _extend(self, block: Array) -> tuple[FirstPass[Any], Array | None]:
-        """Make a pass that extends the basis. If its mask or scale spoilt the block, return one to retry with."""
+        """Make a pass that extends the basis. If its scaling spoilt the block, return one to retry."""
         probing = self.probes is None and self.passes.made > 0
         count = len(block)
         if probing:

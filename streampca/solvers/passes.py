@@ -355,7 +355,7 @@ class Passes:
         return product
 
     def project_back(self, first: FirstPass[Any], vectors: Array | None) -> Array:
-        """Make a pass by columns for the unscaled `vectors @ residuals`; with no vectors, for the residuals."""
+        """Make a pass by columns for the unscaled `vectors @ residuals`, or for the residuals themselves."""
         self.made += 1
         step = self._later_step(
             first,

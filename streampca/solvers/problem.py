@@ -28,8 +28,8 @@ class Data:
 class Problem:
     """The options of a fit, checked and resolved against the data's labels.
 
-    `design` says what is regressed out, and `scaling` how the residuals are standardised and weighted. The other
-    attributes are the options of `PCA`.
+    `design` says what is regressed out, and `scaling` how the residuals are standardised and weighted.
+    The other attributes are the options of `PCA`.
     """
 
     n_components: int | float | str | None

@@ -59,7 +59,7 @@ def holds_same_samples(stream: Stream, data: Data, order: Array | None, executor
 def refine(
     stream: Stream, data: Data, order: Array | None, executor: Executor, start: Array | None
 ) -> tuple[Stream, Solution]:
-    """Fit the same samples again, from the approximate modes `start`. Return a new stream and its solution."""
+    """Fit the same samples again, from the approximate modes `start`. Return a stream and a solution."""
     stream.flush(executor)
     problem, count = stream.problem, data.source.n_samples
     refined = Stream(problem, stream.half_life, stream.timed)

@@ -109,8 +109,8 @@ class Solver(ABC):
     Attributes
     ----------
     axis : {"rows", "columns"}
-        What its blocks hold whole. By rows it works on the features' covariance, and by columns on the samples'
-        Gram matrix.
+        What its blocks hold whole. By rows it works on the features' covariance, and by columns on
+        the samples' Gram matrix.
     float32 : bool
         Whether its large products are in float32.
     name : str
@@ -135,7 +135,7 @@ class Solver(ABC):
 
     @abstractmethod
     def estimate(self, shape: FitShape, resources: Resources) -> Footprint:
-        """Return the memory and the work that a fit would take. `footprint` fills in what all solvers share."""
+        """Return the memory and the work of a fit. `footprint` fills in what all solvers share."""
 
     @abstractmethod
     def solve(self, passes: Passes) -> Solution:
@@ -220,7 +220,7 @@ def keeps_residuals(passes: Passes, n_rows: int, n_columns: int) -> bool:
 def truncated_state(
     first: FirstPass[Any], rows: Array, values: Array, norm: float, sketch: Array | None
 ) -> LowRankFactor:
-    """Return the state of a fit that keeps only `rows`, which stand for the first of the eigenvalues `values`.
+    """Return the state of a fit that keeps only `rows`, which stand for the first of `values`.
 
     `norm` bounds the largest eigenvalue of what they lack, and `sketch` is an unscaled sketch of that.
     """
@@ -285,7 +285,7 @@ def _components_by_columns(
 
 
 def _inherit_errors(state: LowRankFactor, multiplier: Array, values: Array, errors: Array) -> None:
-    """Record that the leading rows are off by the `errors` of the fit, and by their distance from its `values`."""
+    """Record that the leading rows are off by the fit's `errors`, and by how far they miss its `values`."""
     if state.discarded is not None and (state.discarded_norm or state.rounding):
         squares = np.array([np.square(row * multiplier).sum() for row in state.parts[0][: len(values)]])
         state.rounding = max(state.rounding, relative_rounding(errors + np.abs(squares - values), values))

@@ -137,7 +137,7 @@ def extract(
 
 
 def finished(system: Eigensystem, vectors: Array) -> Eigensystem:
-    """Add the vectors, signed by convention. Modes of no variance, which suit any direction, get fixed ones."""
+    """Add the vectors, signed by convention. Modes of no variance get fixed, arbitrary directions."""
     rank = np.count_nonzero(system.values[: len(vectors)])
     if rank < len(vectors):
         spare = np.random.default_rng(0).standard_normal(vectors[rank:].shape)

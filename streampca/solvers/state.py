@@ -54,7 +54,7 @@ def exact_rows_fit(rows: int, features: int, problem: Problem, memory: int) -> b
 
 
 def sketch_fits(features: int, problem: Problem, memory: int) -> bool:
-    """Return whether a truncated state has room for a sketch of what it discards. If not, a fit makes none."""
+    """Return whether a truncated state has room for a sketch of what it discards."""
     return _truncated_bytes(_wanted_modes(problem) + 2, features, problem) <= memory
 
 
@@ -80,7 +80,7 @@ def in_model_order(block: Block, order: Array | None) -> Block:
 
 @dataclass(frozen=True, eq=False)
 class StatePolicy:
-    """Adds rows to sufficient statistics, merges them and solves them, in the best form that the budget holds.
+    """Extends, merges and solves sufficient statistics, in the best form that the budget holds.
 
     Attributes
     ----------
@@ -106,7 +106,7 @@ class StatePolicy:
     truncates: bool = False
 
     def for_batch(self, statistics: Statistics | None) -> StatePolicy:
-        """Return the policy for a batch's own state, which need be no more precise than the one it will join."""
+        """Return the policy for a batch's state, which need be no more precise than the one it joins."""
         if statistics is None:
             return self
         state = statistics.scatter
@@ -215,7 +215,7 @@ class StatePolicy:
         statistics: Statistics | None,
         block: Block,
     ) -> Statistics | None:
-        """Add a block of whole rows, whose column j is feature `order[j]`. The statistics may change in place."""
+        """Add a block of whole rows, whose column j is feature `order[j]`. It may work in place."""
         width, design = block.values.shape[1], self.problem.design
         # An R factor pays for its own size with each sub-block, so it takes many times its rows at once.
         size = max(SMALL_BATCH, 64 * width, 16 * width**2 * self._uses_r_factor(width))
@@ -267,7 +267,7 @@ class StatePolicy:
         )
 
     def solve(self, statistics: Statistics) -> Solution:
-        """Solve the eigenproblem. With too few samples for the modes that are wanted, give those there are."""
+        """Solve the eigenproblem. With too few samples for the wanted modes, give those there are."""
         self.compact(statistics, _SLACK_AT_REST)
         problem, state, counts = self.problem, statistics.scatter, statistics.counts
         features = len(statistics.columns)

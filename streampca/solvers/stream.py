@@ -1,4 +1,4 @@
-"""A fit that goes on: batches are added to sufficient statistics, and the eigenproblem waits until it is asked for.
+"""A fit that goes on: batches are added to sufficient statistics, which are solved only on demand.
 
 A small batch is checked and copied into a buffer, which joins the statistics as one block. A large one is
 reduced to statistics of its own in a pass, and those are combined with the stream's.
@@ -274,7 +274,7 @@ class Stream:
     # Merging
 
     def copy(self, executor: Executor, order: Array | None = None) -> Stream:
-        """Return a stream that shares no state with this one, and whose feature `order[j]` is this one's j."""
+        """Return a stream with its own state, whose feature `order[j]` is this one's j."""
         self.flush(executor)
         if (statistics := self.statistics) is None:
             return replace(self, buffer=[])
@@ -283,7 +283,7 @@ class Stream:
         return replace(self, statistics=statistics, columns=statistics.columns, buffer=[])
 
     def merge(self, other: Stream, executor: Executor) -> None:
-        """Add a `copy` of a stream whose options and order of features agree with this one's. It is used up."""
+        """Add, and use up, a `copy` of a stream whose options and features agree with this one's."""
         self.offered += other.offered
         if other.statistics is not None:
             now = other.now if self.now is None or other.now is None else max(self.now, other.now)
@@ -293,7 +293,7 @@ class Stream:
     # Using the state
 
     def for_saving(self, executor: Executor) -> Stream:
-        """Return an equivalent stream that holds no sample. It shares arrays with this one, so only store it."""
+        """Return an equivalent stream that holds no sample. It shares arrays, so only store it."""
         self.flush(executor)
         if (statistics := self.statistics) is None:
             return self

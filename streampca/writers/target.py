@@ -148,7 +148,8 @@ class Target:
                 else:
                     continue
                 raise InputError(
-                    f"the output {self.display_name} {relation} the input {redact(location)}: choose another output"
+                    f"the output {self.display_name} {relation} the input {redact(location)}: "
+                    "choose another output"
                 )
 
 

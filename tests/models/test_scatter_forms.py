@@ -104,7 +104,7 @@ def test_cholesky_refuses_an_ill_conditioned_matrix():
 
 def test_adding_through_cholesky_agrees_with_qr():
     rows = np.random.default_rng(1).normal(size=(1000, SIZE))
-    quick, by_qr = state_of(RFactor, rows), RFactor(np.zeros((SIZE, SIZE)), hard=True)
+    quick, by_qr = state_of(RFactor, rows), RFactor(np.zeros((SIZE, SIZE)), ill_conditioned=True)
     by_qr.add(rows)
     assert quick.rounding > 0 == by_qr.rounding
     found, expected = quick.decompose(ONES, True), by_qr.decompose(ONES, True)

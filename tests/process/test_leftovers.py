@@ -104,7 +104,7 @@ def later_run():
 def test_a_later_run_clears_what_the_dead_left_and_not_what_the_living_use(scratch):
     with holding() as living:
         theirs = temporary(scratch)
-        assert any(path.suffix == ".npy" for path in theirs)
+        assert any(path.suffix == ".chunk" for path in theirs)
         with holding() as dead:
             assert len(temporary(scratch)) == 2 * len(theirs) > 0
             dead.kill()

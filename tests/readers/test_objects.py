@@ -151,7 +151,7 @@ def test_an_opened_dataset_is_unwrapped(cube, tmp_path, values):
     for same in opened, opened.sst:
         source = read(same)
         assert not dask.is_dask_collection(source.fields[0].array)
-        for name in "paths", "parts", "options", "inputs":
+        for name in "paths", "files", "options", "inputs":
             assert getattr(source, name) == getattr(direct, name) != ()
     changed = read(opened.sst.sel(time="2001") * 2)
     assert (changed.paths, changed.files) == (direct.paths, ())

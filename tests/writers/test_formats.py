@@ -11,14 +11,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from writers.results import SUFFIXES, read_scores, read_table, scores
 
+from streampca.engine import ordered
 from streampca.errors import InputError
-from streampca.writers import blocks, tables, write
+from streampca.writers import tables, write
 
 
 @pytest.fixture(scope="module", autouse=True)
 def small_windows():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(blocks, "_WINDOW_BYTES", 1)
+        patch.setattr(ordered, "_WAVE_BYTES", 1)
         patch.setattr(tables, "_BATCH_CELLS", 12)
         yield
 
