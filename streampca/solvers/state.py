@@ -220,7 +220,7 @@ class StatePolicy:
         # An R factor pays for its own size with each sub-block, so it takes many times its rows at once.
         size = max(SMALL_BATCH, 64 * width, 16 * width**2 * self._uses_r_factor(width))
         statistics = statistics and self._ready_for_more(statistics)
-        for part in in_model_order(block, order).split_rows(min(size, max(width, self.memory // 100))):
+        for part in in_model_order(block, order).split_rows(min(size, max(width, self.memory // 140))):
             parts = [drop_missing(part, samples, treatment, verify=False)]
             float32 = self.float32 or self._suits_float32(statistics)
             statistics = SufficientStatistics.absorb(
