@@ -17,9 +17,8 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import streampca as sp
 from streampca.cli import main
-from streampca.models.probabilistic.batched import inverse_roots, upper
-from streampca.models.probabilistic.em import Estimate, Totals, iterate
-from streampca.models.probabilistic.latent import Expectations, Observed
+from streampca.models.probabilistic.em import Estimate, Expectations, ObservedTotals, run_em
+from streampca.models.probabilistic.latent import Observed, inverse_cholesky, pack
 
 
 def low_rank(n=600, p=20, k=3, noise=0.4, seed=0):
@@ -61,9 +60,9 @@ def rms(values):
 def test_batched_factors_match_lapack(size, batch, seed):
     factors = np.random.default_rng(seed).normal(size=(batch, size, size + 2))
     matrices = factors @ factors.mT
-    roots, volumes = inverse_roots(matrices[:, *upper(size)].T.copy())
+    roots, log_determinants = inverse_cholesky(np.column_stack([pack(matrix) for matrix in matrices]))
     assert_allclose(roots.transpose(2, 0, 1), np.linalg.inv(np.linalg.cholesky(matrices)), atol=1e-9)
-    assert_allclose(volumes, np.linalg.slogdet(matrices)[1], atol=1e-9)
+    assert_allclose(log_determinants, np.linalg.slogdet(matrices)[1], atol=1e-9)
 
 
 def test_complete_data_takes_the_closed_form():
@@ -98,7 +97,7 @@ def test_em_reaches_the_closed_form_from_a_random_start():
         return sums
 
     start = Estimate(np.random.default_rng(0).normal(size=(4, 20)), 1.0)
-    found = iterate(expect, start, Totals(data.size, np.vdot(data, data)), False, 1e-12, 100)
+    found = run_em(expect, start, ObservedTotals(data.size, np.vdot(data, data)), False, 1e-12, 100)
     closed, loadings = sp.ProbabilisticPCA(3, ddof=0).fit(data), found.latent.loadings[1:]
     assert_allclose(loadings.T @ loadings + found.latent.noise * np.eye(20), covariance_of(closed), atol=1e-5)
     assert_allclose(found.history[-1], closed.score_samples(data).sum())

@@ -23,8 +23,8 @@ from streampca.models.options import (
     open_first_data,
 )
 from streampca.models.pca.estimator import PCA
-from streampca.models.probabilistic.fit import Generative, ProbabilisticFit, closed_form
-from streampca.models.probabilistic.latent import Latent, row_bytes, tile_rows
+from streampca.models.probabilistic.fit import closed_form, solve_probabilistic
+from streampca.models.probabilistic.latent import FittedLatentModel, LatentModel, row_bytes, sub_block_rows
 from streampca.models.probabilistic.posterior import Impute, Inference, LogDensity, PosteriorScores
 from streampca.models.result import FitResult
 from streampca.models.schema import ModelFormat
@@ -40,7 +40,7 @@ from streampca.typing import Array, DataLike, PathLike, SampleWeights, Seed, Sto
 class ProbabilisticResult(FitResult):
     """The result of probabilistic PCA. Its eigensystem is that of the latent model's covariance."""
 
-    latent_model: Generative
+    latent_model: FittedLatentModel
 
     @property
     def noise_variance(self) -> float:
@@ -70,15 +70,16 @@ class ProbabilisticResult(FitResult):
 
 # fmt: off
 _FORMAT = ModelFormat("ProbabilisticPCA", ProbabilisticResult, [
-    RecordField("latent_model", Generative | None, "Of probabilistic PCA."),
+    RecordField("latent_model", FittedLatentModel | None, "Of probabilistic PCA."),
 ], [
-    Record("latent_model", Generative, "Probabilistic PCA, over the features whose multiplier is not 0.", [
+    Record("latent_model", FittedLatentModel,
+           "Probabilistic PCA, over the features whose multiplier is not 0.", [
         RecordField("loadings", Array, "(1 + k, features) the offset, then the loadings.", "latent.loadings"),
         RecordField("noise_variance", float, "What is left in each feature.", "latent.noise"),
         RecordField("loading_moments", Array | None, "Their packed second moments.", "latent.moments"),
         RecordField("rotation", Array, "(k, k) from latent scores to those along the principal axes."),
         RecordField("objective", Array, "After each step of EM.", "history"),
-    ], parts={"latent": Latent}),
+    ], parts={"latent": LatentModel}),
 ])
 # fmt: on
 
@@ -262,15 +263,17 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
             raise InputError(f"n_components={self.n_components!r} is not valid here: give a number of modes")
         prior = one_of("prior", self.prior, (True, False))
         iterate = one_of("algorithm", self.algorithm, ("auto", "em")) == "em"
-        limit = checked_count("max_iter", self.max_iter)
+        max_iter = checked_count("max_iter", self.max_iter)
         options = self._options()
         if isinstance(data, Iterator):
             self._learned = _fit_complete_batches(options, data, sample_weight, iterate)
             return self
         source, inputs, problem = open_first_data(options, data, storage_options)
         samples = inputs.time_settings.samples(source, sample_weight)
-        fit = ProbabilisticFit(Data(source, samples), problem, executor_for(options, source), prior, limit)
-        solution, latent_model = fit.run(always_iterate=iterate)
+        executor = executor_for(options, source)
+        solution, latent_model = solve_probabilistic(
+            Data(source, samples), problem, executor, prior=prior, max_iter=max_iter, always_iterate=iterate
+        )
         self._learned = ProbabilisticResult.from_solution(
             options, inputs, solution, source.n_samples, source.notes, latent_model=latent_model
         )
@@ -463,7 +466,7 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
         """Return what computes the posterior of the rows, as many at a time as the budget allows."""
         executor, shape = executor_for(self._options()), (rows.source.n_features, result.n_modes)
         room = executor.resources.rows_within_budget(row_bytes(*shape))
-        n_rows, samples = max(1, min(tile_rows(*shape), room)), result.samples(rows.source)
+        n_rows, samples = max(1, min(sub_block_rows(*shape), room)), result.samples(rows.source)
         return Inference(result.latent_model, result.preprocessor, result.layout, rows.order, samples, n_rows)
 
     def _score_job(self, result: ProbabilisticResult, rows: RowMapper) -> RowMap:

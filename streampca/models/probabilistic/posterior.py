@@ -13,8 +13,7 @@ from streampca.block import Block, Index, positions
 from streampca.engine import WholeRowMap
 from streampca.errors import infinite_value
 from streampca.layout import Layout
-from streampca.models.probabilistic.fit import Generative, modelled
-from streampca.models.probabilistic.latent import Observed, Posterior
+from streampca.models.probabilistic.latent import FittedLatentModel, Observed, Posterior, modelled
 from streampca.preprocess import BlockPreprocessor, InversePreprocessor, Preprocessor, SampleMetadata
 from streampca.typing import Array
 
@@ -31,7 +30,7 @@ class Inference:
         How many rows to work on at a time.
     """
 
-    model: Generative
+    model: FittedLatentModel
     preprocessor: Preprocessor
     layout: Layout
     order: Array | None
@@ -73,7 +72,7 @@ class LogDensity(WholeRowMap):
 
     def step(self, state: None, block: Block) -> Array:
         multiplier = self.inference.preprocessor.multiplier
-        per_feature = self.inference.model.latent.log_peak + np.log(multiplier[multiplier > 0])
+        per_feature = self.inference.model.latent.log_normalizer + np.log(multiplier[multiplier > 0])
         result = np.empty((len(block.values), 1), self.dtype)
         for rows, observed, posterior in self.inference.posteriors(block):
             result[rows, 0] = _nan_if_empty(posterior.log_density + observed.total(per_feature), observed)
@@ -110,7 +109,7 @@ class Impute(WholeRowMap):
             expected = self._inverse.apply(scores, positions(block.rows)[rows])
             result[rows, 0] = np.where(gaps, expected, given)
             if self.shape[0] == 2:
-                deviation = np.sqrt(latent.variance(posterior, scores @ latent.loadings))
+                deviation = np.sqrt(latent.predictive_variance(posterior))
                 deviation = pre.unmask(
                     _with_unmodelled(deviation, pre, np.nan) * pre.inverse_multiplier(), n_features
                 )
