@@ -67,14 +67,14 @@ def test_the_lasso_meets_its_optimality_conditions(seed, size, rows, counted):
     data = random.normal(size=(rows, size))
     data[:, 0] = data[:, -1]
     matrix = data.T @ data / rows + 1e-6 * np.eye(size)
-    lasso = Lasso(matrix, random.normal(size=size) * (random.random(size) < 0.3), 0.1, room=50)
+    lasso = Lasso(matrix, random.normal(size=size) * (random.random(size) < 0.3), 0.1, max_cached=50)
     for _ in range(4):
         target, count = matrix @ random.normal(size=size), int(random.integers(1, size + 1))
         found = lasso.solve(target, count if counted else None)
-        slack = target - matrix @ found
-        assert np.abs(slack).max() <= lasso.level + 1e-8
-        assert_allclose(slack[found != 0], lasso.level * np.sign(found[found != 0]), atol=1e-8)
-        assert np.count_nonzero(found) == count if counted else lasso.level == 0.1
+        correlations = target - matrix @ found
+        assert np.abs(correlations).max() <= lasso.penalty + 1e-8
+        assert_allclose(correlations[found != 0], lasso.penalty * np.sign(found[found != 0]), atol=1e-8)
+        assert np.count_nonzero(found) == count if counted else lasso.penalty == 0.1
 
 
 def test_tall_data_takes_the_elastic_net():

@@ -103,7 +103,7 @@ class Estimate:
         return np.linalg.eigvalsh(self.loadings[1:] @ self.loadings[1:].T)[::-1] + self.noise
 
     def divergence(self) -> float:
-        """Return the Kullback-Leibler divergence of the loadings' posterior from the prior, plus a constant."""
+        """Return the KL divergence of the loadings' posterior from the prior, plus a constant."""
         if self.covariances is None:
             return 0.0
         return float(self.loadings.shape[1] * np.linalg.slogdet(self.em_prior())[1] / 2 - self.entropy)
@@ -318,7 +318,10 @@ def run_em(
         # An extrapolation may gain little by bad luck, so only a plain step can end the iteration.
         trial = extrapolated if gain > negligible else plain
         del sums, extrapolated
-    remedy = "or ask for fewer modes" if prior else "ask for fewer modes, or leave prior=True if there are gaps"
+    remedy = (
+        "or ask for fewer modes" if prior else "ask for fewer modes, or leave prior=True if there are gaps"
+    )
     raise AccuracyError(
-        f"EM has not converged to tol={tol:g} in max_iter={max_iter} passes: raise `max_iter` or `tol`, {remedy}"
+        f"EM has not converged to tol={tol:g} in max_iter={max_iter} passes: "
+        f"raise `max_iter` or `tol`, {remedy}"
     )

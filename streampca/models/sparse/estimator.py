@@ -48,11 +48,11 @@ def _checked_sparsity(options: ModelOptions) -> Sparsity:
         raise InputError("say how sparse the modes are to be: give either `penalty` or `n_nonzero`")
     valid = ridge is None or (isinstance(ridge, Real) and float(ridge) > 0)
     require("ridge", ridge, valid, "a positive number, inf or None")
-    if counted := penalty is None:
+    if by_count := penalty is None:
         amounts = _for_each_mode("n_nonzero", n_nonzero, modes, "i", 1)
     else:
         amounts = _for_each_mode("penalty", penalty, modes, "iuf", 0)
-    return Sparsity(amounts, counted, ridge, options["tol"], checked_count("max_iter", options["max_iter"]))
+    return Sparsity(amounts, by_count, ridge, options["tol"], checked_count("max_iter", options["max_iter"]))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

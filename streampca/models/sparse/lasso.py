@@ -10,31 +10,124 @@ from streampca.typing import Array
 
 
 class Lasso:
-    """The `b` that minimises `b @ matrix @ b / 2 - target @ b + level * |b|.sum()`, exactly.
+    """The exact minimiser `b` of `b @ matrix @ b / 2 - target @ b + penalty * abs(b).sum()`.
 
-    Any sparse vector is the solution for some target. Each solve walks from there to the target that
-    is wanted, and pays only for the features that enter or leave on the way.
+    This is the homotopy method. Any sparse vector, such as the first `guess`, is the solution for some
+    target. Each solve moves the target in a straight line from there to the one that is wanted, and pays only
+    for the features that enter or leave the active set on the way.
 
-    Attributes:
-        slack: `target - matrix @ b`, which is `level` in size where `b` is not zero, and less elsewhere.
-        room: the most values that the Cholesky factor may hold between solves.
+    Attributes
+    ----------
+    matrix : ndarray of shape (p, p)
+        Positive definite.
+    penalty : float
+        The present weight of the 1-norm.
+    active, values, signs : ndarray
+        The features at which `b` is not zero, and its values and signs there.
+    correlations : ndarray of shape (p,)
+        `target - matrix @ b`. Their size is `penalty` for the active features, and no more for the others.
+    max_cached : int
+        The most values that the active set's Cholesky factor may have, if it is to be kept between solves.
     """
 
-    def __init__(self, matrix: Array, guess: Array, level: float, room: int) -> None:
-        self.matrix, self.level, self.room = matrix, level, room
+    def __init__(self, matrix: Array, guess: Array, penalty: float, max_cached: int) -> None:
+        self.matrix, self.penalty, self.max_cached = matrix, penalty, max_cached
         self.active = np.flatnonzero(guess)
         self.values = guess[self.active]
         self.signs = np.sign(self.values)
-        self.slack = level * np.sign(guess)
-        self.factor: Array | None = None
+        self.correlations = penalty * np.sign(guess)
+        self._factor: Array | None = None
 
-    def _upper(self) -> Array:
-        if self.factor is None:
-            self.factor = np.asfortranarray(cholesky(self.matrix[np.ix_(self.active, self.active)]))
-        return self.factor
+    def solve(self, target: Array, count: int | None = None) -> Array:
+        """Return `b`. Given a `count`, the penalty becomes the lowest with so many active features."""
+        self._follow_path(target, self.penalty)
+        if count is not None:
+            largest = float(np.abs(target).max())
+            if len(self.active) > count:
+                self._follow_path(target, 2 * largest, count)
+            self._follow_path(target, min(1e-12 * largest, self.penalty), count)
+        return self._finish(self.values)
 
-    def _times(self, values: Array) -> Array:
-        if 4 * len(values) < len(self.matrix):
+    def solve_on_support(self, target: Array) -> Array:
+        """Return `b` for the present active set, signs and penalty, whether or not they suit `target`."""
+        right = target[self.active] - self.penalty * self.signs
+        return self._finish(lapack.dpotrs(self._cholesky(), right)[0])
+
+    def _follow_path(self, target: Array, penalty: float, count: int | None = None) -> None:
+        """Move to this target and penalty, or stop where the active set is next about to pass `count`."""
+        last_event = 0.0  # the feature that last entered or left, counted from 1 and with its sign
+        for _ in range(50 * len(target) + 100):
+            # The changes over all the rest of the way, were the active set to stay as it is.
+            active, penalty_change = self.active, penalty - self.penalty
+            target_change = target - self.correlations - self._product(self.values)
+            right = target_change[active] - penalty_change * self.signs
+            change = lapack.dpotrs(self._cholesky(), right)[0] if len(active) else right
+            drift = target_change - self._product(change)
+
+            # Only a feature that would end beyond its bound can meet it on the way.
+            final = self.correlations + drift
+            final[active] = 0
+            entering = np.flatnonzero(np.abs(final) > penalty * (1 + 1e-12))
+            sides = np.sign(final[entering])
+            leaving = np.flatnonzero((self.values + change) * self.signs < 0)
+            distances = np.concatenate(
+                [self.penalty - sides * self.correlations[entering], (self.values * self.signs)[leaving]]
+            )
+            rates = np.concatenate(
+                [sides * drift[entering] - penalty_change, -(change * self.signs)[leaving]]
+            )
+            shares = np.maximum(distances, 0) / np.maximum(rates, np.finfo(float).tiny)
+            events = np.concatenate([(entering + 1) * sides, ((active + 1) * self.signs)[leaving]])
+            shares[(events == last_event) & (shares < 1e-12)] = 1  # rounding must not undo that event
+
+            # Go as far as the first event.
+            share = min(shares.min(initial=1), 1)
+            self.values = self.values + share * change
+            self.correlations += share * drift
+            self.penalty = penalty - (1 - share) * penalty_change
+            if share == 1:
+                return
+            last_event = events[first := int(shares.argmin())]
+            if first >= len(entering):
+                self._deactivate(leaving[first - len(entering)])
+                if penalty_change > 0 and len(self.active) == count:
+                    return
+            elif penalty_change < 0 and len(active) == count:
+                return
+            else:
+                self._activate(entering[first], sides[first])
+        raise AccuracyError("the lasso cannot tell nearly equal features apart: raise `ridge`")
+
+    def _cholesky(self) -> Array:
+        """Return the upper Cholesky factor of the active part of `matrix`."""
+        if self._factor is None:
+            self._factor = np.asfortranarray(cholesky(self.matrix[np.ix_(self.active, self.active)]))
+        return self._factor
+
+    def _activate(self, feature: int, sign: float) -> None:
+        """Add a feature to the active set, and a column to the factor."""
+        size, column = len(self.active), self.matrix[feature, self.active]
+        if size:
+            column = lapack.dtrtrs(self._cholesky(), column, trans=1)[0]
+        factor, diagonal = np.zeros((size + 1, size + 1), order="F"), self.matrix[feature, feature]
+        factor[:size, :size], factor[:size, size] = self._cholesky(), column
+        factor[size, size] = np.sqrt(max(diagonal - column @ column, 1e-15 * diagonal))
+        self._factor, self.active = factor, np.append(self.active, feature)
+        self.values, self.signs = np.append(self.values, 0), np.append(self.signs, sign)
+
+    def _deactivate(self, position: int) -> None:
+        """Remove the feature at a position of the active set, and its column of the factor."""
+        size = len(self.active)
+        _, factor = qr_delete(
+            np.eye(size, order="F"), self._cholesky(), position, which="col", check_finite=False
+        )
+        self._factor = np.asfortranarray(factor[: size - 1])
+        kept = np.arange(size) != position
+        self.active, self.values, self.signs = self.active[kept], self.values[kept], self.signs[kept]
+
+    def _product(self, values: Array) -> Array:
+        """Multiply `matrix` by a vector that has these values on the active set."""
+        if 4 * len(values) < len(self.matrix):  # for more rows, copying them costs more than it saves
             return np.asarray(values @ self.matrix[self.active])
         return np.asarray(self._dense(values) @ self.matrix)
 
@@ -43,77 +136,8 @@ class Lasso:
         dense[self.active] = values
         return dense
 
-    def _enter(self, feature: int, sign: float) -> None:
-        size, column = len(self.active), self.matrix[feature, self.active]
-        if size:
-            column = lapack.dtrtrs(self._upper(), column, trans=1)[0]
-        factor, own = np.zeros((size + 1, size + 1), order="F"), self.matrix[feature, feature]
-        factor[:size, :size], factor[:size, size] = self._upper(), column
-        factor[size, size] = np.sqrt(max(own - column @ column, 1e-15 * own))
-        self.factor, self.active = factor, np.append(self.active, feature)
-        self.values, self.signs = np.append(self.values, 0), np.append(self.signs, sign)
-
-    def _leave(self, place: int) -> None:
-        size = len(self.active)
-        factor = qr_delete(np.eye(size, order="F"), self._upper(), place, which="col", check_finite=False)[1]
-        self.factor = np.asfortranarray(factor[: size - 1])
-        kept = np.arange(size) != place
-        self.active, self.values, self.signs = self.active[kept], self.values[kept], self.signs[kept]
-
-    def _walk(self, target: Array, level: float, count: int | None = None) -> None:
-        """To this target and level, or to where the path is next about to pass `count` features."""
-        barred = 0.0  # the feature (from 1, with its sign) whose last move rounding must not undo
-        for _ in range(50 * len(target) + 100):
-            rise, active = level - self.level, self.active
-            push = target - self.slack - self._times(self.values)
-            right = push[active] - rise * self.signs
-            change = lapack.dpotrs(self._upper(), right)[0] if len(active) else right
-            drift = push - self._times(change)
-            # Only a feature that would end beyond its bound can meet it on the way.
-            final = self.slack + drift
-            final[active] = 0
-            outside = np.flatnonzero(np.abs(final) > level * (1 + 1e-12))
-            sides = np.sign(final[outside])
-            inside = np.flatnonzero((self.values + change) * self.signs < 0)
-            room = np.concatenate(
-                [self.level - sides * self.slack[outside], (self.values * self.signs)[inside]]
-            )
-            speed = np.concatenate([sides * drift[outside] - rise, -(change * self.signs)[inside]])
-            shares = np.maximum(room, 0) / np.maximum(speed, np.finfo(float).tiny)
-            moves = np.concatenate([(outside + 1) * sides, ((active + 1) * self.signs)[inside]])
-            shares[(moves == barred) & (shares < 1e-12)] = 1
-            share = min(shares.min(initial=1), 1)
-            self.values = self.values + share * change
-            self.slack += share * drift
-            self.level = level - (1 - share) * rise
-            if share == 1:
-                return
-            barred = moves[first := int(shares.argmin())]
-            if first >= len(outside):
-                self._leave(inside[first - len(outside)])
-                if rise > 0 and len(self.active) == count:
-                    return
-            elif rise < 0 and len(active) == count:
-                return
-            else:
-                self._enter(outside[first], sides[first])
-        raise AccuracyError("the lasso cannot tell nearly equal features apart: raise `ridge`")
-
-    def solve(self, target: Array, count: int | None = None) -> Array:
-        """With `count`, the level moves to the lowest at which so many features are in."""
-        self._walk(target, self.level)
-        if count is not None:
-            largest = float(np.abs(target).max())
-            if len(self.active) > count:
-                self._walk(target, 2 * largest, count)
-            self._walk(target, min(1e-12 * largest, self.level), count)
-        return self._result(self.values)
-
-    def solve_held(self, target: Array) -> Array:
-        """With the features, signs and level as they are."""
-        return self._result(lapack.dpotrs(self._upper(), target[self.active] - self.level * self.signs)[0])
-
-    def _result(self, values: Array) -> Array:
-        if len(self.active) ** 2 > self.room:
-            self.factor = None
+    def _finish(self, values: Array) -> Array:
+        """End a solve: drop a factor that is too large to keep, and return the values as a dense vector."""
+        if len(self.active) ** 2 > self.max_cached:
+            self._factor = None
         return self._dense(values)
