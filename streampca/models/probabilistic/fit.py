@@ -45,6 +45,8 @@ from streampca.typing import Array
 
 _START_TOL = 0.05  # the relative error allowed in the eigenvalues that EM starts from
 _TYPICAL_PASSES = 20  # of EM, for the choice between ways to read the data
+# Graphs, threads and BLAS buffers take this much, which the planner's margin covers only for a larger model.
+_MIN_SHARED_BYTES = 3_500_000
 
 
 def solve_probabilistic(
@@ -117,7 +119,7 @@ def _em_plan(source: Source, problem: Problem, executor: Executor) -> BlockPlan:
         per_value=0,
         per_line=row_bytes(n_features, n_modes),
         state=state,
-        shared=shared + preprocessors,
+        shared=max(shared + preprocessors, _MIN_SHARED_BYTES),
         cost=Cost(passes=_TYPICAL_PASSES, products=_TYPICAL_PASSES, per_value=n_modes**2 / 2e10),
     )
     return executor.plan(source, footprint)

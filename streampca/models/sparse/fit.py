@@ -60,6 +60,7 @@ _MAX_EXACT_SIDE = 2048  # the largest min(n, p) for which the starting axes are 
 _DENSE_MATRICES = 7  # of shape (p, p): the state, the covariance, the lassos' factors and one factor's update
 _ALTERNATION_VECTORS = 14  # of length p, for each mode
 _BASIS_VECTORS = 8  # for each mode, in a Nyström approximation
+_FIXED_BYTES = 4 << 20  # graphs, threads and BLAS buffers
 
 _MAX_PASSES = 100
 _SELECTION_PASSES = 8  # after these, the features that `n_nonzero` has selected stay as they are
@@ -147,7 +148,7 @@ def _scatter_bytes(scatter: Scatter) -> int:
 def _plan_passes(source: Source, n_modes: int, executor: Executor, held: int = 0) -> BlockPlan:
     """Plan the passes of `_threshold_by_passes`, while the process holds `held` bytes besides."""
     vector = 8 * source.n_features
-    shared = held + vector * (6 * n_modes + 24)  # with the starting PCA's modes and preprocessor
+    shared = _FIXED_BYTES + held + vector * (6 * n_modes + 24)  # the PCA's modes and preprocessor stay too
     footprint = Footprint("rows", sub_block=max(64 * source.n_features, 1 << 19), per_value=26)
     if _is_small(source):
         shared += vector * (source.n_samples + _ALTERNATION_VECTORS * n_modes)
