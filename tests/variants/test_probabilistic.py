@@ -6,6 +6,7 @@ import pytest
 import xarray as xr
 from click.testing import CliRunner
 from cluster.probes import local_client
+from growth import growth_of
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -17,6 +18,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import streampca as sp
 from streampca.cli import main
+from streampca.engine.partition import RegionRead
 from streampca.models.probabilistic.em import Estimate, Expectations, ObservedTotals, run_em
 from streampca.models.probabilistic.latent import Observed, inverse_cholesky, pack
 
@@ -248,6 +250,32 @@ def test_the_budget_that_a_refusal_names_is_kept(tmp_path, chunks):
         tracemalloc.stop()
     assert peak < budget < gappy.nbytes / 2
     assert_allclose(model.loadings_, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("memory", [25e6, 70e6])
+def test_the_process_stays_within_the_budget(tmp_path, memory):
+    """The larger budget has room for a copy of the data, and the smaller has not."""
+    gappy = xr.DataArray(hidden(low_rank(12_000, 300)[0]), name="x")
+    gappy.chunk(dim_0=500).to_zarr(path := tmp_path / "in.zarr", consolidated=False)
+    assert growth_of("sp.ProbabilisticPCA(3, memory=memory).fit(path)", path, memory) < memory
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("chunks", [(500, 100), (4000, 10)])
+def test_em_reads_a_file_that_fits_in_memory_once(tmp_path, monkeypatch, chunks, dtype):
+    gappy = xr.DataArray(hidden(low_rank(4000, 100)[0]).astype(dtype), name="x")
+    gappy.chunk(dim_0=chunks[0], dim_1=chunks[1]).to_zarr(path := tmp_path / "in.zarr", consolidated=False)
+    sizes, read = [], RegionRead.__call__
+
+    def counted_read(*args):
+        block = read(*args)
+        sizes.append(block.values.size)
+        return block
+
+    monkeypatch.setattr(RegionRead, "__call__", counted_read)
+    model = sp.ProbabilisticPCA(3, algorithm="em", memory="200MB").fit(path)
+    assert model.report_.passes > 5
+    assert sum(sizes) == 3 * gappy.size  # to count the gaps, to find the start, and for all the steps
 
 
 def test_on_a_cluster(tmp_path):

@@ -7,6 +7,7 @@ import pytest
 import xarray as xr
 from click.testing import CliRunner
 from cluster.probes import local_client
+from growth import growth_of
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -217,6 +218,20 @@ def test_the_budget_that_a_refusal_names_is_kept(tmp_path, shape, chunks):
         tracemalloc.stop()
     assert peak < budget < data.nbytes
     assert_allclose(model.components_, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("memory", [50e6, 130e6])
+def test_passes_stay_within_the_budget(tmp_path, memory):
+    data = xr.DataArray(planted(600, 10_000), name="x")
+    data.chunk(dim_0=20).to_zarr(path := tmp_path / "in.zarr", consolidated=False)
+    assert growth_of("sp.SparsePCA(3, penalty=0.5, memory=memory).fit(path)", path, memory) < memory
+
+
+def test_few_samples_give_the_same_modes_whether_kept_or_read_again():
+    data = planted(200, 5000)
+    kept, read_again = (sp.SparsePCA(3, n_nonzero=8, memory=size).fit(data) for size in ("4GB", "25MB"))
+    assert kept.report_.passes < read_again.report_.passes
+    assert_same_modes(read_again.components_, kept.components_, 1e-6)
 
 
 @pytest.mark.parametrize(
