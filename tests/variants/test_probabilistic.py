@@ -6,6 +6,7 @@ import pytest
 import xarray as xr
 from click.testing import CliRunner
 from cluster.probes import local_client
+from growth import growth_of
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -17,9 +18,9 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import streampca as sp
 from streampca.cli import main
-from streampca.models.probabilistic.batched import inverse_roots, upper
-from streampca.models.probabilistic.em import Estimate, Totals, iterate
-from streampca.models.probabilistic.latent import Expectations, Observed
+from streampca.engine.partition import RegionRead
+from streampca.models.probabilistic.em import Estimate, Expectations, ObservedTotals, run_em
+from streampca.models.probabilistic.latent import Observed, inverse_cholesky, pack
 
 
 def low_rank(n=600, p=20, k=3, noise=0.4, seed=0):
@@ -61,9 +62,9 @@ def rms(values):
 def test_batched_factors_match_lapack(size, batch, seed):
     factors = np.random.default_rng(seed).normal(size=(batch, size, size + 2))
     matrices = factors @ factors.mT
-    roots, volumes = inverse_roots(matrices[:, *upper(size)].T.copy())
+    roots, log_determinants = inverse_cholesky(np.column_stack([pack(matrix) for matrix in matrices]))
     assert_allclose(roots.transpose(2, 0, 1), np.linalg.inv(np.linalg.cholesky(matrices)), atol=1e-9)
-    assert_allclose(volumes, np.linalg.slogdet(matrices)[1], atol=1e-9)
+    assert_allclose(log_determinants, np.linalg.slogdet(matrices)[1], atol=1e-9)
 
 
 def test_complete_data_takes_the_closed_form():
@@ -98,7 +99,7 @@ def test_em_reaches_the_closed_form_from_a_random_start():
         return sums
 
     start = Estimate(np.random.default_rng(0).normal(size=(4, 20)), 1.0)
-    found = iterate(expect, start, Totals(data.size, np.vdot(data, data)), False, 1e-12, 100)
+    found = run_em(expect, start, ObservedTotals(data.size, np.vdot(data, data)), False, 1e-12, 100)
     closed, loadings = sp.ProbabilisticPCA(3, ddof=0).fit(data), found.latent.loadings[1:]
     assert_allclose(loadings.T @ loadings + found.latent.noise * np.eye(20), covariance_of(closed), atol=1e-5)
     assert_allclose(found.history[-1], closed.score_samples(data).sum())
@@ -249,6 +250,32 @@ def test_the_budget_that_a_refusal_names_is_kept(tmp_path, chunks):
         tracemalloc.stop()
     assert peak < budget < gappy.nbytes / 2
     assert_allclose(model.loadings_, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("memory", [25e6, 70e6])
+def test_the_process_stays_within_the_budget(tmp_path, memory):
+    """The larger budget has room for a copy of the data, and the smaller has not."""
+    gappy = xr.DataArray(hidden(low_rank(12_000, 300)[0]), name="x")
+    gappy.chunk(dim_0=500).to_zarr(path := tmp_path / "in.zarr", consolidated=False)
+    assert growth_of("sp.ProbabilisticPCA(3, memory=memory).fit(path)", path, memory) < memory
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("chunks", [(500, 100), (4000, 10)])
+def test_em_reads_a_file_that_fits_in_memory_once(tmp_path, monkeypatch, chunks, dtype):
+    gappy = xr.DataArray(hidden(low_rank(4000, 100)[0]).astype(dtype), name="x")
+    gappy.chunk(dim_0=chunks[0], dim_1=chunks[1]).to_zarr(path := tmp_path / "in.zarr", consolidated=False)
+    sizes, read = [], RegionRead.__call__
+
+    def counted_read(*args):
+        block = read(*args)
+        sizes.append(block.values.size)
+        return block
+
+    monkeypatch.setattr(RegionRead, "__call__", counted_read)
+    model = sp.ProbabilisticPCA(3, algorithm="em", memory="200MB").fit(path)
+    assert model.report_.passes > 5
+    assert sum(sizes) == 3 * gappy.size  # to count the gaps, to find the start, and for all the steps
 
 
 def test_on_a_cluster(tmp_path):
