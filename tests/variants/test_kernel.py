@@ -18,7 +18,7 @@ from sklearn.kernel_approximation import Nystroem
 import streampca as sp
 from streampca.block import Block
 from streampca.cli import main
-from streampca.models.kernel.sample import Sample
+from streampca.models.kernel.fit import RowSample
 
 KERNELS = ["rbf", "poly", "cosine", "linear"]
 
@@ -106,10 +106,10 @@ def test_landmarks_come_from_the_whole_of_sorted_data():
 @given(st.integers(1, 60), st.integers(0, 2**40), st.lists(st.integers(1, 49), unique=True, min_size=1))
 def test_sample_does_not_depend_on_the_blocks(count, seed, cuts):
     values = np.arange(100.0).reshape(50, 2)
-    whole, merged = Sample(count, seed), Sample(count, seed)
+    whole, merged = RowSample(count, seed), RowSample(count, seed)
     whole.update(Block.whole(values))
     for rows in np.split(np.arange(50), sorted(cuts))[::-1]:
-        part = Sample(count, seed)
+        part = RowSample(count, seed)
         part.update(Block(values[rows], rows, slice(0, 2)))
         merged = merged.merge(part)
     rows, drawn = merged.drawn()
@@ -137,7 +137,7 @@ def test_labels_masks_and_chunks(n_landmarks, chunks):
     )
 
 
-def test_thick_chunks_are_turned_through_scratch(tmp_path):
+def test_thick_chunks_are_rechunked_through_scratch(tmp_path):
     data = decaying(20_000, 100)
     xr.DataArray(data, name="x").to_zarr(tmp_path / "x.zarr", encoding={"x": {"chunks": (20_000, 5)}})
     with dask.config.set({"temporary-directory": tmp_path / "scratch"}):

@@ -12,7 +12,7 @@ from streampca.engine import RowMap
 from streampca.errors import InputError
 from streampca.model_file.records import Record, RecordField
 from streampca.models.base import BaseEstimator
-from streampca.models.kernel.fit import solve_kernel
+from streampca.models.kernel.fit import fit_kernel
 from streampca.models.kernel.kernels import KERNELS, Expansion, Kernel
 from streampca.models.options import checked_count, executor_for, is_number, one_of, open_first_data, require
 from streampca.models.result import FitResult, Report
@@ -67,7 +67,7 @@ _FORMAT = ModelFormat("KernelPCA", KernelResult, [
         RecordField("degree", int, "Of a polynomial kernel.", "kernel.degree"),
         RecordField("coef0", float, "Of a polynomial kernel.", "kernel.coef0"),
         RecordField("landmarks", Array, "Preprocessed training rows."),
-        RecordField("landmark_terms", Array, "What the kernel needs of each landmark alone.", "terms"),
+        RecordField("landmark_terms", Array, "What the kernel needs of each landmark alone.", "norm_terms"),
         RecordField("coefficients", Array, "(landmarks, k)"),
         RecordField("offsets", Array, "(k,) which do the centring."),
     ], parts={"kernel": Kernel}),
@@ -227,7 +227,7 @@ class KernelPCA(BaseEstimator[KernelResult]):
         refuse_iterator(self, data)
         options = self._options()
         source, inputs, problem = open_first_data(options, data, storage_options)
-        found = solve_kernel(source, problem, kernel, modes, landmarks, executor_for(options, source))
+        found = fit_kernel(source, problem, kernel, modes, landmarks, executor_for(options, source))
         report = KernelReport(
             found.solver,
             found.precision,
@@ -237,7 +237,7 @@ class KernelPCA(BaseEstimator[KernelResult]):
             constant_features=found.constant_features,
             notes=dict(source.notes),
             landmarks=len(found.expansion.landmarks),
-            approximation_error=found.missed,
+            approximation_error=found.approximation_error,
         )
         self._learned = KernelResult.of(
             options, inputs, found.preprocessor, found.eigensystem, report, expansion=found.expansion
