@@ -9,7 +9,7 @@ import streampca as sp
 from benchmarks import loading
 from benchmarks.race import Race, unchecked
 from benchmarks.workloads import VARIABLE, Workload
-from streampca.models.robust.pursuit import quickening, update
+from streampca.models.robust.pursuit import step_growth, update_iterate
 
 # This gamma is about what the median distance gives on these workloads.
 KERNEL = {"n_components": 10, "gamma": 1e-3, "n_landmarks": 1000}
@@ -83,11 +83,11 @@ def full_svds(job):
         while True:
             left, singular, right = np.linalg.svd(iterate, full_matrices=False)
             threshold = threshold or singular[0]
-            lowered, ratio = singular[singular > threshold] - threshold, 1 / quickening(dual)
+            lowered, ratio = singular[singular > threshold] - threshold, 1 / step_growth(dual)
             low = left[:, : len(lowered)] * lowered @ right[: len(lowered)]
             threshold *= ratio
             residual, multiplier = map(
-                np.linalg.norm, update(values, iterate, low, ratio, penalty * threshold)
+                np.linalg.norm, update_iterate(values, iterate, low, ratio, penalty * threshold)
             )
             if residual <= 1e-7 * np.linalg.norm(lowered):
                 return SimpleNamespace(explained_variance_=lowered[: job.k] ** 2 / (len(values) - 1))

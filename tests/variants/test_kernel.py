@@ -221,6 +221,15 @@ def test_growth_stays_inside_the_budget(tmp_path, rows, memory, solver):
     assert growth_of(call, tmp_path / "x.npy", memory) < memory
 
 
+def test_wide_data_stays_inside_the_budget_that_a_refusal_names(tmp_path):
+    data = xr.DataArray(points(1000, 10_000).astype("f4"), name="x")
+    data.to_zarr(path := tmp_path / "x.zarr", encoding={"x": {"chunks": (50, 10_000)}})
+    with pytest.raises(sp.InputError, match="set memory=") as refusal:
+        sp.KernelPCA(n_landmarks=50, memory="5MB").fit(path)
+    memory = dask.utils.parse_bytes(str(refusal.value).split("'")[1])
+    assert growth_of("sp.KernelPCA(n_landmarks=50, memory=memory).fit(path)", path, memory) < memory
+
+
 def test_on_a_cluster(tmp_path):
     distributed = pytest.importorskip("distributed")
     data = field(400)

@@ -101,7 +101,7 @@ def test_new_samples_are_split_and_scored():
 @pytest.mark.parametrize("chunks", [{"time": 17}, {"lat": 3, "lon": 5}])
 @pytest.mark.parametrize(("length", "weights"), [(150, None), (70, None), (150, "coslat")])
 def test_labels_masks_and_chunks(chunks, length, weights):
-    clean, data = (each[:length] for each in spoiled_field())
+    clean, data = (array[:length] for array in spoiled_field())
     model = sp.RobustPCA(weights=weights).fit(data.chunk(chunks))
     assert (model.report_.skipped_samples, model.report_.masked_features) == (1, data[0].isnull().sum())
     assert model.components().isnull().equals(data[0].drop_vars("time").isnull().expand_dims(mode=[1, 2]))
@@ -114,8 +114,8 @@ def test_labels_masks_and_chunks(chunks, length, weights):
 @pytest.mark.parametrize("suffix", ["nc", "zarr"])
 def test_several_variables_are_saved_loaded_and_written(tmp_path, suffix):
     clean, data = (
-        xr.Dataset({"a": each, "b": each.isel(lat=0, drop=True), "c": each.mean(["lat", "lon"]) * 0})
-        for each in spoiled_field()
+        xr.Dataset({"a": array, "b": array.isel(lat=0, drop=True), "c": array.mean(["lat", "lon"]) * 0})
+        for array in spoiled_field()
     )
     model = sp.RobustPCA(variables=list("abc")).fit(data)
     model.save(tmp_path / f"model.{suffix}")
@@ -196,6 +196,15 @@ def test_refusals():
             sp.RobustPCA().fit(bad)
     with pytest.raises(sp.InputError, match="penalty"):
         sp.RobustPCA(penalty=0).fit(data)
+
+
+@pytest.mark.parametrize("memory", ["100kB", "2MB"])
+def test_without_scratch_the_refusal_names_a_budget_that_does(monkeypatch, memory):
+    monkeypatch.setattr("streampca.models.robust.fit.scratch_space", lambda: 0)
+    data = sum(corrupted(2000, 100, 3, 0.02))
+    with pytest.raises(sp.InputError, match=r"scratch.*set memory=") as refusal:
+        sp.RobustPCA(memory=memory).fit(data)
+    assert sp.RobustPCA(memory=str(refusal.value).split("'")[1], tol=1e-3).fit(data).n_components_ == 3
 
 
 @pytest.mark.parametrize("shape", [(40, 30), (30, 40)])

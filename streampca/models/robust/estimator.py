@@ -17,8 +17,8 @@ from streampca.model_file.records import Record, RecordField
 from streampca.models.base import LinearModel
 from streampca.models.options import checked_count, executor_for, is_number, open_first_data, require
 from streampca.models.result import FitResult, Report
-from streampca.models.robust.fit import pursue
-from streampca.models.robust.pursuit import Splitter, tile_rows
+from streampca.models.robust.fit import fit_robust
+from streampca.models.robust.pursuit import RowSplitter, rows_in_cache
 from streampca.models.schema import REPORT_FIELDS, ModelFormat
 from streampca.models.transforms.mapper import RowMapper
 from streampca.models.transforms.rows import WholeRows, WholeRowScores, refuse_iterator
@@ -67,7 +67,7 @@ _FORMAT = ModelFormat("RobustPCA", RobustResult, records=[
         *REPORT_FIELDS,
         RecordField("penalty", float, "The weight of the sparse part."),
         RecordField("n_iterations", int, "Of principal component pursuit.", "iterations"),
-        RecordField("primal_residual", float, "What the two parts leave of the data, relatively.", "residual"),
+        RecordField("primal_residual", float, "What both parts leave of the data, relatively.", "residual"),
         RecordField("dual_residual", float, "The relative distance from the conditions of an optimum."),
     ]),
 ])
@@ -221,16 +221,16 @@ class RobustPCA(LinearModel[RobustResult]):
         refuse_iterator(self, data)
         options = self._options()
         source, inputs, problem = open_first_data(options, data, storage_options)
-        found = pursue(source, problem, penalty, limit, executor_for(options, source))
+        found = fit_robust(source, problem, penalty, limit, executor_for(options, source))
         report = RobustReport(
             "pursuit",
             masked_features=source.n_features - found.eigensystem.n_features,
             skipped_samples=source.n_samples - int(found.eigensystem.n_samples),
             notes=dict(source.notes),
             penalty=float(found.penalty),
-            iterations=found.iterations,
-            residual=found.residual,
-            dual_residual=found.dual_residual,
+            iterations=found.convergence.iterations,
+            residual=found.convergence.primal_residual,
+            dual_residual=found.convergence.dual_residual,
         )
         self._learned = RobustResult.of(options, inputs, found.preprocessor, found.eigensystem, report)
         return self
@@ -297,23 +297,19 @@ class RobustPCA(LinearModel[RobustResult]):
         """The singular values of the low-rank part, of shape (n_components,)."""
         return self._fitted.singular_values
 
-    def _operands(self, result: RobustResult, rows: RowMapper) -> tuple[WholeRows, Splitter]:
+    def _operands(self, result: RobustResult, rows: RowMapper) -> tuple[WholeRows, RowSplitter]:
         """Return what preprocesses the rows, and what splits them."""
         system, executor, width = result.eigensystem, rows.executor, rows.source.n_features
-        n_rows = min(2 * tile_rows(width), executor.resources.rows_within_budget(48 * width))
+        n_rows = min(2 * rows_in_cache(width), executor.resources.rows_within_budget(48 * width))
         typical = system.total_variance**0.5
-        splitter = Splitter(
+        splitter = RowSplitter(
             system.vectors, result.singular_values, result.report.penalty, typical, self.tol, self.max_iter
         )
         return WholeRows.of(result, rows.order, n_rows), splitter
 
     def _score_job(self, result: RobustResult, rows: RowMapper) -> RowMap:
         whole, splitter = self._operands(result, rows)
-        return WholeRowScores((result.n_modes,), rows.dtype, whole, partial(_scores, splitter))
-
-
-def _scores(splitter: Splitter, weighted: Array) -> Array:
-    return splitter.split(weighted)[0]
+        return WholeRowScores((result.n_modes,), rows.dtype, whole, splitter.scores)
 
 
 @dataclass(frozen=True, eq=False)
@@ -321,7 +317,7 @@ class Decompose(WholeRowMap):
     """The job that maps each row to its low-rank part and its sparse part, as (2, features)."""
 
     rows: WholeRows
-    splitter: Splitter
+    splitter: RowSplitter
 
     def step(self, state: None, block: Block) -> Array:
         pre, count = self.rows.preprocessor, self.shape[1]
@@ -330,11 +326,11 @@ class Decompose(WholeRowMap):
             pre.inverse_multiplier(),
         )
         for places, values, weighted in self.rows.iter_rows(block):
-            scores, outlying = self.splitter.split(weighted)
+            scores, outliers = self.splitter.split(weighted)
             # A feature of no weight took no part, and is left as it is.
             low = np.where(divisor > 0, scores @ self.splitter.vectors * divisor, values)
             parts[places, 0] = pre.unmask(low, count)
-            parts[places, 1] = pre.unmask(np.where(outlying, values - low, 0), count)
+            parts[places, 1] = pre.unmask(np.where(outliers, values - low, 0), count)
         return parts
 
 
