@@ -204,7 +204,7 @@ def test_without_scratch_the_refusal_names_a_budget_that_does(monkeypatch, memor
     data = sum(corrupted(2000, 100, 3, 0.02))
     with pytest.raises(sp.InputError, match=r"scratch.*set memory=") as refusal:
         sp.RobustPCA(memory=memory).fit(data)
-    assert sp.RobustPCA(memory=str(refusal.value).split("'")[1], tol=1e-3).fit(data).n_components_ == 3
+    assert sp.RobustPCA(memory=str(refusal.value).split("'")[-2], tol=1e-3).fit(data).n_components_ == 3
 
 
 @pytest.mark.parametrize("shape", [(40, 30), (30, 40)])
