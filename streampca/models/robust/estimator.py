@@ -67,7 +67,8 @@ _FORMAT = ModelFormat("RobustPCA", RobustResult, records=[
         *REPORT_FIELDS,
         RecordField("penalty", float, "The weight of the sparse part."),
         RecordField("n_iterations", int, "Of principal component pursuit.", "iterations"),
-        RecordField("primal_residual", float, "What both parts leave of the data, relatively.", "residual"),
+        RecordField("primal_residual", float, "What the two parts leave of the data, relatively.",
+                    "residual"),
         RecordField("dual_residual", float, "The relative distance from the conditions of an optimum."),
     ]),
 ])
