@@ -10,9 +10,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from reference import decaying, field
+from reference import assert_within, decaying, eigenvalues, field
 
 import streampca as sp
+from streampca.solvers import fit
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -72,3 +73,18 @@ def test_examples(script, tmp_path):
     result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stdout
+
+
+def test_the_architecture_s_solver_and_model_work(tmp_path, monkeypatch):
+    names = {}
+    for snippet in snippets(ROOT / "docs" / "architecture.md", "python"):
+        exec(snippet, names)
+    monkeypatch.setattr(fit, "SOLVERS", [*fit.SOLVERS, names["DenseSolver"]])
+    for values in decaying(300, 20), decaying(30, 200):
+        expected = eigenvalues(values, standardize=True)
+        model = sp.PCA(4, solver="dense", standardize=True).fit(values)
+        assert model.report_.solver == "dense"
+        assert_within(model, expected)
+        model = names["CorrelationPCA"](4).fit(values)
+        np.testing.assert_allclose(model.transform(values).var(axis=0, ddof=1), expected[:4], rtol=1e-6)
+        model.save(tmp_path / "model.nc")
