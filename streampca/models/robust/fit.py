@@ -120,13 +120,17 @@ def _footprint(source: Source, itemsize: int, share: float, executor: Executor) 
         threads -= 1
     # The update works on a sub-block that fits the cache, or in a small budget on a block that is smaller.
     update = _UPDATE_BYTES * min(rows_in_cache(width) * width, n * p)
-    small_blocks = update > share * usable / 2
+    per_block_value, per_thread = 2 * itemsize + 12, update
+    if update > share * usable / 2:
+        per_block_value, per_thread = per_block_value + _UPDATE_BYTES, 0
+    # Where a rechunk alone exceeds the share, the blocks must not grow to match: the allocator keeps both.
+    within_share = int((share * usable - per_thread) / (per_block_value + 3 * itemsize))
     return Footprint(
         "rows" if n >= p else "columns",
-        sub_block=_MAX_BLOCK if source.in_memory else _MAX_BLOCK // 2,
+        sub_block=min(within_share, _MAX_BLOCK if source.in_memory else _MAX_BLOCK // 2),
         per_value=0,
-        per_block_value=2 * itemsize + 12 + _UPDATE_BYTES * small_blocks,
-        per_thread=0 if small_blocks else update,
+        per_block_value=per_block_value,
+        per_thread=per_thread,
         reserve=1 - share,
         max_threads=threads,
         rechunk=("disk", "workers"),  # a copy in memory would crowd out the iterates
