@@ -741,7 +741,7 @@ class StreamingModel(LinearModel[Result]):
     def _fit_batches(
         self, batches: Iterator[DataLike], weights: SampleWeights | None, storage_options: StorageOptions
     ) -> StreamState:
-        """Return the solved state of an iterator's batches. This model is not changed."""
+        """Return the solved state of an iterator's batches. A failure leaves this model as it was."""
         if weights is not None:
             raise InputError(
                 "`sample_weight` cannot follow an iterator: call `partial_fit` with each batch's"
@@ -754,4 +754,5 @@ class StreamingModel(LinearModel[Result]):
                 "the data has no samples (n_samples=0): check the selection, or that the iterator is fresh"
             )
         state.check_enough_samples(state.solve(state.options, self._exact_method))
+        vars(self).update(vars(model._copy_with(None)))  # whatever a subclass's `partial_fit` has set
         return state

@@ -114,3 +114,16 @@ def test_warnings_point_at_the_caller():
         assert len(model.explained_variance_) == 2
         sp.PCA().fit(DATA).monitor(DATA)
     assert [warning.filename for warning in caught] == [__file__] * 2
+
+
+def test_a_fit_of_batches_keeps_what_a_subclass_learns_from_them():
+    class Counting(sp.PCA):
+        def partial_fit(self, batch, y=None, **options):
+            self.n_batches_ = getattr(self, "n_batches_", 0) + 1
+            return super().partial_fit(batch, y, **options)
+
+    model = Counting(2).fit(iter([DATA[:20], DATA[20:]]))
+    assert (model.n_batches_, model.n_samples_seen_) == (2, len(DATA))
+    with pytest.raises(sp.InputError):
+        model.fit(iter([DATA[:20], DATA[20:, :2]]))
+    assert (model.n_batches_, model.n_samples_seen_) == (2, len(DATA))
