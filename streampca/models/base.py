@@ -153,11 +153,11 @@ class BaseEstimator(ABC, Generic[Result]):
         """
         result = self._fitted
         rows = self._open(result, data, out, overwrite, storage_options)
-        job = self._score_job(result, rows)
-        values = rows.map(job, "transform")
+        row_map = self._score_job(result, rows)
+        values = rows.map(row_map, "transform")
         if out is not None:
             scores = label_samples(rows.source, values, result.mode_coords, "scores")
-            rows.write(result.with_scaling(scores, "scores"), job)
+            rows.write(result.with_scaling(scores, "scores"), row_map)
             return None
         scores = scores_like(rows.source, values, self._mode_names(result) if self._wants_frames() else None)
         return result.with_scaling(scores, "scores") if hasattr(scores, "attrs") else scores
@@ -413,7 +413,7 @@ class BaseEstimator(ABC, Generic[Result]):
         )
 
     def _score_job(self, result: Result, rows: RowMapper) -> RowMap:
-        """Return the job that maps rows to scores. A model whose scores are not projections overrides it."""
+        """Return the row map that gives scores. A model whose scores are not projections overrides it."""
         return Project.of(result, rows.order, result.samples(rows.source), rows.dtype)
 
     def _file_attributes(self, state: bool) -> dict[str, Any]:
@@ -547,12 +547,12 @@ class LinearModel(BaseEstimator[Result]):
         source = read_scores(result, scores, storage_options)
         modes = score_modes(source, self._mode_names(result))
         rows = RowMapper(source, None, executor_for(self._options(), source), out, overwrite, storage_options)
-        jobs = self._reconstruction_jobs(result, modes, rows)
-        arrays = [rows.map(job, "reconstruct") for job in jobs]
+        row_maps = self._reconstruction_maps(result, modes, rows)
+        arrays = [rows.map(row_map, "reconstruct") for row_map in row_maps]
         reconstruction = result.layout.fields_like(source, arrays, as_kind=out is None)
         if out is None:
             return reconstruction
-        rows.write(reconstruction, jobs[0])
+        rows.write(reconstruction, row_maps[0])
         return None
 
     def components(self) -> xr.DataArray | xr.Dataset:
@@ -588,8 +588,8 @@ class LinearModel(BaseEstimator[Result]):
         """The modes, of shape (n_components, n_features). Each has unit length, and NaN where masked."""
         return self._fitted.components
 
-    def _reconstruction_jobs(self, result: Result, modes: Array, rows: RowMapper) -> list[Reconstruct]:
-        """Return, for each variable, the job that maps scores of these modes (from 0) to its values."""
+    def _reconstruction_maps(self, result: Result, modes: Array, rows: RowMapper) -> list[Reconstruct]:
+        """Return, for each variable, the row map from scores of these modes (from 0) to its values."""
         return Reconstruct.for_variables(result, modes, result.samples(rows.source), rows.dtype)
 
 

@@ -109,8 +109,8 @@ def monitor(result: PCAResult, open_rows: OpenRows, alpha: float, contributions:
     """Return or write each sample's T² and Q with their control limits, as `PCA.monitor` describes."""
     monitored, rows = _with_constant_features(result.principal), open_rows()
     source, limits = rows.source, _control_limits(result, alpha)
-    job = Distances.of(monitored, rows.order, monitored.samples(source), rows.dtype)
-    distances = rows.map(job, "monitor")
+    row_map = Distances.of(monitored, rows.order, monitored.samples(source), rows.dtype)
+    distances = rows.map(row_map, "monitor")
     t2, q = _rename_clashing_labels(label_samples(source, distances[..., 0], {}, "t2")), distances[..., 1]
     columns = {
         "q": (t2.dims, q),
@@ -121,14 +121,14 @@ def monitor(result: PCAResult, open_rows: OpenRows, alpha: float, contributions:
     table: xr.Dataset = t2.to_dataset().assign(columns).assign_attrs(alpha=alpha)
     if limits.reason:
         table.attrs["comment"] = limits.reason
-    jobs = Contributions.for_variables(monitored, job, rows.dtype) if contributions else []
-    if jobs:
-        parts = rows.map_to_fields(result.layout, jobs, "contributions", as_kind=False)
+    row_maps = Contributions.for_variables(monitored, row_map, rows.dtype) if contributions else []
+    if row_maps:
+        parts = rows.map_to_fields(result.layout, row_maps, "contributions", as_kind=False)
         for name, fields in zip(["t2_contribution", "q_contribution"], parts, strict=True):
             table.update(_as_variables(_rename_clashing_labels(fields), name))
     if rows.out is None:
         return table.compute() if source.kind in ("array", "dataframe") else table
-    rows.write(table, jobs[0] if jobs else job)
+    rows.write(table, row_maps[0] if row_maps else row_map)
     return None
 
 

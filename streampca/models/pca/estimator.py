@@ -35,9 +35,9 @@ from streampca.typing import Array, DataLike, PathLike, SampleWeights, Seed, Spa
 # fmt: off
 _FORMAT = ModelFormat("PCA", PCAResult, [
     RecordField("derivation", str | None, 'Such as "varimax rotation".',
-          store=lambda text: text or None, restore=lambda text: text or ""),
+                store=lambda text: text or None, restore=lambda text: text or ""),
     RecordField("principal", Eigensystem | None, "The eigensystem before rotation or shrinkage.",
-          "principal_eigensystem"),
+                "principal_eigensystem"),
     RecordField("rotation", Array | None, "(k, k) from principal to rotated loadings.", "rotation_matrix"),
 ])
 # fmt: on
@@ -806,7 +806,7 @@ class PCA(StreamingModel[PCAResult]):
         return np.linalg.inv(matrix @ matrix.T)
 
     def _score_job(self, result: PCAResult, rows: RowMapper) -> RowMap:
-        return result.score_job(rows)
+        return result.score_map(rows)
 
     def _repr_html_(self) -> str:
         result = self._result

@@ -150,15 +150,15 @@ class PCAResult(FitResult):
         matrix[np.diag_indices_from(matrix)] += rest
         return self.unmask(self.unmask(matrix).T)
 
-    def score_job(self, rows: RowMapper) -> RowMap:
-        """Return the job that maps rows to scores."""
+    def score_map(self, rows: RowMapper) -> RowMap:
+        """Return the row map that gives scores."""
         unrotated, dtype = self.unrotated, rows.dtype
-        job = Project.of(unrotated, rows.order, unrotated.samples(rows.source), dtype)
+        row_map = Project.of(unrotated, rows.order, unrotated.samples(rows.source), dtype)
         if self.rotation_matrix is None:
-            return job
+            return row_map
         matrix = np.linalg.inv(self.rotation_matrix) / np.sqrt(unrotated.variances[:, None])
         matrix *= np.sqrt(self.variances) * self.score_scale
-        return RotatedScores(job, matrix, job.shape, dtype, job.part_bytes)
+        return RotatedScores(row_map, matrix, row_map.shape, dtype, row_map.part_bytes)
 
     def to_html(self) -> str:
         """Return the features' names and a table of the leading modes, for a notebook."""
@@ -185,7 +185,7 @@ class PCAResult(FitResult):
 
 @dataclass(frozen=True, eq=False)
 class RotatedScores:
-    """The job that multiplies principal scores by a (k, k) matrix."""
+    """The row map that multiplies principal scores by a (k, k) matrix."""
 
     principal: RowMap
     matrix: Array

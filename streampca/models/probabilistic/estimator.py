@@ -327,14 +327,16 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
         result = self._fitted
         layout, rows = result.layout, self._open(result, data, out, overwrite, storage_options)
         inference, n_outputs = self._inference(result, rows), 2 if return_std else 1
-        jobs = [
+        row_maps = [
             Impute((n_outputs, *grid.shape), rows.dtype, inference, number)
             for number, grid in enumerate(layout.grids)
         ]
-        outputs = rows.map_to_fields(layout, jobs, "impute", as_kind=out is None)
+        outputs = rows.map_to_fields(layout, row_maps, "impute", as_kind=out is None)
         if out is None:
             return tuple(outputs) if return_std else outputs[0]
-        rows.write(_with_deviations(layout.feature_names(), *outputs) if return_std else outputs[0], jobs[0])
+        rows.write(
+            _with_deviations(layout.feature_names(), *outputs) if return_std else outputs[0], row_maps[0]
+        )
         return None
 
     def score_samples(self, data: DataLike, *, storage_options: StorageOptions = None) -> Any:
@@ -364,8 +366,8 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
         """
         result = self._fitted
         rows = self._open(result, data, storage_options=storage_options)
-        job = LogDensity((1,), np.dtype(np.float64), self._inference(result, rows))
-        return series_like(rows.source, rows.map(job, "score")[..., 0], "log_likelihood")
+        row_map = LogDensity((1,), np.dtype(np.float64), self._inference(result, rows))
+        return series_like(rows.source, rows.map(row_map, "score")[..., 0], "log_likelihood")
 
     def score(self, data: DataLike, y: None = None, *, storage_options: StorageOptions = None) -> float:
         """Return the samples' mean log-density, by which models can be compared on held-out data.
@@ -472,11 +474,11 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
     def _score_job(self, result: ProbabilisticResult, rows: RowMapper) -> RowMap:
         return PosteriorScores((result.n_modes,), rows.dtype, self._inference(result, rows))
 
-    def _reconstruction_jobs(
+    def _reconstruction_maps(
         self, result: ProbabilisticResult, modes: Array, rows: RowMapper
     ) -> list[Reconstruct]:
         result = replace(result, eigensystem=replace(result.eigensystem, vectors=result.loadings))
-        return super()._reconstruction_jobs(result, modes, rows)
+        return super()._reconstruction_maps(result, modes, rows)
 
 
 def _fit_complete_batches(

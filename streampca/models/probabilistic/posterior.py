@@ -1,4 +1,4 @@
-"""The row jobs of a probabilistic model: posterior scores, log-densities and imputation."""
+"""The row maps of a probabilistic model: posterior scores, log-densities and imputation."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Inference:
 
 @dataclass(frozen=True, eq=False)
 class PosteriorScores(WholeRowMap):
-    """The row job that gives the posterior means of the scores, along the principal axes."""
+    """The row map that gives the posterior means of the scores, along the principal axes."""
 
     inference: Inference
 
@@ -66,7 +66,7 @@ class PosteriorScores(WholeRowMap):
 
 @dataclass(frozen=True, eq=False)
 class LogDensity(WholeRowMap):
-    """The row job that gives the log-density of the values that each sample has, in their own units."""
+    """The row map that gives the log-density of the values that each sample has, in their own units."""
 
     inference: Inference
 
@@ -81,7 +81,7 @@ class LogDensity(WholeRowMap):
 
 @dataclass(frozen=True, eq=False)
 class Impute(WholeRowMap):
-    """The row job that fills the gaps of one variable.
+    """The row map that fills the gaps of one variable.
 
     Its shape is (1, *feature shape), or (2, *feature shape) to add the standard deviations.
     """

@@ -292,9 +292,9 @@ class SparsePCA(StreamingModel[SparseResult]):
         # A gap stays at its mean: least squares over the other features needs orthonormal modes.
         return Project.of(result, rows.order, result.samples(rows.source), rows.dtype, least_squares=False)
 
-    def _reconstruction_jobs(self, result: SparseResult, modes: Array, rows: RowMapper) -> list[Reconstruct]:
+    def _reconstruction_maps(self, result: SparseResult, modes: Array, rows: RowMapper) -> list[Reconstruct]:
         # The pseudo-inverse gives the smallest anomalies that have these scores.
         vectors = result.eigensystem.vectors[modes]
         patterns = np.linalg.pinv(vectors @ vectors.T, hermitian=True) @ vectors
         result = replace(result, eigensystem=replace(result.eigensystem, vectors=patterns))
-        return super()._reconstruction_jobs(result, np.arange(len(modes)), rows)
+        return super()._reconstruction_maps(result, np.arange(len(modes)), rows)

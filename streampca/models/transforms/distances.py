@@ -73,7 +73,7 @@ class _ByDifference:
 
 @dataclass(frozen=True, eq=False)
 class Distances:
-    """The row job that gives T² and Q.
+    """The row map that gives T² and Q.
 
     Whole rows try `shortcut` first, and otherwise get Q from their residuals in float64. Parts of rows have
     no residuals, so their Q is always a difference, in float64.
@@ -98,16 +98,13 @@ class Distances:
     def of(
         cls, fitted: FitResult, order: Array | None, samples: SampleMetadata, dtype: np.dtype[Any]
     ) -> Distances:
-        """Make the job for data of this dtype."""
+        """Make the row map for data of this dtype."""
         system = fitted.eigensystem
         total, k = system.total_variance, system.n_modes
         share = system.discarded(k)[0] / (total or 1)
         factors = np.column_stack([precisions(system), np.ones(k)])
-        preprocessor, matrix, shortcut = (
-            _preprocessor(fitted, order, samples, np.float64),
-            system.vectors.T,
-            None,
-        )
+        preprocessor = _preprocessor(fitted, order, samples, np.float64)
+        matrix, shortcut = system.vectors.T, None
         if dtype == np.float32 and share > _MARGIN * _FLOAT32_SHARE and 1e-20 < total < 1e20:
             narrow = _preprocessor(fitted, order, samples, np.float32)
             shortcut = _ByDifference(
@@ -165,7 +162,7 @@ class Distances:
 
 @dataclass(frozen=True, eq=False)
 class Contributions(WholeRowMap):
-    """The row job that gives one variable's parts of T² and of Q, as (2, *feature shape)."""
+    """The row map that gives one variable's parts of T² and of Q, as (2, *feature shape)."""
 
     fitted: FitResult
     project: Project
@@ -175,7 +172,7 @@ class Contributions(WholeRowMap):
     def for_variables(
         cls, fitted: FitResult, distances: Distances, dtype: np.dtype[Any]
     ) -> list[Contributions]:
-        """Make a job for each variable."""
+        """Make a row map for each variable."""
         pairs = zip(fitted.layout.column_slices, fitted.layout.grids, strict=True)
         return [cls((2, *grid.shape), dtype, fitted, distances.project, segment) for segment, grid in pairs]
 

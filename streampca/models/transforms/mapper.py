@@ -35,7 +35,7 @@ class RowMapper:
     order : ndarray or None
         The model's feature for each of its columns; None where they are in order.
     executor : Executor
-        What runs the jobs.
+        What runs the row maps.
     out : path or None
         The file to write; None to return the output.
     """
@@ -52,25 +52,27 @@ class RowMapper:
         """The dtype of the output: float32 for float32 data, and otherwise float64."""
         return result_dtype([field.array.dtype for field in self.source.fields])
 
-    def map(self, job: RowMap, label: str) -> Any:
+    def map(self, row_map: RowMap, label: str) -> Any:
         """Map the rows. Data in memory is mapped at once, unless it goes to a file, which may be refused."""
         lazy = self.out is not None or not self.source.in_memory
-        return self.executor.map(job, self.source, label, lazy=lazy)
+        return self.executor.map(row_map, self.source, label, lazy=lazy)
 
-    def map_to_fields(self, layout: Layout, jobs: Sequence[RowMap], label: str, as_kind: bool) -> list[Any]:
+    def map_to_fields(
+        self, layout: Layout, row_maps: Sequence[RowMap], label: str, as_kind: bool
+    ) -> list[Any]:
         """Return several outputs shaped like the data.
 
-        There is a job for each variable, which gives (outputs, *feature shape) for each sample.
+        There is a row map for each variable, which gives (outputs, *feature shape) for each sample.
         """
-        arrays = [self.map(job, label) for job in jobs]
+        arrays = [self.map(row_map, label) for row_map in row_maps]
         samples = [slice(None)] * len(self.source.sample_shape)
         return [
             layout.fields_like(self.source, [array[(*samples, output)] for array in arrays], as_kind)
-            for output in range(jobs[0].shape[0])
+            for output in range(row_maps[0].shape[0])
         ]
 
-    def write(self, output: Any, job: RowMap) -> None:
-        """Compute a lazy output and write it to `out`, within the memory that `job` allows."""
+    def write(self, output: Any, row_map: RowMap) -> None:
+        """Compute a lazy output and write it to `out`, within the memory that `row_map` allows."""
         assert self.out is not None
         write(
             output,
@@ -78,7 +80,7 @@ class RowMapper:
             overwrite=self.overwrite,
             source=self.source,
             storage_options=self.storage_options,
-            executor=self.executor.for_map(self.source, job),
+            executor=self.executor.for_map(self.source, row_map),
         )
 
 

@@ -69,10 +69,10 @@ class Projections:
 
 @dataclass(frozen=True, eq=False)
 class Project:
-    """The row job that gives scores. It takes blocks of any columns.
+    """The row map that gives scores. It takes blocks of any columns.
 
-    The job from `of` only shifts each block. The multiplier is part of its matrix, and the rest of the
-    baseline is subtracted from the k columns of the product. The job from `of_anomalies` forms the anomalies,
+    The row map from `of` only shifts each block. The multiplier is part of its matrix, and the rest of the
+    baseline is subtracted from the k columns of the product. The one from `of_anomalies` forms the anomalies,
     for a caller that needs them too.
 
     Attributes
@@ -118,15 +118,15 @@ class Project:
         *,
         least_squares: bool = True,
     ) -> Project:
-        """Make the job for `transform`. Modes that are not orthonormal need ``least_squares=False``."""
-        if (job := fitted.cache.get((cls, dtype))) is None:
-            job = fitted.cache[cls, dtype] = cls._of_shifted_values(fitted, dtype)
-        if order is not None or job.preprocessor.design.n_groups or job.preprocessor.design.degree:
+        """Make the row map for `transform`. Modes that are not orthonormal need ``least_squares=False``."""
+        if (row_map := fitted.cache.get((cls, dtype))) is None:
+            row_map = fitted.cache[cls, dtype] = cls._of_shifted_values(fitted, dtype)
+        if order is not None or row_map.preprocessor.design.n_groups or row_map.preprocessor.design.degree:
             preprocessor = fitted.preprocessor.for_blocks(
-                samples, job.matrix.dtype, order, subtract="shift", scale=False
+                samples, row_map.matrix.dtype, order, subtract="shift", scale=False
             )
-            job = replace(job, preprocessor=preprocessor)
-        return job if least_squares else replace(job, least_squares=False)
+            row_map = replace(row_map, preprocessor=preprocessor)
+        return row_map if least_squares else replace(row_map, least_squares=False)
 
     @classmethod
     def _of_shifted_values(cls, fitted: FitResult, dtype: np.dtype[Any]) -> Project:
@@ -151,7 +151,7 @@ class Project:
 
     @classmethod
     def of_anomalies(cls, fitted: FitResult, preprocessor: BlockPreprocessor, matrix: Array) -> Project:
-        """Make the job for unwhitened scores, from a preprocessor that gives the complete anomalies."""
+        """Make the row map for unwhitened scores, from a preprocessor that gives the complete anomalies."""
         return cls(
             preprocessor=preprocessor,
             matrix=matrix,
@@ -288,7 +288,7 @@ class Project:
 
 @dataclass(frozen=True, eq=False)
 class Reconstruct(WholeRowMap):
-    """The row job that gives one variable's values from scores, with NaN where it is masked."""
+    """The row map that gives one variable's values from scores, with NaN where it is masked."""
 
     inverse: InversePreprocessor
 
@@ -296,7 +296,7 @@ class Reconstruct(WholeRowMap):
     def for_variables(
         cls, fitted: FitResult, modes: Array, samples: SampleMetadata, dtype: np.dtype[Any]
     ) -> list[Reconstruct]:
-        """Make a job for each variable, for scores of the given modes (from 0)."""
+        """Make a row map for each variable, for scores of the given modes (from 0)."""
         system, layout = fitted.eigensystem, fitted.layout
         patterns = system.vectors[modes]
         if fitted.whiten:

@@ -69,7 +69,7 @@ class WholeRows:
 
 @dataclass(frozen=True, eq=False)
 class WholeRowScores(WholeRowMap):
-    """The row job that gives a function of the anomalies, and NaN for a sample with no values."""
+    """The row map that gives a function of the anomalies, and NaN for a sample with no values."""
 
     rows: WholeRows
     of_anomalies: Callable[[Array], Array]
