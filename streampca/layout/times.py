@@ -21,7 +21,7 @@ from streampca.errors import InputError
 from streampca.layout.labels import Coordinate, sample_sizes, values_of
 from streampca.readers.cf import VALID_TIME_NAMES, holds_dates, time_dim
 from streampca.readers.source import Source
-from streampca.readers.times import SampleTime, as_array, dates_of, later, sample_time, stamped_time
+from streampca.readers.times import SampleTime, as_array, dates_of, later, sample_time, unadjusted_time
 
 _MONTHS = (
     *("January", "February", "March", "April", "May", "June"),
@@ -37,7 +37,7 @@ _CALENDARS = {"gregorian": "standard", "proleptic_gregorian": "standard"}
 _ISO_DATE = re.compile(r"(\d{4,})-(\d\d)-(\d\d)(?:[ T](\d\d):(\d\d):(\d\d))?")
 _HOUR, _DAY = 3600, 86400
 _MONTH, _SEASON = 28 * _DAY, 89 * _DAY  # at their shortest
-_STAMPS_ONLY, _POSITION = "stamps_only", "position"  # attributes of a source's labels, set by `read_as`
+_UNADJUSTED, _POSITION = "unadjusted", "position"  # attributes of a source's labels, set by `read_as`
 # A fit asks several times, and finding the middles of cftime bounds takes seconds for a long record.
 _TIME_CACHE: WeakKeyDictionary[Source, SampleTime | None] = WeakKeyDictionary()
 
@@ -79,7 +79,7 @@ def read_as(source: Source, valid: bool, position: float | None) -> Source:
     With `valid=False`, timestamps are taken as they stand, whatever their bounds and lead times. `position`
     is where in their intervals the model's timestamps lay. See `TimeSettings`.
     """
-    attrs = {_STAMPS_ONLY: True} if not valid else {} if position is None else {_POSITION: position}
+    attrs = {_UNADJUSTED: True} if not valid else {} if position is None else {_POSITION: position}
     if source.labels is None or source.labels.attrs == attrs:
         return source
     labels = source.labels.copy()
@@ -92,7 +92,7 @@ def find_time(source: Source) -> SampleTime | None:
     if source.labels is None:
         return None
     if source not in _TIME_CACHE:
-        finder = stamped_time if _STAMPS_ONLY in source.labels.attrs else sample_time
+        finder = unadjusted_time if _UNADJUSTED in source.labels.attrs else sample_time
         _TIME_CACHE[source] = finder(source.labels.variables, sample_sizes(source))
     return _TIME_CACHE[source]
 
@@ -114,7 +114,7 @@ def time_of(source: Source) -> SampleTime | None:
 def _dates(source: Source, times: xr.Variable) -> xr.Variable | None:
     """The times as dates, if they are dates or the model reads them as such."""
     assert source.labels is not None
-    return None if _STAMPS_ONLY in source.labels.attrs and not holds_dates(times) else dates_of(times)
+    return None if _UNADJUSTED in source.labels.attrs and not holds_dates(times) else dates_of(times)
 
 
 def as_index(dates: xr.Variable) -> pd.DatetimeIndex | xr.CFTimeIndex:

@@ -50,10 +50,8 @@ INHERITED = np.uint8(6)  # absorbed by release 0.1.0, and still to be given a fi
 COPY = np.uint8(7)  # new, but an earlier file of the source holds it too
 
 _INHERITED_FLAG = 16  # beside the flags of `matching`
-_PROBE_ROWS, _PROBE_LENGTH = (
-    4096,
-    64,
-)  # a file is sought by up to 64 informative rows of its first 4096 new ones
+# A file is sought by up to 64 informative rows of its first 4096 new ones.
+_PROBE_ROWS, _PROBE_LENGTH = 4096, 64
 
 
 @dataclass(frozen=True)
@@ -104,7 +102,7 @@ class Comparison:
         The recorded links of each store whose unchanged prefix was not read.
     n_revised, n_waiting
         How many samples were passed over as revised, and how many are left for later.
-    n_unproven
+    n_unverified
         How many count as known although their values could not be compared.
     n_refilled
         How many of the new samples had been left out before.
@@ -170,9 +168,8 @@ def compare(
     if settings.lag is not None:
         recent = _within_lag(keys, status != UNWRITTEN, settings.lag, settings.timed)
         np.putmask(status, recent & result.new, RECENT)
-    if len(changed) > 1 and (
-        keys.is_table or keys.scale is None
-    ):  # otherwise the reader has compared repeats
+    # In arrays that have times, the reader has already compared any repeats.
+    if len(changed) > 1 and (keys.is_table or keys.scale is None):
         status[_CopySearch(found, result.new).run()] = COPY
     for page in pages(0, len(status)):
         result.n_waiting += int(np.count_nonzero((status[page] == UNWRITTEN) | (status[page] == RECENT)))
@@ -206,9 +203,8 @@ def _choose_rows(
     changed, wanted = [], np.zeros(keys.source.n_samples, bool)
     for part, entry in enumerate(manifest.entries_for(signatures)):
         rows = keys.parts[part].rows
-        if (
-            files and files[part].skipped_unterminated_line
-        ):  # a last line with no line end waits, unless a fit has taken it
+        # A last line with no line end waits, unless a fit has taken it.
+        if files and files[part].skipped_unterminated_line:
             result.n_waiting += not (entry and entry.n_known > files[part].stop - files[part].start)
         if entry is None:
             if files and manifest.inherited and manifest.inherited.can_skip(keys, part):

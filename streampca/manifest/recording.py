@@ -48,7 +48,7 @@ def _step_times(keys: SampleKeys, steps: Index) -> StepTimes | None:
 
 @dataclass(frozen=True, eq=False)
 class _FingerprintSums:
-    """The function of a `SideSum` that adds up fingerprints for the blocks of a source's future segments.
+    """The function of a `FusedSum` that adds up fingerprints for the blocks of a source's future segments.
 
     The total has shape (2, blocks, series): `Segment.sums`, and then each block's first fingerprint.
 
@@ -309,10 +309,8 @@ def _file_entry(
     # Such samples must be looked at again, even if the file stays as it is.
     reread = any((status == code).any() for code in (RECENT, REVISED, COPY))
     signature = "" if reread else found.signatures.of_part(part)
-    if (
-        old and file.skipped_unterminated_line and old.n_known == n_known + 1
-    ):  # a fit took the unfinished line as it was
-        return replace(old, signature=signature)
+    if old and file.skipped_unterminated_line and old.n_known == n_known + 1:
+        return replace(old, signature=signature)  # a fit took the unfinished line as it was
     known &= status != REVISED
     shape, axis = (file.stop - file.start, *keys.source.sample_shape[1:]), keys.axis
     complete = known.reshape(prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])).all(axis=(0, 2))

@@ -337,9 +337,8 @@ def scan_samples(
         groups = FeatureGroups.of(source, fills, useful if useful.any() else unmasked, int((~unmasked).sum()))
     else:
         groups = FeatureGroups.of(source, fills, np.ones(source.n_features, bool))
-        if (
-            len(groups.starts) > 1
-        ):  # with no model yet, it takes a pass to learn which groups ever have values
+        # With no model yet, it takes a pass to learn which groups ever have values.
+        if len(groups.starts) > 1:
             ever_written = _scan(keys, wanted, groups, [], executor, stack).last_written >= 0
             useful = np.repeat(ever_written, groups.sizes)[np.argsort(groups.columns)]
             groups = FeatureGroups.of(source, fills, useful | (not useful.any()))

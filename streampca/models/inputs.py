@@ -39,7 +39,7 @@ from streampca.readers.times import SampleTime, dates_of
 from streampca.solvers.state import SMALL_BATCH
 from streampca.typing import Array, DataLike, SampleWeights, StorageOptions
 
-_NO_METADATA = SampleMetadata()
+NO_METADATA = SampleMetadata()
 _CHECKED_ROWS = 5
 _CHEAP_SHARE = 1 / 8  # the share of the data that a fit may read to digest those rows
 _TO_ADD = "if it is the same quantity, label it as the model's is; else fit it a model of its own"
@@ -271,7 +271,7 @@ class TimeSettings:
         `first` is the number of the first sample, for data whose positions stand in for times.
         """
         if weights is None and not self.climatology and not self.purpose:
-            return _NO_METADATA
+            return NO_METADATA
         if not source.n_samples:
             return SampleMetadata(np.empty(0, int), np.empty(0))
         source = self.read(source)

@@ -24,7 +24,7 @@ from streampca.manifest import Manifest, SampleKeys
 from streampca.manifest.manifest import BatchKind
 from streampca.manifest.recording import start_recording
 from streampca.manifest.scan import fingerprint_vector, row_fingerprints, value_type
-from streampca.models.inputs import InputSchema
+from streampca.models.inputs import NO_METADATA, InputSchema
 from streampca.models.options import (
     ModelOptions,
     checked_modes,
@@ -36,7 +36,6 @@ from streampca.models.options import (
     same_weights,
 )
 from streampca.models.result import FitResult, keep_orientation
-from streampca.preprocess import SampleMetadata
 from streampca.readers import Source
 from streampca.readers.decoding import CODING_ATTRS
 from streampca.readers.source import AbsentChunks
@@ -49,8 +48,6 @@ from streampca.typing import Array, DataLike, SampleWeights, StorageOptions, Wei
 
 # Solves for all the data at once, and may read it several times. Called as `solve(data, executor=...)`.
 SolveFunction: TypeAlias = Callable[..., Solution]
-
-_NO_METADATA = SampleMetadata()
 
 
 @dataclass(eq=False)
@@ -280,7 +277,7 @@ class StreamState:
             if schema is None or not isinstance(stream, Stream) or (matched := schema.match(batch)) is None:
                 return False
             values, ticks = matched
-            if not stream.add_clean(values, _NO_METADATA):
+            if not stream.add_clean(values, NO_METADATA):
                 return False
             self.result = None
             self.manifest.add_batch(

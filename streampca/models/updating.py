@@ -96,21 +96,21 @@ def refine_state(
 
 
 def _compare(
-    state: StreamState, source: Source, order: Array | None, stack: ExitStack, **request_options: Any
+    state: StreamState, source: Source, order: Array | None, stack: ExitStack, **options: Any
 ) -> Comparison:
     """Compare a source with the manifest, to tell its known, new, revised and unfinished samples apart."""
-    expectation = None
+    moments = None
     if (result := state.solve_if_possible()) is not None:
-        expectation = FeatureMoments(
+        moments = FeatureMoments(
             result.unmask(result.preprocessor.mean), result.unmask(result.eigensystem.feature_variance)
         )
     missing, verify = state.stream.problem.missing, partial(_has_same_moments, state, order)
     # Samples that weigh nothing, or are too old for a window, were never checked for gaps.
-    checked = isinstance(state.stream, Stream) and not state.weighted and expectation is not None
-    request = UpdateSettings(
-        expectation, missing == "drop_samples", checked and missing != "mean", verify, **request_options
+    checked = isinstance(state.stream, Stream) and not state.weighted and moments is not None
+    settings = UpdateSettings(
+        moments, missing == "drop_samples", checked and missing != "mean", verify, **options
     )
-    return compare(state.manifest, source, order, request, executor_for(state.options, source), stack)
+    return compare(state.manifest, source, order, settings, executor_for(state.options, source), stack)
 
 
 def _has_same_moments(state: StreamState, order: Array | None, keys: SampleKeys, rows: Array) -> bool | None:
@@ -188,15 +188,15 @@ def _select(keys: SampleKeys, wanted: Array) -> tuple[Source, Array | None, Arra
     Returns the source of those steps; weights of zero for its unwanted samples, or None if it has none; and
     a mask of its rows in the whole source.
     """
-    source, places = keys.source, growth_axis_mask(keys, wanted)
-    count, first = int(np.count_nonzero(places)), int(places.argmax())
-    if count < len(places):
-        consecutive = places[first : first + count].all()
+    source, steps = keys.source, growth_axis_mask(keys, wanted)
+    count, first = int(np.count_nonzero(steps)), int(steps.argmax())
+    if count < len(steps):
+        consecutive = steps[first : first + count].all()
         source = take_on_growth_axis(
-            keys, source, slice(first, first + count) if consecutive else np.flatnonzero(places)
+            keys, source, slice(first, first + count) if consecutive else np.flatnonzero(steps)
         )
     shape = keys.source.sample_shape or (1,)
-    rows = np.broadcast_to(places.reshape(-1, *[1] * (len(shape) - keys.axis - 1)), shape).reshape(-1)
+    rows = np.broadcast_to(steps.reshape(-1, *[1] * (len(shape) - keys.axis - 1)), shape).reshape(-1)
     return source, None if source.n_samples == np.count_nonzero(wanted) else wanted[rows].astype(float), rows
 
 

@@ -179,9 +179,22 @@ def _concat_files(files: Sequence[File], options: ReadOptions) -> Source:
 
 
 def _source_file(
-    file: File, start: int, stop: int, open_line: bool = False, cut_line: bool = False
+    file: File,
+    start: int,
+    stop: int,
+    has_unterminated_line: bool = False,
+    skipped_unterminated_line: bool = False,
 ) -> SourceFile:
-    return SourceFile(file.name, file.size, file.version, start, stop, file.ctime, open_line, cut_line)
+    return SourceFile(
+        file.name,
+        file.size,
+        file.version,
+        start,
+        stop,
+        file.ctime,
+        has_unterminated_line,
+        skipped_unterminated_line,
+    )
 
 
 def _time_or_first(dataset: FileDataset, dims: Sequence[str]) -> Any:
@@ -450,7 +463,7 @@ def _read_table_files(files: Sequence[File], options: ReadOptions) -> Source:
         options={} if options.header is None else {"header": options.header},
         paths=tuple(file.name for file in files),
         files=tuple(
-            _source_file(file, start, stop, table.open_line, table.cut_line)
+            _source_file(file, start, stop, table.has_unterminated_line, table.skipped_unterminated_line)
             for file, table, start, stop in spans
         ),
     )

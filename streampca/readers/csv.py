@@ -53,7 +53,7 @@ def _filled_end(handle: IO[bytes], end: int) -> int:
     return end
 
 
-def _open_line(handle: IO[bytes], size: int) -> int:
+def _unterminated_length(handle: IO[bytes], size: int) -> int:
     """The length of the last line if it has values but no line end; else 0."""
     line, end = b"", size
     while end and b"\n" not in line:
@@ -218,7 +218,7 @@ def _typed(keys: pd.Series[Any], decimal: str) -> pd.Series[Any]:
 def _scan(file: File, options: ReadOptions, order: Sequence[Any] | None) -> TableFile:
     """Parse every block, to find which columns are numeric and to collect the labels."""
     with file.open() as handle:
-        unended = _open_line(handle, file.size)
+        unended = _unterminated_length(handle, file.size)
         size = file.size - unended * options.growing
         parser_args = _read_header(file, handle, options.header, size)
         names = [name for name in parser_args["names"] if name != _INDEX]
@@ -285,7 +285,14 @@ def _scan(file: File, options: ReadOptions, order: Sequence[Any] | None) -> Tabl
         index = kept.pop(_INDEX)
         kept = kept.set_axis(pd.Index(index).rename(None)) if index.notna().any() else kept
     lines, cut = _CsvArray(file, parser_args, features, spans, rows, labelled), size < file.size
-    return TableFile(lines, rows, features, kept, open_line=bool(unended) and not cut, cut_line=cut)
+    return TableFile(
+        lines,
+        rows,
+        features,
+        kept,
+        has_unterminated_line=bool(unended) and not cut,
+        skipped_unterminated_line=cut,
+    )
 
 
 def open_csv(file: File, options: ReadOptions, order: Sequence[Any] | None) -> TableFile:

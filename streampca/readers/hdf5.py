@@ -400,10 +400,8 @@ def _ends_unwritten(dataset: h5py.Dataset, chunks: tuple[int, ...], axis: int) -
         return False
     corner = tuple(slice((size - 1) // n * n, None) for size, n in zip(dataset.shape, chunks, strict=True))
     try:
-        regions = (
-            replace_at(corner, axis, slice(-1, None)),
-            index_along(axis, -1),
-        )  # the first is quick to rule out
+        # The first region is quick to rule out.
+        regions = replace_at(corner, axis, slice(-1, None)), index_along(axis, -1)
         return all((dataset[region] == dataset.fillvalue).all() for region in regions)
     except OSError:  # a filter that h5py lacks, or damage that reading will report
         return False

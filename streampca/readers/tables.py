@@ -59,7 +59,7 @@ class TableFile(NamedTuple):
         The index and the label columns, loaded.
     types : mapping
         The dtypes of the label columns, if the format stores them.
-    open_line, cut_line : bool
+    has_unterminated_line, skipped_unterminated_line : bool
         As in `SourceFile`.
     """
 
@@ -68,8 +68,8 @@ class TableFile(NamedTuple):
     features: Sequence[Any]
     labels: pd.DataFrame
     types: Mapping[Any, Any] = {}
-    open_line: bool = False
-    cut_line: bool = False
+    has_unterminated_line: bool = False
+    skipped_unterminated_line: bool = False
 
 
 def in_column_order(features: list[Any], order: Sequence[Any] | None) -> list[Any]:

@@ -285,16 +285,16 @@ class SampleTime:
     def _fractions(self) -> Array:
         """Where each timestamp lies in its interval: 0 at the start, 0.5 inside and 1 at the end."""
         assert self.bounds is not None
-        (lower, upper), stamps = self.bounds, self.timestamps.values
+        (lower, upper), timestamps = self.bounds, self.timestamps.values
         margin = (upper - lower) / 4
-        return np.where(stamps - lower < margin, 0, np.where(upper - stamps < margin, 1, 0.5))
+        return np.where(timestamps - lower < margin, 0, np.where(upper - timestamps < margin, 1, 0.5))
 
     @property
     def position(self) -> float | None:
         """Where the first timestamp lies in its interval, or None without bounds."""
         return None if self.bounds is None else float(self._fractions().flat[0])
 
-    def _like_stamps(self, values: Any) -> xr.Variable:
+    def _like_timestamps(self, values: Any) -> xr.Variable:
         if np.array_equal(values, self.timestamps.values):
             return self.timestamps
         return xr.Variable(self.timestamps.dims, values, self.timestamps.attrs)
@@ -304,14 +304,14 @@ class SampleTime:
         """The middle of each interval. It is `timestamps` itself if they are equal."""
         if self.bounds is None:
             return self.timestamps
-        return self._like_stamps(self.bounds[0] + (self.bounds[1] - self.bounds[0]) / 2)
+        return self._like_timestamps(self.bounds[0] + (self.bounds[1] - self.bounds[0]) / 2)
 
     def at_position(self, position: float | None) -> xr.Variable:
         """The timestamps, moved to this position in their intervals."""
         if self.bounds is None or position is None or (same := self._fractions() == position).all():
             return self.timestamps
         moved = self.bounds[int(position)] if position in (0, 1) else self.valid.values
-        return self._like_stamps(np.where(same, self.timestamps.values, moved))
+        return self._like_timestamps(np.where(same, self.timestamps.values, moved))
 
 
 def dates_of(times: xr.Variable) -> xr.Variable | None:
@@ -344,7 +344,7 @@ def _sample_labels(labels: cf.Variables, sizes: Mapping[str, int]) -> dict[str, 
     return {str(name): label for name, label in labels.items() if sizes.keys() >= set(label.dims)}
 
 
-def stamped_time(labels: cf.Variables, sizes: Mapping[str, int]) -> SampleTime | None:
+def unadjusted_time(labels: cf.Variables, sizes: Mapping[str, int]) -> SampleTime | None:
     """The time label's own values, without bounds or leads. Models of release 0.1.0 were fitted on these."""
     ranks = {}
     for name, label in _sample_labels(labels, sizes).items():
@@ -385,9 +385,9 @@ def sample_time(labels: cf.Variables, sizes: Mapping[str, int], *, strict: bool 
             dates, fault = None, str(error)
         if dates is None and not (label.dtype.kind in "iufm" and evidence[1]):
             continue
-        stamps = label if dates is None else dates
-        found[name] = SampleTime(name, stamps, converted=stamps is not label, error=fault)
-        dated, standard = dates_of(stamps) is not None, str(label.attrs.get("standard_name"))
+        timestamps = label if dates is None else dates
+        found[name] = SampleTime(name, timestamps, converted=timestamps is not label, error=fault)
+        dated, standard = dates_of(timestamps) is not None, str(label.attrs.get("standard_name"))
         ranks[name] = (
             label.size > 1 and (dated or evidence[0]) and name not in leads,
             dated,
@@ -448,14 +448,13 @@ def _with_bounds(time: SampleTime, labels: cf.Variables) -> SampleTime:
     return replace(time, lost_bounds=name)
 
 
-def _enclosing_bounds(stamps: Array, first: Array, second: Array) -> tuple[Array, Array]:
+def _enclosing_bounds(timestamps: Array, first: Array, second: Array) -> tuple[Array, Array]:
     """The lower and upper bounds, with the timestamp in place of any that do not enclose it.
 
     Such bounds are unwritten, or were left behind when the times were changed.
     """
     lower, upper = np.where(first < second, first, second), np.where(first < second, second, first)
-    slack = (
-        upper - lower
-    ) / 20  # a month's bounds may end on its last day, and its timestamp come a day later
-    holds = (lower - slack <= stamps) & (stamps <= upper + slack)
-    return np.where(holds, lower, stamps), np.where(holds, upper, stamps)
+    # A month's bounds may end on its last day, and its timestamp come a day later.
+    slack = (upper - lower) / 20
+    holds = (lower - slack <= timestamps) & (timestamps <= upper + slack)
+    return np.where(holds, lower, timestamps), np.where(holds, upper, timestamps)

@@ -110,7 +110,9 @@ def _candidate_plans(source: Source, problem: Problem, resources: Resources) -> 
     for solvers in sorted(groups, key=lambda solvers: solvers[0].side(shape)):
         plans = [plan for solver in solvers for plan in _plans_of(solver, source, shape, resources, 1)]
         # As in `block_plans`, a scratch disk is not used where the solver can do without, by either axis.
-        direct = {(p.precision, p.blocks.threads) for p in plans if not p.turn and p.memory <= resources.memory}
+        direct = {
+            (p.precision, p.blocks.threads) for p in plans if not p.turn and p.memory <= resources.memory
+        }
         yield [p for p in plans if p.turn != "disk" or (p.precision, p.blocks.threads) not in direct]
 
 
