@@ -153,7 +153,7 @@ class BaseEstimator(ABC, Generic[Result]):
         """
         result = self._fitted
         rows = self._open(result, data, out, overwrite, storage_options)
-        row_map = self._score_job(result, rows)
+        row_map = self._score_map(result, rows)
         values = rows.map(row_map, "transform")
         if out is not None:
             scores = label_samples(rows.source, values, result.mode_coords, "scores")
@@ -412,7 +412,7 @@ class BaseEstimator(ABC, Generic[Result]):
             input_tags=InputTags(sparse=True, allow_nan=self._options().get("missing", "raise") != "raise"),
         )
 
-    def _score_job(self, result: Result, rows: RowMapper) -> RowMap:
+    def _score_map(self, result: Result, rows: RowMapper) -> RowMap:
         """Return the row map that gives scores. A model whose scores are not projections overrides it."""
         return Project.of(result, rows.order, result.samples(rows.source), rows.dtype)
 

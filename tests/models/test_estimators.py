@@ -94,13 +94,13 @@ def test_a_fit_that_ends_during_the_first_batch_replaces_it():
 
 def test_a_call_works_on_the_result_that_it_started_with():
     model = sp.KernelPCA(2).fit(DATA)
-    expected, score_job = model.transform(DATA), model._score_job
+    expected, score_map = model.transform(DATA), model._score_map
 
     def refit_first(result, rows):
         model.set_params(n_components=3).fit(DATA[:50, :4])
-        return score_job(result, rows)
+        return score_map(result, rows)
 
-    model._score_job = refit_first
+    model._score_map = refit_first
     assert_array_equal(model.transform(DATA), expected)
 
 

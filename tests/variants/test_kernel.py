@@ -158,6 +158,8 @@ def test_save_and_load(tmp_path, suffix, n_landmarks):
     assert loaded.report_ == model.report_ and repr(loaded) == repr(model)
     pd.testing.assert_frame_equal(loaded.transform(table[list("cab")]), model.transform(table))
     assert not any(hasattr(loaded, name) for name in ("components", "components_", "inverse_transform"))
+    with pytest.raises(AttributeError, match="kernel's space: use `transform`"):
+        loaded.components()
 
 
 def test_modes_beyond_the_rank_are_zero():

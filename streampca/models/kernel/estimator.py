@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal, NoReturn, Self
 
 import numpy as np
 
@@ -249,6 +249,13 @@ class KernelPCA(BaseEstimator[KernelResult]):
         """The kernel's `gamma`, as given or as chosen."""
         return self._fitted.expansion.kernel.gamma
 
+    def _no_components(self) -> NoReturn:
+        raise AttributeError(
+            "KernelPCA has no components, as its modes lie in the kernel's space: use `transform`"
+        )
+
+    components = components_ = property(_no_components, doc="Not defined for a kernel model.")
+
     def _checked_kernel(self) -> Kernel:
         gamma, coef0 = self.gamma, self.coef0
         require(
@@ -258,7 +265,7 @@ class KernelPCA(BaseEstimator[KernelResult]):
         name = one_of("kernel", "poly" if self.kernel == "polynomial" else self.kernel, KERNELS)
         return Kernel(name, float(gamma or 0), checked_count("degree", self.degree), float(coef0))
 
-    def _score_job(self, result: KernelResult, rows: RowMapper) -> RowMap:
+    def _score_map(self, result: KernelResult, rows: RowMapper) -> RowMap:
         executor, width = rows.executor, max(len(result.expansion.landmarks), rows.source.n_features)
         n_rows = min(max(_BLOCK_VALUES // width, 64), executor.resources.rows_within_budget(24 * width))
         whole = WholeRows.of(result, rows.order, n_rows)

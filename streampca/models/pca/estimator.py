@@ -805,7 +805,7 @@ class PCA(StreamingModel[PCAResult]):
             return np.eye(result.n_modes)
         return np.linalg.inv(matrix @ matrix.T)
 
-    def _score_job(self, result: PCAResult, rows: RowMapper) -> RowMap:
+    def _score_map(self, result: PCAResult, rows: RowMapper) -> RowMap:
         return result.score_map(rows)
 
     def _repr_html_(self) -> str:

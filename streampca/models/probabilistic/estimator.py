@@ -471,7 +471,7 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
         n_rows, samples = max(1, min(sub_block_rows(*shape), room)), result.samples(rows.source)
         return Inference(result.latent_model, result.preprocessor, result.layout, rows.order, samples, n_rows)
 
-    def _score_job(self, result: ProbabilisticResult, rows: RowMapper) -> RowMap:
+    def _score_map(self, result: ProbabilisticResult, rows: RowMapper) -> RowMap:
         return PosteriorScores((result.n_modes,), rows.dtype, self._inference(result, rows))
 
     def _reconstruction_maps(

@@ -281,8 +281,8 @@ class RobustPCA(LinearModel[RobustResult]):
         """
         result = self._fitted
         layout, rows = result.layout, self._open(result, data, out, overwrite, storage_options)
-        job = Decompose((2, layout.n_features), rows.dtype, *self._operands(result, rows))
-        both = rows.map(job, "decompose")
+        row_map = Decompose((2, layout.n_features), rows.dtype, *self._operands(result, rows))
+        both = rows.map(row_map, "decompose")
         variables = [
             (segment, grid.shape) for segment, grid in zip(layout.column_slices, layout.grids, strict=True)
         ]
@@ -290,7 +290,7 @@ class RobustPCA(LinearModel[RobustResult]):
         parts = Parts(*(layout.fields_like(rows.source, fields, as_kind=out is None) for fields in arrays))
         if out is None:
             return parts
-        rows.write(_as_dataset(parts), job)
+        rows.write(_as_dataset(parts), row_map)
         return None
 
     @property
@@ -308,14 +308,14 @@ class RobustPCA(LinearModel[RobustResult]):
         )
         return WholeRows.of(result, rows.order, n_rows), splitter
 
-    def _score_job(self, result: RobustResult, rows: RowMapper) -> RowMap:
+    def _score_map(self, result: RobustResult, rows: RowMapper) -> RowMap:
         whole, splitter = self._operands(result, rows)
         return WholeRowScores((result.n_modes,), rows.dtype, whole, splitter.scores)
 
 
 @dataclass(frozen=True, eq=False)
 class Decompose(WholeRowMap):
-    """The job that maps each row to its low-rank part and its sparse part, as (2, features)."""
+    """Maps each row to its low-rank part and its sparse part, as (2, features)."""
 
     rows: WholeRows
     splitter: RowSplitter

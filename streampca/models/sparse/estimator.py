@@ -288,7 +288,7 @@ class SparsePCA(StreamingModel[SparseResult]):
     def _check_own_options(self, options: ModelOptions) -> None:
         _checked_sparsity(options)
 
-    def _score_job(self, result: SparseResult, rows: RowMapper) -> RowMap:
+    def _score_map(self, result: SparseResult, rows: RowMapper) -> RowMap:
         # A gap stays at its mean: least squares over the other features needs orthonormal modes.
         return Project.of(result, rows.order, result.samples(rows.source), rows.dtype, least_squares=False)
 
