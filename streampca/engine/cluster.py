@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from uuid import uuid4
 
 import dask
+import dask.local
 from dask.base import get_scheduler
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.system import CPU_COUNT
@@ -31,6 +32,7 @@ from streampca.shared_settings import SharedSetting
 if TYPE_CHECKING:
     from distributed import Client
 
+_SYNCHRONOUS = ("sync", "synchronous", "single-threaded", dask.local.get_sync)
 _LARGE_GRAPH = "distributed.admin.large-graph-warning-threshold"
 _large_graph_warning = SharedSetting(
     lambda: dask.config.get(_LARGE_GRAPH), lambda size: dask.config.set({_LARGE_GRAPH: size})
@@ -110,9 +112,15 @@ class Cluster(Scheduler):
             future.release()
 
 
-def active_scheduler() -> Scheduler:
-    """Return the scheduler that Dask's configuration names, which by default is threads."""
-    if dask.config.get("scheduler", None) is None:
+def active_scheduler(*, local: bool) -> Scheduler:
+    """Return the scheduler that Dask's configuration names, which by default is threads.
+
+    Work that is `local` to this process gets threads too, unless the synchronous scheduler is set.
+    """
+    setting = dask.config.get("scheduler", None)
+    if setting in _SYNCHRONOUS:
+        return Scheduler(dask.local.get_sync)
+    if setting is None or local:  # Dask would raise if the client that it is set to use is out of reach
         return Scheduler()
     get = get_scheduler()
     owner = getattr(get, "__self__", None)

@@ -127,9 +127,7 @@ class Executor:
 
         The work stays in this process if it is to be `local`, or if no other can read the source.
         """
-        scheduler = active_scheduler()
-        if (local or (source is not None and source.local)) and not scheduler.shares_memory:
-            scheduler = Scheduler()
+        scheduler = active_scheduler(local=local or (source is not None and source.local))
         if isinstance(scheduler, Cluster):
             limit, cores, workers = scheduler.capacity()
         else:

@@ -151,3 +151,12 @@ def test_iterates_keep_their_changes(on_disk, own_scheduler):
         iterates.fill(lambda state, block: (state, block), tiling(source, "rows", 280).joined())
         totals = [iterates.sweep(partial(add_values, factor), operator.add) for factor in (1, 3)]
     assert_allclose(totals, np.array([2, 5]) * TALL[:100].sum())
+
+
+def test_data_in_memory_needs_no_client_although_dask_is_set_to_use_one():
+    """So it is on a worker, or beside an asynchronous client."""
+    with dask.config.set(scheduler="dask.distributed"):
+        assert sp.PCA(2).fit(TALL[:100]).transform(TALL[:100]).shape == (100, 2)
+    for serial in "sync", "single-threaded", dask.get:
+        with dask.config.set(scheduler=serial):
+            assert Executor.detect(None, False, local=True).cores == 1
