@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from operator import getitem
-from threading import Condition, Event
+from operator import countOf, getitem
+from threading import Condition, Event, get_ident
 from typing import TYPE_CHECKING, Any, ClassVar
 from uuid import uuid4
 
@@ -186,7 +186,7 @@ def reusing_freed_memory() -> AbstractContextManager[None]:
 
 
 _slots_changed = Condition()
-_busy: list[object] = []  # the worker of each task that holds a slot; one process may run several workers
+_busy: dict[int, object] = {}  # the worker of each thread that holds a slot, as a process may run several
 
 
 @contextmanager
@@ -196,12 +196,16 @@ def worker_slot(threads: int) -> Iterator[None]:
         worker = sys.modules["distributed"].get_worker()
     except (KeyError, ValueError):
         worker = None
+    # A read may compute a chunk of a lazy result, inside a task that has its slot already.
+    if worker is None or (thread := get_ident()) in _busy:
+        yield
+        return
     with _slots_changed:
-        _slots_changed.wait_for(lambda: worker is None or _busy.count(worker) < threads)
-        _busy.append(worker)
+        _slots_changed.wait_for(lambda: countOf(_busy.values(), worker) < threads)
+        _busy[thread] = worker
     try:
         yield
     finally:
         with _slots_changed:
-            _busy.remove(worker)
+            del _busy[thread]
             _slots_changed.notify_all()

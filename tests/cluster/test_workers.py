@@ -207,3 +207,14 @@ def test_a_short_pass_is_shared_evenly(client, tmp_path):
     counts = Counter(read["pid"] for read in data.reads)
     assert len(counts) == 2
     assert min(counts.values()) >= len(data.reads) / 4
+
+
+def test_a_lazy_result_of_one_block_is_fitted_on_one_thread():
+    """The fit's task computes that block itself, and must not wait for the slot that it holds."""
+    scores = sp.PCA(5).fit(TALL[:300]).transform
+    with (
+        local_client(1, processes=False, protocol="tcp") as client,
+        client.as_current(),
+    ):
+        pca = sp.PCA(2).fit(scores(da.from_array(TALL[:300], 300)))
+    assert_within(pca, eigenvalues(TALL[:300]))
