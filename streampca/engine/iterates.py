@@ -33,6 +33,10 @@ class _StoredBlock:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
+    def __sizeof__(self) -> int:
+        """Tell Dask how much a worker holds, by which it spills and places its tasks."""
+        return sum(array.nbytes for array in self.arrays.arrays)
+
 
 # What each task returns: a state, and the blocks that it keeps.
 _Kept: TypeAlias = tuple[Any, list[_StoredBlock]]

@@ -18,7 +18,7 @@ from reference import assert_within, decaying, eigenvalues, field, seasons_and_t
 
 import streampca as sp
 from streampca.cli import main
-from streampca.engine import Executor, Reduction
+from streampca.engine import Executor, Reduction, stored_iterates
 from streampca.engine.partition import tiling
 from streampca.readers import read
 
@@ -218,3 +218,11 @@ def test_a_lazy_result_of_one_block_is_fitted_on_one_thread():
     ):
         pca = sp.PCA(2).fit(scores(da.from_array(TALL[:300], 300)))
     assert_within(pca, eigenvalues(TALL[:300]))
+
+
+def test_workers_know_the_size_of_the_iterates(client):
+    """By that they spill them, and the scheduler leaves them where they are."""
+    source = read(da.from_array(TALL, 10_000))
+    with stored_iterates(Executor.detect(None, False, source), on_disk=False) as iterates:
+        iterates.fill(lambda state, block: (state, block), tiling(source, "rows", 400_000).joined())
+        assert sum(client.nbytes(summary=False).values()) >= 2 * TALL.nbytes
