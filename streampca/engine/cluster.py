@@ -86,14 +86,16 @@ class Cluster(Scheduler):
         # Operands go in the graph, and not by `scatter`, so that they outlive any worker. Dask would warn.
         with _large_graph_warning.set("1TB"):
             futures: list[Handle] = self.client.get(graph, list(keys), sync=False)
-        for done, future in enumerate(as_completed(futures, loop=self.client.loop) if advance else (), 1):
-            assert advance is not None
-            if future.status != "finished":
-                try:
-                    self.fetch(future)
-                finally:
-                    self.release(futures)
-            advance(completed=done, total=len(futures))
+        if advance is None:
+            return futures
+        try:
+            for done, future in enumerate(as_completed(futures, loop=self.client.loop), 1):
+                if future.status != "finished":
+                    self.fetch(future)  # which raises its error
+                advance(completed=done, total=len(futures))
+        except BaseException:
+            self.release(futures)
+            raise
         return futures
 
     def fetch(self, handle: Handle) -> Any:

@@ -339,9 +339,9 @@ class Executor:
             builder = GraphBuilder(
                 f"{reduction.name.replace(' ', '-')}-{uuid4().hex}", operands, partition.graph
             )
-            base = dict(builder.graph)
+            base, shared = dict(builder.graph), []
             if scheduler.remote:  # every wave uses the one copy that the cluster keeps
-                (base[builder.operands],) = self.submit(base, [builder.operands])
+                (base[builder.operands],) = shared = self.submit(base, [builder.operands])
             waves = self._task_groups(partition)
             # Chunks that share tasks go to a cluster in one graph, or each wave would compute those again.
             batches = [list(waves)] if scheduler.remote and partition.graph else ([wave] for wave in waves)
@@ -359,7 +359,7 @@ class Executor:
                 while pending:
                     yield finish_oldest()
             finally:
-                scheduler.release(handle for handle, _ in pending)
+                scheduler.release([*shared, *(handle for handle, _ in pending)])
 
     def submit(
         self,
@@ -432,4 +432,7 @@ class Executor:
                 list(map(assemble, keys)) if isinstance(keys, list) else self.scheduler.fetch(handles[keys])
             )
 
-        return [np.block(assemble(array.__dask_keys__())).reshape(array.shape) for array in arrays]
+        try:
+            return [np.block(assemble(array.__dask_keys__())).reshape(array.shape) for array in arrays]
+        finally:
+            self.scheduler.release(handles.values())

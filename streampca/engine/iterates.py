@@ -125,7 +125,10 @@ class Iterates:
             state, *handles = self._executor.submit(builder.graph, [root, *groups], spread=spread)
         # Nothing else refers to the old iterates, so each is freed as its successor appears.
         self._groups, builder.graph = dict(zip(groups, handles, strict=True)), {}
-        return self._executor.scheduler.fetch(state)
+        try:
+            return self._executor.scheduler.fetch(state)
+        finally:
+            self._executor.scheduler.release([state])
 
 
 @contextmanager

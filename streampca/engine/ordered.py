@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack
 from itertools import accumulate, pairwise, product
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple
@@ -83,7 +84,8 @@ def blocks_in_order(
     waves = _waves(arrays, scheduler.slots(executor.threads))
     tasks, last_use = _assign_tasks(graph, waves)
     kept: Graph = {}
-    with executor.progress_bar(label, sum(map(len, waves))) as advance:
+    with executor.progress_bar(label, sum(map(len, waves))) as advance, ExitStack() as stack:
+        stack.callback(lambda: scheduler.release(kept.values()))
         for number, wave in enumerate(waves):
             keys = list({*(key for key in tasks[number] if last_use[key] > number), *(c.key for c in wave)})
             with executor.running():

@@ -19,6 +19,7 @@ from reference import assert_within, decaying, eigenvalues, field, seasons_and_t
 import streampca as sp
 from streampca.cli import main
 from streampca.engine import Executor, Reduction, stored_iterates
+from streampca.engine.ordered import blocks_in_order
 from streampca.engine.partition import tiling
 from streampca.readers import read
 
@@ -226,3 +227,32 @@ def test_workers_know_the_size_of_the_iterates(client):
     with stored_iterates(Executor.detect(None, False, source), on_disk=False) as iterates:
         iterates.fill(lambda state, block: (state, block), tiling(source, "rows", 400_000).joined())
         assert sum(client.nbytes(summary=False).values()) >= 2 * TALL.nbytes
+
+
+@pytest.mark.parametrize("job", ["reduce", "compute", "in order", "iterates"])
+def test_an_interrupt_leaves_nothing_on_the_cluster(client, monkeypatch, job):
+    """Not even while its traceback is kept, as a notebook keeps it."""
+
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    source = read(lazy := da.from_array(TALL, 10_000) + 1)
+    executor, partition = Executor.detect(None, False, source), tiling(source, "rows", 400_000).joined()
+
+    def fill():
+        with stored_iterates(executor, on_disk=False) as iterates:
+            iterates.fill(lambda state, block: (state, block), partition)
+
+    jobs = {
+        "reduce": lambda: executor.reduce(Reduction("count", count_rows), partition),
+        "compute": lambda: executor.compute([lazy], "compute"),
+        "in order": lambda: list(blocks_in_order(executor, [lazy], "write")),
+        "iterates": fill,
+    }
+    before = set(client.futures)
+    monkeypatch.setattr("distributed.Future.result", interrupt)
+    monkeypatch.setattr("distributed.as_completed.__next__", interrupt)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        jobs[job]()
+    wait_until(lambda: set(client.futures) <= before)
+    assert caught.traceback
