@@ -173,11 +173,11 @@ class Executor:
         """Show a progress bar, if the options ask for one."""
         return progress_bar(self.progress, label, total)
 
-    def task_limits(self, partition: Partition, after_block: Callable[[], bool] | None = None) -> TaskLimits:
+    def task_limits(self, partition: Partition, stop: Event, advance: Advance | None) -> TaskLimits:
         """Return what each task of a pass over `partition` may use."""
         read_ahead = self.spare // self.threads if partition.over_network else 0
         if self.scheduler.shares_memory:
-            return TaskLimits(self.threads, None, read_ahead, after_block)
+            return TaskLimits(self.threads, None, read_ahead, stop, advance)
         return TaskLimits(self.threads, self.cores // self.threads, read_ahead)
 
     # Planning and partitioning
@@ -262,17 +262,20 @@ class Executor:
             plan = self.plan(data, reduction.footprint)
             with self.partition(data, plan, rows) as partition:
                 return self.following(plan).reduce(reduction, partition)
-        state: State | None
-        try:
+        with self.checking_inputs():
             if self.summing and self.fused_sum is not None:
-                state = self.fused_sum.take(self._resume(self.fused_sum.fused_with(reduction), data))
-            else:
-                state = self._resume(reduction, data)
+                return self.fused_sum.take(self._resume(self.fused_sum.fused_with(reduction), data))
+            return self._resume(reduction, data)
+
+    @contextmanager
+    def checking_inputs(self) -> Iterator[None]:
+        """End a pass by making sure that its files have not changed."""
+        try:
+            yield
         except InputError:
             self.check_inputs()  # a change explains whatever else was found
             raise
         self.check_inputs()
-        return state
 
     def _resume(self, reduction: Reduction[State], partition: Partition) -> State | None:
         """Reduce the blocks that no checkpoint holds yet."""
@@ -326,16 +329,12 @@ class Executor:
         pending: deque[tuple[Handle, int]] = deque()
         with self.progress_bar(reduction.name, len(partition.reads)) as advance, self.running():
 
-            def after_block() -> bool:
-                advance(advance=1)
-                return not stopped.is_set()
-
             def finish_oldest() -> tuple[State | None, int]:
                 state, count = scheduler.fetch(pending[0][0]), pending.popleft()[1]
                 advance(advance=0 if scheduler.shares_memory else count)
                 return state, count
 
-            operands = Operands(reduction, partition.inputs, self.task_limits(partition, after_block))
+            operands = Operands(reduction, partition.inputs, self.task_limits(partition, stopped, advance))
             builder = GraphBuilder(
                 f"{reduction.name.replace(' ', '-')}-{uuid4().hex}", operands, partition.graph
             )

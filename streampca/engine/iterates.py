@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
+from threading import Event
 from typing import Any, TypeAlias
 from uuid import uuid4
 
@@ -17,7 +18,7 @@ from streampca.block import Block, positions
 from streampca.engine.executor import Executor
 from streampca.engine.partition import Graph, Partition, inlined
 from streampca.engine.reduction import Reduction, State, merge_states
-from streampca.engine.scheduler import Handle
+from streampca.engine.scheduler import Advance, Handle
 from streampca.engine.spill import Spilled, SpillStore, spill_store
 from streampca.engine.tasks import GraphBuilder, Operands
 from streampca.typing import Array
@@ -65,6 +66,8 @@ def _update_blocks(in_place: bool, operands: Operands, blocks: list[_StoredBlock
             state = update(state, Block(values, rows, slice(0, shape[1])), iterate)
             arrays.replace(_ITERATE, iterate)
             updated.append(replace(block, arrays=arrays))
+            if not operands.limits.go_on():
+                break
     return state, updated
 
 
@@ -77,6 +80,7 @@ class Iterates:
     def __init__(self, executor: Executor, store: SpillStore) -> None:
         self._executor, self._store = executor, store
         self._groups: dict[Key, Handle] = {}
+        self._stop = Event()  # set by a pass that fails, after which the iterates are of no use
 
     def fill(
         self, prepare: Callable[[State | None, Block], tuple[State | None, Block]], partition: Partition
@@ -92,10 +96,11 @@ class Iterates:
         tasks = (
             len(reads) if executor.scheduler.remote or partition.graph else min(executor.threads, len(reads))
         )
-        builder = self._builder(reduction, partition, partition.graph)
-        keys = [builder.add_reads(reads[task::tasks]) for task in range(tasks)]
-        state = self._run(builder, keys, spread=() if partition.graph else keys)
-        executor.check_inputs()
+        with executor.checking_inputs(), executor.progress_bar(reduction.name, len(reads)) as advance:
+            builder = self._builder(reduction, partition, partition.graph, advance)
+            keys = [builder.add_reads(reads[task::tasks]) for task in range(tasks)]
+            state = self._run(builder, keys, spread=() if partition.graph else keys)
+            advance(completed=len(reads))  # other processes do not report their blocks
         return state  # type: ignore[no-any-return]
 
     def sweep(
@@ -114,15 +119,20 @@ class Iterates:
         """Give up the blocks."""
         self._executor.scheduler.release(self._groups.values())
 
-    def _builder(self, reduction: Reduction[Any], partition: Partition, graph: Graph) -> GraphBuilder:
-        operands = Operands(reduction, partition.inputs, self._executor.task_limits(partition))
+    def _builder(
+        self, reduction: Reduction[Any], partition: Partition, graph: Graph, advance: Advance | None = None
+    ) -> GraphBuilder:
+        limits = self._executor.task_limits(partition, self._stop, advance)
+        operands = Operands(reduction, partition.inputs, limits)
         return GraphBuilder(f"{reduction.name}-{uuid4().hex}", operands, graph)
 
     def _run(self, builder: GraphBuilder, tasks: Sequence[Key], spread: Sequence[Key] = ()) -> Any:
         root = builder.add_tree([builder.add("state-", itemgetter(0), task) for task in tasks])
         groups = [builder.add("blocks-", itemgetter(1), task) for task in tasks]
         with self._executor.running():
-            state, *handles = self._executor.submit(builder.graph, [root, *groups], spread=spread)
+            state, *handles = self._executor.submit(
+                builder.graph, [root, *groups], stop=self._stop, spread=spread
+            )
         # Nothing else refers to the old iterates, so each is freed as its successor appears.
         self._groups, builder.graph = dict(zip(groups, handles, strict=True)), {}
         try:

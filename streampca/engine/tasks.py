@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
+from threading import Event
 from typing import Any
 
 from dask.task_spec import Task, TaskRef
@@ -18,6 +19,7 @@ from streampca.block import Block
 from streampca.engine.cluster import reusing_freed_memory, worker_slot
 from streampca.engine.partition import Graph, Inputs, Read
 from streampca.engine.reduction import Reduction, RowMap
+from streampca.engine.scheduler import Advance
 from streampca.linalg.blas import blas_threads
 from streampca.readers.lazy import reusing_buffers
 from streampca.typing import Array
@@ -37,14 +39,23 @@ class TaskLimits:
         The BLAS threads that the task sets for itself. None where the executor has set them.
     read_ahead : int
         The bytes with which a task may read its next blocks while it works.
-    after_block : callable, optional
-        In this process only: reports a block as done, and returns whether to go on.
+    stop : Event, optional
+        In this process only: set once another task has failed, or the user has interrupted.
+    advance : callable, optional
+        In this process only: moves the progress bar.
     """
 
     threads: int
     blas_threads: int | None = None
     read_ahead: int = 0
-    after_block: Callable[[], bool] | None = None
+    stop: Event | None = None
+    advance: Advance | None = None
+
+    def go_on(self) -> bool:
+        """Report a block as done, and return whether to start on the next."""
+        if self.advance is not None:
+            self.advance(advance=1)
+        return self.stop is None or not self.stop.is_set()
 
     @contextmanager
     def applied(self, n_blocks: int) -> Iterator[None]:
@@ -98,7 +109,7 @@ def _reduce_blocks(reads: Sequence[Read], operands: Operands, *chunks: Array) ->
         state = reduction.start()
         for _ in reads:  # no name holds a block while the next one is read
             state = reduction.update(state, next(blocks))
-            if limits.after_block is not None and not limits.after_block():
+            if not limits.go_on():
                 break
     return state
 

@@ -1,6 +1,8 @@
 """One graph on every scheduler, and every way of cutting a source, against plain NumPy."""
 
 import operator
+import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -160,3 +162,32 @@ def test_data_in_memory_needs_no_client_although_dask_is_set_to_use_one():
     for serial in "sync", "single-threaded", dask.get:
         with dask.config.set(scheduler=serial):
             assert Executor.detect(None, False, local=True).cores == 1
+
+
+@pytest.mark.parametrize("failing", ["fill", "sweep"])
+def test_a_failure_among_the_iterates_stops_the_other_thread(failing):
+    source, seen = read(TALL[:400]), []
+
+    def visit(stage, state, block, iterate=None):
+        if stage == failing:
+            if positions(block.rows)[0] == 0:
+                raise ZeroDivisionError
+            seen.append(time.sleep(0.01))
+        return (state, block) if stage == "fill" else 0
+
+    def run():
+        with stored_iterates(Executor(10**8, 2, 2, False), on_disk=False) as iterates:
+            iterates.fill(partial(visit, "fill"), tiling(source, "rows", 80).joined())
+            iterates.sweep(partial(visit, "sweep"), operator.add)
+
+    with pytest.raises(ZeroDivisionError):
+        run()
+    assert len(seen) < 50  # of the other thread's 100
+
+
+def test_filling_the_iterates_shows_progress(capsys):
+    with stored_iterates(Executor(10**8, 2, 2, True), on_disk=False) as iterates:
+        iterates.fill(lambda state, block: (state, block), tiling(read(TALL[:400]), "rows", 4000).joined())
+        assert re.search(r"read.*100%", capsys.readouterr().err)
+        iterates.sweep(partial(add_values, 1), operator.add)
+        assert not capsys.readouterr().err
