@@ -110,7 +110,9 @@ def _candidate_plans(source: Source, problem: Problem, resources: Resources) -> 
     for solvers in sorted(groups, key=lambda solvers: solvers[0].side(shape)):
         plans = [plan for solver in solvers for plan in _plans_of(solver, source, shape, resources, 1)]
         # As in `block_plans`, a scratch disk is not used where the solver can do without, by either axis.
-        direct = {(p.precision, p.blocks.threads) for p in plans if not p.turn and p.memory <= resources.memory}
+        direct = {
+            (p.precision, p.blocks.threads) for p in plans if not p.turn and p.memory <= resources.memory
+        }
         yield [p for p in plans if p.turn != "disk" or (p.precision, p.blocks.threads) not in direct]
 
 
@@ -150,6 +152,12 @@ def first_plan(source: Source, problem: Problem, executor: Executor) -> Plan:
     )
 
 
+def _can_reuse(copied: BlockPlan, wanted: BlockPlan) -> bool:
+    """Return whether the rechunked copy that was made for one plan will do for another."""
+    same_layout = (copied.axis, copied.rechunk) == (wanted.axis, wanted.rechunk)
+    return same_layout and copied.block <= 2 * wanted.block
+
+
 class _Attempts:
     """The plans that one fit tries in turn. They share a rechunked copy of the data where they can."""
 
@@ -181,21 +189,16 @@ class _Attempts:
                 solution = plan.method.solve(passes)
                 return replace(solution, passes=self.reads + passes.made * (not plan.blocks.copies))
             except NotConverged as failure:
-                self.failures.append(
-                    (plan.method, failure.with_traceback(None))
-                )  # which holds the solver's arrays
+                failure.__traceback__ = failure.__context__ = None  # they hold the solver's arrays
+                self.failures.append((plan.method, failure))
                 start = start if failure.start is None else failure.start
             self.reads += passes.made * (not plan.blocks.copies)
+            del passes  # its partition may hold a copy of the data, for which the next plan has no room
             plan = self._next_plan()
 
     def _partition(self, blocks: BlockPlan) -> Partition:
-        if self.copy is not None:
-            earlier, partition = self.copy
-            if (earlier.axis, earlier.rechunk) == (
-                blocks.axis,
-                blocks.rechunk,
-            ) and earlier.block <= 2 * blocks.block:
-                return partition
+        if self.copy is not None and _can_reuse(self.copy[0], blocks):
+            return self.copy[1]
         self.copy = None
         self.stack.close()
         partition = self.stack.enter_context(self.executor.partition(self.data.source, blocks))

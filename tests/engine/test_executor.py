@@ -3,6 +3,7 @@
 import operator
 import re
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -18,9 +19,12 @@ from reference import assert_within, decaying, eigenvalues
 import streampca as sp
 from streampca.block import positions
 from streampca.engine import Executor, Footprint, Reduction, block_plans, stored_iterates
+from streampca.engine import executor as executor_module
 from streampca.engine.partition import tiling
 from streampca.engine.spill import spill_store
 from streampca.readers import read
+from streampca.solvers.exact import GramSolver
+from streampca.solvers.solver import NotConverged
 
 TALL, WIDE = decaying(30_000, 40), decaying(120, 8000)
 
@@ -191,3 +195,30 @@ def test_filling_the_iterates_shows_progress(capsys):
         assert re.search(r"read.*100%", capsys.readouterr().err)
         iterates.sweep(partial(add_values, 1), operator.add)
         assert not capsys.readouterr().err
+
+
+def test_a_fallback_frees_the_rechunked_copy_before_it_makes_another(tmp_path, monkeypatch):
+    source, copies, alive = read(stored(tmp_path, WIDE, (4, 8000))), [], []
+    spilled, can_solve = executor_module.spilled, iter([False, True])
+    solve = GramSolver.solve
+
+    def watched(*arguments):
+        alive.append(sum(copy() is not None for copy in copies))
+        copies.append(weakref.ref(partition := spilled(*arguments)))
+        return partition
+
+    def fail_once(self, passes):
+        if not next(can_solve):
+            raise NotConverged(1.0)
+        return solve(self, passes)
+
+    plan = sp.PCA(5, solver="gram").plan(source)
+    first, second = (
+        replace(plan, blocks=replace(plan.blocks, rechunk=rechunk)) for rechunk in ("memory", "disk")
+    )
+    monkeypatch.setattr(executor_module, "spilled", watched)
+    monkeypatch.setattr(GramSolver, "solve", fail_once)
+    monkeypatch.setattr("streampca.solvers.fit.first_plan", lambda *_: first)
+    monkeypatch.setattr("streampca.solvers.fit._Attempts._next_plan", lambda _: second)
+    assert_within(sp.PCA(5).fit(source), eigenvalues(WIDE))
+    assert alive == [0, 0]
