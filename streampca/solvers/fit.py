@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
+from math import ceil
 
 from dask.utils import format_bytes
 
@@ -126,7 +127,11 @@ def _quickest(plans: list[Plan], memory: int) -> Plan | None:
 
 def least_memory(source: Source, problem: Problem, executor: Executor) -> int:
     """Return a budget that would hold the fit: the least, if that is more than the present one."""
-    return min(plan.memory for plan in _all_plans(source, problem, executor.resources))
+    plans = _all_plans(source, problem, executor.resources)
+    if fitting := [plan.memory for plan in plans if plan.memory <= executor.memory]:
+        return min(fitting)
+    shape = FitShape.of(source, problem, sketch=False)
+    return min(max(plan.memory, ceil(plan.method.least_budget(shape))) for plan in plans)
 
 
 def first_plan(source: Source, problem: Problem, executor: Executor) -> Plan:
@@ -147,7 +152,7 @@ def first_plan(source: Source, problem: Problem, executor: Executor) -> Plan:
     )
     raise InputError(
         f"{problem.expected_modes(min(n, p))} modes of {n} samples by {p} features do not fit a budget of "
-        f"{format_bytes(executor.memory)}: set memory={enough_memory(min(plan.memory for plan in plans))}, "
+        f"{format_bytes(executor.memory)}: set memory={enough_memory(least_memory(source, problem, executor))}, "
         f"or {advice}"
     )
 

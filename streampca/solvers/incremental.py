@@ -10,7 +10,7 @@ from streampca.solvers.passes import Passes
 from streampca.solvers.problem import Solution
 from streampca.solvers.solver import FitShape, NotConverged, Solver
 from streampca.solvers.spectrum import worst_error
-from streampca.solvers.state import StatePolicy
+from streampca.solvers.state import StatePolicy, budget_for_truncation
 from streampca.stats.selection import MoreModesNeeded
 
 
@@ -27,6 +27,9 @@ class IncrementalSolver(Solver):
 
     def estimate(self, shape: FitShape, resources: Resources) -> Footprint:
         return StatePolicy(shape.problem, resources.memory).footprint(shape.n_features, resources.cores)
+
+    def least_budget(self, shape: FitShape) -> float:
+        return budget_for_truncation(shape.n_features, shape.problem)
 
     def solve(self, passes: Passes) -> Solution:
         policy = StatePolicy(passes.problem, passes.executor.memory)

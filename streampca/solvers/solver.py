@@ -141,6 +141,10 @@ class Solver(ABC):
     def solve(self, passes: Passes) -> Solution:
         """Fit, or raise `NotConverged`. `conclude` makes the solution from a decomposition."""
 
+    def least_budget(self, shape: FitShape) -> float:
+        """Return the budget to suggest for a state that sizes itself, and so is not in the footprint."""
+        return 0
+
     def expected_seconds(self, seconds: float) -> float:
         """Return the time by which this solver is compared with others, given that of its passes."""
         return seconds

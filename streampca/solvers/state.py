@@ -58,6 +58,11 @@ def sketch_fits(features: int, problem: Problem, memory: int) -> bool:
     return _truncated_bytes(_wanted_modes(problem) + 2, features, problem) <= memory
 
 
+def budget_for_truncation(features: int, problem: Problem) -> float:
+    """Return a budget in which a truncated state holds twice the wanted modes, and a sketch."""
+    return _truncated_bytes(2 * (_wanted_modes(problem) + 2), features, problem)
+
+
 def _other_rows(problem: Problem) -> int:
     """Count the arrays over the features that a state holds besides its rows and their sketch."""
     return 16 + 6 * problem.design.width
@@ -139,7 +144,7 @@ class StatePolicy:
         """Return the rank to keep where no exact state fits."""
         wanted, modes = self.problem.n_components, _wanted_modes(self.problem)
         if (room := self._rows_in_budget(features)) < min(modes + 2, features):
-            needed = _truncated_bytes(2 * (modes + 2), features, self.problem)
+            needed = budget_for_truncation(features, self.problem)
             raise InputError(
                 f"a stream of {features} features cannot keep {modes} modes inside its budget: "
                 f"set memory={enough_memory(needed)}, or ask for fewer modes"

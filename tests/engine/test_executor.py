@@ -222,3 +222,11 @@ def test_a_fallback_frees_the_rechunked_copy_before_it_makes_another(tmp_path, m
     monkeypatch.setattr("streampca.solvers.fit._Attempts._next_plan", lambda _: second)
     assert_within(sp.PCA(5).fit(source), eigenvalues(WIDE))
     assert alive == [0, 0]
+
+
+def test_the_budget_that_an_incremental_fit_asks_for_holds_its_state_too():
+    values = WIDE[:60, :3] @ WIDE[:3]
+    with pytest.raises(sp.InputError, match="set memory") as refusal:
+        sp.PCA(3, solver="incremental", memory="100kB").fit(lazy := da.from_array(values, (2, 8000)))
+    memory = re.search(r"memory='(\w+)'", str(refusal.value))[1]
+    assert_within(sp.PCA(3, solver="incremental", memory=memory).fit(lazy), eigenvalues(values))
