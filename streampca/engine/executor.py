@@ -19,6 +19,7 @@ import xarray as xr
 from dask.core import flatten
 from dask.optimization import cull
 from dask.system import CPU_COUNT
+from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 
 from streampca.block import Block
@@ -54,6 +55,10 @@ def _resize_file_cache(size: int) -> None:
 
 
 _file_cache = SharedSetting(_file_cache_size, _resize_file_cache)
+
+
+def _do_nothing(*_: object) -> None:
+    pass
 
 
 class SavedPass(Protocol):
@@ -423,6 +428,11 @@ class Executor:
         # Left unfused, as fusing each array's graph would copy the tasks that the arrays share.
         graph = {key: task for array in arrays for key, task in array.__dask_graph__().items()}
         keys = [key for array in arrays for key in flatten(array.__dask_keys__())]
+        # Given one last task, Dask works through neighbouring chunks together. Given many, it jumps about,
+        # and holds each chunk that a rechunk has used in part until it comes back for the rest.
+        last = f"{label}-done-{uuid4().hex}"
+        graph[last] = Task(last, _do_nothing, *map(TaskRef, keys))
+        keys.append(last)
         with self.progress_bar(label) as advance, self.running():
             handles = dict(zip(keys, self.submit(graph, keys, advance), strict=True))
 

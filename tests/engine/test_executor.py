@@ -13,6 +13,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import zarr
+from dask.callbacks import Callback
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import assert_within, decaying, eigenvalues
 
@@ -230,3 +231,16 @@ def test_the_budget_that_an_incremental_fit_asks_for_holds_its_state_too():
         sp.PCA(3, solver="incremental", memory="100kB").fit(lazy := da.from_array(values, (2, 8000)))
     memory = re.search(r"memory='(\w+)'", str(refusal.value))[1]
     assert_within(sp.PCA(3, solver="incremental", memory=memory).fit(lazy), eigenvalues(values))
+
+
+def test_a_result_with_uneven_chunks_is_written_a_few_chunks_at_a_time(tmp_path):
+    """Zarr's chunks are even, so each needs two neighbours, which must be computed close together."""
+    path = stored(tmp_path, TALL, (2000, 10))
+    model, held = sp.ProbabilisticPCA(2).fit(TALL[:200]).set_params(memory="2MB"), []
+
+    def measure(key, graph, state):
+        held.append(sum(getattr(value, "nbytes", 0) for value in state["cache"].values()))
+
+    with Callback(pretask=measure), dask.config.set(scheduler="sync"):
+        model.impute(path, out=tmp_path / "filled.zarr")
+    assert 0 < max(held) < TALL.nbytes / 6
