@@ -150,10 +150,10 @@ def first_plan(source: Source, problem: Problem, executor: Executor) -> Plan:
     advice = (
         "set `n_components`" if problem.n_components is None else "ask for fewer modes, or use smaller chunks"
     )
+    needed = enough_memory(least_memory(source, problem, executor))
     raise InputError(
         f"{problem.expected_modes(min(n, p))} modes of {n} samples by {p} features do not fit a budget of "
-        f"{format_bytes(executor.memory)}: set memory={enough_memory(least_memory(source, problem, executor))}, "
-        f"or {advice}"
+        f"{format_bytes(executor.memory)}: set memory={needed}, or {advice}"
     )
 
 
