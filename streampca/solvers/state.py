@@ -36,6 +36,7 @@ SMALL_BATCH = 1 << 20  # values
 _EXACT_BYTES = 256e6  # the most that rows which are kept whole may take
 _ROWS_HELD = 5  # times the kept rank: the kept rows, twice as many from a batch, their mix, and temporaries
 _SKETCH_HELD = 3 * SKETCH_ROWS // 2  # the float64 rows that two float32 sketches and their sum take
+_FEW_ROWS = 256  # whose Gram matrix is quick to decompose
 _RANK_FOR_A_RULE = 512
 _LOST_SHARE = 1e-5  # a state that may have lost this share of the variance has no use for float64
 _SLACK_AT_REST = 1.25  # times its rank that a truncated state may hold once it is solved, and so when saved
@@ -224,6 +225,8 @@ class StatePolicy:
         width, design = block.values.shape[1], self.problem.design
         # An R factor pays for its own size with each sub-block, so it takes many times its rows at once.
         size = max(SMALL_BATCH, 64 * width, 16 * width**2 * self._uses_r_factor(width))
+        if not self.square_fits(width) or (statistics is not None and statistics.scatter.truncated):
+            size = min(size, width * max(width, _FEW_ROWS))  # truncating decomposes a (rows, rows) matrix
         statistics = statistics and self._ready_for_more(statistics)
         for part in in_model_order(block, order).split_rows(min(size, max(width, self.memory // 140))):
             parts = [drop_missing(part, samples, treatment, verify=False)]

@@ -3,6 +3,7 @@
 import operator
 import re
 import time
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -244,3 +245,15 @@ def test_a_result_with_uneven_chunks_is_written_a_few_chunks_at_a_time(tmp_path)
     with Callback(pretask=measure), dask.config.set(scheduler="sync"):
         model.impute(path, out=tmp_path / "filled.zarr")
     assert 0 < max(held) < TALL.nbytes / 6
+
+
+def test_a_truncated_state_takes_narrow_rows_a_few_at_a_time():
+    """Truncating them all at once would need a matrix of their number squared."""
+    tracemalloc.start()
+    try:
+        pca = sp.PCA(3, solver="incremental").fit(TALL[:3000])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 20e6
+    assert_within(pca, eigenvalues(TALL[:3000]))
