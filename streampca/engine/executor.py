@@ -41,7 +41,7 @@ from streampca.shared_settings import SharedSetting, keeping_warning_filters
 from streampca.typing import Array
 
 _BLOCKS_A_TASK = 32  # where a pass goes in waves, which bounds the work that a failure loses
-_FEWEST_SAVES = 16  # waves in a pass that has a checkpoint
+_MIN_WAVES = 16  # in a pass that has a checkpoint, or whose Dask chunks a cluster computes
 _SMALL_MATRIX = 1024  # the side up to which BLAS threads gain little, and then spin against what runs next
 
 
@@ -314,13 +314,16 @@ class Executor:
         Threads in this process take all their blocks in one wave, unless progress is to be saved.
         """
         reads, start, remote = partition.reads, 0, self.scheduler.remote
-        fewest = _FEWEST_SAVES if self.checkpoint or (remote and partition.graph) else 2 if remote else 1
+        min_waves = 2 if remote else 1
+        if self.checkpoint or (remote and partition.graph):
+            min_waves = _MIN_WAVES
         while left := len(reads) - start:
             slots = self.scheduler.slots(self.threads)
-            per_task = ceil(len(reads) / (fewest * slots))
-            if fewest > 1 and not partition.graph:
+            per_task = ceil(len(reads) / (min_waves * slots))
+            if min_waves > 1 and not partition.graph:
                 per_task = min(per_task, _BLOCKS_A_TASK)
-            wave = reads[start : start + slots * ceil(left / ceil(left / (slots * per_task)) / slots)]
+            waves_left = ceil(left / (slots * per_task))
+            wave = reads[start : start + slots * ceil(left / (waves_left * slots))]  # all of about one size
             # Chunks that Dask computes must come one task at a time, or it would hold them all.
             tasks = len(wave) if partition.graph else min(slots, len(wave))
             yield [wave[task::tasks] for task in range(tasks)]
@@ -353,12 +356,13 @@ class Executor:
                 for batch in batches:
                     builder.graph = dict(base)
                     tasks = [list(map(builder.add_reads, wave)) for wave in batch]
-                    roots, spread = list(map(builder.add_tree, tasks)), () if partition.graph else tasks[0]
+                    roots = [builder.add_tree(wave) for wave in tasks]
+                    spread = () if partition.graph else tasks[0]  # Dask puts a task beside its chunks
                     handles = self.submit(builder.graph, roots, stop=stopped, spread=spread)
                     pending.extend(zip(handles, (sum(map(len, wave)) for wave in batch), strict=True))
                     del handles
                     # A cluster has the next wave before this one ends, so that its workers never wait.
-                    while len(pending) > scheduler.remote:
+                    while len(pending) > (1 if scheduler.remote else 0):
                         yield finish_oldest()
                 while pending:
                     yield finish_oldest()
@@ -407,14 +411,12 @@ class Executor:
         shape, width = (*source.sample_shape, *row_map.shape), prod(row_map.shape)
         if not source.n_samples:
             return np.empty(shape, row_map.dtype)
-        few = min(
-            max(self.memory // 128, SMALL), 8 * SMALL
-        )  # for which threads would cost more than they save
+        # For so few values, threads would cost more than they save.
+        few = min(max(self.memory // 128, SMALL), 8 * SMALL)
         if not lazy and source.n_samples * width <= few and (block := whole_block(source, few)):
             return row_map.finish(row_map.step(None, block)).reshape(shape)
 
         plan = MapPlan.of(source, row_map, self.resources, lazy=lazy)
-
         if lazy:  # whoever computes it may not know to limit BLAS, so its tasks do
             return plan.lazy_result(name, TaskLimits(plan.threads, self.cores // plan.threads))
         out = np.empty((source.n_samples, width), row_map.dtype)

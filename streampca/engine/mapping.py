@@ -85,9 +85,8 @@ class MapPlan:
         ]
         if plan.rechunk == "reread":
             limits.append(block // source.n_features)
-        if (
-            width > source.n_features
-        ):  # a large result gives every thread some blocks, however small its source
+        # A large result gives every thread some blocks, however small its source.
+        if width > source.n_features:
             limits.append(max(ceil(source.n_samples / (2 * threads)), _CACHED_BYTES // result_bytes))
         return cls(source, row_map, resources, threads, block, whole, max(1, min(limits)))
 

@@ -25,9 +25,7 @@ Rechunk: TypeAlias = Literal["memory", "disk", "workers", "reread"]
 COPIES: tuple[Rechunk, ...] = ("memory", "disk", "workers")
 ANY_RECHUNK: tuple[Rechunk, ...] = (*COPIES, "reread")
 
-USABLE = (
-    0.91  # the share of a budget that is planned; the rest covers the allocator, BLAS buffers and objects
-)
+USABLE = 0.91  # the share of a budget that is planned; the rest is for the allocator, BLAS and objects
 SMALL = 1 << 18  # so few values are not worth a second thread
 _OVERHEAD_BYTES = 45e6  # what that rest comes to, which is a larger share of a small budget
 _LOST_SCRATCH_RISK = 10  # a fit that resumes must fill its scratch files again

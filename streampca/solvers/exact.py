@@ -79,4 +79,4 @@ class QRSolver(Solver):
 
     def solve(self, passes: Passes) -> Solution:
         first = passes.first(_empty_r_factor)
-        return conclude(passes, first, first.statistics.scatter.decompose(first.pending, True))
+        return conclude(passes, first, first.statistics.scatter.decompose(first.pending, precise=True))

@@ -46,7 +46,7 @@ class FirstPass(Generic[A]):
     Attributes
     ----------
     statistics : SufficientStatistics
-        The mask, the regression, and as `residuals` the accumulator that the solver chose.
+        The mask, the regression, and as `scatter` the accumulator that the solver chose.
     scale, multiplier : ndarray of shape (n_unmasked,)
         Each feature's scale, and its weight over that.
     index : ndarray of int
@@ -253,7 +253,7 @@ class Passes:
         Returns
         -------
         FirstPass
-            The statistics, with the accumulator as their `residuals`.
+            The statistics, with the accumulator as their `scatter`.
         """
         with self.reading_all() as executor:
             found = self._first(executor, self.partition, start, self.label, self.float32 and not float64)
@@ -284,9 +284,8 @@ class Passes:
         problem = self.problem
         step = _FirstPassStep(problem, self.data.samples, self.treatment, self.blocks.sub_block, float32)
         if self.by_rows:
-            if (
-                statistics := executor.reduce(Reduction(label, partial(step.by_rows, start)), partition)
-            ) is None:
+            statistics = executor.reduce(Reduction(label, partial(step.by_rows, start)), partition)
+            if statistics is None:
                 return None
             scale, multiplier = problem.factors_of(statistics)
             return FirstPass(statistics, scale, multiplier, statistics.columns, multiplier)

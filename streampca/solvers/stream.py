@@ -136,14 +136,15 @@ class Stream:
         if self.full(executor.memory):  # first, so that a flush which fails leaves the batch out
             self.flush(executor)
         block = executor.small_block(data.source, SMALL_BATCH) if self.problem.missing == "raise" else None
-        if block is not None and self.add_clean((block := in_model_order(block, order)).values, data.samples):
-            return None
+        if block is not None:
+            block = in_model_order(block, order)
+            if self.add_clean(block.values, data.samples):
+                return None
         with explaining_faults(data, executor, order):
-            taken = (
-                self._add_large(data, order, executor)
-                if block is None
-                else self._add_small(block, data, executor)
-            )
+            if block is None:
+                taken = self._add_large(data, order, executor)
+            else:
+                taken = self._add_small(block, data, executor)
         self.offered += data.source.n_samples
         return taken
 
