@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import ceil, prod
@@ -26,8 +26,8 @@ from streampca.block import Block
 from streampca.engine.cluster import Cluster, active_scheduler
 from streampca.engine.mapping import MapPlan, fill_rows
 from streampca.engine.memory import SMALL, BlockPlan, Footprint, best_plan
-from streampca.engine.partition import Graph, Partition, Read, inlined, tiling, whole_block
-from streampca.engine.rechunk import shuffled, spilled
+from streampca.engine.partition import Graph, Partition, Read, Tiling, inlined, tiling, whole_block
+from streampca.engine.rechunk import lazily_rechunked, shuffled, spilled
 from streampca.engine.reduction import FusedSum, Reduction, RowMap, State
 from streampca.engine.resources import Resources, machine_memory, parse_memory
 from streampca.engine.scheduler import Advance, Handle, Scheduler, progress_bar
@@ -216,9 +216,19 @@ class Executor:
                 yield spilled(source, plan.axis, plan.block, store, copying.reduce)
         elif plan.rechunk == "workers":
             yield shuffled(source, plan.axis, plan.block)
+        elif plan.axis == "rows" and source.from_dask and plan.memory > self.memory:
+            yield self._thin_rows(source).joined(rows)
         else:
             max_rows = max(1, plan.block // source.n_features) if plan.rechunk == "reread" else None
             yield tiling(source, plan.axis, plan.block, max_rows=max_rows).joined(rows)
+
+    def _thin_rows(self, source: Source) -> Tiling:
+        """Cut Dask chunks that are too thick for the budget, for a pass that cannot use a rechunked copy."""
+        max_rows = self.resources.rows_within_budget(8 * source.n_features)
+        cut = partial(tiling, axis="rows", size=max_rows * source.n_features, max_rows=max_rows)
+        with suppress(InputError):  # with no scratch disk, Dask holds the chunks
+            source = lazily_rechunked(source, cut(source).lengths, self.resources)
+        return cut(source)
 
     def small_block(self, source: Source, limit: int) -> Block | None:
         """Read a source of at most `limit` values with no graph. Return None if it needs a pass."""

@@ -257,3 +257,21 @@ def test_a_truncated_state_takes_narrow_rows_a_few_at_a_time():
         tracemalloc.stop()
     assert peak < 20e6
     assert_within(pca, eigenvalues(TALL[:3000]))
+
+
+def test_a_pass_that_may_not_rechunk_does_not_hold_every_thick_dask_chunk(tmp_path):
+    source = read(da.from_zarr(stored(tmp_path, TALL, (len(TALL), 1))))
+
+    def add(total, block):
+        assert block.values.shape[1] == TALL.shape[1]
+        return total + block.values.sum()
+
+    reduction = Reduction("sum", add, operator.add, float, Footprint(rechunk=["reread"]))
+    tracemalloc.start()
+    try:
+        total = Executor(4_000_000, 2, 2, False).reduce(reduction, source)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert_allclose(total, TALL.sum())
+    assert peak < TALL.nbytes / 2
