@@ -11,12 +11,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from operator import getitem
-from threading import Condition, Event
+from operator import countOf, getitem
+from threading import Condition, Event, get_ident
 from typing import TYPE_CHECKING, Any, ClassVar
 from uuid import uuid4
 
 import dask
+import dask.local
 from dask.base import get_scheduler
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.system import CPU_COUNT
@@ -31,6 +32,7 @@ from streampca.shared_settings import SharedSetting
 if TYPE_CHECKING:
     from distributed import Client
 
+_SYNCHRONOUS = ("sync", "synchronous", "single-threaded", dask.local.get_sync)
 _LARGE_GRAPH = "distributed.admin.large-graph-warning-threshold"
 _large_graph_warning = SharedSetting(
     lambda: dask.config.get(_LARGE_GRAPH), lambda size: dask.config.set({_LARGE_GRAPH: size})
@@ -84,14 +86,16 @@ class Cluster(Scheduler):
         # Operands go in the graph, and not by `scatter`, so that they outlive any worker. Dask would warn.
         with _large_graph_warning.set("1TB"):
             futures: list[Handle] = self.client.get(graph, list(keys), sync=False)
-        for done, future in enumerate(as_completed(futures, loop=self.client.loop) if advance else (), 1):
-            assert advance is not None
-            if future.status != "finished":
-                try:
-                    self.fetch(future)
-                finally:
-                    self.release(futures)
-            advance(completed=done, total=len(futures))
+        if advance is None:
+            return futures
+        try:
+            for done, future in enumerate(as_completed(futures, loop=self.client.loop), 1):
+                if future.status != "finished":
+                    self.fetch(future)  # which raises its error
+                advance(completed=done, total=len(futures))
+        except BaseException:
+            self.release(futures)
+            raise
         return futures
 
     def fetch(self, handle: Handle) -> Any:
@@ -110,9 +114,15 @@ class Cluster(Scheduler):
             future.release()
 
 
-def active_scheduler() -> Scheduler:
-    """Return the scheduler that Dask's configuration names, which by default is threads."""
-    if dask.config.get("scheduler", None) is None:
+def active_scheduler(*, local: bool) -> Scheduler:
+    """Return the scheduler that Dask's configuration names, which by default is threads.
+
+    Work that is `local` to this process gets threads too, unless the synchronous scheduler is set.
+    """
+    setting = dask.config.get("scheduler", None)
+    if setting in _SYNCHRONOUS:
+        return Scheduler(dask.local.get_sync)
+    if setting is None or local:  # Dask would raise if the client that it is set to use is out of reach
         return Scheduler()
     get = get_scheduler()
     owner = getattr(get, "__self__", None)
@@ -178,7 +188,7 @@ def reusing_freed_memory() -> AbstractContextManager[None]:
 
 
 _slots_changed = Condition()
-_busy: list[object] = []  # the worker of each task that holds a slot; one process may run several workers
+_busy: dict[int, object] = {}  # the worker of each thread that holds a slot, as a process may run several
 
 
 @contextmanager
@@ -188,12 +198,16 @@ def worker_slot(threads: int) -> Iterator[None]:
         worker = sys.modules["distributed"].get_worker()
     except (KeyError, ValueError):
         worker = None
+    # A read may compute a chunk of a lazy result, inside a task that has its slot already.
+    if worker is None or (thread := get_ident()) in _busy:
+        yield
+        return
     with _slots_changed:
-        _slots_changed.wait_for(lambda: worker is None or _busy.count(worker) < threads)
-        _busy.append(worker)
+        _slots_changed.wait_for(lambda: countOf(_busy.values(), worker) < threads)
+        _busy[thread] = worker
     try:
         yield
     finally:
         with _slots_changed:
-            _busy.remove(worker)
+            del _busy[thread]
             _slots_changed.notify_all()

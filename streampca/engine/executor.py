@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import ceil, prod
@@ -19,14 +19,15 @@ import xarray as xr
 from dask.core import flatten
 from dask.optimization import cull
 from dask.system import CPU_COUNT
+from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 
 from streampca.block import Block
 from streampca.engine.cluster import Cluster, active_scheduler
 from streampca.engine.mapping import MapPlan, fill_rows
 from streampca.engine.memory import SMALL, BlockPlan, Footprint, best_plan
-from streampca.engine.partition import Graph, Partition, Read, inlined, tiling, whole_block
-from streampca.engine.rechunk import shuffled, spilled
+from streampca.engine.partition import Graph, Partition, Read, Tiling, inlined, tiling, whole_block
+from streampca.engine.rechunk import lazily_rechunked, shuffled, spilled
 from streampca.engine.reduction import FusedSum, Reduction, RowMap, State
 from streampca.engine.resources import Resources, machine_memory, parse_memory
 from streampca.engine.scheduler import Advance, Handle, Scheduler, progress_bar
@@ -40,7 +41,7 @@ from streampca.shared_settings import SharedSetting, keeping_warning_filters
 from streampca.typing import Array
 
 _BLOCKS_A_TASK = 32  # where a pass goes in waves, which bounds the work that a failure loses
-_FEWEST_SAVES = 16  # waves in a pass that has a checkpoint
+_MIN_WAVES = 16  # in a pass that has a checkpoint, or whose Dask chunks a cluster computes
 _SMALL_MATRIX = 1024  # the side up to which BLAS threads gain little, and then spin against what runs next
 
 
@@ -54,6 +55,10 @@ def _resize_file_cache(size: int) -> None:
 
 
 _file_cache = SharedSetting(_file_cache_size, _resize_file_cache)
+
+
+def _do_nothing(*_: object) -> None:
+    pass
 
 
 class SavedPass(Protocol):
@@ -127,9 +132,7 @@ class Executor:
 
         The work stays in this process if it is to be `local`, or if no other can read the source.
         """
-        scheduler = active_scheduler()
-        if (local or (source is not None and source.local)) and not scheduler.shares_memory:
-            scheduler = Scheduler()
+        scheduler = active_scheduler(local=local or (source is not None and source.local))
         if isinstance(scheduler, Cluster):
             limit, cores, workers = scheduler.capacity()
         else:
@@ -175,11 +178,11 @@ class Executor:
         """Show a progress bar, if the options ask for one."""
         return progress_bar(self.progress, label, total)
 
-    def task_limits(self, partition: Partition, after_block: Callable[[], bool] | None = None) -> TaskLimits:
+    def task_limits(self, partition: Partition, stop: Event, advance: Advance | None) -> TaskLimits:
         """Return what each task of a pass over `partition` may use."""
         read_ahead = self.spare // self.threads if partition.over_network else 0
         if self.scheduler.shares_memory:
-            return TaskLimits(self.threads, None, read_ahead, after_block)
+            return TaskLimits(self.threads, None, read_ahead, stop, advance)
         return TaskLimits(self.threads, self.cores // self.threads, read_ahead)
 
     # Planning and partitioning
@@ -213,9 +216,19 @@ class Executor:
                 yield spilled(source, plan.axis, plan.block, store, copying.reduce)
         elif plan.rechunk == "workers":
             yield shuffled(source, plan.axis, plan.block)
+        elif plan.axis == "rows" and source.from_dask and plan.memory > self.memory:
+            yield self._thin_rows(source).joined(rows)
         else:
             max_rows = max(1, plan.block // source.n_features) if plan.rechunk == "reread" else None
             yield tiling(source, plan.axis, plan.block, max_rows=max_rows).joined(rows)
+
+    def _thin_rows(self, source: Source) -> Tiling:
+        """Cut Dask chunks that are too thick for the budget, for a pass that cannot use a rechunked copy."""
+        max_rows = self.resources.rows_within_budget(8 * source.n_features)
+        cut = partial(tiling, axis="rows", size=max_rows * source.n_features, max_rows=max_rows)
+        with suppress(InputError):  # with no scratch disk, Dask holds the chunks
+            source = lazily_rechunked(source, cut(source).lengths, self.resources)
+        return cut(source)
 
     def small_block(self, source: Source, limit: int) -> Block | None:
         """Read a source of at most `limit` values with no graph. Return None if it needs a pass."""
@@ -264,17 +277,20 @@ class Executor:
             plan = self.plan(data, reduction.footprint)
             with self.partition(data, plan, rows) as partition:
                 return self.following(plan).reduce(reduction, partition)
-        state: State | None
-        try:
+        with self.checking_inputs():
             if self.summing and self.fused_sum is not None:
-                state = self.fused_sum.take(self._resume(self.fused_sum.fused_with(reduction), data))
-            else:
-                state = self._resume(reduction, data)
+                return self.fused_sum.take(self._resume(self.fused_sum.fused_with(reduction), data))
+            return self._resume(reduction, data)
+
+    @contextmanager
+    def checking_inputs(self) -> Iterator[None]:
+        """End a pass by making sure that its files have not changed."""
+        try:
+            yield
         except InputError:
             self.check_inputs()  # a change explains whatever else was found
             raise
         self.check_inputs()
-        return state
 
     def _resume(self, reduction: Reduction[State], partition: Partition) -> State | None:
         """Reduce the blocks that no checkpoint holds yet."""
@@ -308,13 +324,16 @@ class Executor:
         Threads in this process take all their blocks in one wave, unless progress is to be saved.
         """
         reads, start, remote = partition.reads, 0, self.scheduler.remote
-        fewest = _FEWEST_SAVES if self.checkpoint or (remote and partition.graph) else 2 if remote else 1
+        min_waves = 2 if remote else 1
+        if self.checkpoint or (remote and partition.graph):
+            min_waves = _MIN_WAVES
         while left := len(reads) - start:
             slots = self.scheduler.slots(self.threads)
-            per_task = ceil(len(reads) / (fewest * slots))
-            if fewest > 1 and not partition.graph:
+            per_task = ceil(len(reads) / (min_waves * slots))
+            if min_waves > 1 and not partition.graph:
                 per_task = min(per_task, _BLOCKS_A_TASK)
-            wave = reads[start : start + slots * ceil(left / ceil(left / (slots * per_task)) / slots)]
+            waves_left = ceil(left / (slots * per_task))
+            wave = reads[start : start + slots * ceil(left / (waves_left * slots))]  # all of about one size
             # Chunks that Dask computes must come one task at a time, or it would hold them all.
             tasks = len(wave) if partition.graph else min(slots, len(wave))
             yield [wave[task::tasks] for task in range(tasks)]
@@ -328,22 +347,18 @@ class Executor:
         pending: deque[tuple[Handle, int]] = deque()
         with self.progress_bar(reduction.name, len(partition.reads)) as advance, self.running():
 
-            def after_block() -> bool:
-                advance(advance=1)
-                return not stopped.is_set()
-
             def finish_oldest() -> tuple[State | None, int]:
                 state, count = scheduler.fetch(pending[0][0]), pending.popleft()[1]
                 advance(advance=0 if scheduler.shares_memory else count)
                 return state, count
 
-            operands = Operands(reduction, partition.inputs, self.task_limits(partition, after_block))
+            operands = Operands(reduction, partition.inputs, self.task_limits(partition, stopped, advance))
             builder = GraphBuilder(
                 f"{reduction.name.replace(' ', '-')}-{uuid4().hex}", operands, partition.graph
             )
-            base = dict(builder.graph)
+            base, shared = dict(builder.graph), []
             if scheduler.remote:  # every wave uses the one copy that the cluster keeps
-                (base[builder.operands],) = self.submit(base, [builder.operands])
+                (base[builder.operands],) = shared = self.submit(base, [builder.operands])
             waves = self._task_groups(partition)
             # Chunks that share tasks go to a cluster in one graph, or each wave would compute those again.
             batches = [list(waves)] if scheduler.remote and partition.graph else ([wave] for wave in waves)
@@ -351,17 +366,18 @@ class Executor:
                 for batch in batches:
                     builder.graph = dict(base)
                     tasks = [list(map(builder.add_reads, wave)) for wave in batch]
-                    roots, spread = list(map(builder.add_tree, tasks)), () if partition.graph else tasks[0]
+                    roots = [builder.add_tree(wave) for wave in tasks]
+                    spread = () if partition.graph else tasks[0]  # Dask puts a task beside its chunks
                     handles = self.submit(builder.graph, roots, stop=stopped, spread=spread)
                     pending.extend(zip(handles, (sum(map(len, wave)) for wave in batch), strict=True))
                     del handles
                     # A cluster has the next wave before this one ends, so that its workers never wait.
-                    while len(pending) > scheduler.remote:
+                    while len(pending) > (1 if scheduler.remote else 0):
                         yield finish_oldest()
                 while pending:
                     yield finish_oldest()
             finally:
-                scheduler.release(handle for handle, _ in pending)
+                scheduler.release([*shared, *(handle for handle, _ in pending)])
 
     def submit(
         self,
@@ -405,14 +421,12 @@ class Executor:
         shape, width = (*source.sample_shape, *row_map.shape), prod(row_map.shape)
         if not source.n_samples:
             return np.empty(shape, row_map.dtype)
-        few = min(
-            max(self.memory // 128, SMALL), 8 * SMALL
-        )  # for which threads would cost more than they save
+        # For so few values, threads would cost more than they save.
+        few = min(max(self.memory // 128, SMALL), 8 * SMALL)
         if not lazy and source.n_samples * width <= few and (block := whole_block(source, few)):
             return row_map.finish(row_map.step(None, block)).reshape(shape)
 
         plan = MapPlan.of(source, row_map, self.resources, lazy=lazy)
-
         if lazy:  # whoever computes it may not know to limit BLAS, so its tasks do
             return plan.lazy_result(name, TaskLimits(plan.threads, self.cores // plan.threads))
         out = np.empty((source.n_samples, width), row_map.dtype)
@@ -426,6 +440,11 @@ class Executor:
         # Left unfused, as fusing each array's graph would copy the tasks that the arrays share.
         graph = {key: task for array in arrays for key, task in array.__dask_graph__().items()}
         keys = [key for array in arrays for key in flatten(array.__dask_keys__())]
+        # Given one last task, Dask works through neighbouring chunks together. Given many, it jumps about,
+        # and holds each chunk that a rechunk has used in part until it comes back for the rest.
+        last = f"{label}-done-{uuid4().hex}"
+        graph[last] = Task(last, _do_nothing, *map(TaskRef, keys))
+        keys.append(last)
         with self.progress_bar(label) as advance, self.running():
             handles = dict(zip(keys, self.submit(graph, keys, advance), strict=True))
 
@@ -434,4 +453,7 @@ class Executor:
                 list(map(assemble, keys)) if isinstance(keys, list) else self.scheduler.fetch(handles[keys])
             )
 
-        return [np.block(assemble(array.__dask_keys__())).reshape(array.shape) for array in arrays]
+        try:
+            return [np.block(assemble(array.__dask_keys__())).reshape(array.shape) for array in arrays]
+        finally:
+            self.scheduler.release(handles.values())

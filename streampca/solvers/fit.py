@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
+from math import ceil
 
 from dask.utils import format_bytes
 
@@ -126,7 +127,11 @@ def _quickest(plans: list[Plan], memory: int) -> Plan | None:
 
 def least_memory(source: Source, problem: Problem, executor: Executor) -> int:
     """Return a budget that would hold the fit: the least, if that is more than the present one."""
-    return min(plan.memory for plan in _all_plans(source, problem, executor.resources))
+    plans = _all_plans(source, problem, executor.resources)
+    if fitting := [plan.memory for plan in plans if plan.memory <= executor.memory]:
+        return min(fitting)
+    shape = FitShape.of(source, problem, sketch=False)
+    return min(max(plan.memory, ceil(plan.method.least_budget(shape))) for plan in plans)
 
 
 def first_plan(source: Source, problem: Problem, executor: Executor) -> Plan:
@@ -145,11 +150,17 @@ def first_plan(source: Source, problem: Problem, executor: Executor) -> Plan:
     advice = (
         "set `n_components`" if problem.n_components is None else "ask for fewer modes, or use smaller chunks"
     )
+    needed = enough_memory(least_memory(source, problem, executor))
     raise InputError(
         f"{problem.expected_modes(min(n, p))} modes of {n} samples by {p} features do not fit a budget of "
-        f"{format_bytes(executor.memory)}: set memory={enough_memory(min(plan.memory for plan in plans))}, "
-        f"or {advice}"
+        f"{format_bytes(executor.memory)}: set memory={needed}, or {advice}"
     )
+
+
+def _can_reuse(copied: BlockPlan, wanted: BlockPlan) -> bool:
+    """Return whether the rechunked copy that was made for one plan will do for another."""
+    same_layout = (copied.axis, copied.rechunk) == (wanted.axis, wanted.rechunk)
+    return same_layout and copied.block <= 2 * wanted.block
 
 
 class _Attempts:
@@ -183,21 +194,16 @@ class _Attempts:
                 solution = plan.method.solve(passes)
                 return replace(solution, passes=self.reads + passes.made * (not plan.blocks.copies))
             except NotConverged as failure:
-                self.failures.append(
-                    (plan.method, failure.with_traceback(None))
-                )  # which holds the solver's arrays
+                failure.__traceback__ = failure.__context__ = None  # they hold the solver's arrays
+                self.failures.append((plan.method, failure))
                 start = start if failure.start is None else failure.start
             self.reads += passes.made * (not plan.blocks.copies)
+            del passes  # its partition may hold a copy of the data, for which the next plan has no room
             plan = self._next_plan()
 
     def _partition(self, blocks: BlockPlan) -> Partition:
-        if self.copy is not None:
-            earlier, partition = self.copy
-            if (earlier.axis, earlier.rechunk) == (
-                blocks.axis,
-                blocks.rechunk,
-            ) and earlier.block <= 2 * blocks.block:
-                return partition
+        if self.copy is not None and _can_reuse(self.copy[0], blocks):
+            return self.copy[1]
         self.copy = None
         self.stack.close()
         partition = self.stack.enter_context(self.executor.partition(self.data.source, blocks))

@@ -36,6 +36,7 @@ SMALL_BATCH = 1 << 20  # values
 _EXACT_BYTES = 256e6  # the most that rows which are kept whole may take
 _ROWS_HELD = 5  # times the kept rank: the kept rows, twice as many from a batch, their mix, and temporaries
 _SKETCH_HELD = 3 * SKETCH_ROWS // 2  # the float64 rows that two float32 sketches and their sum take
+_FEW_ROWS = 256  # whose Gram matrix is quick to decompose
 _RANK_FOR_A_RULE = 512
 _LOST_SHARE = 1e-5  # a state that may have lost this share of the variance has no use for float64
 _SLACK_AT_REST = 1.25  # times its rank that a truncated state may hold once it is solved, and so when saved
@@ -56,6 +57,11 @@ def exact_rows_fit(rows: int, features: int, problem: Problem, memory: int) -> b
 def sketch_fits(features: int, problem: Problem, memory: int) -> bool:
     """Return whether a truncated state has room for a sketch of what it discards."""
     return _truncated_bytes(_wanted_modes(problem) + 2, features, problem) <= memory
+
+
+def budget_for_truncation(features: int, problem: Problem) -> float:
+    """Return a budget in which a truncated state holds twice the wanted modes, and a sketch."""
+    return _truncated_bytes(2 * (_wanted_modes(problem) + 2), features, problem)
 
 
 def _other_rows(problem: Problem) -> int:
@@ -139,7 +145,7 @@ class StatePolicy:
         """Return the rank to keep where no exact state fits."""
         wanted, modes = self.problem.n_components, _wanted_modes(self.problem)
         if (room := self._rows_in_budget(features)) < min(modes + 2, features):
-            needed = _truncated_bytes(2 * (modes + 2), features, self.problem)
+            needed = budget_for_truncation(features, self.problem)
             raise InputError(
                 f"a stream of {features} features cannot keep {modes} modes inside its budget: "
                 f"set memory={enough_memory(needed)}, or ask for fewer modes"
@@ -219,6 +225,8 @@ class StatePolicy:
         width, design = block.values.shape[1], self.problem.design
         # An R factor pays for its own size with each sub-block, so it takes many times its rows at once.
         size = max(SMALL_BATCH, 64 * width, 16 * width**2 * self._uses_r_factor(width))
+        if not self.square_fits(width) or (statistics is not None and statistics.scatter.truncated):
+            size = min(size, width * max(width, _FEW_ROWS))  # truncating decomposes a (rows, rows) matrix
         statistics = statistics and self._ready_for_more(statistics)
         for part in in_model_order(block, order).split_rows(min(size, max(width, self.memory // 140))):
             parts = [drop_missing(part, samples, treatment, verify=False)]

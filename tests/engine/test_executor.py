@@ -1,6 +1,10 @@
 """One graph on every scheduler, and every way of cutting a source, against plain NumPy."""
 
 import operator
+import re
+import time
+import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -10,15 +14,19 @@ import dask.array as da
 import numpy as np
 import pytest
 import zarr
+from dask.callbacks import Callback
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import assert_within, decaying, eigenvalues
 
 import streampca as sp
 from streampca.block import positions
 from streampca.engine import Executor, Footprint, Reduction, block_plans, stored_iterates
+from streampca.engine import executor as executor_module
 from streampca.engine.partition import tiling
 from streampca.engine.spill import spill_store
 from streampca.readers import read
+from streampca.solvers.exact import GramSolver
+from streampca.solvers.solver import NotConverged
 
 TALL, WIDE = decaying(30_000, 40), decaying(120, 8000)
 
@@ -151,3 +159,119 @@ def test_iterates_keep_their_changes(on_disk, own_scheduler):
         iterates.fill(lambda state, block: (state, block), tiling(source, "rows", 280).joined())
         totals = [iterates.sweep(partial(add_values, factor), operator.add) for factor in (1, 3)]
     assert_allclose(totals, np.array([2, 5]) * TALL[:100].sum())
+
+
+def test_data_in_memory_needs_no_client_although_dask_is_set_to_use_one():
+    """So it is on a worker, or beside an asynchronous client."""
+    with dask.config.set(scheduler="dask.distributed"):
+        assert sp.PCA(2).fit(TALL[:100]).transform(TALL[:100]).shape == (100, 2)
+    for serial in "sync", "single-threaded", dask.get:
+        with dask.config.set(scheduler=serial):
+            assert Executor.detect(None, False, local=True).cores == 1
+
+
+@pytest.mark.parametrize("failing", ["fill", "sweep"])
+def test_a_failure_among_the_iterates_stops_the_other_thread(failing):
+    source, seen = read(TALL[:400]), []
+
+    def visit(stage, state, block, iterate=None):
+        if stage == failing:
+            if positions(block.rows)[0] == 0:
+                raise ZeroDivisionError
+            seen.append(time.sleep(0.01))
+        return (state, block) if stage == "fill" else 0
+
+    def run():
+        with stored_iterates(Executor(10**8, 2, 2, False), on_disk=False) as iterates:
+            iterates.fill(partial(visit, "fill"), tiling(source, "rows", 80).joined())
+            iterates.sweep(partial(visit, "sweep"), operator.add)
+
+    with pytest.raises(ZeroDivisionError):
+        run()
+    assert len(seen) < 50  # of the other thread's 100
+
+
+def test_filling_the_iterates_shows_progress(capsys):
+    with stored_iterates(Executor(10**8, 2, 2, True), on_disk=False) as iterates:
+        iterates.fill(lambda state, block: (state, block), tiling(read(TALL[:400]), "rows", 4000).joined())
+        assert re.search(r"read.*100%", capsys.readouterr().err)
+        iterates.sweep(partial(add_values, 1), operator.add)
+        assert not capsys.readouterr().err
+
+
+def test_a_fallback_frees_the_rechunked_copy_before_it_makes_another(tmp_path, monkeypatch):
+    source, copies, alive = read(stored(tmp_path, WIDE, (4, 8000))), [], []
+    spilled, can_solve = executor_module.spilled, iter([False, True])
+    solve = GramSolver.solve
+
+    def watched(*arguments):
+        alive.append(sum(copy() is not None for copy in copies))
+        copies.append(weakref.ref(partition := spilled(*arguments)))
+        return partition
+
+    def fail_once(self, passes):
+        if not next(can_solve):
+            raise NotConverged(1.0)
+        return solve(self, passes)
+
+    plan = sp.PCA(5, solver="gram").plan(source)
+    first, second = (
+        replace(plan, blocks=replace(plan.blocks, rechunk=rechunk)) for rechunk in ("memory", "disk")
+    )
+    monkeypatch.setattr(executor_module, "spilled", watched)
+    monkeypatch.setattr(GramSolver, "solve", fail_once)
+    monkeypatch.setattr("streampca.solvers.fit.first_plan", lambda *_: first)
+    monkeypatch.setattr("streampca.solvers.fit._Attempts._next_plan", lambda _: second)
+    assert_within(sp.PCA(5).fit(source), eigenvalues(WIDE))
+    assert alive == [0, 0]
+
+
+def test_the_budget_that_an_incremental_fit_asks_for_holds_its_state_too():
+    values = WIDE[:60, :3] @ WIDE[:3]
+    with pytest.raises(sp.InputError, match="set memory") as refusal:
+        sp.PCA(3, solver="incremental", memory="100kB").fit(lazy := da.from_array(values, (2, 8000)))
+    memory = re.search(r"memory='(\w+)'", str(refusal.value))[1]
+    assert_within(sp.PCA(3, solver="incremental", memory=memory).fit(lazy), eigenvalues(values))
+
+
+def test_a_result_with_uneven_chunks_is_written_a_few_chunks_at_a_time(tmp_path):
+    """Zarr's chunks are even, so each needs two neighbours, which must be computed close together."""
+    path = stored(tmp_path, TALL, (2000, 10))
+    model, held = sp.ProbabilisticPCA(2).fit(TALL[:200]).set_params(memory="2MB"), []
+
+    def measure(key, graph, state):
+        held.append(sum(getattr(value, "nbytes", 0) for value in state["cache"].values()))
+
+    with Callback(pretask=measure), dask.config.set(scheduler="sync"):
+        model.impute(path, out=tmp_path / "filled.zarr")
+    assert 0 < max(held) < TALL.nbytes / 6
+
+
+def test_a_truncated_state_takes_narrow_rows_a_few_at_a_time():
+    """Truncating them all at once would need a matrix of their number squared."""
+    tracemalloc.start()
+    try:
+        pca = sp.PCA(3, solver="incremental").fit(TALL[:3000])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 20e6
+    assert_within(pca, eigenvalues(TALL[:3000]))
+
+
+def test_a_pass_that_may_not_rechunk_does_not_hold_every_thick_dask_chunk(tmp_path):
+    source = read(da.from_zarr(stored(tmp_path, TALL, (len(TALL), 1))))
+
+    def add(total, block):
+        assert block.values.shape[1] == TALL.shape[1]
+        return total + block.values.sum()
+
+    reduction = Reduction("sum", add, operator.add, float, Footprint(rechunk=["reread"]))
+    tracemalloc.start()
+    try:
+        total = Executor(4_000_000, 2, 2, False).reduce(reduction, source)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert_allclose(total, TALL.sum())
+    assert peak < TALL.nbytes / 2
