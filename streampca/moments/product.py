@@ -100,12 +100,6 @@ class ScatterProduct:
             scores = np.concatenate([scores, random.T], axis=1, dtype=scores.dtype)
         subtract_product(target, -scores.T, rows)
 
-    def remove(self, row: Array) -> None:
-        """Subtract the term of one (p,) row, such as the mean times the root of the total weight."""
-        scores = self.vectors @ row
-        self.energy -= scores**2
-        subtract_product(self.image, scores[:, None], row[None])
-
     def merge(self, other: ScatterProduct) -> ScatterProduct:
         total = self.total + other.total
         for partial in (self.partial, other.partial):

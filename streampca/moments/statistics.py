@@ -279,7 +279,7 @@ class ColumnStatistics(Generic[A]):
         return replace(self, features=self.features + other.features, gram=self.gram.merge(other.gram))
 
     def statistics(self) -> SufficientStatistics[A]:
-        """Join the blocks' features in order. The result's `residuals` is the scaled Gram matrix, `gram`."""
+        """Join the blocks' features in order. The result's `scatter` is the scaled Gram matrix, `gram`."""
         block_columns, fits, block_squares = zip(*self.features, strict=True)
         columns, squares = np.concatenate(block_columns), np.concatenate(block_squares)
         order = np.argsort(columns, kind="stable")

@@ -25,7 +25,7 @@ from streampca.preprocess.design import Design, SampleMetadata
 from streampca.preprocess.regression import Regression, column_squares, subtract_row
 from streampca.typing import Array
 
-Subtract = Literal["baseline", "shift", "nothing"]
+Subtract = Literal["baseline", "shift"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,15 +129,15 @@ class Preprocessor:
             Of the arithmetic and the results.
         order : ndarray of shape (n_features,), optional
             The model's feature for each column of the data, if they are in another order.
-        subtract : {"baseline", "shift", "nothing"}
-            How much of the baseline to subtract. The last two save sweeps over each block, for a caller
+        subtract : {"baseline", "shift"}
+            How much of the baseline to subtract. "shift" saves sweeps over each block, for a caller
             that removes the rest from a product of it. See `coefficients_about`.
         scale : bool
             Whether to multiply the columns by `multiplier`.
         weight_rows : bool
             Whether to multiply the rows by the square roots of the samples' weights.
         """
-        shift = None if subtract == "nothing" else self.mean.astype(dtype)
+        shift = self.mean.astype(dtype)
         coefficients = multiplier = None
         if subtract == "baseline":
             coefficients = self.coefficients_about(shift).astype(dtype, copy=False)
@@ -172,10 +172,10 @@ class Preprocessor:
             self.design, samples, self.unmask(shift, n_features), self.unmask(matrix, n_features)
         )
 
-    def coefficients_about(self, shift: Array | None) -> Array:
+    def coefficients_about(self, shift: Array) -> Array:
         """Return the (q, p) float64 coefficients of the baseline that is left once `shift` is subtracted."""
         coefficients = self.coefficients.copy()
-        coefficients[:1] += self.origin if shift is None else self.origin - shift
+        coefficients[:1] += self.origin - shift
         return coefficients
 
     def inverse_multiplier(self) -> Array:
@@ -225,7 +225,9 @@ class BlockPreprocessor:
         For each column of the result, its position among the model's unmasked features.
     reorders : bool
         Whether `columns` may be other than ascending.
-    shift, coefficients, multiplier : ndarray or None
+    shift : ndarray
+        The mean of each column of the result, rounded to `dtype`.
+    coefficients, multiplier : ndarray or None
         Over the columns of the result. None for a step that is left out.
     """
 
@@ -235,7 +237,7 @@ class BlockPreprocessor:
     dtype: np.dtype[Any]
     design: Design
     samples: SampleMetadata
-    shift: Array | None
+    shift: Array
     coefficients: Array | None
     multiplier: Array | None
     weight_rows: bool
@@ -253,7 +255,7 @@ class BlockPreprocessor:
             columns=unmasked,
             features=features,
             reorders=False,
-            shift=_take_features(self.shift, features),
+            shift=self.shift[features],
             coefficients=_take_features(self.coefficients, features),
             multiplier=_take_features(self.multiplier, features),
         )
@@ -269,15 +271,10 @@ class BlockPreprocessor:
         """Return the anomalies of a block. Gaps stay NaN.
 
         The masked columns may have been dropped already, unless this object `reorders`. The result is a new
-        array, unless `is_identity` holds. A `memory_order` of "K" spares column-major blocks a transpose.
+        array. A `memory_order` of "K" spares column-major blocks a transpose.
         """
         values = self._unmasked(block.values)
         return self._anomalies(values, block.rows, memory_order, overwrite=values is not block.values)
-
-    def is_identity(self, values: Array) -> bool:
-        """Tell whether `apply` returns these values themselves, with no copy."""
-        changes = self.shift is not None or self.multiplier is not None or self.weight_rows
-        return not changes and not self._gathers(values) and values.dtype == self.dtype
 
     def iter_rows(self, block: Block, max_rows: int) -> Iterator[RowBatch]:
         """Yield the anomalies of whole rows, at most `max_rows` at a time, without those of zero weight."""
@@ -306,10 +303,7 @@ class BlockPreprocessor:
     def _anomalies(
         self, values: Array, rows: Index, memory_order: Literal["C", "K"], *, overwrite: bool
     ) -> Array:
-        if self.shift is None:
-            changes = self.multiplier is not None or self.weight_rows
-            values = values.astype(self.dtype, copy=changes and not overwrite)
-        elif overwrite and values.dtype == self.dtype:
+        if overwrite and values.dtype == self.dtype:
             subtract_row(values, self.shift, out=values)
         else:
             values = subtract_row(values, self.shift, memory_order)

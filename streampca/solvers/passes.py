@@ -22,7 +22,6 @@ from streampca.engine import USABLE, BlockPlan, Executor, Partition, Reduction
 from streampca.linalg.blas import subtract_product
 from streampca.linalg.eigen import FLOAT32_EPSILON
 from streampca.moments import ColumnStatistics, Counts, ScatterProduct, SufficientStatistics
-from streampca.moments.product import FLOAT32_ROWS
 from streampca.moments.statistics import A
 from streampca.preprocess import BlockPreprocessor, GapTreatment, Regression, SampleMetadata, drop_missing
 from streampca.preprocess.preprocessor import Subtract
@@ -35,8 +34,6 @@ from streampca.preprocess.regression import (
 from streampca.solvers.problem import Data, Problem
 from streampca.solvers.spectrum import check_counts
 from streampca.typing import Array
-
-_NEARLY_CONSTANT = 32  # a feature whose squared mean is this many times its variance
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,13 +111,8 @@ class _LaterPassStep:
     def _residuals(self, block: Block) -> Array:
         return (self.preprocessor if self.by_rows else self.preprocessor.select(block.columns)).apply(block)
 
-    def _needs_no_copy(self, block: Block) -> bool:
-        """Return whether the block is multiplied as it is, and so needs no sub-blocks, which are slower."""
-        untouched = self.treatment.fill is None and not self.find_empty_rows and block.values.flags.forc
-        return untouched and len(block.values) <= FLOAT32_ROWS and self.preprocessor.is_identity(block.values)
-
     def accumulate(self, start: Callable[[], A], state: A | None, block: Block) -> A | None:
-        size = block.values.size if self._needs_no_copy(block) else self.sub_block
+        size = self.sub_block
         for part in map(self._cleaned, block.split_rows(size) if self.by_rows else block.split_columns(size)):
             if part.values.size:
                 state = start() if state is None else state
@@ -327,31 +319,17 @@ class Passes:
         find_empty_rows = self.by_rows and statistics.counts.rows < n
         return _LaterPassStep(treatment, preprocessor, self.by_rows, self.blocks.sub_block, find_empty_rows)
 
-    def again(self, first: FirstPass[Any], start: Callable[[], A], step: _LaterPassStep | None = None) -> A:
-        """Make another pass like the first, in float64, into the accumulator that `start()` makes."""
+    def again(self, first: FirstPass[Any], start: Callable[[], A], *, float32: bool = False) -> A:
+        """Make another pass like the first, into the accumulator that `start()` makes."""
         self.made += 1
-        update = partial((step or self._later_step(first, float32=False)).accumulate, start)
+        update = partial(self._later_step(first, float32).accumulate, start)
         state = self.executor.reduce(Reduction(self.label, update), self.partition)
         assert state is not None
         return state
 
     def multiply(self, first: FirstPass[Any], vectors: Array) -> ScatterProduct:
         """Make a pass that multiplies `vectors`, one a row, by the matrix that the first pass accumulated."""
-        statistics = first.statistics
-        mean, weight = statistics.regression.mean(), statistics.counts.weight
-        only_mean = self.by_rows and self.problem.design.width <= 1 and not self.data.samples.weighted
-        # A feature that hardly leaves its mean rounds the same way in every row.
-        nearly_constant = (weight * mean**2 > _NEARLY_CONSTANT * statistics.squares).any()
-        large_mean = (weight * mean**2 - statistics.squares) @ first.multiplier**2 > 0
-        if not only_mean or nearly_constant or large_mean:
-            return self.again(
-                first, partial(ScatterProduct.of, vectors), self._later_step(first, self.float32)
-            )
-        # A small mean is taken off afterwards, which spares each block a copy and two sweeps.
-        step = replace(self._later_step(first, self.float32, "nothing"), sub_block=2 * self.blocks.sub_block)
-        product = self.again(first, partial(ScatterProduct.of, vectors), step)
-        product.remove(np.sqrt(weight) * mean)
-        return product
+        return self.again(first, partial(ScatterProduct.of, vectors), float32=self.float32)
 
     def project_back(self, first: FirstPass[Any], vectors: Array | None) -> Array:
         """Make a pass by columns for the unscaled `vectors @ residuals`, or for the residuals themselves."""

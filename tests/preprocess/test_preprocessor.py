@@ -95,7 +95,7 @@ def test_rows_may_be_weighted_and_columns_left_unscaled(case, dtype):
 
 @pytest.mark.parametrize(
     ("subtract", "dtype", "tolerance"),
-    [("shift", np.float32, 1e-5), ("shift", np.float64, 1e-14), ("nothing", np.float64, 1e-9)],
+    [("shift", np.float32, 1e-5), ("shift", np.float64, 1e-14)],
 )
 def test_the_rest_of_the_baseline_can_be_subtracted_later(case, subtract, dtype, tolerance):
     pre = case.preprocessor
@@ -103,12 +103,7 @@ def test_the_rest_of_the_baseline_can_be_subtracted_later(case, subtract, dtype,
     values = prepared.apply(Block.whole(case.data))
     rest = prepared.regressors(slice(0, ROWS), ROWS) @ pre.coefficients_about(prepared.shift)
     assert_allclose(values - rest, case.residuals, rtol=0, atol=tolerance)
-    assert np.shares_memory(values, case.data) == prepared.is_identity(case.data)
-
-
-def test_scaling_alone_leaves_the_block_unchanged(case):
-    prepared = case.preprocessor.for_blocks(case.samples, case.data.dtype, case.order, subtract="nothing")
-    assert_allclose(prepared.apply(Block.whole(case.data)), case.values * case.preprocessor.multiplier, 1e-6)
+    assert not np.shares_memory(values, case.data)
 
 
 def test_batches_hold_each_row_of_some_weight_once(case):
