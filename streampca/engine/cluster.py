@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import ctypes
 import logging
-import os
-import platform
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from operator import countOf, getitem
@@ -156,35 +153,6 @@ def connect(address: str) -> AbstractContextManager[Any]:
     except (OSError, ValueError) as error:
         raise InputError(f"cannot reach the scheduler ({error}): check --scheduler") from None
     return client
-
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_TRIM_VARIABLE = "MALLOC_TRIM_THRESHOLD_"
-_GLIBC_THRESHOLDS = 32 << 20, 64 << 20
-
-
-def _set_malloc_thresholds(thresholds: tuple[int, int]) -> None:
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, thresholds[0])
-    libc.mallopt(_M_TRIM_THRESHOLD, thresholds[1])
-    if thresholds != _GLIBC_THRESHOLDS:
-        libc.malloc_trim(0)
-
-
-_malloc_thresholds = SharedSetting(
-    lambda: (128 << 10, int(os.environ[_TRIM_VARIABLE])), _set_malloc_thresholds
-)
-
-
-def reusing_freed_memory() -> AbstractContextManager[None]:
-    """Restore glibc's own thresholds while inside.
-
-    Dask starts workers with a setting under which every temporary array is mapped and zeroed anew.
-    """
-    trim = os.environ.get(_TRIM_VARIABLE, "")
-    if not trim.isdigit() or "MALLOC_MMAP_THRESHOLD_" in os.environ or platform.libc_ver()[0] != "glibc":
-        return nullcontext()
-    return _malloc_thresholds.set(_GLIBC_THRESHOLDS)
 
 
 _slots_changed = Condition()

@@ -56,7 +56,7 @@ def _store_block(prepare: Callable[..., Any], store: SpillStore, kept: _Kept | N
 def _update_blocks(in_place: bool, operands: Operands, blocks: list[_StoredBlock]) -> _Kept:
     update: Callable[..., Any] = operands.reduction.update
     state, updated = None, []
-    with operands.limits.applied(len(blocks)):
+    with operands.limits.applied():
         for block in blocks:
             arrays, shape = block.arrays, block.shape
             rows, values = arrays.load(_ROWS, shape[:1], np.int64), arrays.load(_VALUES, shape, block.dtype)

@@ -16,7 +16,7 @@ from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 
 from streampca.block import Block
-from streampca.engine.cluster import reusing_freed_memory, worker_slot
+from streampca.engine.cluster import worker_slot
 from streampca.engine.partition import Graph, Inputs, Read
 from streampca.engine.reduction import Reduction, RowMap
 from streampca.engine.scheduler import Advance
@@ -58,15 +58,13 @@ class TaskLimits:
         return self.stop is None or not self.stop.is_set()
 
     @contextmanager
-    def applied(self, n_blocks: int) -> Iterator[None]:
-        """Keep a task of so many blocks within these limits."""
+    def applied(self) -> Iterator[None]:
+        """Keep a task within these limits."""
         with ExitStack() as stack:
             stack.enter_context(reusing_buffers())
             if self.blas_threads is not None:
                 stack.enter_context(worker_slot(self.threads))
                 stack.enter_context(blas_threads(self.blas_threads))
-                if n_blocks > 1:
-                    stack.enter_context(reusing_freed_memory())
             yield
 
 
@@ -105,7 +103,7 @@ def _reduce_blocks(reads: Sequence[Read], operands: Operands, *chunks: Array) ->
     else:
         remaining = iter(chunks)
         blocks = (read(operands.inputs, *(next(remaining) for _ in read.keys)) for read in reads)
-    with limits.applied(len(reads)), closing(blocks):
+    with limits.applied(), closing(blocks):
         state = reduction.start()
         for _ in reads:  # no name holds a block while the next one is read
             state = reduction.update(state, next(blocks))
