@@ -18,7 +18,7 @@ from streampca.preprocess.preprocessor import sub_blocks
 from streampca.preprocess.regression import subtract_row
 from streampca.typing import Array
 
-_SUB_BLOCK_VALUES = 1 << 19  # so few stay in the cache between the shift and the product
+_SUB_BLOCK_VALUES = 1 << 18  # so few stay in the cache between the shift and the product
 _FLOAT32_EIGENVALUE_RATIO = 1e6  # beyond it, float32 sums carry the largest mode's rounding into the smallest
 _SCORED_WITH_GAPS = ("mean", "drop_features")  # the values of `missing` under which such a sample has scores
 
@@ -205,6 +205,7 @@ class Project:
                     np.matmul(values, matrix, out=product)
                 if observe is not None:
                     observe(part, values, matrix, product)
+            del values  # so that the next sub-block reuses its memory
         return result
 
     def _fill_gaps(
