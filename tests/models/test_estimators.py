@@ -34,6 +34,8 @@ PUBLIC = {
 @pytest.mark.parametrize("estimator", PUBLIC)
 def test_the_public_members_are_these_and_are_documented(estimator):
     names = [name for name in dir(estimator) if not name.startswith("_")]
+    if estimator is sp.KernelPCA:  # these two only raise, to say why it has none
+        names = [name for name in names if name not in ("components", "components_")]
     assert names == sorted(PUBLIC[estimator].split())
     for name in names:
         member = getattr(estimator, name)
