@@ -7,9 +7,10 @@ from typing import ClassVar
 
 from streampca.engine import Axis, Cost, Footprint, Resources
 from streampca.moments import RFactor, ScatterMatrix
+from streampca.solvers.conclude import conclude
 from streampca.solvers.passes import Passes
 from streampca.solvers.problem import Solution
-from streampca.solvers.solver import EIGEN_FLOPS, FLOAT32_FLOPS, QR_FLOPS, FitShape, Solver, conclude
+from streampca.solvers.solver import EIGEN_FLOPS, FLOAT32_FLOPS, QR_FLOPS, FitShape, Solver
 from streampca.typing import Array
 
 

@@ -21,6 +21,13 @@ from streampca.moments import LowRankFactor, ProductAndRows, RayleighRitz, RFact
 from streampca.moments.sketch import SKETCH_ROWS
 from streampca.moments.statistics import A
 from streampca.solvers.bounds import Bounds, bounds_from
+from streampca.solvers.conclude import (
+    Subspace,
+    conclude,
+    keeps_residuals,
+    kept_rank,
+    truncated_state,
+)
 from streampca.solvers.passes import FirstPass, Passes
 from streampca.solvers.problem import Solution
 from streampca.solvers.solver import (
@@ -28,11 +35,6 @@ from streampca.solvers.solver import (
     FitShape,
     NotConverged,
     Solver,
-    Subspace,
-    conclude,
-    keeps_residuals,
-    kept_rank,
-    truncated_state,
 )
 from streampca.solvers.spectrum import count_modes, spectrum_of, with_errors, worst_error
 from streampca.stats.selection import NEED_ALL_MODES, MoreModesNeeded

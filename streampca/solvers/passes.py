@@ -20,17 +20,14 @@ import numpy as np
 from streampca.block import Block, positions
 from streampca.engine import USABLE, BlockPlan, Executor, Partition, Reduction
 from streampca.linalg.blas import subtract_product
-from streampca.linalg.eigen import FLOAT32_EPSILON
 from streampca.moments import ColumnStatistics, Counts, ScatterProduct, SufficientStatistics
 from streampca.moments.statistics import A
 from streampca.preprocess import BlockPreprocessor, GapTreatment, Regression, SampleMetadata, drop_missing
 from streampca.preprocess.preprocessor import Subtract
 from streampca.preprocess.regression import (
-    FLOAT32_CANCELLATION,
-    FLOAT32_RANGE,
-    column_squares,
     weighted_basis,
 )
+from streampca.solvers.precision import float32_holds_residuals
 from streampca.solvers.problem import Data, Problem
 from streampca.solvers.spectrum import check_counts
 from streampca.typing import Array
@@ -151,19 +148,6 @@ def _place(pieces: list[tuple[Array, Array]], result: Array, columns: Array) -> 
         low, high = np.searchsorted(columns, where[[0, -1]])
         consecutive = high - low + 1 == len(where)
         result[:, slice(low, high + 1) if consecutive else np.searchsorted(columns, where)] = piece
-
-
-def _float32_suffices(statistics: SufficientStatistics[Any], multiplier: Array) -> bool:
-    """Whether float32 holds the residuals, and keeps enough of them once climatology and trend are gone."""
-    squares, fitted = statistics.squares, statistics.regression.data
-    if len(fitted) > 1 and (column_squares(fitted) > FLOAT32_CANCELLATION * squares).any():
-        return False
-    # Packed values may lie closer together than float32 can place their mean.
-    rounded = (FLOAT32_EPSILON * statistics.regression.mean() * multiplier) ** 2
-    if statistics.counts.weight * rounded.sum() > squares @ multiplier**2:
-        return False
-    sizes = (squares.max(), squares[squares > 0].min(initial=1), (squares * multiplier**2).max())
-    return all(FLOAT32_RANGE[0] < size < FLOAT32_RANGE[1] for size in sizes)
 
 
 @dataclass(eq=False)
@@ -303,7 +287,7 @@ class Passes:
         statistics, (n, p) = first.statistics, self.shape
         preprocessor = self.problem.preprocessor(statistics, (first.scale, first.multiplier)).for_blocks(
             self.data.samples,
-            np.float32 if float32 and _float32_suffices(statistics, first.multiplier) else np.float64,
+            np.float32 if float32 and float32_holds_residuals(statistics, first.multiplier) else np.float64,
             subtract=subtract,
             scale=scale and not self.by_rows,
             weight_rows=subtract == "baseline",

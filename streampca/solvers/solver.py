@@ -1,34 +1,22 @@
-"""What a solver is, and the steps from its decomposition to a `Solution`, which all solvers share."""
+"""What a solver is: an estimate of its footprint, and a way to solve."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
-import numpy as np
-
-from streampca.eigensystem import Eigensystem
-from streampca.engine import COPIES, SMALL, USABLE, Axis, Cost, Footprint, Resources, enough_memory
-from streampca.errors import InputError
-from streampca.linalg.eigen import FLOAT32_EPSILON, Decomposition, orthonormalize
-from streampca.moments import Discarded, LowRankFactor
-from streampca.moments.lowrank import FLOAT32_ROUNDING, relative_rounding
-from streampca.moments.sketch import SKETCH_ROWS, gaussian
-from streampca.preprocess.regression import regress_again, weighted_basis
+from streampca.engine import COPIES, SMALL, Axis, Cost, Footprint, Resources
+from streampca.moments.sketch import SKETCH_ROWS
 from streampca.readers import Source
-from streampca.solvers.passes import FirstPass, Passes
+from streampca.solvers.passes import Passes
+from streampca.solvers.precision import float32_may_pay
 from streampca.solvers.problem import Problem, Solution
-from streampca.solvers.spectrum import count_modes, extract, finished, spectrum_of, worst_error
-from streampca.solvers.state import exact_rows_fit, r_factor_fits
 from streampca.typing import Array
 
 # Rough rates of one core, in operations a second. Only their ratios matter.
 FLOAT32_FLOPS, QR_FLOPS, EIGEN_FLOPS = 2.2e11, 4e10, 2.5e10
-
-_FLOAT32_FROM = 2e9  # the multiplications from which float32 is worth the risk of a second pass
-_FEW_VALUES = 1 << 20  # so few residuals are always kept whole
 
 
 class NotConverged(Exception):
@@ -78,15 +66,7 @@ class FitShape(NamedTuple):
         """Describe the fit of `source`."""
         n, p = source.n_samples, source.n_features
         modes = problem.expected_modes(min(n, p))
-        # float32 pays where the products dominate, the data has no more digits, and only leading modes count.
-        float32 = (
-            n * p * min(n, p) >= _FLOAT32_FROM
-            and problem.tol >= 4e-7
-            and 4 * modes <= min(n, p)
-            and not isinstance(problem.n_components, str)
-            and all(field.packed or np.can_cast(field.array.dtype, np.float32) for field in source.fields)
-        )
-        return cls(n, p, modes, problem, float32, sketch)
+        return cls(n, p, modes, problem, float32_may_pay(source, problem), sketch)
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -204,171 +184,3 @@ class Solver(ABC):
             rechunk=COPIES,
             cost=cost._replace(passes=cost.products + by_columns, itemsize=self.itemsize),
         )
-
-
-def kept_rank(modes: int) -> int:
-    """Return the modes that a truncated fit keeps for later updates."""
-    return modes + min(2 * modes, 64) + 4
-
-
-def keeps_residuals(passes: Passes, n_rows: int, n_columns: int) -> bool:
-    """Return whether the fit has room to keep all its residuals, which makes later updates exact."""
-    size, budget = n_rows * n_columns, passes.executor.memory
-    copies = 1 if passes.writes_in_place else 2
-    if exact_rows_fit(n_rows, n_columns, passes.problem, budget) and 8 * size * copies <= passes.spare:
-        return True
-    small = size <= _FEW_VALUES or (not passes.by_rows and r_factor_fits(n_columns, budget))
-    return small and 16 * size <= passes.spare
-
-
-def truncated_state(
-    first: FirstPass[Any], rows: Array, values: Array, norm: float, sketch: Array | None
-) -> LowRankFactor:
-    """Return the state of a fit that keeps only `rows`, which stand for the first of `values`.
-
-    `norm` bounds the largest eigenvalue of what they lack, and `sketch` is an unscaled sketch of that.
-    """
-    rest = values[len(rows) :]
-    total = max(float(first.statistics.squares @ first.multiplier**2 - values[: len(rows)].sum()), 0.0)
-    discarded = Discarded(first.multiplier, norm, total, float(rest @ rest))
-    rounding = FLOAT32_ROUNDING * (rows.dtype == np.float32)
-    return LowRankFactor([rows], discarded if sketch is None else discarded.with_sketch(sketch), rounding)
-
-
-class Subspace(NamedTuple):
-    """What an iterative solver knows beyond the modes that it has certified.
-
-    Attributes
-    ----------
-    modes : Decomposition
-        All the modes of its basis.
-    beyond : callable
-        Bounds the norm of the matrix less its first so many modes.
-    state : callable
-        After passes by rows, returns the state for later updates, given the number of modes in the result.
-    """
-
-    modes: Decomposition
-    beyond: Callable[[int], float]
-    state: Callable[[int], LowRankFactor]
-
-
-def _components_by_columns(
-    passes: Passes, first: FirstPass[Any], found: Decomposition, count: int, subspace: Subspace | None
-) -> tuple[Array, LowRankFactor]:
-    """Project vectors over the samples back to the features. Return the components and the state."""
-    statistics, values, float32 = first.statistics, found.values, passes.float32
-    n, p = len(first.index), len(statistics.columns)
-    if keeps_residuals(passes, n, p):
-        residuals = passes.project_back(first, None)
-        if float32:
-            basis = weighted_basis(passes.problem.design, passes.data.samples.take(first.index), n)
-            _, statistics.squares, statistics.regression = regress_again(
-                residuals, basis, statistics.regression
-            )
-        leading, state = found.vectors(count) @ residuals, LowRankFactor([residuals])
-    else:
-        # The plan has room for the modes, and the Gram matrices that it also counted are gone by now.
-        room = int((passes.spare + 8 * n * n * (subspace is None)) / (2 * p * (4 if float32 else 8)))
-        rank = min(kept_rank(count), count + room, len(values))
-        vectors = found.vectors(rank)
-        if passes.sketch:
-            random = gaussian(n, statistics.squares, statistics.regression.origin)
-            vectors = np.concatenate([vectors, random - random @ vectors.T @ vectors])
-        rows = passes.project_back(first, vectors)
-        if subspace is None:
-            norm = values[rank] + float32 * 8 * FLOAT32_EPSILON * values[0] if rank < n else 0.0
-        else:
-            norm = subspace.beyond(rank)
-        leading = rows[:count].astype(np.float64)
-        state = truncated_state(
-            first, rows[:rank], values, float(norm), rows[rank:] if passes.sketch else None
-        )
-    leading *= first.multiplier
-    return orthonormalize(leading), state
-
-
-def _inherit_errors(state: LowRankFactor, multiplier: Array, values: Array, errors: Array) -> None:
-    """Record that the leading rows are off by the fit's `errors`, and by how far they miss its `values`."""
-    if state.discarded is not None and (state.discarded_norm or state.rounding):
-        squares = np.array([np.square(row * multiplier).sum() for row in state.parts[0][: len(values)]])
-        state.rounding = max(state.rounding, relative_rounding(errors + np.abs(squares - values), values))
-
-
-def _check_room_for_modes(passes: Passes, first: FirstPass[Any], found: Decomposition) -> None:
-    """Refuse if a fraction or a rule asks for more modes than the plan guessed, and they do not fit."""
-    problem, statistics = passes.problem, first.statistics
-    if isinstance(problem.n_components, float | str):
-        count = count_modes(problem, spectrum_of(problem, statistics, first.multiplier, found))
-        needed = 8 * (3 * count * len(statistics.columns) + 2 * len(found.values) ** 2) / USABLE
-        if needed > passes.executor.resources.own_memory:
-            raise InputError(
-                f"n_components={problem.n_components!r} takes {count} modes, which the budget cannot hold: "
-                f"set memory={enough_memory(1.5 * needed)}, or ask for fewer"
-            )
-
-
-def _with_repeats(system: Eigensystem, vectors: Array, memory: int) -> tuple[Eigensystem, Array]:
-    """Add the zero modes that the samples would have if each were there as often as its weight says."""
-    count = min(int(system.n_samples), system.n_features)
-    if (extra := count - len(vectors)) <= 0:
-        return system, vectors
-    if 32 * count * system.n_features > memory:
-        raise InputError(
-            f"all {count} modes of these weighted samples do not fit the budget: set `n_components`"
-        )
-    padded = replace(
-        system, values=np.pad(system.values, (0, extra)), errors=np.pad(system.errors, (0, extra))
-    )
-    return padded, np.pad(vectors, ((0, extra), (0, 0)))
-
-
-def conclude(
-    passes: Passes, first: FirstPass[Any], found: Decomposition, subspace: Subspace | None = None
-) -> Solution:
-    """Choose the modes, check their errors, find the components, and leave a state for later updates.
-
-    Parameters
-    ----------
-    passes : Passes
-        Those of the fit. By columns, one more is made.
-    first : FirstPass
-        The first of them. By rows and with no `subspace`, its accumulator becomes the state, and so must be
-        a `ScatterMatrix`, an `RFactor` or a `LowRankFactor`.
-    found : Decomposition
-        Of the accumulated matrix, scaled on both sides by `first.pending`, and not divided by the samples.
-    subspace : Subspace, optional
-        From a solver that has not decomposed the whole matrix.
-
-    Returns
-    -------
-    Solution
-        Within `tol`.
-
-    Raises
-    ------
-    NotConverged
-        If the errors of `found` exceed `tol`.
-    """
-    problem, statistics, multiplier = passes.problem, first.statistics, first.multiplier
-    if subspace is None:
-        _check_room_for_modes(passes, first, found)
-    system, count, vectors = extract(problem, statistics, multiplier, found)
-    if (error := worst_error(system, count)) > problem.tol:
-        raise NotConverged(error)
-    if subspace is not None or not passes.by_rows:
-        errors = found.errors(vectors)[:count]
-        if subspace is not None and passes.by_rows:
-            state = subspace.state(count)
-        else:
-            statistics.scatter, best = None, found
-            if subspace and len(subspace.modes.values) > len(found.values) and system.values[count - 1]:
-                best = subspace.modes
-            vectors, state = _components_by_columns(passes, first, best, count, subspace)
-        _inherit_errors(state, multiplier, found.values[:count], errors)
-        statistics.scatter = state
-    if problem.n_components is None:
-        system, vectors = _with_repeats(system, vectors, passes.executor.resources.own_memory)
-    preprocessor = problem.preprocessor(statistics, (first.scale, multiplier))
-    precision = "float32" if passes.float32 else "float64"
-    return Solution(finished(system, vectors), preprocessor, statistics, passes.label, precision)
