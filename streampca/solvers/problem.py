@@ -18,10 +18,14 @@ GAP_POLICIES = ("raise", "drop_features", "drop_samples", "mean")
 
 @dataclass(frozen=True, eq=False)
 class Data:
-    """A source, and what is known of each of its samples besides their values."""
+    """A source, and what is known of each of its samples besides their values.
+
+    `scores` says whether the caller wants the scores of these samples too.
+    """
 
     source: Source
     samples: SampleMetadata
+    scores: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +108,9 @@ class Solution:
         How many times the source was read.
     filled_gaps : int
         The values that were filled with the mean.
+    scores : ndarray of shape (n_samples, n_components), or None
+        The unwhitened scores of the fitted samples, NaN for those with no values, where they were asked
+        for and the solver has them at no further read.
     """
 
     eigensystem: Eigensystem
@@ -113,3 +120,4 @@ class Solution:
     precision: str = "float64"
     passes: int = 1
     filled_gaps: int = 0
+    scores: Array | None = None
