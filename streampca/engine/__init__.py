@@ -18,6 +18,7 @@ from streampca.engine.memory import (
     enough_memory,
 )
 from streampca.engine.partition import Axis, Partition
+from streampca.engine.progress import WARM_START
 from streampca.engine.reduction import FusedSum, Reduction, RowMap, WholeRowMap
 from streampca.engine.resources import Resources
 from streampca.engine.spill import scratch_folder, scratch_space
@@ -26,6 +27,7 @@ __all__ = [
     "COPIES",
     "SMALL",
     "USABLE",
+    "WARM_START",
     "Axis",
     "BlockPlan",
     "Cost",

@@ -27,10 +27,11 @@ from streampca.engine.cluster import Cluster, active_scheduler
 from streampca.engine.mapping import MapPlan, fill_rows
 from streampca.engine.memory import SMALL, BlockPlan, Footprint, best_plan
 from streampca.engine.partition import Graph, Partition, Read, Tiling, inlined, tiling, whole_block
+from streampca.engine.progress import expect, progress_bar
 from streampca.engine.rechunk import lazily_rechunked, shuffled, spilled
 from streampca.engine.reduction import FusedSum, Reduction, RowMap, State
 from streampca.engine.resources import Resources, machine_memory, parse_memory
-from streampca.engine.scheduler import Advance, Handle, Scheduler, progress_bar
+from streampca.engine.scheduler import Advance, Handle, Scheduler
 from streampca.engine.spill import clear_abandoned, scratch_root, spill_store
 from streampca.engine.tasks import GraphBuilder, Operands, TaskLimits
 from streampca.errors import InputError
@@ -177,6 +178,10 @@ class Executor:
     def progress_bar(self, label: str, total: int | None = None) -> AbstractContextManager[Advance]:
         """Show a progress bar, if the options ask for one."""
         return progress_bar(self.progress, label, total)
+
+    def expect(self, passes: int, nbytes: int) -> None:
+        """Tell the progress bar that about so many passes, of `nbytes` decoded each, have yet to start."""
+        expect(passes, nbytes)
 
     def task_limits(self, partition: Partition, stop: Event, advance: Advance | None) -> TaskLimits:
         """Return what each task of a pass over `partition` may use."""

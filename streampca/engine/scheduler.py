@@ -1,8 +1,7 @@
-"""The Dask scheduler that runs a graph on this machine, and the progress bar that follows it."""
+"""The Dask scheduler that runs a graph on this machine."""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -26,20 +25,6 @@ Advance: TypeAlias = Callable[..., None]
 Handle: TypeAlias = Any
 
 _callbacks_in_use = Lock()
-
-
-@contextmanager
-def progress_bar(show: bool | None, label: str, total: int | None) -> Iterator[Advance]:
-    """Show a bar with the time left on standard error. With `show=None`, only on a terminal."""
-    if not (sys.stderr.isatty() if show is None else show):
-        yield lambda **_: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=show is None, redirect_stdout=False) as bar:
-        task = bar.add_task(label, total=total)
-        yield lambda **change: bar.update(task, **change)
 
 
 @contextmanager

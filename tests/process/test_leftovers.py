@@ -58,7 +58,7 @@ ON_A_TERMINAL = """
 import fcntl, os, signal, termios, time
 import streampca as sp
 from streampca.cli import main
-from streampca.engine.scheduler import progress_bar
+from streampca.engine.progress import progress_bar
 from streampca.engine.spill import scratch_folder
 
 def fit(*_, **__):
