@@ -20,6 +20,8 @@ COLUMNS = {
     "ratio": ("ratio", "{:.2f}".format),
     "growth": ("memory", lambda size: f"{size / 1e6:,.0f} MB"),
     "error": ("error", "{:.1e}".format),
+    "scores_error": ("scores", "{:.1e}".format),
+    "one_thread": ("one thread", "{:.0%}".format),
     "quality": ("quality", str),
     "solver": ("solver", str),
     "passes": ("passes", "{:g}".format),
@@ -38,10 +40,15 @@ def select(races, names):
 
 def show(rows, console):
     table = Table("contender", box=box.SIMPLE_HEAD)
-    for heading, _ in COLUMNS.values():
+    columns = {
+        key: column
+        for key, column in COLUMNS.items()
+        if key == "seconds" or any(row.get(key) is not None for row in rows)
+    }
+    for heading, _ in columns.values():
         table.add_column(heading, justify="right")
     for row in rows:
-        cells = ["" if row.get(key) is None else form(row[key]) for key, (_, form) in COLUMNS.items()]
+        cells = ["" if row.get(key) is None else form(row[key]) for key, (_, form) in columns.items()]
         table.add_row(row["contender"], *(["failed"] if "failure" in row else cells))
     console.print(f"{rows[0]['race']}  {rows[0]['data'] or ''}", style="bold", soft_wrap=True)
     console.print(table)
@@ -98,7 +105,8 @@ def main(names, prepare, list_only, as_json, style, saved, **options):
 
     Each contender runs in a fresh process, with the data in the page cache. Seconds include opening the
     files and exclude imports. Ratio is to the first contender. Memory is the peak growth of the resident set
-    (on a cluster, the client's). Error is the largest relative error of an eigenvalue against float64.
+    (on a cluster, the client's). Error is the largest relative error of an eigenvalue against float64, and
+    scores that of their variances. One thread is the share of the time in which fewer than two were busy.
     """
     from benchmarks import runner
     from benchmarks.races import RACES

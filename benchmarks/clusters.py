@@ -12,7 +12,7 @@ from benchmarks import s3
 _IMPORTS = "import dask.array, xarray, zarr, streampca.models, streampca.readers.zarr"
 
 
-def on_cluster(contender, workers=2, peer=None):
+def on_cluster(contender, workers=2, peer=None, limit="1GB"):
     """The scheduler shares the client's process. A `peer`, named by its module, may lose workers."""
 
     def clustered(job):
@@ -22,7 +22,7 @@ def on_cluster(contender, workers=2, peer=None):
         client = Client(
             n_workers=workers,
             threads_per_worker=1,
-            memory_limit="1GB",
+            memory_limit=limit,
             host="127.0.0.1",
             dashboard_address=None,
             scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},

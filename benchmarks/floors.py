@@ -48,13 +48,20 @@ def gram(job, source=loading.matrix):
     return _gram(source(job.path))
 
 
-def products(job, source=loading.matrix, quarters=(0, 4)):
-    """The matrix products of the cheaper method, in memory: one Gram matrix, or three block Krylov passes."""
+def products(job, source=loading.matrix, quarters=(0, 4), scores=False):
+    """The matrix products of the cheaper method, in memory: one Gram matrix, or three block Krylov passes.
+
+    The `scores` cost a projection after the Gram matrix of tall data, and otherwise nothing.
+    """
     values = source(job.path)
+    values = values if values.dtype.kind == "f" else values.astype(np.float32)
     tall = _tall(values[loading.quarters(values, *quarters)])
     block = np.ones((tall.shape[1], 2 * job.k + 8), tall.dtype)
     if len(block) <= 12 * block.shape[1]:
-        return _gram(tall)
+        steps = [_gram(tall)]
+        if scores and len(values) >= values.shape[1]:
+            steps.append(projection(job, lambda _: values))
+        return lambda: [step() for step in steps]
     return _each(3 * _tiles(tall), lambda tile: tile.T @ (tile @ block))
 
 

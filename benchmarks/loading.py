@@ -43,10 +43,14 @@ def lazy_matrix(path, source=labelled):
     values = source(path).data
     if values.ndim == 2:
         return values
-    sea = ~np.isnan(values[0].compute().ravel())
-    values = values.rechunk((min(values.chunksize[0], 4 * batch_rows(values)), -1, -1))
+    values, sea = _whole_maps(values)
     chunks = (values.chunks[0], int(sea.sum()))
     return values.map_blocks(_sea_cells, sea, chunks=chunks, drop_axis=2, dtype=values.dtype)
+
+
+def _whole_maps(values):
+    sea = ~np.isnan(values[0].compute().ravel())
+    return values.rechunk((min(values.chunksize[0], 4 * batch_rows(values)), -1, -1)), sea
 
 
 def _sea_cells(values, sea):
@@ -61,10 +65,24 @@ def matrix(path):
         return np.concatenate(list(batches(path)))
     if path.suffix == ".zarr" and (array := zarr.open_array(path / VARIABLE, mode="r")).ndim == 2:
         return array[:]
-    lazy = lazy_matrix(path)
-    values = np.empty(lazy.shape, lazy.dtype)
-    lazy.store(values, lock=False)
-    return values
+    if (lazy := labelled(path).data).ndim == 2:
+        lazy.store(values := np.empty(lazy.shape, lazy.dtype), lock=False)
+        return values
+    lazy, sea = _whole_maps(lazy)
+    lazy.store(target := _SeaMatrix(lazy, sea), lock=False)
+    return target.values
+
+
+class _SeaMatrix:
+    """Takes maps, and puts their sea cells straight in their rows, with no copy between."""
+
+    def __init__(self, maps, sea):
+        self.cells = np.flatnonzero(sea)
+        self.values = np.empty((len(maps), len(self.cells)), maps.dtype)
+
+    def __setitem__(self, region, maps):
+        # Any other mode than "raise" writes without a buffer.
+        maps.reshape(len(maps), -1).take(self.cells, axis=1, out=self.values[region[0]], mode="clip")
 
 
 def batches(path):

@@ -8,18 +8,21 @@ import cloudpickle
 
 import streampca as sp
 from benchmarks import loading
+from benchmarks.race import with_scores
 from benchmarks.workloads import VARIABLE
 
 
-def fit(source=str, *, preload=False, **options):
+def fit(source=str, *, preload=False, scores=False, **options):
     """Fit `source(path)`, which is timed too unless it is preloaded."""
 
     def contender(job):
         model, settings = sp.PCA, {**job.options, **options}
-        if preload:
-            data = source(job.path)
-            return lambda: model(**settings).fit(data)
-        return lambda: model(**settings).fit(source(job.path))
+
+        def run(data):
+            pca = model(**settings)
+            return with_scores(pca, pca.fit_transform(data)) if scores else pca.fit(data)
+
+        return partial(run, source(job.path)) if preload else lambda: run(source(job.path))
 
     return contender
 

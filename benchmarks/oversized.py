@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import zarr
 
-from benchmarks.workloads import VARIABLE, Workload
+from benchmarks.workloads import VARIABLE, Workload, require_disk
 
 TILE = Workload((100_000, 512), (20_000,))
 CHUNK_BYTES = np.prod(TILE.full_chunks) * 4
@@ -29,8 +29,7 @@ class Oversized(Workload):
 
     def make(self, folder):
         path, n_chunks = folder / self.filename, self.shape[0] // self.chunks[0]
-        if shutil.disk_usage(folder).free < n_chunks * CHUNK_BYTES:
-            raise OSError(f"{folder} needs {n_chunks * CHUNK_BYTES / 1e9:.0f} GB free: choose another --data")
+        require_disk(folder, n_chunks * CHUNK_BYTES)
         TILE.make(folder).rename(path)
         chunks = path / VARIABLE / "c"
         for index in range(CHUNKS_PER_TILE, n_chunks):

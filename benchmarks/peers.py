@@ -1,18 +1,23 @@
 """The other libraries, each with the settings that suit it best."""
 
+from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
+
 from benchmarks import loading
+from benchmarks.race import with_scores
 
 
-def scikit_learn(source=loading.matrix, *, preload=False):
+def scikit_learn(source=loading.matrix, *, preload=False, scores=False):
     def contender(job):
         from sklearn.decomposition import PCA
 
-        if preload:
-            values = source(job.path)
-            return lambda: PCA(job.k, random_state=0).fit(values)
-        return lambda: PCA(job.k, copy=False, random_state=0).fit(source(job.path))
+        def run(values):
+            pca = PCA(job.k, copy=preload, random_state=0)  # It may overwrite what it loaded itself.
+            return with_scores(pca, pca.fit_transform(values)) if scores else pca.fit(values)
+
+        return partial(run, source(job.path)) if preload else lambda: run(source(job.path))
 
     return contender
 
@@ -35,10 +40,17 @@ def new_onedal(k):
     return IncrementalPCA(k)
 
 
-def streamed(new_model):
+def streamed(new_model, scores=False):
     def contender(job):
         model = new_model(job.k)
-        return lambda: feed(model, loading.batches(job.path))
+
+        def run():
+            feed(model, loading.batches(job.path))
+            if not scores:
+                return model
+            return with_scores(model, np.concatenate(list(map(model.transform, loading.batches(job.path)))))
+
+        return run
 
     return contender
 
@@ -55,23 +67,36 @@ def incremental_stream(rows):
     return contender
 
 
-def dask_ml(solver="randomized", source=loading.lazy_matrix):
+def _fit_dask_ml(kind, k, solver, values):
+    pca = kind(k, svd_solver=solver, iterated_power=4, random_state=0)
+    pca.power_iteration_normalizer = "auto"  # scikit-learn's tags read this, so `transform` fails without it.
+    return pca.fit(values)
+
+
+def dask_ml(solver="randomized", source=loading.lazy_matrix, scores=False):
     def contender(job):
         from dask_ml.decomposition import PCA
 
-        return lambda: PCA(job.k, svd_solver=solver, iterated_power=4, random_state=0).fit(source(job.path))
+        def run():
+            values = source(job.path)
+            pca = _fit_dask_ml(PCA, job.k, solver, values)
+            # One more pass. The lazy result of its `fit_transform` would repeat every pass of the fit.
+            return with_scores(pca, pca.transform(values)) if scores else pca
+
+        return run
 
     return contender
 
 
-def dask_ml_rescaled(job, source=loading.lazy_matrix):
+def dask_ml_rescaled(job, source=loading.lazy_matrix, scores=False):
     """Its power iterations overflow float32 on the larger workloads, unless the values are shrunk first."""
     from dask_ml.decomposition import PCA
 
     def run():
         values = source(job.path)
-        pca = PCA(job.k, svd_solver="randomized", iterated_power=4, random_state=0)
-        pca.fit(values * values.size**-0.5)
+        pca = _fit_dask_ml(PCA, job.k, "randomized", shrunk := values * values.size**-0.5)
+        if scores:
+            return with_scores(pca, pca.transform(shrunk), values.size**0.5)
         return SimpleNamespace(explained_variance_=pca.explained_variance_ * values.size)
 
     return run
@@ -92,7 +117,8 @@ def xeofs(job):
         data = loading.labelled(job.path)
         data = data.assign_coords({dim: data[dim] for dim in data.dims})  # It needs an index on every axis.
         model = EOF(job.k, random_state=0).fit(data, dim=data.dims[0])
-        return SimpleNamespace(explained_variance_=model.explained_variance().values)
+        variances = SimpleNamespace(explained_variance_=model.explained_variance())
+        return with_scores(variances, model.scores().transpose(..., "mode"))  # Its fit has computed them.
 
     return run
 

@@ -2,7 +2,8 @@
 
 A contender is a function of a `Job`. It imports and prepares whatever it needs, and returns the function to
 time. Where that returns a model, the model's `explained_variance_` is read inside the timing and checked.
-Where it has a method `quality`, that is called after the timing, and its text is shown.
+Where it has a method `quality`, that is called after the timing, and its text is shown. Where it returns
+`with_scores(model, scores)`, the variances of the scores are checked too, after the timing.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,6 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from benchmarks import reference
 from benchmarks.workloads import Workload
@@ -38,7 +41,8 @@ class Race:
         options: for `streampca.PCA`, over the defaults of 20 modes in 512 MB.
         reference: the true eigenvalues, as a function of the data's path and the number of modes; or None.
         loops: for short calls, how many to average over, after one that is not timed.
-        cold: the data is too large to cache or to keep.
+        cold: the data is not kept, and is dropped from the page cache before each trial.
+        sampled: the share of the time that is spent on one thread is measured.
         forked: each trial's process is forked with its imports done, which starts sooner.
     """
 
@@ -50,6 +54,7 @@ class Race:
     loops: int = 1
     cold: bool = False
     forked: bool = False
+    sampled: bool = False
 
     def job(self, path, scratch):
         return Job(path, scratch, {"n_components": 20, "memory": "512MB", "progress": False, **self.options})
@@ -57,6 +62,15 @@ class Race:
 
 def is_floor(contender):
     return contender.endswith(" only")
+
+
+def with_scores(model, scores, factor=1):
+    """A model and its scores, which are computed now if they are lazy. The data was divided by `factor`."""
+    return SimpleNamespace(
+        explained_variance_=np.asarray(model.explained_variance_) * factor**2,
+        report_=getattr(model, "report_", None),
+        scores=np.asarray(scores) if factor == 1 else np.asarray(scores) * factor,
+    )
 
 
 def unchecked(contender):

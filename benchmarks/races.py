@@ -5,6 +5,7 @@ import sys
 from functools import partial
 
 from benchmarks import (
+    archive,
     clusters,
     floors,
     gaps_and_sparsity,
@@ -21,7 +22,7 @@ from benchmarks import (
 from benchmarks.clusters import on_cluster
 from benchmarks.interfaces import PATHS
 from benchmarks.race import Race, unchecked
-from benchmarks.workloads import SQUARE, TALL, WIDE_NETCDF, WIDE_ZARR, Workload
+from benchmarks.workloads import DAILY, SQUARE, TALL, WIDE_NETCDF, WIDE_ZARR, Workload
 
 
 def python(*arguments):
@@ -35,10 +36,38 @@ ONEDAL = {"oneDAL": peers.streamed(peers.new_onedal)}
 INCREMENTAL = {"IncrementalPCA": peers.streamed(peers.new_incremental)}
 READ = {"read only": floors.read}
 FLOOR = READ | {"products only": floors.products}
-RESCALED = {"dask-ml, rescaled": peers.dask_ml_rescaled}
-EVERYONE = OURS | IN_MEMORY | ONEDAL | DASK_ML | RESCALED | INCREMENTAL | {"xeofs": peers.xeofs} | FLOOR
 
-HEADLINE = {"tall": TALL, "wide-zarr": WIDE_ZARR, "wide-netcdf": WIDE_NETCDF, "square": SQUARE}
+# The whole job: modes and scores.
+WHOLE_FLOOR = READ | {"products only": partial(floors.products, scores=True)}
+EVERYONE = {
+    "streampca": ours.fit(scores=True),
+    "scikit-learn": peers.scikit_learn(scores=True),
+    "oneDAL": peers.streamed(peers.new_onedal, scores=True),
+    "dask-ml": peers.dask_ml(scores=True),
+    "dask-ml, rescaled": partial(peers.dask_ml_rescaled, scores=True),
+    "IncrementalPCA": peers.streamed(peers.new_incremental, scores=True),
+    "xeofs": peers.xeofs,
+} | WHOLE_FLOOR
+
+MILLION_CELLS = {"memory": "1.5GB"}
+HEADLINE = {
+    "tall": (TALL, {}),
+    "wide-zarr": (WIDE_ZARR, {}),
+    "wide-netcdf": (WIDE_NETCDF, {}),
+    "square": (SQUARE, {}),
+    "daily": (DAILY, MILLION_CELLS),
+}
+# The headline's kinds in other shapes, spectra and compression levels, at up to 2 GB.
+STEEP = {"rank": 500, "decay": 1.5}
+UNTUNED = {
+    "long": (Workload((2_000_000, 240), (50_000,), level=1), {}),
+    "broad-steep": (Workload((600_000, 800), (7500,), level=6, **STEEP), {}),
+    "zarr-level-7": (Workload((2400, 300, 640), (12,), level=7, **STEEP), {}),
+    "netcdf-level-1": (Workload((1920, 340, 720), (1,), "nc"), {}),
+    "netcdf-level-4": (Workload((1500, 400, 800), (1,), "nc", level=4, **STEEP), {}),
+    "oblong-steep": (Workload((18_000, 26_000), (500,), level=1, **STEEP), {}),
+    "fine-grid": (Workload((640, 640, 1200), (1,), "blosc.zarr", level=9, decay=0.7), MILLION_CELLS),
+}
 
 # From here on, about 0.5 GB each, but for the first two shapes of the sweep.
 ROWS = Workload((250_000, 512), (20_000,))
@@ -97,24 +126,55 @@ def sweep(name, workload, options):
     yield Race(f"sweep-transform/{name}", workload, contenders | floor, options, reference=None, forked=True)
 
 
-def in_memory(name, workload, source, loops=1, **options):
+def in_memory(name, workload, source, loops=1, scores=False, **options):
     contenders = {
-        "streampca": ours.fit(source, preload=True),
-        "scikit-learn": peers.scikit_learn(source, preload=True),
+        "streampca": ours.fit(source, preload=True, scores=scores),
+        "scikit-learn": peers.scikit_learn(source, preload=True, scores=scores),
     }
-    return Race(name, workload, contenders | {"products only": floors.products}, options, loops=loops)
+    floor = {"products only": (WHOLE_FLOOR if scores else FLOOR)["products only"]}
+    return Race(name, workload, contenders | floor, options, loops=loops)
+
+
+def on_workers(name):
+    workload, options = HEADLINE[name]
+    # A worker of 1 GB has the default budget. One that is given a budget has twice that.
+    cluster = partial(on_cluster, limit="3GB" if options else "1GB")
+    fit = ours.fit(scores=True, memory=options.get("memory"))
+    contenders = {
+        "streampca": cluster(fit),
+        **({"one worker": cluster(fit, workers=1)} if name == "tall" else {}),
+        "threads": EVERYONE["streampca"],
+        "dask-ml": cluster(EVERYONE["dask-ml"], peer="dask_ml.decomposition"),
+        "dask-ml, rescaled": cluster(EVERYONE["dask-ml, rescaled"], peer="dask_ml.decomposition"),
+        "xeofs": cluster(peers.xeofs, peer="xeofs"),
+    }
+    return Race(f"cluster/{name}-on-workers", workload, contenders | WHOLE_FLOOR, options)
 
 
 def interface(name, workload, contender):
     return Race(f"interfaces/{name}", workload, {"streampca": contender} | IN_MEMORY | DASK_ML | FLOOR)
 
 
-def npy(*shape, dtype="float64"):
-    return Workload(shape, shape[:1], "npy", dtype)
+def npy(*shape, dtype="float64", **signal):
+    return Workload(shape, shape[:1], "npy", dtype, **signal)
 
 
 RACES = [
-    *(Race(f"headline/{name}", workload, EVERYONE) for name, workload in HEADLINE.items()),
+    *(
+        Race(f"{group}/{name}", workload, EVERYONE, options, sampled=True)
+        for group, workloads in {"headline": HEADLINE, "untuned": UNTUNED}.items()
+        for name, (workload, options) in workloads.items()
+    ),
+    *(
+        in_memory(
+            f"in-memory/{name}{suffix}", data, loading.matrix, scores=scores, n_components=k, memory=None
+        )
+        for name, data, k in (
+            ("256-modes", npy(160_000, 768, dtype="float32", rank=500), 256),
+            ("uint8", npy(60_000, 784, dtype="uint8"), 50),
+        )
+        for suffix, scores in (("", False), ("-with-scores", True))
+    ),
     Race("solvers/tsqr", TALL, {"streampca": ours.fit(solver="tsqr"), "dask-ml": peers.dask_ml("full")}),
     *solver_grid(),
     Race("scaling/100000-rows", Workload((100_000, 512), TALL.chunks), OURS),
@@ -202,22 +262,7 @@ RACES = [
         },
         reference=partial(reference.eigenvalues, source=loading.tropics_matrix),
     ),
-    *(
-        Race(
-            f"cluster/{name}-on-workers",
-            HEADLINE[name],
-            {
-                "streampca": on_cluster(ours.fit(memory=None)),
-                **({"one worker": on_cluster(ours.fit(memory=None), workers=1)} if name == "tall" else {}),
-                "threads": ours.fit(),
-                "dask-ml": on_cluster(peers.dask_ml(), peer="dask_ml.decomposition"),
-                "dask-ml, rescaled": on_cluster(peers.dask_ml_rescaled, peer="dask_ml.decomposition"),
-                "xeofs": on_cluster(peers.xeofs, peer="xeofs"),
-                **FLOOR,
-            },
-        )
-        for name in ("tall", "wide-zarr", "square")
-    ),
+    *map(on_workers, ("tall", "wide-zarr", "square", "daily")),
     Race("cluster/s3-latency", ROWS, {"no delay": clusters.from_s3(0), "50 ms": clusters.from_s3(0.05)}),
     Race(
         "cluster/many-chunks",
@@ -236,5 +281,14 @@ RACES = [
         OURS | READ,
         reference=oversized.eigenvalues,
         cold=True,
+    ),
+    Race(
+        "archive/10000-days",
+        archive.ARCHIVE,
+        {"streampca": EVERYONE["streampca"], "decode only": archive.decode},
+        {"weights": "coslat", "climatology": "month", "memory": "2GB"},
+        reference=archive.eigenvalues,
+        cold=True,
+        sampled=True,
     ),
 ]

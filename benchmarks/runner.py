@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,24 +72,38 @@ def _summary(trials, race, path):
     last = trials[-1]
     if "failure" in last:
         return last
-    error = None
-    if last["eigenvalues"]:
-        truth = true_eigenvalues(race, path)
-        error = float(np.abs(np.array([trial["eigenvalues"] for trial in trials]) / truth - 1).max())
+    truth = true_eigenvalues(race, path) if last["eigenvalues"] else None
+
+    def error(key):
+        return last[key] and float(np.abs(np.array([trial[key] for trial in trials]) / truth - 1).max())
+
     return {
         "seconds": median(trial["seconds"] for trial in trials),
         "runs": [trial["seconds"] for trial in trials],
         "growth": max(trial["growth"] for trial in trials),
-        "error": error,
+        "error": error("eigenvalues"),
+        "scores_error": error("variances"),
+        "one_thread": median(trial["one_thread"] for trial in trials) if race.sampled else None,
         "quality": last["quality"],
         "solver": last["solver"],
         "passes": last["passes"],
     }
 
 
+def _files(path):
+    return filter(Path.is_file, [path, *path.rglob("*")])
+
+
+def _evict(path):
+    for file in _files(path):
+        with file.open("rb") as stream:
+            os.fsync(stream.fileno())  # Pages that are not yet on the disk would stay.
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def _warm(path):
     buffer = bytearray(2**22)
-    for file in filter(Path.is_file, [path, *path.rglob("*")]):
+    for file in _files(path):
         with file.open("rb", buffering=0) as stream:
             while stream.readinto(buffer):
                 pass
@@ -104,8 +119,8 @@ def _trial(race, name, path, settings, turn):
 
 
 def _measure(race, name, path, settings):
-    if path and not race.cold:
-        _warm(path)
+    if path:
+        (_evict if race.cold else _warm)(path)
     with tempfile.TemporaryDirectory(dir=settings.data) as scratch:
         arguments = [race.name, name, scratch, *([str(path)] if path else [])]
         ending = launch(arguments, scratch, settings.timeout * (10 if race.cold else 1), race.forked)

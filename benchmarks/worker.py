@@ -6,9 +6,11 @@ import pkgutil
 import re
 import sys
 import time
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from threading import Event, Thread
 
 import numpy as np
 import xarray as xr
@@ -32,23 +34,54 @@ def settle_blas():
     time.sleep(0.15)
 
 
-def measure(run, loops):
+@contextmanager
+def clock_readings():
+    """Yield a list that gains the wall time and the process's CPU time, 20 times a second."""
+    readings, done = [], Event()
+
+    def read():
+        readings.append((time.perf_counter(), time.process_time()))
+
+    def keep_reading():
+        while not done.wait(0.05):
+            read()
+
+    read()
+    (thread := Thread(target=keep_reading)).start()
+    try:
+        yield readings
+    finally:
+        done.set()
+        thread.join()
+        read()
+
+
+def one_thread_share(readings):
+    """In each interval, the CPU time that is short of two busy threads was spent on one, or on none."""
+    wall, cpu = np.diff(readings, axis=0).T
+    return float(np.clip(2 * wall - cpu, 0, wall).sum() / wall.sum())
+
+
+def measure(run, loops, sampled):
     settle_blas()
     if loops > 1:
         run()
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the kernel's high-water mark.
-    baseline, start = resident_bytes("VmRSS"), time.perf_counter()
-    for _ in range(loops):
-        result = run()
-        eigenvalues = getattr(result, "explained_variance_", None)
-    seconds = (time.perf_counter() - start) / loops
+    with clock_readings() if sampled else nullcontext() as readings:
+        baseline, start = resident_bytes("VmRSS"), time.perf_counter()
+        for _ in range(loops):
+            result = run()
+            eigenvalues = getattr(result, "explained_variance_", None)
+        seconds = (time.perf_counter() - start) / loops
     growth = resident_bytes("VmHWM") - baseline
-    report = getattr(result, "report_", None)
+    report, scores = getattr(result, "report_", None), getattr(result, "scores", None)
     return {
         "seconds": seconds,
         "growth": growth,
         "eigenvalues": None if eigenvalues is None else np.asarray(eigenvalues).ravel().tolist(),
+        "variances": scores.var(0, np.float64, ddof=1).tolist() if isinstance(scores, np.ndarray) else None,
+        "one_thread": readings and one_thread_share(readings),
         "quality": result.quality() if hasattr(result, "quality") else None,
         "solver": report and report.solver,
         "passes": report and report.passes,
@@ -67,7 +100,8 @@ def main(name, contender, scratch, path=None):
     import_everything()
     race = next(race for race in RACES if race.name == name)
     try:
-        result = measure(race.contenders[contender](race.job(path and Path(path), Path(scratch))), race.loops)
+        run = race.contenders[contender](race.job(path and Path(path), Path(scratch)))
+        result = measure(run, race.loops, race.sampled)
     except Exception as error:
         result = {"failure": f"{type(error).__name__}: {' '.join(str(error).split())}"}
     Path(scratch, "result.json").write_text(json.dumps(result))

@@ -1,7 +1,8 @@
 """Synthetic data, written once in the layouts that people keep it in."""
 
+import shutil
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from math import ceil, prod
 from pathlib import Path
 
@@ -11,29 +12,36 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xarray as xr
-from zarr.codecs import BloscCodec
+from zarr.codecs import BloscCodec, ZstdCodec
 
-RANK = 200
 NOISE = 0.5
-LAND_FRACTION = 0.3
 VARIABLE = "x"
+PACKING = {"scale_factor": np.float32(0.002), "add_offset": np.float32(285), "_FillValue": -32768}
 
 
 @dataclass(frozen=True)
 class Workload:
-    """A signal of rank 200 whose eigenvalues fall as 1/i, plus white noise.
+    """A signal of low rank whose eigenvalues fall as a power of their number, plus white noise.
 
     Attributes:
-        shape: (sample, feature), or (time, lat, lon) for a monthly field around 285 K with 30% land.
+        shape: (sample, feature), or (time, lat, lon) for a monthly field around 285 K.
         chunks: the stored chunks; trailing axes that are left out are whole.
         format: a key of `WRITERS`.
         dtype: as stored; an integer type is packed with a scale and an offset.
+        rank, decay: the signal has `rank` eigenvalues, which fall as 1 / i**decay.
+        level: of compression, in place of the format's usual one.
+        land: the share of a field's cells that are missing.
     """
 
     shape: tuple[int, ...]
     chunks: tuple[int, ...]
     format: str = "zarr"
     dtype: str = "float32"
+    _: KW_ONLY
+    rank: int = 200
+    decay: float = 1
+    level: int | None = None
+    land: float = 0.3
 
     @property
     def dims(self):
@@ -46,7 +54,12 @@ class Workload:
     @property
     def filename(self):
         shape, chunks = ("x".join(map(str, sizes)) for sizes in (self.shape, self.chunks))
-        return f"{shape}-by-{chunks}-{self.dtype}.{self.format}"
+        unusual = "".join(
+            f"-{option.name}{getattr(self, option.name)}"
+            for option in fields(Workload)
+            if option.kw_only and getattr(self, option.name) != option.default
+        )
+        return f"{shape}-by-{chunks}{unusual}-{self.dtype}.{self.format}"
 
     def scaled(self, scale):
         """About `scale` times the values. Only long sides shrink, so that tall data stays tall."""
@@ -73,12 +86,12 @@ class Workload:
         p = prod(self.shape[1:])
         dtype = np.dtype("float64" if self.dtype == "float64" else "float32")
         rng = np.random.default_rng(0)
-        basis = rng.standard_normal((min(RANK, p), p), dtype)
+        basis = rng.standard_normal((min(self.rank, p), p), dtype)
         basis = np.linalg.inv(np.linalg.cholesky(basis @ basis.T)) @ basis
-        basis *= np.sqrt(p / np.arange(1, len(basis) + 1, dtype=dtype))[:, None]
+        basis *= np.sqrt(p / np.arange(1, len(basis) + 1, dtype=dtype) ** self.decay)[:, None]
         mean, coords = rng.standard_normal(p, dtype), {}
         if len(self.shape) == 3:
-            mean, coords = _surface(self.shape, dtype)
+            mean, coords = _surface(self.shape, dtype, self.land)
 
         def block(block_info):
             start, stop = block_info[None]["array-location"][0]
@@ -116,18 +129,23 @@ class Flawed(Workload):
             values += rng.normal(0, NOISE, (n, p))
         if self.flaw == "gaps":  # The first sample stays whole, as it tells the peers where the land is.
             values[1:][rng.random((n - 1, p)) < 0.3] = np.nan
-        surface, coords = _surface(self.shape, self.dtype) if len(self.shape) == 3 else (0, {})
+        surface, coords = _surface(self.shape, self.dtype, self.land) if len(self.shape) == 3 else (0, {})
         values = np.where(np.isnan(surface), np.nan, values)
         return xr.DataArray(values.reshape(self.shape), coords, self.dims, VARIABLE)
 
 
-def _surface(shape, dtype):
+def require_disk(folder, size):
+    if shutil.disk_usage(folder).free < size:
+        raise OSError(f"{folder} needs {size / 1e9:.0f} GB free: choose another --data")
+
+
+def _surface(shape, dtype, land):
     """The mean temperature with NaN on continents, and the coordinates of a global monthly grid."""
     lat = (np.arange(shape[1]) + 0.5) * 180 / shape[1] - 90
     lon = (np.arange(shape[2]) + 0.5) * 360 / shape[2]
     y, x = np.meshgrid(np.radians(lat), np.radians(lon), indexing="ij")
     height = np.sin(3 * x + 1) * np.cos(2 * y) + 0.6 * np.sin(5 * x + 4 * y) + 0.3 * np.cos(11 * x - 7 * y)
-    mean = np.where(height > np.quantile(height, 1 - LAND_FRACTION), np.nan, 285 + 12 * np.cos(2 * y))
+    mean = np.where(height > np.quantile(height, 1 - land), np.nan, 285 + 12 * np.cos(2 * y))
     coords = {
         "time": pd.date_range("1850-01-01", periods=shape[0], freq="MS", unit="s"),
         "lat": ("lat", lat, {"units": "degrees_north", "standard_name": "latitude"}),
@@ -137,18 +155,20 @@ def _surface(shape, dtype):
 
 
 def _encoding(workload, **storage):
-    packing = {"scale_factor": np.float32(0.002), "add_offset": np.float32(285), "_FillValue": -32768}
-    return {VARIABLE: {"dtype": workload.dtype, **(packing if workload.dtype == "int16" else {}), **storage}}
+    return {VARIABLE: {"dtype": workload.dtype, **(PACKING if workload.dtype == "int16" else {}), **storage}}
 
 
 def _write_zarr(data, path, workload, **storage):
+    if workload.level is not None:
+        storage.setdefault("compressors", [ZstdCodec(level=workload.level)])
     unit = storage.get("shards", workload.full_chunks)
     encoding = _encoding(workload, chunks=workload.full_chunks, **storage)
     data.chunk(dict(zip(data.dims, unit, strict=True))).to_zarr(path, encoding=encoding, consolidated=False)
 
 
 def _write_blosc(data, path, workload):
-    _write_zarr(data, path, workload, compressors=[BloscCodec(cname="lz4", shuffle="shuffle")])
+    codec = BloscCodec(cname="lz4", clevel=workload.level or 5, shuffle="shuffle")
+    _write_zarr(data, path, workload, compressors=[codec])
 
 
 def _write_shards(data, path, workload):
@@ -157,7 +177,8 @@ def _write_shards(data, path, workload):
 
 
 def _write_netcdf(data, path, workload):
-    encoding = _encoding(workload, chunksizes=workload.full_chunks, zlib=True, shuffle=True, complevel=1)
+    level = workload.level or 1
+    encoding = _encoding(workload, chunksizes=workload.full_chunks, zlib=True, shuffle=True, complevel=level)
     data.to_netcdf(path, engine="netcdf4", encoding=encoding)
 
 
@@ -173,6 +194,8 @@ def _write_files(data, path, workload):
 
 
 def _write_npy(data, path, workload):
+    if workload.dtype == "uint8":  # Like the pixels of images.
+        data = (16 * data + 128).round().clip(0, 255).astype("uint8")
     np.save(path, data.values)
 
 

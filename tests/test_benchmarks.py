@@ -1,6 +1,11 @@
-"""The table of the benchmarks says what its rows say."""
+"""The benchmarks have true references, and their table says what its rows say."""
 
-from benchmarks import table
+from dataclasses import replace
+
+import numpy as np
+import xarray as xr
+
+from benchmarks import archive, reference, table
 from benchmarks.race import Race
 
 
@@ -50,3 +55,21 @@ def test_later_rows_win_and_other_sizes_are_left_out():
         row("a", "streampca", 3),
     )
     assert (line["fastest peer"], line["ours / peer"]) == ("scikit-learn", "0.50")
+
+
+def test_the_reference_is_that_of_an_svd(tmp_path, monkeypatch):
+    monkeypatch.setattr(reference, "SLAB", 16)
+    for shape in (50, 7), (7, 50):
+        values = np.random.default_rng(0).integers(0, 256, shape, "uint8")
+        np.save(path := tmp_path / f"{len(values)}.npy", values)
+        expected = np.linalg.svdvals(values - values.mean(axis=0))[:3] ** 2 / (len(values) - 1)
+        np.testing.assert_allclose(reference.eigenvalues(path, 3), expected, rtol=1e-12)
+
+
+def test_the_archive_knows_the_eigenvalues_of_its_repeated_steps(tmp_path):
+    path = replace(archive.ARCHIVE, shape=(100, 9, 30), rank=20).make(tmp_path)
+    data = xr.concat([xr.load_dataarray(file) for file in sorted(path.iterdir())], "time").astype(float)
+    months = data.groupby("time.month")
+    anomalies = ((months - months.mean()) * np.sqrt(np.cos(np.radians(data.lat)))).values.reshape(100, -1)
+    expected = np.linalg.svdvals(anomalies)[:5] ** 2 / 99
+    np.testing.assert_allclose(archive.eigenvalues(path, 5), expected, rtol=1e-5)  # xarray unpacks to float32
