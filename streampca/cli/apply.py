@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,6 @@ from streampca.cli import options, show
 if TYPE_CHECKING:
     import xarray as xr
 
-_FORMATS = ".zarr, .nc, .parquet, .csv or .tsv"
 _PICTURE_FORMATS = ("png", "pdf", "svg")
 
 # For each attribute that only some models have: what it does, and a `--method` whose model has it.
@@ -71,10 +71,11 @@ def _apply(
     if out is not None:
         check_output(out, overwrite=overwrite, inputs=[model], storage_options=storage_options)
     pca = _load(model, method, storage_options, memory, progress)
-    data = options.open_inputs(pca, inputs, reader, storage_options)
-    result = getattr(pca, method)(
-        data, out=out, overwrite=overwrite, storage_options=storage_options, **arguments
-    )
+    with pca._job(method) if out is not None else nullcontext():  # a lazy result is computed later
+        data = options.open_inputs(pca, inputs, reader, storage_options)
+        result = getattr(pca, method)(
+            data, out=out, overwrite=overwrite, storage_options=storage_options, **arguments
+        )
     if out is not None:
         show.written(out, as_json)
     return result
@@ -83,7 +84,7 @@ def _apply(
 @click.command()
 @options.model
 @options.inputs
-@options.output(f"The scores to write: {_FORMATS}.")
+@options.output(f"The scores to write: {options.FORMATS}.")
 @_scoring_options
 def transform(**settings: Any) -> None:
     """Project data onto a model's modes.
@@ -96,7 +97,7 @@ def transform(**settings: Any) -> None:
 @click.command()
 @options.model
 @click.argument("scores")
-@options.output(f"The data to write: {_FORMATS}.")
+@options.output(f"The data to write: {options.FORMATS}.")
 @options.storage
 @options.executor
 @options.as_json
@@ -121,7 +122,7 @@ def reconstruct(
 @click.command()
 @options.model
 @options.inputs
-@options.output(f"The filled data to write: {_FORMATS}.")
+@options.output(f"The filled data to write: {options.FORMATS}.")
 @click.option("--std", is_flag=True, help="Add each value's standard deviation, as NAME_std.")
 @_scoring_options
 def impute(std: bool, **settings: Any) -> None:
@@ -135,7 +136,7 @@ def impute(std: bool, **settings: Any) -> None:
 @click.command()
 @options.model
 @options.inputs
-@options.output(f"The two parts to write: {_FORMATS}.")
+@options.output(f"The two parts to write: {options.FORMATS}.")
 @_scoring_options
 def decompose(**settings: Any) -> None:
     """Split data into a low-rank part and sparse errors.
@@ -148,7 +149,7 @@ def decompose(**settings: Any) -> None:
 @click.command()
 @options.model
 @options.inputs
-@options.output(f"The statistics to write: {_FORMATS}. [default: count alarms]", required=False)
+@options.output(f"The statistics to write: {options.FORMATS}. [default: count alarms]", required=False)
 @click.option("--alpha", default=0.01, show_default=True, help="Each limit's rate of false alarms.")
 @click.option("--contributions", is_flag=True, help="Also write each feature's part of T² and Q.")
 @_scoring_options

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -180,9 +182,32 @@ def _check_model_output(
     check_model_path(out, storage_options)
 
 
+def _check_apart(model: str, scores: str, storage_options: dict[str, Any] | None) -> None:
+    from streampca.writers.target import Target
+
+    target = Target.of(scores, storage_options)
+    try:
+        target.check_not_input([model])
+    except sp.InputError:
+        raise click.UsageError("--scores and --out need a path each, and neither inside the other.") from None
+
+
+def _write_scores(write: Callable[[], None], model: str) -> None:
+    """Write the scores of a model that is saved, and say that it is if they fail."""
+    from streampca.locations import redact
+
+    try:
+        write()
+    except BaseException:
+        hint = "`streampca transform` writes its scores"
+        print(f"The model is saved in {redact(model)}: {hint}.", file=sys.stderr)  # above the bar
+        raise
+
+
 @click.command(cls=_FitCommand)
 @options.inputs
 @options.output("The model to write: NetCDF, or Zarr if it ends in .zarr.", required=False)
+@click.option("--scores", metavar="PATH", help=f"Write the samples' scores too: {options.FORMATS}.")
 @_analysis_options
 @_method_options
 @options.reader
@@ -196,6 +221,7 @@ def fit(
     inputs: tuple[str, ...],
     out: str | None,
     overwrite: bool,
+    scores: str | None,
     method: str,
     state: bool,
     checkpoint: str | None,
@@ -211,29 +237,42 @@ def fit(
     if out is None and not dry_run:
         raise click.UsageError("Missing option '-o' / '--out'.")
     from streampca.readers import read
+    from streampca.writers import check_output
 
     reader = options.given({name: settings.pop(name) for name in options.READER_OPTIONS})
     pca = _new_model(method, settings, checkpoint=checkpoint is not None, dry_run=dry_run)
-    source = read(
-        options.one_or_many(inputs),
-        settings["variables"],
-        dim=settings["dim"],
-        storage_options=storage_options,
-        **reader,
-    )
-    paths = source.all_paths
-    if settings["weights"] not in (None, *_NAMED_WEIGHTS):
-        paths += (settings["weights"],)
-        settings["weights"] = _read_weights(settings["weights"], storage_options)
-    if out is not None:
-        _check_model_output(out, overwrite, paths, storage_options)
-    pca.set_params(**options.given(settings))
-    if out is None or dry_run:
-        show.plan(pca.plan(source), as_json)
-        return
-    pca.fit(source, storage_options=storage_options, **options.given({"checkpoint": checkpoint}))
-    pca.save(out, state=state, storage_options=storage_options)
-    show.model(pca, out, as_json)
+    if out is not None and scores is not None:
+        _check_apart(out, scores, storage_options)
+    with pca._job("plan" if dry_run else "fit"):
+        source = read(
+            options.one_or_many(inputs),
+            settings["variables"],
+            dim=settings["dim"],
+            storage_options=storage_options,
+            **reader,
+        )
+        paths = source.all_paths
+        if settings["weights"] not in (None, *_NAMED_WEIGHTS):
+            paths += (settings["weights"],)
+            settings["weights"] = _read_weights(settings["weights"], storage_options)
+        if out is not None:
+            _check_model_output(out, overwrite, paths, storage_options)
+        if scores is not None:
+            check_output(scores, overwrite=overwrite, inputs=paths, storage_options=storage_options)
+        pca.set_params(**options.given(settings))
+        if out is None or dry_run:
+            report = partial(show.plan, pca.plan(source))
+        else:
+            resume, write = options.given({"checkpoint": checkpoint}), None
+            if scores is None:
+                pca.fit(source, storage_options=storage_options, **resume)
+            else:
+                write = pca._fit_for_scores(source, scores, overwrite, storage_options, **resume)
+            pca.save(out, state=state, storage_options=storage_options)
+            if write is not None:
+                _write_scores(write, out)
+            report = partial(show.model, pca, out, scores=scores)
+    report(as_json)  # once the bar is gone
 
 
 @click.command()
@@ -308,9 +347,10 @@ def _change_in_place(
             raise sp.InputError(f"a {type(pca).__name__} cannot be updated: fit it again on all the data")
         before, saved_resources = _saved_state(pca), {"memory": pca.memory, "progress": pca.progress}
         pca.set_params(progress=progress, **options.given({"memory": memory}))
-        data = options.open_inputs(pca, inputs, reader, storage_options, adding=True)
         try:
-            getattr(pca, method)(data, storage_options=storage_options, **arguments)
+            with pca._job(method):
+                data = options.open_inputs(pca, inputs, reader, storage_options, adding=True)
+                getattr(pca, method)(data, storage_options=storage_options, **arguments)
         except sp.InputError as error:
             error.args = (str(error).replace("revised='keep'", "--revised keep").replace("`lag`", "--lag"),)
             raise

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
+FORMATS = ".zarr, .nc, .parquet, .csv or .tsv"
+
 
 def together(*decorators: Decorator) -> Decorator:
     """Combine decorators, in the order in which they would be stacked."""

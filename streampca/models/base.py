@@ -12,9 +12,9 @@ from __future__ import annotations
 import inspect
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
 from threading import RLock
 from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
@@ -24,6 +24,7 @@ from numpy.typing import ArrayLike
 
 from streampca.eigensystem import Eigensystem
 from streampca.engine import RowMap
+from streampca.engine.progress import progress_bar, progress_job
 from streampca.errors import InputError, NotFittedError
 from streampca.layout import label_samples, scores_like
 from streampca.models.covariance import solve_covariance
@@ -34,10 +35,13 @@ from streampca.models.state import StreamState
 from streampca.models.storage import write_model
 from streampca.models.transforms.mapper import RowMapper, read_scores, score_modes
 from streampca.models.transforms.projection import Project, Reconstruct
-from streampca.readers import Source
+from streampca.readers import Source, read
 from streampca.typing import Array, DataLike, PathLike, SampleWeights, StorageOptions
+from streampca.writers import check_output
 
 Result = TypeVar("Result", bound=FitResult)
+
+_FIT_TRANSFORM = ("fit", "transform")
 
 
 @cache
@@ -46,10 +50,15 @@ def _defaults(kind: type) -> dict[str, Any]:
     return {name: parameter.default for name, parameter in inspect.signature(kind).parameters.items()}
 
 
+def _estimator(kind: type) -> type:
+    """The estimator that a class is or extends."""
+    return next(base for base in kind.__mro__ if "_format" in vars(base))
+
+
 @cache
 def _option_names(kind: type) -> tuple[str, ...]:
-    """The options of the estimator that a class is or extends. A user's subclass may have other arguments."""
-    return tuple(_defaults(next(base for base in kind.__mro__ if "_format" in vars(base))))
+    """The options of a class's estimator. A user's subclass may have other arguments."""
+    return tuple(_defaults(_estimator(kind)))
 
 
 def _short_repr(value: Any) -> str:
@@ -73,9 +82,18 @@ class BaseEstimator(ABC, Generic[Result]):
         """Fit the model afresh."""
 
     def fit_transform(
-        self, data: DataLike, y: None = None, *, storage_options: StorageOptions = None, **options: Any
+        self,
+        data: DataLike,
+        y: None = None,
+        *,
+        out: PathLike | None = None,
+        overwrite: bool = False,
+        storage_options: StorageOptions = None,
+        **options: Any,
     ) -> Any:
         """Fit the model, and return the scores of the same data.
+
+        `PCA` takes them from the fit where its solver has them, which saves reading the data again.
 
         Parameters
         ----------
@@ -83,6 +101,11 @@ class BaseEstimator(ABC, Generic[Result]):
             Any data that `fit` takes but an iterator.
         y : None
             Ignored. It is there for scikit-learn's pipelines.
+        out : str or path-like, optional
+            Write the scores there instead of returning them, as `transform` does. The path is checked before
+            the fit. If the writing fails, the model stays fitted.
+        overwrite : bool, default False
+            Whether `out` may replace an earlier output.
         storage_options : dict, optional
             Passed to fsspec, for URLs.
         **options
@@ -90,8 +113,8 @@ class BaseEstimator(ABC, Generic[Result]):
 
         Returns
         -------
-        ndarray, DataFrame or DataArray of shape (n_samples, n_components)
-            The scores, as `transform` gives them.
+        ndarray, DataFrame or DataArray of shape (n_samples, n_components), or None
+            The scores, as `transform` gives them. None if `out` is given.
 
         Examples
         --------
@@ -103,8 +126,8 @@ class BaseEstimator(ABC, Generic[Result]):
         """
         if isinstance(data, Iterator):
             raise InputError("an iterator can be read only once: give files or an array, or `fit` alone")
-        self.fit(data, storage_options=storage_options, **options)
-        return self.transform(data, storage_options=storage_options)
+        with self._job("fit"):
+            return self._fit_for_scores(data, out, overwrite, storage_options, **options)()
 
     def transform(
         self,
@@ -151,16 +174,10 @@ class BaseEstimator(ABC, Generic[Result]):
         >>> sp.PCA(2).fit(data).transform(data[:3]).shape
         (3, 2)
         """
-        result = self._fitted
-        rows = self._open(result, data, out, overwrite, storage_options)
-        row_map = self._score_map(result, rows)
-        values = rows.map(row_map, "transform")
-        if out is not None:
-            scores = label_samples(rows.source, values, result.mode_coords, "scores")
-            rows.write(result.with_scaling(scores, "scores"), row_map)
-            return None
-        scores = scores_like(rows.source, values, self._mode_names(result) if self._wants_frames() else None)
-        return result.with_scaling(scores, "scores") if hasattr(scores, "attrs") else scores
+        if out is None:  # this may take microseconds, and any pass that it makes has a bar of its own
+            return self._scores(self._fitted, data, None, overwrite, storage_options)
+        with self._job("transform"):
+            return self._scores(self._fitted, data, out, overwrite, storage_options)
 
     def spectrum(self) -> xr.Dataset:
         """Return a table of the variance that each mode explains.
@@ -411,6 +428,64 @@ class BaseEstimator(ABC, Generic[Result]):
             transformer_tags=TransformerTags(preserves_dtype=["float64", "float32"]),
             input_tags=InputTags(sparse=True, allow_nan=self._options().get("missing", "raise") != "raise"),
         )
+
+    def _job(self, label: str) -> AbstractContextManager[None]:
+        """Show one progress bar for all that is done inside, if the options ask for one."""
+        return progress_job(self._options()["progress"], label)
+
+    def _fit_for_scores(
+        self,
+        data: DataLike,
+        out: PathLike | None,
+        overwrite: bool,
+        storage_options: StorageOptions,
+        **options: Any,
+    ) -> Callable[[], Any]:
+        """Do the first half of `fit_transform`, and return the second, so that a caller can save between."""
+        own, source, settings = _estimator(type(self)), None, self._options()
+        # A subclass's own `fit` or `transform` must be called, and with the data as it was given.
+        if all(
+            getattr(getattr(self, name), "__func__", None) is getattr(own, name) for name in _FIT_TRANSFORM
+        ):
+            source = read(data, settings["variables"], dim=settings["dim"], storage_options=storage_options)
+        if out is not None:
+            check_output(out, overwrite=overwrite, source=source, storage_options=storage_options)
+        if source is not None:
+            result, known = self._fit_source(source, storage_options, **options)
+            return partial(self._scores, result, source, out, overwrite, storage_options, known)
+        output: dict[str, Any] = {} if out is None else {"out": out, "overwrite": overwrite}
+        inspect.signature(self.transform).bind(data, **output)  # it may not take them
+        self.fit(data, storage_options=storage_options, **options)
+        return partial(self.transform, data, storage_options=storage_options, **output)
+
+    def _fit_source(
+        self, source: Source, storage_options: StorageOptions, **options: Any
+    ) -> tuple[Result, Array | None]:
+        """Fit as `fit` does. Return the result, and the samples' unwhitened scores if the solver had them."""
+        self.fit(source, storage_options=storage_options, **options)
+        return self._fitted, None
+
+    def _scores(
+        self,
+        result: Result,
+        data: DataLike,
+        out: PathLike | None,
+        overwrite: bool,
+        storage_options: StorageOptions,
+        known: Array | None = None,
+    ) -> Any:
+        """Return or write the scores of the data, computing them unless a solver has left them `known`."""
+        rows, row_map = self._open(result, data, out, overwrite, storage_options), None
+        if known is None:
+            values = rows.map(row_map := self._score_map(result, rows), "transform")
+        else:
+            values = rows.adopt(known, result)
+        if out is not None:
+            scores = label_samples(rows.source, values, result.mode_coords, "scores")
+            rows.write(result.with_scaling(scores, "scores"), row_map)
+            return None
+        scores = scores_like(rows.source, values, self._mode_names(result) if self._wants_frames() else None)
+        return result.with_scaling(scores, "scores") if hasattr(scores, "attrs") else scores
 
     def _score_map(self, result: Result, rows: RowMapper) -> RowMap:
         """Return the row map that gives scores. A model whose scores are not projections overrides it."""
@@ -747,8 +822,10 @@ class StreamingModel(LinearModel[Result]):
                 "`sample_weight` cannot follow an iterator: call `partial_fit` with each batch's"
             )
         model = self._copy_with(None)
-        for batch in batches:
-            model.partial_fit(batch, storage_options=storage_options)
+        with progress_bar(self._options()["progress"], "batches", None) as advance:
+            for batch in batches:
+                model.partial_fit(batch, storage_options=storage_options)
+                advance(advance=1)
         if (state := model._state) is None:
             raise InputError(
                 "the data has no samples (n_samples=0): check the selection, or that the iterator is fresh"

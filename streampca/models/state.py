@@ -18,6 +18,7 @@ import pandas as pd
 import xarray as xr
 
 from streampca.engine import Executor
+from streampca.engine.progress import expect_reading
 from streampca.errors import AccuracyWarning, InputError, NotFittedError
 from streampca.layout.labels import values_of
 from streampca.manifest import Manifest, SampleKeys
@@ -217,6 +218,7 @@ class StreamState:
             data = Data(source, self.inputs.time_settings.samples(source, weights))
             samples, stream.now = stream.aged(data)
             data = Data(source, samples)
+            expect_reading(source)
             solution = solve(data, executor=recording.attach_to(executor))
             statistics = stream.statistics = solution.statistics
             stream.columns, stream.offered = statistics.columns, source.n_samples
@@ -244,6 +246,7 @@ class StreamState:
             samples = replace(samples, weights=samples.weights.copy())
         data = Data(source, samples)
         inputs = self.inputs if self.is_empty else self.inputs.after(source, order)
+        expect_reading(source, 1)
         try:
             taken = self.stream.add(data, order, executor)
         except MaskChanged as error:

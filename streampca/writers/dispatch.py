@@ -32,21 +32,29 @@ _OUTPUT_HEADER = re.compile(rb"(.*[,\t])?(mode_1([,\t]mode_\d+)*|t2[,\t].*\balar
 _MAX_HEADER_BYTES = 1 << 21
 
 
-def _checked_format(
-    target: Target, overwrite: bool, inputs: Iterable[PathLike], default_format: str | None
-) -> str:
-    """The format in which to write the target, once it is found safe to write."""
+def _checked_target(
+    out: PathLike,
+    overwrite: bool,
+    inputs: Iterable[PathLike],
+    source: Source | None,
+    storage_options: StorageOptions,
+    default_format: str | None,
+) -> tuple[Target, str]:
+    """The target and the format in which to write it, once it is found safe to write."""
+    target = Target.of(out, storage_options)
     file_format = _FORMATS.get(PurePath(target.display_name).suffix.lower(), default_format)
     if not file_format:
         raise InputError(
             f"cannot tell the format of {target.display_name}: end it in .zarr, .nc, .parquet, .csv or .tsv"
         )
-    target.check_not_input(inputs)
+    target.check_not_input((*inputs, *(source.all_paths if source else ())))
     target.check_folder()
     target.check_replaceable(overwrite, as_store=file_format == "zarr")
     if file_format == "parquet":
         require("pyarrow", "parquet")
-    return file_format
+    if source is not None:
+        _check_possible_input(target, out, storage_options, source)
+    return target, file_format
 
 
 def check_output(
@@ -54,11 +62,12 @@ def check_output(
     *,
     overwrite: bool = False,
     inputs: Iterable[PathLike] = (),
+    source: Source | None = None,
     storage_options: StorageOptions = None,
     default_format: str | None = None,
 ) -> None:
     """Raise the InputError that `write` would raise for this output, and write nothing."""
-    _checked_format(Target.of(out, storage_options), overwrite, inputs, default_format)
+    _checked_target(out, overwrite, inputs, source, storage_options, default_format)
 
 
 def _is_earlier_output(out: PathLike, storage_options: StorageOptions) -> bool:
@@ -147,12 +156,7 @@ def write(
         Computes a lazy result. The default follows Dask's configuration.
     """
     executor = executor or Executor.detect(None, False)
-    target = Target.of(out, storage_options)
-    file_format = _checked_format(
-        target, overwrite, (*inputs, *(source.all_paths if source else ())), default_format
-    )
-    if source is not None:
-        _check_possible_input(target, out, storage_options, source)
+    target, file_format = _checked_target(out, overwrite, inputs, source, storage_options, default_format)
     check_unchanged = source.change_guard if source else lambda: None  # takes its snapshot now
     open_before = _open_files(target, source)
 

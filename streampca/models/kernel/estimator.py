@@ -9,6 +9,7 @@ from typing import ClassVar, Literal, NoReturn, Self
 import numpy as np
 
 from streampca.engine import RowMap
+from streampca.engine.progress import expect_reading
 from streampca.errors import InputError
 from streampca.model_file.records import Record, RecordField
 from streampca.models.base import BaseEstimator
@@ -226,8 +227,10 @@ class KernelPCA(BaseEstimator[KernelResult]):
             raise InputError(f"n_landmarks={landmarks} cannot span {modes} modes: give many times as many")
         refuse_iterator(self, data)
         options = self._options()
-        source, inputs, problem = open_first_data(options, data, storage_options)
-        found = fit_kernel(source, problem, kernel, modes, landmarks, executor_for(options, source))
+        with self._job("fit"):
+            source, inputs, problem = open_first_data(options, data, storage_options)
+            expect_reading(source, 2)
+            found = fit_kernel(source, problem, kernel, modes, landmarks, executor_for(options, source))
         report = KernelReport(
             found.solver,
             found.precision,

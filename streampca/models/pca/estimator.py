@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 from html import escape
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import numpy as np
 import xarray as xr
@@ -28,6 +28,7 @@ from streampca.models.pca.result import PCAResult
 from streampca.models.schema import ModelFormat
 from streampca.models.transforms.mapper import RowMapper, mean_score
 from streampca.models.updating import UpdateOptions, refine_state, update_state
+from streampca.readers import Source
 from streampca.solvers import Plan
 from streampca.stats import selection
 from streampca.typing import Array, DataLike, PathLike, SampleWeights, Seed, Span, StorageOptions, Weights
@@ -264,12 +265,14 @@ class PCA(StreamingModel[PCAResult]):
         >>> sp.PCA(2).fit(iter(np.split(data, 4))).n_samples_seen_
         200
         """
-        if checkpoint is not None and (isinstance(data, Iterator) or self.window is not None):
-            raise InputError("a fit of an iterator, or with `window`, cannot resume: leave out `checkpoint`")
-        if isinstance(data, Iterator):
-            self._learned = self._fit_batches(data, sample_weight, storage_options)
-        else:
-            self._learned = fit_pca(self._options(), data, sample_weight, checkpoint, storage_options)
+        self._check_resumable(data, checkpoint)
+        with self._job("fit"):
+            if isinstance(data, Iterator):
+                self._learned = self._fit_batches(data, sample_weight, storage_options)
+            else:
+                self._learned = fit_pca(
+                    self._options(), data, sample_weight, checkpoint, storage_options
+                ).state
         return self
 
     def plan(self, data: DataLike, *, storage_options: StorageOptions = None) -> Plan:
@@ -356,7 +359,10 @@ class PCA(StreamingModel[PCAResult]):
         0
         """
         how = UpdateOptions.checked(lag, revised, refine_above)
-        with self._adding(source, storage_options, growing=True) as (state, opened, order):
+        with (
+            self._job("update"),
+            self._adding(source, storage_options, growing=True) as (state, opened, order),
+        ):
             update_state(state, opened, order, how)
         return self
 
@@ -404,7 +410,8 @@ class PCA(StreamingModel[PCAResult]):
             raise NotFittedError(
                 "there is nothing to refine yet: call `fit`, `partial_fit` or `update` first"
             )
-        refine_state(self._require_state(), self._options(), data, sample_weight, storage_options)
+        with self._job("refine"):
+            refine_state(self._require_state(), self._options(), data, sample_weight, storage_options)
         return self
 
     def loadings(self, kind: str = "correlation") -> xr.DataArray | xr.Dataset:
@@ -804,6 +811,23 @@ class PCA(StreamingModel[PCAResult]):
         if (matrix := result.rotation_matrix) is None:
             return np.eye(result.n_modes)
         return np.linalg.inv(matrix @ matrix.T)
+
+    def _check_resumable(self, data: object, checkpoint: PathLike | None) -> None:
+        if checkpoint is not None and (isinstance(data, Iterator) or self.window is not None):
+            raise InputError("a fit of an iterator, or with `window`, cannot resume: leave out `checkpoint`")
+
+    def _fit_source(  # type: ignore[override]  # it names the options of its `fit`
+        self,
+        source: Source,
+        storage_options: StorageOptions,
+        *,
+        sample_weight: SampleWeights | None = None,
+        checkpoint: PathLike | None = None,
+    ) -> tuple[PCAResult, Array | None]:
+        self._check_resumable(source, checkpoint)
+        fitted = fit_pca(self._options(), source, sample_weight, checkpoint, storage_options, scores=True)
+        self._learned = fitted.state
+        return cast(PCAResult, fitted.result), fitted.scores
 
     def _score_map(self, result: PCAResult, rows: RowMapper) -> RowMap:
         return result.score_map(rows)

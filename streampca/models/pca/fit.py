@@ -7,10 +7,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 
 from streampca.engine import Executor
+from streampca.engine.progress import expect_reading
 from streampca.errors import InputError
 from streampca.layout import describe_sample
 from streampca.models.inputs import InputSchema
@@ -22,10 +24,18 @@ from streampca.models.transforms.rows import SamplePasses
 from streampca.readers import Source
 from streampca.readers.source import check_selection
 from streampca.readers.xarray_objects import to_dataset
-from streampca.solvers import Data, Plan, Problem, Window, first_plan, solve
+from streampca.solvers import Data, Plan, Problem, Solution, Window, first_plan, solve
 from streampca.solvers.spectrum import check_before_reading
 from streampca.stats import selection
-from streampca.typing import DataLike, PathLike, SampleWeights, StorageOptions
+from streampca.typing import Array, DataLike, PathLike, SampleWeights, StorageOptions
+
+
+class Fitted(NamedTuple):
+    """A solved state with its result, and the samples' unwhitened scores if the solver handed them over."""
+
+    state: StreamState
+    result: FitResult
+    scores: Array | None
 
 
 def plan_fit(options: ModelOptions, data: DataLike, storage_options: StorageOptions) -> Plan:
@@ -41,8 +51,10 @@ def fit_pca(
     weights: SampleWeights | None,
     checkpoint: PathLike | None,
     storage_options: StorageOptions,
-) -> StreamState:
-    """Return the solved state of the data."""
+    *,
+    scores: bool = False,
+) -> Fitted:
+    """Fit the data, and ask the solver for its `scores` if they are wanted."""
     source, inputs, problem = open_first_data(options, data, storage_options)
     if source.labels is not None:
         check_selection(source, samples=True)
@@ -56,12 +68,14 @@ def fit_pca(
     with running as executor, _explaining_unshared_samples(source, executor):
         fit = partial(_fit, options, source, inputs, weights, executor)
         if problem.n_components != "cv":
-            return fit(problem)[0]
+            return fit(problem, scores)
         # Cross-validation needs the preprocessing, which a fit of one mode gives.
-        count, passes = _cross_validate(fit(replace(problem, n_components=1))[1], options, source, weights)
-        state, result = fit(replace(problem, n_components=count))
+        count, passes = _cross_validate(
+            fit(replace(problem, n_components=1)).result, options, source, weights
+        )
+        state, result, known = fit(replace(problem, n_components=count), scores)
         state.result = replace(result, report=replace(result.report, passes=passes + result.report.passes))
-        return state
+        return Fitted(state, state.result, known)
 
 
 def _fit(
@@ -71,13 +85,22 @@ def _fit(
     weights: SampleWeights | None,
     executor: Executor,
     problem: Problem,
-) -> tuple[StreamState, FitResult]:
+    scores: bool = False,
+) -> Fitted:
+    known = None
+
+    def solve_for_scores(data: Data, executor: Executor) -> Solution:
+        nonlocal known
+        solution = solve(replace(data, scores=scores), problem=problem, executor=executor)
+        known = solution.scores
+        return solution
+
     state = StreamState.empty(options, inputs, problem, PCAResult)
-    state.add(source, None, weights, executor, partial(solve, problem=problem))
+    state.add(source, None, weights, executor, solve_for_scores)
     result = state.solve(options, "refine")
     if isinstance(state.stream, Window):  # `solve` checks the count for any other
         state.check_enough_samples(result)
-    return state, result
+    return Fitted(state, result, known)
 
 
 def _cross_validate(
@@ -85,6 +108,7 @@ def _cross_validate(
 ) -> tuple[int, int]:
     """Return the number of modes for n_components="cv", and the passes taken so far."""
     anomalies = result.preprocessor.for_blocks(result.inputs.time_settings.samples(source, weights))
+    expect_reading(source)
     passes = SamplePasses(source, anomalies, result, executor_for(options, source))
     count = selection.select(result.eigensystem, "cv", passes)
     return max(1, count), result.report.passes + passes.count

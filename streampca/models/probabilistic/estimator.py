@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from streampca.engine import RowMap, enough_memory
+from streampca.engine.progress import expect_reading
 from streampca.errors import InputError
 from streampca.layout.labels import series_like
 from streampca.model_file.records import Record, RecordField
@@ -268,12 +269,19 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
         if isinstance(data, Iterator):
             self._learned = _fit_complete_batches(options, data, sample_weight, iterate)
             return self
-        source, inputs, problem = open_first_data(options, data, storage_options)
-        samples = inputs.time_settings.samples(source, sample_weight)
-        executor = executor_for(options, source)
-        solution, latent_model = solve_probabilistic(
-            Data(source, samples), problem, executor, prior=prior, max_iter=max_iter, always_iterate=iterate
-        )
+        with self._job("fit"):
+            source, inputs, problem = open_first_data(options, data, storage_options)
+            expect_reading(source)
+            samples = inputs.time_settings.samples(source, sample_weight)
+            executor = executor_for(options, source)
+            solution, latent_model = solve_probabilistic(
+                Data(source, samples),
+                problem,
+                executor,
+                prior=prior,
+                max_iter=max_iter,
+                always_iterate=iterate,
+            )
         self._learned = ProbabilisticResult.from_solution(
             options, inputs, solution, source.n_samples, source.notes, latent_model=latent_model
         )

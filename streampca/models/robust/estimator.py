@@ -12,6 +12,7 @@ import xarray as xr
 
 from streampca.block import Block
 from streampca.engine import RowMap, WholeRowMap
+from streampca.engine.progress import expect_reading
 from streampca.errors import InputError
 from streampca.model_file.records import Record, RecordField
 from streampca.models.base import LinearModel
@@ -221,8 +222,10 @@ class RobustPCA(LinearModel[RobustResult]):
         require("penalty", penalty, valid, "a positive number")
         refuse_iterator(self, data)
         options = self._options()
-        source, inputs, problem = open_first_data(options, data, storage_options)
-        found = fit_robust(source, problem, penalty, limit, executor_for(options, source))
+        with self._job("fit"):
+            source, inputs, problem = open_first_data(options, data, storage_options)
+            expect_reading(source)
+            found = fit_robust(source, problem, penalty, limit, executor_for(options, source))
         report = RobustReport(
             "pursuit",
             masked_features=source.n_features - found.eigensystem.n_features,

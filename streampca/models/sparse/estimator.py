@@ -265,13 +265,14 @@ class SparsePCA(StreamingModel[SparseResult]):
         """
         options = self._options()
         sparsity = _checked_sparsity(options)
-        if isinstance(data, Iterator):
-            state = self._fit_batches(data, sample_weight, storage_options)
-        else:
-            source, inputs, problem = open_first_data(options, data, storage_options)
-            state = StreamState.empty(options, inputs, problem, SparseResult)
-            solve = partial(solve_sparse, problem=problem, sparsity=sparsity)
-            state.add(source, None, sample_weight, executor_for(options, source), solve)
+        with self._job("fit"):
+            if isinstance(data, Iterator):
+                state = self._fit_batches(data, sample_weight, storage_options)
+            else:
+                source, inputs, problem = open_first_data(options, data, storage_options)
+                state = StreamState.empty(options, inputs, problem, SparseResult)
+                solve = partial(solve_sparse, problem=problem, sparsity=sparsity)
+                state.add(source, None, sample_weight, executor_for(options, source), solve)
         self._learned = state
         return self
 

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any
+from uuid import uuid4
 
 import dask
 import numpy as np
 import xarray as xr
 
 from streampca.engine import Executor, RowMap
+from streampca.engine.ordered import chunk_regions
+from streampca.engine.progress import expect_reading
 from streampca.errors import InputError
 from streampca.layout import Layout
 from streampca.layout.times import in_calendar
@@ -22,6 +27,8 @@ from streampca.readers import Source, read
 from streampca.shared_settings import keeping_warning_filters
 from streampca.typing import Array, DataLike, PathLike, StorageOptions
 from streampca.writers import write
+
+_CHUNK_BYTES = 16 << 20  # of scores that are already in memory
 
 
 @dataclass(eq=False)
@@ -52,10 +59,23 @@ class RowMapper:
         """The dtype of the output: float32 for float32 data, and otherwise float64."""
         return result_dtype([field.array.dtype for field in self.source.fields])
 
+    @property
+    def lazy(self) -> bool:
+        """Whether outputs are lazy: for data in memory, only if they go to a file, which may be refused."""
+        return self.out is not None or not self.source.in_memory
+
     def map(self, row_map: RowMap, label: str) -> Any:
-        """Map the rows. Data in memory is mapped at once, unless it goes to a file, which may be refused."""
-        lazy = self.out is not None or not self.source.in_memory
-        return self.executor.map(row_map, self.source, label, lazy=lazy)
+        """Map the rows."""
+        expect_reading(self.source, 1)
+        return self.executor.map(row_map, self.source, label, lazy=self.lazy)
+
+    def adopt(self, scores: Array, result: FitResult) -> Any:
+        """Give a solver's unwhitened scores the form that `map` would. They may be changed in place."""
+        scores = np.require(scores, self.dtype, "W")
+        if result.whiten:
+            scores *= result.score_scale
+        scores = scores.reshape(*self.source.sample_shape, scores.shape[1])
+        return _in_chunks(scores) if self.lazy else scores
 
     def map_to_fields(
         self, layout: Layout, row_maps: Sequence[RowMap], label: str, as_kind: bool
@@ -71,17 +91,33 @@ class RowMapper:
             for output in range(row_maps[0].shape[0])
         ]
 
-    def write(self, output: Any, row_map: RowMap) -> None:
-        """Compute a lazy output and write it to `out`, within the memory that `row_map` allows."""
+    def write(self, output: Any, row_map: RowMap | None) -> None:
+        """Compute a lazy output and write it to `out`, within the memory that `row_map` allows.
+
+        With no row map its values are in this process already, so writing them is no pass over the data.
+        """
         assert self.out is not None
-        write(
-            output,
-            self.out,
-            overwrite=self.overwrite,
-            source=self.source,
-            storage_options=self.storage_options,
-            executor=self.executor.for_map(self.source, row_map),
-        )
+        executor = self.executor.local() if row_map is None else self.executor.for_map(self.source, row_map)
+        with executor.progress_bar("writing") if row_map is None else nullcontext():
+            write(
+                output,
+                self.out,
+                overwrite=self.overwrite,
+                source=self.source,
+                storage_options=self.storage_options,
+                executor=executor,
+            )
+
+
+def _in_chunks(scores: Array) -> Any:
+    """Wrap scores in a Dask array whose chunks are views of them. `from_array` would make a copy."""
+    import dask.array
+
+    wanted, name = ("auto",) * (scores.ndim - 1) + (-1,), f"scores-{uuid4().hex}"
+    chunks = dask.array.core.normalize_chunks(wanted, scores.shape, _CHUNK_BYTES, scores.dtype)
+    keys = product([name], *(range(len(lengths)) for lengths in chunks))
+    graph = {key: scores[region] for key, region in zip(keys, chunk_regions(chunks), strict=True)}
+    return dask.array.Array(graph, name, chunks, meta=np.empty((0,) * scores.ndim, scores.dtype))
 
 
 def mean_score(log_densities: Any, options: ModelOptions) -> float:
