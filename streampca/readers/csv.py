@@ -155,7 +155,7 @@ def _check_names(file: File, names: list[str], rows: list[list[str]]) -> None:
         )
 
 
-def _parse(data: bytes, parser_args: dict[str, Any]) -> pd.DataFrame:
+def _parse(data: bytes | memoryview, parser_args: dict[str, Any]) -> pd.DataFrame:
     return pd.read_csv(
         io.BytesIO(data), header=None, index_col=False, skipinitialspace=True, low_memory=False, **parser_args
     )

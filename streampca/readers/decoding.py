@@ -26,7 +26,7 @@ _DEFAULT_INTEGER_FILLS = {
     "i8": -9223372036854775806,
     "u8": 18446744073709551614,
 }
-_CACHED_VALUES = 1 << 17
+_CACHED_VALUES = 1 << 18  # in smaller blocks, threads spend their time handing over the GIL
 _CHECKED_AT_ONCE = 1 << 22  # larger arrays are checked block by block, in threads
 
 

@@ -24,7 +24,6 @@ from streampca.readers.lazy import new_buffer, thread_map
 from streampca.typing import PathLike, StorageOptions
 
 T = TypeVar("T")
-_HUGE_PAGES = 1 << 22  # NumPy asks for huge pages from here on, which fill far faster than `bytes`
 _NO_RANGES = "support range requests"  # in fsspec's error, which has no class of its own
 
 
@@ -130,11 +129,11 @@ class File:
         handle: IO[bytes] = self.fs.open(self.path, "rb", block_size=1 << 18, cache_type=cache, **known)
         return handle
 
-    def open(self) -> IO[bytes]:
+    def open(self, buffering: int = -1) -> IO[bytes]:
         """Open the file for reading. A local file is checked for changes."""
         if self.remote:
             return self._open_remote("blockcache")
-        handle = open(self.path, "rb")  # noqa: SIM115
+        handle = open(self.path, "rb", buffering)  # noqa: SIM115
         try:
             self._compare(_local_file(self.path, self.name, os.fstat(handle.fileno())))
         except InputError:
@@ -146,7 +145,7 @@ class File:
         """Call `work(fetch, item)` for each item: concurrently where the file is remote."""
         with wrap_io_errors(self.name):
             if not self.remote:
-                with self.open() as handle:
+                with self.open(buffering=0) as handle:
                     for item in items:
                         work(partial(_fetch_local, handle), item)
                 return
@@ -175,15 +174,11 @@ class File:
                 if start and len(data) > (end or 0) - start:
                     raise OSError(f"the server does not {_NO_RANGES}")
                 return data[:end]
-            with open(path, "rb") as handle:
-                handle.seek(start or 0, os.SEEK_END if start and start < 0 else os.SEEK_SET)
-                size = (
-                    os.fstat(handle.fileno()).st_size - handle.tell() if end is None else end - (start or 0)
+            with open(path, "rb", buffering=0) as handle:
+                first = handle.seek(start, os.SEEK_END if start < 0 else os.SEEK_SET) if start else 0
+                return _read_up_to(
+                    handle, (os.fstat(handle.fileno()).st_size if end is None else end) - first
                 )
-                if size < _HUGE_PAGES:
-                    return handle.read(size)
-                buffer = new_buffer((size,), np.dtype(np.uint8))
-                return buffer[: handle.readinto(buffer.data)].data
         except FileNotFoundError:
             return None
 
@@ -219,10 +214,20 @@ class File:
             return bytes(_fetch_local(handle, start, size))
 
 
+def _read_up_to(handle: Any, size: int, into: Any = None) -> memoryview:
+    """The next `size` bytes of a local file, or fewer if it ends first."""
+    buffer = (
+        new_buffer((size,), np.dtype(np.uint8), temporary=True).data if into is None else memoryview(into)
+    )
+    filled = 0
+    while filled < size and (count := handle.readinto(buffer[filled:])):  # one call may stop short
+        filled += count
+    return buffer[:filled]
+
+
 def _fetch_local(handle: Any, offset: int, size: int, into: Any = None) -> Any:
     handle.seek(offset)
-    data = handle.read(size) if into is None else into
-    if (len(data) if into is None else handle.readinto(into)) != size:
+    if len(data := _read_up_to(handle, size, into)) != size:
         raise OSError("the file ends early")
     return data
 

@@ -29,14 +29,22 @@ from streampca.readers import cf
 from streampca.readers.contiguous import ContiguousArray, c_strides
 from streampca.readers.decoding import Coding
 from streampca.readers.filesystem import Fetch, File, describe, wrap_io_errors
-from streampca.readers.lazy import ChunkOverlap, LazyArray, Region, chunk_overlaps, index_along, replace_at
+from streampca.readers.lazy import (
+    ChunkOverlap,
+    LazyArray,
+    Region,
+    chunk_overlaps,
+    index_along,
+    new_buffer,
+    replace_at,
+)
 from streampca.readers.source import format_names
 from streampca.readers.unwritten import FillValue
 from streampca.readers.variables import Group, LibraryArray, StoredVariable, bare_dims
 from streampca.typing import Array
 
 _PIPELINES = ((), (FILTER_DEFLATE,), (FILTER_SHUFFLE,), (FILTER_SHUFFLE, FILTER_DEFLATE))
-_CACHED_VALUES = 1 << 16
+_CACHED_VALUES = 1 << 18  # in smaller blocks, threads spend their time handing over the GIL
 _SMALLEST_CHUNK = 8 << 10  # below this, HDF5's loop over chunks beats Python's
 _INTERNAL_ATTRS = frozenset(
     ("CLASS", "NAME", "DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST", "_Netcdf4Dimid")
@@ -63,20 +71,17 @@ def _filters(dataset: h5py.Dataset) -> tuple[int, ...]:
     return tuple(plist.get_filter(i)[0] for i in range(plist.get_nfilters()))
 
 
-def _interleave(planes: Array, out: Array) -> Array:
-    """Combine byte planes into integers. Shifts and ors are vectorised, and byte copies are not."""
-    half = len(planes) // 2
-    if not half:
+def _interleave(planes: Array, out: Array) -> None:
+    """Combine byte planes into integers, in pairs. Shifts and ors are vectorised, and byte copies are not."""
+    if len(planes) == 1:
         out[...] = planes[0]
-        return out
-    low, high = (
-        part[0] if half == 1 else _interleave(part, np.empty(len(out), f"<u{half}"))
-        for part in (planes[:half], planes[half:])
-    )
-    out[...] = high
-    out <<= 8 * half
-    out |= low
-    return out
+    while len(planes) > 1:
+        low, high = planes[::2], planes[1::2]
+        wider = np.dtype(f"<u{2 * low.itemsize}")
+        planes = out[None] if len(low) == 1 else new_buffer(low.shape, wider, temporary=True)
+        planes[...] = high
+        planes <<= 8 * low.itemsize
+        planes |= low
 
 
 def _unshuffle(data: Any, out: Array) -> None:
@@ -144,7 +149,7 @@ class Hdf5ChunkArray(LazyArray):
         elif out.shape == self.chunks and out.flags.c_contiguous and self.stored.isnative:
             _unshuffle(data, out)
         else:
-            chunk = np.empty(self.chunks, self.stored)
+            chunk = new_buffer(self.chunks, self.stored, temporary=True)
             _unshuffle(data, chunk)
             out[...] = chunk[inside]
 

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from copy import copy
 from itertools import accumulate, pairwise, product
-from math import prod
+from math import inf, prod
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
@@ -31,7 +31,8 @@ R = TypeVar("R")
 
 SCRATCH_BYTES = 4 << 20  # the size of a temporary array
 _REQUESTS_IN_FLIGHT = 16
-RECYCLED_BYTES = 32 << 20  # glibc keeps freed buffers up to this size by itself
+RECYCLED_BYTES = 1 << 19  # the allocator mostly keeps smaller buffers by itself
+_CACHE_LINE = 64
 _this_thread = threading.local()
 
 
@@ -349,31 +350,56 @@ def is_instance(data: Any, module: str, name: str) -> bool:
     return isinstance(data, getattr(sys.modules.get(module), name, ()))
 
 
+class _IdleBuffers(list[Array]):
+    """The buffers that one thread may use again. Unlike a plain list, it can be referred to weakly."""
+
+
 @contextmanager
 def reusing_buffers() -> Iterator[None]:
     """Let `new_buffer` in this thread reuse large buffers that are no longer referenced.
 
     The allocator would return each to the system, which would then zero it again for the next block.
     """
-    outer, _this_thread.free = getattr(_this_thread, "free", None), []
+    outer, _this_thread.idle = getattr(_this_thread, "idle", None), _IdleBuffers()
     try:
         yield
     finally:
-        _this_thread.free.clear()
-        _this_thread.free = outer
+        _this_thread.idle.clear()
+        _this_thread.idle = outer
 
 
-def new_buffer(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """An uninitialised array, in reused memory where `reusing_buffers` is in force."""
-    size, free = prod(shape) * dtype.itemsize, getattr(_this_thread, "free", None)
-    if free is None or size < RECYCLED_BYTES:
+def _give_back(pool: weakref.ref[_IdleBuffers], memory: Array) -> None:
+    if (idle := pool()) is not None:
+        idle.append(memory)
+
+
+def _aligned_bytes(size: int) -> Array:
+    """Uninitialised bytes that start on a cache line.
+
+    Large NumPy arrays start 16 bytes into a page, where AMD processors fill them from a file at half speed.
+    """
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return memory[start : start + size]
+
+
+def new_buffer(shape: tuple[int, ...], dtype: np.dtype[Any], *, temporary: bool = False) -> Array:
+    """An uninitialised array, in reused memory where `reusing_buffers` is in force.
+
+    A `temporary` one is dropped before the read ends, so it may borrow a buffer that is far too large.
+    """
+    size, idle = prod(shape) * dtype.itemsize, getattr(_this_thread, "idle", None)
+    if size < RECYCLED_BYTES or dtype.hasobject:
         return np.empty(shape, dtype)
-    free.sort(key=len)
-    place = next((i for i, memory in enumerate(free) if size <= len(memory) <= 1.25 * size), None)
+    if idle is None:
+        return _aligned_bytes(size).view(dtype).reshape(shape)
+    idle.sort(key=len)
+    most = inf if temporary else 1.25 * size
+    place = next((i for i, memory in enumerate(idle) if size <= len(memory) <= most), None)
     if place is None:
-        free.clear()  # so that the thread never holds more than it has had in use at once
+        idle.clear()  # so that the thread never holds more than it has had in use at once
     # Encoded chunks vary in size, and pages that are never touched cost nothing.
-    memory = np.empty(size + size // 16, np.uint8) if place is None else free.pop(place)
+    memory = _aligned_bytes(size + size // 16 * temporary) if place is None else idle.pop(place)
     owner = np.frombuffer(memory.data, dtype, prod(shape))  # every view of it keeps it alive
-    weakref.finalize(owner, free.append, memory)
+    weakref.finalize(owner, _give_back, weakref.ref(idle), memory)
     return owner.reshape(shape)
