@@ -14,13 +14,14 @@ import struct
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import product
 from math import prod
 from typing import Any
 
+import deflate
 import numcodecs
 import numpy as np
 import zarr
@@ -56,6 +57,8 @@ from streampca.typing import Array
 
 _ALWAYS_WATCHED = 20_000  # files
 _COMPRESSORS = ("zstd", "blosc", "lz4", "gzip", "zlib")
+# libdeflate, which is far quicker than the zlib that numcodecs calls
+_INFLATERS = {"gzip": deflate.gzip_decompress, "zlib": deflate.zlib_decompress}
 _ABSENT = 2**64 - 1
 
 
@@ -74,6 +77,8 @@ class ZarrArrayFiles:
         The metadata on opening, apart from the shape.
     version : str
         The metadata file's time or ETag on opening. Appending to or recreating the array changes it.
+    status : list of File or None
+        The metadata files on opening; None if they are remote or absent.
     """
 
     def __init__(self, array: Any, folder: File) -> None:
@@ -83,11 +88,22 @@ class ZarrArrayFiles:
         self.size: int = array.size
         self.file_bytes = prod(self.file_shape) * array.dtype.itemsize
         self.grid = tuple(-(-size // step) for size, step in zip(array.shape, self.file_shape, strict=True))
+        self.status = self._metadata_status()  # first, so that a change while we read shows in it
         self.version, self.metadata = self._metadata_version(), self._stored_metadata()
 
     @property
     def _metadata_key(self) -> str:
         return ".zarray" if self.zarr_format == 2 else "zarr.json"
+
+    @property
+    def _metadata_keys(self) -> list[str]:
+        return [self._metadata_key, *[".zattrs"] * (self.zarr_format == 2)]
+
+    def _metadata_status(self) -> list[File] | None:
+        if not self.remote:
+            with suppress(FileNotFoundError):
+                return [describe(self.folder.child(key), None, self.name) for key in self._metadata_keys]
+        return None
 
     def _file_version(self, key: str) -> tuple[int, str] | None:
         try:
@@ -101,8 +117,7 @@ class ZarrArrayFiles:
 
     def _stored_metadata(self) -> str | None:
         """The array's metadata apart from its shape, which an append changes."""
-        keys = [self._metadata_key, *[".zattrs"] * (self.zarr_format == 2)]
-        text, *separate = thread_map(self.folder.read_child, keys, self.remote)
+        text, *separate = thread_map(self.folder.read_child, self._metadata_keys, self.remote)
         if text is None:
             return None
         stored = json.loads(bytes(text))
@@ -112,6 +127,9 @@ class ZarrArrayFiles:
 
     def check_metadata(self) -> None:
         """Raise if the array has been deleted or replaced. Appending to it is allowed."""
+        # This runs on every read, and parsing the metadata would add a tenth to the time of a 4 MB chunk.
+        if self.metadata is not None and self.status and self._metadata_status() == self.status:
+            return
         # Otherwise a store that was moved or deleted would read as absent chunks.
         if self.metadata is None or self._stored_metadata() != self.metadata:
             raise changed_error(self.name)
@@ -344,19 +362,19 @@ class ZarrChunkArray(ChunkStoreArray):
     def _decode_values(self, raw: Array, out: Array) -> None:
         self.coding.decode(raw.astype(raw.dtype.newbyteorder("="), copy=False), out)
 
-    def _decode_bytes(
-        self, data: bytes, inside: Region, out: Array, stored: np.dtype[Any], codec: Any
-    ) -> None:
-        if codec is not None:
-            sized = _stated_size(codec, data) == prod(self.chunks) * stored.itemsize
+    def _decode_bytes(self, data: Any, inside: Region, out: Array, stored: np.dtype[Any], codec: Any) -> None:
+        size = prod(self.chunks) * stored.itemsize
+        if codec is not None and codec.codec_id in _INFLATERS:
+            first = _INFLATERS[codec.codec_id](data, size)
+            data = first if len(first) == size else codec.decode(data)  # gzip streams may be concatenated
+        elif codec is not None:
+            sized = _stated_size(codec, data) == size
             whole = sized and region_shape(inside) == self.chunks
             if whole and stored == out.dtype == self.coding.stored and out.flags.c_contiguous:
                 codec.decode(data, out)
                 self.coding.decode(out, out)
                 return
-            data = codec.decode(
-                data, new_buffer(self.chunks, stored).reshape(-1).view(np.uint8) if sized else None
-            )
+            data = codec.decode(data, new_buffer(self.chunks, stored, temporary=True) if sized else None)
         self._decode_values(np.frombuffer(data, stored).reshape(self.chunks)[inside], out)
 
 

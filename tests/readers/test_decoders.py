@@ -1,6 +1,9 @@
 """Every reader of raw bytes against the format's own library, on random layouts and regions."""
 
+import gzip
 import pickle
+import weakref
+from contextlib import nullcontext
 
 import h5py
 import netCDF4
@@ -13,6 +16,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from zarr import codecs
 
+from streampca.errors import InputError
 from streampca.readers import contiguous, lazy, read
 from streampca.readers.source import take_along
 
@@ -129,10 +133,10 @@ def test_npy(tmp_path_factory, case, order, scratch):
 
 
 def test_chunks_larger_than_the_cache(tmp_path):
-    values = np.random.default_rng(0).normal(size=(2, 400, 401)).astype("f4")
+    values = np.random.default_rng(0).normal(size=(2, 700, 401)).astype("f4")
     values[:, ::7] = -999
     with h5py.File(tmp_path / "a.h5", "w") as file:
-        dataset = file.create_dataset("a", data=values, chunks=(1, 400, 401), shuffle=True, compression=1)
+        dataset = file.create_dataset("a", data=values, chunks=(1, 700, 401), shuffle=True, compression=1)
         dataset.attrs["_FillValue"] = -999
     check(read(tmp_path / "a.h5"), np.where(values == -999, np.nan, values), (slice(1, 2), slice(3, 90)))
 
@@ -162,6 +166,53 @@ def test_a_buffer_is_used_again_only_when_no_view_of_it_is_left():
         assert not np.shares_memory(second, view)
         del view
         assert lazy.new_buffer(shape, kind).ctypes.data == address
+
+
+def test_only_a_temporary_borrows_a_buffer_that_is_far_too_large():
+    kind = np.dtype("u1")
+    with lazy.reusing_buffers():
+        large = lazy.new_buffer((4 * lazy.RECYCLED_BYTES,), kind).base.base
+        assert np.shares_memory(lazy.new_buffer((lazy.RECYCLED_BYTES,), kind, temporary=True), large)
+        assert not np.shares_memory(lazy.new_buffer((lazy.RECYCLED_BYTES,), kind), large)
+
+
+def test_a_buffer_that_outlives_the_reuse_keeps_no_other_alive():
+    with lazy.reusing_buffers():
+        buffers = [lazy.new_buffer((lazy.RECYCLED_BYTES,), np.dtype("u1")) for _ in range(2)]
+    memory = weakref.ref(buffers.pop().base.base.obj)
+    assert memory() is None
+
+
+@pytest.mark.parametrize("context", [nullcontext, lazy.reusing_buffers])
+def test_large_buffers_start_on_a_cache_line(context):
+    with context():
+        assert lazy.new_buffer((lazy.RECYCLED_BYTES, 3), np.dtype("f4")).ctypes.data % 64 == 0
+
+
+def test_a_chunk_of_two_gzip_streams(tmp_path):
+    values = np.random.default_rng(0).normal(size=(4, 6))
+    zarr.create_array(tmp_path / "a", data=values, chunks=(4, 6), compressors=codecs.GzipCodec())
+    halves = (gzip.compress(half.tobytes()) for half in np.split(values, 2))
+    (tmp_path / "a/c/0/0").write_bytes(b"".join(halves))
+    assert_array_equal(read(tmp_path / "a").fields[0].array[...], values)
+
+
+@pytest.mark.parametrize("codec", [numcodecs.GZip(), numcodecs.Zlib()], ids=["gzip", "zlib"])
+@pytest.mark.parametrize("fault", ["empty", "cut", "changed", "short", "long"])
+def test_a_damaged_deflated_chunk_is_refused(tmp_path, codec, fault):
+    values = np.random.default_rng(0).normal(size=(4, 6))
+    zarr.create_array(tmp_path / "a", data=values, chunks=(2, 6), compressors=codec, zarr_format=2)
+    good = codec.encode(values[:2])
+    damaged = {
+        "empty": b"",
+        "cut": good[:-3],
+        "changed": good[:40] + bytes([good[40] ^ 1]) + good[41:],
+        "short": codec.encode(values[:1]),
+        "long": codec.encode(values),
+    }
+    (tmp_path / "a/0.0").write_bytes(damaged[fault])
+    with pytest.raises(InputError, match=r"chunk 0\.0"):
+        read(tmp_path / "a").fields[0].array[...]
 
 
 def test_reused_buffers_give_the_same_values(tmp_path, monkeypatch):
