@@ -31,7 +31,8 @@ R = TypeVar("R")
 
 SCRATCH_BYTES = 4 << 20  # the size of a temporary array
 _REQUESTS_IN_FLIGHT = 16
-RECYCLED_BYTES = 1 << 19  # the allocator mostly keeps smaller buffers by itself
+RECYCLED_BYTES = 32 << 20  # glibc may keep freed buffers up to this size, which count as our memory
+_REUSED_BYTES = 1 << 19  # the allocator seldom returns smaller buffers to the system
 _CACHE_LINE = 64
 _this_thread = threading.local()
 
@@ -389,7 +390,7 @@ def new_buffer(shape: tuple[int, ...], dtype: np.dtype[Any], *, temporary: bool 
     A `temporary` one is dropped before the read ends, so it may borrow a buffer that is far too large.
     """
     size, idle = prod(shape) * dtype.itemsize, getattr(_this_thread, "idle", None)
-    if size < RECYCLED_BYTES or dtype.hasobject:
+    if size < _REUSED_BYTES or dtype.hasobject:
         return np.empty(shape, dtype)
     if idle is None:
         return _aligned_bytes(size).view(dtype).reshape(shape)

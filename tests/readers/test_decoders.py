@@ -157,7 +157,7 @@ def test_take_keeps_values_and_chunks(tmp_path_factory, case, data):
 
 
 def test_a_buffer_is_used_again_only_when_no_view_of_it_is_left():
-    shape, kind = (lazy.RECYCLED_BYTES // 8, 2), np.dtype("f4")
+    shape, kind = (lazy._REUSED_BYTES // 8, 2), np.dtype("f4")
     with lazy.reusing_buffers():
         first = lazy.new_buffer(shape, kind)
         address, view = first.ctypes.data, first[3:5].T[1].view("i4")
@@ -171,14 +171,14 @@ def test_a_buffer_is_used_again_only_when_no_view_of_it_is_left():
 def test_only_a_temporary_borrows_a_buffer_that_is_far_too_large():
     kind = np.dtype("u1")
     with lazy.reusing_buffers():
-        large = lazy.new_buffer((4 * lazy.RECYCLED_BYTES,), kind).base.base
-        assert np.shares_memory(lazy.new_buffer((lazy.RECYCLED_BYTES,), kind, temporary=True), large)
-        assert not np.shares_memory(lazy.new_buffer((lazy.RECYCLED_BYTES,), kind), large)
+        large = lazy.new_buffer((4 * lazy._REUSED_BYTES,), kind).base.base
+        assert np.shares_memory(lazy.new_buffer((lazy._REUSED_BYTES,), kind, temporary=True), large)
+        assert not np.shares_memory(lazy.new_buffer((lazy._REUSED_BYTES,), kind), large)
 
 
 def test_a_buffer_that_outlives_the_reuse_keeps_no_other_alive():
     with lazy.reusing_buffers():
-        buffers = [lazy.new_buffer((lazy.RECYCLED_BYTES,), np.dtype("u1")) for _ in range(2)]
+        buffers = [lazy.new_buffer((lazy._REUSED_BYTES,), np.dtype("u1")) for _ in range(2)]
     memory = weakref.ref(buffers.pop().base.base.obj)
     assert memory() is None
 
@@ -186,7 +186,7 @@ def test_a_buffer_that_outlives_the_reuse_keeps_no_other_alive():
 @pytest.mark.parametrize("context", [nullcontext, lazy.reusing_buffers])
 def test_large_buffers_start_on_a_cache_line(context):
     with context():
-        assert lazy.new_buffer((lazy.RECYCLED_BYTES, 3), np.dtype("f4")).ctypes.data % 64 == 0
+        assert lazy.new_buffer((lazy._REUSED_BYTES, 3), np.dtype("f4")).ctypes.data % 64 == 0
 
 
 def test_a_chunk_of_two_gzip_streams(tmp_path):
@@ -216,7 +216,7 @@ def test_a_damaged_deflated_chunk_is_refused(tmp_path, codec, fault):
 
 
 def test_reused_buffers_give_the_same_values(tmp_path, monkeypatch):
-    monkeypatch.setattr(lazy, "RECYCLED_BYTES", 0)
+    monkeypatch.setattr(lazy, "_REUSED_BYTES", 0)
     values = np.random.default_rng(0).normal(size=(40, 6))
     zarr.create_array(tmp_path / "a", data=values, chunks=(7, 4))
     array, starts = read(tmp_path / "a").fields[0].array, range(0, 40, 9)
