@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial, reduce
+from itertools import product
 from math import isfinite, prod
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -72,12 +73,20 @@ def fingerprint_vector(n_features: int) -> Array:
     return np.asarray(vector)
 
 
-def _zero_missing(values: Array) -> Array:
-    """A copy with zero in place of NaN and infinity."""
-    if values.dtype.char not in "efd":
-        return np.where(np.isfinite(values), values, 0)
-    # Multiplying the bits takes no branches, and so is several times quicker under an irregular mask.
-    return np.asarray(values.view(f"u{values.itemsize}") * np.isfinite(values)).view(values.dtype)
+def _zero_missing(values: Array, finite: Array, out: Array) -> Array:
+    """Copy the values to `out`, which has their dtype, with zero where they are not `finite`."""
+    if values.dtype.char in "efd":
+        # Multiplying the bits takes no branches, and so is several times quicker under an irregular mask.
+        bits = f"u{values.itemsize}"
+        np.multiply(values.view(bits), finite, out=out.view(bits))
+    else:
+        out[...] = np.where(finite, values, 0)
+    return out
+
+
+def _shaped_like(tile: Array, buffer: Array) -> Array:
+    """The start of a flat buffer, in the shape and the memory order of `tile`."""
+    return buffer[: tile.size].reshape(tile.shape, order="F" if tile.strides[0] < tile.strides[1] else "C")
 
 
 def row_fingerprints(values: Array, vector: Array) -> Array:
@@ -88,17 +97,24 @@ def row_fingerprints(values: Array, vector: Array) -> Array:
         return np.asarray(values.astype(float, copy=False).dot(vector))
     width = max(1, min(n_columns, _CACHED_VALUES // max(1, min(n_rows, _MIN_ROWS))))
     height, result = _CACHED_VALUES // width, np.zeros(n_rows)
-    buffer = np.empty(min(height, n_rows) * width)
-    for columns in pages(0, n_columns, width):
-        masked = False  # columns that have a mask in one block are taken to have it in the later ones
-        for rows in pages(0, n_rows, height):
-            double = block = _zero_missing(values[rows, columns]) if masked else values[rows, columns]
-            if block.dtype != buffer.dtype:
-                np.copyto(double := buffer[: block.size].reshape(block.shape), block)
-            with np.errstate(all="ignore"):
-                if not isfinite((products := double @ vector[columns]).sum()):
-                    masked, products = True, _zero_missing(double) @ vector[columns]
-            result[rows] += products
+    size = min(height, n_rows) * width
+    flags, zeroed, doubles = (np.empty(size, dtype) for dtype in (bool, values.dtype, float))
+
+    def products(tile: Array, part: Array, masked: bool) -> Array:
+        if masked and not (finite := np.isfinite(tile, out=_shaped_like(tile, flags))).all():
+            tile = _zero_missing(tile, finite, _shaped_like(tile, zeroed))
+        if tile.dtype != doubles.dtype:
+            np.copyto(double := _shaped_like(tile, doubles), tile)
+            tile = double
+        return np.asarray(tile @ part)
+
+    masked = False  # once a value has been missing, looking for more is cheaper than multiplying twice
+    with np.errstate(all="ignore"):
+        for columns, rows in product(pages(0, n_columns, width), pages(0, n_rows, height)):
+            found = products(values[rows, columns], vector[columns], masked)
+            if not masked and (masked := not isfinite(found.sum())):
+                found = products(values[rows, columns], vector[columns], masked)
+            result[rows] += found
     return result
 
 
@@ -242,7 +258,7 @@ def _scan_block(groups: FeatureGroups, vectors: list[Array], indices: Array, blo
         squares, finite = np.vecdot(values, values), values
         if not np.isfinite(squares).all():
             flags[np.count_nonzero(np.isnan(values), axis=1) > groups.n_masked] = HAS_GAPS
-            finite = _zero_missing(values)
+            finite = _zero_missing(values, np.isfinite(values), np.empty_like(values))
             squares = np.vecdot(finite, finite)
         if not (np.isfinite(squares) & (squares > 1e-30)).all():  # beyond the range of float32
             squares = np.vecdot(finite, finite, dtype=float)
