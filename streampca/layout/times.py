@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import datetime as dt
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from math import prod
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,13 +16,24 @@ import cftime
 import numpy as np
 import pandas as pd
 import xarray as xr
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from streampca.block import Index, positions
 from streampca.errors import InputError
 from streampca.layout.labels import Coordinate, sample_sizes, values_of
 from streampca.readers.cf import VALID_TIME_NAMES, holds_dates, time_dim
 from streampca.readers.source import Source
-from streampca.readers.times import SampleTime, as_array, dates_of, later, sample_time, unadjusted_time
+from streampca.readers.times import (
+    DATES_PER_BLOCK,
+    SampleTime,
+    as_array,
+    dates_of,
+    in_blocks,
+    later,
+    sample_time,
+    unadjusted_time,
+)
+from streampca.typing import Array
 
 _MONTHS = (
     *("January", "February", "March", "April", "May", "June"),
@@ -65,12 +77,62 @@ _CLIMATOLOGIES = {
 }
 
 
+def _as_numbers(stamps: Array) -> NDArray[np.float64]:
+    """A new array with dates as seconds since 1970, durations as seconds, and numbers as they are."""
+    if stamps.dtype.kind == "M":
+        stamps = stamps - np.datetime64(0, "s")
+    return (
+        np.asarray(stamps / np.timedelta64(1, "s")) if stamps.dtype.kind == "m" else stamps.astype(np.float64)
+    )
+
+
 @dataclass(frozen=True, eq=False)
 class Times:
-    """Each sample's time: seconds since 1970 in `calendar`, or plain numbers if `calendar` is ""."""
+    """Each sample's time, as a vector that is computed when it is indexed, and so takes no memory.
 
-    values: NDArray[np.float64]
-    calendar: str
+    Attributes
+    ----------
+    stamps : ndarray or int
+        NumPy dates, durations or numbers, which broadcast to `shape`. Where time is counted in samples, the
+        number of the first.
+    shape : tuple of int
+        Of the sample dimensions.
+    calendar : str or None
+        In which the times are seconds since 1970; "" for plain numbers, and None for a count of samples.
+    """
+
+    stamps: Array | int
+    shape: tuple[int, ...]
+    calendar: str | None = None
+
+    def __len__(self) -> int:
+        return prod(self.shape)
+
+    def __getitem__(self, rows: Index) -> NDArray[np.float64]:
+        if isinstance(rows, slice):
+            rows = slice(*rows.indices(len(self)))
+        elif rows.dtype == bool:
+            rows = np.flatnonzero(rows)
+        if not isinstance(self.stamps, np.ndarray):
+            return np.asarray(positions(rows) + float(self.stamps))
+        whole = self.stamps.shape == (len(self),)
+        return _as_numbers((self.stamps if whole else np.broadcast_to(self.stamps, self.shape).flat)[rows])
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[np.float64]:
+        return self.values
+
+    @property
+    def values(self) -> NDArray[np.float64]:
+        """A new array of all the times."""
+        return in_blocks(lambda rows: self[rows.start : rows.stop], range(len(self)))
+
+    @property
+    def extremes(self) -> tuple[float, float]:
+        """The earliest time and the latest."""
+        if not isinstance(self.stamps, np.ndarray):
+            return float(self.stamps), float(self.stamps + len(self) - 1)
+        low, high = _as_numbers(np.array([self.stamps.min(), self.stamps.max()]))
+        return float(low), float(high)
 
 
 def read_as(source: Source, valid: bool, position: float | None) -> Source:
@@ -127,7 +189,7 @@ def as_index(dates: xr.Variable) -> pd.DatetimeIndex | xr.CFTimeIndex:
             return xr.CFTimeIndex(values)  # type: ignore[no-untyped-call]
         if isinstance(values[0], pd.Period):
             return pd.PeriodIndex(values).to_timestamp()
-        return pd.DatetimeIndex(values)
+        return pd.DatetimeIndex(values, copy=False)
     except (TypeError, ValueError):
         raise InputError(
             "the samples' dates are of several calendars or time zones, or mixed with other values: "
@@ -140,31 +202,25 @@ def calendar_of(index: pd.DatetimeIndex | xr.CFTimeIndex) -> str:
     return str(_CALENDARS.get(calendar, calendar))
 
 
-def seconds_of(dates: xr.Variable) -> tuple[NDArray[np.float64], str]:
-    """Convert dates to a flat array of seconds since 1970, and give the calendar that those count in."""
+def _stamps_of(dates: xr.Variable) -> tuple[Array, str]:
+    """Flatten dates to NumPy's in UTC, or else to seconds since 1970, and give their calendar."""
     index = as_index(dates)
     if isinstance(index, xr.CFTimeIndex):
         seconds = cftime.date2num(dates.values.ravel(), "seconds since 1970-01-01", index[0].calendar)
         return np.asarray(seconds, np.float64), calendar_of(index)
-    utc = np.asarray(index.tz_convert(None) if index.tz else index)
-    return (utc - np.datetime64(0, "s")) / np.timedelta64(1, "s"), "standard"
+    return np.asarray(index.tz_convert(None) if index.tz else index), "standard"
 
 
-def _per_sample(source: Source, variable: xr.Variable, values: ArrayLike, dtype: type) -> NDArray[Any]:
-    """Broadcast one value for each element of a coordinate to one for each sample."""
-    label = Coordinate(tuple(map(str, variable.dims)), np.array(values, dtype=dtype).reshape(variable.shape))
-    return label.broadcast_flat(sample_sizes(source))
+def _over_samples(source: Source, variable: xr.Variable, values: Array) -> Array:
+    """Shape one value for each element of a coordinate so that they broadcast over the samples."""
+    label = Coordinate(tuple(map(str, variable.dims)), values.reshape(variable.shape))
+    return label.expand_dims(sample_sizes(source))
 
 
 def _as_times(source: Source, times: xr.Variable, months_as_dates: bool) -> Times:
     dates = _dates(source, times) if months_as_dates or holds_dates(times) else None
-    if dates is not None:
-        values, calendar = seconds_of(dates)
-    elif times.dtype.kind == "m":
-        values, calendar = times.values / np.timedelta64(1, "s"), ""
-    else:
-        values, calendar = times.values, ""
-    return Times(_per_sample(source, times, values, np.float64), calendar)
+    stamps, calendar = (np.asarray(times.values), "") if dates is None else _stamps_of(dates)
+    return Times(_over_samples(source, times, stamps), source.sample_shape, calendar)
 
 
 def sample_times(source: Source, months_as_dates: bool = False) -> Times | None:
@@ -238,19 +294,23 @@ def _climatology(name: str) -> _Climatology:
     return _CLIMATOLOGIES[name]
 
 
-def groups_of(dates: xr.Variable, climatology: str) -> NDArray[np.intp]:
+def _groups_of(dates: pd.DatetimeIndex | xr.CFTimeIndex, climatology: str) -> NDArray[np.int16]:
+    return in_blocks(lambda block: np.asarray(_climatology(climatology).group(block), np.int16), dates)
+
+
+def groups_of(dates: xr.Variable, climatology: str) -> NDArray[np.int16]:
     """The group of each date, by its own time zone, as a flat array."""
-    return np.asarray(_climatology(climatology).group(as_index(dates)), np.intp)
+    return _groups_of(as_index(dates), climatology)
 
 
-def sample_groups(source: Source, climatology: str, zone: str | None = None) -> tuple[NDArray[np.intp], int]:
+def sample_groups(source: Source, climatology: str, zone: str | None = None) -> tuple[NDArray[np.int16], int]:
     """Each sample's group, and how many groups there can be. The numbering does not depend on the data.
 
     Dates are grouped by the local time in `zone`, or without one, in their own zone.
     """
     scheme = _climatology(climatology)
     if not source.n_samples:
-        return np.empty(0, np.intp), len(scheme.labels)
+        return np.empty(0, np.int16), len(scheme.labels)
     time = time_of(source)
     if time is None or (valid := _dates(source, time.valid)) is None:
         raise InputError(f"climatology={climatology!r} needs dates, but {lack_of_dates(source)}")
@@ -262,7 +322,8 @@ def sample_groups(source: Source, climatology: str, zone: str | None = None) -> 
                 f"the climatology follows the zone {zone}, but these dates have none: use tz_localize"
             )
         dates = (dates if dates.tz else dates.tz_localize("UTC")).tz_convert(zone)
-    return _per_sample(source, valid, scheme.group(dates), np.intp), len(scheme.labels)
+    groups = _over_samples(source, valid, _groups_of(dates, climatology))
+    return np.broadcast_to(groups, source.sample_shape).ravel(), len(scheme.labels)
 
 
 def lack_of_dates(source: Source) -> str:
@@ -309,12 +370,26 @@ def substitute_groups(climatology: str) -> dict[int, int]:
 # the starts or the ends of intervals, and not their middles. The functions below tell whether that matters.
 
 
+def _steps(stamps: Array) -> Iterator[Array]:
+    """Yield the seconds from each stamp to the next, a block at a time."""
+    for start in range(0, len(stamps) - 1, DATES_PER_BLOCK):
+        yield np.diff(_as_numbers(stamps[start : start + DATES_PER_BLOCK + 1]))
+
+
 def spacing(time: SampleTime | None) -> float:
     """The shortest step between the timestamps, in seconds; 0 if there is none."""
     if time is None or (dates := dates_of(time.timestamps)) is None:
         return 0.0
-    steps = np.diff(np.unique(seconds_of(dates)[0]))
-    return float(steps.min()) if len(steps) else 0.0
+    stamps = _stamps_of(dates)[0]
+    if (stamps[1:] < stamps[:-1]).any():
+        stamps = np.sort(stamps)
+    least = min((steps.min(where=steps > 0, initial=np.inf) for steps in _steps(stamps)), default=np.inf)
+    return float(least) if least < np.inf else 0.0
+
+
+def _time_of_day(dates: pd.DatetimeIndex | xr.CFTimeIndex) -> Array:
+    hour, minute, second = (np.asarray(getattr(dates, name)) for name in ("hour", "minute", "second"))
+    return np.asarray(_HOUR * hour + 60 * minute + second)
 
 
 def possible_shifts(time: SampleTime, step: float) -> Sequence[float]:
@@ -322,10 +397,10 @@ def possible_shifts(time: SampleTime, step: float) -> Sequence[float]:
     if (dates := dates_of(time.timestamps)) is None:
         return ()
     index, step = as_index(dates), step or _HOUR
-    hour, minute, second, day = (np.asarray(getattr(index, f)) for f in ("hour", "minute", "second", "day"))
-    of_day = _HOUR * hour + 60 * minute + second
     if step < _MONTH:
-        return () if (of_day % min(step, _DAY)).any() else (-step / 2, step / 2)
+        between = in_blocks(lambda block: _time_of_day(block) % min(step, _DAY) != 0, index)
+        return () if between.any() else (-step / 2, step / 2)
+    day, of_day = np.asarray(index.day), _time_of_day(index)
     if (day == np.asarray(index.days_in_month)).all():
         return (-step / 2,)
     midyear = step >= 360 * _DAY and np.isin(index.month, (6, 7)).all()
@@ -347,7 +422,9 @@ def only_renames_groups(time: SampleTime, step: float, climatology: str) -> bool
     dates = dates_of(time.timestamps)
     assert dates is not None
     leap_days = (
-        climatology == "dayofyear" and step < _MONTH and seconds_of(dates)[1] in ("standard", "julian")
+        climatology == "dayofyear"
+        and step < _MONTH
+        and calendar_of(as_index(dates)) in ("standard", "julian")
     )
     return step >= _climatology(climatology).span and not leap_days
 
@@ -356,7 +433,11 @@ def evenly_spaced(time: SampleTime, step: float, calendar: str | None) -> bool:
     """Whether the middles are all equally far from the timestamps. Numbered months are equally long."""
     dates = dates_of(time.timestamps)
     assert dates is not None
-    return not calendar or step < _MONTH or not (np.diff(seconds_of(dates)[0].ravel()) % step).any()
+    return (
+        not calendar
+        or step < _MONTH
+        or not any((steps % step).any() for steps in _steps(_stamps_of(dates)[0]))
+    )
 
 
 def lost_bounds(time: SampleTime, option: str) -> InputError:

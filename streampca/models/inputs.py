@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from streampca.errors import InputError
-from streampca.layout import Layout, sample_groups, sample_times, sample_weights
+from streampca.layout import Layout, Times, sample_groups, sample_times, sample_weights
 from streampca.layout.align import check_identity, identity
 from streampca.layout.times import (
     changes_groups,
@@ -276,19 +276,25 @@ class TimeSettings:
             return SampleMetadata(np.empty(0, int), np.empty(0))
         source = self.read(source)
         groups = sample_groups(source, self.climatology, self.zone)[0] if self.climatology else None
-        times = self._times(source, first) if self.purpose else None
+        times = None
+        if self.purpose:
+            found = self.times(source, first)
+            # A trend indexes its times a block at a time. Those of a small batch are kept, and so are copied.
+            lazy = self.purpose == "detrend" and len(found) > SMALL_BATCH
+            times = cast(Array, found) if lazy else found.values
         if self.climatology or (self.purpose and self.calendar is not None):
             self._check_bounds(source)
         return SampleMetadata(groups, times, sample_weights(weights, source))
 
-    def _times(self, source: Source, first: int | None) -> Array:
+    def times(self, source: Source, first: int | None = None) -> Times:
+        """Return the times of a source that has been through `read`, for the option that needs them."""
         if self.calendar is None:
-            return np.arange(source.n_samples, dtype=float) + (first or 0)
+            return Times(first or 0, (source.n_samples,))
         times = sample_times(source, months_as_dates=bool(self.calendar))
         if times is not None and times.calendar == self.calendar:
             if not self.calendar:
                 self.check_units(time_units(source))
-            return times.values
+            return times
         wanted = f"dates in the calendar {self.calendar!r}" if self.calendar else "numeric times"
         if times is not None and times.calendar:
             way_out = (

@@ -15,8 +15,10 @@ from streampca.errors import InputError
 from streampca.layout import Layout, feature_weights, sample_groups
 from streampca.layout.labels import to_coordinates
 from streampca.layout.times import lack_of_dates
+from streampca.layout.weights import deferred_weights
 from streampca.models.inputs import InputSchema, TimeSettings, TrendSamples
 from streampca.preprocess import Design, Scaling
+from streampca.preprocess.preprocessor import DeferredVector
 from streampca.readers import Field, Source, read
 from streampca.solvers import Problem
 from streampca.solvers.fit import solver_names
@@ -174,8 +176,8 @@ def resolve(options: ModelOptions, source: Source, layout: Layout) -> tuple[Prob
         sample_groups(source, time_settings.climatology)[1] if time_settings.climatology else 0,
         int(degree),
     )
-    if degree and (times := time_settings.samples(source).times) is not None and len(times):
-        low, high = float(times.min()), float(times.max())
+    if degree and source.n_samples:
+        low, high = time_settings.times(time_settings.read(source)).extremes
         design = replace(
             design,
             origin=(low + high) / 2,
@@ -183,7 +185,7 @@ def resolve(options: ModelOptions, source: Source, layout: Layout) -> tuple[Prob
         )
     scaling = Scaling(
         one_of("standardize", options.get("standardize", False), (False, True, "variable")),
-        feature_weights(options.get("weights"), source),
+        deferred_weights(options.get("weights"), source),
         np.array([segment.stop for segment in layout.column_slices]),
         np.array([_epsilon(field.array.dtype) for field in source.fields]),
     )
@@ -237,7 +239,7 @@ def option_changed(name: str) -> InputError:
     )
 
 
-def same_weights(given: Weights, layout: Layout, known: Array | None) -> bool:
+def same_weights(given: Weights, layout: Layout, known: Array | DeferredVector | None) -> bool:
     """Whether `given` comes to the multipliers `known`, however it is shaped or ordered."""
     fields = tuple(
         Field(grid.name, grid.dims, np.broadcast_to(0.0, grid.shape), grid.shape) for grid in layout.grids

@@ -12,6 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from streampca.eigensystem import Eigensystem
 from streampca.layout import Layout
 from streampca.layout.labels import Grid
@@ -222,7 +224,8 @@ _STATE = [
         RecordField("n_components", int | float | str | None, "A count, a fraction or a rule."),
         RecordField("design", Design, "The regressors."),
         RecordField("standardize", bool | str, "The option.", "scaling.standardize"),
-        RecordField("feature_weights", Array | None, "(P,) multipliers of the anomalies.", "scaling.weights"),
+        RecordField("feature_weights", Array | None, "(P,) multipliers of the anomalies.", "scaling.weights",
+                    lambda weights: None if weights is None else np.asarray(weights)),
         RecordField("variable_ends", Array, "The feature after each variable's last.", "scaling.ends"),
         RecordField("variable_epsilons", Array, "The precision that each was stored in.", "scaling.epsilons"),
         RecordField("missing", str, "The option."),

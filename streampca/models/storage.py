@@ -94,7 +94,7 @@ def _plain_options(options: ModelOptions, result: FitResult, state: StreamState 
             if state is None:
                 plain[name] = result.unmask(result.preprocessor.multiplier * result.preprocessor.scale)
             else:
-                plain[name] = state.stream.problem.scaling.weights
+                plain[name] = np.asarray(state.stream.problem.scaling.weights)
         elif hasattr(value, "tolist"):
             plain[name] = value.tolist()
     return plain

@@ -280,12 +280,12 @@ class ColumnStatistics(Generic[A]):
 
     def statistics(self) -> SufficientStatistics[A]:
         """Join the blocks' features in order. The result's `scatter` is the scaled Gram matrix, `gram`."""
-        block_columns, fits, block_squares = zip(*self.features, strict=True)
-        columns, squares = np.concatenate(block_columns), np.concatenate(block_squares)
-        order = np.argsort(columns, kind="stable")
-        origin = np.concatenate([fit.origin for fit in fits])
-        data = np.concatenate([fit.data for fit in fits], axis=1)
-        regression = Regression(origin, self.basis.rows, data, self.basis.centred).select(order)
-        return SufficientStatistics(
-            columns[order], self.counts, regression, squares[order], self.gram, [runs(self.rows)]
-        )
+        columns = np.sort(np.concatenate([part[0] for part in self.features]))
+        origin, squares = np.empty(len(columns)), np.empty(len(columns))
+        data = np.empty((len(self.basis.rows), len(columns)))
+        for block_columns, fit, block_squares in self.features:
+            where = np.searchsorted(columns, block_columns)
+            origin[where], data[:, where], squares[where] = fit.origin, fit.data, block_squares
+        regression = Regression(origin, self.basis.rows, data, self.basis.centred)
+        self.features = [(columns, regression, squares)]  # with a climatology, the pieces are large
+        return SufficientStatistics(columns, self.counts, regression, squares, self.gram, [runs(self.rows)])

@@ -21,7 +21,8 @@ class SampleMetadata:
     groups : ndarray of int or None
         Each sample's climatology group.
     times : ndarray or None
-        Each sample's time, for the trend.
+        Each sample's time, for the trend. For very many samples this is only like an array, and computes
+        those that `take` asks for.
     weights : ndarray or None
         Each sample's weight, which includes `decay`.
     decay : ndarray or None
@@ -125,12 +126,13 @@ class Design:
             columns[np.arange(count), 1 + samples.groups] = 1
         if self.degree:
             assert samples.times is not None
-            elapsed = (samples.times - self.origin) / self.unit
+            elapsed = (np.asarray(samples.times) - self.origin) / self.unit
             columns[:, -self.degree :] = np.vander(elapsed, self.degree + 1, increasing=True)[:, 1:]
         return columns
 
     def centred(self, times: Array, weights: Array, reach: Array | float = 0.0) -> Design:
         """Move the origin to the weighted mean of `times`, with a unit that spans them and `reach` more."""
+        times = np.asarray(times)
         heaviest = times[weights.argmax()]  # measured from here, equal times give exactly that time
         origin = float(heaviest + weights @ (times - heaviest) / (weights.sum() or 1))
         return replace(self, origin=origin, unit=float(np.max(np.abs(times - origin) + reach)) or self.unit)

@@ -10,9 +10,10 @@ rest, including what the rounding left.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from threading import Lock
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -28,6 +29,29 @@ from streampca.typing import Array
 Subtract = Literal["baseline", "shift"]
 
 
+class DeferredVector:
+    """A vector that is built when it is first used, so that a fit can be planned, or refused, without it.
+
+    It can be indexed and passed to NumPy. A copy or a pickle of it is a plain array.
+    """
+
+    def __init__(self, build: Callable[[], Array]) -> None:
+        self._content: Array | Callable[[], Array] = build
+        self._lock = Lock()
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        with self._lock:
+            if not isinstance(self._content, np.ndarray):
+                self._content = self._content()
+        return np.array(self._content, dtype, copy=copy)
+
+    def __getitem__(self, index: Index) -> Array:
+        return np.asarray(self)[index]
+
+    def __reduce__(self) -> tuple[Callable[..., Array], tuple[Array]]:
+        return np.asarray, (np.asarray(self),)
+
+
 @dataclass(frozen=True, eq=False)
 class Scaling:
     """The options that turn each feature's variance into its multiplier.
@@ -36,7 +60,7 @@ class Scaling:
     ----------
     standardize : bool or "variable"
         Whether to scale each feature, or each variable as a whole, to unit variance.
-    weights : ndarray of shape (n_features,) or None
+    weights : ndarray or DeferredVector of shape (n_features,), or None
         What the anomalies are multiplied by.
     ends : ndarray of shape (n_variables,)
         The column after each variable's last.
@@ -45,7 +69,7 @@ class Scaling:
     """
 
     standardize: bool | Literal["variable"]
-    weights: Array | None
+    weights: Array | DeferredVector | None
     ends: Array
     epsilons: Array
 
@@ -140,7 +164,7 @@ class Preprocessor:
         shift = self.mean.astype(dtype)
         coefficients = multiplier = None
         if subtract == "baseline":
-            coefficients = self.coefficients_about(shift).astype(dtype, copy=False)
+            coefficients = self.coefficients_about(shift, dtype)
         if scale and (self.multiplier != 1).any():
             multiplier = self.multiplier.astype(dtype, copy=False)
         return BlockPreprocessor(
@@ -172,10 +196,10 @@ class Preprocessor:
             self.design, samples, self.unmask(shift, n_features), self.unmask(matrix, n_features)
         )
 
-    def coefficients_about(self, shift: Array) -> Array:
-        """Return the (q, p) float64 coefficients of the baseline that is left once `shift` is subtracted."""
-        coefficients = self.coefficients.copy()
-        coefficients[:1] += self.origin - shift
+    def coefficients_about(self, shift: Array, dtype: DTypeLike = np.float64) -> Array:
+        """Return the (q, p) coefficients of the baseline that is left once `shift` is subtracted."""
+        coefficients = self.coefficients.astype(dtype, order="C")
+        coefficients[:1] = self.coefficients[:1] + (self.origin - shift)
         return coefficients
 
     def inverse_multiplier(self) -> Array:

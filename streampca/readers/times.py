@@ -8,7 +8,7 @@ from __future__ import annotations
 import datetime as dt
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -26,7 +26,7 @@ from streampca.readers.decoding import coding_of
 from streampca.typing import Array
 
 STORED_AS = "streampca_stored_as"  # in the encoding of dates: the dtypes and units that files had
-_DATES_PER_BLOCK = 1 << 18
+DATES_PER_BLOCK = 1 << 18
 TIME_ATTRS = ("units", "calendar")
 _ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d|$)")
 _MONTHS_SINCE = re.compile(r"(?:calendar[_ ])?(month|year)s? since (\d+)(?:-(\d+)(?:-(\d+))?)?")
@@ -62,14 +62,27 @@ def stored_coding(times: RawLabel) -> dict[str, Any]:
     }
 
 
-def _decode_in_blocks(dates: xr.Variable) -> Array:
-    """Load lazily decoded dates in blocks, as decoding all at once takes several times their size."""
-    if len(dates) <= _DATES_PER_BLOCK:
+def in_blocks(function: Callable[..., Array], *arrays: Any) -> Array:
+    """Apply an elementwise function to a block of the arrays at a time, so that its temporaries are small."""
+    if not np.ndim(arrays[0]) or (count := len(arrays[0])) <= DATES_PER_BLOCK:
+        return function(*arrays)
+    for start in range(0, count, DATES_PER_BLOCK):
+        block = function(*(array[start : start + DATES_PER_BLOCK] for array in arrays))
+        if not start:
+            result = np.empty((count, *block.shape[1:]), block.dtype)
+        result[start : start + len(block)] = block
+    return result
+
+
+def _loaded(dates: xr.Variable) -> Array | pd.DatetimeIndex:
+    """Load lazily decoded dates. Decoding them all at once would take several times their size."""
+    if dates.dtype.kind != "M":
         return dates.values
-    values = np.empty(dates.shape, dates.dtype)
-    for start in range(0, len(dates), _DATES_PER_BLOCK):
-        values[start : start + _DATES_PER_BLOCK] = dates[start : start + _DATES_PER_BLOCK].values
-    return values
+    values = in_blocks(lambda block: np.asarray(block.values, dates.dtype), dates)
+    # A Dataset would copy an array to index it, but takes an index as it is.
+    return (
+        pd.DatetimeIndex(values, copy=False) if values.ndim == 1 and len(values) > DATES_PER_BLOCK else values
+    )
 
 
 def decode_label(label: RawLabel, use_cftime: bool | None = None) -> xr.Variable:
@@ -81,9 +94,8 @@ def decode_label(label: RawLabel, use_cftime: bool | None = None) -> xr.Variable
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             dates = xr.coders.CFDatetimeCoder(use_cftime=use_cftime).decode(variable)
-            values = _decode_in_blocks(dates) if dates.dtype.kind == "M" and dates.ndim else dates.values
             encoding = {**dates.encoding, STORED_AS: [stored_coding(label)]}
-            return xr.Variable(dates.dims, values, dates.attrs, encoding)
+            return xr.Variable(dates.dims, _loaded(dates), dates.attrs, encoding)
     except (ValueError, OverflowError, TypeError):
         return variable
 
@@ -255,6 +267,12 @@ def add_lead(start: xr.Variable, name: str, lead: xr.Variable) -> xr.Variable:
     return xr.Variable(tuple(sizes), as_array(ends).reshape(dates.shape))
 
 
+def _fractions(timestamps: Array, lower: Array, upper: Array) -> Array:
+    """Where each timestamp lies in its interval: 0 at the start, 0.5 inside and 1 at the end."""
+    margin = (upper - lower) / 4
+    return np.where(timestamps - lower < margin, 0, np.where(upper - timestamps < margin, 1, 0.5))
+
+
 @dataclass(frozen=True, eq=False)
 class SampleTime:
     """The times of the samples, and the label that they come from.
@@ -282,17 +300,14 @@ class SampleTime:
     converted: bool = False
     error: str = ""
 
-    def _fractions(self) -> Array:
-        """Where each timestamp lies in its interval: 0 at the start, 0.5 inside and 1 at the end."""
-        assert self.bounds is not None
-        (lower, upper), timestamps = self.bounds, self.timestamps.values
-        margin = (upper - lower) / 4
-        return np.where(timestamps - lower < margin, 0, np.where(upper - timestamps < margin, 1, 0.5))
-
     @property
     def position(self) -> float | None:
         """Where the first timestamp lies in its interval, or None without bounds."""
-        return None if self.bounds is None else float(self._fractions().flat[0])
+        if self.bounds is None:
+            return None
+        return float(
+            _fractions(*(np.asarray(times).flat[:1] for times in (self.timestamps.values, *self.bounds)))[0]
+        )
 
     def _like_timestamps(self, values: Any) -> xr.Variable:
         if np.array_equal(values, self.timestamps.values):
@@ -304,11 +319,16 @@ class SampleTime:
         """The middle of each interval. It is `timestamps` itself if they are equal."""
         if self.bounds is None:
             return self.timestamps
-        return self._like_timestamps(self.bounds[0] + (self.bounds[1] - self.bounds[0]) / 2)
+        return self._like_timestamps(
+            in_blocks(lambda lower, upper: lower + (upper - lower) / 2, *self.bounds)
+        )
 
     def at_position(self, position: float | None) -> xr.Variable:
         """The timestamps, moved to this position in their intervals."""
-        if self.bounds is None or position is None or (same := self._fractions() == position).all():
+        if self.bounds is None or position is None:
+            return self.timestamps
+        same = in_blocks(lambda *times: _fractions(*times) == position, self.timestamps.values, *self.bounds)
+        if same.all():
             return self.timestamps
         moved = self.bounds[int(position)] if position in (0, 1) else self.valid.values
         return self._like_timestamps(np.where(same, self.timestamps.values, moved))
@@ -453,8 +473,16 @@ def _enclosing_bounds(timestamps: Array, first: Array, second: Array) -> tuple[A
 
     Such bounds are unwritten, or were left behind when the times were changed.
     """
-    lower, upper = np.where(first < second, first, second), np.where(first < second, second, first)
+    lower, upper = np.asarray(first), np.asarray(second)
+    if not (ordered := lower < upper).all():
+        lower, upper = np.where(ordered, first, second), np.where(ordered, second, first)
+    if (holds := in_blocks(_encloses, timestamps, lower, upper)).all():
+        dtype = np.result_type(timestamps, lower)
+        return lower.astype(dtype, copy=False), upper.astype(dtype, copy=False)
+    return np.where(holds, lower, timestamps), np.where(holds, upper, timestamps)
+
+
+def _encloses(timestamps: Array, lower: Array, upper: Array) -> Array:
     # A month's bounds may end on its last day, and its timestamp come a day later.
     slack = (upper - lower) / 20
-    holds = (lower - slack <= timestamps) & (timestamps <= upper + slack)
-    return np.where(holds, lower, timestamps), np.where(holds, upper, timestamps)
+    return np.asarray((lower - slack <= timestamps) & (timestamps <= upper + slack))

@@ -88,6 +88,7 @@ class Window:
         now = float(times.max(initial=-np.inf if self.now is None else self.now))
         wanted = times > now - self.length
         self._check_room(data, int(wanted.sum()), now, executor)
+        np.asarray(self.problem.scaling.weights)  # built now, before the caller can change their source
         block = in_model_order(_read_rows(data, wanted, executor), order)
         with explaining_faults(data, executor, order):
             self._check_gaps(block, data.samples)
