@@ -277,13 +277,17 @@ class Layout:
         }
 
     def store(
-        self, name: str, values: Array, leading_dim: str | tuple[str, ...] | None = None
+        self,
+        name: str,
+        values: Array | Sequence[ResultArray],
+        leading_dim: str | tuple[str, ...] | None = None,
     ) -> dict[str, xr.Variable]:
-        """Turn values of shape (..., p) into variables on the grids of `to_dataset`."""
+        """Turn values of shape (..., p), or their `split`, into variables on the grids of `to_dataset`."""
         keys = storage.result_names(name, self.variables)
         leading = (leading_dim,) if isinstance(leading_dim, str) else leading_dim or ()
+        arrays = self.split(values) if isinstance(values, np.ndarray) else values
         stored = {}
-        for key, grid, array in zip(keys, self.grids, self.split(values), strict=True):
+        for key, grid, array in zip(keys, self.grids, arrays, strict=True):
             mapping = self._file_names.get(grid.attrs.get("grid_mapping", ""))
             dims = (*leading, *(self._file_names[dim] for dim in grid.dims))
             stored[key] = xr.Variable(dims, array, {"grid_mapping": mapping} if mapping else None)

@@ -268,6 +268,43 @@ def round_trips(values: Array) -> bool:
     )
 
 
+@dataclass(frozen=True, eq=False)
+class OnGrid:
+    """Rows over the unmasked features as an array of shape (k, *grid shape), which is made a slab at a time.
+
+    Attributes
+    ----------
+    columns : ndarray of shape (p,)
+        The feature of each column of `rows`.
+    first : int
+        The feature at which the grid starts.
+    """
+
+    rows: Array
+    columns: Array
+    first: int
+    shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.rows.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __getitem__(self, region: tuple[slice, ...]) -> Array:
+        """Make a region that is contiguous in C order, with NaN where features are masked."""
+        ranges = [range(size)[part] for size, part in zip(self.shape, region, strict=True)]
+        start = self.first + sum(
+            part.start * prod(self.shape[axis + 2 :]) for axis, part in enumerate(ranges[1:])
+        )
+        slab = np.full((len(ranges[0]), prod(map(len, ranges[1:]))), np.nan, self.dtype)
+        low, high = np.searchsorted(self.columns, [start, start + slab.shape[1]])
+        slab[:, self.columns[low:high] - start] = self.rows[region[0], low:high]
+        return slab.reshape(tuple(map(len, ranges)))
+
+
 def columns_of(variables: Sequence[Array], columns: Array) -> Array:
     """Select columns of the (k, p) array that `Layout.store` split into these variables."""
     parts = [array.reshape(len(array), prod(array.shape[1:])) for array in variables]

@@ -16,6 +16,7 @@ import json
 import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from math import prod
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -27,7 +28,10 @@ import xarray as xr
 from deflate import crc32
 
 import streampca
+from streampca.engine import Executor
+from streampca.engine.ordered import blocks_in_order
 from streampca.errors import InputError
+from streampca.layout.labels import ResultArray
 from streampca.layout.storage import columns_of
 from streampca.locations import redact
 from streampca.model_file import version1
@@ -236,12 +240,23 @@ def _bytes_of(array: Array) -> Array:
     return np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view(np.uint8)
 
 
-def _dtype_and_shape(array: Array) -> dict[str, Any]:
+def _dtype_and_shape(array: ResultArray) -> dict[str, Any]:
     return {"dtype": np.dtype(array.dtype).newbyteorder("<").str, "shape": list(array.shape)}
 
 
-def _checksum(array: Array) -> int:
-    return int(crc32(_bytes_of(array)))
+def _one_thread() -> Executor:
+    """The executor for lazy variables. They are made from a model's arrays, which stay in this process."""
+    return replace(Executor.detect(None, False, local=True), cores=1, threads=1)
+
+
+def _checksum(array: ResultArray) -> int:
+    """The CRC-32 of an array's bytes. The chunks of a lazy one must be contiguous in C order."""
+    if isinstance(array, np.ndarray):
+        return int(crc32(_bytes_of(array)))
+    checksum = 0
+    for *_, slab in blocks_in_order(_one_thread(), [array], "checksum"):
+        checksum = crc32(_bytes_of(slab), checksum)
+    return int(checksum)
 
 
 class _ArrayWriter:
@@ -316,9 +331,10 @@ def write_tree(
     arrays = _ArrayWriter(root_arrays)
     document = to_json(tree, arrays.store)
     internal = arrays.variables()
-    checked = {f"{GROUP}/{name}": content for name, content in internal.items()}
+    checked: dict[str, ResultArray] = {f"{GROUP}/{name}": content for name, content in internal.items()}
     for name in (*results.data_vars, *(name for shared in root_arrays for name in shared.variables)):
-        checked[str(name)] = results.variables[name].values
+        variable = results.variables[name]
+        checked[str(name)] = variable.values if variable.chunks is None else variable.data
     checksums = {
         name: _dtype_and_shape(array) | {"crc32": _checksum(array)} for name, array in checked.items()
     }
@@ -338,6 +354,7 @@ def write_tree(
         default_format="netcdf",
         groups={GROUP: {name: xr.Variable(f"{name}_byte", content) for name, content in internal.items()}},
         finish=_append_trailer,
+        executor=_one_thread(),
     )
 
 

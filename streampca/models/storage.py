@@ -14,6 +14,8 @@ import numpy as np
 import xarray as xr
 
 from streampca.errors import InputError
+from streampca.layout.labels import ResultArray
+from streampca.layout.storage import OnGrid
 from streampca.locations import redact
 from streampca.model_file import version1
 from streampca.model_file.container import CHECKSUM, RootArray, is_model, write_tree
@@ -22,12 +24,15 @@ from streampca.models.result import FitResult
 from streampca.models.schema import ModelFormat, schema_for
 from streampca.models.state import StreamState
 from streampca.readers import read_attributes
+from streampca.solvers.solver import SAVING_BYTES
 from streampca.typing import PathLike, StorageOptions
+from streampca.writers.encoding import contiguous_shape
 from streampca.writers.target import Target
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq")
 _ORIGINS = "streampca_origins"  # a root attribute: the fits that a model descends from
 _KEPT_REVISIONS = 256
+_SLABS_HELD = 6  # a writer computes a few of them ahead
 
 
 def write_model(
@@ -100,13 +105,28 @@ def _plain_options(options: ModelOptions, result: FitResult, state: StreamState 
     return plain
 
 
+def _components_on_grids(result: FitResult) -> Iterator[ResultArray]:
+    """Yield each variable's components. Large ones are lazy, so that saving does not hold them twice."""
+    layout, vectors = result.layout, result.eigensystem.vectors
+    for grid, features in zip(layout.grids, layout.column_slices, strict=True):
+        array = OnGrid(vectors, result.preprocessor.columns, features.start, (len(vectors), *grid.shape))
+        if len(vectors) * layout.n_features * vectors.itemsize <= SAVING_BYTES:
+            yield array[(slice(None),) * array.ndim]
+            continue
+        import dask.array
+
+        chunks = contiguous_shape(array.shape, SAVING_BYTES // _SLABS_HELD // vectors.itemsize)
+        meta = np.empty((0,) * array.ndim, array.dtype)
+        yield dask.array.from_array(array, chunks, name=False, fancy=False, meta=meta)
+
+
 def _visible_results(result: FitResult) -> tuple[xr.Dataset, list[RootArray]]:
     """Return what other tools see of a model, and which of its own arrays need not be stored again."""
     layout = result.layout
     dataset = layout.to_dataset().assign(result.spectrum().data_vars)
     shown = [RootArray(values, [name]) for name, values in layout.unaltered_labels().items()]
     if result.has_components:
-        components = layout.store("components", result.components, "mode")
+        components = layout.store("components", list(_components_on_grids(result)), "mode")
         dataset = dataset.assign(
             {name: result.with_scaling(variable, "components") for name, variable in components.items()}
         )

@@ -29,11 +29,17 @@ from streampca.typing import Array
 
 FLOAT32_ROUNDING = 2 * FLOAT32_EPSILON  # the `rounding` of rows that were computed in float32
 _RESOLVED = 1e-12  # of the largest variance; a Gram matrix gives weaker modes no reliable direction
+_ORTHOGONAL = 1e-4  # a cosine between rows that the rounding of float32 explains
 
 
 def relative_rounding(errors: Array, values: Array) -> float:
     """Return the `LowRankFactor.rounding` that covers these absolute errors in these eigenvalues."""
     return float(divide_or_zero(errors, np.sqrt(values.max()) * np.sqrt(values)).max())
+
+
+def _is_nearly_diagonal(gram: Array) -> bool:
+    norms = np.sqrt(gram.diagonal())
+    return all((np.abs(row[:i]) <= _ORTHOGONAL * norms[i] * norms[:i]).all() for i, row in enumerate(gram))
 
 
 @dataclass(eq=False)
@@ -114,11 +120,16 @@ class LowRankFactor(Scatter):
     def factored(self, multiplier: Array, *, float32: bool = False) -> LowRankFactor:
         """Return the same state as singular values times right singular vectors, which reveal no sample.
 
-        `float32` stores them in that dtype.
+        `float32` stores them in that dtype. The orthogonal rows that a truncation leaves are such vectors
+        already, and are not copied.
         """
         if not self.n_rows:
             return self
-        left = self._decompose_gram(multiplier).vectors(self.n_rows)
+        gram = self._gram(multiplier)
+        in_dtype = all((part.dtype == np.float32) == float32 for part in self.parts)
+        if self.truncated and in_dtype and _is_nearly_diagonal(gram):
+            return self
+        left = symmetric_decomposition(gram).vectors(self.n_rows)
         rows, rounding = self._rotated(left, multiplier, float32=float32)
         return LowRankFactor([rows], self.discarded, rounding)
 
@@ -129,7 +140,7 @@ class LowRankFactor(Scatter):
         of what is dropped, unless something was dropped earlier without one.
         """
         dtype = np.float32 if float32 else np.float64
-        gram = self._decompose_gram(multiplier, dtype)
+        gram = symmetric_decomposition(self._gram(multiplier, dtype))
         left, rest = gram.vectors(rank), gram.values[rank:]
         error = float(gram.errors(left[:0])[0] + float32 * 8 * FLOAT32_EPSILON * gram.values[0])
         dropped = Discarded(multiplier, float(rest[0]) + error, float(rest.sum()), float(rest @ rest))
@@ -148,7 +159,7 @@ class LowRankFactor(Scatter):
         if precise:
             result = singular_decomposition(np.concatenate(self.parts) * multiplier)
         else:
-            gram = self._decompose_gram(multiplier)
+            gram = symmetric_decomposition(self._gram(multiplier))
             if lost:
                 variances, norm = self._discarded_variances(gram, multiplier, lost)
 
@@ -168,14 +179,14 @@ class LowRankFactor(Scatter):
 
         return result._replace(errors=errors, tail_squares=discarded.squares if discarded and lost else None)
 
-    def _decompose_gram(self, multiplier: Array, dtype: type[np.floating] = np.float64) -> Decomposition:
-        """Decompose the Gram matrix of `F * multiplier`, whose eigenvectors are left singular vectors."""
+    def _gram(self, multiplier: Array, dtype: type[np.floating] = np.float64) -> Array:
+        """Return the Gram matrix of `F * multiplier`, whose eigenvectors are left singular vectors."""
         gram, scaled = np.zeros((self.n_rows, self.n_rows)), (multiplier != 1).any()
         for columns, block in column_blocks(self.parts, dtype):
             if scaled:
                 block *= multiplier[columns].astype(dtype)
             gram += block @ block.T
-        return symmetric_decomposition(gram)
+        return gram
 
     def _premultiplied(self, left: Array, dtype: type[np.floating] = np.float64) -> Array:
         """Return `left @ F`, computed in `dtype`."""

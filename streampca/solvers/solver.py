@@ -13,10 +13,12 @@ from streampca.readers import Source
 from streampca.solvers.passes import Passes
 from streampca.solvers.precision import float32_may_pay
 from streampca.solvers.problem import Problem, Solution
+from streampca.solvers.state import SMALL_BATCH
 from streampca.typing import Array
 
 # Rough rates of one core, in operations a second. Only their ratios matter.
 FLOAT32_FLOPS, QR_FLOPS, EIGEN_FLOPS = 2.2e11, 4e10, 2.5e10
+SAVING_BYTES = 48 << 20  # the most of the components that `save` holds a second time
 
 
 class NotConverged(Exception):
@@ -148,9 +150,17 @@ class Solver(ABC):
         return 4 if self.float32 else 8
 
     def footprint(
-        self, shape: FitShape, *, state: float, final: float, shared: float = 0, lines: int = 2048, cost: Cost
+        self,
+        shape: FitShape,
+        *,
+        state: float,
+        final: float,
+        shared: float = 0,
+        kept: float = 0,
+        lines: int = 2048,
+        cost: Cost,
     ) -> Footprint:
-        """Add the preprocessing, the results and any back-projection to what the solver itself needs.
+        """Add the preprocessing, the results, any back-projection and a `save` to what the solver needs.
 
         Parameters
         ----------
@@ -158,6 +168,8 @@ class Solver(ABC):
             The fit.
         state, final, shared : float
             The bytes of one accumulator, of the eigenproblem, and of whatever is held throughout.
+        kept : float
+            The bytes of a truncated state that a solver by rows leaves for updates. `save` may copy it.
         lines : int
             The rows or columns that are best multiplied at a time.
         cost : Cost
@@ -168,9 +180,15 @@ class Solver(ABC):
         Footprint
             For the memory model.
         """
-        p, regressors, by_columns = shape.n_features, shape.problem.design.width, self.axis == "columns"
+        n, p, design = shape.n_samples, shape.n_features, shape.problem.design
+        regressors, by_columns = design.width, self.axis == "columns"
         projected = by_columns * (2 * shape.modes + SKETCH_ROWS * shape.sketch) * p * self.itemsize
-        results = 8 * p * (2 * shape.modes + 3 * regressors + 12) + projected
+        # The regression and its coefficients are part of the model. Passes by columns hold them already,
+        # with a copy in their own dtype and the freed regressions of the blocks, which the allocator keeps.
+        regression = p * regressors * (24 + self.itemsize if by_columns else 16)
+        model = 8 * p * (shape.modes + 12) + projected + regression * (not by_columns)
+        saving = 2 * kept + min(8 * p * shape.modes, SAVING_BYTES)
+        groups_and_times = 2 * n * bool(design.n_groups) + 8 * min(n, SMALL_BATCH) * bool(design.degree)
         return Footprint(
             self.axis,
             sub_block=min(max(self.side(shape) * lines, 1 << 20), 1 << 23),
@@ -178,8 +196,8 @@ class Solver(ABC):
             per_line=32 * regressors,
             per_thread=0 if by_columns else 8 * p * (6 * regressors + 8),
             state=state,
-            shared=shared + 24 * shape.n_samples * (regressors > 1),
-            final=max(final, state + results),
+            shared=shared + groups_and_times + regression * by_columns,
+            final=max(final, model + max(state, saving - shared)),
             collected=projected,
             rechunk=COPIES,
             cost=cost._replace(passes=cost.products + by_columns, itemsize=self.itemsize),
