@@ -183,7 +183,7 @@ def as_index(dates: xr.Variable) -> pd.DatetimeIndex | xr.CFTimeIndex:
     """Flatten dates into an index, which must have a single calendar and time zone."""
     if isinstance(dates.dtype, pd.DatetimeTZDtype):
         return pd.DatetimeIndex(dates.to_index())
-    values = dates.values.ravel()
+    values = dates.values.reshape(-1)
     try:
         if isinstance(values[0], cftime.datetime):
             return xr.CFTimeIndex(values)  # type: ignore[no-untyped-call]

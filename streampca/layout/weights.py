@@ -76,7 +76,7 @@ def _joined(parts: Sequence[_Weights]) -> Vector:
 def _as_reals(values: Weights, option: str) -> Array:
     """Convert to an array of real numbers, with NaN where values are masked. One that is so is not copied."""
     try:
-        array: np.ma.MaskedArray = np.ma.asarray(values)
+        array: np.ma.MaskedArray = np.ma.masked_array(values)
         if array.dtype.kind in "biuf" and not np.ma.is_masked(array):
             return np.asarray(array)
         if array.dtype.kind in "biufO":

@@ -110,7 +110,7 @@ def _date_precision(encoding: Mapping[Hashable, Any], seconds: float) -> float:
 
 def _to_ticks(times: xr.Variable, encoding: Mapping[Hashable, Any]) -> tuple[Array, TimeScale]:
     """Convert dates, durations or numbers to flat ticks."""
-    values, calendar = times.values.ravel(), ""
+    values, calendar = times.values.reshape(-1), ""
     if holds_dates(times):
         calendar = calendar_of(index := as_index(times))
         if isinstance(index, xr.CFTimeIndex):
@@ -272,7 +272,7 @@ class SampleKeys:
         # One series, in which every sample has a time.
         if len(ticks) == source.n_samples and (hashes == hashes.flat[0]).all():
             axis = int(np.argmax(shape)) if max(shape, default=1) == source.n_samples > 1 else 0
-            return cls(source, axis, hashes.ravel()[:1], times.ravel(), times.ravel(), scale)
+            return cls(source, axis, hashes.ravel()[:1], times.reshape(-1), times.reshape(-1), scale)
         # Several series on one time axis.
         if len(dims) == 1 and hashes.shape[axis := source.sample_dims.index(dims[0])] == 1:
             series = np.broadcast_to(hashes, (*shape[:axis], 1, *shape[axis + 1 :])).ravel()

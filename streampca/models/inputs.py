@@ -279,8 +279,8 @@ class TimeSettings:
         times = None
         if self.purpose:
             found = self.times(source, first)
-            # A trend indexes its times a block at a time. Those of a small batch are kept, and so are copied.
-            lazy = self.purpose == "detrend" and len(found) > SMALL_BATCH
+            # The times of a small batch are kept, and so are copied. A stream that decays takes an array.
+            lazy = self.purpose != "half_life" and len(found) > SMALL_BATCH
             times = cast(Array, found) if lazy else found.values
         if self.climatology or (self.purpose and self.calendar is not None):
             self._check_bounds(source)

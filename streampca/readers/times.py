@@ -64,7 +64,7 @@ def stored_coding(times: RawLabel) -> dict[str, Any]:
 
 def in_blocks(function: Callable[..., Array], *arrays: Any) -> Array:
     """Apply an elementwise function to a block of the arrays at a time, so that its temporaries are small."""
-    if not np.ndim(arrays[0]) or (count := len(arrays[0])) <= DATES_PER_BLOCK:
+    if not getattr(arrays[0], "ndim", 1) or (count := len(arrays[0])) <= DATES_PER_BLOCK:
         return function(*arrays)
     for start in range(0, count, DATES_PER_BLOCK):
         block = function(*(array[start : start + DATES_PER_BLOCK] for array in arrays))

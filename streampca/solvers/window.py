@@ -11,10 +11,12 @@ import numpy as np
 from streampca.block import Block, positions
 from streampca.engine import Executor, Footprint, Reduction, enough_memory
 from streampca.errors import InputError
+from streampca.layout import Times
 from streampca.moments.statistics import runs
 from streampca.preprocess import SampleMetadata, drop_missing
 from streampca.preprocess.missing import refuse_infinity
 from streampca.readers import read
+from streampca.readers.times import in_blocks
 from streampca.solvers.fit import solve
 from streampca.solvers.gaps import explaining_faults
 from streampca.solvers.problem import Data, Problem, Solution
@@ -83,10 +85,11 @@ class Window:
         source = data.source
         if not source.n_samples:
             return None
-        times = data.samples.times if self.timed else self.offered + np.arange(source.n_samples, dtype=float)
+        times = data.samples.times if self.timed else Times(self.offered, (source.n_samples,))
         assert times is not None
-        now = float(times.max(initial=-np.inf if self.now is None else self.now))
-        wanted = times > now - self.length
+        latest = times.extremes[1] if isinstance(times, Times) else float(times.max())
+        now = latest if self.now is None else max(latest, self.now)
+        wanted = in_blocks(lambda block: np.asarray(block) > now - self.length, times)
         self._check_room(data, int(wanted.sum()), now, executor)
         np.asarray(self.problem.scaling.weights)  # built now, before the caller can change their source
         block = in_model_order(_read_rows(data, wanted, executor), order)
