@@ -16,11 +16,17 @@ from scipy.linalg import lapack
 from streampca.linalg.blas import add_cross_product, update_r_factor
 from streampca.linalg.eigen import (
     EPSILON,
-    FLOAT32_EPSILON,
     Decomposition,
     singular_decomposition,
     symmetric_decomposition,
     symmetric_rounding,
+)
+from streampca.moments.rounding import (
+    Float32Rounding,
+    add_careful_product,
+    add_float64_product,
+    has_outliers,
+    rounds_alike,
 )
 from streampca.moments.sketch import Discarded
 from streampca.preprocess import column_squares
@@ -130,7 +136,7 @@ class ScatterMatrix(Scatter):
 
     float32 rows are multiplied in float32. Their columns' sums of squares are also computed in a more
     accurate way. The difference from the product's diagonal measures the rounding that this data really
-    suffers, biased or not, and the error bounds come from it.
+    suffers, biased or not, and the error bounds come from it (see `rounding.py`).
 
     Attributes
     ----------
@@ -144,6 +150,8 @@ class ScatterMatrix(Scatter):
         The products that are not yet in `total`. They fill the upper triangle, which OpenBLAS does faster.
     partial_rows : int
         The number of rows in `partial`.
+    careful : bool
+        Whether all float32 rows take `add_careful_product`, and not only those that would round alike.
     """
 
     is_factor: ClassVar[bool] = False
@@ -154,10 +162,13 @@ class ScatterMatrix(Scatter):
     float32_error: Array
     partial: Array | None = None
     partial_rows: int = 0
+    careful = False  # no field, as it says how to add rows and is no part of the state
 
     @classmethod
-    def empty(cls, size: int) -> Self:
-        return cls(np.zeros((size, size)), np.zeros(size), np.zeros(size))
+    def empty(cls, size: int, *, careful: bool = False) -> Self:
+        matrix = cls(np.zeros((size, size)), np.zeros(size), np.zeros(size))
+        matrix.careful = careful
+        return matrix
 
     @classmethod
     def from_scatter(cls, state: Scatter, size: int) -> Self:
@@ -180,14 +191,25 @@ class ScatterMatrix(Scatter):
             return
         if self.partial is None:
             self.partial = np.zeros(self.total.shape, np.float32)
-        add_cross_product(self.partial, rows, upper=True)
         squares = column_squares(rows) if squares is None else squares
         self.float32_diagonal += squares
         self.float32_error -= squares
+        if has_outliers(rows, squares):
+            self.float32_error += add_float64_product(self.total, rows)
+            return
+        if self.careful or rounds_alike(rows, squares):
+            self._move_partial(self.partial)
+            self.float32_error += add_careful_product(self.total, rows, self.partial)
+            return
+        add_cross_product(self.partial, rows, upper=True)
         self.partial_rows += len(rows)
         if self.partial_rows >= _FLOAT32_ROWS:
-            self._add_partial(self.partial)
-            self.partial.fill(0)
+            self._move_partial(self.partial)
+
+    def _move_partial(self, partial: Array) -> None:
+        if self.partial_rows:
+            self._add_partial(partial)
+            partial.fill(0)
             self.partial_rows = 0
 
     def _add_partial(self, partial: Array | None) -> None:
@@ -244,37 +266,12 @@ class ScatterMatrix(Scatter):
     def decompose(self, multiplier: Array, precise: bool = False) -> Decomposition:
         self.flush()
         result = symmetric_decomposition(_scale_both_sides(self.total.copy(), multiplier))
-        diagonal = self.float32_diagonal * multiplier**2
-        if not diagonal.any():
+        if not (self.float32_diagonal * multiplier**2).any():
             return result
-        used = diagonal > 0
-        rounding = (
-            float(np.abs(self.float32_error[used] / self.float32_diagonal[used]).max()) + FLOAT32_EPSILON / 4
+        measured = Float32Rounding.of(self.float32_diagonal, self.float32_error, multiplier)
+        return result._replace(
+            errors=lambda vectors: result.errors(vectors) + measured.errors(result.values, vectors)
         )
-        # Copies of a column round alike, so their errors add up where those of others cancel. So do its
-        # multiples by powers of two, and all of those have one mantissa in their sums of squares.
-        copies = np.unique(np.frexp(self.float32_diagonal[used])[0], return_counts=True)[1].max()
-
-        def errors(vectors: Array) -> Array:
-            from_float32 = _rounding_errors(result.values, vectors, diagonal, rounding, copies)
-            return np.asarray(result.errors(vectors) + from_float32)
-
-        return result._replace(errors=errors)
-
-
-def _rounding_errors(values: Array, vectors: Array, diagonal: Array, rounding: float, copies: int) -> Array:
-    """Estimate how far eigenvalues move when each entry is off by `rounding` of its size, at random.
-
-    The first-order term is the perturbation along each eigenvector. The second-order term is its squared
-    norm over the gap to the nearest other eigenvalue.
-    """
-    largest = diagonal.max()
-    norm = rounding * (largest * copies + 2 * np.sqrt(values[0] * largest * copies))
-    along = np.full(len(values), largest)
-    along[: len(vectors)] = np.einsum("ij,ij,j->i", vectors, vectors, diagonal)
-    steps = np.concatenate([[np.inf], -np.diff(values), [np.inf]])
-    gaps = np.maximum(np.minimum(steps[:-1], steps[1:]), norm)
-    return np.asarray(2 * rounding * (values + along * copies) + norm**2 / gaps)
 
 
 @dataclass(eq=False)

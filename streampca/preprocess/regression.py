@@ -210,9 +210,7 @@ def _regress(values: Array, basis: Basis, weights: Array | None, dtype: type[np.
     if weights is not None:
         residuals *= np.sqrt(weights).astype(dtype)[:, None]
     fitted = _remove(residuals, basis)
-    regression = Regression(
-        origin.astype(np.float64), basis.rows, fitted.astype(np.float64, copy=False), basis.centred
-    )
+    regression = Regression(origin.astype(np.float64), basis.rows, fitted, basis.centred)
     return Residuals(residuals, column_squares(residuals), regression)
 
 
@@ -240,9 +238,22 @@ def regress_again(residuals: Array, basis: Basis, fit: Regression) -> Residuals:
 def _remove(values: Array, basis: Basis) -> Array:
     """Subtract in place the projection on the basis, and return its coordinates."""
     vectors = basis.vectors.astype(values.dtype, copy=False)
-    fitted = np.asarray(vectors.T @ values)
+    fitted = _inner_products(vectors, values)
     subtract_product(values, vectors, fitted)
     return fitted
+
+
+def _inner_products(vectors: Array, values: Array) -> Array:
+    """Return ``vectors.T @ values`` in float64. A long float32 sum of repeated values would be biased."""
+    rank, width = vectors.shape[1], values.shape[1]
+    run = _FLOAT32_TERMS * max(rank // 2, 1)  # which keeps the runs' sums small beside the values
+    count = len(values) // run if values.dtype == np.float32 else 0
+    whole = count * run
+    products = (vectors[whole:].T @ values[whole:]).astype(np.float64, copy=False)
+    if count:
+        sums = vectors[:whole].reshape(count, run, rank).mT @ values[:whole].reshape(count, run, width)
+        products += sums.sum(axis=0, dtype=np.float64)
+    return np.asarray(products)
 
 
 def _float32_suffices(result: Residuals) -> bool:
