@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import ClassVar
 
 from streampca.engine import Axis, Cost, Footprint, Resources
 from streampca.moments import RFactor, ScatterMatrix
 from streampca.solvers.conclude import conclude
+from streampca.solvers.forecast import forecast_error
 from streampca.solvers.passes import Passes
 from streampca.solvers.problem import Solution
-from streampca.solvers.solver import EIGEN_FLOPS, FLOAT32_FLOPS, QR_FLOPS, FitShape, Solver
+from streampca.solvers.solver import EIGEN_FLOPS, FLOAT32_FLOPS, QR_FLOPS, FitShape, NotConverged, Solver
 from streampca.typing import Array
 
+# The forecast is rough, and care costs far less than a second pass, so it is taken well before it is needed.
+_PLAIN_SHARE, _CAREFUL_GAIN = 0.55, 3.5
 
-def _empty_scatter_matrix(index: Array) -> ScatterMatrix:
-    return ScatterMatrix.empty(len(index))
+
+def _empty_scatter_matrix(index: Array, careful: bool) -> ScatterMatrix:
+    return ScatterMatrix.empty(len(index), careful=careful)
 
 
 def _empty_r_factor(index: Array) -> RFactor:
@@ -46,7 +51,10 @@ class CovarianceSolver(Solver):
         )
 
     def solve(self, passes: Passes) -> Solution:
-        first = passes.first(_empty_scatter_matrix)
+        error, tol = forecast_error(passes) if passes.float32 else 0.0, passes.problem.tol
+        if error > _CAREFUL_GAIN * tol:
+            raise NotConverged(error)
+        first = passes.first(partial(_empty_scatter_matrix, careful=error > _PLAIN_SHARE * tol))
         return conclude(passes, first, first.statistics.scatter.decompose(first.pending))
 
 

@@ -14,17 +14,41 @@ from streampca.solvers.problem import Problem
 from streampca.typing import Array
 
 _FLOAT32_FROM = 2e9  # the multiplications from which float32 is worth the risk of a second pass
+_SAMPLE_SHARE = 0.03  # of the multiplications of a pass, that a sample may cost
+_SAMPLE_OVERHEAD = 5e8  # the multiplications that take as long as starting on a sample
 
 
 def float32_may_pay(source: Source, problem: Problem) -> bool:
-    """Whether the products dominate, the data has no more digits, and only leading modes count."""
+    """Whether the products dominate, the data has no more digits, and the modes may keep theirs."""
     n, p = source.n_samples, source.n_features
     return (
         n * p * min(n, p) >= _FLOAT32_FROM
         and problem.tol >= 4e-7
-        and 4 * problem.expected_modes(min(n, p)) <= min(n, p)
+        and (has_few_modes(source, problem) or can_sample(source, problem))
         and not isinstance(problem.n_components, str)
         and all(field.packed or np.can_cast(field.array.dtype, np.float32) for field in source.fields)
+    )
+
+
+def has_few_modes(source: Source, problem: Problem) -> bool:
+    """Whether only leading modes count, for which float32 is usually enough."""
+    side = min(source.n_samples, source.n_features)
+    return 4 * problem.expected_modes(side) <= side
+
+
+def sample_lines(source: Source, problem: Problem) -> int:
+    """Return the rows or columns that show roughly how weak the last wanted mode is."""
+    return 5 * problem.expected_modes(min(source.n_samples, source.n_features)) // 4 + 80
+
+
+def can_sample(source: Source, problem: Problem) -> bool:
+    """Whether the spectrum of so many lines costs little beside the products of a pass."""
+    side, length = sorted((source.n_samples, source.n_features))
+    lines = sample_lines(source, problem)
+    return (
+        isinstance(problem.n_components, int)
+        and not source.from_dask  # a few of its blocks may need all of its graph
+        and _SAMPLE_SHARE * length * side**2 >= _SAMPLE_OVERHEAD + lines**2 * (2 * side + 8 * lines)
     )
 
 
