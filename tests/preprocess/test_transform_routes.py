@@ -64,3 +64,20 @@ def test_without_least_squares_a_gap_is_no_anomaly(missing):
     expected = np.nan_to_num(values - fitted.preprocessor.mean) @ fitted.eigensystem.vectors.T
     expected[[1] if missing == "mean" else [0, 1]] = np.nan
     assert_allclose(scores, expected, atol=1e-12)
+
+
+@each_dtype
+@pytest.mark.parametrize(("mean", "unshifted"), [(0.5, True), (300, False)])
+@pytest.mark.parametrize("whiten", [False, True])
+def test_rows_may_be_multiplied_where_they_lie(dtype, mean, unshifted, whiten):
+    fitted, values = fitted_to(mean, dtype, missing="mean", whiten=whiten)
+    expected = (values - values.mean(axis=0, dtype=float)) @ fitted.eigensystem.vectors.T
+    expected /= expected.std(axis=0, ddof=1) if whiten else 1
+    values[7] = np.nan
+    expected[7] = np.nan
+    values.flags.writeable = False
+    job = Project.of(fitted, None, SampleMetadata(), dtype)
+    assert job.unshifted == unshifted
+    filled = job.fill(Block.whole(values), np.empty(expected.shape, dtype))
+    for scores in filled, run(job, values), run(job, np.asfortranarray(values)):
+        assert_allclose(scores, expected, atol=(50 + mean * (dtype == "f8") * 10) * np.finfo(dtype).eps)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -19,6 +19,12 @@ from streampca.preprocess.regression import subtract_row
 from streampca.typing import Array
 
 _SUB_BLOCK_VALUES = 1 << 18  # so few stay in the cache between the shift and the product
+_ROWS_A_MODE = 4  # in a product, so that preparing the modes is a small part of it
+_STACKED_ROWS, _THIN_MATRIX = (
+    32,
+    1 << 14,
+)  # so few rows, by a matrix of so few values, are multiplied in place
+_SMALL_MEAN = 2  # standard deviations: a mean within them costs the scores about one bit
 _FLOAT32_EIGENVALUE_RATIO = 1e6  # beyond it, float32 sums carry the largest mode's rounding into the smallest
 _SCORED_WITH_GAPS = ("mean", "drop_features")  # the values of `missing` under which such a sample has scores
 
@@ -71,9 +77,9 @@ class Projections:
 class Project:
     """The row map that gives scores. It takes blocks of any columns.
 
-    The row map from `of` only shifts each block. The multiplier is part of its matrix, and the rest of the
-    baseline is subtracted from the k columns of the product. The one from `of_anomalies` forms the anomalies,
-    for a caller that needs them too.
+    The row map from `of` only shifts each block, and not even that if the mean is small. The multiplier is
+    part of its matrix, and the rest of the baseline is subtracted from the k columns of the product. The one
+    from `of_anomalies` forms the anomalies, for a caller that needs them too.
 
     Attributes
     ----------
@@ -93,6 +99,8 @@ class Project:
     least_squares : bool
         Whether a sample with gaps, if `missing` lets it have scores, is fitted on the values that it has.
         Otherwise a gap counts as no anomaly.
+    unshifted : bool
+        Whether `preprocessor` changes no value, so that blocks can be multiplied as they are.
     """
 
     preprocessor: BlockPreprocessor
@@ -106,6 +114,7 @@ class Project:
     columns: Array
     dtype: np.dtype[Any]
     least_squares: bool = True
+    unshifted: bool = False
     additive = True
 
     @classmethod
@@ -125,7 +134,7 @@ class Project:
             preprocessor = fitted.preprocessor.for_blocks(
                 samples, row_map.matrix.dtype, order, subtract="shift", scale=False
             )
-            row_map = replace(row_map, preprocessor=preprocessor)
+            row_map = replace(row_map, preprocessor=replace(preprocessor, shift=row_map.preprocessor.shift))
         return row_map if least_squares else replace(row_map, least_squares=False)
 
     @classmethod
@@ -135,7 +144,10 @@ class Project:
         graded = len(kept) > 0 and kept[0] > _FLOAT32_EIGENVALUE_RATIO * kept[kept > 0].min(initial=np.inf)
         work_dtype = np.dtype(np.float64) if graded else dtype
         preprocessor = pre.for_blocks(SampleMetadata(), work_dtype, subtract="shift", scale=False)
-        matrix, baseline = (system.vectors * pre.multiplier).T, pre.coefficients_about(preprocessor.shift)
+        matrix = (system.vectors * pre.multiplier).T
+        if unshifted := _mean_is_small(fitted, matrix):
+            preprocessor = replace(preprocessor, shift=np.zeros_like(preprocessor.shift))
+        baseline = pre.coefficients_about(preprocessor.shift)
         return cls(
             preprocessor=preprocessor,
             matrix=np.ascontiguousarray(matrix, work_dtype),
@@ -147,6 +159,7 @@ class Project:
             layout=fitted.layout,
             columns=pre.columns,
             dtype=dtype,
+            unshifted=unshifted,
         )
 
     @classmethod
@@ -182,11 +195,23 @@ class Project:
         result = self.project(block)
         return result if state is None else state.merge(result)
 
+    def fill(self, block: Block, out: Array) -> Array:
+        """Put the scores of whole rows in `out`, a few at a time so that they are finished in the cache."""
+        if out.dtype != self.matrix.dtype:
+            out[...] = self.finish(self.project(block))
+            return out
+        for part, sub_block in sub_blocks(block, _sub_block_rows(self.shape[0])):
+            scores = out[part]
+            if (finished := self.finish(self.project(sub_block, out=scores), out=scores)) is not scores:
+                scores[...] = finished
+        return out
+
     def project(
         self,
         block: Block,
         max_rows: int | None = None,
         observe: Callable[[slice, Array, Array, Array], None] | None = None,
+        out: Array | None = None,
     ) -> Projections:
         """Multiply a block by the modes, with each gap at its baseline.
 
@@ -195,14 +220,18 @@ class Project:
         """
         preprocessor = self.preprocessor.select(block.columns)
         matrix = self.matrix[preprocessor.features]
-        result = Projections(block.rows, np.empty((len(block.values), matrix.shape[1]), preprocessor.dtype))
-        for part, sub_block in sub_blocks(block, max_rows or _sub_block_rows(len(matrix))):
+        (features, modes), dtype = matrix.shape, preprocessor.dtype
+        result = Projections(block.rows, np.empty((len(block.values), modes), dtype) if out is None else out)
+        as_stored = self.unshifted and observe is None and _can_multiply(block.values, preprocessor)
+        for part, sub_block in sub_blocks(block, max_rows or _product_rows(features, modes)):
             with np.errstate(invalid="ignore", over="ignore"):
-                values = preprocessor.apply(sub_block, "K" if observe is None else "C")
-                product = np.matmul(values, matrix, out=result.values[part])
+                order: Literal["C", "K"] = "K" if observe is None else "C"
+                values = sub_block.values if as_stored else preprocessor.apply(sub_block, order)
+                product = _multiply(values, matrix, result.values[part])
                 if not np.isfinite(product).all():
+                    values = values.copy("K") if as_stored else values
                     self._fill_gaps(values, sub_block.rows, positions(preprocessor.features), result, part)
-                    np.matmul(values, matrix, out=product)
+                    _multiply(values, matrix, product)
                 if observe is not None:
                     observe(part, values, matrix, product)
             del values  # so that the next sub-block reuses its memory
@@ -237,12 +266,13 @@ class Project:
                 result.gap_gram = np.zeros((count, modes, modes))
             result.gap_gram[part] = _gap_gram(self.vectors[:, features], gaps)
 
-    def finish(self, state: Projections) -> Array:
+    def finish(self, state: Projections, out: Array | None = None) -> Array:
+        """Return the scores. `out` is an array like the state's values, which may be used for them."""
         scores = state.values
         if self.offsets is not None and len(self.offsets) > 1:
             scores = scores - self.preprocessor.regressors(state.rows, len(scores)) @ self.offsets
         elif self.offsets is not None and len(self.offsets):
-            scores = subtract_row(scores, self.offsets[0].astype(scores.dtype))
+            scores = subtract_row(scores, self.offsets[0].astype(scores.dtype), out=out)
         if state.n_gaps is not None:
             scores = self._score_gappy_rows(scores.astype(np.float64), state)
         if self.score_scale is not None:
@@ -321,6 +351,39 @@ def _sub_block_rows(width: int) -> int:
     """Return how many rows to work on at a time. Long ones come 32 at a time, for the product's sake."""
     width = max(width, 1)
     return max(_SUB_BLOCK_VALUES // width, min(32, 16 * _SUB_BLOCK_VALUES // width), 1)
+
+
+def _product_rows(features: int, modes: int) -> int:
+    """Return how many rows to multiply at a time."""
+    return max(_sub_block_rows(features), min(_ROWS_A_MODE * modes, _sub_block_rows(features // 4)))
+
+
+def _mean_is_small(fitted: FitResult, matrix: Array) -> bool:
+    """Return whether the mean may stay in the values, and add little rounding to any mode's scores."""
+    pre, system = fitted.preprocessor, fitted.eigensystem
+    spread = np.einsum("ij,ij,j->i", system.vectors, system.vectors, system.feature_variance)
+    with np.errstate(over="ignore"):
+        level = np.einsum("ji,ji,j->i", matrix, matrix, pre.mean**2)
+        # The sums must also be small, which they are not for a mode that lies along the mean.
+        sums, largest = (pre.mean @ matrix) ** 2, np.maximum(spread, system.values[: len(spread)])
+    return bool((level <= _SMALL_MEAN**2 * spread).all() and (sums <= (4 * _SMALL_MEAN) ** 2 * largest).all())
+
+
+def _can_multiply(values: Array, preprocessor: BlockPreprocessor) -> bool:
+    """Return whether BLAS can take stored values, with no cast and no choice of columns."""
+    whole = values.shape[1] == len(preprocessor.columns) and not preprocessor.reorders
+    return whole and values.dtype == preprocessor.dtype and values.flags.c_contiguous
+
+
+def _multiply(values: Array, matrix: Array, out: Array) -> Array:
+    """Put ``values @ matrix`` in `out`. OpenBLAS copies the factors of a product unless it is very small."""
+    whole = 0
+    if matrix.size <= _THIN_MATRIX and len(values) > 8 * _STACKED_ROWS and values.flags.c_contiguous:
+        count = len(values) // _STACKED_ROWS
+        whole, stack = count * _STACKED_ROWS, (count, _STACKED_ROWS)
+        np.matmul(values[:whole].reshape(*stack, -1), matrix, out=out[:whole].reshape(*stack, -1))
+    np.matmul(values[whole:], matrix, out=out[whole:])
+    return out
 
 
 def _gap_gram(vectors: Array, gaps: Array) -> Array:
