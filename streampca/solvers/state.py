@@ -26,6 +26,7 @@ from streampca.moments import (
 )
 from streampca.moments.sketch import SKETCH_ROWS
 from streampca.preprocess import GapTreatment, SampleMetadata, drop_missing
+from streampca.readers import Source
 from streampca.solvers.problem import Problem, Solution
 from streampca.solvers.spectrum import extract, finished, with_rounding, worst_error
 from streampca.typing import Array
@@ -119,6 +120,20 @@ class StatePolicy:
         covariance = not state.is_factor and state.has_float32
         return replace(
             self, float32=self._suits_float32(statistics), covariance=covariance, truncates=state.truncated
+        )
+
+    def tries_covariance(self, statistics: Statistics | None, source: Source) -> bool:
+        """Return whether to sum a batch as a covariance, whose Cholesky factor may then be its R factor.
+
+        If it proves ill-conditioned the batch is taken again, so this is only for one that is in memory.
+        """
+        state, features = statistics and statistics.scatter, source.n_features
+        return (
+            source.in_memory
+            and RFactor.worth_squaring(source.n_samples, features)
+            and self.square_fits(features)
+            and self._uses_r_factor(features)
+            and not (self.truncates or (isinstance(state, RFactor) and state.ill_conditioned))
         )
 
     # The choice of form

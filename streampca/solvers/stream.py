@@ -15,6 +15,7 @@ import numpy as np
 from streampca.block import Block, positions
 from streampca.engine import Executor
 from streampca.errors import InputError
+from streampca.moments import ScatterMatrix
 from streampca.moments.statistics import runs
 from streampca.preprocess import DecayingSamples, GapTreatment, SampleMetadata, drop_missing
 from streampca.solvers.gaps import count_missing, explaining_faults
@@ -247,10 +248,22 @@ class Stream:
         samples, now = self.aged(data)
         if self.statistics is not None and source.n_samples > 64:
             policy.compact(self.statistics, slack=1)  # makes room for the batch's own state
-        reduction = policy.for_batch(self.statistics).reduction(samples, treatment, order)
-        reduction = replace(reduction, footprint=policy.footprint(source.n_features, executor.cores))
-        with executor.full_pass(None if treatment is None else treatment.rows) as reading:
-            statistics = reading.reduce(reduction, source)
+        footprint = policy.footprint(source.n_features, executor.cores)
+
+        def statistics_under(policy: StatePolicy) -> Statistics | None:
+            reduction = replace(policy.reduction(samples, treatment, order), footprint=footprint)
+            with executor.full_pass(None if treatment is None else treatment.rows) as reading:
+                return reading.reduce(reduction, source)
+
+        own = policy.for_batch(self.statistics)
+        squaring = own.tries_covariance(self.statistics, source)
+        statistics = statistics_under(replace(own, covariance=True) if squaring else own)
+        if squaring and statistics is not None:
+            assert isinstance(statistics.scatter, ScatterMatrix)
+            with executor.dense_algebra(source.n_features):
+                factor = statistics.scatter.cholesky()
+            statistics = None if factor is None else replace(statistics, scatter=factor)
+            statistics = statistics or statistics_under(own)
         if statistics is None:
             return []
         taken, statistics.row_ranges = statistics.row_ranges, []
