@@ -1,7 +1,7 @@
 """The rounding of a scatter matrix that is summed in float32: how to keep it random, and what it does.
 
 Random errors mostly cancel, within an entry and between the entries that make up an eigenvalue. They are not
-random where a column repeats a value, or repeats another column, or where a few rows dwarf the rest.
+random where a product repeats, where a column copies another, or where a few rows dwarf the rest.
 """
 
 from __future__ import annotations
@@ -44,18 +44,21 @@ def add_float64_product(total: Array, rows: Array) -> Array:
 
 
 def rounds_alike(rows: Array, squares: Array) -> bool:
-    """Return whether float32 rows have columns that often repeat a value, or that copy one another.
+    """Return whether float32 rows often repeat a product, or have columns that copy one another.
 
     `squares` are the columns' sums of squares. A few rows are enough to tell.
     """
     some = _some_rows(rows)
-    used = some != 0  # zeros are added without rounding
-    if 20 * np.count_nonzero((some[1:] == some[:-1]) & used[1:]) > some.size:
+    # Products may repeat where values do not, as in standardized features of two values.
+    products = np.abs(some[:, 1:] * some[:, :-1])
+    repeated = np.abs(products[1:] - products[:-1]) < _NEAR / _MANTISSA * products[1:]  # zeros do not round
+    if 100 * np.count_nonzero(repeated) > repeated.size:
         return True
     # Multiples by a power of two round alike too, so only the mantissas are compared.
     order = np.argsort(np.frexp(squares)[0])
-    mantissas = some.take(order, axis=1).view(np.int32) & _MANTISSA
-    near = (np.abs(mantissas[:, 1:] - mantissas[:, :-1]) < _NEAR) & used.take(order[1:], axis=1)
+    some = some.take(order, axis=1)
+    mantissas = some.view(np.int32) & _MANTISSA
+    near = (np.abs(mantissas[:, 1:] - mantissas[:, :-1]) < _NEAR) & (some[:, 1:] != 0)
     return bool(near.sum(axis=0).max(initial=0) > len(some) // 3)
 
 

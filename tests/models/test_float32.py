@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from reference import assert_within
+from reference import assert_within, eigenvalues
 
 import streampca as sp
 from streampca.block import Block
@@ -89,6 +89,18 @@ def test_the_estimate_is_never_under_the_error(base, kind):
             truth = np.linalg.eigvalsh(exact_matrix * np.outer(theirs, theirs))[::-1].clip(0)
             for count in 5, SIZE:
                 assert (np.abs(found.values - truth) <= found.errors(found.vectors(count))).all()
+
+
+def test_products_that_repeat_only_off_the_diagonal(as_if_large):
+    """In a standardized feature of two values, the product of the two is always the same."""
+    signs = with_spectrum(np.where(RANKS < 4, 100 / RANKS, 0.05)[:40], 20_000).T > 0.1
+    signs = signs[:, signs.any(axis=0) & ~signs.all(axis=0)]
+    weights = np.random.default_rng(1).uniform(0.2, 2, len(signs))
+    model = sp.PCA(10, standardize=True, solver="gram", tol=1e-4).fit(
+        signs.astype("f4"), sample_weight=weights
+    )
+    assert model.report_.precision == "float32"
+    assert_within(model, eigenvalues(signs, standardize=True, weights=weights))
 
 
 def test_care_shrinks_the_estimate():
