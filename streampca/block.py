@@ -19,6 +19,12 @@ def positions(index: Index) -> Array:
     return np.arange(index.start, index.stop) if isinstance(index, slice) else index
 
 
+def as_slice(index: Array) -> Index:
+    """Return positions as a slice if they are consecutive."""
+    consecutive = len(index) and (np.diff(index) == 1).all()
+    return slice(int(index[0]), int(index[-1]) + 1) if consecutive else index
+
+
 @dataclass(frozen=True, eq=False)
 class Block:
     """Some rows and columns of the data matrix.

@@ -23,9 +23,11 @@ from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 
 from streampca.block import Block
+from streampca.engine.cache import block_cache
 from streampca.engine.cluster import Cluster, active_scheduler
 from streampca.engine.mapping import MapPlan, fill_rows
 from streampca.engine.memory import SMALL, BlockPlan, Footprint, best_plan
+from streampca.engine.panels import CACHE, fed_panels, thin_panels
 from streampca.engine.partition import Graph, Partition, Read, Tiling, inlined, tiling, whole_block
 from streampca.engine.progress import expect, progress_bar
 from streampca.engine.rechunk import lazily_rechunked, shuffled, spilled
@@ -34,6 +36,8 @@ from streampca.engine.resources import Resources, machine_memory, parse_memory
 from streampca.engine.scheduler import Advance, Handle, Scheduler
 from streampca.engine.spill import clear_abandoned, scratch_root, spill_store
 from streampca.engine.tasks import GraphBuilder, Operands, TaskLimits
+from streampca.engine.team import Team, thread_team
+from streampca.engine.waves import computed_in_waves
 from streampca.errors import InputError
 from streampca.linalg.blas import blas_threads
 from streampca.netcdf_lock import netcdf_lock
@@ -42,6 +46,7 @@ from streampca.shared_settings import SharedSetting, keeping_warning_filters
 from streampca.typing import Array
 
 _BLOCKS_A_TASK = 32  # where a pass goes in waves, which bounds the work that a failure loses
+_PANELS_A_TASK = 128  # more, as the state that each task sends is about the size of a panel
 _MIN_WAVES = 16  # in a pass that has a checkpoint, or whose Dask chunks a cluster computes
 _SMALL_MATRIX = 1024  # the side up to which BLAS threads gain little, and then spin against what runs next
 
@@ -105,6 +110,8 @@ class Executor:
         What the first `full_pass` is to sum besides its own state.
     summing : bool
         Whether this executor is inside that pass.
+    team : tuple of int, optional
+        For passes over panels: the threads of the one task in each process that compute, and those that read.
     """
 
     memory: int
@@ -119,6 +126,7 @@ class Executor:
     check_inputs: Callable[[], None] = lambda: None
     fused_sum: FusedSum | None = None
     summing: bool = False
+    team: tuple[int, int] | None = None
 
     @classmethod
     def detect(
@@ -185,10 +193,17 @@ class Executor:
 
     def task_limits(self, partition: Partition, stop: Event, advance: Advance | None) -> TaskLimits:
         """Return what each task of a pass over `partition` may use."""
-        read_ahead = self.spare // self.threads if partition.over_network else 0
+        read_ahead = self.spare // self.threads if partition.over_network and not self.team else 0
         if self.scheduler.shares_memory:
-            return TaskLimits(self.threads, None, read_ahead, stop, advance)
-        return TaskLimits(self.threads, self.cores // self.threads, read_ahead)
+            return TaskLimits(self.threads, None, read_ahead, stop, advance, self.team)
+        return TaskLimits(self.threads, self.cores // self.threads, read_ahead, team=self.team)
+
+    @contextmanager
+    def thread_team(self) -> Iterator[Team]:
+        """Start a team in this process, for work on large arrays and for local passes over panels."""
+        threads, readers = (CPU_COUNT, 1) if self.scheduler.remote else self.team or (self.threads, 1)
+        with blas_threads(1), thread_team(threads, readers) as team:
+            yield team
 
     # Planning and partitioning
 
@@ -201,9 +216,12 @@ class Executor:
 
     def following(self, plan: BlockPlan) -> Executor:
         """Return an executor that keeps to the threads and the memory of `plan`."""
+        spare = max(self.memory - plan.memory, 0)
+        if plan.readers:
+            return replace(self, cores=1, threads=1, spare=spare, team=(plan.threads, plan.readers))
         # Passes take turns between NumPy's BLAS and SciPy's, whose idle threads spin.
         cores = max(plan.threads, self.cores // 2)
-        return replace(self, cores=cores, threads=plan.threads, spare=max(self.memory - plan.memory, 0))
+        return replace(self, cores=cores, threads=plan.threads, spare=spare, team=None)
 
     @contextmanager
     def partition(self, source: Source, plan: BlockPlan, rows: Array | None = None) -> Iterator[Partition]:
@@ -213,7 +231,12 @@ class Executor:
         """
         if not source.in_memory:  # a run that needs no scratch itself still tidies up after a killed one
             clear_abandoned(scratch_root())
-        if plan.axis is None:
+        if plan.readers:
+            max_rows = plan.sub_block // source.n_features if plan.rechunk == "reread" else None
+            panels = thin_panels(tiling(source, "rows", plan.block, whole=False, max_rows=max_rows))
+            with block_cache(plan.cache, on_disk=plan.scratch > 0) as cache:
+                yield replace(panels, inputs={**panels.inputs, CACHE: cache}) if plan.cache else panels
+        elif plan.axis is None:
             yield tiling(source, "rows", plan.block, whole=False).regions(rows)
         elif plan.copies:
             copying = replace(self.following(plan), checkpoint=None, summing=False)
@@ -300,7 +323,7 @@ class Executor:
     def _resume(self, reduction: Reduction[State], partition: Partition) -> State | None:
         """Reduce the blocks that no checkpoint holds yet."""
         reads, at_hand = partition.reads, self.scheduler.shares_memory and not partition.graph
-        if len(reads) == 1 and at_hand and not self.progress and not self.checkpoint:
+        if len(reads) == 1 and at_hand and not (self.progress or self.checkpoint or self.team):
             return reduction.update(reduction.start(), reads[0](partition.inputs))
         saved = self.checkpoint(reduction, reads) if self.checkpoint and reads else None
         state: State | None
@@ -308,7 +331,11 @@ class Executor:
         if done == len(reads):
             return state if reads else reduction.start()
         partition = partition.select(reads[done:])
-        if partition.graph and len(reads) >= self.threads * self.workers:
+        if partition.graph and self.team and self.scheduler.shares_memory:
+            readers = self.team[1]
+            compute = partial(replace(self, cores=readers, threads=readers).in_waves, partition.graph)
+            partition = fed_panels(partition, readers, compute)
+        elif partition.graph and len(reads) >= self.threads * self.workers:
             partition = inlined(partition)
         try:
             with closing(self._waves(reduction, partition)) as waves:
@@ -329,14 +356,15 @@ class Executor:
         Threads in this process take all their blocks in one wave, unless progress is to be saved.
         """
         reads, start, remote = partition.reads, 0, self.scheduler.remote
-        min_waves = 2 if remote else 1
+        min_waves = 2 if remote and not self.team else 1
+        most = _PANELS_A_TASK if self.team and not self.checkpoint else _BLOCKS_A_TASK
         if self.checkpoint or (remote and partition.graph):
             min_waves = _MIN_WAVES
         while left := len(reads) - start:
             slots = self.scheduler.slots(self.threads)
             per_task = ceil(len(reads) / (min_waves * slots))
-            if min_waves > 1 and not partition.graph:
-                per_task = min(per_task, _BLOCKS_A_TASK)
+            if (remote or self.checkpoint) and not partition.graph:
+                per_task = min(per_task, most)
             waves_left = ceil(left / (slots * per_task))
             wave = reads[start : start + slots * ceil(left / (waves_left * slots))]  # all of about one size
             # Chunks that Dask computes must come one task at a time, or it would hold them all.
@@ -396,6 +424,15 @@ class Executor:
         graph = self.scheduler.spread(cull(graph, keys)[0], spread, self.threads)
         return self.scheduler.submit(graph, keys, self.threads, advance, stop)
 
+    def in_waves(self, graph: Graph, waves: Sequence[Sequence[Key]]) -> Generator[list[Any]]:
+        """Yield the results of each wave of keys in turn, and run no task twice."""
+
+        def submit(graph: Graph, keys: list[Key]) -> list[Handle]:
+            with self.running():
+                return self.submit(graph, keys)
+
+        return computed_in_waves(self.scheduler, submit, graph, waves)
+
     # Mapping
 
     def for_map(self, source: Source, row_map: RowMap) -> Executor:
@@ -434,11 +471,14 @@ class Executor:
         plan = MapPlan.of(source, row_map, self.resources, lazy=lazy)
         if lazy:  # whoever computes it may not know to limit BLAS, so its tasks do
             return plan.lazy_result(name, TaskLimits(plan.threads, self.cores // plan.threads))
-        out = np.empty((source.n_samples, width), row_map.dtype)
-        replace(self.local(), threads=plan.threads).reduce(
-            Reduction(name, partial(fill_rows, row_map, out)), plan.tiling().joined()
-        )
-        return out.reshape(shape)
+        executor = replace(self.local(), threads=plan.threads)
+        return executor.map_blocks(row_map, plan.tiling().joined(), source.n_samples, name).reshape(shape)
+
+    def map_blocks(self, row_map: RowMap, partition: Partition, n_samples: int, name: str) -> Array:
+        """Apply a function to blocks of whole rows in this process, and return a row for each sample."""
+        out = np.empty((n_samples, prod(row_map.shape)), row_map.dtype)
+        self.reduce(Reduction(name, partial(fill_rows, row_map, out)), partition)
+        return out
 
     def compute(self, arrays: Sequence[Any], label: str) -> list[Array]:
         """Compute Dask arrays whose results are small, such as sums or the receipts of a write."""

@@ -6,15 +6,15 @@ blocks that fit, its peak memory and a rough time. Nothing is read to make a pla
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from math import ceil, log2
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from streampca.engine.partition import Axis, smallest_block
-from streampca.engine.resources import Resources
+from streampca.engine.partition import Axis, over_network, smallest_block
+from streampca.engine.resources import Resources, machine_memory
 from streampca.engine.spill import scratch_space
 from streampca.readers import Source
 from streampca.readers.lazy import RECYCLED_BYTES
@@ -28,11 +28,16 @@ ANY_RECHUNK: tuple[Rechunk, ...] = (*COPIES, "reread")
 USABLE = 0.91  # the share of a budget that is planned; the rest is for the allocator, BLAS and objects
 SMALL = 1 << 18  # so few values are not worth a second thread
 _OVERHEAD_BYTES = 45e6  # what that rest comes to, which is a larger share of a small budget
+_MODEST_SCRATCH = 4e9  # bytes, which the page cache is likely to hold, and any disk to have room for
+_LARGE_SCRATCH_RISK = 1.5  # times its time that a plan with more counts for
+_REGION_VALUES, _REGION_BYTES = 1 << 20, 1500  # what a reader of a panel takes at once, and its description
+_PANEL_VALUES = 1 << 22  # for each thread, which makes the waits between a panel's steps rare
+_READERS_ON_A_NETWORK = 4  # for each thread
 _LOST_SCRATCH_RISK = 10  # a fit that resumes must fill its scratch files again
 
 # Rough rates of one core, in bytes a second, and rough delays. Only their ratios matter.
 _DECODE_RATE, _SPILL_RATE, _KEEP_RATE, _COPY_RATE, _NETCDF_RATE = 1.6e9, 0.7e9, 2e9, 9e9, 6e8
-_SUB_BLOCK_SECONDS, _TASK_SECONDS = 3e-4, 4e-4
+_SUB_BLOCK_SECONDS, _TASK_SECONDS, _PANEL_SECONDS = 3e-4, 4e-4, 1e-3
 _SHUFFLE_RATE, _SEND_RATE, _SHARD_SECONDS, _WAVE_SECONDS = 4e8, 5e8, 1e-4, 0.05  # on a cluster
 
 
@@ -95,6 +100,13 @@ class Footprint(NamedTuple):
         What may be done where the chunks lie across the blocks.
     cost : Cost
         The work, for the choice between plans that fit.
+    panel : int
+        For passes over panels, the least number of rows that multiply at full speed. All the threads of a
+        process then share one `state`, and `per_value` is for each value of the panel.
+    operand : float
+        What such a pass sends to each worker of a cluster.
+    headroom : float
+        What such passes could put to good use, and so is left free if smaller panels or caches can do that.
     """
 
     axis: Axis | None = "rows"
@@ -111,6 +123,9 @@ class Footprint(NamedTuple):
     max_threads: int | None = None
     rechunk: Collection[Rechunk] = ANY_RECHUNK
     cost: Cost = Cost()
+    panel: int = 0
+    operand: float = 0
+    headroom: float = 0
 
 
 @dataclass(frozen=True)
@@ -131,6 +146,13 @@ class BlockPlan:
         The peak growth in memory, and the size of the scratch files, in bytes.
     seconds : float
         A rough time, for comparing plans.
+    readers : int
+        In passes over panels, the threads that decode at once. All the `threads` then work on one panel of
+        `sub_block` values.
+    cache : int
+        The bytes of panels that the first pass keeps for the others: in the scratch files if any.
+    copies : bool
+        Whether the source is read only once, into a copy that serves every pass.
     """
 
     axis: Axis | None
@@ -141,11 +163,13 @@ class BlockPlan:
     memory: int
     scratch: int
     seconds: float
+    readers: int = 0
+    cache: int = 0
+    copies: bool = False
 
-    @property
-    def copies(self) -> bool:
-        """Whether the source is read only once, into a copy that serves every pass."""
-        return self.rechunk in ("memory", "disk")
+
+def _with_overhead(peak: float) -> float:
+    return max(peak / USABLE, min(1.25 * peak, peak + _OVERHEAD_BYTES))
 
 
 class _Model:
@@ -179,8 +203,18 @@ class _Model:
                 break
             sub_block = max(self.line, sub_block * 2 // 3)
         block, seconds = self._block(rechunk, threads, sub_block), self._seconds(rechunk, threads, sub_block)
-        scratch = self.nbytes * (rechunk == "disk")
-        return BlockPlan(self.footprint.axis, rechunk, threads, block, sub_block, memory, scratch, seconds)
+        scratch = self.nbytes * (rechunk in ("disk", "workers"))
+        seconds *= _LARGE_SCRATCH_RISK if scratch > _MODEST_SCRATCH else 1
+        axis, copies = self.footprint.axis, rechunk in ("memory", "disk")
+        return BlockPlan(axis, rechunk, threads, block, sub_block, memory, scratch, seconds, copies=copies)
+
+    def has_scratch(self, size: float) -> bool:
+        return self.resources.any_scratch or size < 0.9 * scratch_space()
+
+    def serial_seconds(self, reads: float) -> float:
+        """Threads cannot share Dask's own work on each task, nor the NetCDF library."""
+        tasks = sum(getattr(field.array, "npartitions", 0) for field in self.source.fields)
+        return reads * (tasks * _TASK_SECONDS + bool(self.source.file_cache) * self.nbytes / _NETCDF_RATE)
 
     def _block(self, rechunk: Rechunk | None, threads: int, sub_block: int) -> int:
         in_memory = self.source.in_memory
@@ -212,7 +246,7 @@ class _Model:
         elif read < RECYCLED_BYTES and not in_memory:
             held = 2.5 * read + work  # the allocator keeps freed blocks, and they fragment
         else:
-            held = max(read * (1 if in_memory else 2) + work / 2, read + work)
+            held = read * (1 if in_memory else 2) + work  # its read buffers are kept for the next block
         return held + footprint.per_thread
 
     def _memory(self, rechunk: Rechunk | None, threads: int, sub_block: int) -> int:
@@ -235,7 +269,7 @@ class _Model:
         # What the threads have freed is seldom given back at once.
         peak = max(busy + states * state, busy / 2 + footprint.final, threads * read)
         peak += footprint.shared + self.nbytes * (rechunk == "memory")
-        return ceil(max(peak / USABLE, min(1.25 * peak, peak + _OVERHEAD_BYTES)) / (1 - footprint.reserve))
+        return ceil(_with_overhead(peak) / (1 - footprint.reserve))
 
     def _seconds(self, rechunk: Rechunk | None, threads: int, sub_block: int) -> float:
         cost, resources, source = self.footprint.cost, self.resources, self.source
@@ -258,9 +292,7 @@ class _Model:
         if resources.remote:
             seconds = self._on_cluster(seconds, rechunk, threads, sub_block)
         else:
-            # Threads cannot share Dask's own work on each task, nor the NetCDF library.
-            tasks = sum(getattr(field.array, "npartitions", 0) for field in source.fields)
-            seconds += reads * (tasks * _TASK_SECONDS + bool(source.file_cache) * self.nbytes / _NETCDF_RATE)
+            seconds += self.serial_seconds(reads)
             seconds *= _LOST_SCRATCH_RISK if rechunk == "disk" and resources.resumable else 1
         return float(seconds + cost.final / resources.cores**0.5)
 
@@ -276,19 +308,99 @@ class _Model:
         return seconds / workers + overhead
 
 
+class _PanelModel(_Model):
+    """The memory and time of passes over panels, for a choice of readers, panel and cache."""
+
+    def plans(self, threads: int) -> list[BlockPlan]:
+        source, resources, plans = self.source, self.resources, []
+        most = threads * (_READERS_ON_A_NETWORK if over_network(source) else 1)
+        # Dask would keep a chunk until every panel that cuts it is done.
+        cuts = "reread" in self.footprint.rechunk and self.thinnest > self.line and not source.from_dask
+        for readers in (most >> halvings for halvings in range(most.bit_length())):
+            plans.append(direct := self._largest(None, threads, readers))
+            if cuts and direct.memory > resources.memory:
+                plans.append(self._largest("reread", threads, readers))
+        if source.in_memory or not resources.shares_memory:
+            return plans
+        return plans + [cached for plan in plans for cached in self._cached(plan)]
+
+    def _largest(self, rechunk: Rechunk | None, threads: int, readers: int) -> BlockPlan:
+        """Take the largest panels that fit, or else the smallest."""
+        wanted = max(self.footprint.panel * self.line, threads * _PANEL_VALUES, self.thinnest * bool(rechunk))
+        wanted = min(wanted, self.values)
+        while True:
+            block = max(min(_REGION_VALUES, wanted // (2 * readers)), min(self.line, _REGION_VALUES))
+            region, run = max(block, self.chunk), max(block // self.thinnest, 1) * self.thinnest
+            # A panel has as many regions for each reader, so that none waits for the others.
+            unit = self.line if rechunk else run * max(1, readers * region // run)
+            panel = min(max(round(wanted / unit), 1) * unit, self.values)
+            memory = self._peak(threads, readers, region, panel)
+            headroom = self.footprint.headroom * (2 * panel > self.footprint.panel * self.line)
+            if memory + headroom <= self.resources.memory or wanted <= max(self.line, unit // 4):
+                plan = BlockPlan("rows", rechunk, threads, block, panel, memory, 0, 0, readers)
+                return replace(plan, seconds=self._time(plan))
+            wanted = wanted * 3 // 4
+
+    def _peak(self, threads: int, readers: int, region: int, panel: int) -> int:
+        footprint, resources = self.footprint, self.resources
+        read = region * self.itemsize
+        reading = read * (1 if self.source.in_memory else 2.25 if read < RECYCLED_BYTES else 2)
+        reading += min(region, max(SMALL, self.line)) * footprint.per_block_value
+        busy = panel * footprint.per_value + readers * reading + threads * min(footprint.per_thread, panel)
+        own = footprint.shared + _REGION_BYTES * self.values / region
+        if not resources.remote:
+            busy += footprint.state * (1 + 2 * resources.resumable)
+            return ceil(_with_overhead(own + max(busy, readers * reading + footprint.final)))
+        own += footprint.operand + max(3 * footprint.state, footprint.final)
+        worker = 2 * footprint.operand + max(busy + footprint.state, 3 * footprint.state)
+        return ceil(max(worker, own * (own > USABLE * resources.own_memory)) / USABLE)
+
+    def _cached(self, plan: BlockPlan) -> Iterator[BlockPlan]:
+        """Yield the same plan with a cache in what it leaves of the budget, and with one on disk."""
+        size, spare = self.values * self.footprint.cost.itemsize, self.resources.memory - plan.memory
+        room = min(size, int(spare * USABLE - self.footprint.headroom))
+        if room >= max(size / 8, plan.sub_block * self.footprint.cost.itemsize):
+            memory = min(plan.memory + ceil(room / USABLE), self.resources.memory)
+            kept = replace(plan, memory=memory, cache=room, copies=room == size)
+            yield replace(kept, seconds=self._time(kept))
+        # A disk is no quicker than decoding, so scratch pays only while the page cache holds it.
+        modest = size <= min(_MODEST_SCRATCH, machine_memory() / 2)
+        encoded = self.chunk > 1 or over_network(self.source)
+        if spare >= 0 and room < size and modest and encoded and self.has_scratch(size):
+            spilled = replace(plan, scratch=size, cache=size, copies=True)
+            yield replace(spilled, seconds=self._time(spilled))
+
+    def _time(self, plan: BlockPlan) -> float:
+        cost, resources, panels = self.footprint.cost, self.resources, self.values / plan.sub_block
+        made = 1 + (cost.passes - 1) * (1 - plan.cache / (self.values * cost.itemsize))
+        reads = 0 if self.source.in_memory else made * max(1, self.thinnest / plan.sub_block)
+        readers = min(plan.readers, max(plan.sub_block, self.thinnest) // max(plan.block, self.chunk)) or 1
+        reading = (reads * self.nbytes / _DECODE_RATE + made * self.nbytes / _COPY_RATE) / readers
+        keeping = plan.cache / (_SPILL_RATE if plan.scratch else _KEEP_RATE)
+        products = cost.products * (self.values * cost.per_value + panels * cost.per_sub_block)
+        seconds = reading + (keeping + products) / plan.threads + cost.passes * panels * _PANEL_SECONDS
+        if resources.remote:
+            workers = min(resources.workers, ceil(panels))
+            sending = (log2(workers) + 2) * (self.footprint.state + self.footprint.operand) / _SEND_RATE
+            seconds = seconds / workers + cost.passes * (_WAVE_SECONDS + sending)
+        else:
+            seconds += self.serial_seconds(reads)
+        return float(seconds + cost.final / resources.cores)
+
+
 def block_plans(source: Source, footprint: Footprint, resources: Resources) -> list[BlockPlan]:
     """List the ways to read a source for some passes, whether they fit the budget or not."""
-    model = _Model(source, footprint, resources)
+    model = (_PanelModel if footprint.panel else _Model)(source, footprint, resources)
     most = 1 if model.values <= SMALL else min(resources.cores, footprint.max_threads or resources.cores)
+    if isinstance(model, _PanelModel):
+        return model.plans(most)
     plans = []
     for threads in (most >> halvings for halvings in range(most.bit_length())):
         for rechunk in model.rechunks():
             if rechunk is None:
                 plans.append(direct := model.plan(None, threads))
             # The speed of a scratch disk is unknown, so it is not used merely to save decoding.
-            elif rechunk != "disk" or (
-                direct.memory > resources.memory and model.nbytes < 0.9 * scratch_space()
-            ):
+            elif rechunk != "disk" or (direct.memory > resources.memory and model.has_scratch(model.nbytes)):
                 plans.append(model.plan(rechunk, threads))
     return plans
 

@@ -59,16 +59,12 @@ class Partition:
         The Dask graph behind their `keys`. It is empty unless the source is a Dask array.
     over_network : bool
         Whether reading waits on a network, so that it pays to read ahead.
-    unshuffled : Partition or None
-        Where workers rechunk the source in each pass, its blocks as they are stored, for a pass that takes
-        blocks of any shape.
     """
 
     reads: Sequence[Read]
     inputs: Inputs = field(default_factory=dict)
     graph: Graph = field(default_factory=dict)
     over_network: bool = False
-    unshuffled: Partition | None = None
 
     def select(self, reads: Iterable[Read]) -> Partition:
         """Return a partition of only these reads."""
@@ -239,6 +235,11 @@ def whole_block(source: Source, limit: int) -> Block | None:
     return Block.whole(array.reshape(source.n_samples, -1))
 
 
+def over_network(source: Source) -> bool:
+    """Return whether reading the source waits on a network."""
+    return any(field.remote or getattr(field.array, "remote", False) for field in source.fields)
+
+
 def _longest(chunk_sizes: int | tuple[int, ...], size: int) -> int:
     return min(chunk_sizes, size) if isinstance(chunk_sizes, int) else max(chunk_sizes)
 
@@ -319,7 +320,7 @@ def tiling(
         [],
         {variable.first_column: variable.array for variable in variables if not variable.is_dask},
         {key: task for variable in variables for key, task in variable.graph.items()},
-        any(field.remote or getattr(field.array, "remote", False) for field in source.fields),
+        over_network(source),
     )
 
     def regions(variable: _Variable, run: _Extent, across: dict[str, int], length: int) -> list[RegionRead]:

@@ -199,8 +199,7 @@ def shuffled(source: Source, axis: Axis, size: int) -> Partition:
         # Without a limit, Dask first joins the chunks into much larger ones.
         array = array.rechunk(after, block_size_limit=size * array.dtype.itemsize, method="p2p")
         fields.append(replace(field, array=array, chunk_sizes=after))
-    partition = tiling(replace(source, fields=tuple(fields)), axis, size).joined()
-    return replace(partition, unshuffled=stored.regions())
+    return tiling(replace(source, fields=tuple(fields)), axis, size).joined()
 
 
 class _OwnedStore:

@@ -11,6 +11,7 @@ import numpy as np
 
 from streampca.block import Block
 from streampca.engine.memory import Footprint
+from streampca.engine.panels import Panel
 from streampca.typing import Array
 
 State = TypeVar("State")
@@ -34,6 +35,7 @@ class Reduction(Generic[State]):
         Names the progress bar and the Dask tasks.
     update : callable
         `update(state, block)` returns the state with the block added, and may change it in place.
+        Over a partition of panels, it is given each `Panel` instead.
     combine : callable
         `combine(first, second)` returns the state of both, and changes neither. The default calls their
         method `merge`.
@@ -45,7 +47,7 @@ class Reduction(Generic[State]):
     """
 
     name: str
-    update: Callable[[Any, Block], State | None]
+    update: Callable[[Any, Any], State | None]
     combine: Callable[[State, State], State] = merge_states
     init: Callable[[], State] | None = None
     footprint: Footprint = Footprint()  # noqa: RUF009  # it is immutable
@@ -62,11 +64,15 @@ class Reduction(Generic[State]):
 
 
 def _update_both(
-    reduction: Reduction[Any], add: Callable[..., Array], pair: tuple[Any, Array] | None, block: Block
-) -> tuple[Any, Array]:
+    reduction: Reduction[Any], add: Callable[..., Array], pair: tuple[Any, Array] | None, block: Block | Panel
+) -> tuple[Any, Any]:
     state, total = pair or (reduction.start(), None)
-    total = add(total, block)
-    return reduction.update(state, block), total
+    if not isinstance(block, Panel):
+        total = add(total, block)
+        return reduction.update(state, block), total
+    block.observe = partial(add, None)
+    state = reduction.update(state, block)
+    return state, sum(block.observed, 0 if total is None else total)
 
 
 def _combine_both(reduction: Reduction[Any], first: tuple[Any, Array], second: tuple[Any, Array]) -> Any:

@@ -38,6 +38,8 @@ class Resources:
         Whether the tasks run in this process, so that they can write into its arrays.
     resumable : bool
         Whether passes are saved in a checkpoint.
+    any_scratch : bool
+        Whether to plan as if the scratch disk had room for anything.
     """
 
     memory: int
@@ -46,6 +48,7 @@ class Resources:
     remote: bool = False
     shares_memory: bool = True
     resumable: bool = False
+    any_scratch: bool = False
 
     @property
     def own_memory(self) -> int:

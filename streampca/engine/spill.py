@@ -195,6 +195,11 @@ class SpillStore:
                 end += file.write(array.data) if array.size else 0
         return Spilled([], path, np.array(offsets))
 
+    def clear(self) -> None:
+        """Remove the files of everything that has been stored."""
+        if self.folder is not None:  # freeing their pages takes a while
+            thread_map(Path.unlink, self.folder.iterdir(), concurrently=True)
+
 
 @contextmanager
 def spill_store(*, on_disk: bool) -> Iterator[SpillStore]:
@@ -203,5 +208,5 @@ def spill_store(*, on_disk: bool) -> Iterator[SpillStore]:
         yield SpillStore()
         return
     with scratch_folder() as folder:
-        yield SpillStore(folder)
-        thread_map(Path.unlink, folder.iterdir(), concurrently=True)  # freeing their pages takes a while
+        yield (store := SpillStore(folder))
+        store.clear()

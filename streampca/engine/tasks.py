@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -17,9 +17,11 @@ from dask.typing import Key
 
 from streampca.block import Block
 from streampca.engine.cluster import worker_slot
+from streampca.engine.panels import TEAM
 from streampca.engine.partition import Graph, Inputs, Read
 from streampca.engine.reduction import Reduction, RowMap
 from streampca.engine.scheduler import Advance
+from streampca.engine.team import thread_team
 from streampca.linalg.blas import blas_threads
 from streampca.readers.lazy import reusing_buffers
 from streampca.typing import Array
@@ -43,6 +45,8 @@ class TaskLimits:
         In this process only: set once another task has failed, or the user has interrupted.
     advance : callable, optional
         In this process only: moves the progress bar.
+    team : tuple of int, optional
+        In a pass over panels: the threads that compute, and those that read.
     """
 
     threads: int
@@ -50,6 +54,7 @@ class TaskLimits:
     read_ahead: int = 0
     stop: Event | None = None
     advance: Advance | None = None
+    team: tuple[int, int] | None = None
 
     def go_on(self) -> bool:
         """Report a block as done, and return whether to start on the next."""
@@ -97,13 +102,16 @@ def _read_ahead(reads: Sequence[Read], inputs: Inputs, room: int) -> Generator[B
 
 
 def _reduce_blocks(reads: Sequence[Read], operands: Operands, *chunks: Array) -> Any:
-    reduction, limits = operands.reduction, operands.limits
-    if limits.read_ahead and not chunks:
-        blocks = _read_ahead(reads, operands.inputs, limits.read_ahead)
-    else:
-        remaining = iter(chunks)
-        blocks = (read(operands.inputs, *(next(remaining) for _ in read.keys)) for read in reads)
-    with limits.applied(), closing(blocks):
+    reduction, limits, inputs = operands.reduction, operands.limits, operands.inputs
+    with limits.applied(), ExitStack() as stack:
+        if limits.team and TEAM not in inputs:
+            inputs = {**inputs, TEAM: stack.enter_context(thread_team(*limits.team))}
+        if limits.read_ahead and not chunks:
+            blocks = _read_ahead(reads, inputs, limits.read_ahead)
+        else:
+            remaining = iter(chunks)
+            blocks = (read(inputs, *(next(remaining) for _ in read.keys)) for read in reads)
+        stack.callback(blocks.close)
         state = reduction.start()
         for _ in reads:  # no name holds a block while the next one is read
             state = reduction.update(state, next(blocks))

@@ -79,7 +79,7 @@ def _call(name: str, dtype: np.dtype[np.floating], *arguments: bytes | int | flo
     pointers: list[Any] = []
     for argument in arguments:
         if isinstance(argument, np.ndarray):
-            if argument.dtype != dtype or not argument.flags.forc:
+            if argument.dtype != dtype or not (argument.flags.forc or name == "gemm"):
                 raise TypeError(f"{name} needs contiguous {dtype} arrays")
             pointers.append(ctypes.c_void_p(argument.ctypes.data))
         elif isinstance(argument, bytes):
@@ -101,20 +101,35 @@ def add_cross_product(total: Array, rows: Array, *, upper: bool = False) -> None
     _call("syrk", total.dtype, triangle, transpose, size, count, 1.0, rows, stride, 1.0, total, size)
 
 
+def _has_contiguous_rows(matrix: Array) -> bool:
+    """Whether BLAS can take it as it lies: C-ordered, or some columns of such a matrix."""
+    (row, column), size = matrix.strides, matrix.itemsize
+    return matrix.flags.c_contiguous or (column == size and row >= matrix.shape[1] * size and not row % size)
+
+
+def _leading_dimension(matrix: Array) -> int:
+    return int(matrix.shape[1] if matrix.flags.c_contiguous else matrix.strides[0] // matrix.itemsize)
+
+
 def subtract_product(target: Array, left: Array, right: Array) -> None:
-    """Subtract `left @ right` from the contiguous `target`, with no temporary of its size."""
+    """Subtract `left @ right` from `target`, whose rows or columns are contiguous, with no temporary."""
     if not len(right) or not target.size:
         return
-    if not target.flags.forc:
-        raise TypeError("gemm needs a contiguous target")
-    if not target.flags.c_contiguous:
+    if not _has_contiguous_rows(target):
         target, left, right = target.T, right.T, left.T
+    if not _has_contiguous_rows(target):
+        raise TypeError("gemm needs a target with contiguous rows or columns")
     (count, size), inner = target.shape, len(right)
-    left = np.ascontiguousarray(left, target.dtype)
-    right = np.asarray(right, target.dtype, order="K" if right.flags.forc else "C")
-    transpose, stride = (b"N", size) if right.flags.c_contiguous else (b"T", inner)
-    shape = (size, count, inner)
-    _call("gemm", target.dtype, transpose, b"N", *shape, -1.0, right, stride, left, inner, 1.0, target, size)
+    left, right, transpose = np.ascontiguousarray(left, target.dtype), np.asarray(right, target.dtype), b"N"
+    if not _has_contiguous_rows(right):
+        right, transpose = (
+            (right.T, b"T") if right.flags.f_contiguous else (np.ascontiguousarray(right), b"N")
+        )
+    factors = right, _leading_dimension(right), left, inner
+    shape = size, count, inner
+    _call(
+        "gemm", target.dtype, transpose, b"N", *shape, -1.0, *factors, 1.0, target, _leading_dimension(target)
+    )
 
 
 def update_r_factor(factor: Array, rows: Array, *, triangular: bool = False) -> None:

@@ -108,8 +108,9 @@ def row_fingerprints(values: Array, vector: Array) -> Array:
             tile = double
         return np.asarray(tile @ part)
 
-    masked = False  # once a value has been missing, looking for more is cheaper than multiplying twice
     with np.errstate(all="ignore"):
+        # Once a value has been missing, looking for more is cheaper than multiplying twice.
+        masked = values.dtype.kind == "f" and not np.isfinite(values[:1, :: 1 + n_columns // 1024]).all()
         for columns, rows in product(pages(0, n_columns, width), pages(0, n_rows, height)):
             found = products(values[rows, columns], vector[columns], masked)
             if not masked and (masked := not isfinite(found.sum())):

@@ -7,7 +7,7 @@ standardizing needs variances that are known only at the end.
 
 from streampca.moments.lowrank import LowRankFactor
 from streampca.moments.missing import MissingCounts
-from streampca.moments.product import ProductAndRows, RayleighRitz, ScatterProduct
+from streampca.moments.product import PanelSums, RayleighRitz, ScatterProduct
 from streampca.moments.scatter import Accumulator, RFactor, Scatter, ScatterMatrix
 from streampca.moments.sketch import Discarded
 from streampca.moments.statistics import ColumnStatistics, Counts, SufficientStatistics, common_form
@@ -19,7 +19,7 @@ __all__ = [
     "Discarded",
     "LowRankFactor",
     "MissingCounts",
-    "ProductAndRows",
+    "PanelSums",
     "RFactor",
     "RayleighRitz",
     "Scatter",

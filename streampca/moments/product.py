@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from streampca.linalg.blas import subtract_product
-from streampca.moments.lowrank import LowRankFactor
 from streampca.moments.scatter import RFactor
-from streampca.moments.sketch import SKETCH_ROWS, gaussian
 from streampca.preprocess import column_squares
 from streampca.typing import Array
 
@@ -28,8 +26,8 @@ class ScatterProduct:
     ----------
     vectors : ndarray of shape (k, p)
         V, which all the states of a pass share.
-    total : ndarray of shape (k, p) or (k + SKETCH_ROWS, p)
-        The product, and under it any Gaussian sketch of X, which comes from the same multiplication.
+    total : ndarray of shape (k, p)
+        The product.
     energy : ndarray of shape (k,)
         `|X @ v|**2` for each vector. It should equal the dot product of v with its image, and the
         difference measures rounding.
@@ -53,11 +51,6 @@ class ScatterProduct:
         """Return the state of no rows."""
         return cls(vectors, np.zeros(vectors.shape), np.zeros(len(vectors)))
 
-    @classmethod
-    def sketching(cls, vectors: Array) -> ScatterProduct:
-        """Return the state of no rows, which will also sketch them."""
-        return cls(vectors, np.zeros((len(vectors) + SKETCH_ROWS, vectors.shape[1])), np.zeros(len(vectors)))
-
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the float32 work arrays."""
         total = self.total if self.partial is None else self.total + self.partial
@@ -73,12 +66,7 @@ class ScatterProduct:
     @property
     def image(self) -> Array:
         """The (k, p) product, which the caller may change."""
-        return self._flush()[: len(self.vectors)]
-
-    @property
-    def sketch(self) -> Array:
-        """The sketch of X. It has no rows unless the state was made by `sketching`."""
-        return self._flush()[len(self.vectors) :]
+        return self._flush()
 
     def add(self, rows: Array, squares: Array | None = None) -> None:
         operand, target = self.vectors.T, self.total
@@ -95,9 +83,6 @@ class ScatterProduct:
             self.partial_rows += len(rows)
         scores = rows @ operand
         self.energy += column_squares(scores.astype(np.float64))
-        if len(target) > len(self.vectors):
-            random = gaussian(len(rows), rows[0], scores)
-            scores = np.concatenate([scores, random.T], axis=1, dtype=scores.dtype)
         subtract_product(target, -scores.T, rows)
 
     def merge(self, other: ScatterProduct) -> ScatterProduct:
@@ -113,26 +98,40 @@ class ScatterProduct:
 
 
 @dataclass(eq=False)
-class ProductAndRows:
-    """A `ScatterProduct` together with all the rows of X, from which a stream can go on exactly."""
+class PanelSums:
+    """The sums of a pass that takes `Y = X @ V.T` and then `Z = Y.T @ X`, where X still holds a little of D.
 
-    product: ScatterProduct
-    rows: LowRankFactor
+    D is the (n, q) design matrix. Y may have Gaussian columns after those of the k vectors V.
 
-    @classmethod
-    def of(cls, vectors: Array) -> ProductAndRows:
-        return cls(ScatterProduct.of(vectors), LowRankFactor())
+    Attributes
+    ----------
+    image : ndarray of shape (columns of Y, p)
+        Z.
+    energy : ndarray of shape (k,)
+        The sums of squares of the columns of Y.
+    design_left : ndarray of shape (q, columns of Y)
+        `D.T @ Y`.
+    design_values, squares : ndarray of shape (q, p) and (p,)
+        `D.T @ X` and the sums of squares of the columns of X, in a pass that measures them.
+    row_ranges : list of ndarray
+        The runs of the rows with values, in such a pass.
+    scores, rows : list of tuple
+        The positions of some rows with their Y, or with their X, where those are kept.
+    """
 
-    def add(self, rows: Array, squares: Array | None = None) -> None:
-        self.product.add(rows)
-        self.rows.add(rows)
+    image: Array
+    energy: Array
+    design_left: Array
+    design_values: Array
+    squares: Array
+    row_ranges: list[Array] = field(default_factory=list)
+    scores: list[tuple[Array, Array]] = field(default_factory=list)
+    rows: list[tuple[Array, Array]] = field(default_factory=list)
 
-    def merge(self, other: ProductAndRows) -> ProductAndRows:
-        return ProductAndRows(self.product.merge(other.product), self.rows.merge(other.rows))
-
-    def rescale(self, factor: float) -> None:
-        self.product.rescale(factor)
-        self.rows.rescale(factor)
+    def merge(self, other: PanelSums) -> PanelSums:
+        """Return the sums over the rows of both."""
+        with np.errstate(all="ignore"):  # the caller finds any overflow
+            return PanelSums(**{name: part + getattr(other, name) for name, part in vars(self).items()})
 
 
 @dataclass(eq=False)

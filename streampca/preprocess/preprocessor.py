@@ -19,7 +19,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from streampca.block import Block, Index, positions
+from streampca.block import Block, Index, as_slice, positions
 from streampca.errors import InputError
 from streampca.linalg.blas import subtract_product
 from streampca.preprocess.design import Design, SampleMetadata
@@ -273,7 +273,7 @@ class BlockPreprocessor:
             return self
         found = self._feature_of_column.take(positions(columns), mode="clip")
         unmasked = np.flatnonzero(found >= 0)
-        features = _as_slice(found[unmasked])  # a slice spares the callers a copy of the modes
+        features = as_slice(found[unmasked])  # a slice spares the callers a copy of the modes
         return replace(
             self,
             columns=unmasked,
@@ -291,14 +291,21 @@ class BlockPreprocessor:
         features[self.columns] = np.arange(len(self.columns))
         return features
 
-    def apply(self, block: Block, memory_order: Literal["C", "K"] = "C") -> Array:
-        """Return the anomalies of a block. Gaps stay NaN.
+    def apply(self, block: Block, memory_order: Literal["C", "K"] = "C", out: Array | None = None) -> Array:
+        """Return the anomalies of a block, in a new array or in `out`. Gaps stay NaN.
 
-        The masked columns may have been dropped already, unless this object `reorders`. The result is a new
-        array. A `memory_order` of "K" spares column-major blocks a transpose.
+        The masked columns may have been dropped already, unless this object `reorders`. A `memory_order` of
+        "K" spares column-major blocks a transpose.
         """
-        values = self._unmasked(block.values)
-        return self._anomalies(values, block.rows, memory_order, overwrite=values is not block.values)
+        values = self._unmasked(
+            block.values, out if out is not None and out.dtype == block.values.dtype == self.dtype else None
+        )
+        if out is not None and out.dtype != self.dtype:
+            out[...] = self._anomalies(values, block.rows, memory_order, None)
+            return out
+        if out is None and values is not block.values and values.dtype == self.dtype:
+            out = values
+        return self._anomalies(values, block.rows, memory_order, out)
 
     def iter_rows(self, block: Block, max_rows: int) -> Iterator[RowBatch]:
         """Yield the anomalies of whole rows, at most `max_rows` at a time, without those of zero weight."""
@@ -310,7 +317,7 @@ class BlockPreprocessor:
             if sub_block.values.size:
                 values = self._unmasked(sub_block.values)
                 with np.errstate(invalid="ignore"):  # an infinity is for the caller to report
-                    anomalies = self._anomalies(values, sub_block.rows, "C", overwrite=False)
+                    anomalies = self._anomalies(values, sub_block.rows, "C", None)
                 yield RowBatch(index, values, anomalies, weights)
 
     def regressors(self, rows: Index, count: int) -> Array:
@@ -320,19 +327,21 @@ class BlockPreprocessor:
     def _gathers(self, values: Array) -> bool:
         return self.reorders or len(self.columns) < values.shape[1]
 
-    def _unmasked(self, values: Array) -> Array:
+    def _unmasked(self, values: Array, out: Array | None = None) -> Array:
         # "wrap" skips the check of the bounds.
-        return values.take(self.columns, axis=1, mode="wrap") if self._gathers(values) else values
+        return values.take(self.columns, axis=1, out=out, mode="wrap") if self._gathers(values) else values
 
     def _anomalies(
-        self, values: Array, rows: Index, memory_order: Literal["C", "K"], *, overwrite: bool
+        self, values: Array, rows: Index, memory_order: Literal["C", "K"], out: Array | None
     ) -> Array:
-        if overwrite and values.dtype == self.dtype:
-            subtract_row(values, self.shift, out=values)
-        else:
-            values = subtract_row(values, self.shift, memory_order)
+        values = subtract_row(values, self.shift, memory_order, out)
         if self.coefficients is not None and values.size:
-            subtract_product(values, self.regressors(rows, len(values)), self.coefficients)
+            regressors = self.regressors(rows, len(values))
+            if len(used := np.flatnonzero(regressors.any(axis=0))) > len(self.coefficients) // 2:
+                subtract_product(values, regressors, self.coefficients)
+            else:  # a few samples lie in a few groups, and need not read the others' coefficients
+                for run in np.split(used, np.flatnonzero(np.diff(used) > 1) + 1):
+                    subtract_product(values, regressors[:, run], self.coefficients[as_slice(run)])
         if self.weight_rows and (weights := self.samples.weights_at(rows)) is not None:
             values *= np.sqrt(weights).astype(self.dtype)[:, None]
         if self.multiplier is not None:
@@ -375,11 +384,6 @@ def _inverse_permutation(order: Array) -> Array:
     inverse = np.empty_like(order)
     inverse[order] = np.arange(len(order))
     return inverse
-
-
-def _as_slice(index: Array) -> Index:
-    consecutive = len(index) and (np.diff(index) == 1).all()
-    return slice(int(index[0]), int(index[-1]) + 1) if consecutive else index
 
 
 def _take_features(values: Array | None, features: Index) -> Array | None:

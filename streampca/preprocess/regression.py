@@ -10,10 +10,10 @@ time from its own middle, and each merge from the middle of all its parts.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import sqrt
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -191,12 +191,16 @@ def regress(values: Array, basis: Basis, weights: Array | None, *, float32: bool
             if _float32_suffices(result):
                 return result
         result = _regress(values, basis, weights, np.float64)
-    largest = np.maximum.reduce(result.squares, initial=0)
     # A block that is nearly forgotten has small squares whatever its units.
-    least = 1e-150 if weights is None else 1e-150 * min(weights.max(), 1)
-    if not largest < 1e150 or (largest < least and result.values.any()):
-        raise InputError("the values vary by more than 1e70 or less than 1e-70: change their units")
+    check_range(result.squares, 1 if weights is None else min(weights.max(), 1), result.values.any)
     return result
+
+
+def check_range(squares: Array, weight: float, varies: Callable[[], Any]) -> None:
+    """Refuse residuals with sums of squares that leave no room for their products, unless none `varies`."""
+    largest = np.maximum.reduce(squares, initial=0)
+    if not largest < 1e150 or (largest < 1e-150 * weight and varies()):
+        raise InputError("the values vary by more than 1e70 or less than 1e-70: change their units")
 
 
 def _regress(values: Array, basis: Basis, weights: Array | None, dtype: type[np.floating]) -> Residuals:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampca.linalg.blas import COLUMNS_AT_ONCE, subtract_product
 from streampca.linalg.eigen import EPSILON, FLOAT32_EPSILON
 from streampca.typing import Array
 
@@ -27,6 +26,8 @@ class Bounds:
         The Nyström eigenvalues, which are lower bounds.
     weights : ndarray of shape (m, m)
         The Nyström vectors, as combinations of the images plus `shift` times the basis.
+    vectors : ndarray of shape (m, m + r)
+        The same as combinations of the basis and of the r vectors that span its residuals.
     shift : float
         Added to the operator to keep rounding out of the divisors.
     truncation, rounding : ndarray of shape (m,)
@@ -42,6 +43,7 @@ class Bounds:
     ritz: Array
     values: Array
     weights: Array
+    vectors: Array
     shift: float
     truncation: Array
     rounding: Array
@@ -57,21 +59,20 @@ class Bounds:
 
 
 def bounds_from(
-    basis: Array, image: Array, block: int, trace: float, noise: float, *, float32: bool
+    relation: Array, block: int, trace: float, noise: float, *, complete: bool, float32: bool
 ) -> Bounds:
-    """Bound the eigenvalues of an operator with this `trace`, from its `image` of an orthonormal `basis`.
+    """Bound the eigenvalues of an operator with this `trace`, from the `relation` of a `LanczosBasis`.
 
     Each pass has multiplied `block` vectors, and those products have shown the relative rounding `noise`.
+    A basis is `complete` if it spans the whole space.
     """
-    small = image @ basis.T
+    used = len(relation)
+    small = relation[:, :used]
     theta, ritz = np.linalg.eigh((small + small.T) / 2)
     theta, ritz = np.maximum(theta[::-1], 0), ritz.T[::-1]
     # Residuals are squared in the Ritz basis, where a dominant mode cannot drown the others.
-    outer, inside = np.zeros_like(small), ritz @ small
-    for start in range(0, basis.shape[1], COLUMNS_AT_ONCE):
-        residual = ritz @ image[:, start : start + COLUMNS_AT_ONCE]
-        subtract_product(residual, inside, basis[:, start : start + COLUMNS_AT_ONCE])
-        outer += residual @ residual.T
+    residuals = ritz @ relation[:, used:]
+    outer = residuals @ residuals.T
 
     # The operator is symmetric, so the asymmetry that was measured is rounding.
     asymmetry = np.abs(ritz @ (small - small.T) @ ritz.T)
@@ -92,10 +93,10 @@ def bounds_from(
     rounding += float32 * 2 * FLOAT32_EPSILON * values * np.maximum(values / root**2 - 1, 0)
 
     # An eigenvalue that a block has missed is hardly larger than the last one that it holds.
-    last = min(block, len(basis)) - 1
+    last = min(block, used) - 1
     unseen = max(trace - values.sum(), 0)
     missed = min(values[last] + np.sqrt(max(outer[last, last], 0)), unseen + rounding.sum())
-    if len(basis) == basis.shape[1]:
+    if complete:
         missed = unseen = 0.0
     strengths, directions = np.linalg.eigh(scaled)
     outside = directions * np.sqrt(np.maximum(strengths, 0))
@@ -106,8 +107,9 @@ def bounds_from(
         ritz,
         values,
         weights,
+        weights @ (relation + shift * np.eye(*relation.shape)),
         shift,
-        np.maximum(upper[: len(basis)] - values, 0),
+        np.maximum(upper[:used] - values, 0),
         rounding,
         float(missed),
         bool(unseen <= rounding.sum()),

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streampca.eigensystem import Eigensystem
-from streampca.engine import USABLE, enough_memory
+from streampca.block import Block
+from streampca.eigensystem import Eigensystem, orientation
+from streampca.engine import SMALL, USABLE, enough_memory
 from streampca.errors import InputError
 from streampca.linalg.eigen import FLOAT32_EPSILON, Decomposition, orthonormalize
 from streampca.moments import Discarded, LowRankFactor
 from streampca.moments.lowrank import FLOAT32_ROUNDING, relative_rounding
-from streampca.moments.sketch import gaussian
+from streampca.moments.sketch import divide_or_zero, gaussian
 from streampca.preprocess.regression import regress_again, weighted_basis
 from streampca.solvers.passes import FirstPass, Passes
 from streampca.solvers.problem import Solution
@@ -23,6 +24,8 @@ from streampca.solvers.spectrum import count_modes, extract, finished, spectrum_
 from streampca.solvers.state import exact_rows_fit, r_factor_fits
 from streampca.typing import Array
 
+_WEIGHT_RANGE = 1e4  # of the samples, within which dividing by a weight leaves a score its digits
+_UNPLANNED = 0.02  # of the budget, which scores may take where the plan has left no room
 _FEW_VALUES = 1 << 20  # so few residuals are always kept whole
 
 
@@ -64,13 +67,47 @@ class Subspace(NamedTuple):
         All the modes of its basis.
     beyond : callable
         Bounds the norm of the matrix less its first so many modes.
-    state : callable
-        After passes by rows, returns the state for later updates, given the number of modes in the result.
+    state : callable or None
+        After passes by rows, returns the state for later updates. It uses up the vectors of `modes`.
+    scores : ndarray of shape (n_samples, k) or None
+        After passes by rows, the left singular vectors, with NaN for the samples that have no values.
     """
 
     modes: Decomposition
     beyond: Callable[[int], float]
-    state: Callable[[int], LowRankFactor]
+    state: Callable[[], LowRankFactor] | None
+    scores: Array | None
+
+
+def has_room_for_scores(passes: Passes, sample_bytes: float) -> bool:
+    """Return whether scores are wanted, a fit's own are those of `transform`, and so many bytes each fit.
+
+    A sample that is dropped, filled or has next to no weight is scored in another way than it is fitted.
+    """
+    data, treatment, count = passes.data, passes.treatment, passes.shape[0]
+    own = passes.executor.resources.own_memory - passes.executor.memory
+    if (
+        not data.scores
+        or treatment is not None
+        or count * sample_bytes > passes.spare + own + _UNPLANNED * passes.executor.memory
+    ):
+        return False
+    weights = data.samples.weights_at(slice(0, count))
+    return weights is None or bool(weights.min() * _WEIGHT_RANGE > weights.max())
+
+
+def _scores_from(passes: Passes, left: Array, lengths: Array) -> Array:
+    """Turn left singular vectors, one a column, into scores in place, given signed singular values."""
+    norms = np.sqrt(
+        sum(
+            np.nansum(part.values.astype(np.float64) ** 2, axis=0)
+            for part in Block.whole(left).split_rows(SMALL)
+        )
+    )
+    left *= divide_or_zero(lengths, norms).astype(left.dtype)
+    if (weights := passes.data.samples.weights_at(slice(0, len(left)))) is not None:
+        left /= np.sqrt(weights).astype(left.dtype)[:, None]
+    return left
 
 
 def _components_by_columns(
@@ -176,19 +213,29 @@ def conclude(
     system, count, vectors = extract(problem, statistics, multiplier, found)
     if (error := worst_error(system, count)) > problem.tol:
         raise NotConverged(error)
+    left = None if subspace is None else subspace.scores
     if subspace is not None or not passes.by_rows:
         errors = found.errors(vectors)[:count]
-        if subspace is not None and passes.by_rows:
-            state = subspace.state(count)
+        if subspace is not None and subspace.state is not None:
+            state = subspace.state()
         else:
             statistics.scatter, best = None, found
             if subspace and len(subspace.modes.values) > len(found.values) and system.values[count - 1]:
                 best = subspace.modes
+            if has_room_for_scores(passes, 8 * count):
+                left = np.full((passes.shape[0], count), np.nan)
+                left[first.index] = (vectors if best is found else best.vectors(count)).T
             vectors, state = _components_by_columns(passes, first, best, count, subspace)
         _inherit_errors(state, multiplier, found.values[:count], errors)
         statistics.scatter = state
     if problem.n_components is None:
         system, vectors = _with_repeats(system, vectors, passes.executor.resources.own_memory)
+    scores = None
+    if left is not None and left.shape[1] == len(vectors):
+        singular = np.sqrt(system.values[:count] * problem.divisor(statistics.counts))
+        scores = _scores_from(passes, left, singular * orientation(vectors))
     preprocessor = problem.preprocessor(statistics, (first.scale, multiplier))
     precision = "float32" if passes.float32 else "float64"
-    return Solution(finished(system, vectors), preprocessor, statistics, passes.label, precision)
+    return Solution(
+        finished(system, vectors), preprocessor, statistics, passes.label, precision, scores=scores
+    )

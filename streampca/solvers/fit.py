@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,7 +10,19 @@ from math import ceil
 
 from dask.utils import format_bytes
 
-from streampca.engine import BlockPlan, Executor, Partition, Resources, block_plans, enough_memory
+from streampca.engine import (
+    USABLE,
+    BlockCache,
+    BlockPlan,
+    Executor,
+    Partition,
+    Resources,
+    RowMap,
+    block_plans,
+    enough_memory,
+    scratch_root,
+    scratch_space,
+)
 from streampca.errors import AccuracyError, InputError
 from streampca.preprocess import GapTreatment
 from streampca.readers import Source
@@ -28,6 +40,7 @@ from streampca.typing import Array
 SOLVERS: list[type[Solver]] = [CovarianceSolver, GramSolver, QRSolver, KrylovSolver, IncrementalSolver]
 
 _QUICK_SECONDS = 0.05  # a plan this quick is taken without comparing the rest
+_WORTH_KEEPING = 0.25  # the share of the blocks that a cache for the scores must hold
 _NO_SKETCH = 2  # times its time that a plan counts for, if its state would soon need another fit
 
 
@@ -51,7 +64,9 @@ class Plan:
     memory : int
         The bytes by which the process, or each worker, grows.
     scratch : int
-        The bytes of scratch files.
+        The bytes of scratch files, here or on all the workers together.
+    threads : int
+        Those that work on the data at once, in this process or in each worker.
     turn : {None, "memory", "disk", "workers", "reread"}
         How data is rechunked if its chunks lie the wrong way: into a copy in memory or on disk, by a shuffle
         between the workers in each pass, or by reading a chunk several times.
@@ -67,6 +82,11 @@ class Plan:
     blocks: BlockPlan = field(repr=False)
     seconds: float = field(repr=False)
     sketch: bool = field(repr=False)
+    visits: int = field(repr=False)  # the passes over the blocks, whether those come from a copy or not
+
+    @property
+    def threads(self) -> int:
+        return self.blocks.threads
 
     def __str__(self) -> str:
         return (
@@ -91,6 +111,7 @@ def _plans_of(
             blocks,
             penalty * solver.expected_seconds(blocks.seconds),
             shape.sketch,
+            footprint.cost.passes,
         )
         for blocks in block_plans(source, footprint, resources)
     ]
@@ -150,6 +171,12 @@ def first_plan(source: Source, problem: Problem, executor: Executor) -> Plan:
     advice = (
         "set `n_components`" if problem.n_components is None else "ask for fewer modes, or use smaller chunks"
     )
+    with_disk = _all_plans(source, problem, replace(executor.resources, any_scratch=True))
+    if scratch := [plan.scratch for plan in with_disk if plan.memory <= executor.memory]:
+        advice = (
+            f"set Dask's `temporary-directory` to a disk with {format_bytes(ceil(min(scratch) / 0.9))} free "
+            f"for scratch files ({scratch_root()} offers {format_bytes(scratch_space())})"
+        )
     needed = enough_memory(least_memory(source, problem, executor))
     raise InputError(
         f"{problem.expected_modes(min(n, p))} modes of {n} samples by {p} features do not fit a budget of "
@@ -177,13 +204,15 @@ class _Attempts:
 
     def run(self, plan: Plan, start: Array | None) -> Solution:
         while True:
+            executor, partition = self.executor.following(plan.blocks), self._partition(plan.blocks)
+            cache = self._cache_for_scores(plan, executor)
             passes = Passes(
                 self.data,
                 self.problem,
                 self.treatment,
-                self.executor.following(plan.blocks),
+                executor if cache is None else replace(executor, spare=0),
                 plan.blocks,
-                self._partition(plan.blocks),
+                partition if cache is None else cache.through(partition),
                 plan.solver,
                 plan.method.float32,
                 plan.sketch,
@@ -191,15 +220,43 @@ class _Attempts:
                 partial(self._patience, plan),
             )
             try:
+                passes.expect(plan.visits)
                 solution = plan.method.solve(passes)
-                return replace(solution, passes=self.reads + passes.made * (not plan.blocks.copies))
+                if cache is not None:
+                    solution = replace(solution, map_rows=self._map_rows(executor, cache.through(partition)))
+                return replace(solution, passes=self.reads + self._reads(passes))
             except NotConverged as failure:
                 failure.__traceback__ = failure.__context__ = None  # they hold the solver's arrays
                 self.failures.append((plan.method, failure))
                 start = start if failure.start is None else failure.start
-            self.reads += passes.made * (not plan.blocks.copies)
-            del passes  # its partition may hold a copy of the data, for which the next plan has no room
+            self.reads += self._reads(passes)
+            del (
+                passes,
+                partition,
+                cache,
+            )  # they may hold a copy of the data, for which the next plan has no room
             plan = self._next_plan()
+
+    def _cache_for_scores(self, plan: Plan, executor: Executor) -> BlockCache | None:
+        """Make a cache for the blocks of a solver that has no scores of its own, if it would hold enough."""
+        source, blocks = self.data.source, plan.blocks
+        by_rows = blocks.axis == "rows" and not (blocks.readers or blocks.copies or source.in_memory)
+        if not (self.data.scores and by_rows):
+            return None
+        modes = self.problem.n_components if isinstance(self.problem.n_components, int) else source.n_features
+        room = int(executor.spare * USABLE) - 8 * source.n_samples * modes
+        enough = room >= _WORTH_KEEPING * source.n_samples * source.n_features * source.item_size
+        return BlockCache(room) if enough and executor.resources.shares_memory else None
+
+    def _map_rows(self, executor: Executor, partition: Partition) -> Callable[[RowMap], Array]:
+        executor = replace(executor, checkpoint=None, spare=0)
+        return partial(
+            executor.map_blocks, partition=partition, n_samples=self.data.source.n_samples, name="transform"
+        )
+
+    def _reads(self, passes: Passes) -> int:
+        """Count the passes that have read the source, and not a copy of it."""
+        return 0 if self.copy is not None else passes.made - passes.from_cache
 
     def _partition(self, blocks: BlockPlan) -> Partition:
         if self.copy is not None and _can_reuse(self.copy[0], blocks):
@@ -207,7 +264,7 @@ class _Attempts:
         self.copy = None
         self.stack.close()
         partition = self.stack.enter_context(self.executor.partition(self.data.source, blocks))
-        if blocks.copies:
+        if blocks.copies and not blocks.cache:
             self.copy, self.reads = (blocks, partition), self.reads + 1
         return partition
 

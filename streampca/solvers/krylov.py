@@ -1,41 +1,32 @@
-"""The randomized solver: block Krylov iteration that stops on a two-sided bound.
+"""The randomized solver: block Lanczos iteration that stops on a two-sided bound.
 
-Each pass multiplies a block of vectors by the scatter matrix. The basis and its image give a Nyström
+Each pass multiplies a block of vectors by the scatter matrix. The basis and its products give a Nyström
 approximation, whose eigenvalues are lower bounds; `streampca.solvers.bounds` adds the upper ones.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from math import ceil, log
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from streampca.engine import USABLE, Cost, Footprint, Resources, enough_memory
+from streampca.engine import USABLE, WIDE_TILE, Cost, Footprint, Resources, Team, enough_memory
 from streampca.errors import InputError
 from streampca.linalg.blas import matmul_in_place, subtract_product
 from streampca.linalg.eigen import Decomposition, orthonormalize
-from streampca.moments import LowRankFactor, ProductAndRows, RayleighRitz, RFactor, ScatterProduct
-from streampca.moments.sketch import SKETCH_ROWS
-from streampca.moments.statistics import A
+from streampca.moments import LowRankFactor, RayleighRitz, RFactor
+from streampca.moments.sketch import SKETCH_ROWS, divide_or_zero
 from streampca.solvers.bounds import Bounds, bounds_from
-from streampca.solvers.conclude import (
-    Subspace,
-    conclude,
-    keeps_residuals,
-    kept_rank,
-    truncated_state,
-)
+from streampca.solvers.conclude import Subspace, conclude, has_room_for_scores, kept_rank, truncated_state
+from streampca.solvers.lanczos import LanczosBasis
+from streampca.solvers.operators import GramOperator, Operator, ScatterOperator
 from streampca.solvers.passes import FirstPass, Passes
 from streampca.solvers.problem import Solution
-from streampca.solvers.solver import (
-    FLOAT32_FLOPS,
-    FitShape,
-    NotConverged,
-    Solver,
-)
+from streampca.solvers.solver import FLOAT32_FLOPS, FitShape, NotConverged, Solver
 from streampca.solvers.spectrum import count_modes, spectrum_of, with_errors, worst_error
 from streampca.stats.selection import NEED_ALL_MODES, MoreModesNeeded
 from streampca.typing import Array
@@ -43,14 +34,33 @@ from streampca.typing import Array
 _TYPICAL_PASSES, _MOST_PASSES = 4, 100
 _SPECTRUM_SECONDS = 0.1  # worth spending on an exact solver, which gives every eigenvalue
 _PROBES = 8  # random vectors that estimate the sum of the squared eigenvalues that are not found
-_WARM_START_SHARE = 20  # each warm start reads one block in this many
-_WARM_STARTS = (1, 9, 5)  # the block at which each of them begins
 _KEPT_RANDOM = 4  # vectors that a warm start leaves random
+_PANEL_ROWS = 64
+_OTHER_VECTORS = 48  # the least that the plan holds for each feature besides the basis, in vectors
+_WELL_CONDITIONED = 10  # how far a change of scaling may distort the first block
 
 
-def _block_size(modes: int, side: int) -> int:
-    """Count the vectors of a pass: enough beyond the wanted ones to open a gap, in whole SIMD registers."""
-    return min(side, -(-(modes + min(max(3 * modes, 20), 64)) // 16) * 16)
+class _Widths(NamedTuple):
+    """The vectors of a pass, in whole SIMD registers.
+
+    A wide first block opens a gap below the wanted modes. It pays to multiply fewer from then on, as only
+    the leading modes have to converge.
+    """
+
+    first: int
+    usual: int
+    narrow: int
+
+    @classmethod
+    def of(cls, modes: int, side: int) -> _Widths:
+        extra = min(max(2.2 * modes, 20), 64), min(max(1.4 * modes, 20), 64), max(modes / 4, 12)
+        return cls(*(min(side, 16 * ceil((modes + min(more, extra[0])) / 16)) for more in extra))
+
+
+def _capacity(blocks: float, width: int, side: int) -> int:
+    """Count the rows of a basis of so many blocks, with room for a sketch or for probes beside a product."""
+    least = max(3 * width + 2 * _PROBES, 2 * width + SKETCH_ROWS)
+    return max(least, min(int(blocks * width), side + width + 2 * _PROBES))
 
 
 @dataclass(frozen=True)
@@ -63,33 +73,54 @@ class KrylovSolver(Solver):
         The blocks of vectors that the basis holds before it restarts.
     """
 
-    basis_blocks: int = 6
+    basis_blocks: int = 8
 
     name = "randomized"
 
     @classmethod
     def candidates(cls, shape: FitShape) -> Iterator[Solver]:
         for float32 in shape.precisions if shape.problem.n_components not in NEED_ALL_MODES else ():
-            yield from (cls(axis, float32, blocks) for axis in shape.axes for blocks in (6, 4, 3))
+            yield from (cls(axis, float32, blocks) for axis in shape.axes for blocks in (8, 5, 3))
 
     def estimate(self, shape: FitShape, resources: Resources) -> Footprint:
-        side = self.side(shape)
-        block, sketch = _block_size(shape.modes, side), SKETCH_ROWS * (shape.sketch and self.axis == "rows")
-        # The first pass makes the sketch, while there is no basis yet.
-        unused = 0 if resources.remote else self.basis_blocks * block // (2 * resources.cores)
-        per_value = block * self.itemsize / FLOAT32_FLOPS
-        return self.footprint(
-            shape,
-            state=max(block + _PROBES, block + sketch - unused) * side * (8 + 2 * self.itemsize),
-            shared=8 * side * (2 * min(self.basis_blocks * block, side) + 2 * block + sketch),
-            final=8 * side * (3 * block + kept_rank(shape.modes)),
-            lines=256,
-            cost=Cost(
-                products=_TYPICAL_PASSES,
-                per_value=per_value,
-                per_sub_block=64 * side * per_value,  # thin sub-blocks multiply slowly
-                final=40 * side * min(3 * block, side) ** 2 / FLOAT32_FLOPS * _TYPICAL_PASSES,
-            ),
+        side, itemsize = self.side(shape), self.itemsize
+        width = _Widths.of(shape.modes, side).usual
+        held = _capacity(self.basis_blocks, width, side) + 2 * _PROBES
+        per_value = width * itemsize / FLOAT32_FLOPS
+        algebra = 60 * side * min(3 * width, side) * width * itemsize / FLOAT32_FLOPS
+        cost = Cost(products=_TYPICAL_PASSES, per_value=per_value, final=algebra)
+        if self.axis == "columns":
+            return self.footprint(
+                shape,
+                state=(width + _PROBES) * side * (8 + 2 * itemsize),
+                shared=8 * side * held,
+                final=8 * side * (width + 2 * kept_rank(shape.modes)),
+                lines=256,
+                cost=cost._replace(per_sub_block=64 * side * per_value),  # thin sub-blocks multiply slowly
+            )
+        vector, regressors, sketch = side * itemsize, shape.problem.design.width, SKETCH_ROWS * shape.sketch
+        kept = vector * (kept_rank(shape.modes) + sketch)
+        # The mask, the scaling and the regression, and the baseline twice over in the passes' dtype.
+        baseline = side * (56 + regressors * (8 + 2 * itemsize))
+        # On one machine the products are summed in the basis itself.
+        in_place = resources.shares_memory and not resources.resumable
+        state = side * 8 * (regressors + 1) + vector * (width + max(sketch, _PROBES)) * (not in_place)
+        scores = shape.n_samples * (_TYPICAL_PASSES + 1) * width * itemsize * resources.shares_memory
+        footprint = self.footprint(
+            shape, state=kept, final=0, cost=cost._replace(per_sub_block=16 * side * per_value)
+        )
+        return footprint._replace(
+            panel=_PANEL_ROWS,
+            per_value=itemsize * (1 + width / WIDE_TILE),
+            per_block_value=9 + 24 * (shape.problem.missing != "raise"),
+            per_thread=3e6,
+            state=state,
+            operand=vector * (width + _PROBES + regressors + 4),
+            shared=footprint.shared + vector * (held + sketch) + baseline,
+            # The results are made once the basis is gone.
+            final=max(vector * kept_rank(shape.modes), footprint.final - vector * (held + sketch) - baseline),
+            rechunk=["reread"],
+            headroom=scores * (scores < resources.memory / 4),
         )
 
     def expected_seconds(self, seconds: float) -> float:
@@ -104,289 +135,286 @@ class KrylovSolver(Solver):
     def solve(self, passes: Passes) -> Solution:
         # It gives way to an exact solver once it has cost as much.
         limit = int(min(max(6, 6 * passes.patience()), _MOST_PASSES))
-        iteration = _Iteration(passes, self.basis_blocks)
-        # Between passes, idle BLAS threads would spin on the cores that the next pass needs.
-        with passes.executor.running():
-            first, found, subspace = iteration.run(limit, passes.start if passes.by_rows else None)
+        with passes.executor.thread_team() as team:
+            first, found, subspace = _Iteration(passes, team, self.basis_blocks).run(limit)
         return conclude(passes, first, found, subspace)
-
-
-def _restricted(vectors: Array, known: Array, index: Array) -> Array:
-    """Keep the entries at `index` of vectors over `known`, which holds it unless the data has a gap."""
-    if len(known) == len(index):
-        return vectors
-    return vectors.take(np.searchsorted(known, index), axis=1, mode="clip")
-
-
-def _product(kind: Callable[[Array], A], vectors: Array, known: Array, index: Array) -> A:
-    return kind(_restricted(vectors, known, index))
 
 
 def _rayleigh_ritz(vectors: Array, multiplier: Array) -> RayleighRitz:
     return RayleighRitz(vectors, multiplier, RFactor.empty(len(vectors)))
 
 
+def _orthonormal(rows: Array, count: int) -> Array:
+    return orthonormalize(rows[:count].astype(np.float64))
+
+
+def _truncated(
+    first: FirstPass[Any], bounds: Bounds, rows: Array, sketch: tuple[Array, Array] | None
+) -> LowRankFactor:
+    """Turn the leading modes into the state for later updates, in place.
+
+    `sketch` has that of the data, and its products with the modes' left singular vectors.
+    """
+    rows *= np.sqrt(bounds.values[: len(rows), None]).astype(rows.dtype)
+    rows *= divide_or_zero(np.ones(rows.shape[1]), first.multiplier).astype(rows.dtype)
+    if sketch is not None:
+        subtract_product(*sketch, rows)
+    return truncated_state(first, rows, bounds.values, bounds.beyond(len(rows)), sketch and sketch[0])
+
+
 class _Iteration:
-    """The basis of a block Krylov iteration, and its image under the scaled scatter matrix.
+    """A block Lanczos iteration with thick restarts.
 
     Attributes
     ----------
-    index, pending : ndarray
-        As in `FirstPass`. Until the first pass, nothing is masked or scaled.
-    basis, image : ndarray of shape (capacity, len(index))
-        Orthonormal vectors and their products, of which the first `used` are filled.
+    modes : int
+        The modes that are sought.
+    scores : ndarray of shape (used, n_samples) or None
+        By rows, the data times each used vector, if scores are wanted.
     noise : float
         The relative rounding that the products have shown.
-    probes : tuple of ndarray or None
-        Random vectors and their products.
-    state : LowRankFactor or ndarray or None
-        What a first pass by rows has kept for later updates: all the residuals, or their sketch.
+    probes : tuple or None
+        Random vectors, their products, and the unit of those.
     """
 
-    def __init__(self, passes: Passes, basis_blocks: int) -> None:
-        self.basis_blocks = basis_blocks
+    def __init__(self, passes: Passes, team: Team, basis_blocks: int) -> None:
         self.passes, self.problem = passes, passes.problem
-        self.random = np.random.default_rng(self.problem.seed)
-        self.index = np.arange(passes.shape[passes.by_rows])
-        self.pending = np.ones(len(self.index))
-        self.basis = self.image = np.empty((0, 0))
-        self.first: FirstPass[Any] | None = None
-        self.used = 0
+        self.operator: Operator = ScatterOperator(passes, team) if passes.by_rows else GramOperator(passes)
+        size, dtype = self.operator.size, self.operator.dtype
+        self.modes = self.problem.expected_modes(min(passes.shape))
+        self.widths = _Widths.of(self.modes, size)
+        width, side = self.widths.usual, passes.shape[passes.by_rows]
+        # The plan has counted the masked features, whose room goes to more vectors.
+        planned = _capacity(basis_blocks, width, side)
+        freed = (planned + _OTHER_VECTORS) * (side - size) / size
+        self.blocks = min(planned + freed, max(planned, 8 * width)) / width
+        rows = np.empty((_capacity(self.blocks, width, size), size), dtype)
+        if len(rows) < 2 * self.widths.first + width + 2 * self.widths.narrow:  # it would soon be cut back
+            self.widths = self.widths._replace(first=width)
+        self.basis = LanczosBasis(rows, team, np.random.default_rng(self.problem.seed))
+        self.scores: Array | None = None
+        if passes.by_rows and has_room_for_scores(passes, _TYPICAL_PASSES * width * dtype.itemsize):
+            self.scores = np.empty((0, passes.shape[0]), dtype)
         self.noise = 0.0
-        self.probes: tuple[Array, Array] | None = None
-        self.state: LowRankFactor | Array | None = None
+        self.probes: tuple[Array, Array, float] | None = None
 
-    def _first_pass(self, operand: Array) -> FirstPass[Any]:
-        """Make the first pass. By rows it also keeps a state, which by columns the last pass does."""
-        passes = self.passes
-        first: FirstPass[Any]
-        if passes.by_rows and keeps_residuals(passes, passes.shape[0], len(self.index)):
-            first = passes.first(partial(_product, ProductAndRows.of, operand, self.index), float64=True)
-            both = first.statistics.scatter
-            first.statistics.scatter, self.state = both.product, both.rows
-        elif passes.by_rows and passes.sketch:
-            first = passes.first(partial(_product, ScatterProduct.sketching, operand, self.index))
-            self.state = first.statistics.scatter.sketch.copy()
-        else:
-            first = passes.first(partial(_product, ScatterProduct.of, operand, self.index))
-        return first
-
-    def _apply(self, vectors: Array, part: slice | None = None) -> tuple[FirstPass[Any], Array, Array] | None:
-        """Make a pass, or a `part` of one. Return also the vectors under its scaling, and their image."""
-        unit = self.pending.max() or 1.0
-        operand = vectors * (self.pending / unit)
-        if (first := self.first) is not None:
-            product = self.passes.multiply(first, operand)
-        else:
-            start = partial(_product, ScatterProduct.of, operand, self.index)
-            first = self._first_pass(operand) if part is None else self.passes.subsample(start, part)
-            if first is None:
-                return None
-            product, first.statistics.scatter = first.statistics.scatter, None
-            self.first = first if part is None else None
-            operand = _restricted(operand, self.index, first.index)
-        pending = first.pending
-        if not np.isfinite(product.image).all():
-            raise NotConverged(np.inf)
-        if len(first.index) != len(self.index) or not np.allclose(pending, self.pending, rtol=1e-15, atol=0):
-            vectors = operand * np.divide(unit, pending, out=np.zeros(len(pending)), where=pending > 0)
-        energy = np.vecdot(operand, product.image)
-        if part is None and product.energy.any():
-            large = product.energy > 1e-4 * product.energy.max()
-            self.noise = max(self.noise, float(np.abs(energy[large] / product.energy[large] - 1).max()))
-        self.index, self.pending = first.index, pending
-        return first, vectors, np.multiply(product.image, pending * unit, out=product.image)
-
-    def _new_directions(self, vectors: Array, count: int) -> Array:
-        """Return `count` orthonormal directions outside the basis: those of `vectors`, then random ones."""
-        size = len(self.index)
-        vectors = vectors[:count]
-        norms = np.sqrt(np.vecdot(vectors, vectors))
-        vectors = vectors[norms > 0] / norms[norms > 0, None]
-        vectors = np.concatenate([vectors, self.random.standard_normal((count - len(vectors), size))])
-        basis = self.basis[: self.used].reshape(self.used, size)
-        for _ in range(8):
-            subtract_product(vectors, vectors @ basis.T, basis)
-            overlap = np.linalg.eigh(vectors @ vectors.T)
-            strong = overlap.eigenvalues > 1e-13 * max(overlap.eigenvalues[-1], 1)
-            vectors = matmul_in_place(
-                vectors, (overlap.eigenvectors[:, strong] / np.sqrt(overlap.eigenvalues[strong])).T
-            )
-            if not strong.all():
-                vectors = np.concatenate([vectors, self.random.standard_normal((count - len(vectors), size))])
-            elif overlap.eigenvalues[0] > 0.5 and overlap.eigenvalues[-1] < 2:
-                break
-        return vectors
-
-    def _first_block(self, count: int, start: Array | None) -> Array:
-        """Return the given modes, or random vectors after power steps on a few blocks.
+    def _start(self) -> None:
+        """Begin with the given modes, or with random vectors after power steps on a few blocks.
 
         Some stay random, or a mode that lives only in other blocks could never be found.
         """
-        if start is not None:
-            return self._new_directions(np.nan_to_num(start), count)
-        vectors: Array = self.random.standard_normal((count, len(self.index))) / np.sqrt(len(self.index))
-        blocks = len(self.passes.partition.reads)
-        for offset in _WARM_STARTS[: blocks // 5] if blocks > max(_WARM_STARTS) else ():
-            if (applied := self._apply(vectors, slice(offset, None, _WARM_START_SHARE))) is not None:
-                vectors = self._new_directions(
-                    applied[2][: count - _KEPT_RANDOM], min(count, len(self.index))
-                )
-        return vectors
+        basis, operator, width, given = self.basis, self.operator, self.widths.first, self.passes.start
+        by_rows = isinstance(operator, ScatterOperator)
+        basis.start(0, 1 if by_rows else width)
+        for step in range(1 if by_rows and given is not None else 2):
+            if not operator.warm_start(step, basis.rows[: basis.total], basis.rows[width : 2 * width]):
+                break
+            basis.move(width, width, 0)
+            basis.start(max(width - _KEPT_RANDOM, 0) if step else width, width)
+        else:
+            step = 2
+        if isinstance(operator, ScatterOperator) and given is not None:
+            given = np.nan_to_num(given[:width, operator.baseline.columns])
+            basis.rows[: len(given)] = given
+            basis.start(len(given), width)
+        elif step < 2:
+            basis.start(0, width)
 
-    def _extend(self, block: Array) -> tuple[FirstPass[Any], Array | None]:
-        """Make a pass that extends the basis. If its scaling spoilt the block, return one to retry."""
-        probing = self.probes is None and self.passes.made > 0
-        count = len(block)
-        if probing:
-            block = np.concatenate([block, self.random.standard_normal((_PROBES, block.shape[1]))])
-        applied = self._apply(block)
-        assert applied is not None
-        first, vectors, image = applied
-        if probing:
-            self.probes = vectors[count:].copy(), image[count:].copy()
-        vectors, image = vectors[:count], image[:count]
-        if not self.used:
-            strengths, directions = np.linalg.eigh(vectors @ vectors.T)
-            if not strengths[0] > 1e-2 * strengths[-1]:
-                return first, self._new_directions(image, min(count, len(self.index)))
-            mixing = (directions / np.sqrt(strengths)).T
-            vectors, image = matmul_in_place(vectors, mixing), matmul_in_place(image, mixing)
-        self._reserve(count)
-        self.basis[self.used : self.used + count], self.image[self.used : self.used + count] = vectors, image
-        self.used += count
-        return first, None
+    def _extend(self, count: int) -> bool:
+        """Make a pass over the first `count` pending vectors. Return False if it only made a new start."""
+        basis, operator = self.basis, self.operator
+        used, total, probes = basis.used, basis.total, _PROBES * (self.probes is None and basis.used > 0)
+        # The probes are multiplied with the block, and so borrow the rows after it.
+        borrowed, free = basis.rows[used + count :][:probes], max(total, used + count + probes)
+        owners, out = borrowed.copy(), basis.rows[free:][: count + probes + operator.spare_rows]
+        basis.fill_randomly(borrowed)
+        scores = self._rows_for_scores(used, count)
+        unit, energy, stretch = operator.apply(basis.rows[used : used + count + probes], out, scores)
+        if probes:
+            self.probes = borrowed.copy(), out[count:].copy(), unit
+            borrowed[...] = owners
+            basis.move(free, count, total)
+        mixing = None if energy is None else np.eye(count) if stretch is None else self._stretch(stretch)
+        if mixing is None or energy is None:
+            basis.move(total, count, 0)
+            basis.start(max(count - _KEPT_RANDOM, 0), count)
+            return False
+        basis.extend(count, mixing * unit)
+        if scores is not None and stretch is not None:
+            matmul_in_place(scores, mixing)
+        if stretch is None and (energy := energy[:count]).any():
+            large = energy > 1e-4 * energy.max()
+            seen = basis.relation.diagonal()[used:][large] / energy[large]
+            self.noise = max(self.noise, float(np.abs(seen - 1).max()))
+        return True
 
-    def _reserve(self, count: int) -> None:
-        """Make room in the basis for blocks of `count` vectors."""
-        size = len(self.index)
-        capacity = min(size, self.basis_blocks * count)
-        if capacity <= len(self.basis):
+    def _rows_for_scores(self, used: int, count: int) -> Array | None:
+        """Return the next rows of `scores`, or give the scores up if they outgrow the budget."""
+        if self.scores is None or not has_room_for_scores(
+            self.passes, (used + 2 * count) * self.scores.itemsize
+        ):
+            self.scores = None
+            return None
+        # The allocator grows a large array where it lies, and so the rows are not held twice.
+        self.scores.resize((used + count, self.scores.shape[1]), refcheck=False)
+        self.scores[used:] = np.nan
+        return self.scores[used:]
+
+    def _stretch(self, stretch: Array) -> Array | None:
+        """Make the first block orthonormal under a new scaling. Return how, or None if it is spoilt."""
+        basis, unit = self.basis, float(stretch.max()) or 1.0
+        basis.rows[: basis.total] *= (stretch / unit).astype(basis.rows.dtype)
+        coordinates = basis.start(basis.total, basis.total) * unit
+        singular = np.linalg.svd(coordinates, compute_uv=False)
+        return np.linalg.inv(coordinates) if singular[-1] * _WELL_CONDITIONED > singular[0] else None
+
+    def _next_block(self, bounds: Bounds, count: int) -> int:
+        """Make room for a pass over about `count` vectors, put the best ones first, and count them."""
+        basis, width = self.basis, self.widths.usual
+        self._reserve(_capacity(self.blocks, width, basis.size))
+        room = len(basis.rows) - max(basis.pending, width) - count - 2 * _PROBES * (self.probes is None)
+        if count < basis.pending:
+            leading = bounds.ritz[:count] @ basis.relation[:, basis.used :]
+            basis.prefer(leading / (bounds.values[:count, None] + bounds.shift))
+        if basis.used > room:
+            keep = bounds.ritz[: max(room - width, min(room, 2 * width))]
+            if self.scores is not None:
+                matmul_in_place(self.scores[: basis.used], keep.astype(self.scores.dtype))
+            basis.restart(keep)
+        basis.widen(width)
+        return min(count, basis.pending)
+
+    def _reserve(self, capacity: int) -> None:
+        """Grow the basis for a fraction or a rule that needs more modes than the plan has guessed."""
+        basis = self.basis
+        if capacity <= len(basis.rows):
             return
-        needed = 8 * size * (2 * capacity + 8 * count) / USABLE
-        if self.used and needed > self.passes.executor.resources.own_memory:
+        needed = basis.rows[0].nbytes * (len(basis.rows) + capacity + 4 * self.widths.usual) / USABLE
+        if needed > self.passes.executor.resources.own_memory:
             raise InputError(
                 f"n_components={self.problem.n_components!r} needs more modes than the budget holds: "
                 f"set memory={enough_memory(2 * needed)}, or ask for fewer"
             )
-        for name in ("basis", "image"):
-            grown = np.empty((capacity, size))
-            grown[: self.used] = getattr(self, name)[: self.used].reshape(self.used, size)
-            setattr(self, name, grown)
-
-    def _vectors(self, bounds: Bounds, count: int) -> Array:
-        weights = bounds.weights[:count]
-        vectors = weights @ self.image[: self.used]
-        subtract_product(vectors, -bounds.shift * weights, self.basis[: self.used])
-        return orthonormalize(vectors)
-
-    def _state_by_rows(self, first: FirstPass[Any], bounds: Bounds, count: int) -> LowRankFactor:
-        """Return the state for later updates: the residuals if they were kept, or else the leading modes."""
-        if isinstance(self.state, LowRankFactor):
-            return self.state
-        rank, multiplier, sketch = min(kept_rank(count), self.used), first.multiplier, self.state
-        rows = self._vectors(bounds, rank)
-        rows *= np.sqrt(bounds.values[:rank, None])
-        rows *= np.divide(1, multiplier, out=np.zeros(len(multiplier)), where=multiplier > 0)
-        if sketch is not None:
-            # The rows are the data's projection on some orthonormal scores, so the sketch of what they lack
-            # is the data's sketch less theirs.
-            weights = bounds.weights[:rank] * np.sqrt(bounds.values[:rank, None] + bounds.shift)
-            subtract_product(sketch, (sketch * self.pending) @ self.basis[: self.used].T @ weights.T, rows)
-        return truncated_state(first, rows, bounds.values[: self.used], bounds.beyond(rank), sketch)
+        basis.reserve(capacity)
 
     def _tail_squares(self, bounds: Bounds, known: int) -> float:
         """Estimate the sum of the squares of the eigenvalues after the first `known`."""
         if self.probes is None:
             return 0.0
         # What the basis holds is summed exactly, which leaves the probes a part that varies far less.
-        probes, image = self.probes
-        shifted = self.image[: self.used] @ probes.T + bounds.shift * (self.basis[: self.used] @ probes.T)
-        along = (bounds.weights @ shifted).T * bounds.values
-        rest = image - along[:, :known] @ self._vectors(bounds, known)
-        held = bounds.values[known:]
-        return float((np.vdot(rest, rest) - np.sum(along[:, known:] ** 2)) / _PROBES + held @ held)
-
-    def _decomposition(self, bounds: Bounds, known: int, tail_squares: float = 0.0) -> Decomposition:
-        errors = (bounds.truncation + bounds.rounding)[:known]
-        return Decomposition(
-            bounds.values[:known], partial(self._vectors, bounds), lambda _: errors, tail_squares
-        )
+        (probes, image, unit), basis = self.probes, self.basis
+        along = basis.products(probes, basis.rows[: basis.total]) @ bounds.vectors.T * bounds.values
+        rest = basis.combination(along[:, :known] / unit @ bounds.vectors[:known])
+        rest -= image
+        outside = unit**2 * np.trace(basis.products(rest, rest)) - np.sum(along[:, known:] ** 2)
+        return float(outside / _PROBES + bounds.values[known:] @ bounds.values[known:])
 
     def _resolve_small(self, first: FirstPass[Any], bounds: Bounds, known: int) -> Decomposition:
         """Make a Rayleigh-Ritz pass, which squares nothing, to certify modes too small for the products."""
         # Small modes' vectors are noise, which would take the place of the true ones in the span.
-        vectors = orthonormalize(bounds.ritz @ self.image[: self.used])
+        images = bounds.ritz[: len(first.index)] @ self.basis.relation
+        vectors = orthonormalize(self.operator.restricted(self.basis.combination(images)))
         state = self.passes.again(first, partial(_rayleigh_ritz, vectors, first.pending))
         inside = state.inside.decompose(np.ones(len(vectors)), precise=True)
         errors = (inside.errors(vectors) + state.outside)[:known]
+        self.scores = None
         return Decomposition(
             inside.values[:known], lambda count: inside.vectors(count) @ vectors, lambda _: errors, 0.0
         )
 
-    def run(self, limit: int, start: Array | None) -> tuple[FirstPass[Any], Decomposition, Subspace]:
+    def _results(
+        self, first: FirstPass[Any], bounds: Bounds, known: int, count: int
+    ) -> tuple[Decomposition, Subspace]:
+        """Return the certified modes and the rest, neither of which refers to the basis."""
+        basis, operator, tail = self.basis, self.operator, self._tail_squares(bounds, known)
+        self.probes, state, scores = None, None, None
+        basis.team.free_buffer()
+        kept = operator.state if isinstance(operator, ScatterOperator) else None
+        rank = min(
+            count if isinstance(kept, LowRankFactor) else kept_rank(count), basis.used, len(first.index)
+        )
+        # The data times these combinations of the basis are the left singular vectors.
+        left, sketch = bounds.weights[:rank] * np.sqrt(bounds.values[:rank, None] + bounds.shift), None
+        if isinstance(kept, np.ndarray):
+            sketch = kept, basis.products(kept, basis.rows[: basis.used], first.multiplier) @ left.T
+        rows = operator.restricted(basis.combination(bounds.vectors[:rank]))
+        if self.scores is not None:
+            scores = self.scores[: basis.used].T @ left[:count].T.astype(self.scores.dtype)
+        if self.passes.by_rows:
+            state = (
+                (lambda: kept)
+                if isinstance(kept, LowRankFactor)
+                else partial(_truncated, first, bounds, rows, sketch)
+            )
+        errors, vectors = bounds.truncation + bounds.rounding, partial(_orthonormal, rows)
+        found = Decomposition(bounds.values[:known], vectors, lambda _: errors[:known], tail)
+        modes = Decomposition(bounds.values[: len(first.index)], vectors, lambda _: errors, 0.0)
+        return found, Subspace(modes, bounds.beyond, state, scores)
+
+    def run(self, limit: int) -> tuple[FirstPass[Any], Decomposition, Subspace]:
         """Iterate for at most `limit` passes. Return the first pass, the certified modes, and the rest."""
-        problem = self.problem
-        modes = problem.expected_modes(min(self.passes.shape))
-        block = self._first_block(_block_size(modes, len(self.index)), start)
+        problem, passes, basis = self.problem, self.passes, self.basis
+        self._start()
         error = before = np.inf
-        stuck = 0
-        while self.passes.made < limit:
-            first, again = self._extend(block)
-            if again is not None:
-                block = again
+        block, stuck, steps = basis.pending, 0, 0
+        while passes.made < limit:
+            if block and not self._extend(block):
+                passes.expect(_TYPICAL_PASSES)
                 continue
-            statistics, size = first.statistics, len(self.index)
-            width = _block_size(modes, size)
+            first = self.operator.first
+            assert first is not None
+            statistics, known = first.statistics, min(self.modes, basis.used)
             trace = float(statistics.squares @ first.multiplier**2)
-            held = self.basis[: self.used], self.image[: self.used]
-            bounds = bounds_from(*held, width, trace, self.noise, float32=self.passes.float32)
-            found = self._decomposition(bounds, known := min(modes, self.used))
-            if isinstance(problem.n_components, str):
-                found = self._decomposition(bounds, known, self._tail_squares(bounds, known))
-            system = spectrum_of(problem, statistics, first.multiplier, found)
+            bounds = bounds_from(
+                basis.relation,
+                self.widths.first,
+                trace,
+                self.noise,
+                complete=basis.used == basis.size,
+                float32=passes.float32,
+            )
+            tail = self._tail_squares(bounds, known) if isinstance(problem.n_components, str) else 0.0
+            errors = (bounds.truncation + bounds.rounding)[:known]
+            system = spectrum_of(
+                problem,
+                statistics,
+                first.multiplier,
+                Decomposition(bounds.values[:known], np.empty, np.asarray, tail),
+            )
             try:
                 count = count_modes(problem, system)
             except MoreModesNeeded:
                 # The first pass's values are too low to say how many are needed.
-                modes = min(size, modes * (2 if self.used > width or self.used == size else 1))
+                if basis.used > self.widths.first or basis.used == basis.size:
+                    self.modes = min(basis.size, 2 * self.modes)
+                    self.widths = _Widths.of(self.modes, basis.size)
+                    self.widths = self.widths._replace(first=self.widths.usual)
             else:
                 decisive = known if isinstance(problem.n_components, str) else count
-                system = with_errors(problem, statistics, system, found.errors(block))
-                error = worst_error(system, min(decisive, count + 1))
-                state = partial(self._state_by_rows, first, bounds)
-                subspace = Subspace(self._decomposition(bounds, self.used), bounds.beyond, state)
+                error = worst_error(
+                    with_errors(problem, statistics, system, errors), min(decisive, count + 1)
+                )
                 if error <= problem.tol and (self.probes is not None or bounds.exhausted):
-                    tail = self._tail_squares(bounds, known)
-                    return first, found._replace(tail_squares=tail), subspace
-                converged = (
-                    bounds.truncation <= np.maximum(problem.tol * bounds.values / 4, bounds.rounding.sum())
-                )[:count]
-                stuck = stuck + 1 if converged.all() and error > problem.tol else 0
-                if stuck > 1 or self.used == size:
-                    if self.passes.float32:
+                    return first, *self._results(first, bounds, known, count)
+                allowed = np.maximum(problem.tol * bounds.values / 4, bounds.rounding.sum())
+                converged = (bounds.truncation <= allowed)[:count].all()
+                stuck = stuck + 1 if converged and error > problem.tol else 0
+                if stuck > 1 or basis.used == basis.size:
+                    if passes.float32:
                         break
                     found = self._resolve_small(first, bounds, known)
-                    return first, found, subspace
-            # Where one more pass should do, only the leading modes' residuals are worth multiplying.
-            nearly = error * (error / before) <= 2 * problem.tol < error < before < np.inf
-            width = _block_size(modes, size)
-            block, before = (
-                self._next_block(bounds, width, min(width, modes + 12) if nearly else width),
-                error,
-            )
-        raise NotConverged(error, too_slow=self.passes.made >= limit)
+                    return first, found, self._results(first, bounds, known, known)[1]
+            left, before, steps = _passes_left(error, before, problem.tol), error, steps + 1
+            early = steps < _TYPICAL_PASSES - 1  # the bound is still too loose to show a rate
+            passes.expect(max(_TYPICAL_PASSES - steps, 1) if left is None or early else left)
+            tapers = self.widths.first > self.widths.usual and (early or (left or 3) <= 2)
+            narrow = (left == 1 or tapers) and self.probes is not None
+            block = self._next_block(bounds, self.widths.narrow if narrow else self.widths.usual)
+        raise NotConverged(error, too_slow=passes.made >= limit)
 
-    def _next_block(self, bounds: Bounds, width: int, count: int) -> Array:
-        """Return the residuals of `count` Ritz vectors. A full basis first shrinks to its best part."""
-        size = len(self.index)
-        self._reserve(width)
-        block = bounds.ritz[:count] @ self.image[: self.used]
-        if self.used + width > len(self.basis) and len(self.basis) < size:
-            keep = bounds.ritz[: max(len(self.basis) - 2 * width, 2 * width)]
-            matmul_in_place(self.basis[: self.used], keep)
-            matmul_in_place(self.image[: self.used], keep)
-            self.used = len(keep)
-        basis = self.basis[: self.used]
-        subtract_product(block, block @ basis.T, basis)
-        return self._new_directions(block, min(count, size - self.used))
+
+def _passes_left(error: float, before: float, tol: float) -> int | None:
+    """Count the passes that would reach `tol` at the rate of the last, if that is known."""
+    if not tol < error < before < np.inf:
+        return None
+    return min(max(ceil(log(2 * tol / error) / log(error / before)), 1), _MOST_PASSES)

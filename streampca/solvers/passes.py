@@ -18,8 +18,7 @@ from typing import Any, Generic
 import numpy as np
 
 from streampca.block import Block, positions
-from streampca.engine import USABLE, BlockPlan, Executor, Partition, Reduction
-from streampca.linalg.blas import subtract_product
+from streampca.engine import USABLE, WARM_START, BlockPlan, Executor, Footprint, Partition, Reduction
 from streampca.moments import ColumnStatistics, Counts, ScatterProduct, SufficientStatistics
 from streampca.moments.statistics import A
 from streampca.preprocess import BlockPreprocessor, GapTreatment, Regression, SampleMetadata, drop_missing
@@ -126,20 +125,6 @@ class _LaterPassStep:
                 pieces.append((positions(part.columns), values))
         return pieces
 
-    def project_region(
-        self, vectors: Array, columns: Array, total: Array | None, block: Block
-    ) -> Array | None:
-        """Add a block of any shape to `vectors @ values`, for vectors over all the samples."""
-        if not (block := self._cleaned(block)).values.size:
-            return total
-        values = self._residuals(block)
-        total = np.zeros((len(vectors), len(columns)), values.dtype) if total is None else total
-        if values.shape[1] == len(columns):
-            subtract_product(total, -vectors[:, block.rows], values)
-        else:
-            total[:, np.searchsorted(columns, positions(block.columns))] += vectors[:, block.rows] @ values
-        return total
-
 
 def _place(pieces: list[tuple[Array, Array]], result: Array, columns: Array) -> None:
     """Move each piece to its columns of `result`, and free it."""
@@ -180,6 +165,8 @@ class Passes:
         Returns the time of the best plan of another solver, over that of this plan.
     made : int
         The passes so far.
+    from_cache : int
+        How many of them have read nothing but a cache.
     """
 
     data: Data
@@ -194,6 +181,7 @@ class Passes:
     start: Array | None = None
     patience: Callable[[], float] = lambda: np.inf
     made: int = 0
+    from_cache: int = 0
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -242,6 +230,11 @@ class Passes:
         self.made += 1
         return self.executor.full_pass(None if self.treatment is None else self.treatment.rows)
 
+    def expect(self, passes: int) -> None:
+        """Tell the progress bar that about so many passes are still to come."""
+        source = self.data.source
+        self.executor.expect(passes, source.n_samples * source.n_features * source.item_size)
+
     def check_enough(self, statistics: SufficientStatistics[Any] | None) -> None:
         """Refuse data that has too few samples or features once its mask is known."""
         if statistics is None:
@@ -249,10 +242,12 @@ class Passes:
         counts, regressors = statistics.counts, len(statistics.regression.design)
         return check_counts(self.problem, counts.rows, counts.weight, len(statistics.columns), regressors)
 
-    def subsample(self, start: Callable[[Array], A], blocks: slice) -> FirstPass[A] | None:
+    def subsample(self, start: Callable[[Array], A], blocks: slice | Partition) -> FirstPass[A] | None:
         """Do as `first` on some of the blocks, uncounted. Return None if they hold no values."""
-        partition = self.partition.select(self.partition.reads[blocks])
-        return self._first(self.executor, partition, start, "warm start", self.float32)
+        partition = (
+            self.partition.select(self.partition.reads[blocks]) if isinstance(blocks, slice) else blocks
+        )
+        return self._first(self.executor, partition, start, WARM_START, self.float32)
 
     def _first(
         self, executor: Executor, partition: Partition, start: Callable[[Array], A], label: str, float32: bool
@@ -307,7 +302,10 @@ class Passes:
         """Make another pass like the first, into the accumulator that `start()` makes."""
         self.made += 1
         update = partial(self._later_step(first, float32).accumulate, start)
-        state = self.executor.reduce(Reduction(self.label, update), self.partition)
+        # In place of panels it takes ordinary blocks, in the room that those leave.
+        footprint = Footprint(per_value=24, reserve=3 / 4, max_threads=1, rechunk=["reread"])
+        data = self.data.source if self.blocks.readers else self.partition
+        state = self.executor.reduce(Reduction(self.label, update, footprint=footprint), data)
         assert state is not None
         return state
 
@@ -331,12 +329,6 @@ class Passes:
             basis = weighted_basis(step.preprocessor.design, own, len(first.index)).vectors
             vectors = vectors - vectors @ basis @ basis.T
             vectors = (vectors if own.weights is None else vectors * np.sqrt(own.weights)).astype(dtype)
-            needed = 3 * executor.threads * len(columns) * vectors[:, :1].nbytes  # two totals and their sum
-            if self.partition.unshuffled is not None and needed <= executor.memory:
-                padded = np.zeros((len(vectors), self.shape[0]), dtype)
-                padded[:, first.index] = vectors
-                summing = Reduction("components", partial(step.project_region, padded, columns), operator.add)
-                return np.asarray(executor.reduce(summing, self.partition.unshuffled))
         result = np.empty((len(first.index if vectors is None else vectors), len(columns)), dtype)
         project = partial(step.project, vectors)
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from streampca.eigensystem import Eigensystem
+from streampca.engine import RowMap
 from streampca.moments import Counts, SufficientStatistics
 from streampca.preprocess import Design, Preprocessor, Regression, SampleMetadata, Scaling
 from streampca.readers import Source
@@ -111,6 +113,9 @@ class Solution:
     scores : ndarray of shape (n_samples, n_components), or None
         The unwhitened scores of the fitted samples, NaN for those with no values, where they were asked
         for and the solver has them at no further read.
+    map_rows : callable or None
+        Applies a row map to the fitted samples, where their scores were asked for and the fit has had room
+        to keep decoded blocks.
     """
 
     eigensystem: Eigensystem
@@ -121,3 +126,4 @@ class Solution:
     passes: int = 1
     filled_gaps: int = 0
     scores: Array | None = None
+    map_rows: Callable[[RowMap], Array] | None = None

@@ -15,7 +15,7 @@ import zarr
 from reference import decaying
 
 import streampca as sp
-from streampca.solvers.passes import Passes
+from streampca.solvers.lanczos import LanczosBasis
 
 FIRST, SECOND = decaying(200, 150), decaying(200, 150, seed=1)
 
@@ -52,13 +52,13 @@ def fit_disturbed(monkeypatch):
     """Fit in several passes, and call `change` after the first."""
 
     def fit(data, change):
-        again = Passes.again
+        extend = LanczosBasis.extend
 
         def changed_first(*arguments, **options):
             change()
-            return again(*arguments, **options)
+            return extend(*arguments, **options)
 
-        monkeypatch.setattr(Passes, "again", changed_first)
+        monkeypatch.setattr(LanczosBasis, "extend", changed_first)
         return sp.PCA(2, solver="randomized", tol=1e-10).fit(data)
 
     return fit

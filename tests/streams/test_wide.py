@@ -35,10 +35,10 @@ def force(patch, side=None, *, single=False, exact=True):
         fit, "_plans_of", lambda given, *rest: plans_of(given, *rest) * (side in (None, given.axis))
     )
     if single:
-        patch.setattr(solver_module, "_FLOAT32_FROM", 0)
+        patch.setattr("streampca.solvers.precision._FLOAT32_FROM", 0)
     if not exact:
         patch.setattr(state_module, "_EXACT_BYTES", 0)
-        patch.setattr(solver_module, "_FEW_VALUES", 0)
+        patch.setattr("streampca.solvers.conclude._FEW_VALUES", 0)
 
 
 def dated(values, freq="D"):

@@ -20,6 +20,7 @@ from streampca.models.options import ModelOptions, executor_for, open_first_data
 from streampca.models.pca.result import PCAResult
 from streampca.models.result import FitResult
 from streampca.models.state import StreamState
+from streampca.models.transforms.projection import Project, result_dtype
 from streampca.models.transforms.rows import SamplePasses
 from streampca.readers import Source
 from streampca.readers.source import check_selection
@@ -87,12 +88,12 @@ def _fit(
     problem: Problem,
     scores: bool = False,
 ) -> Fitted:
-    known = None
+    known = map_rows = None
 
     def solve_for_scores(data: Data, executor: Executor) -> Solution:
-        nonlocal known
+        nonlocal known, map_rows
         solution = solve(replace(data, scores=scores), problem=problem, executor=executor)
-        known = solution.scores
+        known, map_rows = solution.scores, solution.map_rows
         return solution
 
     state = StreamState.empty(options, inputs, problem, PCAResult)
@@ -100,6 +101,9 @@ def _fit(
     result = state.solve(options, "refine")
     if isinstance(state.stream, Window):  # `solve` checks the count for any other
         state.check_enough_samples(result)
+    if known is None and map_rows is not None:
+        dtype = result_dtype([field.array.dtype for field in source.fields])
+        known = map_rows(replace(Project.of(result, None, result.samples(source), dtype), score_scale=None))
     return Fitted(state, result, known)
 
 
