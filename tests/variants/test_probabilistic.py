@@ -172,6 +172,13 @@ def test_data_with_no_noise_is_completed(prior, modes):
     )
 
 
+def test_needless_modes_do_not_harm_data_with_little_noise():
+    for seed in range(8):
+        data = low_rank(200, 40, noise=1e-3, seed=seed)[0]
+        gappy = hidden(data, seed=seed + 1)
+        assert_allclose(sp.ProbabilisticPCA(5).fit(gappy).impute(gappy), data, atol=8e-3)
+
+
 @pytest.mark.parametrize(("scale", "shift"), [(1e-20, 0), (1e20, 0), (1, 1e8)])
 def test_units_and_offsets_do_not_matter(scale, shift):
     gappy = hidden(low_rank()[0])

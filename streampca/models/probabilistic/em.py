@@ -180,7 +180,10 @@ def _maximize(sums: Expectations, noise: float, totals: ObservedTotals, prior: A
     size, n_features = sums.right.shape
     ridge = np.zeros((size, size))
     if prior is not None:
-        ridge[1:, 1:] = noise * np.linalg.inv(prior)
+        # Needless modes leave the prior nearly singular. Its inverse by LU would then be far from symmetric,
+        # and one triangle of that would shrink the real modes too.
+        variances, axes = np.linalg.eigh(prior)
+        ridge[1:, 1:] = (axes * (noise / variances)) @ axes.T
     expansion, loadings = _parameter_expansion(sums.overall), np.empty((size, n_features))
     explained = log_determinant = 0.0
     width = max(16, _BATCH_VALUES // size**2)
