@@ -112,7 +112,7 @@ class KrylovSolver(Solver):
         return footprint._replace(
             panel=_PANEL_ROWS,
             per_value=itemsize * (1 + width / WIDE_TILE),
-            per_block_value=9 + 24 * (shape.problem.missing != "raise"),
+            per_block_value=(3 if self.float32 else 12) + 24 * (shape.problem.missing != "raise"),
             per_thread=3e6,
             state=state,
             operand=vector * (width + _PROBES + regressors + 4),
