@@ -137,11 +137,12 @@ def in_memory(name, workload, source, loops=1, scores=False, **options):
 
 def on_workers(name):
     workload, options = HEADLINE[name]
-    # A worker of 1 GB has the default budget. One that is given a budget has twice that.
+    # Each worker has the budget of the threads, and twice that as its limit. The default is a quarter of it.
     cluster = partial(on_cluster, limit="3GB" if options else "1GB")
-    fit = ours.fit(scores=True, memory=options.get("memory"))
+    fit = ours.fit(scores=True)
     contenders = {
         "streampca": cluster(fit),
+        "streampca, default budget": cluster(ours.fit(scores=True, memory=None)),
         **({"one worker": cluster(fit, workers=1)} if name == "tall" else {}),
         "threads": EVERYONE["streampca"],
         "dask-ml": cluster(EVERYONE["dask-ml"], peer="dask_ml.decomposition"),

@@ -23,7 +23,7 @@ from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 
 from streampca.block import Block
-from streampca.engine.cache import block_cache
+from streampca.engine.cache import BlockCache
 from streampca.engine.cluster import Cluster, active_scheduler
 from streampca.engine.mapping import MapPlan, fill_rows
 from streampca.engine.memory import SMALL, BlockPlan, Footprint, best_plan
@@ -234,8 +234,8 @@ class Executor:
         if plan.readers:
             max_rows = plan.sub_block // source.n_features if plan.rechunk == "reread" else None
             panels = thin_panels(tiling(source, "rows", plan.block, whole=False, max_rows=max_rows))
-            with block_cache(plan.cache, on_disk=plan.scratch > 0) as cache:
-                yield replace(panels, inputs={**panels.inputs, CACHE: cache}) if plan.cache else panels
+            with self._cache(plan) as inputs:
+                yield replace(panels, inputs={**panels.inputs, **inputs})
         elif plan.axis is None:
             yield tiling(source, "rows", plan.block, whole=False).regions(rows)
         elif plan.copies:
@@ -249,6 +249,24 @@ class Executor:
         else:
             max_rows = max(1, plan.block // source.n_features) if plan.rechunk == "reread" else None
             yield tiling(source, plan.axis, plan.block, max_rows=max_rows).joined(rows)
+
+    @contextmanager
+    def _cache(self, plan: BlockPlan) -> Iterator[dict[str, BlockCache]]:
+        """Yield the inputs that give a partition the plan's cache, if it has one."""
+        if not plan.cache:
+            yield {}
+            return
+        cache = BlockCache(plan.cache, on_disk=plan.scratch > 0)
+        with ExitStack() as stack:
+            stack.callback(cache.clear)
+            if self.scheduler.remote:
+                # A result on each worker refers to its cache, which so lasts no longer than this client.
+                keys: list[Key] = [f"cache-{uuid4().hex}" for _ in range(self.scheduler.slots(1))]
+                graph = {key: Task(key, partial(list, [cache])) for key in keys}
+                stack.callback(
+                    self.scheduler.release, replace(self, threads=1).submit(graph, keys, spread=keys)
+                )
+            yield {CACHE: cache}
 
     def _thin_rows(self, source: Source) -> Tiling:
         """Cut Dask chunks that are too thick for the budget, for a pass that cannot use a rechunked copy."""

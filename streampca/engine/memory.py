@@ -38,7 +38,7 @@ _LOST_SCRATCH_RISK = 10  # a fit that resumes must fill its scratch files again
 # Rough rates of one core, in bytes a second, and rough delays. Only their ratios matter.
 _DECODE_RATE, _SPILL_RATE, _KEEP_RATE, _COPY_RATE, _NETCDF_RATE = 1.6e9, 0.7e9, 2e9, 9e9, 6e8
 _SUB_BLOCK_SECONDS, _TASK_SECONDS, _PANEL_SECONDS = 3e-4, 4e-4, 1e-3
-_SHUFFLE_RATE, _SEND_RATE, _SHARD_SECONDS, _WAVE_SECONDS = 4e8, 5e8, 1e-4, 0.05  # on a cluster
+_SHUFFLE_RATE, _SEND_RATE, _SHARD_SECONDS, _WAVE_SECONDS = 2e8, 1e9, 1e-4, 0.05  # on a cluster
 
 
 class Cost(NamedTuple):
@@ -150,7 +150,7 @@ class BlockPlan:
         In passes over panels, the threads that decode at once. All the `threads` then work on one panel of
         `sub_block` values.
     cache : int
-        The bytes of panels that the first pass keeps for the others: in the scratch files if any.
+        The bytes of panels that each process may keep from the first pass: in the scratch files if any.
     copies : bool
         Whether the source is read only once, into a copy that serves every pass.
     """
@@ -320,7 +320,7 @@ class _PanelModel(_Model):
             plans.append(direct := self._largest(None, threads, readers))
             if cuts and direct.memory > resources.memory:
                 plans.append(self._largest("reread", threads, readers))
-        if source.in_memory or not resources.shares_memory:
+        if source.in_memory or not (resources.shares_memory or resources.remote):
             return plans
         return plans + [cached for plan in plans for cached in self._cached(plan)]
 
@@ -352,31 +352,35 @@ class _PanelModel(_Model):
             busy += footprint.state * (1 + 2 * resources.resumable)
             return ceil(_with_overhead(own + max(busy, readers * reading + footprint.final)))
         own += footprint.operand + max(3 * footprint.state, footprint.final)
-        worker = 2 * footprint.operand + max(busy + footprint.state, 3 * footprint.state)
+        worker = footprint.operand + max(busy + footprint.state, readers * reading + 3 * footprint.state)
         return ceil(max(worker, own * (own > USABLE * resources.own_memory)) / USABLE)
 
     def _cached(self, plan: BlockPlan) -> Iterator[BlockPlan]:
         """Yield the same plan with a cache in what it leaves of the budget, and with one on disk."""
         size, spare = self.values * self.footprint.cost.itemsize, self.resources.memory - plan.memory
-        room = min(size, int(spare * USABLE - self.footprint.headroom))
-        if room >= max(size / 8, plan.sub_block * self.footprint.cost.itemsize):
+        workers = min(self.resources.workers, ceil(self.values / plan.sub_block))
+        share = min(size, ceil(size / workers) + plan.sub_block * self.footprint.cost.itemsize)
+        room = min(share, int(spare * USABLE - self.footprint.headroom))
+        if room * workers >= size / 8 and room >= plan.sub_block * self.footprint.cost.itemsize:
             memory = min(plan.memory + ceil(room / USABLE), self.resources.memory)
-            kept = replace(plan, memory=memory, cache=room, copies=room == size)
+            kept = replace(plan, memory=memory, cache=room, copies=room == share)
             yield replace(kept, seconds=self._time(kept))
         # A disk is no quicker than decoding, so scratch pays only while the page cache holds it.
         modest = size <= min(_MODEST_SCRATCH, machine_memory() / 2)
         encoded = self.chunk > 1 or over_network(self.source)
-        if spare >= 0 and room < size and modest and encoded and self.has_scratch(size):
+        has_disk = self.resources.remote or self.has_scratch(size)  # a worker's cache looks at its own disk
+        if spare >= 0 and room < share and modest and encoded and has_disk:
             spilled = replace(plan, scratch=size, cache=size, copies=True)
             yield replace(spilled, seconds=self._time(spilled))
 
     def _time(self, plan: BlockPlan) -> float:
         cost, resources, panels = self.footprint.cost, self.resources, self.values / plan.sub_block
-        made = 1 + (cost.passes - 1) * (1 - plan.cache / (self.values * cost.itemsize))
+        cached = min(plan.cache * resources.workers, size := self.values * cost.itemsize)
+        made = 1 + (cost.passes - 1) * (1 - cached / size)
         reads = 0 if self.source.in_memory else made * max(1, self.thinnest / plan.sub_block)
         readers = min(plan.readers, max(plan.sub_block, self.thinnest) // max(plan.block, self.chunk)) or 1
         reading = (reads * self.nbytes / _DECODE_RATE + made * self.nbytes / _COPY_RATE) / readers
-        keeping = plan.cache / (_SPILL_RATE if plan.scratch else _KEEP_RATE)
+        keeping = cached / (_SPILL_RATE if plan.scratch else _KEEP_RATE)
         products = cost.products * (self.values * cost.per_value + panels * cost.per_sub_block)
         seconds = reading + (keeping + products) / plan.threads + cost.passes * panels * _PANEL_SECONDS
         if resources.remote:

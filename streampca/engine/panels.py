@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -119,15 +120,22 @@ def thin_panels(cut: Tiling) -> Partition:
     )
 
 
-def joined_panels(partition: Partition, max_rows: int, growth: float = 1, readers: int = 1) -> Partition:
+def joined_panels(
+    partition: Partition, max_rows: int, growth: float = 1, readers: int = 1, workers: int = 1
+) -> Partition:
     """Join consecutive panels into ones of at most `max_rows` rows. A thicker one stands alone.
 
-    They may be up to `growth` times as thick, where that gives each of the `readers` as many more.
+    They may be up to `growth` times as thick, where that gives each of the `readers` as many more. They are
+    thinner if that lets so many `workers` have equal shares.
     """
     groups: list[list[PanelRead]] = []
     reads = [read for read in partition.reads if isinstance(read, PanelRead)]
     step = readers * reads[0].n_rows
     max_rows += int(max_rows * (growth - 1)) // step * step
+    total, thin = sum(read.n_rows for read in reads), reads[0].n_rows
+    if workers > 1 and thin <= max_rows:
+        count = workers * ceil(total / (max_rows // thin * thin * workers))
+        max_rows = thin * ceil(total / (count * thin))
     room = 0
     for read in reads:
         if (count := read.n_rows) > room:

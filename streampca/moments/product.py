@@ -117,6 +117,8 @@ class PanelSums:
         The runs of the rows with values, in such a pass.
     scores, rows : list of tuple
         The positions of some rows with their Y, or with their X, where those are kept.
+    panels_read : int
+        How many panels came from the source, and not from a cache.
     """
 
     image: Array
@@ -127,6 +129,7 @@ class PanelSums:
     row_ranges: list[Array] = field(default_factory=list)
     scores: list[tuple[Array, Array]] = field(default_factory=list)
     rows: list[tuple[Array, Array]] = field(default_factory=list)
+    panels_read: int = 0
 
     def merge(self, other: PanelSums) -> PanelSums:
         """Return the sums over the rows of both."""

@@ -104,7 +104,8 @@ class KrylovSolver(Solver):
         baseline = side * (56 + regressors * (8 + 2 * itemsize))
         # On one machine the products are summed in the basis itself.
         in_place = resources.shares_memory and not resources.resumable
-        state = side * 8 * (regressors + 1) + vector * (width + max(sketch, _PROBES)) * (not in_place)
+        widest = _Widths.of(shape.modes, side).first if self.basis_blocks > 3 else width
+        state = side * 8 * (regressors + 1) + vector * (widest + max(sketch, _PROBES)) * (not in_place)
         scores = shape.n_samples * (_TYPICAL_PASSES + 1) * width * itemsize * resources.shares_memory
         footprint = self.footprint(
             shape, state=kept, final=0, cost=cost._replace(per_sub_block=16 * side * per_value)
@@ -115,7 +116,7 @@ class KrylovSolver(Solver):
             per_block_value=(3 if self.float32 else 12) + 24 * (shape.problem.missing != "raise"),
             per_thread=3e6,
             state=state,
-            operand=vector * (width + _PROBES + regressors + 4),
+            operand=vector * (max(widest, width + _PROBES) + regressors + 4),
             shared=footprint.shared + vector * (held + sketch) + baseline,
             # The results are made once the basis is gone.
             final=max(vector * kept_rank(shape.modes), footprint.final - vector * (held + sketch) - baseline),

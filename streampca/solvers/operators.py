@@ -184,7 +184,11 @@ class ScatterOperator(Operator):
         """Make panels of the plan's size in bytes, which hold more rows where features are masked."""
         blocks, n_features = self.passes.blocks, self.passes.shape[1]
         panels = joined_panels(
-            partition, blocks.sub_block // n_features, n_features / self.size, blocks.readers
+            partition,
+            blocks.sub_block // n_features,
+            n_features / self.size,
+            blocks.readers,
+            self.passes.executor.workers,
         )
         if not self.passes.executor.resources.shares_memory:
             return panels
@@ -328,7 +332,6 @@ class ScatterOperator(Operator):
         scored, cache = 0 if scores is None else len(scores), self.panels.inputs.get(CACHE)
         if self.first is not None:
             passes.made += 1
-            passes.from_cache += cache is not None and all(read.place in cache for read in self.panels.reads)
             sums = self._run(
                 passes.executor,
                 passes.label,
@@ -336,6 +339,7 @@ class ScatterOperator(Operator):
                 self.panels,
                 out,
             )
+            passes.from_cache += not sums.panels_read
         else:
             step = self._step(
                 vectors,

@@ -102,6 +102,7 @@ class PanelProduct:
         team = panel.team
         if (cached := panel.cached() if self.caches else None) is None:
             rows, values = self._read(panel)
+            sums.panels_read += 1
             tiles, parts, left = self._split_and_multiply(panel, values)
             if not np.isfinite(left).all() and not (present := _rows_with_values(values, rows, self)).all():
                 rows, values = rows[present], _compacted(values, present)
