@@ -6,11 +6,12 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from threading import Event
 from typing import Any
+from uuid import uuid4
 
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
@@ -81,6 +82,11 @@ class Operands:
     inputs: Inputs
     limits: TaskLimits
     row_map: RowMap | None = None
+    token: str = field(default_factory=lambda: uuid4().hex)
+
+    def __dask_tokenize__(self) -> str:
+        """Spare Dask a hash of the arrays, which may be hundreds of megabytes."""
+        return self.token
 
 
 def _read_ahead(reads: Sequence[Read], inputs: Inputs, room: int) -> Generator[Block]:

@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
 from math import ceil, prod
 from typing import Any, TypeVar
 
@@ -153,10 +152,16 @@ def _threads(count: int, context: Callable[[], AbstractContextManager[Any]]) -> 
 
 
 @contextmanager
+def _computing() -> Iterator[None]:
+    with blas_threads(1), reusing_buffers():
+        yield
+
+
+@contextmanager
 def thread_team(threads: int, readers: int = 1) -> Iterator[Team]:
     """Start a team. Its `readers` are threads of their own, so that only they keep read buffers."""
     with (
-        _threads(threads, partial(blas_threads, 1)) as computing,
+        _threads(threads, _computing) as computing,
         _threads(readers, reusing_buffers) as reading,
     ):
         yield Team(threads, computing, reading)

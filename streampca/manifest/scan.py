@@ -23,7 +23,7 @@ from streampca.engine.spill import scratch_folder
 from streampca.manifest.keys import FileSignatures, SampleKeys, growth_axis_mask, pages, take_on_growth_axis
 from streampca.model_file.records import PAGE
 from streampca.readers import Source
-from streampca.readers.lazy import chunk_lengths
+from streampca.readers.lazy import chunk_lengths, new_buffer
 from streampca.readers.source import AbsentChunks
 from streampca.typing import Array
 
@@ -98,7 +98,9 @@ def row_fingerprints(values: Array, vector: Array) -> Array:
     width = max(1, min(n_columns, _CACHED_VALUES // max(1, min(n_rows, _MIN_ROWS))))
     height, result = _CACHED_VALUES // width, np.zeros(n_rows)
     size = min(height, n_rows) * width
-    flags, zeroed, doubles = (np.empty(size, dtype) for dtype in (bool, values.dtype, float))
+    memory = new_buffer((size * (9 + values.itemsize),), np.dtype(np.uint8), temporary=True)
+    doubles, zeroed, flags = np.split(memory, [8 * size, len(memory) - size])
+    doubles, zeroed, flags = doubles.view(float), zeroed.view(values.dtype), flags.view(bool)
 
     def products(tile: Array, part: Array, masked: bool) -> Array:
         if masked and not (finite := np.isfinite(tile, out=_shaped_like(tile, flags))).all():

@@ -266,6 +266,10 @@ class BlockPreprocessor:
     multiplier: Array | None
     weight_rows: bool
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A worker receives arrays read-only, and `take` would copy such indices at every call.
+        vars(self).update(state, columns=np.require(state["columns"], np.intp, ["A", "W"]))
+
     def select(self, columns: Index) -> BlockPreprocessor:
         """Return the preprocessor for blocks that hold these columns of the data."""
         whole_rows = isinstance(columns, slice) and columns.start == 0 and columns.stop > self.columns[-1]

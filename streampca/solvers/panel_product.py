@@ -20,6 +20,7 @@ from streampca.moments.statistics import runs
 from streampca.preprocess import BlockPreprocessor, GapsFound, GapTreatment, SampleMetadata, drop_missing
 from streampca.preprocess.missing import refuse_infinity
 from streampca.preprocess.regression import FLOAT32_RANGE, column_squares
+from streampca.readers.lazy import new_buffer
 from streampca.typing import Array
 
 _AVERAGED_VALUES = 1 << 20
@@ -91,7 +92,8 @@ class PanelProduct:
         count, size = len(self.vectors) + self.sketch_rows, self.vectors.shape[1]
         regressors, measured = self.preprocessor.design.width, size * self.measures
         return PanelSums(
-            np.zeros((count, size), self.dtype) if image is None else image,
+            # Pages of np.zeros would fault twice, once to be read and once to be written.
+            np.full((count, size), 0, self.dtype) if image is None else image,
             np.zeros(len(self.vectors)),
             np.zeros((regressors, count)),
             np.zeros((regressors, measured)),
@@ -142,7 +144,10 @@ class PanelProduct:
         tile, values = piece
         vectors = self.vectors[:, tile]
         with np.errstate(all="ignore"):
-            return values @ (vectors if self.multiplier is None else vectors * self.multiplier[tile]).T
+            if self.multiplier is not None:
+                scaled = new_buffer(vectors.shape, self.dtype, temporary=True)
+                vectors = np.multiply(vectors, self.multiplier[tile], out=scaled)
+            return values @ vectors.T
 
     def _right_product(
         self, sums: PanelSums, left: Array, used: Array, design: Array, piece: tuple[slice, Array]
@@ -193,7 +198,9 @@ class PanelProduct:
 def _long_product(left: Array, values: Array) -> Array:
     """Return `left @ values`, with long float32 sums taken in runs that are added in float64."""
     if len(values) <= 2 * FLOAT32_ROWS or values.dtype != np.float32:
-        return left @ values
+        return np.matmul(
+            left, values, out=new_buffer((len(left), values.shape[1]), values.dtype, temporary=True)
+        )
     total = np.zeros((len(left), values.shape[1]))
     for start in range(0, len(values), FLOAT32_ROWS):
         total += left[:, start : start + FLOAT32_ROWS] @ values[start : start + FLOAT32_ROWS]
@@ -204,7 +211,8 @@ def _check_mask(block: Block, unmasked: Array) -> None:
     """Raise if a masked column has a value. A gap in another shows in the products."""
     values = block.values
     masked = (values.shape[1] - len(unmasked)) * len(values)
-    if masked and np.count_nonzero(missing := np.isnan(values)) != masked:
+    missing = new_buffer(values.shape, np.dtype(bool), temporary=True)
+    if masked and np.count_nonzero(np.isnan(values, out=missing)) != masked:
         missing[:, unmasked] = True
         if not missing.all():
             refuse_infinity(block)
