@@ -1,5 +1,6 @@
 """Data that records who reads it, and can make something happen at a chosen read."""
 
+import gc
 import json
 import os
 import signal
@@ -13,6 +14,7 @@ import pytest
 from threadpoolctl import threadpool_info
 
 import streampca as sp
+from streampca.engine import BlockCache
 from streampca.readers import Field, Source
 from streampca.readers.lazy import LazyArray
 
@@ -114,6 +116,11 @@ def observe(state, block):
     with Seen.lock:
         Seen.inside -= 1
     return Seen([*(state or ()), seen])
+
+
+def count_caches():
+    gc.collect()
+    return sum(type(thing) is BlockCache for thing in gc.get_objects())
 
 
 def count_rows(state, block):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from click.testing import CliRunner
-from cluster.probes import Watched, blas_threads, count_rows, local_client, observe, wait_until
+from cluster.probes import Watched, blas_threads, count_caches, count_rows, local_client, observe, wait_until
 from numpy.testing import assert_allclose
 from reference import assert_within, decaying, eigenvalues, field, seasons_and_trend
 
@@ -22,8 +23,10 @@ from streampca.engine import Executor, Reduction, stored_iterates
 from streampca.engine.ordered import blocks_in_order
 from streampca.engine.partition import tiling
 from streampca.readers import read
+from streampca.solvers.lanczos import LanczosBasis
 
 TALL, WIDE = decaying(30_000, 40), decaying(120, 8000)
+LARGE = decaying(900, 9000, rank=30, noise=0.001)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +45,8 @@ TALL, WIDE = decaying(30_000, 40), decaying(120, 8000)
 )
 def test_every_solver_reads_on_the_workers_alone(client, tmp_path, solver, values, chunks, turn):
     data, pca = Watched(tmp_path, values, chunks), sp.PCA(5, solver=solver, memory="6MB")
-    assert pca.plan(data.source).turn == turn
+    assert (plan := pca.plan(data.source)).turn == turn
+    assert turn is None or plan.scratch == values.nbytes
     assert_within(pca.fit(data.source), eigenvalues(values))
     assert {read["pid"] for read in data.reads} <= set(client.run(os.getpid).values())
     assert pca.report_.passes <= data.passes < pca.report_.passes + 0.5
@@ -146,6 +150,32 @@ def test_a_worker_is_killed(client, tmp_path):
     assert_within(sp.PCA(5, solver="randomized", memory="2MB").fit(data.source), eigenvalues(TALL))
     client.wait_for_workers(2)
     assert set(client.run(os.getpid).values()) != before
+
+
+@pytest.mark.parametrize(("memory", "on_disk"), [("30MB", True), ("300MB", False)])
+def test_workers_keep_their_panels_of_wide_data(client, tmp_path, memory, on_disk):
+    data, pca = Watched(tmp_path, LARGE, (10, 9000)), sp.PCA(3, solver="randomized", memory=memory)
+    plan = pca.plan(data.source)
+    assert (plan.turn, plan.scratch) == (None, LARGE.nbytes * on_disk)
+    scores = np.asarray(pca.fit_transform(data.source))
+    assert data.passes < 2
+    assert_within(pca, eigenvalues(LARGE))
+    assert_allclose(scores, (LARGE - LARGE.mean(axis=0)) @ pca.components_.T, atol=1e-4 * scores.std())
+    wait_until(lambda: not any(client.run(count_caches).values()))
+
+
+def test_a_worker_is_killed_with_its_panels(client, tmp_path, monkeypatch):
+    data, extend = Watched(tmp_path, LARGE, (10, 9000)), LanczosBasis.extend
+    victims = list(client.run(os.getpid).values())[:1]
+
+    def kill_first(*arguments):
+        while victims:
+            os.kill(victims.pop(), signal.SIGKILL)
+        return extend(*arguments)
+
+    monkeypatch.setattr(LanczosBasis, "extend", kill_first)
+    assert_within(sp.PCA(3, solver="randomized", memory="300MB").fit(data.source), eigenvalues(LARGE))
+    assert data.passes > 1.4
 
 
 def test_a_worker_is_killed_while_turning(client, tmp_path):
