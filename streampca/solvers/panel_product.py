@@ -6,6 +6,7 @@ the rows to decode them and the columns to multiply them, so V and Z exist once 
 
 from __future__ import annotations
 
+import zlib
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -21,9 +22,11 @@ from streampca.preprocess import BlockPreprocessor, GapsFound, GapTreatment, Sam
 from streampca.preprocess.missing import refuse_infinity
 from streampca.preprocess.regression import FLOAT32_RANGE, column_squares
 from streampca.readers.lazy import new_buffer
+from streampca.solvers.solver import NotConverged
 from streampca.typing import Array
 
 _AVERAGED_VALUES = 1 << 20
+_TINY = float(np.finfo(np.float64).tiny)
 
 
 def first_means(
@@ -106,7 +109,10 @@ class PanelProduct:
             rows, values = self._read(panel)
             sums.panels_read += 1
             tiles, parts, left = self._split_and_multiply(panel, values)
-            if not np.isfinite(left).all() and not (present := _rows_with_values(values, rows, self)).all():
+            if (
+                not np.isfinite(left).all()
+                and not (present := _rows_with_values(values, rows, self.preprocessor.columns)).all()
+            ):
                 rows, values = rows[present], _compacted(values, present)
                 tiles, parts, left = self._split_and_multiply(panel, values)
             if self.caches:
@@ -121,7 +127,9 @@ class PanelProduct:
             return sums
         if self.scored:
             sums.scores.append((rows, left[:, : self.scored].astype(self.vectors.dtype)))
-        random = np.random.default_rng([self.seed, rows[0]]).standard_normal((len(rows), self.sketch_rows))
+        # The seed depends on the values, as the sketches of two fits may be added and must be independent.
+        seed = [self.seed, rows[0], zlib.crc32(left.tobytes()) if self.sketch_rows else 0]
+        random = np.random.default_rng(seed).standard_normal((len(rows), self.sketch_rows))
         design = weighted_design(self.preprocessor, rows)
         with np.errstate(all="ignore"):  # the caller finds any overflow
             left = np.concatenate([left, random], axis=1, dtype=self.dtype)
@@ -160,7 +168,9 @@ class PanelProduct:
             sums.design_values[used, tile] += _long_product(design, values)
             squares = column_squares(values)
             if (beyond := ~((FLOAT32_RANGE[0] < squares) & (squares < FLOAT32_RANGE[1]))).any():
-                squares[beyond] = column_squares(values[:, beyond].astype(np.float64))
+                exact = values[:, beyond].astype(np.float64)
+                # Only a column of zeros has no squares, so that the caller can tell an underflow.
+                squares[beyond] = np.maximum(column_squares(exact), _TINY * exact.any(axis=0))
             sums.squares[tile] += squares
 
     def _read(self, panel: Panel) -> tuple[Array, Array]:
@@ -188,11 +198,16 @@ class PanelProduct:
             if self.measures:
                 _check_mask(part, selected.columns)
             slots, features = as_slice(np.searchsorted(rows, positions(part.rows))), selected.features
-            with np.errstate(all="ignore"):
+            # An overflow would later be taken for an infinity in the data.
+            with np.errstate(all="ignore", over="call", call=_give_way):
                 if isinstance(slots, slice) and isinstance(features, slice):
                     selected.apply(part, out=values[slots, features])
                 else:
                     values[np.ix_(positions(slots), positions(features))] = selected.apply(part)
+
+
+def _give_way(*_: object) -> None:
+    raise NotConverged(np.inf)
 
 
 def _long_product(left: Array, values: Array) -> Array:
@@ -211,18 +226,21 @@ def _check_mask(block: Block, unmasked: Array) -> None:
     """Raise if a masked column has a value. A gap in another shows in the products."""
     values = block.values
     masked = (values.shape[1] - len(unmasked)) * len(values)
-    missing = new_buffer(values.shape, np.dtype(bool), temporary=True)
-    if masked and np.count_nonzero(np.isnan(values, out=missing)) != masked:
+    if not masked:
+        return
+    missing = np.isnan(values, out=new_buffer(values.shape, np.dtype(bool), temporary=True))
+    # The NaN of an empty sample could make up the count.
+    if np.count_nonzero(missing) != masked or missing[:, unmasked[:1]].any():
         missing[:, unmasked] = True
         if not missing.all():
             refuse_infinity(block)
             raise GapsFound
 
 
-def _rows_with_values(values: Array, rows: Array, product: PanelProduct) -> Array:
+def _rows_with_values(values: Array, rows: Array, columns: Array) -> Array:
     """Mark the rows that are not empty. Raise for a gap or an infinity."""
     present = np.ones(len(rows), bool)
-    for part in Block(values, slice(0, len(rows)), product.preprocessor.columns).split_rows(SMALL):
+    for part in Block(values, slice(0, len(rows)), columns).split_rows(SMALL):
         missing = np.isnan(part.values)
         refuse_infinity(Block(part.values, rows[part.rows], part.columns))
         present[part.rows] = ~missing.all(axis=1)
