@@ -11,7 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from streampca.linalg.eigen import EPSILON, FLOAT32_EPSILON
+from streampca.solvers.lanczos import LanczosBasis
 from streampca.typing import Array
+
+_SETTLED = 1e-3  # a Ritz vector's residual over its value, below which no larger value is still emerging
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +54,10 @@ class Bounds:
     exhausted: bool
     factor: Array
 
+    def only_rounding_is_left(self, count: int, tol: float) -> bool:
+        """Return whether more passes would do little for the errors of the first `count` values."""
+        return bool((self.truncation <= np.maximum(tol * self.values / 4, self.rounding.sum()))[:count].all())
+
     def beyond(self, rank: int) -> float:
         """Bound the norm of the operator less its first `rank` Nyström modes."""
         rest, size = self.factor[:, rank:], len(self.values)
@@ -58,15 +65,25 @@ class Bounds:
         return float(np.linalg.eigvalsh(matrix)[-1])
 
 
-def bounds_from(
-    relation: Array, block: int, trace: float, noise: float, *, complete: bool, float32: bool
-) -> Bounds:
-    """Bound the eigenvalues of an operator with this `trace`, from the `relation` of a `LanczosBasis`.
+def _upper_bounds(root: Array, scaled: Array, missed: float) -> tuple[Array, Array]:
+    """Return the leading eigenvalues of a Nyström approximation with `missed` added outside its basis.
 
-    Each pass has multiplied `block` vectors, and those products have shown the relative rounding `noise`.
-    A basis is `complete` if it spans the whole space.
+    `root` has the roots of the Ritz values, and `scaled` the Gram matrix of the residuals over those. A
+    factor of that matrix is returned too.
     """
-    used = len(relation)
+    strengths, directions = np.linalg.eigh(scaled)
+    outside = directions * np.sqrt(np.maximum(strengths, 0))
+    coupling, beyond = root[:, None] * outside, np.diag(np.maximum(strengths, 0) + missed)
+    values = np.linalg.eigvalsh(np.block([[np.diag(root**2), coupling], [coupling.T, beyond]]))
+    return values[::-1][: len(root)], outside
+
+
+def bounds_from(basis: LanczosBasis, block: int, trace: float, noise: float, *, float32: bool) -> Bounds:
+    """Bound the eigenvalues of an operator with this `trace`, from the relation of a basis.
+
+    The first pass has multiplied `block` vectors, and the products have shown the relative rounding `noise`.
+    """
+    relation, used, complete = basis.relation, basis.used, basis.used == basis.size
     small = relation[:, :used]
     theta, ritz = np.linalg.eigh((small + small.T) / 2)
     theta, ritz = np.maximum(theta[::-1], 0), ritz.T[::-1]
@@ -80,6 +97,11 @@ def bounds_from(
     near = np.abs(theta[:, None] - theta) <= 0.75 * np.maximum(theta[:, None], theta)
     rounding = floor + 4 * np.sqrt((asymmetry**2 * near).sum(axis=1)) + 2 * noise * theta
     rounding += float32 * (FLOAT32_EPSILON * theta + FLOAT32_EPSILON / 32 * np.sqrt(theta * theta[0]))
+    # A product is rounded in proportion to its own length, and an isolated mode has no asymmetry to show it.
+    lengths = basis.condition * np.sqrt(ritz**2 @ np.vecdot(relation, relation) / basis.size)
+    rounding += 4 * (FLOAT32_EPSILON if float32 else EPSILON) * lengths / near.sum(axis=1)
+    # Each restart rounds the vectors again, and hides the asymmetry that would show it.
+    rounding += basis.restarts**0.5 * (floor + float32 * FLOAT32_EPSILON / 4 * theta)
     shift = float(4 * asymmetry.max() + floor) or 1.0
 
     root = np.sqrt(theta + shift)
@@ -93,25 +115,26 @@ def bounds_from(
     rounding += float32 * 2 * FLOAT32_EPSILON * values * np.maximum(values / root**2 - 1, 0)
 
     # An eigenvalue that a block has missed is hardly larger than the last one that it holds.
-    last = min(block, used) - 1
-    unseen = max(trace - values.sum(), 0)
-    missed = min(values[last] + np.sqrt(max(outer[last, last], 0)), unseen + rounding.sum())
-    if complete:
-        missed = unseen = 0.0
-    strengths, directions = np.linalg.eigh(scaled)
-    outside = directions * np.sqrt(np.maximum(strengths, 0))
-    coupling = root[:, None] * outside
-    beyond = np.diag(np.maximum(strengths, 0) + missed + shift)
-    upper = np.linalg.eigvalsh(np.block([[np.diag(root**2), coupling], [coupling.T, beyond]]))[::-1] - shift
+    held, unseen = min(block, used), 0.0 if complete else max(trace - values.sum(), 0)
+    residual, exhausted = np.sqrt(max(outer[held - 1, held - 1], 0)), bool(unseen <= rounding.sum())
+    ceiling, missed = values[held - 1] + residual, 0.0 if complete else unseen + rounding.sum()
+    # A single block may lack far more than its last value, so only the trace can certify it.
+    if used > block or not exhausted:
+        missed = min(missed, ceiling)
+    upper, outside = _upper_bounds(root, scaled, missed + shift)
+    if residual < _SETTLED * values[held - 1]:
+        # In a flat spectrum the later vectors never converge, and would keep the bounds apart for good.
+        leading = _upper_bounds(root[:held], scaled[:held, :held], ceiling + shift)[0]
+        upper[:held] = np.minimum(upper[:held], leading)
     return Bounds(
         ritz,
         values,
         weights,
         weights @ (relation + shift * np.eye(*relation.shape)),
         shift,
-        np.maximum(upper[:used] - values, 0),
+        np.maximum(upper - shift - values, 0),
         rounding,
         float(missed),
-        bool(unseen <= rounding.sum()),
+        exhausted,
         np.concatenate([(mixing * root).T, (mixing @ outside).T]),
     )

@@ -6,7 +6,7 @@ approximation, whose eigenvalues are lower bounds; `streampca.solvers.bounds` ad
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from math import ceil, log
@@ -16,14 +16,15 @@ import numpy as np
 
 from streampca.engine import USABLE, WIDE_TILE, Cost, Footprint, Resources, Team, enough_memory
 from streampca.errors import InputError
-from streampca.linalg.blas import matmul_in_place, subtract_product
+from streampca.linalg.blas import column_blocks, matmul_in_place, subtract_product
 from streampca.linalg.eigen import Decomposition, orthonormalize
 from streampca.moments import LowRankFactor, RayleighRitz, RFactor
 from streampca.moments.sketch import SKETCH_ROWS, divide_or_zero
+from streampca.preprocess import column_squares
 from streampca.solvers.bounds import Bounds, bounds_from
 from streampca.solvers.conclude import Subspace, conclude, has_room_for_scores, kept_rank, truncated_state
 from streampca.solvers.lanczos import LanczosBasis
-from streampca.solvers.operators import GramOperator, Operator, ScatterOperator
+from streampca.solvers.operators import GramOperator, Operator, Product, ScatterOperator
 from streampca.solvers.passes import FirstPass, Passes
 from streampca.solvers.problem import Solution
 from streampca.solvers.solver import FLOAT32_FLOPS, FitShape, NotConverged, Solver
@@ -35,6 +36,8 @@ _TYPICAL_PASSES, _MOST_PASSES = 4, 100
 _SPECTRUM_SECONDS = 0.1  # worth spending on an exact solver, which gives every eigenvalue
 _PROBES = 8  # random vectors that estimate the sum of the squared eigenvalues that are not found
 _KEPT_RANDOM = 4  # vectors that a warm start leaves random
+_PERTURBATION = 0.01  # the length of the random part of the others
+_ABSENT = 1e-6  # of the mean: a feature with a smaller sum of squares is as good as absent from a block
 _PANEL_ROWS = 64
 _OTHER_VECTORS = 48  # the least that the plan holds for each feature besides the basis, in vectors
 _WELL_CONDITIONED = 10  # how far a change of scaling may distort the first block
@@ -163,6 +166,33 @@ def _truncated(
     return truncated_state(first, rows, bounds.values, bounds.beyond(len(rows)), sketch and sketch[0])
 
 
+class _BasisScores:
+    """The data times each used vector of a basis. Each pass's rows stay apart, so growing copies nothing."""
+
+    def __init__(self) -> None:
+        self.parts: list[Array] = []
+
+    def combination(self, weights: Array) -> Array:
+        """Return the data times these combinations of the vectors, one a column."""
+        dtype, n_samples = self.parts[0].dtype, self.parts[0].shape[1]
+        result, weights = np.empty((n_samples, len(weights)), dtype), weights.T.astype(dtype)
+        for samples, block in column_blocks(self.parts, dtype.type):
+            np.matmul(block.T, weights, out=result[samples])
+        return result
+
+    def restart(self, keep: Array) -> None:
+        """Follow `LanczosBasis.restart`, in place."""
+        starts = np.cumsum([0, *map(len, self.parts[:-1])])
+        kept = [(start, part) for start, part in zip(starts, self.parts, strict=True) if start < len(keep)]
+        kept = [(start, part[: len(keep) - start]) for start, part in kept]
+        keep = keep.astype(self.parts[0].dtype)
+        for samples, block in column_blocks(self.parts, keep.dtype.type):
+            for start, part in kept:
+                part[:, samples] = keep[start : start + len(part)] @ block
+        self.parts = [part for _, part in kept]
+        self.parts[-1] = self.parts[-1].copy()  # a view would hold on to the rows that are dropped
+
+
 class _Iteration:
     """A block Lanczos iteration with thick restarts.
 
@@ -170,8 +200,8 @@ class _Iteration:
     ----------
     modes : int
         The modes that are sought.
-    scores : ndarray of shape (used, n_samples) or None
-        By rows, the data times each used vector, if scores are wanted.
+    scores : _BasisScores or None
+        By rows, while scores are wanted and there is room for them.
     noise : float
         The relative rounding that the products have shown.
     probes : tuple or None
@@ -193,81 +223,91 @@ class _Iteration:
         if len(rows) < 2 * self.widths.first + width + 2 * self.widths.narrow:  # it would soon be cut back
             self.widths = self.widths._replace(first=width)
         self.basis = LanczosBasis(rows, team, np.random.default_rng(self.problem.seed))
-        self.scores: Array | None = None
-        if passes.by_rows and has_room_for_scores(passes, _TYPICAL_PASSES * width * dtype.itemsize):
-            self.scores = np.empty((0, passes.shape[0]), dtype)
+        scored = passes.by_rows and has_room_for_scores(passes, _TYPICAL_PASSES * width * dtype.itemsize)
+        self.scores = _BasisScores() if scored else None
         self.noise = 0.0
         self.probes: tuple[Array, Array, float] | None = None
 
     def _start(self) -> None:
-        """Begin with the given modes, or with random vectors after power steps on a few blocks.
-
-        Some stay random, or a mode that lives only in other blocks could never be found.
-        """
+        """Begin with the given modes, or with random vectors after two power steps on a few blocks."""
         basis, operator, width, given = self.basis, self.operator, self.widths.first, self.passes.start
-        by_rows = isinstance(operator, ScatterOperator)
-        basis.start(0, 1 if by_rows else width)
-        for step in range(1 if by_rows and given is not None else 2):
-            if not operator.warm_start(step, basis.rows[: basis.total], basis.rows[width : 2 * width]):
-                break
+        out = basis.rows[width : 2 * width]
+        basis.start(0, 1 if self.passes.by_rows else width)  # by rows the first step is a sketch
+        warm = operator.warm_start(0, basis.rows[: basis.total], out)
+        if isinstance(operator, ScatterOperator) and given is not None:  # the step has given a baseline
+            basis.rows[: min(len(given), width)] = np.nan_to_num(given[:width, operator.baseline.columns])
+            basis.start(min(len(given), width), width)
+            return
+        if warm:
             basis.move(width, width, 0)
-            basis.start(max(width - _KEPT_RANDOM, 0) if step else width, width)
+            basis.start(width, width)
+        if warm and operator.warm_start(1, basis.rows[:width], out):
+            self._start_from_products(width)
         else:
-            step = 2
-        if isinstance(operator, ScatterOperator) and given is not None:
-            given = np.nan_to_num(given[:width, operator.baseline.columns])
-            basis.rows[: len(given)] = given
-            basis.start(len(given), width)
-        elif step < 2:
             basis.start(0, width)
 
-    def _extend(self, count: int) -> bool:
-        """Make a pass over the first `count` pending vectors. Return False if it only made a new start."""
+    def _start_from_products(self, count: int) -> None:
+        """Begin afresh from the first free rows, which hold products that are only approximate.
+
+        Those may lack some modes altogether, and the bounds count on every vector having a part in each.
+        So a few vectors are random, and the others a little.
+        """
+        basis = self.basis
+        basis.move(basis.total, count, 0)
+        basis.start(max(count - _KEPT_RANDOM, 0), count)
+        basis.perturb(_PERTURBATION)
+
+    def _multiply(self, count: int, scores: Array | None) -> Product:
+        """Put the products of `count` pending vectors in the first free rows. One pass also takes probes."""
         basis, operator = self.basis, self.operator
         used, total, probes = basis.used, basis.total, _PROBES * (self.probes is None and basis.used > 0)
         # The probes are multiplied with the block, and so borrow the rows after it.
         borrowed, free = basis.rows[used + count :][:probes], max(total, used + count + probes)
         owners, out = borrowed.copy(), basis.rows[free:][: count + probes + operator.spare_rows]
         basis.fill_randomly(borrowed)
-        scores = self._rows_for_scores(used, count)
-        unit, energy, stretch = operator.apply(basis.rows[used : used + count + probes], out, scores)
+        product = operator.apply(basis.rows[used : used + count + probes], out, scores)
         if probes:
-            self.probes = borrowed.copy(), out[count:].copy(), unit
+            self.probes = borrowed.copy(), out[count:].copy(), product.unit
             borrowed[...] = owners
             basis.move(free, count, total)
-        mixing = None if energy is None else np.eye(count) if stretch is None else self._stretch(stretch)
-        if mixing is None or energy is None:
-            basis.move(total, count, 0)
-            basis.start(max(count - _KEPT_RANDOM, 0), count)
+        return product
+
+    def _extend(self, count: int) -> bool:
+        """Make a pass over the first `count` pending vectors. Return False if it only made a new start."""
+        basis, used, dtype = self.basis, self.basis.used, self.operator.dtype
+        # The pass collects its own rows before it hands them over.
+        if self.scores and not has_room_for_scores(self.passes, (used + 2 * count) * dtype.itemsize):
+            self.scores = None
+        scores = np.full((count, self.passes.shape[0]), np.nan, dtype) if self.scores else None
+        unit, energy, stretch = self._multiply(count, scores)
+        mixing = np.eye(count) if energy is None or stretch is None else self._stretch(stretch)
+        if energy is None or mixing is None:
+            self._start_from_products(count)
             return False
         basis.extend(count, mixing * unit)
-        if scores is not None and stretch is not None:
-            matmul_in_place(scores, mixing)
+        if self.scores and scores is not None:
+            self.scores.parts.append(scores if stretch is None else matmul_in_place(scores, mixing))
         if stretch is None and (energy := energy[:count]).any():
             large = energy > 1e-4 * energy.max()
             seen = basis.relation.diagonal()[used:][large] / energy[large]
             self.noise = max(self.noise, float(np.abs(seen - 1).max()))
         return True
 
-    def _rows_for_scores(self, used: int, count: int) -> Array | None:
-        """Return the next rows of `scores`, or give the scores up if they outgrow the budget."""
-        if self.scores is None or not has_room_for_scores(
-            self.passes, (used + 2 * count) * self.scores.itemsize
-        ):
-            self.scores = None
-            return None
-        # The allocator grows a large array where it lies, and so the rows are not held twice.
-        self.scores.resize((used + count, self.scores.shape[1]), refcheck=False)
-        self.scores[used:] = np.nan
-        return self.scores[used:]
-
     def _stretch(self, stretch: Array) -> Array | None:
         """Make the first block orthonormal under a new scaling. Return how, or None if it is spoilt."""
-        basis, unit = self.basis, float(stretch.max()) or 1.0
-        basis.rows[: basis.total] *= (stretch / unit).astype(basis.rows.dtype)
-        coordinates = basis.start(basis.total, basis.total) * unit
+        basis, first, count = self.basis, self.operator.first, self.basis.total
+        assert first is not None
+        unit = float(stretch.max()) or 1.0
+        basis.rows[:count] *= (stretch / unit).astype(basis.rows.dtype)
+        coordinates = basis.start(count, count) * unit
         singular = np.linalg.svd(coordinates, compute_uv=False)
-        return np.linalg.inv(coordinates) if singular[-1] * _WELL_CONDITIONED > singular[0] else None
+        # A mode could hide in features that are absent from both the block and its products.
+        absent = first.statistics.squares * first.multiplier > 0
+        for rows in basis.rows[:count], basis.rows[count : 2 * count]:
+            squares = column_squares(rows)
+            absent &= squares <= _ABSENT * squares.mean()
+        spoilt = absent.any() or singular[-1] * _WELL_CONDITIONED <= singular[0]
+        return None if spoilt else np.linalg.inv(coordinates)
 
     def _next_block(self, bounds: Bounds, count: int) -> int:
         """Make room for a pass over about `count` vectors, put the best ones first, and count them."""
@@ -279,8 +319,8 @@ class _Iteration:
             basis.prefer(leading / (bounds.values[:count, None] + bounds.shift))
         if basis.used > room:
             keep = bounds.ritz[: max(room - width, min(room, 2 * width))]
-            if self.scores is not None:
-                matmul_in_place(self.scores[: basis.used], keep.astype(self.scores.dtype))
+            if self.scores:
+                self.scores.restart(keep)
             basis.restart(keep)
         basis.widen(width)
         return min(count, basis.pending)
@@ -300,27 +340,31 @@ class _Iteration:
 
     def _tail_squares(self, bounds: Bounds, known: int) -> float:
         """Estimate the sum of the squares of the eigenvalues after the first `known`."""
-        if self.probes is None:
-            return 0.0
+        held = float(bounds.values[known:] @ bounds.values[known:])
+        if self.probes is None or bounds.exhausted:
+            return held
         # What the basis holds is summed exactly, which leaves the probes a part that varies far less.
         (probes, image, unit), basis = self.probes, self.basis
         along = basis.products(probes, basis.rows[: basis.total]) @ bounds.vectors.T * bounds.values
         rest = basis.combination(along[:, :known] / unit @ bounds.vectors[:known])
         rest -= image
         outside = unit**2 * np.trace(basis.products(rest, rest)) - np.sum(along[:, known:] ** 2)
-        return float(outside / _PROBES + bounds.values[known:] @ bounds.values[known:])
+        return float(outside / _PROBES + held)
 
-    def _resolve_small(self, first: FirstPass[Any], bounds: Bounds, known: int) -> Decomposition:
-        """Make a Rayleigh-Ritz pass, which squares nothing, to certify modes too small for the products."""
+    def _rayleigh_ritz_pass(self, first: FirstPass[Any], bounds: Bounds, known: int) -> Decomposition:
+        """Make a pass that squares nothing, to certify modes that are too small for the products."""
+        self.scores = None  # they belong to other vectors
         # Small modes' vectors are noise, which would take the place of the true ones in the span.
         images = bounds.ritz[: len(first.index)] @ self.basis.relation
         vectors = orthonormalize(self.operator.restricted(self.basis.combination(images)))
         state = self.passes.again(first, partial(_rayleigh_ritz, vectors, first.pending))
         inside = state.inside.decompose(np.ones(len(vectors)), precise=True)
         errors = (inside.errors(vectors) + state.outside)[:known]
-        self.scores = None
         return Decomposition(
-            inside.values[:known], lambda count: inside.vectors(count) @ vectors, lambda _: errors, 0.0
+            inside.values[:known],
+            lambda count: inside.vectors(count) @ vectors,
+            lambda _: errors,
+            self._tail_squares(bounds, known),
         )
 
     def _results(
@@ -328,33 +372,55 @@ class _Iteration:
     ) -> tuple[Decomposition, Subspace]:
         """Return the certified modes and the rest, neither of which refers to the basis."""
         basis, operator, tail = self.basis, self.operator, self._tail_squares(bounds, known)
-        self.probes, state, scores = None, None, None
+        self.probes = None
         basis.team.free_buffer()
-        kept = operator.state if isinstance(operator, ScatterOperator) else None
-        rank = min(
-            count if isinstance(kept, LowRankFactor) else kept_rank(count), basis.used, len(first.index)
-        )
+        residuals, sketch = operator.residuals, operator.sketch
+        rank = min(kept_rank(count) if residuals is None else count, basis.used, len(first.index))
         # The data times these combinations of the basis are the left singular vectors.
-        left, sketch = bounds.weights[:rank] * np.sqrt(bounds.values[:rank, None] + bounds.shift), None
-        if isinstance(kept, np.ndarray):
-            sketch = kept, basis.products(kept, basis.rows[: basis.used], first.multiplier) @ left.T
+        left = bounds.weights[:rank] * np.sqrt(bounds.values[:rank, None] + bounds.shift)
         rows = operator.restricted(basis.combination(bounds.vectors[:rank]))
-        if self.scores is not None:
-            scores = self.scores[: basis.used].T @ left[:count].T.astype(self.scores.dtype)
-        if self.passes.by_rows:
-            state = (
-                (lambda: kept)
-                if isinstance(kept, LowRankFactor)
-                else partial(_truncated, first, bounds, rows, sketch)
-            )
+        state: Callable[[], LowRankFactor] | None = None
+        if residuals is not None:
+            state = partial(LowRankFactor, residuals)
+        elif sketch is not None:
+            along = basis.products(sketch, basis.rows[: basis.used], first.multiplier) @ left.T
+            state = partial(_truncated, first, bounds, rows, (sketch, along))
+        elif self.passes.by_rows:
+            state = partial(_truncated, first, bounds, rows, None)
+        scores = self.scores.combination(left[:count]) if self.scores else None
         errors, vectors = bounds.truncation + bounds.rounding, partial(_orthonormal, rows)
         found = Decomposition(bounds.values[:known], vectors, lambda _: errors[:known], tail)
         modes = Decomposition(bounds.values[: len(first.index)], vectors, lambda _: errors, 0.0)
         return found, Subspace(modes, bounds.beyond, state, scores)
 
+    def _count_and_error(self, first: FirstPass[Any], bounds: Bounds, known: int) -> tuple[int, float]:
+        """Count the modes to keep and bound the error of those that decide it, or raise `MoreModesNeeded`."""
+        problem, statistics = self.problem, first.statistics
+        by_rule = isinstance(problem.n_components, str)
+        tail = self._tail_squares(bounds, known) if by_rule else 0.0
+        found = Decomposition(bounds.values[:known], np.empty, np.asarray, tail)  # only its values are used
+        count = count_modes(problem, system := spectrum_of(problem, statistics, first.multiplier, found))
+        system = with_errors(problem, statistics, system, bounds.truncation + bounds.rounding)
+        return count, worst_error(system, min(known, count + 1) if by_rule else count)
+
+    def _seek_more_modes(self) -> None:
+        """Double the modes, unless there are only the first pass's values, which are too low to go by."""
+        basis = self.basis
+        if basis.used > self.widths.first or basis.used == basis.size:
+            self.modes = min(basis.size, 2 * self.modes)
+            widths = _Widths.of(self.modes, basis.size)
+            self.widths = widths._replace(first=widths.usual)
+
+    def _next_width(self, steps: int, left: int | None) -> int:
+        """Choose the vectors of the pass after so many `steps`, when about `left` more are needed."""
+        early = steps < _TYPICAL_PASSES - 1  # the bound is still too loose to show a rate
+        self.passes.expect(max(_TYPICAL_PASSES - steps, 1) if left is None or early else left)
+        tapers = self.widths.first > self.widths.usual and (early or left in (1, 2))
+        return self.widths.narrow if (left == 1 or tapers) and self.probes is not None else self.widths.usual
+
     def run(self, limit: int) -> tuple[FirstPass[Any], Decomposition, Subspace]:
         """Iterate for at most `limit` passes. Return the first pass, the certified modes, and the rest."""
-        problem, passes, basis = self.problem, self.passes, self.basis
+        passes, basis, tol = self.passes, self.basis, self.problem.tol
         self._start()
         error = before = np.inf
         block, stuck, steps = basis.pending, 0, 0
@@ -364,53 +430,23 @@ class _Iteration:
                 continue
             first = self.operator.first
             assert first is not None
-            statistics, known = first.statistics, min(self.modes, basis.used)
-            trace = float(statistics.squares @ first.multiplier**2)
-            bounds = bounds_from(
-                basis.relation,
-                self.widths.first,
-                trace,
-                self.noise,
-                complete=basis.used == basis.size,
-                float32=passes.float32,
-            )
-            tail = self._tail_squares(bounds, known) if isinstance(problem.n_components, str) else 0.0
-            errors = (bounds.truncation + bounds.rounding)[:known]
-            system = spectrum_of(
-                problem,
-                statistics,
-                first.multiplier,
-                Decomposition(bounds.values[:known], np.empty, np.asarray, tail),
-            )
+            trace, known = float(first.statistics.squares @ first.multiplier**2), min(self.modes, basis.used)
+            bounds = bounds_from(basis, self.widths.first, trace, self.noise, float32=passes.float32)
             try:
-                count = count_modes(problem, system)
+                count, error = self._count_and_error(first, bounds, known)
             except MoreModesNeeded:
-                # The first pass's values are too low to say how many are needed.
-                if basis.used > self.widths.first or basis.used == basis.size:
-                    self.modes = min(basis.size, 2 * self.modes)
-                    self.widths = _Widths.of(self.modes, basis.size)
-                    self.widths = self.widths._replace(first=self.widths.usual)
+                self._seek_more_modes()
             else:
-                decisive = known if isinstance(problem.n_components, str) else count
-                error = worst_error(
-                    with_errors(problem, statistics, system, errors), min(decisive, count + 1)
-                )
-                if error <= problem.tol and (self.probes is not None or bounds.exhausted):
+                if error <= tol and (self.probes is not None or bounds.exhausted):
                     return first, *self._results(first, bounds, known, count)
-                allowed = np.maximum(problem.tol * bounds.values / 4, bounds.rounding.sum())
-                converged = (bounds.truncation <= allowed)[:count].all()
-                stuck = stuck + 1 if converged and error > problem.tol else 0
+                stuck = stuck + 1 if error > tol and bounds.only_rounding_is_left(count, tol) else 0
                 if stuck > 1 or basis.used == basis.size:
                     if passes.float32:
                         break
-                    found = self._resolve_small(first, bounds, known)
+                    found = self._rayleigh_ritz_pass(first, bounds, known)
                     return first, found, self._results(first, bounds, known, known)[1]
-            left, before, steps = _passes_left(error, before, problem.tol), error, steps + 1
-            early = steps < _TYPICAL_PASSES - 1  # the bound is still too loose to show a rate
-            passes.expect(max(_TYPICAL_PASSES - steps, 1) if left is None or early else left)
-            tapers = self.widths.first > self.widths.usual and (early or (left or 3) <= 2)
-            narrow = (left == 1 or tapers) and self.probes is not None
-            block = self._next_block(bounds, self.widths.narrow if narrow else self.widths.usual)
+            left, before, steps = _passes_left(error, before, tol), error, steps + 1
+            block = self._next_block(bounds, self._next_width(steps, left))
         raise NotConverged(error, too_slow=passes.made >= limit)
 
 

@@ -9,10 +9,12 @@ from scipy.linalg import null_space
 
 from streampca.engine import Team
 from streampca.linalg.blas import matmul_in_place
+from streampca.solvers.solver import NotConverged
 from streampca.typing import Array
 
 _MOST_ROUNDS = 12  # of orthogonalisation; two are usual
 _SHORT_VECTOR = 1 << 15  # so few float32 terms do not average their rounding away, and cost little in float64
+_KEPT = 0.5  # of every direction's square: a step that keeps less magnifies the errors of the basis
 _UNRESOLVED = 30  # times the precision: a Gram matrix says nothing of directions that are weaker
 
 
@@ -29,11 +31,15 @@ class LanczosBasis:
         W, followed by free rows into which a product is written.
     relation : ndarray of shape (used, total)
         The products, in the coordinates of W.
+    restarts : int
+        How many times the basis has been shrunk.
+    condition : float
+        The most by which a mixing of products has magnified their rounding.
     """
 
     def __init__(self, rows: Array, team: Team, random: np.random.Generator) -> None:
         self.rows, self.team, self.random = rows, team, random
-        self.relation = np.empty((0, 0))
+        self.relation, self.restarts, self.condition = np.empty((0, 0)), 0, 1.0
         self._arithmetic = np.dtype(np.float64) if self.size <= _SHORT_VECTOR else rows.dtype
 
     @property
@@ -108,6 +114,20 @@ class LanczosBasis:
         self.fill_randomly(self.rows[given:count])
         return self._append(count)[:given]
 
+    def perturb(self, share: float) -> None:
+        """Add to each vector a random one of about this length, and begin afresh with the sums."""
+        # Windows on one long vector are as good as independent ones, and far quicker to make.
+        noise = np.empty((1, 2 * self.size), self.rows.dtype)
+        self.fill_randomly(noise)
+        noise *= share / self.size**0.5
+        offsets = self.random.choice(self.size, self.total, replace=False)
+
+        def add(number: int) -> None:
+            self.rows[number] += noise[0, offsets[number] :][: self.size]
+
+        self.team.map(add, range(self.total))
+        self.start(self.total, self.total)
+
     def widen(self, count: int) -> None:
         """Add random vectors until `count` are pending, or there are no more directions."""
         if (extra := min(count - self.pending, self.size - self.total)) > 0:
@@ -118,6 +138,7 @@ class LanczosBasis:
         """Take in the first `count` free rows, where `mixing @ rows` are the products of the next vectors."""
         products = mixing @ self._append(count)
         self.relation = np.concatenate([self.relation, products])
+        self.condition = max(self.condition, float(np.linalg.cond(mixing)))
 
     def _append(self, count: int) -> Array:
         """Turn the first `count` free rows into pending vectors. Return those rows' coordinates in W."""
@@ -137,16 +158,13 @@ class LanczosBasis:
         new, tiles = rows[total:], self.team.tiles(self.rows.shape)
         coordinates, gram = np.eye(count, total + count, total), self.products(new, rows)
         lengths = np.sqrt(gram[:, total:].diagonal())
-        for _ in range(_MOST_ROUNDS):
+        for rounds in range(_MOST_ROUNDS):
             along, norms = gram[:, :total], np.sqrt(gram[:, total:].diagonal())
             divisors = np.where(norms > 0, norms, 1)
             strengths, directions = np.linalg.eigh(
                 (gram[:, total:] - along @ along.T) / np.outer(divisors, divisors)
             )
-            roots, done = np.sqrt(np.maximum(strengths, _UNRESOLVED * precision)), strengths[0] > 0.25
-            # A direction that holds less of every row than its rounding may never leave the span of the rest.
-            held = np.abs(coordinates[:, total:] * norms @ directions) * roots
-            empty = (held <= precision / 8 * lengths[:, None]).all(axis=0) & (strengths < 1e-3)
+            roots, done = np.sqrt(np.maximum(strengths, _UNRESOLVED * precision)), strengths[0] > _KEPT
             whitening = (directions / roots).T / divisors
             # The coordinates follow the step as it is really taken, with its factors rounded.
             step = np.concatenate([-whitening @ along, whitening], axis=1).astype(self._arithmetic)
@@ -161,12 +179,16 @@ class LanczosBasis:
 
             gram = self.team.sum(take_step, tiles)
             if done:
-                break
-            if empty.any():
+                return coordinates
+            # A direction that holds only rounding may never leave the span of the rest, as where features are
+            # constant. The longer it resists, the more of it is taken for rounding.
+            held = np.abs(coordinates[:, total:]) * np.sqrt(gram[:, total:].diagonal())
+            rounding = precision / 8 * 2**rounds * lengths[:, None]
+            if (empty := (held <= rounding).all(axis=0) & (strengths < 1e-3)).any():
                 for row in np.flatnonzero(empty):
                     self.fill_randomly(new[row : row + 1])
                 coordinates[:, total:][:, empty], gram = 0, self.products(new, rows)
-        return coordinates
+        raise NotConverged(np.inf)
 
     def prefer(self, residuals: Array) -> None:
         """Rotate the pending vectors so that the first ones hold the most of these combinations of them."""
@@ -180,5 +202,5 @@ class LanczosBasis:
         used, pending, rounded = self.used, self.pending, keep.astype(self.rows.dtype)
         self.sweep(lambda tile: matmul_in_place(self.rows[:used, tile], rounded))
         self.move(used, pending, len(keep))
-        relation = keep @ self.relation
+        relation, self.restarts = keep @ self.relation, self.restarts + 1
         self.relation = np.concatenate([relation[:, :used] @ keep.T, relation[:, used:]], axis=1)

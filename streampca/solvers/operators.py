@@ -17,7 +17,7 @@ import numpy as np
 
 from streampca.engine import CACHE, TEAM, WARM_START, Executor, Partition, Reduction, Team, joined_panels
 from streampca.linalg.blas import subtract_product
-from streampca.moments import Counts, LowRankFactor, PanelSums, ScatterProduct, SufficientStatistics
+from streampca.moments import Counts, PanelSums, ScatterProduct, SufficientStatistics
 from streampca.moments.sketch import SKETCH_ROWS, divide_or_zero
 from streampca.preprocess import BlockPreprocessor, Preprocessor, Regression, column_squares
 from streampca.preprocess.regression import FLOAT32_RANGE, Basis, check_range
@@ -76,6 +76,10 @@ class Operator(ABC):
         What the first pass has found.
     spare_rows : int
         The rows that the next pass needs below its products.
+    residuals : list of ndarray, or None
+        All the residuals, if a first pass by rows has had room to keep them for later updates.
+    sketch : ndarray of shape (SKETCH_ROWS, size) or None
+        Their sketch, if it has kept that instead.
     """
 
     size: int
@@ -85,6 +89,8 @@ class Operator(ABC):
         self.passes = passes
         self.first: FirstPass[Any] | None = None
         self.spare_rows = 0
+        self.residuals: list[Array] | None = None
+        self.sketch: Array | None = None
 
     @abstractmethod
     def warm_start(self, step: int, vectors: Array, out: Array) -> bool:
@@ -155,8 +161,6 @@ class ScatterOperator(Operator):
         What the provisional baseline leaves, along an orthonormal basis of the design.
     to_basis : ndarray of shape (rank, q)
         Turns products with the design into products with that basis.
-    state : LowRankFactor or ndarray or None
-        What the first pass has kept for later updates: all the residuals, or their sketch.
     """
 
     def __init__(self, passes: Passes, team: Team) -> None:
@@ -168,7 +172,6 @@ class ScatterOperator(Operator):
         self.keeps_rows = keeps_residuals(passes, passes.shape[0], self.size)
         self.spare_rows = SKETCH_ROWS * (passes.sketch and not self.keeps_rows)
         self.multiplier = passes.problem.scaling.weights_of(columns)
-        self.state: LowRankFactor | Array | None = None
         self.panels = self._joined(passes.partition)
 
         design, ones = passes.problem.design, np.ones(self.size)
@@ -231,9 +234,10 @@ class ScatterOperator(Operator):
         dtype = np.dtype(np.float64) if options.get("keeps_rows") else self.dtype
         with np.errstate(over="ignore"):
             multiplier = self.multiplier.astype(dtype) if (self.multiplier != 1).any() else None
-        passes = self.passes
+        # A checkpoint knows a pass by its operands, so these must not hold what earlier passes have cached.
+        passes, baseline = self.passes, replace(self.baseline)
         return PanelProduct(
-            self.baseline, passes.treatment, dtype, vectors, multiplier, passes.problem.seed, **options
+            baseline, passes.treatment, dtype, vectors, multiplier, passes.problem.seed, **options
         )
 
     def _run(
@@ -269,7 +273,7 @@ class ScatterOperator(Operator):
         norms = np.sqrt(column_squares(design))
         norms[norms == 0] = 1
         self.to_basis = np.linalg.pinv(design / norms).T / norms
-        check_range(sums.squares, min(counts.weight / counts.rows, 1), sums.design_values.any)
+        check_range(sums.squares, min(counts.weight / counts.rows, 1), sums.squares.any)
         data, sums.design_values = self.to_basis @ sums.design_values, np.empty((0, 0))
         self.fitted = data.astype(np.float64 if self.keeps_rows else self.dtype)
         squares = np.maximum(sums.squares - column_squares(data), 0)
@@ -325,6 +329,10 @@ class ScatterOperator(Operator):
         self.multiplier = found.multiplier
         self._correct(sums, len(out), (float(sums.energy.max()) if step else total**0.5) or 1.0)
         self._adopt(found)
+        if step and passes.problem.scaling.standardize and (varies := found.multiplier > 0).any():
+            # A feature that is constant here may vary elsewhere, and so must not drop out of the vectors.
+            guess = passes.problem.scaling.weights_of(found.index) / np.median(found.scale[varies])
+            self.multiplier = np.where(varies, found.multiplier, guess)
         return True
 
     def apply(self, vectors: Array, out: Array, scores: Array | None) -> Product:
@@ -368,15 +376,15 @@ class ScatterOperator(Operator):
                 cache.clear()
             return Product(unit, None)
         if self.spare_rows:
-            self.state, self.spare_rows = out[count:].copy(), 0
+            self.sketch, self.spare_rows = out[count:].copy(), 0
         if sums.rows:
-            self.state = LowRankFactor([self._residuals(*part, self.fitted) for part in sums.rows])
+            self.residuals = [self._less_design(*part, self.fitted) for part in sums.rows]
         while scores is not None and sums.scores:
             rows, left = sums.scores.pop()
-            scores[:, rows] = self._residuals(rows, left, along[:, :scored]).T
+            scores[:, rows] = self._less_design(rows, left, along[:, :scored]).T
         return Product(unit, sums.energy - column_squares(along[:, :count]), stretch)
 
-    def _residuals(self, rows: Array, values: Array, along: Array) -> Array:
+    def _less_design(self, rows: Array, values: Array, along: Array) -> Array:
         """Subtract in place from the values of some rows what lies `along` the design's basis."""
         subtract_product(values, weighted_design(self.baseline, rows) @ self.to_basis.T, along)
         return values
