@@ -10,7 +10,12 @@ import pandas as pd
 import pytest
 import xarray as xr
 from click.testing import CliRunner
+from cluster.probes import Watched
+from models.test_randomized import as_if_large, only_plans
 from numpy.testing import assert_allclose
+from reference import decaying
+from streams.test_wide import dated
+from threadpoolctl import threadpool_limits
 
 import streampca as sp
 from streampca import readers
@@ -99,6 +104,62 @@ def test_they_are_written_as_transform_writes(suffix, path, handed, monkeypatch)
         ours, theirs = (xr.load_dataarray(f"{name}.{suffix}") for name in ("ours", "theirs"))
         assert_true_scores(ours)
         xr.testing.assert_identical(ours.copy(data=theirs.values), theirs)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(
+    "options",
+    [{"whiten": True}, {"standardize": True, "climatology": "month", "detrend": 1}],
+    ids=["white", "anomalies"],
+)
+@pytest.mark.parametrize(
+    ("solver", "side", "basis_blocks"),
+    [
+        ("gram", "columns", 8),
+        ("randomized", "columns", 8),
+        ("randomized", "rows", 8),
+        ("randomized", "rows", 3),
+    ],
+)
+def test_a_solvers_own_scores_are_those_of_transform(monkeypatch, solver, side, basis_blocks, options, dtype):
+    as_if_large(monkeypatch, side, basis_blocks=basis_blocks)
+    values = (280 + decaying(200, 300, noise=0.03)).astype(dtype)
+    values[:, ::5] = values[:12] = values[77] = np.nan
+    data, pca = dated(values, "10D"), sp.PCA(8, solver=solver, **options)
+    with monkeypatch.context() as patch, threadpool_limits(1, "blas"):
+        forbid(patch, Project, "of")
+        scores = pca.fit_transform(data, sample_weight=1 + np.arange(200) % 4)
+    expected = pca.transform(data)
+    assert scores.dtype == expected.dtype and (scores.isnull() == expected.isnull()).all()
+    # Eigenvalues within `tol` go with vectors within its root.
+    assert (((scores - expected) ** 2).sum("time") < 1e-6 * (expected**2).sum("time")).all()
+
+
+@pytest.mark.parametrize("options", [{"sample_weight": np.arange(200) % 3}, {"missing": "mean"}])
+def test_samples_that_are_not_fitted_as_they_are_scored_take_a_transform(monkeypatch, options):
+    as_if_large(monkeypatch)
+    values, pca = decaying(200, 300), sp.PCA(3, solver="randomized", missing=options.get("missing", "raise"))
+    values[5, 5] = np.nan if "missing" in options else 0
+    scores = pca.fit_transform(values, sample_weight=options.get("sample_weight"))
+    assert_allclose(scores, pca.transform(values), atol=1e-12)
+
+
+@pytest.mark.parametrize(("solver", "shape"), [("covariance", (6000, 30)), ("randomized", (200, 300))])
+def test_scores_cost_no_read(monkeypatch, tmp_path, solver, shape):
+    values = decaying(*shape).astype("f4") + 5
+    values[:, 3] = values[9] = np.nan
+    data, pca = Watched(tmp_path, values, (shape[0] // 10, shape[1])), sp.PCA(3, solver=solver, whiten=True)
+    if solver == "randomized":
+        as_if_large(monkeypatch)
+        only_plans(monkeypatch, lambda blocks: not blocks.cache)
+    pca.fit(data.source)
+    reads = len(data.reads)
+    data.order()
+    scores = np.asarray(pca.fit_transform(data.source))
+    assert len(data.reads) == reads and scores.dtype == np.float32
+    anomalies = np.delete(values - np.float64(pca.mean_), 3, axis=1)
+    expected = anomalies @ np.delete(pca.components_, 3, axis=1).T / np.sqrt(pca.explained_variance_)
+    assert_allclose(scores, expected, atol=3e-3 if solver == "randomized" else 1e-5)
 
 
 def test_they_are_neither_copied_nor_kept(handed):
