@@ -29,6 +29,7 @@ WARM_START = "warm start"
 _DELAY = 0.3  # seconds before a job is first drawn
 _REDRAW = 0.2  # and between frames on a terminal
 _LOG_EVERY = 30  # or between lines in a file, where none can be redrawn
+_CLOSED = (OSError, ValueError)  # from writing to a terminal that has gone, and to a closed file
 
 
 def _clock(seconds: float) -> str:
@@ -201,7 +202,12 @@ def _can_redraw(console: Console) -> bool:
 def _console() -> Console:
     from rich.console import Console
 
-    return Console(stderr=True)
+    class QuietConsole(Console):
+        def on_broken_pipe(self) -> None:
+            """Fall silent. By default, rich would end the program and discard its standard output."""
+            self.quiet = True
+
+    return QuietConsole(stderr=True)
 
 
 class _Display:
@@ -231,7 +237,7 @@ class _Display:
         finally:
             with self._lock:
                 self._due.pop(job, None)
-                with suppress(OSError):  # a closed terminal must not cost the job its result
+                with suppress(*_CLOSED):  # a closed terminal must not cost the job its result
                     if self._live is not None:
                         self._draw()
                     if done and job.lasting:
@@ -245,7 +251,7 @@ class _Display:
                 self._ticking = False  # so that if this thread ends here, the next job starts another
                 if not self._due:
                     return
-                with suppress(OSError):
+                with suppress(*_CLOSED):
                     self._draw()
                 self._ticking = True
 

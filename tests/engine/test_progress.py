@@ -140,6 +140,19 @@ def test_a_fit_needs_no_standard_error(stream, monkeypatch):
     assert sp.PCA(2).fit(DATA).n_components_ == 2
 
 
+@pytest.mark.parametrize("broken_pipe", [False, True])
+def test_a_fit_outlives_its_standard_error(broken_pipe, monkeypatch):
+    class Broken(io.StringIO):
+        def write(self, text):
+            raise BrokenPipeError
+
+    stream = Broken() if broken_pipe else io.StringIO()
+    if not broken_pipe:
+        stream.close()
+    monkeypatch.setattr(sys, "stderr", stream)
+    assert sp.PCA(2, progress=True).fit(DATA).n_components_ == 2
+
+
 def test_each_call_leaves_one_line(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(progress, "_DELAY", 1000)
     lazy, pca = da.from_array(DATA, (20, -1)), sp.PCA(2, progress=True)
