@@ -109,12 +109,15 @@ class Float32Rounding(NamedTuple):
         The part of the scaled diagonal that came from float32 rows.
     relative : ndarray of shape (p,)
         An upper estimate of the relative rounding of each column's products.
+    signed : ndarray of shape (p,)
+        The relative error that was measured in each column.
     bias : float
         The size of the trace's error, in which random errors cancel.
     """
 
     diagonal: Array
     relative: Array
+    signed: Array
     bias: float
 
     @classmethod
@@ -130,7 +133,8 @@ class Float32Rounding(NamedTuple):
         spread = (3.5 + 8 / np.sqrt(counts)) * np.sqrt(np.cumsum(measured**2) / counts)
         worst, relative = np.maximum(np.maximum.accumulate(measured), spread), np.zeros(len(diagonal))
         relative[order] = worst[np.minimum(counts + _PEERS, len(order)) - 1]
-        return cls(diagonal * multiplier**2, relative, abs(float(error @ multiplier**2)))
+        signed = np.divide(error, diagonal, out=np.zeros(len(diagonal)), where=diagonal > 0)
+        return cls(diagonal * multiplier**2, relative, signed, abs(float(error @ multiplier**2)))
 
     def errors(self, values: Array, vectors: Array) -> Array:
         """Estimate from above how far each eigenvalue has moved, given the leading eigenvectors."""
@@ -144,9 +148,12 @@ class Float32Rounding(NamedTuple):
         # A sum that holds an outlier drops small products, and then the other modes share all of the loss.
         rest = np.cumsum(values[::-1])[::-1]
         lost = self.bias * np.divide(values, rest, out=np.ones(len(values)), where=rest > 0)
+        # Columns that copy one another share the error of their sums of squares, and so of their scales.
+        shared = np.zeros(len(values))
+        shared[: len(vectors)] = np.abs(np.einsum("ij,ij,j->i", vectors, vectors, self.signed))
         # The residuals were themselves rounded to float32 before they were multiplied.
         residuals = FLOAT32_EPSILON * (values + np.sqrt(values) * np.sqrt(variance) / 2)
-        return np.asarray(2 * (along + lost) + second + residuals)
+        return np.asarray(2 * (np.maximum(along, shared * values) + lost) + second + residuals)
 
 
 def _second_order(values: Array, coupling: Array) -> Array:

@@ -264,6 +264,11 @@ class ColumnStatistics(Generic[A]):
             values, squares, fit = regress_block(block, statistics.basis, metadata.weights, float32=float32)
             multiplier = multiplier_of(columns, fit, squares, statistics.counts)
             if (multiplier != 1).any():
+                # Squares that set a scale need float64: a Gram matrix's diagonal cannot show their rounding.
+                other = multiplier_of(columns, fit, 4 * squares, statistics.counts)
+                if values.dtype == np.float32 and (other != multiplier).any():
+                    squares = np.einsum("ij,ij->j", values, values, dtype=np.float64)
+                    multiplier = multiplier_of(columns, fit, squares, statistics.counts)
                 if not FLOAT32_RANGE[0] < (squares * multiplier**2).max() < FLOAT32_RANGE[1]:
                     values = values.astype(np.float64, copy=False)
                 values *= multiplier.astype(values.dtype)

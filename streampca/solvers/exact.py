@@ -7,10 +7,11 @@ from functools import partial
 from typing import ClassVar
 
 from streampca.engine import Axis, Cost, Footprint, Resources
+from streampca.linalg.eigen import FLOAT32_EPSILON
 from streampca.moments import RFactor, ScatterMatrix
 from streampca.solvers.conclude import conclude
 from streampca.solvers.forecast import forecast_error
-from streampca.solvers.passes import Passes
+from streampca.solvers.passes import FirstPass, Passes
 from streampca.solvers.problem import Solution
 from streampca.solvers.solver import EIGEN_FLOPS, FLOAT32_FLOPS, QR_FLOPS, FitShape, NotConverged, Solver
 from streampca.typing import Array
@@ -25,6 +26,25 @@ def _empty_scatter_matrix(index: Array, careful: bool) -> ScatterMatrix:
 
 def _empty_r_factor(index: Array) -> RFactor:
     return RFactor.empty(len(index))
+
+
+def _scaling_error(passes: Passes) -> float:
+    """Return the relative error from weights and scales that multiply float32 values.
+
+    The factor and the product are each rounded, and in data of a few distinct values that does not cancel.
+    """
+    scaling = passes.problem.scaling
+    features = not passes.by_rows and (scaling.standardize is True or scaling.weights is not None)
+    return 2 * FLOAT32_EPSILON * (passes.float32 and (features or passes.data.samples.weights is not None))
+
+
+def _variable_scale_error(passes: Passes, first: FirstPass[ScatterMatrix]) -> float:
+    """Return the relative error of whole variables' scales, which the trace of a Gram matrix shows."""
+    if not passes.float32 or passes.by_rows or passes.problem.scaling.standardize != "variable":
+        return 0.0
+    expected = first.statistics.squares @ first.multiplier**2
+    missed = abs(first.statistics.scatter.total.trace() / expected - 1) if expected else 0.0
+    return float(len(passes.data.source.fields) * missed)  # all of it may be one variable's
 
 
 class CovarianceSolver(Solver):
@@ -51,11 +71,14 @@ class CovarianceSolver(Solver):
         )
 
     def solve(self, passes: Passes) -> Solution:
-        error, tol = forecast_error(passes) if passes.float32 else 0.0, passes.problem.tol
-        if error > _CAREFUL_GAIN * tol:
-            raise NotConverged(error)
-        first = passes.first(partial(_empty_scatter_matrix, careful=error > _PLAIN_SHARE * tol))
-        return conclude(passes, first, first.statistics.scatter.decompose(first.pending))
+        scaling = _scaling_error(passes)
+        error, room = forecast_error(passes) if passes.float32 else 0.0, passes.problem.tol - scaling
+        if error > _CAREFUL_GAIN * room:
+            raise NotConverged(error + scaling)
+        first = passes.first(partial(_empty_scatter_matrix, careful=error > _PLAIN_SHARE * room))
+        found = first.statistics.scatter.decompose(first.pending)
+        shared = (scaling + _variable_scale_error(passes, first)) * found.values
+        return conclude(passes, first, found._replace(errors=lambda vectors: found.errors(vectors) + shared))
 
 
 class GramSolver(CovarianceSolver):

@@ -103,6 +103,29 @@ def test_products_that_repeat_only_off_the_diagonal(as_if_large):
     assert_within(model, eigenvalues(signs, standardize=True, weights=weights))
 
 
+@pytest.mark.parametrize("standardize", [True, "variable", False])
+def test_scaling_rounds_alike_in_copies_of_a_few_indicators(as_if_large, standardize):
+    """Such rounding happens before the products, and so does not show on their diagonal."""
+    for seed in range(24):
+        random = np.random.default_rng(seed)
+        n, groups = random.integers(40, 200), random.integers(4, 8)
+        flags = random.integers(groups, size=(n, 1)) == random.integers(groups, size=600)
+        values = (flags * random.uniform(0.1, 3)).astype("f4")
+        weight, repeats = (1, 1) if standardize else random.uniform(1, 3, 2)
+        model = sp.PCA(
+            2, standardize=standardize, weights=None if standardize else weight, solver="gram", tol=1e-4
+        ).fit(values, sample_weight=None if standardize else repeats)
+        spread = values.var(axis=0, ddof=1, dtype=float)
+        if standardize:
+            truth = variances(
+                values * inverse_roots(spread if standardize is True else np.full(600, spread.sum()))
+            )
+        else:
+            truth = variances(values) * weight**2 * repeats * (n - 1) / (repeats * n - 1)
+        assert model.report_.precision == "float32"
+        assert (np.abs(model.explained_variance_ / truth[:2] - 1) <= model.spectrum().solver_error[:2]).all()
+
+
 def test_care_shrinks_the_estimate():
     values = with_spectrum(SPECTRA["steep"], 8000).astype("f4")
     plain, careful = (
