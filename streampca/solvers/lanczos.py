@@ -158,6 +158,7 @@ class LanczosBasis:
         new, tiles = rows[total:], self.team.tiles(self.rows.shape)
         coordinates, gram = np.eye(count, total + count, total), self.products(new, rows)
         lengths = np.sqrt(gram[:, total:].diagonal())
+        coordinates[lengths == 0] = 0  # or a row of zeros would lay claim to the rounding of the others
         for rounds in range(_MOST_ROUNDS):
             along, norms = gram[:, :total], np.sqrt(gram[:, total:].diagonal())
             divisors = np.where(norms > 0, norms, 1)

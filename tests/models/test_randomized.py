@@ -169,6 +169,17 @@ def test_the_basis_stays_orthonormal_when_few_features_vary(seed, dtype):
     assert_allclose(basis.relation @ rows, products, atol=20 * precision * np.abs(products).max())
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_start_with_rows_of_zeros_is_completed(dtype):
+    with thread_team(1) as team:
+        for random in map(np.random.default_rng, range(30)):
+            given = np.zeros((11, 11), dtype)
+            given[::2, :4] = random.normal(size=(6, 2)) @ random.integers(-2, 3, (2, 4))
+            basis = LanczosBasis(given.copy(), team, random)
+            assert_allclose(basis.start(11, 11) @ basis.rows, given, atol=1e-5)
+            assert_allclose(basis.rows @ basis.rows.T, np.eye(11), atol=1e-6)
+
+
 OPTIONS = {
     "standardize": {"standardize": True},
     "weights": {"weights": np.arange(240) % 5 / 2},
