@@ -335,33 +335,37 @@ class ScatterOperator(Operator):
             self.multiplier = np.where(varies, found.multiplier, guess)
         return True
 
+    def _first_pass(self, vectors: Array, out: Array, scored: int) -> tuple[PanelSums, FirstPass[Any]]:
+        """Make a pass that also finds the regression and the scaling, and keeps what later updates need."""
+        passes = self.passes
+        step = self._step(
+            vectors,
+            sketch_rows=self.spare_rows,
+            measures=True,
+            scored=scored,
+            keeps_rows=self.keeps_rows,
+            caches=not self.keeps_rows or not passes.float32,  # rows are kept in float64
+        )
+        with passes.reading_all() as executor:
+            sums = self._run(executor, passes.label, step, self.panels, out)
+        found = self._regress(sums)
+        passes.check_enough(None if found is None else found.statistics)
+        assert found is not None
+        return sums, found
+
+    def _later_pass(self, vectors: Array, out: Array, scored: int) -> PanelSums:
+        passes, step = self.passes, self._step(vectors, scored=scored, caches=True)
+        passes.made += 1
+        sums = self._run(passes.executor, passes.label, step, self.panels, out)
+        passes.from_cache += not sums.panels_read
+        return sums
+
     def apply(self, vectors: Array, out: Array, scores: Array | None) -> Product:
-        passes, count, stretch = self.passes, len(vectors), None
-        scored, cache = 0 if scores is None else len(scores), self.panels.inputs.get(CACHE)
-        if self.first is not None:
-            passes.made += 1
-            sums = self._run(
-                passes.executor,
-                passes.label,
-                self._step(vectors, scored=scored, caches=True),
-                self.panels,
-                out,
-            )
-            passes.from_cache += not sums.panels_read
+        count, scored, stretch = len(vectors), 0 if scores is None else len(scores), None
+        if (found := self.first) is not None:
+            sums = self._later_pass(vectors, out, scored)
         else:
-            step = self._step(
-                vectors,
-                sketch_rows=self.spare_rows,
-                measures=True,
-                scored=scored,
-                keeps_rows=self.keeps_rows,
-                caches=not self.keeps_rows or not passes.float32,
-            )
-            with passes.reading_all() as executor:
-                sums = self._run(executor, passes.label, step, self.panels, out)
-            found = self._regress(sums)
-            passes.check_enough(None if found is None else found.statistics)
-            assert found is not None
+            sums, found = self._first_pass(vectors, out, scored)
             if not np.allclose(found.multiplier, self.multiplier, rtol=1e-15, atol=0):
                 stretch = divide_or_zero(self.multiplier, found.multiplier)
             self.multiplier, self.baselines = found.multiplier, self.baselines + 1
@@ -370,10 +374,9 @@ class ScatterOperator(Operator):
         unit = float(sums.energy.max()) or 1.0
         along = self._correct(sums, count, unit)
         if self.first is None:
-            assert found is not None
             self._adopt(found)
-            if cache is not None:
-                cache.clear()
+            if (cache := self.panels.inputs.get(CACHE)) is not None:
+                cache.clear()  # its panels are less the old baseline
             return Product(unit, None)
         if self.spare_rows:
             self.sketch, self.spare_rows = out[count:].copy(), 0
