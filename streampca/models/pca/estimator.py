@@ -289,7 +289,7 @@ class PCA(StreamingModel[PCAResult]):
         -------
         Plan
             Has the attributes `solver`; `precision`, the dtype of its large products; `passes` over the
-            data; and the bytes of `memory` and of `scratch` space on disk.
+            data; the bytes of `memory` and of `scratch` space on disk; and the `threads` of each process.
 
         Examples
         --------
