@@ -32,6 +32,7 @@ _MODEST_SCRATCH = 4e9  # bytes, which the page cache is likely to hold, and any 
 _LARGE_SCRATCH_RISK = 1.5  # times its time that a plan with more counts for
 _REGION_VALUES, _REGION_BYTES = 1 << 20, 1500  # what a reader of a panel takes at once, and its description
 _PANEL_VALUES = 1 << 22  # for each thread, which makes the waits between a panel's steps rare
+_FEW_BLOCKS, _LARGE_BLOCK = 80, 1 << 23  # in a rechunked copy, and the values in one
 _READERS_ON_A_NETWORK = 4  # for each thread
 _LOST_SCRATCH_RISK = 10  # a fit that resumes must fill its scratch files again
 
@@ -218,7 +219,11 @@ class _Model:
 
     def _block(self, rechunk: Rechunk | None, threads: int, sub_block: int) -> int:
         in_memory = self.source.in_memory
-        if rechunk in ("memory", "disk") or (in_memory and self.footprint.cost.products > 1):
+        if rechunk in ("memory", "disk"):
+            # A copy has a piece for each pair of an old and a new block, so those are few if there is room.
+            roomy = sub_block >= self.footprint.sub_block
+            return sub_block * max(1, roomy * min(self.values // _FEW_BLOCKS, _LARGE_BLOCK) // sub_block)
+        if in_memory and self.footprint.cost.products > 1:
             return sub_block
         if not in_memory:
             return min(2 * sub_block, self.values)
@@ -242,7 +247,7 @@ class _Model:
         if rechunk == "workers":
             held = 3 * read + work  # a chunk, its shards, and the next block
         elif rechunk in ("memory", "disk"):
-            held = max(sub_block * self.itemsize + work, 2 * read)  # the allocator keeps what rechunking took
+            held = max(block * self.itemsize + work, 2 * read)  # the allocator keeps what rechunking took
         elif read < RECYCLED_BYTES and not in_memory:
             held = 2.5 * read + work  # the allocator keeps freed blocks, and they fragment
         else:
