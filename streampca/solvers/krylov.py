@@ -440,7 +440,8 @@ class _Iteration:
                 if error <= tol and (self.probes is not None or bounds.exhausted):
                     return first, *self._results(first, bounds, known, count)
                 stuck = stuck + 1 if error > tol and bounds.only_rounding_is_left(count, tol) else 0
-                if stuck > 1 or basis.used == basis.size:
+                # The rounding of all the modes together is a generous limit, so the error must stall too.
+                if (stuck > 1 and error > before / 2) or basis.used == basis.size:
                     if passes.float32:
                         break
                     found = self._rayleigh_ritz_pass(first, bounds, known)
