@@ -17,6 +17,7 @@ from dask.typing import Key
 from streampca.block import Block
 from streampca.engine.partition import Inputs, Partition, Read
 from streampca.engine.spill import Spilled, SpillStore, scratch_space, spill_store
+from streampca.readers.lazy import new_buffer
 from streampca.typing import Array
 
 _caches: weakref.WeakValueDictionary[str, BlockCache] = weakref.WeakValueDictionary()
@@ -24,7 +25,12 @@ _caches_lock = Lock()
 
 
 def _put_array(store: SpillStore, array: Array) -> tuple[Spilled, tuple[int, ...], np.dtype[Any]]:
-    own = np.array(array, order="C", copy=None if store.folder else True)
+    own = (
+        new_buffer(array.shape, array.dtype, temporary=True)
+        if store.folder
+        else np.empty_like(array, order="C")
+    )
+    own[...] = array
     return store.put([own]), array.shape, array.dtype
 
 

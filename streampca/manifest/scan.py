@@ -29,7 +29,7 @@ from streampca.typing import Array
 
 State = TypeVar("State")
 
-_CACHED_VALUES = 1 << 17  # a float64 copy of this many stays in the CPU's cache
+_CACHED_VALUES = 1 << 18  # a float64 copy of this many stays in the CPU's cache
 _MIN_ROWS = 16  # in a product, so that the vector is read from the cache too
 _FEW_VALUES = 1 << 13  # BLAS wakes no threads for these
 _SCAN_VALUES = 1 << 20  # scanned at a time

@@ -87,10 +87,15 @@ class LanczosBasis:
 
     def fill_randomly(self, rows: Array) -> None:
         """Fill rows with independent values of mean 0 and variance 1."""
-        for row, seed in zip(rows, self.random.integers(1 << 62, size=len(rows)), strict=True):
+
+        def fill(job: tuple[Array, int]) -> None:
+            row, seed = job
             np.random.default_rng(seed).random(out=row, dtype=row.dtype)
-        rows -= 0.5
-        rows *= 12**0.5
+            row -= 0.5
+            row *= 12**0.5
+
+        jobs = zip(rows, self.random.integers(1 << 62, size=len(rows)), strict=True)
+        self.team.map(fill, jobs)
 
     def move(self, start: int, count: int, to: int) -> None:
         """Copy so many rows to another place, which may overlap."""

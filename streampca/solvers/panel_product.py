@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from streampca.block import Block, as_slice, positions
+from streampca.block import Block, Index, as_slice, positions
 from streampca.engine import SMALL, Panel
 from streampca.moments import PanelSums
 from streampca.moments.product import FLOAT32_ROWS
@@ -136,7 +136,11 @@ class PanelProduct:
             sums.energy += column_squares(left[:, : len(self.vectors)].astype(np.float64))
             sums.design_left += design.T @ left
         used = np.flatnonzero(design.any(axis=0))
-        factors = np.ascontiguousarray(left.T), used, np.ascontiguousarray(design.T[used], self.dtype)
+        factors = (
+            np.ascontiguousarray(left.T),
+            as_slice(used),
+            np.ascontiguousarray(design.T[used], self.dtype),
+        )
         team.map(partial(self._right_product, sums, *factors), zip(tiles, parts, strict=True))
         if self.measures:
             sums.row_ranges.append(runs(rows))
@@ -158,7 +162,7 @@ class PanelProduct:
             return values @ vectors.T
 
     def _right_product(
-        self, sums: PanelSums, left: Array, used: Array, design: Array, piece: tuple[slice, Array]
+        self, sums: PanelSums, left: Array, used: Index, design: Array, piece: tuple[slice, Array]
     ) -> None:
         tile, values = piece
         with np.errstate(all="ignore"):
@@ -166,8 +170,9 @@ class PanelProduct:
             if not self.measures:
                 return
             sums.design_values[used, tile] += _long_product(design, values)
-            squares = column_squares(values)
-            if (beyond := ~((FLOAT32_RANGE[0] < squares) & (squares < FLOAT32_RANGE[1]))).any():
+            squares, (low, high) = column_squares(values), FLOAT32_RANGE
+            if not (low < squares.min() and squares.max() < high):
+                beyond = ~((low < squares) & (squares < high))
                 exact = values[:, beyond].astype(np.float64)
                 # Only a column of zeros has no squares, so that the caller can tell an underflow.
                 squares[beyond] = np.maximum(column_squares(exact), _TINY * exact.any(axis=0))
