@@ -14,6 +14,7 @@ from streampca.linalg.eigen import EPSILON, FLOAT32_EPSILON
 from streampca.solvers.lanczos import LanczosBasis
 from streampca.typing import Array
 
+_EARLY_MARGIN = 1.5  # on what two blocks have missed, as their last value is still far too low
 _SETTLED = 1e-3  # a Ritz vector's residual over its value, below which no larger value is still emerging
 
 
@@ -120,7 +121,8 @@ def bounds_from(basis: LanczosBasis, block: int, trace: float, noise: float, *, 
     ceiling, missed = values[held - 1] + residual, 0.0 if complete else unseen + rounding.sum()
     # A single block may lack far more than its last value, so only the trace can certify it.
     if used > block or not exhausted:
-        missed = min(missed, ceiling)
+        early = block < used <= 2 * block and not basis.restarts
+        missed = min(missed, ceiling * (_EARLY_MARGIN if early else 1))
     upper, outside = _upper_bounds(root, scaled, missed + shift)
     if residual < _SETTLED * values[held - 1]:
         # In a flat spectrum the later vectors never converge, and would keep the bounds apart for good.
