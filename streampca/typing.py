@@ -42,3 +42,7 @@ SampleWeights: TypeAlias = "ArrayLike | xr.DataArray"
 # A number of samples, or a duration such as "30D".
 Span: TypeAlias = int | float | str | timedelta | np.timedelta64
 Seed: TypeAlias = "int | np.random.Generator | np.random.RandomState | None"
+# The groups whose means are removed, or the means themselves.
+Climatology: TypeAlias = "str | Sequence[str] | xr.DataArray | xr.Dataset"
+# A first and a last date, such as ("1991", "2020").
+Period: TypeAlias = "Sequence[Any] | slice"

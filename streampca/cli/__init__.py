@@ -13,8 +13,10 @@ from typing import Any, NoReturn
 import click
 
 from streampca import __version__
-from streampca.cli.apply import decompose, impute, info, monitor, plot, reconstruct, transform
+from streampca.cli import derive, regress
+from streampca.cli.apply import decompose, impute, info, monitor, reconstruct, transform
 from streampca.cli.fit import fit, merge, refine, update
+from streampca.cli.plot import plot
 from streampca.errors import InputError
 
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -88,7 +90,21 @@ def _raising_on_signals() -> Iterator[None]:
 
 @click.group(
     cls=_CommandGroup,
-    commands=[fit, update, refine, merge, transform, reconstruct, impute, decompose, monitor, info, plot],
+    commands=[
+        fit,
+        update,
+        refine,
+        merge,
+        transform,
+        reconstruct,
+        impute,
+        decompose,
+        monitor,
+        info,
+        plot,
+        *derive.COMMANDS,
+        *regress.COMMANDS,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="streampca")

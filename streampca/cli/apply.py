@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -14,7 +13,6 @@ from streampca.cli import options, show
 if TYPE_CHECKING:
     import xarray as xr
 
-_PICTURE_FORMATS = ("png", "pdf", "svg")
 
 # For each attribute that only some models have: what it does, and a `--method` whose model has it.
 _CAPABILITIES = {
@@ -26,7 +24,7 @@ _CAPABILITIES = {
     "derivation_": ("be plotted", "pca"),
 }
 
-_scoring_options = options.together(
+scoring_options = options.together(
     options.variables("The variable to score, where it is not the model's own."),
     options.reader,
     options.storage,
@@ -35,7 +33,7 @@ _scoring_options = options.together(
 )
 
 
-def _load(
+def load_model(
     path: str,
     attribute: str,
     storage_options: dict[str, Any] | None,
@@ -70,7 +68,7 @@ def _apply(
 
     if out is not None:
         check_output(out, overwrite=overwrite, inputs=[model], storage_options=storage_options)
-    pca = _load(model, method, storage_options, memory, progress)
+    pca = load_model(model, method, storage_options, memory, progress)
     with pca._job(method) if out is not None else nullcontext():  # a lazy result is computed later
         data = options.open_inputs(pca, inputs, reader, storage_options)
         result = getattr(pca, method)(
@@ -85,7 +83,7 @@ def _apply(
 @options.model
 @options.inputs
 @options.output(f"The scores to write: {options.FORMATS}.")
-@_scoring_options
+@scoring_options
 def transform(**settings: Any) -> None:
     """Project data onto a model's modes.
 
@@ -114,7 +112,7 @@ def reconstruct(
     from streampca.writers import check_output
 
     check_output(out, overwrite=overwrite, inputs=[model, scores], storage_options=storage_options)
-    pca = _load(model, "inverse_transform", storage_options, **resources)
+    pca = load_model(model, "inverse_transform", storage_options, **resources)
     pca.inverse_transform(scores, out=out, overwrite=overwrite, storage_options=storage_options)
     show.written(out, as_json)
 
@@ -124,7 +122,7 @@ def reconstruct(
 @options.inputs
 @options.output(f"The filled data to write: {options.FORMATS}.")
 @click.option("--std", is_flag=True, help="Add each value's standard deviation, as NAME_std.")
-@_scoring_options
+@scoring_options
 def impute(std: bool, **settings: Any) -> None:
     """Fill the gaps in data.
 
@@ -137,7 +135,7 @@ def impute(std: bool, **settings: Any) -> None:
 @options.model
 @options.inputs
 @options.output(f"The two parts to write: {options.FORMATS}.")
-@_scoring_options
+@scoring_options
 def decompose(**settings: Any) -> None:
     """Split data into a low-rank part and sparse errors.
 
@@ -152,7 +150,7 @@ def decompose(**settings: Any) -> None:
 @options.output(f"The statistics to write: {options.FORMATS}. [default: count alarms]", required=False)
 @click.option("--alpha", default=0.01, show_default=True, help="Each limit's rate of false alarms.")
 @click.option("--contributions", is_flag=True, help="Also write each feature's part of T² and Q.")
-@_scoring_options
+@scoring_options
 def monitor(alpha: float, contributions: bool, **settings: Any) -> None:
     """Find the samples that do not fit a model, by Hotelling's T² and the squared residual Q."""
     if contributions and settings["out"] is None:
@@ -183,7 +181,7 @@ def info(model: str, rules: bool, storage_options: dict[str, Any] | None, as_jso
         return
     from streampca.stats.selection import NEED_DATA, RULES
 
-    pca = _load(model, "select", storage_options)
+    pca = load_model(model, "select", storage_options)
     counts: dict[str, int | None] = {}
     reasons = {}
     for rule in (rule for rule in RULES if rule not in (*NEED_DATA, "mle")):  # "mle" is "minka"
@@ -195,37 +193,3 @@ def info(model: str, rules: bool, storage_options: dict[str, Any] | None, as_jso
         show.print_json({"rules": counts, "refused": reasons})
     else:
         show.fields({rule: reasons.get(rule, count) for rule, count in counts.items()})
-
-
-@click.command()
-@options.model
-@click.argument("inputs", nargs=-1, metavar="[INPUT...]")
-@options.output("The picture to write: .png, .pdf or .svg.")
-@_scoring_options
-def plot(
-    model: str,
-    inputs: tuple[str, ...],
-    out: str,
-    overwrite: bool,
-    storage_options: dict[str, Any] | None,
-    memory: float | str | None,
-    progress: bool | None,
-    as_json: bool,
-    **reader: Any,
-) -> None:
-    """Draw a model on one sheet: its patterns and scree plot, and the scores of any INPUT."""
-    from streampca.writers.target import Target, stage
-
-    target = Target.of(out, storage_options)
-    if (file_format := PurePath(target.display_name).suffix.lower()[1:]) not in _PICTURE_FORMATS:
-        raise sp.InputError(f"cannot tell the format of {target.display_name}: end it in .png, .pdf or .svg")
-    target.check_not_input([model, *inputs])
-    target.check_replaceable(overwrite, as_store=False)
-    with stage(target) as temporary:
-        pca = _load(model, "derivation_", storage_options, memory, progress)
-        scores = None
-        if inputs:
-            data = options.open_inputs(pca, inputs, reader, storage_options)
-            scores = pca.transform(data, storage_options=storage_options)
-        sp.plot.summary(pca, scores).savefig(temporary, format=file_format, dpi=200)
-    show.written(target.display_name, as_json)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import streampca as sp
-from streampca.cli import options, show
+from streampca.cli import options, preprocessing, show
 from streampca.cli.options import number_or_word
 
 if TYPE_CHECKING:
@@ -64,14 +64,7 @@ _analysis_options = options.together(
         metavar="K",
         help="Modes to keep: a count, a fraction of the variance (0.9) or a rule (kaiser). [default: all]",
     ),
-    options.variables("A variable or column to analyse. Repeatable."),
-    click.option(
-        "--dim",
-        metavar="NAME",
-        multiple=True,
-        callback=options.names,
-        help="A sample dimension. Repeatable. [default: time, else the first]",
-    ),
+    preprocessing.selection,
     click.option("--center/--no-center", default=None, help="Remove each feature's mean. [default: yes]"),
     click.option(
         "--standardize",
@@ -80,10 +73,7 @@ _analysis_options = options.together(
         help="Give each feature unit variance (the word may be left out), or each variable an equal share.",
     ),
     click.option("--weights", metavar="coslat|area|FILE", help="Multiply the anomalies by these weights."),
-    click.option(
-        "--climatology", metavar="GROUP", help="Remove the mean of each month, dayofyear, hour, ..."
-    ),
-    click.option("--detrend", type=int, metavar="DEGREE", help="Remove a polynomial trend."),
+    preprocessing.baseline,
     click.option(
         "--missing",
         type=click.Choice(["raise", "drop_features", "drop_samples", "mean"]),

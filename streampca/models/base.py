@@ -28,7 +28,8 @@ from streampca.engine.progress import progress_bar, progress_job
 from streampca.errors import InputError, NotFittedError
 from streampca.layout import label_samples, scores_like
 from streampca.models.covariance import solve_covariance
-from streampca.models.options import ModelOptions, executor_for, open_first_data
+from streampca.models.first_data import open_first_data
+from streampca.models.options import ModelOptions, executor_for
 from streampca.models.result import FitResult, Report, read_only
 from streampca.models.schema import ModelFormat
 from streampca.models.state import StreamState
@@ -792,7 +793,7 @@ class StreamingModel(LinearModel[Result]):
                 if self._learned is None:
                     state, source = self._new_state(options, data, storage_options, growing)
                     yield state, source, None
-                    if not state.is_empty:
+                    if not state.is_empty or state.waiting:
                         vars(self).setdefault("_learned", state)  # a `fit` that ended meanwhile prevails
                     return
         state = self._require_state()

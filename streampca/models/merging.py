@@ -12,9 +12,9 @@ from streampca.errors import InputError
 from streampca.layout.align import check_identity
 from streampca.manifest.merging import merge_manifests, same_samples_error, times_may_meet
 from streampca.models.base import BaseEstimator, StreamingModel
-from streampca.models.inputs import merge_time_settings
 from streampca.models.options import ModelOptions, executor_for
 from streampca.models.state import StreamState, mask_error
+from streampca.models.time_settings import merge_time_settings
 from streampca.moments import SufficientStatistics
 from streampca.solvers import MaskChanged, Stream
 from streampca.solvers.refine import AGREEMENT, same_samples

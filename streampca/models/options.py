@@ -16,15 +16,15 @@ from streampca.layout import Layout, feature_weights, sample_groups
 from streampca.layout.labels import to_coordinates
 from streampca.layout.times import lack_of_dates
 from streampca.layout.weights import deferred_weights
-from streampca.models.inputs import InputSchema, TimeSettings, TrendSamples
+from streampca.models.time_settings import TimeSettings
 from streampca.preprocess import Design, Scaling
 from streampca.preprocess.preprocessor import DeferredVector
-from streampca.readers import Field, Source, read
+from streampca.readers import Field, Source
 from streampca.solvers import Problem
 from streampca.solvers.fit import solver_names
 from streampca.solvers.problem import GAP_POLICIES
 from streampca.stats.selection import check_rule
-from streampca.typing import Array, DataLike, StorageOptions, Weights
+from streampca.typing import Array, Weights
 
 # The arguments of an estimator's constructor, by name and unchecked.
 ModelOptions: TypeAlias = Mapping[str, Any]
@@ -200,26 +200,6 @@ def resolve(options: ModelOptions, source: Source, layout: Layout) -> tuple[Prob
         checked_seed(options.get("random_state", 0)),
     )
     return problem, time_settings
-
-
-def open_first_data(
-    options: ModelOptions, data: DataLike, storage_options: StorageOptions, **reader: Any
-) -> tuple[Source, InputSchema, Problem]:
-    """Open the data that defines a model's features, and resolve the options against it."""
-    variables, dim = options["variables"], options["dim"]
-    source = read(data, variables, dim=dim, storage_options=storage_options, **reader)
-    layout = Layout.of(source)
-    problem, time_settings = resolve(options, source, layout)
-    names = layout.variables if source.kind in ("path", "dataset") else None
-    if layout.feature_dims == ("feature",) and source.kind in ("path", "dataframe"):
-        names = None if variables is None else tuple(np.atleast_1d(variables).tolist())
-    reader = dict(source.options)
-    if layout.labelled and dim is not None:
-        reader["dim"] = source.sample_dims
-    trend_by_position = problem.design.degree and time_settings.calendar is None
-    trend_samples = TrendSamples.of(source) if trend_by_position else None
-    inputs = InputSchema(layout, time_settings, names, reader, trend_samples)
-    return time_settings.read(source), inputs, problem
 
 
 def fixed_options(options: ModelOptions) -> dict[str, Any]:

@@ -13,8 +13,9 @@ import xarray as xr
 from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
 from streampca.layout import Layout, group_label, substitute_groups
-from streampca.models.inputs import InputSchema, TimeSettings
+from streampca.models.inputs import InputSchema
 from streampca.models.options import ModelOptions
+from streampca.models.time_settings import TimeSettings
 from streampca.preprocess import Preprocessor, SampleMetadata
 from streampca.readers import Source
 from streampca.solvers import Solution

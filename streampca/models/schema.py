@@ -21,9 +21,10 @@ from streampca.layout.storage import StoredCoordinate, restore_labels, store_lab
 from streampca.manifest.manifest import Manifest
 from streampca.manifest.schema import MANIFEST_RECORDS
 from streampca.model_file.records import Record, RecordField, Schema
-from streampca.models.inputs import InputSchema, TimeSettings, TrendSamples
+from streampca.models.inputs import InputSchema, TrendSamples
 from streampca.models.result import FitResult, Report
 from streampca.models.state import StreamState
+from streampca.models.time_settings import TimeSettings
 from streampca.moments import Counts, Discarded, LowRankFactor, RFactor, ScatterMatrix, SufficientStatistics
 from streampca.preprocess import Design, Preprocessor, Regression, SampleMetadata, Scaling
 from streampca.solvers import Problem, Stream, Window
@@ -192,8 +193,8 @@ _STATE = [
                     "recounted"),
         RecordField("weighted", bool, "Whether `sample_weight` was ever given."),
         RecordField("revisions", list[str], "The checksums, cut short, of the files that it descends from."),
-    ], transient=("paths", "inputs", "result_type", "result", "options", "known_weights", "batch_schema",
-                  "oriented_by", "warned")),
+    ], transient=("waiting", "paths", "inputs", "result_type", "result", "options", "known_weights",
+                  "batch_schema", "oriented_by", "warned")),
     Record("stream", Stream, "The state of a model that keeps, or gradually forgets, every sample.", [
         RecordField("settings", Problem, "The options, resolved.", "problem"),
         RecordField("half_life", float | None, "In samples, or in time."),

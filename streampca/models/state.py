@@ -25,7 +25,7 @@ from streampca.manifest import Manifest, SampleKeys
 from streampca.manifest.manifest import BatchKind
 from streampca.manifest.recording import start_recording
 from streampca.manifest.scan import fingerprint_vector, row_fingerprints, value_type
-from streampca.models.inputs import NO_METADATA, InputSchema
+from streampca.models.inputs import InputSchema
 from streampca.models.options import (
     ModelOptions,
     checked_modes,
@@ -37,6 +37,7 @@ from streampca.models.options import (
     same_weights,
 )
 from streampca.models.result import FitResult, keep_orientation
+from streampca.models.time_settings import NO_METADATA
 from streampca.readers import Source
 from streampca.readers.decoding import CODING_ATTRS
 from streampca.readers.source import AbsentChunks
@@ -101,6 +102,7 @@ class StreamState:
     weighted: bool = False
     revisions: list[str] = field(default_factory=list)
     paths: set[str] = field(default_factory=set)
+    waiting: Any = None
     inputs: InputSchema = field(default=None)  # type: ignore[assignment]  # a model file has it in its result
     result_type: type[FitResult] = FitResult
     result: FitResult | None = None
@@ -241,11 +243,11 @@ class StreamState:
 
         Returns a mask of the rows that the manifest is to record; None for all.
         """
-        samples = self.inputs.time_settings.samples(source, weights, self.stream.offered)
+        inputs = self.inputs if self.is_empty else self.inputs.after(source, order)
+        samples = inputs.time_settings.samples(source, weights, self.stream.offered)
         if samples.weights is not None:  # the caller may reuse its array while this one is buffered
             samples = replace(samples, weights=samples.weights.copy())
         data = Data(source, samples)
-        inputs = self.inputs if self.is_empty else self.inputs.after(source, order)
         expect_reading(source, 1)
         try:
             taken = self.stream.add(data, order, executor)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, NoReturn, Self
+from typing import Any, ClassVar, Literal, NoReturn, Self
 
 import numpy as np
 
@@ -13,9 +13,10 @@ from streampca.engine.progress import expect_reading
 from streampca.errors import InputError
 from streampca.model_file.records import Record, RecordField
 from streampca.models.base import BaseEstimator
+from streampca.models.first_data import open_first_data
 from streampca.models.kernel.fit import fit_kernel
 from streampca.models.kernel.kernels import KERNELS, Expansion, Kernel
-from streampca.models.options import checked_count, executor_for, is_number, one_of, open_first_data, require
+from streampca.models.options import checked_count, executor_for, is_number, one_of, require
 from streampca.models.result import FitResult, Report
 from streampca.models.schema import REPORT_FIELDS, ModelFormat
 from streampca.models.transforms.mapper import RowMapper
@@ -102,6 +103,12 @@ class KernelPCA(BaseEstimator[KernelResult]):
         The sample dimension or dimensions. By default the time axis, or else the first.
     variables : str or list of str, optional
         The variables, or the columns of a table, to analyse.
+    sel : dict, optional
+        The part of the data to use, by coordinate, as in `PCA`.
+    months : str or list of int, optional
+        The months to use, such as "DJF".
+    average : {"day", "month", "season", "year"}, optional
+        Analyse the means over these periods, as in `PCA`.
     standardize : bool or "variable", default False
         True centres each feature and scales it to unit variance before the kernel sees it. "variable" gives
         each variable an equal share of the total variance.
@@ -169,6 +176,9 @@ class KernelPCA(BaseEstimator[KernelResult]):
         n_landmarks: int | None = None,
         dim: str | Sequence[str] | None = None,
         variables: str | Sequence[str] | None = None,
+        sel: Mapping[str, Any] | None = None,
+        months: str | Sequence[int] | None = None,
+        average: str | None = None,
         standardize: bool | Literal["variable"] = False,
         weights: Weights | None = None,
         memory: int | str | None = None,
@@ -183,6 +193,9 @@ class KernelPCA(BaseEstimator[KernelResult]):
         self.n_landmarks = n_landmarks
         self.dim = dim
         self.variables = variables
+        self.sel = sel
+        self.months = months
+        self.average = average
         self.standardize = standardize
         self.weights = weights
         self.memory = memory

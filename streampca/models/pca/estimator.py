@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from html import escape
 from typing import Any, Literal, Self, cast
@@ -31,7 +31,18 @@ from streampca.models.updating import UpdateOptions, refine_state, update_state
 from streampca.readers import Source
 from streampca.solvers import Plan
 from streampca.stats import selection
-from streampca.typing import Array, DataLike, PathLike, SampleWeights, Seed, Span, StorageOptions, Weights
+from streampca.typing import (
+    Array,
+    Climatology,
+    DataLike,
+    PathLike,
+    Period,
+    SampleWeights,
+    Seed,
+    Span,
+    StorageOptions,
+    Weights,
+)
 
 # fmt: off
 _FORMAT = ModelFormat("PCA", PCAResult, [
@@ -59,16 +70,33 @@ class PCA(StreamingModel[PCAResult]):
         The sample dimension or dimensions. By default the time axis, or else the first.
     variables : str or list of str, optional
         The variables, or the columns of a table, to analyse.
+    sel : dict, optional
+        The part of the data to use, by coordinate: a value, a list of values, a slice that includes both its
+        ends, or a boolean mask. A slice of longitudes runs eastwards, across any meridian. A range of time
+        limits what is fitted, not what is scored.
+    months : str or list of int, optional
+        The months to use: their initials in order, such as "DJF", or their numbers.
+    average : {"day", "month", "season", "year"}, optional
+        Analyse the means over these periods. A season is each unbroken run of `months`, or else DJF, MAM, JJA
+        or SON. A period that is not complete is left out.
     center : bool, default True
         Whether to remove each feature's mean.
     standardize : bool or "variable", default False
         True scales each feature to unit variance, which features in different units need. "variable" gives
         each variable an equal share of the total variance.
-    weights : {"coslat", "area"}, array, DataArray, Dataset or dict, optional
-        What each feature is multiplied by: the square root of cos(latitude), the square root of the cell
-        area, or the given numbers. An array has the shape of the features, or is flat.
-    climatology : {"month", "season", "quarter", "dayofyear", "dayofweek", "hour"}, optional
-        Remove the mean of each such group of dates.
+    weights : {"coslat", "area", "volume"}, path, array, DataArray, Dataset or dict, optional
+        What each feature is multiplied by: the square root of cos(latitude), of the cell area or of its
+        volume, or the given numbers. A path names a file of them, such as CMIP's areacello. An array has the
+        shape of the features, or is flat.
+    climatology : str, tuple of str or DataArray, optional
+        Remove the mean of each group of samples: of each "month", "season", "quarter", "dayofyear",
+        "dayofweek" or "hour"; of each member of a sample dimension, such as "model"; or of each combination,
+        such as ("month", "hour"). A DataArray is subtracted as it is.
+    harmonics : int, default 0
+        How many harmonics of the annual cycle to remove.
+    base_period : pair of str, optional
+        The first and last dates, such as ("1991", "2020"), of the samples that the mean, climatology and
+        harmonics come from. Anomalies and scores average zero over it.
     detrend : int, default 0
         The degree, up to 6, of the polynomial in time to remove.
     missing : {"raise", "drop_features", "drop_samples", "mean"}, default "raise"
@@ -174,10 +202,15 @@ class PCA(StreamingModel[PCAResult]):
         *,
         dim: str | Sequence[str] | None = None,
         variables: str | Sequence[str] | None = None,
+        sel: Mapping[str, Any] | None = None,
+        months: str | Sequence[int] | None = None,
+        average: str | None = None,
         center: bool = True,
         standardize: bool | Literal["variable"] = False,
         weights: Weights | None = None,
-        climatology: str | None = None,
+        climatology: Climatology | None = None,
+        harmonics: int = 0,
+        base_period: Period | None = None,
         detrend: int = 0,
         missing: str = "raise",
         whiten: bool = False,
@@ -193,10 +226,15 @@ class PCA(StreamingModel[PCAResult]):
         self.n_components = n_components
         self.dim = dim
         self.variables = variables
+        self.sel = sel
+        self.months = months
+        self.average = average
         self.center = center
         self.standardize = standardize
         self.weights = weights
         self.climatology = climatology
+        self.harmonics = harmonics
+        self.base_period = base_period
         self.detrend = detrend
         self.missing = missing
         self.whiten = whiten

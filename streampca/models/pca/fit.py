@@ -15,8 +15,9 @@ from streampca.engine import Executor
 from streampca.engine.progress import expect_reading
 from streampca.errors import InputError
 from streampca.layout import describe_sample
+from streampca.models.first_data import open_first_data
 from streampca.models.inputs import InputSchema
-from streampca.models.options import ModelOptions, executor_for, open_first_data
+from streampca.models.options import ModelOptions, executor_for
 from streampca.models.pca.result import PCAResult
 from streampca.models.result import FitResult
 from streampca.models.state import StreamState

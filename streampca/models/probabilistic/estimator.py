@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -15,13 +15,13 @@ from streampca.errors import InputError
 from streampca.layout.labels import series_like
 from streampca.model_file.records import Record, RecordField
 from streampca.models.base import LinearModel
+from streampca.models.first_data import open_first_data
 from streampca.models.options import (
     ModelOptions,
     checked_count,
     checked_seed,
     executor_for,
     one_of,
-    open_first_data,
 )
 from streampca.models.pca.estimator import PCA
 from streampca.models.probabilistic.fit import closed_form, solve_probabilistic
@@ -106,6 +106,12 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
         The sample dimension or dimensions. By default the time axis, or else the first.
     variables : str or list of str, optional
         The variables, or the columns of a table, to analyse.
+    sel : dict, optional
+        The part of the data to use, by coordinate, as in `PCA`.
+    months : str or list of int, optional
+        The months to use, such as "DJF".
+    average : {"day", "month", "season", "year"}, optional
+        Analyse the means over these periods, as in `PCA`.
     standardize : bool or "variable", default False
         True scales each feature to unit variance, which features in different units need. "variable" gives
         each variable an equal share of the total variance.
@@ -189,6 +195,9 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
         algorithm: str = "auto",
         dim: str | Sequence[str] | None = None,
         variables: str | Sequence[str] | None = None,
+        sel: Mapping[str, Any] | None = None,
+        months: str | Sequence[int] | None = None,
+        average: str | None = None,
         standardize: bool | Literal["variable"] = False,
         weights: Weights | None = None,
         climatology: str | None = None,
@@ -205,6 +214,9 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
         self.algorithm = algorithm
         self.dim = dim
         self.variables = variables
+        self.sel = sel
+        self.months = months
+        self.average = average
         self.standardize = standardize
         self.weights = weights
         self.climatology = climatology

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -16,7 +16,8 @@ from streampca.engine.progress import expect_reading
 from streampca.errors import InputError
 from streampca.model_file.records import Record, RecordField
 from streampca.models.base import LinearModel
-from streampca.models.options import checked_count, executor_for, is_number, open_first_data, require
+from streampca.models.first_data import open_first_data
+from streampca.models.options import checked_count, executor_for, is_number, require
 from streampca.models.result import FitResult, Report
 from streampca.models.robust.fit import fit_robust
 from streampca.models.robust.pursuit import RowSplitter, rows_in_cache
@@ -98,6 +99,12 @@ class RobustPCA(LinearModel[RobustResult]):
         The sample dimension or dimensions. By default the time axis, or else the first.
     variables : str or list of str, optional
         The variables, or the columns of a table, to analyse.
+    sel : dict, optional
+        The part of the data to use, by coordinate, as in `PCA`.
+    months : str or list of int, optional
+        The months to use, such as "DJF".
+    average : {"day", "month", "season", "year"}, optional
+        Analyse the means over these periods, as in `PCA`.
     weights : {"coslat", "area"}, array, DataArray, Dataset or dict, optional
         What each feature is multiplied by: the square root of cos(latitude), the square root of the cell
         area, or the given numbers. An array has the shape of the features, or is flat.
@@ -165,6 +172,9 @@ class RobustPCA(LinearModel[RobustResult]):
         penalty: float | None = None,
         dim: str | Sequence[str] | None = None,
         variables: str | Sequence[str] | None = None,
+        sel: Mapping[str, Any] | None = None,
+        months: str | Sequence[int] | None = None,
+        average: str | None = None,
         weights: Weights | None = None,
         tol: float = 1e-7,
         max_iter: int = 1000,
@@ -175,6 +185,9 @@ class RobustPCA(LinearModel[RobustResult]):
         self.penalty = penalty
         self.dim = dim
         self.variables = variables
+        self.sel = sel
+        self.months = months
+        self.average = average
         self.weights = weights
         self.tol = tol
         self.max_iter = max_iter

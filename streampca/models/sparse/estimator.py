@@ -14,8 +14,9 @@ from streampca.engine import RowMap
 from streampca.errors import InputError
 from streampca.model_file.records import RecordField
 from streampca.models.base import StreamingModel
+from streampca.models.first_data import open_first_data
 from streampca.models.inputs import InputSchema
-from streampca.models.options import ModelOptions, checked_count, executor_for, open_first_data, require
+from streampca.models.options import ModelOptions, checked_count, executor_for, require
 from streampca.models.result import FitResult
 from streampca.models.schema import ModelFormat
 from streampca.models.sparse.alternation import Sparsity
@@ -102,6 +103,12 @@ class SparsePCA(StreamingModel[SparseResult]):
         The sample dimension or dimensions. By default the time axis, or else the first.
     variables : str or list of str, optional
         The variables, or the columns of a table, to analyse.
+    sel : dict, optional
+        The part of the data to use, by coordinate, as in `PCA`.
+    months : str or list of int, optional
+        The months to use, such as "DJF".
+    average : {"day", "month", "season", "year"}, optional
+        Analyse the means over these periods, as in `PCA`.
     center : bool, default True
         Whether to remove each feature's mean.
     standardize : bool or "variable", default False
@@ -187,6 +194,9 @@ class SparsePCA(StreamingModel[SparseResult]):
         ridge: float | None = None,
         dim: str | Sequence[str] | None = None,
         variables: str | Sequence[str] | None = None,
+        sel: Mapping[str, Any] | None = None,
+        months: str | Sequence[int] | None = None,
+        average: str | None = None,
         center: bool = True,
         standardize: bool | Literal["variable"] = False,
         weights: Weights | None = None,
@@ -206,6 +216,9 @@ class SparsePCA(StreamingModel[SparseResult]):
         self.ridge = ridge
         self.dim = dim
         self.variables = variables
+        self.sel = sel
+        self.months = months
+        self.average = average
         self.center = center
         self.standardize = standardize
         self.weights = weights

@@ -1,0 +1,34 @@
+"""Opening the data that defines a model's features."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from streampca.layout import Layout
+from streampca.models.inputs import InputSchema, TrendSamples
+from streampca.models.options import ModelOptions, resolve
+from streampca.readers import Source, read
+from streampca.solvers import Problem
+from streampca.typing import DataLike, StorageOptions
+
+
+def open_first_data(
+    options: ModelOptions, data: DataLike, storage_options: StorageOptions, **reader: Any
+) -> tuple[Source, InputSchema, Problem]:
+    """Open the data that defines a model's features, and resolve the options against it."""
+    variables, dim = options["variables"], options["dim"]
+    source = read(data, variables, dim=dim, storage_options=storage_options, **reader)
+    layout = Layout.of(source)
+    problem, time_settings = resolve(options, source, layout)
+    names = layout.variables if source.kind in ("path", "dataset") else None
+    if layout.feature_dims == ("feature",) and source.kind in ("path", "dataframe"):
+        names = None if variables is None else tuple(np.atleast_1d(variables).tolist())
+    reader = dict(source.options)
+    if layout.labelled and dim is not None:
+        reader["dim"] = source.sample_dims
+    trend_by_position = problem.design.degree and time_settings.calendar is None
+    trend_samples = TrendSamples.of(source) if trend_by_position else None
+    inputs = InputSchema(layout, time_settings, names, reader, trend_samples)
+    return time_settings.read(source), inputs, problem
