@@ -351,7 +351,7 @@ def _change_in_place(
 
 def _saved_state(pca: sp.PCA) -> object:
     """The objects that are replaced whenever a model has something new to save."""
-    return pca._state and (pca._state.stream, pca._state.manifest)
+    return pca._state and (pca._state.stream, pca._state.manifest, pca._state.waiting)
 
 
 @click.command()

@@ -166,5 +166,5 @@ def open_inputs(
     names = overrides.pop("variables", None)
     schema = pca._fitted.inputs.reading(**overrides, growing=adding)
     if names is None:
-        return schema.open(paths, storage_options, adding=adding)[0]
+        return schema.read_checked(paths, storage_options, adding=adding)
     return schema.read(paths, names, storage_options)

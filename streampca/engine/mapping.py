@@ -14,7 +14,7 @@ import numpy as np
 from dask.task_spec import Task, TaskRef
 
 from streampca.block import Block
-from streampca.engine.memory import SMALL, Footprint, best_plan, block_plans
+from streampca.engine.memory import Footprint, best_plan, block_plans, small_job
 from streampca.engine.partition import Read, Tiling, tiling
 from streampca.engine.rechunk import lazily_rechunked
 from streampca.engine.reduction import Reduction, RowMap
@@ -60,9 +60,11 @@ class MapPlan:
     def of(cls, source: Source, row_map: RowMap, resources: Resources, *, lazy: bool) -> MapPlan:
         """Plan the reading in half of the budget, which leaves the other half to the results."""
         itemsize, width = max(source.item_size, 4), prod(row_map.shape)
-        wanted = max(source.n_samples * source.n_features // _FEW_TASKS, _CACHED_BYTES // 4)
+        wanted = max(
+            source.n_samples * source.n_features // _FEW_TASKS, int(_CACHED_BYTES / 4 / source.read_ratio)
+        )
         wanted = min(wanted, (_LAZY_BYTES if lazy else _CACHED_BYTES) // itemsize)
-        footprint = Footprint("rows", wanted // 2, per_value=0, reserve=1 / 2, rechunk=["reread"])
+        footprint = Footprint("rows", max(1, wanted // 2), per_value=0, reserve=1 / 2, rechunk=["reread"])
         plans = block_plans(source, footprint, resources)
         if lazy and row_map.additive:
             plans += block_plans(source, footprint._replace(axis=None), resources)
@@ -75,7 +77,9 @@ class MapPlan:
         block, whole = min(plan.block, wanted), plan.axis is not None
 
         result_bytes = width * row_map.dtype.itemsize
-        threads = resources.cores if source.n_samples * source.n_features <= SMALL else plan.threads
+        threads = (
+            resources.cores if source.n_samples * source.n_features <= small_job(source) else plan.threads
+        )
         threads = max(1, min(threads, resources.memory // (24 * width or 1)))
         row_bytes = result_bytes + (0 if whole else row_map.part_bytes)
         row_bytes += 0 if row_map.additive else source.n_features * source.item_size

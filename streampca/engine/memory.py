@@ -169,6 +169,11 @@ class BlockPlan:
     copies: bool = False
 
 
+def small_job(source: Source) -> int:
+    """The most values of this source that are not worth a second thread, given what it takes to read them."""
+    return ceil(SMALL / source.read_ratio)
+
+
 def _with_overhead(peak: float) -> float:
     return max(peak / USABLE, min(1.25 * peak, peak + _OVERHEAD_BYTES))
 
@@ -181,6 +186,8 @@ class _Model:
         self.values = source.n_samples * source.n_features
         self.itemsize = np.result_type(*(field.array.dtype for field in source.fields)).itemsize
         self.nbytes = self.values * self.itemsize
+        self.decoded = self.nbytes * source.read_ratio
+        self.small = small_job(source)
         self.line = {"rows": source.n_features, "columns": source.n_samples, None: 1}[footprint.axis]
         self.chunk, self.thinnest = smallest_block(source, None), smallest_block(source, footprint.axis)
 
@@ -197,7 +204,7 @@ class _Model:
 
     def plan(self, rechunk: Rechunk | None, threads: int) -> BlockPlan:
         """Take the largest sub-blocks that fit, or else the smallest."""
-        share = max(SMALL, self.values // (2 * threads * self.resources.workers))
+        share = max(self.small, self.values // (2 * threads * self.resources.workers))
         sub_block = max(self.line, min(self.footprint.sub_block, self.values, share))
         while (memory := self._memory(rechunk, threads, sub_block)) > self.resources.memory:
             if sub_block == self.line:
@@ -252,7 +259,7 @@ class _Model:
             held = 2.5 * read + work  # the allocator keeps freed blocks, and they fragment
         else:
             held = read * (1 if in_memory else 2) + work  # its read buffers are kept for the next block
-        return held + footprint.per_thread
+        return held + footprint.per_thread + 2 * self.source.read_buffer
 
     def _memory(self, rechunk: Rechunk | None, threads: int, sub_block: int) -> int:
         footprint, resources, state = self.footprint, self.resources, self.footprint.state
@@ -282,7 +289,7 @@ class _Model:
         block = self._block(rechunk, threads, sub_block)
         reads: float = 0 if source.in_memory else 1 if copies else cost.passes
         reads *= max(1, self.thinnest / block) * 1.01 if rechunk == "reread" else 1
-        reading = reads * self.nbytes / _DECODE_RATE
+        reading = reads * self.decoded / _DECODE_RATE
         if copies:
             reading += self.nbytes / (_SPILL_RATE if rechunk == "disk" else _KEEP_RATE)
         # Only the first pass looks for gaps and fits the mean.
@@ -350,7 +357,9 @@ class _PanelModel(_Model):
         footprint, resources = self.footprint, self.resources
         read = region * self.itemsize
         reading = read * (1 if self.source.in_memory else 2.25 if read < RECYCLED_BYTES else 2)
-        reading += min(region, max(SMALL, self.line)) * footprint.per_block_value
+        reading += (
+            min(region, max(SMALL, self.line)) * footprint.per_block_value + 2 * self.source.read_buffer
+        )
         busy = panel * footprint.per_value + readers * reading + threads * min(footprint.per_thread, panel)
         own = footprint.shared + _REGION_BYTES * self.values / region
         if not resources.remote:
@@ -384,7 +393,7 @@ class _PanelModel(_Model):
         made = 1 + (cost.passes - 1) * (1 - cached / size)
         reads = 0 if self.source.in_memory else made * max(1, self.thinnest / plan.sub_block)
         readers = min(plan.readers, max(plan.sub_block, self.thinnest) // max(plan.block, self.chunk)) or 1
-        reading = (reads * self.nbytes / _DECODE_RATE + made * self.nbytes / _COPY_RATE) / readers
+        reading = (reads * self.decoded / _DECODE_RATE + made * self.nbytes / _COPY_RATE) / readers
         keeping = cached / (_SPILL_RATE if plan.scratch else _KEEP_RATE)
         products = cost.products * (self.values * cost.per_value + panels * cost.per_sub_block)
         seconds = reading + (keeping + products) / plan.threads + cost.passes * panels * _PANEL_SECONDS
@@ -400,7 +409,9 @@ class _PanelModel(_Model):
 def block_plans(source: Source, footprint: Footprint, resources: Resources) -> list[BlockPlan]:
     """List the ways to read a source for some passes, whether they fit the budget or not."""
     model = (_PanelModel if footprint.panel else _Model)(source, footprint, resources)
-    most = 1 if model.values <= SMALL else min(resources.cores, footprint.max_threads or resources.cores)
+    most = (
+        1 if model.values <= model.small else min(resources.cores, footprint.max_threads or resources.cores)
+    )
     if isinstance(model, _PanelModel):
         return model.plans(most)
     plans = []

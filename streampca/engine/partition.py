@@ -224,7 +224,7 @@ def whole_block(source: Source, limit: int) -> Block | None:
     array, dims = source.fields[0].array, source.fields[0].dims
     if (
         len(source.fields) > 1
-        or prod(array.shape) > limit
+        or prod(array.shape) * source.read_ratio > limit
         or dims[: len(source.sample_dims)] != source.sample_dims
     ):
         return None

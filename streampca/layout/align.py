@@ -47,14 +47,14 @@ def _compared_as_floats(a: Array, b: Array, period: float | None) -> bool:
     return kinds <= set("fiu") and ("f" in kinds or period is not None)
 
 
-def _period(name: str, label: Coordinate) -> float | None:
+def label_period(name: str, label: Coordinate) -> float | None:
     """A full turn, if the coordinate is a longitude."""
     if is_axis("longitude", name, label.attrs) or label.attrs.get("standard_name") == "grid_longitude":
         return 2 * np.pi if in_radians(label.attrs) else 360.0
     return None
 
 
-def _rounding(values: Array, period: float | None) -> float:
+def label_rounding(values: Array, period: float | None) -> float:
     """How far storage as float32 may have moved these coordinates."""
     return _ROUNDING * float(np.abs(values[np.isfinite(values)]).max(initial=period or 0))
 
@@ -67,7 +67,7 @@ def _agree(a: Array, b: Array, period: float | None) -> NDArray[np.bool_]:
     gap = a.astype(np.float64) - b
     if period:
         gap = (gap + period / 2) % period - period / 2
-    return np.asarray((pd.isna(a) & pd.isna(b)) | (np.abs(gap) <= _rounding(a, period)))
+    return np.asarray((pd.isna(a) & pd.isna(b)) | (np.abs(gap) <= label_rounding(a, period)))
 
 
 def _lookup_nearest(wanted: Array, known: Array, period: float | None, wrap: bool) -> Positions:
@@ -75,7 +75,7 @@ def _lookup_nearest(wanted: Array, known: Array, period: float | None, wrap: boo
     share = 0.25 if np.float32 in (wanted.dtype, known.dtype) else 0.01
     wanted, known = wanted.astype(np.float64), known.astype(np.float64)
     steps = np.diff(np.unique(known[np.isfinite(known)]))
-    tolerance = min(_rounding(known, period), share * steps.min(initial=np.inf))
+    tolerance = min(label_rounding(known, period), share * steps.min(initial=np.inf))
     if wrap and period:
         wanted, known = (wanted + tolerance) % period, (known + tolerance) % period
     if len(wanted) == len(known) and np.allclose(wanted, known, rtol=0, atol=tolerance, equal_nan=True):
@@ -108,7 +108,7 @@ def _as_texts(*sides: Array) -> list[Array]:
     return [np.array(text, object).reshape(side.shape) for text, side in zip(texts, sides, strict=True)]
 
 
-def _lookup(
+def lookup(
     name: str, wanted: Coordinate, known: Coordinate, labels: tuple[Mapping[str, Coordinate], ...]
 ) -> Positions:
     """The position of each wanted label among the known ones, or `_ABSENT` or `_REPEATED`.
@@ -124,10 +124,10 @@ def _lookup(
         for level in known.levels:
             asked, held = (side[level] for side in labels)
             held_codes, distinct = pd.factorize(held.values, use_na_sentinel=False)
-            codes[0].append(_lookup(level, asked, Coordinate(held.dims, distinct, held.attrs), labels))
+            codes[0].append(lookup(level, asked, Coordinate(held.dims, distinct, held.attrs), labels))
             codes[1].append(held_codes)
         return _lookup_exact(*(pd.MultiIndex.from_arrays(side).to_numpy() for side in codes))
-    period = _period(name, known) or _period(name, wanted)
+    period = label_period(name, known) or label_period(name, wanted)
     if _compared_as_floats(a, b, period):
         found = _lookup_nearest(a, b, period, wrap=False)
         return _lookup_nearest(a, b, period, wrap=True) if period and (found == _ABSENT).any() else found
@@ -156,7 +156,7 @@ def find_indexers(
             if sizes[dim] != size:
                 raise InputError(f"{dim!r} has length {sizes[dim]} in the data, {size} in {owner}: {remedy}")
         elif not _identical(labels[dim].values, known_labels[dim].values):
-            found = _lookup(dim, labels[dim], known_labels[dim], (labels, known_labels))
+            found = lookup(dim, labels[dim], known_labels[dim], (labels, known_labels))
             if (found < 0).any():
                 first = int(np.argmax(found < 0))
                 fault = "not in" if found[first] == _ABSENT else "repeated in"
@@ -190,9 +190,9 @@ def _check_other_coordinates(
         held = known.take(indexers).values
         if _identical(given, held) or not _identifies(name, known, known_labels, indexed):
             continue
-        if not (same := _agree(given, held, _period(name, known))).all():
+        if not (same := _agree(given, held, label_period(name, known))).all():
             first = int(np.argmin(same))
-            if given.ndim == 1 and all_distinct(held) and (_lookup(name, label, known, ()) >= 0).all():
+            if given.ndim == 1 and all_distinct(held) and (lookup(name, label, known, ()) >= 0).all():
                 dim = known.dims[0]
                 remedy = (
                     f"to match by {name!r}, make it the index on both sides, with swap_dims({dim}={name!r})"
@@ -328,7 +328,7 @@ def _check_axis(
         example = ""
         if dim in known and dim in labels:
             sides = (known, labels) if given < size else (labels, known)
-            absent = sides[0][dim].values[_lookup(dim, sides[0][dim], sides[1][dim], sides) == _ABSENT]
+            absent = sides[0][dim].values[lookup(dim, sides[0][dim], sides[1][dim], sides) == _ABSENT]
             if len(absent):
                 example = f" ({format_label(absent[0])} is {'missing' if given < size else 'extra'})"
         raise InputError(f"{dim!r} has length {given} in the data, {size} in the model{example}: {remedy}")

@@ -24,7 +24,8 @@ from streampca.model_file.records import PAGE
 from streampca.readers import Source
 from streampca.readers.cf import holds_dates, is_time
 from streampca.readers.filesystem import describe
-from streampca.readers.source import SourceFile, take_along
+from streampca.readers.source import SourceFile
+from streampca.readers.subset import take_along
 from streampca.readers.times import STORED_AS
 from streampca.readers.variables import StoredChunks, stored_chunks
 from streampca.typing import Array

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from streampca.layout import Layout
+from streampca.layout.selection import Selection
 from streampca.models.inputs import InputSchema, TrendSamples
 from streampca.models.options import ModelOptions, resolve
 from streampca.readers import Source, read
@@ -20,6 +21,8 @@ def open_first_data(
     """Open the data that defines a model's features, and resolve the options against it."""
     variables, dim = options["variables"], options["dim"]
     source = read(data, variables, dim=dim, storage_options=storage_options, **reader)
+    if (selection := Selection.of(options)) is not None:
+        source, selection = selection.first(source, growing=reader.get("growing", False))
     layout = Layout.of(source)
     problem, time_settings = resolve(options, source, layout)
     names = layout.variables if source.kind in ("path", "dataset") else None
@@ -30,5 +33,5 @@ def open_first_data(
         reader["dim"] = source.sample_dims
     trend_by_position = problem.design.degree and time_settings.calendar is None
     trend_samples = TrendSamples.of(source) if trend_by_position else None
-    inputs = InputSchema(layout, time_settings, names, reader, trend_samples)
+    inputs = InputSchema(layout, time_settings, names, reader, trend_samples, selection)
     return time_settings.read(source), inputs, problem

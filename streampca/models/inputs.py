@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,10 @@ import numpy as np
 from streampca.errors import InputError
 from streampca.layout import Layout
 from streampca.layout.align import check_identity, identity
+from streampca.layout.selection import Selection
+from streampca.layout.subsetting import cut_to_model
 from streampca.models.time_settings import TimeSettings
+from streampca.models.waiting import Waiting
 from streampca.readers import Source, read
 from streampca.readers.lazy import chunk_lengths, index_along
 from streampca.readers.source import NoSuchVariable, SeveralVariables
@@ -45,6 +48,8 @@ class InputSchema:
         The reader options of the first data, which new paths take too.
     trend_samples : TrendSamples or None
         The fitted samples, where a trend was fitted to their positions.
+    selection : Selection or None
+        What is selected from raw data, and how it is averaged.
     """
 
     layout: Layout
@@ -52,6 +57,7 @@ class InputSchema:
     variables: tuple[str, ...] | None = None
     reader: Mapping[str, Any] = field(default_factory=dict)
     trend_samples: TrendSamples | None = None
+    selection: Selection | None = None
 
     @cached_property
     def _feature_dims(self) -> tuple[str, ...] | None:
@@ -62,26 +68,47 @@ class InputSchema:
         return identity(self.layout.variables, self.layout.labels)
 
     def open(
-        self, data: DataLike, storage_options: StorageOptions = None, *, adding: bool = False
+        self,
+        data: DataLike,
+        storage_options: StorageOptions = None,
+        *,
+        adding: bool = False,
+        fitted: bool = False,
+        waiting: Waiting | None = None,
     ) -> tuple[Source, Array | None]:
-        """Open data, and return it with the model's feature for each column (None if they are in order).
+        """Open, select and average data. Return it with the model's feature for each column, or else None.
 
-        A variable that the user has picked may be another than the model's, unless `adding` it.
+        A variable that the user has picked may be another than the model's, unless `adding` it. Only samples
+        that are added, or are said to be the `fitted` ones, are limited to a range of time in `sel`. Steps
+        that are `waiting` may complete the data's periods.
         """
-        if isinstance(data, np.ndarray) and len(self.layout.sample_dims) == 1:
-            source = read(data)
-        else:
-            source = self._read_own(data, storage_options)
-            picked = source is data or source.kind == "dataarray"
-            if self.identity and source.labels is not None and (adding or not picked):
-                given = identity([variable.name for variable in source.fields], source.labels.variables)
-                check_identity(self.identity, given, _TO_ADD if adding else _TO_SCORE)
-        order, source = self.layout.match(source), self.time_settings.read(source)
+        source, selection = self.read_checked(data, storage_options, adding=adding), self.selection
+        if selection is not None:
+            source = selection.cells(source)
+        if not adding or (selection is not None and selection.criteria):  # or else a new cell would be lost
+            source = cut_to_model(source, self.layout)
+        order = self.layout.match(source)
+        if selection is not None:
+            carry = None if waiting is None else partial(waiting.carried, order)
+            growing = self.reader.get("growing", False)
+            source = selection.samples(source, fitting=adding or fitted, growing=growing, carry=carry)
+        source = self.time_settings.read(source)
         if adding:
             return source, order
         if self.trend_samples is not None:
             self.trend_samples.check(source, order)
         return self.time_settings.labelled(source), order
+
+    def read_checked(self, data: DataLike, storage_options: StorageOptions, *, adding: bool) -> Source:
+        """Open raw data, and refuse another variable than the model's as `open` does."""
+        if isinstance(data, np.ndarray) and len(self.layout.sample_dims) == 1:
+            return read(data)
+        source = self._read_own(data, storage_options)
+        picked = source is data or source.kind == "dataarray"
+        if self.identity and source.labels is not None and (adding or not picked):
+            given = identity([variable.name for variable in source.fields], source.labels.variables)
+            check_identity(self.identity, given, _TO_ADD if adding else _TO_SCORE)
+        return source
 
     def reading(self, **options: Any) -> InputSchema:
         """Return the schema with these reader options in place of its own."""
@@ -96,8 +123,16 @@ class InputSchema:
         self, data: DataLike, variables: str | Sequence[str] | None, storage_options: StorageOptions
     ) -> Source:
         """Open these variables with the fitted data's reader options, without matching them."""
-        options = {**self.reader, "storage_options": storage_options, "feature_dims": self._feature_dims}
-        return read(data, variables, **options)
+        opened = partial(read, data, variables, **self.reader, storage_options=storage_options)
+        if (
+            self._feature_dims is not None
+            and self.selection is not None
+            and (dropped := self.selection.dropped)
+        ):
+            source = opened(feature_dims=(*self._feature_dims, *dropped))
+            if set(dropped) <= {dim for variable in source.fields for dim in variable.dims}:
+                return source
+        return opened(feature_dims=self._feature_dims)
 
     def _read_own(self, data: DataLike, storage_options: StorageOptions) -> Source:
         try:

@@ -17,6 +17,7 @@ import numpy as np
 from streampca.eigensystem import Eigensystem
 from streampca.layout import Layout
 from streampca.layout.labels import Grid
+from streampca.layout.selection import Selection
 from streampca.layout.storage import StoredCoordinate, restore_labels, store_labels, stored_attrs
 from streampca.manifest.manifest import Manifest
 from streampca.manifest.schema import MANIFEST_RECORDS
@@ -25,6 +26,7 @@ from streampca.models.inputs import InputSchema, TrendSamples
 from streampca.models.result import FitResult, Report
 from streampca.models.state import StreamState
 from streampca.models.time_settings import TimeSettings
+from streampca.models.waiting import Waiting
 from streampca.moments import Counts, Discarded, LowRankFactor, RFactor, ScatterMatrix, SufficientStatistics
 from streampca.preprocess import Design, Preprocessor, Regression, SampleMetadata, Scaling
 from streampca.solvers import Problem, Stream, Window
@@ -95,6 +97,7 @@ _RESULT = [
                     "inputs.reader"),
         RecordField("trend_samples", TrendSamples | None, "Where a trend has no times.",
                     "inputs.trend_samples"),
+        RecordField("selection", Selection | None, "What is selected and averaged.", "inputs.selection"),
         RecordField("preprocessing", Preprocessor, "From values to anomalies.", "preprocessor"),
         RecordField("eigensystem", Eigensystem, "Of the anomalies' covariance."),
         RecordField("report", Report, "How the fit went."),
@@ -141,6 +144,14 @@ _RESULT = [
         RecordField("step_seconds", float, "Between the fitted labels; 0 if unknown.", "step"),
         RecordField("lost_bounds", bool, "Whether they may have been either end of lost bounds.",
                     "unbounded"),
+    ]),
+    Record("selection", Selection, "How raw data is selected and averaged.", [
+        RecordField("sel", dict[str, Any], 'Each a value, a list, a mask, or a "start" and a "stop".',
+                    "criteria"),
+        RecordField("months", tuple[int, ...], "From 1 to 12; empty for all."),
+        RecordField("average", str | None, "The option."),
+        RecordField("step_seconds", float, "Between the steps of the first data; 0 if unknown.", "step"),
+        RecordField("dropped_dims", tuple[str, ...], "That single values in `sel` removed.", "dropped"),
     ]),
     Record("trend_samples", TrendSamples, "The samples to whose positions a trend was fitted.", [
         RecordField("n_samples", int, "How many there were.", "count"),
@@ -193,8 +204,15 @@ _STATE = [
                     "recounted"),
         RecordField("weighted", bool, "Whether `sample_weight` was ever given."),
         RecordField("revisions", list[str], "The checksums, cut short, of the files that it descends from."),
-    ], transient=("waiting", "paths", "inputs", "result_type", "result", "options", "known_weights",
+        RecordField("waiting", Waiting | None, "The steps of unfinished periods."),
+    ], transient=("paths", "inputs", "result_type", "result", "options", "known_weights",
                   "batch_schema", "oriented_by", "warned")),
+    Record("waiting", Waiting, "The means of n runs of steps, whose periods are unfinished.", [
+        RecordField("intervals", Array, "(n, 4) the start, end, step and weight, in seconds since 1970."),
+        RecordField("series", Array, "(n,) the hash of the labels of each run's series."),
+        RecordField("means", Array, "(n, P)"),
+        RecordField("calendar", str, "Of the times."),
+    ]),
     Record("stream", Stream, "The state of a model that keeps, or gradually forgets, every sample.", [
         RecordField("settings", Problem, "The options, resolved.", "problem"),
         RecordField("half_life", float | None, "In samples, or in time."),

@@ -21,6 +21,7 @@ from streampca.engine import Executor
 from streampca.engine.progress import expect_reading
 from streampca.errors import AccuracyWarning, InputError, NotFittedError
 from streampca.layout.labels import values_of
+from streampca.layout.selection import Selection, differing_option
 from streampca.manifest import Manifest, SampleKeys
 from streampca.manifest.manifest import BatchKind
 from streampca.manifest.recording import start_recording
@@ -34,10 +35,12 @@ from streampca.models.options import (
     fixed_options,
     option_changed,
     require,
+    resolve,
     same_weights,
 )
 from streampca.models.result import FitResult, keep_orientation
 from streampca.models.time_settings import NO_METADATA
+from streampca.models.waiting import Waiting, waiting_after
 from streampca.readers import Source
 from streampca.readers.decoding import CODING_ATTRS
 from streampca.readers.source import AbsentChunks
@@ -76,6 +79,8 @@ class StreamState:
         Whether `sample_weight` was ever given.
     revisions, paths
         The checksums (the latest last) and locations of the model files read or written.
+    waiting : Waiting or None
+        The steps of the periods that `average` has found unfinished.
     inputs : InputSchema
         How new data is opened and matched.
     result_type : type
@@ -102,7 +107,7 @@ class StreamState:
     weighted: bool = False
     revisions: list[str] = field(default_factory=list)
     paths: set[str] = field(default_factory=set)
-    waiting: Any = None
+    waiting: Waiting | None = None
     inputs: InputSchema = field(default=None)  # type: ignore[assignment]  # a model file has it in its result
     result_type: type[FitResult] = FitResult
     result: FitResult | None = None
@@ -168,6 +173,8 @@ class StreamState:
         for name, value in fixed_options(options).items():
             if value != self.fixed[name]:
                 raise option_changed(name)
+        if changed := differing_option(Selection.of(options), self.inputs.selection):
+            raise option_changed(changed)
         weights = options["weights"]
         if weights is self.known_weights or isinstance(weights, str | None):
             return
@@ -194,13 +201,19 @@ class StreamState:
 
         `growing` says that a writer may still be adding to it.
         """
-        if not growing:
-            return self.inputs.open(data, storage_options, adding=True)
-        inputs = self.inputs.reading(growing=True)
+        inputs = self.inputs.reading(growing=True) if growing else self.inputs
         try:
-            return inputs.open(data, storage_options, adding=True)
+            source, order = inputs.open(data, storage_options, adding=True, waiting=self.waiting)
         except AbsentChunks:  # they may be yet to come
-            return inputs.reading(absent_chunks="missing").open(data, storage_options, adding=True)
+            if not growing:
+                raise
+            inputs = inputs.reading(absent_chunks="missing")
+            source, order = inputs.open(data, storage_options, adding=True, waiting=self.waiting)
+        if self.is_empty and source.n_samples:  # the first data had only steps that wait, and so no times
+            problem, time_settings = resolve(self.options, source, self.inputs.layout)
+            self.stream.problem = replace(problem, scaling=self.stream.problem.scaling)
+            self.inputs = replace(self.inputs, time_settings=time_settings)
+        return source, order
 
     def add(
         self,
@@ -216,6 +229,7 @@ class StreamState:
         A window holds its rows, and so has no use for it.
         """
         recording, stream, solution = start_recording(self.manifest, source, order), self.stream, None
+        waiting = waiting_after(self.waiting, source, order, executor)
         if solve is not None and isinstance(stream, Stream):
             data = Data(source, self.inputs.time_settings.samples(source, weights))
             samples, stream.now = stream.aged(data)
@@ -230,7 +244,7 @@ class StreamState:
                 recording.read_if_small(executor)
             seen = self.accumulate(source, order, weights, recording.attach_to(executor))
         recording.finish(seen, executor)
-        self.weighted |= weights is not None
+        self.waiting, self.weighted = waiting, self.weighted or weights is not None
         self.add_notes(source.notes)
         if solution is not None:
             self.set_result(solution, self.options)
@@ -264,11 +278,13 @@ class StreamState:
     ) -> None:
         """Add a batch that has been opened as `source`, and remember its schema for `add_like_last`."""
         if not source.n_samples:
+            self.waiting = waiting_after(self.waiting, source, order, executor_for(self.options, source))
             return
         keys = self.add(source, order, weights, executor_for(self.options, source))
         times = self.inputs.time_settings
         if (
             order is None
+            and self.inputs.selection is None
             and self.stream.problem.missing == "raise"
             and not (times.climatology or times.purpose)
         ):

@@ -15,7 +15,9 @@ import xarray as xr
 
 from streampca.errors import InputError
 from streampca.layout.labels import ResultArray
+from streampca.layout.periods import checked_months
 from streampca.layout.storage import OnGrid
+from streampca.layout.subsetting import criteria_as_option, plain_criteria
 from streampca.locations import redact
 from streampca.model_file import version1
 from streampca.model_file.container import CHECKSUM, RootArray, is_model, write_tree
@@ -76,6 +78,8 @@ def restore_model(
     result = model_format.result_type.from_result(contents["result"], **own_fields)
     if isinstance(options.get("weights"), np.ndarray) and result.layout.labelled:
         options["weights"] = result.layout.unflatten(options["weights"], {})
+    if options.get("sel") is not None:
+        options["sel"] = criteria_as_option(options["sel"])
     if state is None:
         return options, result
     return options, replace(
@@ -100,6 +104,10 @@ def _plain_options(options: ModelOptions, result: FitResult, state: StreamState 
                 plain[name] = result.unmask(result.preprocessor.multiplier * result.preprocessor.scale)
             else:
                 plain[name] = np.asarray(state.stream.problem.scaling.weights)
+        elif name == "sel" and value is not None:
+            plain[name] = plain_criteria(value)
+        elif name == "months" and not isinstance(value, str | None):
+            plain[name] = list(checked_months(value))
         elif hasattr(value, "tolist"):
             plain[name] = value.tolist()
     return plain

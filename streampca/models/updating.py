@@ -20,6 +20,7 @@ from streampca.manifest.scan import FeatureMoments
 from streampca.models.options import ModelOptions, checked_span, executor_for, require
 from streampca.models.result import FitResult
 from streampca.models.state import StreamState
+from streampca.models.waiting import waiting_after
 from streampca.readers import Source
 from streampca.solvers import Data, Stream, Window
 from streampca.solvers.refine import holds_same_samples, refine
@@ -48,14 +49,19 @@ class UpdateOptions:
 
 def update_state(state: StreamState, source: Source, order: Array | None, how: UpdateOptions) -> None:
     """Add the samples of `source` that the manifest lacks, and report on it. The caller holds the lock."""
+    waiting = waiting_after(state.waiting, source, order, executor_for(state.options, source))
     if state.is_empty and not source.n_samples:
+        state.waiting = waiting
         return
     state.inputs.time_settings.check_units(time_units(source))
     keep = how.keep_revised or source.options.get("duplicates") == "first"
     with ExitStack() as stack:
         found = _compare(state, source, order, stack, lag=how.lag, timed=how.timed, keep=keep)
         added = _add_new_samples(state, found, order)
+        state.waiting = waiting
+        found.n_waiting += _unfinished_periods(state)
         counts = {"waiting_samples": found.n_waiting, "unverified_samples": found.n_unverified}
+        counts["incomplete_periods"] = source.notes.get("incomplete_periods", 0)
         state.notes = {
             name: count for name, count in (state.notes | dict(source.notes) | counts).items() if count
         }
@@ -71,6 +77,14 @@ def update_state(state: StreamState, source: Source, order: Array | None, how: U
             last_update=_summary(state, added, found),
         )
         state.result = replace(result, report=report)
+
+
+def _unfinished_periods(state: StreamState) -> int:
+    """How many series have steps that wait for their period to end, after the latest sample."""
+    if (waiting := state.waiting) is None:
+        return 0
+    later = waiting.intervals[:, 0] > (-np.inf if state.manifest.latest is None else state.manifest.latest)
+    return len(np.unique(waiting.series[later]))
 
 
 def refine_state(

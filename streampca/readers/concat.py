@@ -44,7 +44,8 @@ from streampca.readers.lazy import (
     replace_at,
     thread_map,
 )
-from streampca.readers.source import Field, NoRows, ReadOptions, Source, SourceFile, format_names, take_along
+from streampca.readers.source import Field, NoRows, ReadOptions, Source, SourceFile, format_names
+from streampca.readers.subset import take_along
 from streampca.readers.tables import TableFile, table_source
 from streampca.readers.times import (
     FROM_EACH_FILE,

@@ -219,51 +219,8 @@ class SlicedArray(LazyArray):
         self.array.read_into(self._in_parent(region), out)
 
 
-class IndexedArray(LazyArray):
-    """Ascending positions along one axis of an array. Positions in one chunk are read together."""
-
-    def __init__(self, array: LazyArray, axis: int, index: Array, chunk_sizes: int | tuple[int, ...]) -> None:
-        self.array, self.axis, self.index, self.chunk_sizes = array, axis, index, chunk_sizes
-        self.shape, self.dtype = replace_at(array.shape, axis, len(index)), array.dtype
-        self.remote, self.in_memory = array.remote, array.in_memory
-
-    def _contiguous_region(self, region: Region) -> Region | None:
-        """The same region of the parent array, if its positions there are consecutive."""
-        index = self.index[region[self.axis]]
-        if not len(index) or index[-1] - index[0] >= len(index):
-            return None
-        return replace_at(region, self.axis, slice(int(index[0]), int(index[-1]) + 1))
-
-    def read(self, region: Region) -> Array:
-        run = self._contiguous_region(region)
-        return super().read(region) if run is None else self.array.read(run)
-
-    def read_into(self, region: Region, out: Array) -> None:
-        if (run := self._contiguous_region(region)) is not None:
-            self.array.read_into(run, out)
-            return
-        index = self.index[region[self.axis]]
-        step = max(1, SCRATCH_BYTES // (out.nbytes // len(index)))
-        start = 0
-        for count in _counts_per_chunk(index, step if self.chunk_sizes == 1 else self.chunk_sizes):
-            group = index[start : start + count]
-            cover = self.array.read(replace_at(region, self.axis, slice(int(group[0]), int(group[-1]) + 1)))
-            out[index_along(self.axis, slice(start, start + count))] = cover.take(group - group[0], self.axis)
-            start += count
-
-
 def as_lazy(array: Any) -> LazyArray:
     return array if isinstance(array, LazyArray) else WrappedArray(array)
-
-
-def _counts_per_chunk(index: Array, chunk_sizes: int | tuple[int, ...]) -> tuple[int, ...]:
-    """How many of the ascending positions fall in each chunk that holds any."""
-    chunks = (
-        index // chunk_sizes
-        if isinstance(chunk_sizes, int)
-        else np.searchsorted(np.cumsum(chunk_sizes), index, "right")
-    )
-    return tuple(np.unique(chunks, return_counts=True)[1].tolist())
 
 
 def chunk_lengths(chunk_sizes: int | tuple[int, ...], size: int) -> tuple[int, ...]:

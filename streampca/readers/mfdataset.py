@@ -15,7 +15,6 @@ import re
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import combinations, product
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -31,9 +30,10 @@ from streampca.errors import InputError
 from streampca.readers.concat import concat_field
 from streampca.readers.file_dataset import FileDataset, concat_labels, load_labels, open_group
 from streampca.readers.filesystem import File, natural_order, wrap_io_errors
-from streampca.readers.lazy import LazyArray, Region, SqueezedArray, as_lazy, block_keys, replace_at
+from streampca.readers.lazy import LazyArray, Region, block_keys, replace_at
 from streampca.readers.provenance import Provenance
-from streampca.readers.source import Field, Source, take_along
+from streampca.readers.source import Field
+from streampca.readers.subset import squeeze_field, take_field
 from streampca.readers.variables import Group, StoredVariable
 from streampca.typing import Array
 
@@ -206,15 +206,8 @@ def _leads_to(name: str, empty: xr.Variable, wanted: Mapping[str, Array], string
 
 
 def _selected(field: Field, dim: str, positions: Array) -> Field:
-    (field,) = take_along(Source((field,), field.dims, None, "path"), dim, positions.ravel()).fields
-    if positions.ndim:
-        return field
-    axis = field.dims.index(dim)
-    dims, chunk_sizes = (
-        field.dims[:axis] + field.dims[axis + 1 :],
-        field.chunk_sizes[:axis] + field.chunk_sizes[axis + 1 :],
-    )
-    return replace(field, dims=dims, chunk_sizes=chunk_sizes, array=SqueezedArray(as_lazy(field.array), axis))
+    field = take_field(field, {dim: positions.ravel()})
+    return field if positions.ndim else squeeze_field(field, dim)
 
 
 def _verified_field(

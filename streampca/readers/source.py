@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
@@ -14,15 +14,9 @@ import xarray as xr
 from streampca.errors import InputError
 from streampca.readers.decoding import Coding, codings_in
 from streampca.readers.lazy import (
-    IndexedArray,
     LazyArray,
-    SlicedArray,
     StoredInput,
-    as_lazy,
-    chunk_lengths,
-    index_along,
     is_dask,
-    replace_at,
     thread_map,
 )
 from streampca.typing import Array
@@ -82,6 +76,10 @@ class Field:
         Where `array` raises on meeting that value, the same array without the check.
     remote : bool
         Whether another library reads the values over a network.
+    read_buffer : int
+        For a view of part of the stored values, or of their means, the bytes that a read decodes at once.
+    read_ratio : float
+        For such a view, the bytes that are decoded for each that it gives.
     """
 
     name: str
@@ -93,6 +91,8 @@ class Field:
     unwritten: float = np.nan
     unchecked: FieldArray | None = None
     remote: bool = False
+    read_buffer: int = 0
+    read_ratio: float = 1.0
 
     @cached_property
     def sizes(self) -> dict[str, int]:
@@ -131,6 +131,15 @@ class SourceFile:
     skipped_unterminated_line: bool = False
 
 
+class Unfinished(NamedTuple):
+    """The means of some runs of steps along `dim`, and for each run the columns of `layout.periods.Steps`."""
+
+    means: Source
+    dim: str
+    intervals: Array
+    calendar: str
+
+
 @dataclass(frozen=True, eq=False)
 class Source:
     """The data to analyse: unread variables, their labels, and where they come from.
@@ -165,6 +174,10 @@ class Source:
     provenance : {"known", "partial", "opaque"}
         Whether `paths` is everything that is read, is all that a complete search found, or comes from a
         search that could not finish.
+    cut : mapping
+        For each feature dimension that `sel` has shortened, its length before and the positions taken.
+    unfinished : Unfinished or None
+        After averaging, the steps that do not yet make up a period.
     """
 
     fields: tuple[Field, ...]
@@ -179,6 +192,8 @@ class Source:
     external_inputs: tuple[StoredInput, ...] = ()
     codings: tuple[Coding, ...] = ()
     provenance: Literal["known", "partial", "opaque"] = "known"
+    cut: Mapping[str, tuple[int, Array]] = field(default_factory=dict)
+    unfinished: Unfinished | None = None
 
     @cached_property
     def lazy_arrays(self) -> list[LazyArray]:
@@ -257,12 +272,25 @@ class Source:
         return max(int(field.array.dtype.itemsize) for field in self.fields)
 
     @cached_property
+    def read_buffer(self) -> int:
+        return max(field.read_buffer for field in self.fields)
+
+    @cached_property
+    def read_ratio(self) -> float:
+        return max(field.read_ratio for field in self.fields)
+
+    @cached_property
     def n_features(self) -> int:
         return sum(prod(self.feature_sizes(variable).values()) for variable in self.fields)
 
 
 def check_selection(source: Source, *, samples: bool = False) -> None:
     """Raise if a feature dimension is empty or, with `samples`, if a sample dimension is."""
+    if samples and source.unfinished is not None and not source.n_samples:
+        raise InputError(
+            "the data has no period that is complete, so `average` leaves no samples (n_samples=0): give all "
+            "the steps of some, or check `months` and the range of time in `sel`"
+        )
     for variable in source.fields:
         for dim, size in variable.sizes.items():
             if size or (dim in source.sample_dims and not samples):
@@ -272,50 +300,6 @@ def check_selection(source: Source, *, samples: bool = False) -> None:
             if dim in source.sample_dims:
                 causes += ", and variables that are combined must share some of its values"
             raise InputError(f"{dim!r} of {variable.name!r} is empty, which leaves {found}: {causes}")
-
-
-def take_along(source: Source, dim: str, positions: Array | slice) -> Source:
-    """A lazy view of the samples at ascending positions along one sample dimension."""
-    index: Any = positions
-    if not isinstance(index, slice) and (not index.size or index[-1] - index[0] < index.size):
-        index = slice(int(index[0]), int(index[-1]) + 1) if index.size else slice(0, 0)
-    files = source.files
-    if dim == source.sample_dims[0]:
-        spans = _count_before(index, np.array([(file.start, file.stop) for file in files], int)).tolist()
-        files = tuple(
-            replace(file, start=start, stop=stop) for file, (start, stop) in zip(files, spans, strict=True)
-        )
-    return replace(
-        source,
-        fields=tuple(_take_field(field, field.dims.index(dim), index) for field in source.fields),
-        labels=None if source.labels is None else source.labels.isel({dim: index}, missing_dims="ignore"),
-        files=files,
-    )
-
-
-def _count_before(index: Array | slice, ends: Array) -> Array:
-    """How many of the selected positions lie before each of `ends`."""
-    if isinstance(index, slice):
-        return np.asarray(np.clip(ends, index.start, index.stop) - index.start)
-    return np.searchsorted(index, ends)
-
-
-def _take_field(field: Field, axis: int, index: Array | slice) -> Field:
-    chunk_sizes = field.chunk_sizes[axis]
-    array: Any
-    if is_dask(field.array):
-        array = field.array[index_along(axis, index)]
-        return replace(field, array=array, chunk_sizes=array.chunks)
-    if not isinstance(index, slice):
-        array = IndexedArray(as_lazy(field.array), axis, index, chunk_sizes)
-    elif isinstance(field.array, np.ndarray):
-        array = field.array[index_along(axis, index)]
-    else:
-        array = SlicedArray(as_lazy(field.array), axis, index)
-    if chunk_sizes != 1:
-        ends = _count_before(index, np.cumsum((0, *chunk_lengths(chunk_sizes, field.array.shape[axis]))))
-        chunk_sizes = tuple(count for count in np.diff(ends).tolist() if count) or 1
-    return replace(field, array=array, chunk_sizes=replace_at(field.chunk_sizes, axis, chunk_sizes))
 
 
 class NoSuchVariable(InputError):

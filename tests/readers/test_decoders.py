@@ -18,7 +18,7 @@ from zarr import codecs
 
 from streampca.errors import InputError
 from streampca.readers import contiguous, lazy, read
-from streampca.readers.source import take_along
+from streampca.readers.subset import take_along
 
 DTYPES = ["<f4", ">f4", "<f8", ">f8", "<f2", "<i2", ">i4", "u1"]
 V3_LAYOUTS = [

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from streampca import InputError
 from streampca.readers import read
-from streampca.readers.source import take_along
+from streampca.readers.subset import take_along
 
 
 def test_ordered_by_time_and_unpacked_per_file(cube, tmp_path, values):

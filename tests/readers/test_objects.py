@@ -14,7 +14,7 @@ from reference import assert_within, eigenvalues
 
 import streampca as sp
 from streampca.readers import arrays, read
-from streampca.readers.source import take_along
+from streampca.readers.subset import take_along
 
 MATRIX = np.arange(12.0).reshape(4, 3)
 

@@ -58,6 +58,8 @@ def fit_pca(
 ) -> Fitted:
     """Fit the data, and ask the solver for its `scores` if they are wanted."""
     source, inputs, problem = open_first_data(options, data, storage_options)
+    if scores and inputs.selection is not None:  # the solver has none for the samples that it leaves out
+        scores = not inputs.selection.limits_fit(inputs.read(data, inputs.variables, storage_options))
     if source.labels is not None:
         check_selection(source, samples=True)
     executor = executor_for(options, source)

@@ -1,0 +1,157 @@
+"""`Selection`: the options `sel`, `months` and `average`, which turn raw data into a model's samples."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from streampca.errors import InputError
+from streampca.layout.averaging import Carry, TimeAxis, average, with_time_dimension
+from streampca.layout.periods import AVERAGES, checked_months
+from streampca.layout.subsetting import (
+    limits_samples,
+    plain_criteria,
+    select_cells,
+    wanted_samples,
+)
+from streampca.readers.source import Source
+from streampca.readers.subset import take
+from streampca.readers.variables import ChunkStoreArray
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """How a model selects and averages data.
+
+    Attributes
+    ----------
+    criteria : mapping
+        The option `sel`, as `plain_criteria` gives it.
+    months : tuple of int
+        From 1 to 12; empty for all.
+    average : str or None
+        The option.
+    step : float
+        The seconds between the steps of the first data, for later data that has too few to tell.
+    dropped : tuple of str
+        The dimensions of the first data that a single value in `sel` removed.
+    """
+
+    criteria: Mapping[str, Any] = field(default_factory=dict)
+    months: tuple[int, ...] = ()
+    average: str | None = None
+    step: float = 0.0
+    dropped: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Selection | None:
+        """Check a model's options. None if they select nothing."""
+        sel, months, period = map(options.get, ("sel", "months", "average"))
+        if sel is None and months is None and period is None:
+            return None
+        if not isinstance(period, str | None) or period not in (None, *AVERAGES):
+            raise InputError(f"average={period!r} is not valid: give one of {', '.join(map(repr, AVERAGES))}")
+        return cls(
+            {} if sel is None else plain_criteria(sel),
+            () if months is None else checked_months(months),
+            period,
+        )
+
+    def first(self, source: Source, *, growing: bool = False) -> tuple[Source, Selection]:
+        """Apply the selection to a model's first data. Return it too, with what it has learnt of that."""
+        cells = self.cells(source, first=True)
+        dims = [{dim for variable in each.fields for dim in variable.dims} for each in (source, cells)]
+        learnt = replace(self, dropped=tuple(sorted(dims[0] - dims[1])))
+        if self.average and cells.n_samples:
+            learnt = replace(learnt, step=TimeAxis.of(with_time_dimension(cells), "average").step(0.0))
+        return learnt.samples(cells, fitting=True, first=True, growing=growing), learnt
+
+    def cells(self, source: Source, *, first: bool = False) -> Source:
+        """Select all but the times."""
+        selected = select_cells(source, self.criteria, first=first)
+        moved = any(
+            before.dims.index(dim) != after.dims.index(dim) or before.sizes[dim] != after.sizes[dim]
+            for before, after in zip(source.fields, selected.fields, strict=True)
+            for dim in selected.sample_dims
+        )
+        return _with_stores_unsigned(selected) if moved else selected
+
+    def samples(
+        self,
+        source: Source,
+        *,
+        fitting: bool,
+        first: bool = False,
+        growing: bool = False,
+        carry: Carry | None = None,
+    ) -> Source:
+        """Select and average the times. Those in `sel` limit only what is taken for `fitting`.
+
+        `growing` says that the last steps may be unwritten, and `carry` gives the unfinished periods of
+        earlier data.
+        """
+        if not source.n_samples:
+            return source
+        timed = self.months or self.average
+        wanted = wanted_samples(source, self.criteria, first=first) if fitting else None
+        if wanted is None and not timed:
+            return source
+        source, keep = with_time_dimension(source), True if wanted is None else wanted.values.ravel()
+        if not timed:
+            assert wanted is not None
+            if len(wanted.dims) > 1:
+                raise InputError(
+                    f"`sel` cannot select times that span {wanted.dims}: select along one of those"
+                )
+            dim = wanted.dims[0] if wanted.dims else source.sample_dims[0]
+            return (
+                source if np.all(keep) else _with_stores_unsigned(take(source, {dim: np.flatnonzero(keep)}))
+            )
+        axis = TimeAxis.of(source, "average" if self.average else "months")
+        axis.check_bounds("average" if self.average else "months", self.average == "day", self.step)
+        if self.months:
+            keep = keep & np.isin(axis.calendar.months(axis.stamps) % 12 + 1, self.months)
+        keep = np.broadcast_to(keep, axis.stamps.shape)
+        if self.average:
+            return average(
+                _with_stores_unsigned(source),
+                axis,
+                keep,
+                self.average,
+                self.months,
+                self.step,
+                growing,
+                carry,
+            )
+        if first and not growing and not keep.any():
+            raise InputError("none of the data's times lies in `months`: choose others")
+        return _with_stores_unsigned(take(source, {axis.dim: np.flatnonzero(keep)}))
+
+    def limits_fit(self, source: Source) -> bool:
+        """Whether a fit takes fewer of this data's samples than are scored."""
+        return limits_samples(source, self.criteria)
+
+
+def differing_option(ours: Selection | None, theirs: Selection | None) -> str | None:
+    """The first option in which two selections differ."""
+    ours, theirs = ours or Selection(), theirs or Selection()
+    same = {
+        "sel": ours.criteria.keys() == theirs.criteria.keys()
+        and all(np.array_equal(wanted, theirs.criteria[name]) for name, wanted in ours.criteria.items()),
+        "months": ours.months == theirs.months,
+        "average": ours.average == theirs.average,
+    }
+    return next((name for name, equal in same.items() if not equal), None)
+
+
+def _with_stores_unsigned(source: Source) -> Source:
+    """Have `update` compare all of each Zarr store, whose chunks no longer line up with the samples."""
+    stores = {array.store_name for array in source.lazy_arrays if isinstance(array, ChunkStoreArray)}
+    files = (
+        replace(file, path=f"{file.path} (selected)", version="") if file.path in stores else file
+        for file in source.files
+    )
+    return replace(source, files=tuple(files)) if stores else source

@@ -1,0 +1,88 @@
+"""A season whose steps arrive in several files counts once, when it is complete."""
+
+import shutil
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+import zarr
+from numpy.testing import assert_allclose
+from raw_archives import BOX, pressure, write_years
+
+import streampca as sp
+
+WINTER = {"sel": BOX, "months": "DJF", "average": "season"}
+
+
+def assert_same(model, expected):
+    assert model.n_samples_seen_ == expected.n_samples_seen_
+    assert_allclose(model.explained_variance_, expected.explained_variance_, rtol=1e-9)
+    assert_allclose(model.mean_, expected.mean_, rtol=1e-12)
+
+
+@pytest.mark.parametrize("feed", ["new file", "folder", "backwards", "twice"])
+@pytest.mark.parametrize(("freq", "calendar"), [("D", "standard"), ("MS", "360_day")])
+def test_files_one_at_a_time(feed, freq, calendar, tmp_path):
+    paths = write_years(pressure(freq, 7, calendar), tmp_path / "all")
+    paths, folder = paths[::-1] if feed == "backwards" else paths, tmp_path / "arrived"
+    folder.mkdir()
+    model = sp.PCA(2, detrend=1, **WINTER)
+    for number, path in enumerate(paths):
+        path = shutil.copy(path, folder)
+        for _ in range(1 + (feed == "twice")):
+            model.update(folder if feed == "folder" else path)
+        if number == 5:
+            model.save(tmp_path / "model.nc")
+            model = sp.load(tmp_path / "model.nc")
+    assert_same(model, sp.PCA(2, detrend=1, **WINTER).fit(folder))
+    assert model.update(folder).report_.last_update.endswith(" 1 waits")
+    assert model.report_.added_samples == 0
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_overlapping_pieces_of_an_ensemble(seed):
+    data, random = pressure("D", 4), np.random.default_rng(seed)
+    data = xr.concat([data, data[::-1].assign_coords(time=data.time)], pd.Index(["a", "b"], name="run"))
+    options = {"dim": ["run", "time"], "sel": BOX, "average": "season"}
+    model, edges = (
+        sp.PCA(2, **options).fit(data[:, :400]),
+        [400, *np.sort(random.integers(401, 1400, 6)), 1461],
+    )
+    for start, stop in pairwise(edges):
+        piece = data[:, start - random.integers(0, 60) : stop]
+        piece = piece[::-1, :, ::-1] if random.random() < 0.5 else piece.chunk(time=40)
+        for part in [piece] if seed % 2 else [piece[:1], piece[1:]]:
+            model.update(part)
+    assert_same(model, sp.PCA(2, **options).fit(data))
+
+
+def test_single_steps_and_batches():
+    data = pressure("MS", 5)
+    expected, model = sp.PCA(2, **WINTER).fit(data), sp.PCA(2, **WINTER).fit(data[:40])
+    for step in data[40:]:
+        model.partial_fit(step)
+    assert_same(model, expected)
+    assert_same(sp.PCA(2, **WINTER).fit(data[start : start + 5] for start in range(0, 60, 5)), expected)
+
+
+@pytest.mark.parametrize("fill", [np.nan, 0.0])
+def test_steps_that_are_announced_wait(fill, tmp_path):
+    data, path = pressure("MS", 6)[:62], tmp_path / "slp.zarr"
+    encoding = {"slp": {"chunks": (1, 9, 12), "fill_value": fill, "_FillValue": None}}
+    data.to_zarr(path, consolidated=False, encoding=encoding)
+    shutil.rmtree(path / "slp/c/61")
+    model = sp.PCA(2, **WINTER).update(path)
+    assert_same(model, sp.PCA(2, **WINTER).fit(data[:61]))
+    zarr.open_array(path / "slp")[61] = data[61].values
+    assert_same(model.update(path), sp.PCA(2, **WINTER).fit(data))
+
+
+def test_a_revised_december_is_noticed(tmp_path):
+    data = pressure("MS", 5)
+    paths = write_years(data, tmp_path / "slp")
+    model = sp.PCA(2, **WINTER).fit(paths)
+    (data[12:24] + 50).to_netcdf(paths[1])
+    with pytest.raises(sp.InputError, match="2 sample"):
+        model.update(paths)
