@@ -12,6 +12,7 @@ from benchmarks import (
     grid,
     kernel_robust,
     loading,
+    nao,
     operations,
     ours,
     oversized,
@@ -276,6 +277,7 @@ RACES = [
     ),
     *gaps_and_sparsity.RACES,
     *kernel_robust.RACES,
+    *nao.RACES,
     Race(
         "oversized/larger-than-memory",
         oversized.Oversized.for_this_machine(),

@@ -16,6 +16,7 @@ from streampca import __version__
 from streampca.cli import derive, regress
 from streampca.cli.apply import decompose, impute, info, monitor, reconstruct, transform
 from streampca.cli.fit import fit, merge, refine, update
+from streampca.cli.flags import with_flags
 from streampca.cli.plot import plot
 from streampca.errors import InputError
 
@@ -38,7 +39,9 @@ class _CommandGroup(click.Group):
             _fail(ctx, f"{error.format_message()} (see {(error.ctx or ctx).command_path} --help)", 2)
         except BrokenPipeError:
             raise  # click ends quietly, as a reader such as `head` expects.
-        except (InputError, OSError, ImportError) as error:
+        except InputError as error:
+            _fail(ctx, with_flags(str(error), self.commands.values()), 1)
+        except (OSError, ImportError) as error:
             _fail(ctx, error, 1)
         except MemoryError:
             _fail(ctx, "out of memory: close other programs or lower --memory", 1)
@@ -56,7 +59,7 @@ def _fail(ctx: click.Context, message: object, status: int) -> NoReturn:
 
 
 def _show_warning(message: object, *_: object, **__: object) -> None:
-    click.echo(f"Warning: {_one_line(message)}", err=True)
+    click.echo(f"Warning: {_one_line(with_flags(str(message), main.commands.values()))}", err=True)
 
 
 def _one_line(message: object) -> str:

@@ -182,15 +182,16 @@ def _check_apart(model: str, scores: str, storage_options: dict[str, Any] | None
         raise click.UsageError("--scores and --out need a path each, and neither inside the other.") from None
 
 
-def _write_scores(write: Callable[[], None], model: str) -> None:
-    """Write the scores of a model that is saved, and say that it is if they fail."""
+def _write_scores(write: Callable[[], None], model: str | None) -> None:
+    """Write the scores, and if they fail, say where any model is saved."""
     from streampca.locations import redact
 
     try:
         write()
     except BaseException:
-        hint = "`streampca transform` writes its scores"
-        print(f"The model is saved in {redact(model)}: {hint}.", file=sys.stderr)  # above the bar
+        if model is not None:
+            hint = "`streampca transform` writes its scores"
+            print(f"The model is saved in {redact(model)}: {hint}.", file=sys.stderr)  # above the bar
         raise
 
 
@@ -220,12 +221,10 @@ def fit(
     as_json: bool,
     **settings: Any,
 ) -> None:
-    """Fit a model and save it.
+    """Fit a model, print a summary of it, and with -o save it.
 
     Each INPUT is a file, a Zarr store, a folder, a quoted glob or a URL.
     """
-    if out is None and not dry_run:
-        raise click.UsageError("Missing option '-o' / '--out'.")
     from streampca.readers import read
     from streampca.writers import check_output
 
@@ -250,7 +249,7 @@ def fit(
         if scores is not None:
             check_output(scores, overwrite=overwrite, inputs=paths, storage_options=storage_options)
         pca.set_params(**options.given(settings))
-        if out is None or dry_run:
+        if dry_run:
             report = partial(show.plan, pca.plan(source))
         else:
             resume, write = options.given({"checkpoint": checkpoint}), None
@@ -258,10 +257,11 @@ def fit(
                 pca.fit(source, storage_options=storage_options, **resume)
             else:
                 write = pca._fit_for_scores(source, scores, overwrite, storage_options, **resume)
-            pca.save(out, state=state, storage_options=storage_options)
+            if out is not None:
+                pca.save(out, state=state, storage_options=storage_options)
             if write is not None:
                 _write_scores(write, out)
-            report = partial(show.model, pca, out, scores=scores)
+            report = partial(show.model, pca, out or "", scores=scores)
     report(as_json)  # once the bar is gone
 
 
@@ -337,13 +337,9 @@ def _change_in_place(
             raise sp.InputError(f"a {type(pca).__name__} cannot be updated: fit it again on all the data")
         before, saved_resources = _saved_state(pca), {"memory": pca.memory, "progress": pca.progress}
         pca.set_params(progress=progress, **options.given({"memory": memory}))
-        try:
-            with pca._job(method):
-                data = options.open_inputs(pca, inputs, reader, storage_options, adding=True)
-                getattr(pca, method)(data, storage_options=storage_options, **arguments)
-        except sp.InputError as error:
-            error.args = (str(error).replace("revised='keep'", "--revised keep").replace("`lag`", "--lag"),)
-            raise
+        with pca._job(method):
+            data = options.open_inputs(pca, inputs, reader, storage_options, adding=True)
+            getattr(pca, method)(data, storage_options=storage_options, **arguments)
         if _saved_state(pca) != before:
             pca.set_params(**saved_resources).save(model, storage_options=storage_options)
     show.model(pca, model, as_json)

@@ -41,7 +41,7 @@ def test_bad_input_is_one_line_and_leaves_nothing(cli, field, arguments, cause):
     assert contents() == before
 
 
-@pytest.mark.parametrize("arguments", ["fit sst.nc", "fit sst.nc -o m.nc --missing guess", "fits", "info"])
+@pytest.mark.parametrize("arguments", ["fit sst.nc -o m.nc --missing guess", "fits", "info"])
 def test_bad_usage_is_one_line(cli, arguments):
     assert "--help" in cli.error(*arguments.split(), status=2)
 

@@ -172,7 +172,9 @@ def test_only_the_chunks_that_are_needed_are_read(tmp_path):
 @pytest.mark.parametrize("model", [sp.SparsePCA, sp.KernelPCA, sp.ProbabilisticPCA, sp.RobustPCA])
 def test_the_other_models_select_too(model):
     data = pressure("MS")
-    options = {sp.RobustPCA: {}, sp.SparsePCA: {"n_nonzero": 4}}.get(model, {}) | {"n_components": 2}
+    options = {sp.RobustPCA: {}, sp.SparsePCA: {"n_components": 2, "n_nonzero": 4}}.get(
+        model, {"n_components": 2}
+    )
     plain = in_box(data)[data.time.dt.month.isin([12, 1, 2])]
     expected = model(**options).fit_transform(plain)
     assert_allclose(model(sel=BOX, months="DJF", **options).fit_transform(data), expected, atol=0.1)
