@@ -212,6 +212,7 @@ _STATE = [
         RecordField("series", Array, "(n,) the hash of the labels of each run's series."),
         RecordField("means", Array, "(n, P)"),
         RecordField("calendar", str, "Of the times."),
+        RecordField("time_zone", str, "In which their days begin.", "zone"),
     ]),
     Record("stream", Stream, "The state of a model that keeps, or gradually forgets, every sample.", [
         RecordField("settings", Problem, "The options, resolved.", "problem"),

@@ -20,7 +20,7 @@ from streampca.manifest.scan import FeatureMoments
 from streampca.models.options import ModelOptions, checked_span, executor_for, require
 from streampca.models.result import FitResult
 from streampca.models.state import StreamState
-from streampca.models.waiting import waiting_after
+from streampca.models.waiting import completed_periods, waiting_after
 from streampca.readers import Source
 from streampca.solvers import Data, Stream, Window
 from streampca.solvers.refine import holds_same_samples, refine
@@ -77,6 +77,17 @@ def update_state(state: StreamState, source: Source, order: Array | None, how: U
             last_update=_summary(state, added, found),
         )
         state.result = replace(result, report=report)
+
+
+def add_completed_periods(state: StreamState) -> None:
+    """After a merge, add the periods whose steps were spread over the models."""
+    if state.waiting is None or (selection := state.inputs.selection) is None:
+        return
+    source, state.waiting = completed_periods(state.waiting, state.inputs.layout, selection)
+    if source is not None:
+        with ExitStack() as stack:
+            source = state.inputs.time_settings.read(source)
+            _add_new_samples(state, _compare(state, source, None, stack), None)
 
 
 def _unfinished_periods(state: StreamState) -> int:

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from streampca.block import Block, positions
 from streampca.engine import Executor, Reduction
 from streampca.errors import InputError
+from streampca.layout import Layout
 from streampca.layout.averaging import TimeAxis
+from streampca.layout.dates import Calendar
 from streampca.layout.labels import sample_sizes
-from streampca.layout.periods import Steps
+from streampca.layout.periods import Periods, Steps
+from streampca.layout.selection import Selection
+from streampca.layout.times import time_zone
 from streampca.manifest.keys import series_hashes
-from streampca.readers import Field, Source
+from streampca.readers import Field, Source, read
 from streampca.typing import Array
+
+_ARRAYS = ("intervals", "series", "means")
 
 
 def _series(source: Source, dim: str) -> Array:
@@ -36,7 +42,7 @@ def _collect(blocks: list[Block], block: Block) -> list[Block]:
 
 @dataclass(frozen=True, eq=False)
 class Waiting:
-    """The means of runs of steps, with a row for each run of each series, in order of time.
+    """The means of runs of steps, with a row for each run of each series.
 
     Attributes
     ----------
@@ -46,7 +52,7 @@ class Waiting:
         The hash of the series' labels.
     means : ndarray of shape (n, n_features)
         In the model's order.
-    calendar : str
+    calendar, zone : str
         Of the times.
     """
 
@@ -54,66 +60,96 @@ class Waiting:
     series: Array
     means: Array
     calendar: str
+    zone: str
 
-    def _rows(self, series: Array) -> Array:
-        """The rows, with shape (runs, series), of the runs that all of these series have."""
-        row_of = {
-            (*interval, key): row
-            for row, (interval, key) in enumerate(
-                zip(self.intervals.tolist(), self.series.tolist(), strict=True)
-            )
-        }
-        runs = np.unique(self.intervals, axis=0).tolist()
-        rows = np.array([[row_of.get((*run, key), -1) for key in series.tolist()] for run in runs])
+    def take(self, rows: Array) -> Waiting:
+        return replace(self, intervals=self.intervals[rows], series=self.series[rows], means=self.means[rows])
+
+    def rows_of(self, series: Array) -> Array:
+        """The rows, with shape (runs, series), of the runs that all of these series have, in order of time."""
+        keys = zip(map(tuple, self.intervals.tolist()), self.series.tolist(), strict=True)
+        row_of = {key: row for row, key in enumerate(keys)}
+        runs = sorted({run for run, _ in row_of})
+        rows = np.array([[row_of.get((run, one), -1) for one in series.tolist()] for run in runs])
         return np.asarray(rows[(rows >= 0).all(axis=1)])
+
+    def runs_of(self, series: Array) -> tuple[Steps, Array]:
+        """Those runs and their means. Of two that share steps, only the longer is given."""
+        rows = self.rows_of(series)
+        steps, kept = Steps(*self.intervals[rows[:, 0]].T), np.zeros(len(rows), bool)
+        for run in np.argsort(-steps.weight, kind="stable"):
+            shared = np.minimum(steps.upper, steps.upper[run]) - np.maximum(steps.lower, steps.lower[run])
+            kept[run] = not (kept & (shared >= steps.step / 2)).any()
+        return steps.take(kept), self.means[rows[kept]]
 
     def carried(self, order: Array | None, source: Source, axis: TimeAxis) -> tuple[Steps, Array] | None:
         """The runs that can join a source, whose columns are the model's features `order`. See `Carry`."""
         if axis.calendar.kind != self.calendar:
             raise InputError("the model's times are of another calendar or kind than these: convert them")
-        if not len(rows := self._rows(_series(source, axis.dim))):
-            return None
-        means = self.means[rows]
-        return Steps(*self.intervals[rows[:, 0]].T), means if order is None else means[..., order]
+        steps, means = self.runs_of(_series(source, axis.dim))
+        return (steps, means if order is None else means[..., order]) if len(means) else None
+
+
+def joined(parts: Iterable[Waiting | None]) -> Waiting | None:
+    """Return all that waits in these parts, or None if nothing does."""
+    if not (filled := [part for part in parts if part is not None and len(part.series)]):
+        return None
+    arrays = {name: np.concatenate([getattr(part, name) for part in filled]) for name in _ARRAYS}
+    return replace(filled[0], **arrays)
 
 
 def waiting_after(
     waiting: Waiting | None, source: Source, order: Array | None, executor: Executor
 ) -> Waiting | None:
-    """Return what waits once a source, which was opened with `waiting`, has been taken."""
+    """Return what waits once a source that was opened with `waiting` is taken: the same object, if equal."""
     if source.unfinished is None:
         return waiting
     runs, dim, intervals, calendar = source.unfinished
-    series, parts = _series(runs, dim), []
+    series, others, new = _series(runs, dim), None, None
     if waiting is not None:
-        others = np.setdiff1d(np.arange(len(waiting.series)), waiting._rows(series))
-        parts.append((waiting.intervals[others], waiting.series[others], waiting.means[others]))
+        others = waiting.take(np.setdiff1d(np.arange(len(waiting.series)), waiting.rows_of(series)))
     if runs.n_samples:
-        means, features = (
-            np.empty((runs.n_samples, runs.n_features)),
-            np.arange(runs.n_features) if order is None else order,
-        )
+        means = np.empty((runs.n_samples, runs.n_features))
+        features = np.arange(runs.n_features) if order is None else order
         for block in executor.reduce(Reduction("average", _collect, operator.add, list), runs) or []:
             means[np.ix_(positions(block.rows), features[block.columns])] = block.values
         by_run = np.moveaxis(means.reshape(*runs.sample_shape, -1), runs.sample_dims.index(dim), 0)
-        parts.append(
-            (intervals.repeat(len(series), 0), np.tile(series, len(intervals)), by_run.reshape(means.shape))
-        )
-    after = _joined(parts, calendar)
-    # The same object shows a caller that there is nothing new to save.
-    unchanged = (
-        after
-        and waiting
-        and all(
-            np.array_equal(getattr(after, name), getattr(waiting, name), equal_nan=True)
-            for name in ("intervals", "series", "means")
-        )
+        rows = intervals.repeat(len(series), 0), np.tile(series, len(intervals)), by_run.reshape(means.shape)
+        new = Waiting(*rows, calendar, time_zone(runs))
+    if (after := joined([others, new])) is None or waiting is None:
+        return after
+    equal = (np.array_equal(getattr(after, name), getattr(waiting, name), equal_nan=True) for name in _ARRAYS)
+    return waiting if all(equal) else after
+
+
+def completed_periods(
+    waiting: Waiting, layout: Layout, selection: Selection
+) -> tuple[Source | None, Waiting | None]:
+    """Split what several models left waiting into the means of the periods that it completes, and the rest."""
+    assert selection.average is not None
+    standard, zone = waiting.calendar == "standard", None if waiting.zone == "UTC" else waiting.zone
+    periods = Periods(
+        Calendar(None if standard else waiting.calendar, zone), selection.average, selection.months
     )
-    return waiting if unchanged else after
-
-
-def _joined(parts: Iterable[tuple[Array, Array, Array]], calendar: str) -> Waiting | None:
-    if not (parts := [part for part in parts if len(part[1])]):
-        return None
-    intervals, series, means = map(np.concatenate, zip(*parts, strict=True))
-    return Waiting(intervals, series, means, calendar)
+    dim, source, rest = (*layout.sample_dims, "time")[0], None, np.ones(len(waiting.series), bool)
+    for series in np.unique(waiting.series):
+        steps, means = waiting.runs_of(np.array([series]))
+        numbers = periods.of(steps.middle)
+        if not len(complete := (distinct := np.unique(numbers))[periods.complete(distinct, steps)]):
+            continue
+        if series or len(layout.sample_dims) > 1:  # the labels of a member are not kept
+            raise InputError(
+                "the models each hold a part of one period of an ensemble member: fit them on whole periods, "
+                "or add the data to one model with `update`"
+            )
+        values = np.array(
+            [np.average(means[numbers == n, 0], 0, steps.weight[numbers == n]) for n in complete]
+        )
+        labelled = layout.unflatten(values, {dim: np.arange(len(values))})
+        source = read(
+            labelled.assign_coords({dim: periods.calendar.dates(periods.middles(complete))}), dim=dim
+        )
+        rest = (waiting.series != series) | ~np.isin(
+            periods.of(waiting.intervals[:, :2].mean(axis=1)), complete
+        )
+    return source, joined([waiting.take(rest)])
