@@ -66,7 +66,7 @@ class Waiting:
         return replace(self, intervals=self.intervals[rows], series=self.series[rows], means=self.means[rows])
 
     def rows_of(self, series: Array) -> Array:
-        """The rows, with shape (runs, series), of the runs that all of these series have, in order of time."""
+        """The rows, with shape (runs, series), of the runs that all these series have, in order of time."""
         keys = zip(map(tuple, self.intervals.tolist()), self.series.tolist(), strict=True)
         row_of = {key: row for row, key in enumerate(keys)}
         runs = sorted({run for run, _ in row_of})
@@ -125,7 +125,7 @@ def waiting_after(
 def completed_periods(
     waiting: Waiting, layout: Layout, selection: Selection
 ) -> tuple[Source | None, Waiting | None]:
-    """Split what several models left waiting into the means of the periods that it completes, and the rest."""
+    """Split what several models left waiting into the means of the periods that it completes and the rest."""
     assert selection.average is not None
     standard, zone = waiting.calendar == "standard", None if waiting.zone == "UTC" else waiting.zone
     periods = Periods(
