@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from html import escape
 from typing import Any, Literal, Self, cast
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from streampca.eigensystem import Eigensystem
 from streampca.engine import RowMap
@@ -16,6 +17,7 @@ from streampca.errors import InputError, NotFittedError
 from streampca.model_file.records import RecordField
 from streampca.models.base import StreamingModel
 from streampca.models.options import executor_for
+from streampca.models.pca import given, signs
 from streampca.models.pca.diagnostics import (
     eigenvalue_uncertainty,
     log_densities,
@@ -25,7 +27,9 @@ from streampca.models.pca.diagnostics import (
 )
 from streampca.models.pca.fit import fit_pca, plan_fit
 from streampca.models.pca.result import PCAResult
+from streampca.models.result import FitResult
 from streampca.models.schema import ModelFormat
+from streampca.models.state import StreamState
 from streampca.models.transforms.mapper import RowMapper, mean_score
 from streampca.models.updating import UpdateOptions, refine_state, update_state
 from streampca.readers import Source
@@ -167,7 +171,8 @@ class PCA(StreamingModel[PCAResult]):
     standardised and then weighted. Features that are always missing, such as land in an ocean field, are
     masked: arrays over the features have NaN there.
 
-    The sign of each mode is chosen so that its entry of largest magnitude is positive.
+    The sign of each mode is chosen so that its entry of largest magnitude is positive. `orient` and `flip`
+    choose another.
 
     Examples
     --------
@@ -312,6 +317,70 @@ class PCA(StreamingModel[PCAResult]):
                     self._options(), data, sample_weight, checkpoint, storage_options
                 ).state
         return self
+
+    @classmethod
+    def from_components(
+        cls,
+        patterns: DataLike,
+        explained_variance: ArrayLike,
+        *,
+        mean: DataLike | float | None = None,
+        weights: Weights | None = None,
+        **options: Any,
+    ) -> Self:
+        """Make a model from published EOFs, where the samples are not at hand.
+
+        A sample's scores are ``((sample - mean) * weights) @ components_.T``.
+
+        Parameters
+        ----------
+        patterns : DataArray, Dataset, DataFrame or array of shape (n_components, ...)
+            The eigenvectors of the weighted anomalies, as `components` gives them. Labelled ones lie along
+            `mode`, unless there is only one. Each keeps its sign and is scaled to unit length, over all the
+            variables. NaN masks a feature. Multiply regression maps by the weights first.
+        explained_variance : array of shape (n_components,)
+            The eigenvalues: the variance of the scores on each pattern of unit length. Not their shares.
+        mean : DataArray, Dataset, Series, array or float, optional
+            What to subtract from the data. By default nothing, so the data must be anomalies.
+        weights : str, array, DataArray, Dataset or dict, optional
+            What the anomalies were multiplied by, in any form that `PCA` takes. If they were standardised,
+            divide the weights by the standard deviations.
+        **options
+            Those options of `PCA` that need no samples: `whiten`, `variables`, `dim`, `sel`, `months`,
+            `average`, `missing`, `memory` and `progress`.
+
+        Returns
+        -------
+        PCA
+            The model, which cannot take samples. What only they could tell, such as each mode's share of the
+            variance, is NaN, and methods that need it, such as `monitor`, raise.
+
+        Raises
+        ------
+        InputError
+            If the cosine between two patterns is above 0.1, or they are orthogonal only once weighted.
+
+        Notes
+        -----
+        Patterns that rounding has left not quite orthogonal are kept as they are. Their scores are those of
+        least squares, so that `transform` undoes `inverse_transform`.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import streampca as sp
+        >>> pca = sp.PCA.from_components([[3, 4], [4, -3]], [4.0, 1.0], mean=[10, 10], whiten=True)
+        >>> pca.transform(np.array([[16.0, 13.0]])).round(6).tolist()
+        [[3.0, 3.0]]
+        """
+        if refused := [name for name in options if name not in given.OPTIONS]:
+            raise InputError(
+                f"`from_components` does not take `{refused[0]}`: its options are {', '.join(given.OPTIONS)}"
+            )
+        model = cls(weights=weights, **options)
+        result = given.given_result(model._options(), patterns, explained_variance, mean)
+        model.n_components, model._learned = result.n_modes, result
+        return model
 
     def plan(self, data: DataLike, *, storage_options: StorageOptions = None) -> Plan:
         """Say how `fit` would start on this data, without reading its values.
@@ -524,7 +593,7 @@ class PCA(StreamingModel[PCAResult]):
         >>> sp.PCA().fit(data).select("cumulative", threshold=0.8)
         2
         """
-        result, needed = self._fitted, data if rule in selection.NEED_DATA else None
+        result, needed = self._fitted.require_fit("`select`"), data if rule in selection.NEED_DATA else None
         passes = sample_passes(result, self._options(), needed, storage_options)
         return selection.select(result.principal.eigensystem, rule, passes, **options)
 
@@ -571,8 +640,9 @@ class PCA(StreamingModel[PCAResult]):
         >>> sp.PCA(2).fit(data).uncertainty("north")["separated"].values.tolist()
         [True, True]
         """
+        result = self._fitted.require_fit("`uncertainty`")
         return eigenvalue_uncertainty(
-            self._fitted, self._options(), method, data, level, n_effective, vectors, storage_options
+            result, self._options(), method, data, level, n_effective, vectors, storage_options
         )
 
     def monitor(
@@ -621,7 +691,7 @@ class PCA(StreamingModel[PCAResult]):
         >>> sp.PCA(2).fit(data).monitor(new)["alarm"].values.tolist()
         [False, True]
         """
-        result = self._fitted
+        result = self._fitted.require_fit("`monitor`")
         open_rows = partial(self._open, result, data, out, overwrite, storage_options)
         return monitor(result, open_rows, alpha, contributions)
 
@@ -650,7 +720,7 @@ class PCA(StreamingModel[PCAResult]):
         >>> sp.PCA(2).fit(data).score_samples(data).shape
         (200,)
         """
-        result = self._fitted
+        result = self._fitted.require_fit("a log-density")
         return log_densities(result, partial(self._open, result, data, storage_options=storage_options))
 
     def score(self, data: DataLike, y: None = None, *, storage_options: StorageOptions = None) -> float:
@@ -681,6 +751,83 @@ class PCA(StreamingModel[PCAResult]):
         """
         log_density = self.score_samples(data, storage_options=storage_options)
         return mean_score(log_density, self._options())
+
+    def orient(
+        self,
+        mode: int | Iterable[int] | None = None,
+        *,
+        positive: Mapping[str, Any] | Hashable | None = None,
+        like: Any = None,
+    ) -> Self:
+        """Return a new model whose modes have chosen signs.
+
+        The signs are saved with the model, and kept when it takes more samples. `fit` starts afresh.
+
+        Parameters
+        ----------
+        mode : int or list of int, optional
+            The modes to orient, counted from 1. With `like`, all of them by default.
+        positive : dict or str, optional
+            Where the mode is to be positive, so that its scores rise with the anomaly there: the cell nearest
+            to coordinates such as ``{"lat": 38, "lon": -25}``, with "variable" to pick one of several; or a
+            column, by its name or, in a bare array, by its position from 0.
+        like : model, DataArray, Dataset, DataFrame or array, optional
+            Patterns, or a model that has them, on this grid or a larger one. Each gives its sign to the mode
+            that it most resembles, whatever their order. Other modes stay as they are.
+
+        Returns
+        -------
+        PCA
+            The new model, which can take more samples if this one can.
+
+        Raises
+        ------
+        InputError
+            If the sign would be arbitrary: the point is outside the grid, masked, or where the mode is near
+            zero; or no pattern resembles the mode.
+
+        See Also
+        --------
+        flip : Reverse modes by number.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import streampca as sp
+        >>> data = np.random.default_rng(0).normal(size=(200, 5)) * [5, 3, 1, 1, 1]
+        >>> reference = sp.PCA(2).fit(data[:100]).flip(2)
+        >>> pca = sp.PCA(2).fit(data).orient(like=reference)
+        >>> pca.components_.diagonal().round().tolist()
+        [1.0, -1.0]
+        >>> pca.orient(2, positive=1).components_.diagonal().round().tolist()
+        [1.0, 1.0]
+        """
+        return self._with_signs(partial(signs.oriented, modes=mode, positive=positive, like=like))
+
+    def flip(self, modes: int | Iterable[int]) -> Self:
+        """Return a new model in which these modes, and their scores, have the opposite sign.
+
+        The signs are saved and kept, as those from `orient` are.
+
+        Parameters
+        ----------
+        modes : int or list of int
+            The modes, counted from 1.
+
+        Returns
+        -------
+        PCA
+            The new model, which can take more samples if this one can.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import streampca as sp
+        >>> data = np.random.default_rng(0).normal(size=(200, 5)) * [5, 3, 1, 1, 1]
+        >>> sp.PCA(2).fit(data).flip([1]).components_.diagonal().round().tolist()
+        [-1.0, 1.0]
+        """
+        return self._with_signs(partial(signs.flipped, modes=modes))
 
     def truncate(self, k: int) -> Self:
         """Return a new model that has only the first `k` modes.
@@ -774,7 +921,8 @@ class PCA(StreamingModel[PCAResult]):
         >>> bool(pca.shrink("oas").explained_variance_[0] < pca.explained_variance_[0])
         True
         """
-        return self._copy_with(shrunk(self._fitted, self._options(), method, data, storage_options))
+        result = self._fitted.require_fit("`shrink`")
+        return self._copy_with(shrunk(result, self._options(), method, data, storage_options))
 
     def get_covariance(self) -> Array:
         """Return the model's covariance of the preprocessed features.
@@ -798,7 +946,7 @@ class PCA(StreamingModel[PCAResult]):
         >>> np.allclose(sp.PCA().fit(data).get_covariance(), np.cov(data.T))
         True
         """
-        return self._fitted.covariance(executor_for(self._options()).memory)
+        return self._fitted.require_fit("`get_covariance`").covariance(executor_for(self._options()).memory)
 
     def get_precision(self) -> Array:
         """Return the inverse of `get_covariance`.
@@ -822,7 +970,7 @@ class PCA(StreamingModel[PCAResult]):
         >>> np.allclose(pca.get_precision() @ pca.get_covariance(), np.eye(5))
         True
         """
-        return self._fitted.precision(executor_for(self._options()).memory)
+        return self._fitted.require_fit("`get_precision`").precision(executor_for(self._options()).memory)
 
     @property
     def singular_values_(self) -> Array:
@@ -849,6 +997,26 @@ class PCA(StreamingModel[PCAResult]):
         if (matrix := result.rotation_matrix) is None:
             return np.eye(result.n_modes)
         return np.linalg.inv(matrix @ matrix.T)
+
+    def _with_signs(self, change: Callable[[PCAResult], PCAResult]) -> Self:
+        """Return a new model with the changed result, and a state of its own that keeps those signs."""
+        if (state := self._state) is None:
+            return self._copy_with(change(self._fitted))
+        with state.lock:
+            result, state = change(self._fitted), state.copy()
+        state.keep_signs(result)
+        return self._copy_with(state)
+
+    def _require_state(self) -> StreamState:
+        if (result := self._result) is not None:
+            result.require_fit("adding samples")
+        return super()._require_state()
+
+    def _describe(self, result: FitResult | None) -> str:
+        if not (isinstance(result, PCAResult) and result.given):
+            return super()._describe(result)
+        features = len(result.preprocessor.columns)
+        return f"{super()._describe(None)}\n  {result.n_modes} given modes of {features:,} features"
 
     def _check_resumable(self, data: object, checkpoint: PathLike | None) -> None:
         if checkpoint is not None and (isinstance(data, Iterator) or self.window is not None):

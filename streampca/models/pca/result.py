@@ -22,6 +22,7 @@ from streampca.typing import Array
 
 _SHOWN_MODES = 10
 _SHOWN_NAMES = 12
+_ORTHOGONAL = 1e-6  # the cosines that float32 leaves between eigenvectors
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +34,8 @@ class PCAResult(FitResult):
     derivation : str
         Such as "varimax rotation"; empty for principal components.
     principal_eigensystem : Eigensystem or None
-        The eigensystem before the derivation.
+        The eigensystem before the derivation; or, for given modes that are not quite orthogonal, that of
+        their principal axes.
     rotation_matrix : ndarray of shape (k, k) or None
         What takes principal loadings to rotated ones.
     """
@@ -41,6 +43,15 @@ class PCAResult(FitResult):
     derivation: str = ""
     principal_eigensystem: Eigensystem | None = None
     rotation_matrix: Array | None = None
+
+    @property
+    def given(self) -> bool:
+        """Whether the modes were given, so that nothing is known of the samples."""
+        return bool(np.isnan(self.eigensystem.n_samples))
+
+    @property
+    def n_samples(self) -> float:
+        return np.nan if self.given else super().n_samples
 
     @property
     def principal(self) -> FitResult:
@@ -61,6 +72,8 @@ class PCAResult(FitResult):
     @property
     def noise_variance(self) -> float:
         """The mean of the discarded eigenvalues, of which there are min(samples, features) - k."""
+        if self.given:
+            return np.nan
         system = self.eigensystem
         n_discarded = min(system.n_samples, system.n_features) - system.n_modes
         return system.discarded(system.n_modes)[0] / n_discarded if n_discarded > 0 else 0.0
@@ -68,21 +81,57 @@ class PCAResult(FitResult):
     def score_meaning(self) -> str:
         if self.rotation_matrix is None:
             return super().score_meaning()
+        if not self.derivation:
+            return "not normalised: least-squares coefficients of {} on components of unit length"
         return "not normalised: rotated scores of {}, each with its mode's explained variance"
 
     def require_principal(self, action: str) -> Eigensystem:
         """Return the eigensystem, unless it has been rotated or shrunk."""
-        if self.principal_eigensystem is not None:
+        if self.derivation:
             raise InputError(f"{action} needs a model before its {self.derivation}: call it on the original")
         return self.eigensystem
 
+    def require_fit(self, action: str) -> PCAResult:
+        """Return this result, unless its modes were given."""
+        if self.given:
+            raise InputError(
+                f"{action} needs to know of the samples, which a model from `from_components` does not: "
+                "fit a model to data"
+            )
+        return self
+
+    def with_given_modes(self, system: Eigensystem) -> PCAResult:
+        """Return the result with modes of unit length that need not be quite orthogonal.
+
+        Such modes are a rotation of their principal axes, so their scores are those of least squares.
+        """
+        if np.abs(system.vectors @ system.vectors.T - np.eye(system.n_modes)).max() <= _ORTHOGONAL:
+            return replace(self, eigensystem=system, principal_eigensystem=None, rotation_matrix=None)
+        matrix, lengths, axes = np.linalg.svd(_scaled_vectors(system), full_matrices=False)
+        if lengths[-1] <= 1e-8 * lengths[0]:
+            raise InputError("a pattern has no variance, or is a sum of others: keep fewer modes")
+        principal = replace(system, values=lengths**2, vectors=axes)
+        return replace(self, eigensystem=system, principal_eigensystem=principal, rotation_matrix=matrix)
+
+    def reversed(self, modes: Array) -> PCAResult:
+        """Return the result with the opposite sign for these modes, counted from 0."""
+        signs = np.where(np.isin(np.arange(self.n_modes), modes), -1.0, 1.0)[:, None]
+        system = replace(self.eigensystem, vectors=self.eigensystem.vectors * signs)
+        if self.rotation_matrix is not None:
+            return replace(self, eigensystem=system, rotation_matrix=self.rotation_matrix * signs)
+        principal = self.principal_eigensystem  # a shrunk model shares its vectors with it
+        principal = principal and replace(principal, vectors=system.vectors)
+        return replace(self, eigensystem=system, principal_eigensystem=principal)
+
     def derived(self, system: Eigensystem, derivation: str, matrix: Array | None = None) -> PCAResult:
         """Return the result with a rotated or shrunk eigensystem."""
+        if matrix is not None and self.rotation_matrix is not None:
+            matrix = matrix @ self.rotation_matrix
         return replace(
             self,
             eigensystem=system,
             derivation=derivation,
-            principal_eigensystem=self.eigensystem,
+            principal_eigensystem=self.principal.eigensystem,
             rotation_matrix=matrix,
         )
 
@@ -91,7 +140,8 @@ class PCAResult(FitResult):
         system = self.require_principal("truncate")
         if isinstance(k, bool) or not isinstance(k, Integral) or not 1 <= k <= system.n_modes:
             raise InputError(f"cannot truncate to {k!r} modes: give a count from 1 to {system.n_modes}")
-        return replace(self, eigensystem=replace(system, vectors=system.vectors[:k].copy()))
+        system = replace(system, vectors=system.vectors[:k].copy())
+        return self.with_given_modes(system) if self.given else replace(self, eigensystem=system)
 
     def rotated(self, method: str, power: float) -> PCAResult:
         """Return the result after a varimax or promax rotation."""
@@ -116,6 +166,18 @@ class PCAResult(FitResult):
         """Return the "correlation" or "covariance" of each unweighted anomaly with each scaled score."""
         if not isinstance(kind, str) or kind not in ("correlation", "covariance"):
             raise InputError(f"unknown kind of loading {kind!r}: choose correlation or covariance")
+        if kind == "correlation" and self.given:
+            raise InputError(
+                "correlations need each feature's variance, which a model from `from_components` lacks: "
+                "use kind='covariance'"
+            )
+        loadings = self.layout.unflatten(
+            self.loading_values(kind), self.mode_coords, name="loadings", keep_units=kind == "covariance"
+        )
+        return self.with_scaling(loadings, kind)
+
+    def loading_values(self, kind: str) -> Array:
+        """Return the loadings as a matrix over all the features."""
         principal = self.principal
         values = _scaled_vectors(principal.eigensystem)
         if self.rotation_matrix is not None:
@@ -124,11 +186,7 @@ class PCAResult(FitResult):
             divisor = np.sqrt(principal.eigensystem.feature_variance)
         else:
             divisor = principal.preprocessor.multiplier
-        values = principal.unmask(values / np.where(divisor > 0, divisor, np.nan))
-        loadings = principal.layout.unflatten(
-            values, self.mode_coords, name="loadings", keep_units=kind == "covariance"
-        )
-        return self.with_scaling(loadings, kind)
+        return principal.unmask(values / np.where(divisor > 0, divisor, np.nan))
 
     def covariance(self, memory: int) -> Array:
         """Return the covariance that has the kept modes, and the noise variance in all other directions."""
@@ -171,6 +229,8 @@ class PCAResult(FitResult):
             f" and {len(names) - _SHOWN_NAMES} more" if len(names) > _SHOWN_NAMES else ""
         )
         facts = "; ".join(filter(None, [listed if layout.labelled else "", self.derivation]))
+        if self.given:  # there are no shares to show
+            return f"<p>{escape(facts)}</p>"
         ratios = self.variance_ratios[:_SHOWN_MODES]
         rows = "".join(
             f"<tr><td>{index + 1}</td><td>{variance:.6g}</td><td>{ratio:.2%}</td><td>{total:.2%}</td>"

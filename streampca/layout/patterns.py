@@ -1,0 +1,122 @@
+"""Putting given patterns, or a single field such as a mean, in the order of a model's features."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from streampca.errors import InputError
+from streampca.layout.align import find_indexers
+from streampca.layout.features import Layout
+from streampca.layout.labels import Coordinate, Grid, labels_along
+from streampca.readers.cf import is_axis
+from streampca.readers.source import format_names
+from streampca.typing import Array
+
+
+def on_features(layout: Layout, given: Any, name: str) -> Array:
+    """Return fields as a matrix of shape (n_fields, n_features). `name` stands for them in messages.
+
+    Labelled fields are matched by coordinate, and may cover more than the model does. They may have one
+    dimension that it lacks, along which they count.
+    """
+    if isinstance(given, pd.Series | pd.DataFrame) and layout.labelled and len(layout.feature_dims) == 1:
+        table = given.to_frame().T if isinstance(given, pd.Series) else modes_in_rows(given)
+        (dim,) = layout.feature_dims
+        given = xr.DataArray(table.to_numpy(), {dim: table.columns.to_numpy()}, (f"{dim}_field", dim))
+    if isinstance(given, xr.Dataset):
+        fields = _variables(layout, given, name)
+    elif isinstance(given, xr.DataArray) and layout.labelled:
+        if len(layout.grids) > 1:
+            raise InputError(f"{name} is one variable: give a Dataset of {format_names(layout.variables)}")
+        fields = [given]
+    else:
+        return _by_position(layout, given, name)
+    if not layout.labelled:
+        return _by_position(layout, fields[0], name)
+    parts = [
+        _by_label(grid, layout.labels, field, name) for grid, field in zip(layout.grids, fields, strict=True)
+    ]
+    if len({len(part) for part in parts}) > 1:
+        raise InputError(f"the variables of {name} differ in their number of modes: select the same ones")
+    return np.concatenate(parts, axis=1)
+
+
+def modes_in_rows(table: pd.DataFrame) -> pd.DataFrame:
+    """Return a table of patterns with one in each row, as they are unless its columns are called "mode"."""
+    return table.T if table.columns.name == "mode" else table
+
+
+def as_floats(values: Any, name: str) -> Array:
+    """Return a new float64 array, with NaN where the values are masked."""
+    try:
+        array: np.ma.MaskedArray = np.ma.masked_array(values.values if hasattr(values, "dims") else values)
+        if array.dtype.kind in "biufO":
+            floats = np.asarray(np.ma.filled(array.astype(np.float64), np.nan))
+            if not np.isinf(floats).any():
+                return floats
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"{name} must be finite real numbers, but this {type(values).__name__} holds others")
+
+
+def _variables(layout: Layout, given: xr.Dataset, name: str) -> list[xr.DataArray]:
+    """The field for each of the model's variables. A single one may go by any name."""
+    if all(variable in given.data_vars for variable in layout.variables):
+        return [given[variable] for variable in layout.variables]
+    most = max((field.ndim for field in given.data_vars.values()), default=0)
+    fields = [field for field in given.data_vars.values() if field.ndim == most]
+    if len(fields) == len(layout.grids) == 1:
+        return fields
+    raise InputError(
+        f"{name} has the variables {format_names(given.data_vars)}, but the model has "
+        f"{format_names(layout.variables)}: rename or select to match"
+    )
+
+
+def _by_position(layout: Layout, given: Any, name: str) -> Array:
+    values = as_floats(given, name)
+    shapes = [(layout.n_features,), *([layout.grids[0].shape] if len(layout.grids) == 1 else [])]
+    if values.shape not in shapes and values.shape[1:] not in shapes:
+        raise InputError(
+            f"{name} has shape {values.shape}, but one field of the model has shape {shapes[-1]}"
+        )
+    return values.reshape(-1, layout.n_features)
+
+
+def _by_label(grid: Grid, labels: Mapping[str, Coordinate], field: xr.DataArray, name: str) -> Array:
+    field = _with_axis_names(field, labels)
+    field = field.expand_dims(
+        [dim for dim, size in grid.sizes.items() if size == 1 and dim not in field.dims]
+    )
+    # The model may hold one level of several.
+    for dim in field.indexes.keys() - set(grid.dims):
+        if (label := labels.get(str(dim))) and not label.dims and label.values[()] in field.indexes[dim]:
+            field = field.sel({dim: label.values[()]})
+    field = field.squeeze([dim for dim, size in field.sizes.items() if size == 1 and dim not in grid.dims])
+    if not set(grid.dims) <= set(field.dims) or field.ndim > len(grid.dims) + 1:
+        raise InputError(
+            f"{name} has the dimensions {field.dims}, but the model's features have {grid.dims}: "
+            "rename or select to match"
+        )
+    sizes = {dim: field.sizes[dim] for dim in grid.dims}
+    remedy = f"{name} must hold all the model's features, so regrid it if need be, as with interp_like"
+    indexers = find_indexers(grid.sizes, labels, sizes, labels_along(field.coords, sizes), name, remedy)
+    return as_floats(field.isel(indexers).transpose(..., *grid.dims), name).reshape(-1, prod(grid.shape))
+
+
+def _with_axis_names(field: xr.DataArray, labels: Mapping[str, Coordinate]) -> xr.DataArray:
+    """The field, with its latitude and longitude called what the model calls them."""
+    for axis in ("latitude", "longitude"):
+        ours, theirs = (
+            [name for name, label in side.items() if is_axis(axis, name, label.attrs)]
+            for side in (labels, field.coords)
+        )
+        if len(ours) == len(theirs) == 1 and ours[0] not in (*field.coords, *field.dims):
+            field = field.rename({theirs[0]: ours[0]})
+    return field
