@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Mapping
 from math import prod
 from typing import Any
@@ -17,6 +19,8 @@ from streampca.layout.labels import Coordinate, Grid, labels_along
 from streampca.readers.cf import is_axis
 from streampca.readers.source import format_names
 from streampca.typing import Array
+
+_MODE_NAME = re.compile(r"(mode|pc|eof)[ _]?\d+", re.IGNORECASE)
 
 
 def on_features(layout: Layout, given: Any, name: str) -> Array:
@@ -48,12 +52,15 @@ def on_features(layout: Layout, given: Any, name: str) -> Array:
 
 
 def modes_in_rows(table: pd.DataFrame) -> pd.DataFrame:
-    """Return a table of patterns with one in each row, as they are unless its columns are called "mode"."""
-    return table.T if table.columns.name == "mode" else table
+    """Return a table of patterns with one in each row, as they are unless its columns are named as modes."""
+    named = all(_MODE_NAME.fullmatch(str(name)) for name in table.columns)
+    return table.T if named or table.columns.name == "mode" else table
 
 
 def as_floats(values: Any, name: str) -> Array:
     """Return a new float64 array, with NaN where the values are masked."""
+    if isinstance(values, str | os.PathLike):
+        raise InputError(f"{name} is a path: open it first, as with xarray.open_dataset or streampca.load")
     try:
         array: np.ma.MaskedArray = np.ma.masked_array(values.values if hasattr(values, "dims") else values)
         if array.dtype.kind in "biufO":

@@ -75,6 +75,7 @@ def test_arrays_tables_datasets_and_single_patterns(data):
         forms = [fit.components_] if samples is matrix else [fit.components()]
         if isinstance(samples, pd.DataFrame):
             forms += [forms[0].to_pandas(), forms[0].to_pandas().T]
+            forms += [pd.DataFrame(fit.components_.T, samples.columns, ["PC1", "PC2"])]
         mean = samples.mean("time") if isinstance(samples, xr.Dataset) else samples.mean(axis=0)
         for patterns in forms:
             model = sp.PCA.from_components(patterns, fit.explained_variance_, mean=mean)

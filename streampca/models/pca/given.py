@@ -33,7 +33,8 @@ _ROUNDED = 1e-3  # a cosine that needs no other explanation
 
 def given_result(options: ModelOptions, patterns: Any, explained_variance: Any, mean: Any) -> PCAResult:
     """Return the result that `PCA.from_components` describes."""
-    source = _read_patterns(patterns, options["variables"], np.size(explained_variance))
+    n_variances = as_floats(explained_variance, "`explained_variance`").size
+    source = _read_patterns(patterns, options["variables"], n_variances)
     _check_stated_scaling(source, options["weights"])
     layout = _data_layout(source, options, mean)
     problem, time_settings = resolve({**options, "months": None, "average": None}, source, layout)
@@ -77,8 +78,6 @@ def _read_patterns(patterns: Any, variables: Any, n_variances: int) -> Source:
     if isinstance(patterns, pd.DataFrame):
         return read(modes_in_rows(patterns), variables)
     if not isinstance(patterns, xr.DataArray | xr.Dataset):
-        if isinstance(patterns, str) or hasattr(patterns, "__fspath__"):
-            raise InputError("`patterns` is a path: open it first, as with xarray.open_dataset")
         return read(np.atleast_2d(as_floats(patterns, "`patterns`")))
     dims = {str(dim).lower(): dim for dim in patterns.dims}
     if (dim := next((dims[name] for name in _MODE_DIMS if name in dims), None)) is None:
