@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from math import prod
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,10 @@ import pandas as pd
 import xarray as xr
 
 from streampca.errors import InputError
-from streampca.layout.align import find_indexers
 from streampca.layout.features import Layout
-from streampca.layout.labels import Coordinate, Grid, labels_along
+from streampca.layout.labels import Coordinate, Grid
+from streampca.layout.subsetting import cut_to_model
+from streampca.readers import Source, read
 from streampca.readers.cf import is_axis
 from streampca.readers.source import format_names
 from streampca.typing import Array
@@ -43,9 +44,7 @@ def on_features(layout: Layout, given: Any, name: str) -> Array:
         return _by_position(layout, given, name)
     if not layout.labelled:
         return _by_position(layout, fields[0], name)
-    parts = [
-        _by_label(grid, layout.labels, field, name) for grid, field in zip(layout.grids, fields, strict=True)
-    ]
+    parts = [_by_label(layout, grid, field, name) for grid, field in zip(layout.grids, fields, strict=True)]
     if len({len(part) for part in parts}) > 1:
         raise InputError(f"the variables of {name} differ in their number of modes: select the same ones")
     return np.concatenate(parts, axis=1)
@@ -72,6 +71,17 @@ def as_floats(values: Any, name: str) -> Array:
     raise InputError(f"{name} must be finite real numbers, but this {type(values).__name__} holds others")
 
 
+def as_matrix(source: Source, name: str) -> Array:
+    """Read all of a source that has one sample dimension, as a matrix of shape (n_samples, n_features)."""
+    parts = []
+    for field in source.fields:
+        values = as_floats(np.asarray(field.array[(slice(None),) * field.array.ndim]), name)
+        parts.append(
+            np.moveaxis(values, field.dims.index(source.sample_dims[0]), 0).reshape(source.n_samples, -1)
+        )
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+
+
 def _variables(layout: Layout, given: xr.Dataset, name: str) -> list[xr.DataArray]:
     """The field for each of the model's variables. A single one may go by any name."""
     if all(variable in given.data_vars for variable in layout.variables):
@@ -96,25 +106,35 @@ def _by_position(layout: Layout, given: Any, name: str) -> Array:
     return values.reshape(-1, layout.n_features)
 
 
-def _by_label(grid: Grid, labels: Mapping[str, Coordinate], field: xr.DataArray, name: str) -> Array:
-    field = _with_axis_names(field, labels)
-    field = field.expand_dims(
-        [dim for dim, size in grid.sizes.items() if size == 1 and dim not in field.dims]
-    )
+def _by_label(layout: Layout, grid: Grid, field: xr.DataArray, name: str) -> Array:
+    """Match one variable's fields to its grid, as data to be scored is."""
+    field = _with_axis_names(field, layout.labels).drop_attrs(deep=False)  # patterns have units of their own
     # The model may hold one level of several.
     for dim in field.indexes.keys() - set(grid.dims):
-        if (label := labels.get(str(dim))) and not label.dims and label.values[()] in field.indexes[dim]:
+        if (
+            (label := layout.labels.get(str(dim)))
+            and not label.dims
+            and label.values[()] in field.indexes[dim]
+        ):
             field = field.sel({dim: label.values[()]})
     field = field.squeeze([dim for dim, size in field.sizes.items() if size == 1 and dim not in grid.dims])
-    if not set(grid.dims) <= set(field.dims) or field.ndim > len(grid.dims) + 1:
+    along = [dim for dim in field.dims if dim not in grid.dims]
+    if len(along) > 1 or any(size > 1 and dim not in field.dims for dim, size in grid.sizes.items()):
         raise InputError(
             f"{name} has the dimensions {field.dims}, but the model's features have {grid.dims}: "
             "rename or select to match"
         )
-    sizes = {dim: field.sizes[dim] for dim in grid.dims}
-    remedy = f"{name} must hold all the model's features, so regrid it if need be, as with interp_like"
-    indexers = find_indexers(grid.sizes, labels, sizes, labels_along(field.coords, sizes), name, remedy)
-    return as_floats(field.isel(indexers).transpose(..., *grid.dims), name).reshape(-1, prod(grid.shape))
+    # The labels of the modes are dropped, as CDO's are times that repeat.
+    field = field.drop_vars([key for key, label in field.coords.items() if set(along) & set(label.dims)])
+    dim = along[0] if along else "_".join(("field", *grid.dims))
+    own = replace(layout, grids=(grid,), kind="dataarray")
+    source = cut_to_model(read(field if along else field.expand_dims(dim), dim=dim), own)
+    try:
+        order = own.match(source)
+    except InputError as error:
+        raise InputError(f"{name} must hold all the model's features, but {error}") from None
+    values = as_matrix(source, name)
+    return values if order is None else values[:, np.argsort(order)]
 
 
 def _with_axis_names(field: xr.DataArray, labels: Mapping[str, Coordinate]) -> xr.DataArray:

@@ -64,6 +64,20 @@ def test_a_saved_model_scores_files_as_the_fitted_one_does(data, fitted, tmp_pat
         loaded.transform(data.assign_attrs(units="degC"))
 
 
+def test_raw_files_are_selected_and_averaged(data, tmp_path):
+    raw = xr.concat([data, data**2], pd.Index([500, 850], name="level")).transpose("time", ...)
+    raw.to_netcdf(tmp_path / "raw.nc")
+    options = {"months": "JJA", "average": "season", "whiten": True}
+    box = {"level": 500, "lat": slice(20, 60), "lon": slice(-120, 60)}
+    fit = sp.PCA(2, sel=box, weights="coslat", **options).fit(raw)
+    masked = fit.components().reindex(lat=data["lat"], lon=data["lon"])
+    for patterns, sel in ((fit.components(), box), (fit.components(), {"level": 500}), (masked, box)):
+        mean = fit.inverse_transform(0 * fit.transform(raw))[0]
+        published(fit, patterns, mean=mean, sel=sel, **options).save(tmp_path / "model.nc")
+        scores = sp.load(tmp_path / "model.nc").transform(tmp_path / "raw.nc")
+        xr.testing.assert_allclose(scores, fit.transform(raw))
+
+
 def test_arrays_tables_datasets_and_single_patterns(data):
     matrix = data[:, 1].to_numpy()
     for samples in (
@@ -102,6 +116,15 @@ def test_rounded_patterns_are_kept_and_scored_by_least_squares(data, fitted, tmp
     assert_allclose(rotated.inverse_transform(rotated.transform(data)), rebuilt)
 
 
+def test_a_regression_map_serves_once_it_is_weighted(data, fitted):
+    pattern, variance = fitted.loadings("covariance")[0], fitted.explained_variance_[0]
+    with pytest.raises(sp.InputError, match="regression map"):
+        sp.PCA.from_components(pattern, variance, weights="coslat")
+    weighted = (pattern * np.sqrt(np.cos(np.deg2rad(pattern["lat"])))).drop_attrs(deep=False)
+    model = sp.PCA.from_components(weighted, variance, mean=fitted.mean_, weights="coslat")
+    assert_allclose(model.transform(data), fitted.transform(data)[:, :1], atol=1e-9)
+
+
 def test_what_only_the_samples_could_tell_is_not_invented(data, fitted):
     model = published(fitted)
     names = ("explained_variance_ratio_", "n_samples_seen_", "noise_variance_", "singular_values_")
@@ -129,6 +152,7 @@ def test_what_only_the_samples_could_tell_is_not_invented(data, fitted):
         (lambda fit: {"weights": None}, "give the same `weights`"),
         (lambda fit: {"mean": fit.mean_[::-1]}, "`mean` is NaN"),
         (lambda fit: {"mean": fit.components()}, "holds 3 fields"),
+        (lambda fit: {"sel": {"lat": slice(20, 60)}}, "leaves out part of the patterns"),
         (lambda fit: {"detrend": 1}, "does not take `detrend`"),
     ],
 )

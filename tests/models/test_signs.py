@@ -147,6 +147,25 @@ def test_like_takes_a_model_or_patterns_on_a_larger_grid_in_any_order(data, pca)
         pca.orient(like=box)
 
 
+@pytest.mark.parametrize("grid", [curvilinear, unstructured])
+def test_a_selected_region_is_oriented_like_the_whole_of_an_irregular_grid(data, grid):
+    whole = sp.PCA(1).fit(grid(data))
+    box = sp.PCA(1, sel={"lat": slice(30, 70), "lon": slice(-50, 20)}).fit(grid(data))
+    for reference in (whole, whole.flip(1)):
+        index = box.orient(like=reference).transform(grid(data))
+        assert np.corrcoef(index[:, 0], reference.transform(grid(data))[:, 0])[0, 1] > 0.9
+
+
+def test_signs_last_while_a_season_waits(data, tmp_path):
+    whole = sp.PCA(1, months="DJF", average="season").fit(data)
+    sp.PCA(1, months="DJF", average="season").fit(data[:96]).orient(like=whole.flip(1)).save(
+        tmp_path / "m.nc"
+    )
+    for part in (data[96:97], data[97:]):
+        sp.load(tmp_path / "m.nc").update(part).save(tmp_path / "m.nc")
+    assert_allclose(sp.load(tmp_path / "m.nc").components_, -whole.components_, atol=1e-8)
+
+
 def test_a_pattern_that_resembles_no_mode_gives_no_sign(pca):
     patterns = -pca.components()
     patterns[1] = np.random.default_rng(0).normal(size=patterns.shape[1:])

@@ -12,7 +12,8 @@ import xarray as xr
 from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
 from streampca.layout import Layout
-from streampca.layout.patterns import as_floats, modes_in_rows, on_features
+from streampca.layout.patterns import as_floats, as_matrix, modes_in_rows, on_features
+from streampca.layout.selection import Selection
 from streampca.models.inputs import InputSchema
 from streampca.models.options import ModelOptions, is_number, resolve
 from streampca.models.pca.result import PCAResult
@@ -36,9 +37,10 @@ def given_result(options: ModelOptions, patterns: Any, explained_variance: Any, 
     n_variances = as_floats(explained_variance, "`explained_variance`").size
     source = _read_patterns(patterns, options["variables"], n_variances)
     _check_stated_scaling(source, options["weights"])
+    selection = Selection.of(options)
+    source, values = _selected(source, selection)
     layout = _data_layout(source, options, mean)
-    problem, time_settings = resolve({**options, "months": None, "average": None}, source, layout)
-    values = _matrix(source)
+    problem, time_settings = resolve(options, source, layout)
     columns = _unmasked(layout, values)
     weights = problem.scaling.weights_of(columns)
     vectors = _unit_length(values[:, columns] * (weights > 0))
@@ -67,7 +69,7 @@ def given_result(options: ModelOptions, patterns: Any, explained_variance: Any, 
     report = Report("given", passes=0, masked_features=layout.n_features - len(columns))
     names = layout.variables if len(layout.grids) > 1 else as_names(options["variables"], "variables")
     reader = {"dim": layout.sample_dims} if layout.labelled and options["dim"] is not None else {}
-    inputs = InputSchema(layout, replace(time_settings, valid=True), names, reader)
+    inputs = InputSchema(layout, replace(time_settings, valid=True), names, reader, selection=selection)
     return PCAResult.of(options, inputs, preprocessor, system, report).with_given_modes(system)
 
 
@@ -94,11 +96,19 @@ def _read_patterns(patterns: Any, variables: Any, n_variances: int) -> Source:
 
 
 def _check_stated_scaling(source: Source, weights: Any) -> None:
-    """Refuse our own components where their attribute `scaling` shows that the scores would be wrong."""
+    """Refuse our own outputs where their attribute `scaling` shows that the scores would be wrong."""
     scaling = str(source.fields[0].attrs.get("scaling", ""))
-    if weights is None and scaling.startswith("unit length") and " weighted by " in scaling:
+    scaled = " weighted by " in scaling or " standardised " in scaling
+    if weights is None and scaled and scaling.startswith("unit length"):
         raise InputError(
-            f"the patterns have {scaling}: give the same `weights`, or weights=1 for weighted data"
+            f"the patterns have {scaling}: give the same `weights`, divided by any standard deviations; or "
+            "weights=1 for data that is scaled already"
+        )
+    # Among several regression maps, their angles show whether they have been weighted since.
+    if weights is not None and source.n_samples == 1 and scaling.startswith("covariance of each unweighted"):
+        raise InputError(
+            "the pattern is a regression map, in the data's units: multiply it by the weights, and then "
+            "call .drop_attrs(deep=False)"
         )
 
 
@@ -125,17 +135,22 @@ def _data_layout(source: Source, options: ModelOptions, mean: Any) -> Layout:
     )
 
 
-def _matrix(source: Source) -> Array:
-    """The patterns, of shape (k, n_features)."""
+def _selected(source: Source, selection: Selection | None) -> tuple[Source, Array]:
+    """The patterns within `sel`, and their values. It may cut off only what they mask."""
     if not source.n_samples:
         raise InputError("`patterns` has no modes: give at least one")
-    parts = []
-    for field in source.fields:
-        values = as_floats(np.asarray(field.array[(slice(None),) * field.array.ndim]), "`patterns`")
-        parts.append(
-            np.moveaxis(values, field.dims.index(source.sample_dims[0]), 0).reshape(source.n_samples, -1)
-        )
-    return np.concatenate(parts, axis=1)
+    values = as_matrix(source, "`patterns`")
+    if selection is None or not selection.criteria:
+        return source, values
+    inside = selection.cells(source)
+    if inside.n_samples == source.n_samples:
+        kept = as_matrix(inside, "`patterns`")
+        if np.count_nonzero(~np.isnan(kept)) == np.count_nonzero(~np.isnan(values)):
+            return inside, kept
+    raise InputError(
+        "`sel` leaves out part of the patterns, whose variances would then not hold: widen it, or leave out "
+        "the region, as a model finds its cells in a larger grid by itself"
+    )
 
 
 def _unmasked(layout: Layout, values: Array) -> Array:
