@@ -11,18 +11,14 @@ import click
 
 import streampca as sp
 from streampca.cli import options, show
-from streampca.cli.fit import _check_model_output
+from streampca.cli.fit import check_model_output
 from streampca.locations import redact
 
 _MODEL_OUT = "The model to write: NetCDF, or Zarr if it ends in .zarr."
-# How the library's messages name each argument, and how the shell does.
+# The library's advice that is not just the name of an option, and the shell's.
 _FLAGS = {
     "give it first, as in orient(1, positive=...)": "add --mode N",
     "its name as 'variable'": "its name as variable=NAME",
-    "`positive`": "--positive",
-    "`like`": "--like",
-    "`flip`": "--flip",
-    "kind='covariance'": "--kind covariance",
     "truncate to fewer modes": "keep fewer modes with -k",
 }
 
@@ -145,7 +141,7 @@ def orient(
     from streampca.writers.target import Target
 
     if out is not None:
-        _check_model_output(out, overwrite, [model] if like is None else [model, like], storage_options)
+        check_model_output(out, overwrite, [model] if like is None else [model, like], storage_options)
     target = Target.of(model, storage_options)
     waiting = partial(click.echo, f"Waiting for an update of {target.display_name}", err=True)
     with locked(target, waiting) if out is None else nullcontext(), _speaking_of_flags():
@@ -182,14 +178,14 @@ def loadings(
     model: str, kind: str, out: str, overwrite: bool, storage_options: dict[str, Any] | None, as_json: bool
 ) -> None:
     """Write how strongly each feature goes with each mode's scores."""
-    from streampca.models.storage import _TABLE_SUFFIXES
+    from streampca.models.storage import TABLE_SUFFIXES
     from streampca.writers import check_output, write
 
     check_output(out, overwrite=overwrite, inputs=[model], storage_options=storage_options)
     with _speaking_of_flags():
         values = _load_pca(model, "loadings", storage_options).loadings(kind)
     # A table has a row for each feature, and a column for each mode.
-    if redact(out).lower().endswith(_TABLE_SUFFIXES):
+    if redact(out).lower().endswith(TABLE_SUFFIXES):
         values = values.transpose(..., "mode")
     write(values, out, overwrite=overwrite, inputs=[model], storage_options=storage_options)
     show.written(out, as_json)
@@ -226,7 +222,7 @@ def rotate(
     """
     if power is not None and method != "promax":
         raise click.UsageError("--power needs --method promax.")
-    _check_model_output(out, overwrite, [model], storage_options)
+    check_model_output(out, overwrite, [model], storage_options)
     pca = _load_pca(model, "rotate", storage_options)
     with _speaking_of_flags():
         if n_components is not None:

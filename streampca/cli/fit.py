@@ -159,7 +159,7 @@ def _read_weights(path: str, storage_options: dict[str, Any] | None) -> xr.DataA
     return weights.compute()
 
 
-def _check_model_output(
+def check_model_output(
     out: str, overwrite: bool, inputs: Iterable[str], storage_options: dict[str, Any] | None
 ) -> None:
     """Refuse a path that a model cannot be saved to, before the long work."""
@@ -245,7 +245,7 @@ def fit(
             paths += (settings["weights"],)
             settings["weights"] = _read_weights(settings["weights"], storage_options)
         if out is not None:
-            _check_model_output(out, overwrite, paths, storage_options)
+            check_model_output(out, overwrite, paths, storage_options)
         if scores is not None:
             check_output(scores, overwrite=overwrite, inputs=paths, storage_options=storage_options)
         pca.set_params(**options.given(settings))
@@ -365,7 +365,7 @@ def merge(
     as_json: bool,
 ) -> None:
     """Combine models that were fitted to different samples."""
-    _check_model_output(out, overwrite, models, storage_options)
+    check_model_output(out, overwrite, models, storage_options)
     pca = sp.merge([sp.load(model, storage_options=storage_options) for model in models])
     pca.save(out, state=state, storage_options=storage_options)
     show.model(pca, out, as_json)

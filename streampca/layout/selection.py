@@ -135,12 +135,16 @@ class Selection:
         return limits_samples(source, self.criteria)
 
 
-def differing_option(ours: Selection | None, theirs: Selection | None) -> str | None:
-    """The first option in which two selections differ."""
+def differing_option(ours: Selection | None, theirs: Selection | None, *, times: bool = True) -> str | None:
+    """The first option in which two selections differ, with or without what `sel` says of the `times`."""
     ours, theirs = ours or Selection(), theirs or Selection()
+    first, second = (
+        {name: wanted for name, wanted in each.criteria.items() if times or name != "time"}
+        for each in (ours, theirs)
+    )
     same = {
-        "sel": ours.criteria.keys() == theirs.criteria.keys()
-        and all(np.array_equal(wanted, theirs.criteria[name]) for name, wanted in ours.criteria.items()),
+        "sel": first.keys() == second.keys()
+        and all(np.array_equal(first[name], second[name]) for name in first),
         "months": ours.months == theirs.months,
         "average": ours.average == theirs.average,
     }

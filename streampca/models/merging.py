@@ -10,11 +10,15 @@ import numpy as np
 
 from streampca.errors import InputError
 from streampca.layout.align import check_identity
+from streampca.layout.selection import differing_option
 from streampca.manifest.merging import merge_manifests, same_samples_error, times_may_meet
 from streampca.models.base import BaseEstimator, StreamingModel
 from streampca.models.options import ModelOptions, executor_for
+from streampca.models.result import FitResult
 from streampca.models.state import StreamState, mask_error
 from streampca.models.time_settings import merge_time_settings
+from streampca.models.updating import add_completed_periods
+from streampca.models.waiting import Waiting, joined
 from streampca.moments import SufficientStatistics
 from streampca.solvers import MaskChanged, Stream
 from streampca.solvers.refine import AGREEMENT, same_samples
@@ -36,7 +40,8 @@ def merge(models: Iterable[Mergeable]) -> Mergeable:
     Returns
     -------
     PCA or SparsePCA
-        A new model with the first one's options. It can be updated and merged again.
+        A new model with the first one's options. It can be updated and merged again. Its modes have
+        the signs of the first model that was oriented, if any was.
 
     Raises
     ------
@@ -110,8 +115,11 @@ def _merge_states(states: Sequence[StreamState], options: ModelOptions) -> Strea
         weighted=any(state.weighted for state in copies),
         revisions=[revision for state in reversed(copies) for revision in state.revisions],
         paths={path for state in copies for path in state.paths},
+        waiting=joined(_waiting(state, order) for state, order in zip(copies, orders, strict=True)),
         result=None,
         oriented_by=None,
+        keeps_signs=any(state.keeps_signs for state in copies),
+        signs_from=_chosen_signs(copies, orders),
         warned=False,
     )
     _check_moments_differ(copies)
@@ -121,7 +129,31 @@ def _merge_states(states: Sequence[StreamState], options: ModelOptions) -> Strea
         except MaskChanged as error:
             raise mask_error(error, inputs, "a later model") from None
         merged.add_notes(other.notes)
+    add_completed_periods(merged)
     return merged
+
+
+def _waiting(state: StreamState, order: Array | None) -> Waiting | None:
+    """A model's unfinished periods, with the features in the merged order."""
+    if state.waiting is None or order is None:
+        return state.waiting
+    return replace(state.waiting, means=state.waiting.means[:, np.argsort(order)])
+
+
+def _chosen_signs(states: Sequence[StreamState], orders: Sequence[Array | None]) -> FitResult | None:
+    """The modes of the first model whose signs were chosen, with the features in the merged order."""
+    for state, order in zip(states, orders, strict=True):
+        if (result := state.signs_from) is None:
+            continue
+        if order is None:
+            return result
+        columns, system = order[result.preprocessor.columns], result.eigensystem
+        return replace(
+            result,
+            preprocessor=replace(result.preprocessor, columns=np.sort(columns)),
+            eigensystem=replace(system, vectors=system.vectors[:, columns.argsort()]),
+        )
+    return None
 
 
 def _check_same(name: str, ours: object, theirs: object) -> None:
@@ -157,6 +189,8 @@ def _match(first: StreamState, other: StreamState) -> Array | None:
     ours, theirs = _preprocessing(first), _preprocessing(other)
     for name, value in ours.items():
         _check_same(name, value, theirs[name])
+    if option := differing_option(first.inputs.selection, other.inputs.selection, times=False):
+        raise InputError(f"the models differ in `{option}`: fit them alike")
     if ours["missing"] == "mean":
         raise InputError(
             "models with missing='mean' filled their gaps with different means: fit all the data at once"

@@ -204,9 +204,11 @@ _STATE = [
                     "recounted"),
         RecordField("weighted", bool, "Whether `sample_weight` was ever given."),
         RecordField("revisions", list[str], "The checksums, cut short, of the files that it descends from."),
+        RecordField("keeps_signs", bool | None, "True if the signs were chosen, and so are always kept.",
+                    store=lambda keeps: keeps or None, restore=bool),
         RecordField("waiting", Waiting | None, "The steps of unfinished periods."),
     ], transient=("paths", "inputs", "result_type", "result", "options", "known_weights",
-                  "batch_schema", "oriented_by", "warned")),
+                  "batch_schema", "oriented_by", "signs_from", "warned")),
     Record("waiting", Waiting, "The means of n runs of steps, whose periods are unfinished.", [
         RecordField("intervals", Array, "(n, 4) the start, end, step and weight, in seconds since 1970."),
         RecordField("series", Array, "(n,) the hash of the labels of each run's series."),

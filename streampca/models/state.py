@@ -95,6 +95,10 @@ class StreamState:
         What the last batch looked like.
     oriented_by : FitResult or None
         The result whose signs the next one keeps.
+    keeps_signs : bool
+        Whether the user has chosen the signs, so that every result takes those of the one before.
+    signs_from : FitResult or None
+        The last result, if so. It outlasts `result`, which adding samples discards.
     warned : bool
         Whether the user has been told that the statistics are not exact.
     """
@@ -115,6 +119,8 @@ class StreamState:
     known_weights: Weights | None = None
     batch_schema: BatchSchema | None = None
     oriented_by: FitResult | None = None
+    keeps_signs: bool = False
+    signs_from: FitResult | None = None
     warned: bool = False
 
     def __post_init__(self) -> None:
@@ -335,10 +341,15 @@ class StreamState:
         """Make the result from a solution for the state's samples."""
         n_offered = max(self.n_offered, solution.statistics.counts.rows)
         result = self.result_type.from_solution(options, self.inputs, solution, n_offered, self.notes)
-        if self.oriented_by is not None:
-            result = keep_orientation(result, self.oriented_by)
+        if (previous := self.signs_from or self.oriented_by) is not None:
+            result = keep_orientation(result, previous)
         self.result, self.oriented_by = result, None
+        self.signs_from = result if self.keeps_signs else None
         return result
+
+    def keep_signs(self, result: FitResult) -> None:
+        """Take a result that differs from the state's own only in its signs, and keep those from now on."""
+        self.result, self.signs_from, self.keeps_signs = result, result, True
 
     def warn_if_inexact(self, result: FitResult, allowed: float, remedy: str) -> None:
         """Warn, once, if an eigenvalue's relative error may be more than `allowed`."""

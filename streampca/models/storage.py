@@ -31,8 +31,9 @@ from streampca.typing import PathLike, StorageOptions
 from streampca.writers.encoding import contiguous_shape
 from streampca.writers.target import Target
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq")
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq")
 _ORIGINS = "streampca_origins"  # a root attribute: the fits that a model descends from
+_SAMPLES = "streampca_samples"  # a root attribute of an oriented model: a digest that its signs do not change
 _KEPT_REVISIONS = 256
 _SLABS_HELD = 6  # a writer computes a few of them ahead
 
@@ -62,6 +63,8 @@ def write_model(
         }
         if state is not None:
             dataset = dataset.assign_attrs({_ORIGINS: " ".join(state.manifest.origins)})
+            if state.keeps_signs:
+                dataset = dataset.assign_attrs({_SAMPLES: _samples_digest(state)})
             if with_state:
                 state.check_options(options)
                 contents["state"] = replace(state, stream=state.stream.for_saving(executor_for(options)))
@@ -87,6 +90,7 @@ def restore_model(
         inputs=result.inputs,
         result_type=model_format.result_type,
         result=result,
+        signs_from=result if state.keeps_signs else None,
         known_weights=options.get("weights"),
     )
 
@@ -146,7 +150,7 @@ def _visible_results(result: FitResult) -> tuple[xr.Dataset, list[RootArray]]:
 def check_model_path(path: PathLike, storage_options: StorageOptions) -> None:
     """Refuse a path that names a table, or that holds anything but a model."""
     target = Target.of(path, storage_options)
-    if target.display_name.lower().endswith(_TABLE_SUFFIXES):
+    if target.display_name.lower().endswith(TABLE_SUFFIXES):
         raise InputError(f"{target.display_name} names a table: end a model in .nc or .zarr")
     if not target.exists() or target.is_empty_file():
         return
@@ -197,6 +201,14 @@ def _revision(attrs: Mapping[Any, Any]) -> str:
     return str(attrs.get(CHECKSUM) or version1.checksum(attrs))[:16]
 
 
+def _samples_digest(state: StreamState) -> str:
+    """A checksum of what a solved state knows of its samples, apart from its modes."""
+    assert state.result is not None
+    arrays = [state.result.preprocessor.mean, state.result.eigensystem.values]
+    arrays += [] if state.waiting is None else [state.waiting.intervals]
+    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:16]
+
+
 def record_revision(state: StreamState, target: Target, attrs: Mapping[Any, Any]) -> None:
     """Note that the state holds all the samples of the model file that has these attributes."""
     state.revisions = [*state.revisions[1 - _KEPT_REVISIONS :], _revision(attrs)]
@@ -226,7 +238,8 @@ def _guarding_samples(
         if (target.path in state.paths and target.exists()) or is_related(_attributes(target, path, options)):
             stack.enter_context(locked(target))
             attrs = _attributes(target, path, options)
-            if is_related(attrs) and _revision(attrs) not in state.revisions:
+            only_signs_differ = state.keeps_signs and attrs.get(_SAMPLES) == _samples_digest(state)
+            if is_related(attrs) and _revision(attrs) not in state.revisions and not only_signs_differ:
                 raise InputError(
                     f"{target.display_name} has been replaced since this model was loaded or saved, and "
                     "saving would lose what was added there: load it and update again, or save under "

@@ -86,3 +86,12 @@ def test_a_revised_december_is_noticed(tmp_path):
     (data[12:24] + 50).to_netcdf(paths[1])
     with pytest.raises(sp.InputError, match="2 sample"):
         model.update(paths)
+
+
+@pytest.mark.parametrize("calendar", ["standard", "noleap"])
+def test_merging_completes_the_winters_between_models(calendar):
+    data = pressure("MS", 9, calendar)
+    parts = [sp.PCA(1, **WINTER).fit(part) for part in (data[:36], data[36:73, ::-1], data[73:])]
+    assert_same(sp.merge(parts), sp.PCA(1, **WINTER).fit(data))
+    with pytest.raises(sp.InputError, match="differ in `months`"):
+        sp.merge([parts[0], sp.PCA(1, **WINTER | {"months": "JJA"}).fit(data)])
