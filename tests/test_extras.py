@@ -47,3 +47,17 @@ def test_star_import_and_help_need_no_matplotlib(monkeypatch):
     assert names["PCA"].__name__ in pydoc.render_doc(fresh)
     with pytest.raises(ImportError, match=r"streampca\[plot\]"):
         _ = fresh.plot
+
+
+@pytest.mark.parametrize(
+    ("head", "package", "message"),
+    [
+        (b"GRIB\0\0\0\2", "cfgrib", r"GRIB.*cfgrib.*streampca\[grib\]"),
+        (b"II*\0\x08\0\0\0", "rioxarray", r"GeoTIFF.*rioxarray.*streampca\[geotiff\]"),
+    ],
+)
+def test_a_format_names_its_package(monkeypatch, tmp_path, head, package, message):
+    monkeypatch.setitem(sys.modules, package, None)
+    (tmp_path / "data").write_bytes(head + bytes(100))
+    with pytest.raises(ImportError, match=message):
+        sp.open(tmp_path / "data")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import re
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import permutations
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
@@ -23,17 +24,23 @@ from streampca.layout.labels import (
     labels_along,
     sample_sizes,
 )
+from streampca.layout.measures import WeightsFile, find_weights, measure_factors, own_measure
 from streampca.preprocess.preprocessor import DeferredVector
-from streampca.readers.cf import is_axis, is_rotated_latitude, marked_as_axis
+from streampca.readers.cf import is_axis, is_position, is_rotated_latitude, marked_as_axis, measure_kind
+from streampca.readers.file_dataset import within_a_cell
+from streampca.readers.measures import UNNAMED_AXES
 from streampca.readers.source import Field, Source
 from streampca.typing import Array
 
 Vector: TypeAlias = NDArray[np.float64]
-# "coslat", "area", numbers by position or by label, or one of those for each variable.
-Weights: TypeAlias = str | ArrayLike | xr.DataArray | pd.Series | Mapping[Any, Any] | None
+# A name, a file, numbers by position or by label, or one of those for each variable.
+Weights: TypeAlias = (
+    str | os.PathLike[str] | WeightsFile | ArrayLike | xr.DataArray | pd.Series | Mapping[Any, Any] | None
+)
+Cut: TypeAlias = Mapping[str, tuple[int, Array]]  # as in `Source.cut`
 
-_MEASURES = ("cell_area", "ocean_volume")
 _ROTATED = "rotated_latitude_longitude"
+_EVERY_LABEL = "give a weight for every label of the data"
 _PAGE = 1 << 16  # weights that are worked on at a time
 
 
@@ -86,8 +93,57 @@ def _as_reals(values: Weights, option: str) -> Array:
     raise InputError(f"{option} must be real numbers, but this {type(values).__name__} holds something else")
 
 
+def _window(given: xr.DataArray, labels: Mapping[str, Coordinate], dims: Sequence[str]) -> dict[str, Array]:
+    """Where the data's cells lie along these dimensions of a larger grid, by latitude and longitude."""
+    names = [
+        name
+        for name, label in labels.items()
+        if is_position(name, label.attrs)
+        and name in given.coords
+        and set(label.dims) == set(given[name].dims)
+    ]
+    names = [name for name in names if set(labels[name].dims) == set(labels[names[-1]].dims) >= set(dims)]
+    if len(names) != 2:
+        return {}
+    axes, shape = labels[names[0]].dims, labels[names[0]].values.shape
+    sizes = dict(zip(axes, shape, strict=True))
+    wanted = [labels[name].broadcast_flat(sizes) for name in names]
+    known = [given[name].transpose(*axes).values.ravel() for name in names]
+    ours, theirs = (
+        pd.Index(np.float32(first) + 1j * np.float32(second)) for first, second in (wanted, known)
+    )
+    firsts = np.flatnonzero(~theirs.duplicated())
+    if (found := theirs[firsts].get_indexer(ours)).min() < 0:
+        return {}
+    places = np.unravel_index(firsts[found].reshape(shape), [given.sizes[dim] for dim in axes])
+    # `find_indexers` then checks every cell, so one line of them along each axis is enough here.
+    lines = (np.moveaxis(place, axis, 0).reshape(shape[axis], -1) for axis, place in enumerate(places))
+    return {dim: line[:, line.shape[1] // 2] for dim, line in zip(axes, lines, strict=True) if dim in dims}
+
+
+def _cut_like_data(
+    given: xr.DataArray, sizes: Mapping[str, int], labels: Mapping[str, Coordinate], cut: Cut
+) -> xr.DataArray:
+    """Cut weights along the dimensions that no index aligns, and take the level that the data is at."""
+    unindexed = [dim for dim in map(str, given.dims) if dim not in labels or dim not in given.coords]
+    given = given.isel({dim: cut[dim][1] for dim in unindexed if cut.get(dim, (0,))[0] == given.sizes[dim]})
+    if larger := [dim for dim in unindexed if given.sizes[dim] > sizes.get(dim, np.inf)]:
+        given = given.isel(_window(given, labels, larger))
+    for dim in (given.sizes.keys() & labels.keys()) - {*sizes, *unindexed}:
+        name, size = str(dim), given.sizes[dim]
+        if size > 1 and not labels[name].dims:
+            level = {name: Coordinate((name,), labels[name].values.reshape(1), labels[name].attrs)}
+            known = {name: Coordinate.of(given[name].variable)}
+            given = given.isel(find_indexers({name: 1}, level, {name: size}, known, "weights", _EVERY_LABEL))
+    return given
+
+
 def _aligned(
-    given: xr.DataArray | pd.Series, sizes: Mapping[str, int], labels: Mapping[str, Coordinate], option: str
+    given: xr.DataArray | pd.Series,
+    sizes: Mapping[str, int],
+    labels: Mapping[str, Coordinate],
+    option: str,
+    cut: Cut,
 ) -> _Weights:
     """Align labelled weights with a grid. They may lack dimensions, and may cover more than the data."""
     if isinstance(given, pd.Series):
@@ -97,6 +153,7 @@ def _aligned(
         weights = Coordinate((dim,), _as_reals(given.to_numpy(), option))
         known = {dim: Coordinate((dim,), given.index.to_numpy())}
     else:
+        given = _cut_like_data(given, sizes, labels, cut)
         given = given.squeeze([dim for dim, size in given.sizes.items() if size == 1 and dim not in sizes])
         if stray := [dim for dim in given.dims if dim not in sizes]:
             raise InputError(
@@ -106,10 +163,34 @@ def _aligned(
         weights = Coordinate(tuple(map(str, given.dims)), _as_reals(given.values, option))
         known = labels_along(given.coords, weights.dims)
     known_sizes = dict(zip(weights.dims, weights.values.shape, strict=True))
-    indexers = find_indexers(
-        sizes, labels, known_sizes, known, option, "give a weight for every label of the data"
-    )
+    indexers = find_indexers(sizes, labels, known_sizes, known, option, _EVERY_LABEL)
     return _Weights.of(weights.take(indexers), sizes, option)
+
+
+def _cut_by_position(values: Array, sizes: Mapping[str, int], source: Source) -> Array:
+    """Cut a bare array that has the shape of the data before `sel`. Any other is returned as it is."""
+    cut, kept = source.cut, list(sizes)
+    dropped = [dim for dim in cut if not any(dim in field.dims for field in source.fields)]
+    before = dict(sizes) | {dim: cut[dim][0] for dim in cut if dim in sizes or dim in dropped}
+    if values.shape == (prod(before.values()),) and not dropped:
+        values = values.reshape(tuple(before.values()))
+    # Where a single level was taken, its axis is known by its length.
+    orders = [
+        order
+        for order in permutations(kept + dropped if dropped and values.ndim == len(before) else ())
+        if [dim for dim in order if dim in sizes] == kept
+        and all(n in (1, before[dim]) for n, dim in zip(values.shape, order, strict=False))
+    ]
+    dims = orders[0] if dropped and len(orders) == 1 else kept
+    if values.ndim != len(dims):
+        return values
+    taken = {
+        dim: np.ravel(cut[dim][1])
+        for dim, n in zip(dims, values.shape, strict=True)
+        if dim in cut and n == cut[dim][0]
+    }
+    values = Coordinate(tuple(dims), values).take(taken).values
+    return values.squeeze(tuple(axis for axis, dim in enumerate(dims) if dim in dropped))
 
 
 def _positional(given: Weights, sizes: Mapping[str, int], option: str) -> _Weights:
@@ -185,10 +266,32 @@ def _root_cosine(to_degrees: Callable[[Vector], Vector], latitude: Vector) -> Ve
     return np.asarray(np.sqrt(np.cos(np.deg2rad(to_degrees(latitude).clip(-90, 90)))))
 
 
+def _steady_latitudes(source: Source, sizes: Mapping[str, int]) -> dict[str, Coordinate]:
+    """The first step of each grid of latitudes that later steps barely leave, as in a run of WRF."""
+    found = {}
+    for name, label in () if source.labels is None else source.labels.variables.items():
+        steps = [dim for dim in label.dims if dim in source.sample_dims]
+        if is_axis("latitude", name, label.attrs) and steps and label.size and label.ndim == len(steps) + 2:
+            label = label.transpose(*steps, ...)
+            grids = (label[at].values for at in np.ndindex(label.shape[:-2]))
+            first = next(grids)
+            if set(label.dims[-2:]) <= sizes.keys() and all(within_a_cell(first, grid) for grid in grids):
+                found[str(name)] = Coordinate(tuple(map(str, label.dims[-2:])), first, label.attrs)
+    return found
+
+
 def _coslat(field: Field, source: Source, labels: Mapping[str, Coordinate]) -> _Weights:
     """The square root of the cosine of each feature's latitude."""
     sizes = source.feature_sizes(field)
-    if not (found := _latitudes(field, sizes, labels)):
+    if (grid := str(field.attrs.get("GRIB_gridType"))).startswith(("reduced_", "rotated_")):
+        raise InputError(
+            f"{field.name!r} is on a {grid} grid, whose cells' areas do not go with the cosine of latitude: "
+            "give a file of the areas as weights=, or leave the weights out, as the areas are nearly equal"
+        )
+    if not (
+        found := _latitudes(field, sizes, labels)
+        or _latitudes(field, sizes, {**labels, **_steady_latitudes(source, sizes)})
+    ):
         raise _no_latitude_error(field, source)
     declared = str(field.attrs.get("coordinates", "")).split()
     ranks = {name: (name in sizes, name in declared, len(label.dims)) for name, label in found.items()}
@@ -210,63 +313,80 @@ def _coslat(field: Field, source: Source, labels: Mapping[str, Coordinate]) -> _
     return latitude._replace(convert=partial(_root_cosine, to_degrees))
 
 
-def _declared_measure(field: Field) -> str | None:
-    declared = re.search(r"area:\s*(\S+)", str(field.attrs.get("cell_measures", "")))
-    return declared[1] if declared else None
+def _root(measure: _Weights, what: str) -> _Weights:
+    _check([measure], what)
+    return measure._replace(convert=np.sqrt)
 
 
-def _cell_measure(
-    field: Field, sizes: Mapping[str, int], labels: Mapping[str, Coordinate]
-) -> _Weights | None:
-    """Each feature's cell area, if exactly one coordinate gives it."""
-    names = [name for name, label in labels.items() if label.attrs.get("standard_name") == "cell_area"]
-    if (declared := _declared_measure(field)) is not None and declared in labels:
-        names = [declared]
-    return _Weights.of(labels[names[0]], sizes, repr(names[0])) if len(names) == 1 else None
+def _measure(kind: str, field: Field, source: Source) -> _Weights:
+    """The square root of each cell's area or volume."""
+    sizes, what = source.feature_sizes(field), f"the cell {kind}s"
+    measure, *others = (_Weights.of(label, sizes, what) for label in measure_factors(kind, field, source))
+    for other in others:
+        measure = measure._replace(values=np.multiply(measure.values, other.values, dtype=np.float64))
+    return _root(measure, what)
 
 
-def _area(field: Field, sizes: Mapping[str, int], labels: Mapping[str, Coordinate]) -> _Weights:
-    if (area := _cell_measure(field, sizes, labels)) is None:
+def _equal(ours: _Weights, theirs: _Weights) -> bool:
+    return all(
+        np.allclose(np.nan_to_num(first), np.nan_to_num(second), rtol=1e-6, atol=0)
+        for first, second in _pages(ours.values, theirs.values)
+    )
+
+
+def _known_measures(field: Field, source: Source) -> dict[str, _Weights]:
+    """The data's own area and volume, unless they cannot be told from their square roots."""
+    known, sizes = {}, source.feature_sizes(field)
+    for kind in ("area", "volume"):
+        if (label := own_measure(kind, field, source)) is not None:
+            measure = _Weights.of(label, sizes, f"the cell {kind}s")
+            pages = _pages(measure.values)
+            if not all(np.allclose(page, np.sqrt(np.abs(page)), atol=0, equal_nan=True) for page in pages):
+                known[kind] = measure
+    return known
+
+
+def _refuse_measure(given: Weights, weights: _Weights, known: Mapping[str, _Weights]) -> None:
+    """Refuse cell areas or volumes as weights. Weights multiply the anomalies, so they would count twice."""
+    for kind, measure in known.items():
+        if _equal(weights, measure):
+            raise InputError(
+                f"weights is the cell {kind}, and would count twice: use weights={kind!r}, or its square root"
+            )
+    marked = measure_kind(given.name, given.attrs) if isinstance(given, xr.DataArray) else None
+    if marked in ("area", "volume") and marked not in known:
         raise InputError(
-            f"weights='area' needs the cell measure {_declared_measure(field) or 'cell_area'!r} of "
-            f"{field.name!r}: add it as a coordinate with standard_name='cell_area', or use 'coslat'"
-        )
-    _check([area], "the cell areas")
-    return area._replace(convert=np.sqrt)
-
-
-def _refuse_measure(given: Weights, weights: _Weights, area: _Weights | None) -> None:
-    """Refuse cell areas as weights. Weights multiply the anomalies, so the areas would count twice."""
-    hint = ""
-    if area is not None and not all(
-        np.allclose(page, np.sqrt(np.abs(page)), atol=0, equal_nan=True) for page in _pages(area.values)
-    ):
-        is_measure = all(
-            np.allclose(np.nan_to_num(ours), np.nan_to_num(theirs), rtol=1e-6, atol=0)
-            for ours, theirs in _pages(weights.values, area.values)
-        )
-    else:
-        is_measure = isinstance(given, xr.DataArray) and given.attrs.get("standard_name") in _MEASURES
-        hint = " with .drop_attrs()"
-    if is_measure:
-        raise InputError(
-            f"weights is a cell measure, and would count twice: use weights='area', or its square root{hint}"
+            f"weights is marked as a cell {marked}, which would count twice: give its square root with "
+            f".drop_attrs(), or add it to the data as a coordinate and use weights={marked!r}"
         )
 
 
 def _field_weights(spec: Weights, field: Field, source: Source) -> _Weights:
-    sizes = source.feature_sizes(field)
+    sizes, file = source.feature_sizes(field), None
     labels = {} if source.labels is None else feature_labels(source.labels, sizes, source.sample_dims)
     if isinstance(spec, str):
-        if spec not in ("coslat", "area"):
-            raise InputError(f"weights={spec!r} is unknown: use 'coslat', 'area' or an array")
-        return _coslat(field, source, labels) if spec == "coslat" else _area(field, sizes, labels)
+        return _coslat(field, source, labels) if spec == "coslat" else _measure(spec, field, source)
+    if isinstance(spec, WeightsFile):
+        file, (spec, is_measure) = spec.file, spec.load(field)
+        spec = spec.values if spec.encoding.get(UNNAMED_AXES) else spec
+    option = "weights" if file is None else f"the weights' file {file.name}"
     if source.labels is not None and isinstance(spec, xr.DataArray | pd.Series):
-        weights = _aligned(spec, sizes, labels, "weights")
+        weights = _aligned(spec, sizes, labels, option, source.cut)
     else:
-        weights = _positional(1.0 if spec is None else spec, sizes, "weights")
-    _refuse_measure(spec, weights, _cell_measure(field, sizes, labels))
-    return weights
+        values = _as_reals(1.0 if spec is None else spec, option)
+        weights = _positional(
+            _cut_by_position(values, sizes, source) if source.cut else values, sizes, option
+        )
+    known = _known_measures(field, source)
+    if file is None:
+        _refuse_measure(spec, weights, known)
+        return weights
+    # The data's own measures outrank the file's attributes, which a square root keeps.
+    for measure in known.values():
+        if _equal(weights, measure._replace(values=np.sqrt(np.abs(measure.values)))):
+            return weights
+        is_measure |= _equal(weights, measure)
+    return _root(weights, f"the cell measures in {file.name}") if is_measure else weights
 
 
 def _check(parts: Sequence[_Weights], option: str) -> None:
@@ -298,7 +418,7 @@ def _per_variable(spec: Mapping[Any, Any], source: Source) -> list[Weights]:
 def _feature_parts(spec: Weights, source: Source) -> list[_Weights]:
     if isinstance(spec, Mapping):
         specs = _per_variable(spec, source)
-    elif len(source.fields) > 1 and not isinstance(spec, str | xr.DataArray | pd.Series):
+    elif len(source.fields) > 1 and not isinstance(spec, str | WeightsFile | xr.DataArray | pd.Series):
         values = _as_reals(spec, "weights")
         if values.shape == (source.n_features,):
             return [_Weights(values, values.shape)]
@@ -312,7 +432,7 @@ def deferred_weights(spec: Weights, source: Source) -> Vector | DeferredVector |
     """Check the `feature_weights` now, and build them once they are used, unless they are few."""
     if spec is None:
         return None
-    _check(parts := _feature_parts(spec, source), "weights")
+    _check(parts := _feature_parts(find_weights(spec), source), "weights")
     return _joined(parts) if source.n_features <= _PAGE else DeferredVector(partial(_joined, parts))
 
 
@@ -328,7 +448,7 @@ def sample_weights(spec: Weights, source: Source) -> Vector | None:
         return None
     sizes = sample_sizes(source)
     if source.labels is not None and isinstance(spec, xr.DataArray | pd.Series):
-        weights = _aligned(spec, sizes, labels_along(source.labels, sizes), "sample_weight")
+        weights = _aligned(spec, sizes, labels_along(source.labels, sizes), "sample_weight", {})
     else:
         weights = _positional(spec, sizes, "sample_weight")
     if any(np.isnan(page).any() for page in _pages(weights.values)):

@@ -3,7 +3,8 @@
 `read` chooses by the type of its argument:
 
 - Paths go to `filesystem`, which finds the files, and to `concat`, which joins them. `formats` lists the
-  reader of each format: `contiguous`, `hdf5`, `zarr`, `csv` and `parquet`.
+  reader of each format: `contiguous`, `hdf5`, `zarr`, `grib`, `raster`, `engines`, `csv` and `parquet`.
+  `measures` sets apart the files that hold only cell measures.
 - Objects go to `arrays`, `tables` or `xarray_objects`. `provenance` finds the files behind lazy ones.
 
 All of them build on `lazy` (arrays that are read by region), `decoding` (packing and missing values) and
@@ -131,14 +132,15 @@ def open(
     Parameters
     ----------
     source : path, list of paths, array-like, DataFrame, DataArray or Dataset
-        A path, URL, glob or folder of NetCDF, HDF5, Zarr, .npy, Parquet, CSV or TSV data, or a list of
-        them; or an object that holds the data. An array with no labels has shape (n_samples, ...).
+        A path, URL, glob or folder of NetCDF, HDF5, Zarr, GRIB, GeoTIFF, .npy, Parquet, CSV or TSV data, or
+        of anything else that an installed xarray engine opens; a list of them; or an object that holds the
+        data. An array with no labels has shape (n_samples, ...).
     variables : str or list of str, optional
         The variables to open, or a table's columns. By default a file's one data variable, every data
         variable of a Dataset, or every numeric column of a table.
     dim : str or list of str, optional
         The sample dimensions, along which files are joined; for a table, the column that labels its rows.
-        By default the time axis, or else the first dimension.
+        By default the time axis, the pixels of a raster, or else the first dimension.
     group : str, optional
         The group to open within each NetCDF4, HDF5 or Zarr file.
     duplicates : {"raise", "first", "last", "keep"}, default "raise"

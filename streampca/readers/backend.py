@@ -98,6 +98,7 @@ class StreampcaBackend(BackendEntrypoint):
         choices = mask_and_scale if isinstance(mask_and_scale, Mapping) else {}
         with wrap_io_errors(file.name), open_group(file, group) as stored:
             data = _data_names(stored)
+            stored = stored.narrowed(sorted(data))
             variables = {
                 name: _variable(
                     variable,

@@ -68,6 +68,14 @@ _UNIT_SPELLINGS = {
     **dict.fromkeys(("celsius", "degc", "deg_c", "degree_c", "degrees_c", "degree_celsius", "°c"), "degC"),
     **dict.fromkeys(("m/s", "m s**-1", "m s^-1"), "m s-1"),
 }
+_MEASURES = {
+    "cell_area": "area",
+    "ocean_volume": "volume",
+    "cell_volume": "volume",
+    "cell_thickness": "thickness",
+}
+_MEASURE_UNITS = re.compile(r"(?:[ck]?m|(?:centi|kilo)?met(?:er|re)s?) ?(?:\^|\*\*)?([23])")
+_THICKNESS_NAMES = ("thkcello", "dz", "dzt", "e3t", "e3t_0", "drf")
 _BOUNDS_NAME = re.compile(r".*_(bnds|bounds)$")
 # The CF parameters that place a grid. WKT spells one projection in many ways, so it is not compared.
 _PARAMETER = re.compile(r"grid_mapping_name|standard_parallel|false_.*|.*(latitude|longitude).*")
@@ -200,6 +208,19 @@ def is_level(name: Any, attrs: Mapping[Any, Any]) -> bool:
     return "positive" in attrs or bool(_LEVEL_NAME.fullmatch(str(name)))
 
 
+def measure_kind(name: Any, attrs: Mapping[Any, Any], *, by_units: bool = False) -> str | None:
+    """Whether a variable is the "area", "volume" or "thickness" of cells.
+
+    A name alone makes no area or volume, as a square root keeps its name. Units count only if `by_units`,
+    which is for a file that the user has picked: among data, square metres may be those of a lake.
+    """
+    if (standard := _standard_name(attrs)) not in ("", "area", "volume"):
+        return _MEASURES.get(standard)
+    if by_units and (power := _MEASURE_UNITS.fullmatch(units_of(attrs))):
+        return "area" if power[1] == "2" else "volume"
+    return "thickness" if str(name).lower() in _THICKNESS_NAMES else None
+
+
 def differing_units(*attrs: Mapping[Any, Any]) -> list[str]:
     """The units of these variables if they disagree, else an empty list. Absent units agree with any."""
     given = [units for own in attrs if (units := str(own.get("units") or "").strip())]
@@ -220,7 +241,7 @@ def time_dim(dims: Sequence[Any], variables: Variables, labels: Iterable[Any] = 
     )
 
 
-def _candidates(variables: Variables, coordinates: Iterable[Any]) -> list[Any]:
+def data_candidates(variables: Variables, coordinates: Iterable[Any]) -> list[Any]:
     """The names of the variables that could be data rather than labels."""
     described = set(coordinates)
     for variable in variables.values():
@@ -249,10 +270,10 @@ def choose_data(
     if options.variables:
         for name in options.variables:
             if name not in variables:
-                found = format_names(_candidates(variables, coordinates))
+                found = format_names(data_candidates(variables, coordinates))
                 raise NoSuchVariable(f"{where} has no variable {name!r}: its data variables are {found}")
         return list(options.variables)
-    names = _candidates(variables, coordinates)
+    names = data_candidates(variables, coordinates)
     sample_dims = set(options.dims or ())
     if sample_dims:
         names = [name for name in names if sample_dims <= set(variables[name].dims)] or names
@@ -274,7 +295,7 @@ def choose_data(
 
 
 def _is_unlinked_label(name: Any, variables: Variables, dims: Sequence[Any], samples: Any) -> bool:
-    """Whether a variable is a position, time or name that no attribute refers to."""
+    """Whether a variable is a position, time, name or cell measure that no attribute refers to."""
     variable = variables[name]
     own, text = tuple(variable.dims), variable.dtype.kind in "SUTO"
     own = own[:-1] if variable.dtype == "S1" and own[-1:] != tuple(dims[-1:]) else own  # a run of characters
@@ -282,6 +303,8 @@ def _is_unlinked_label(name: Any, variables: Variables, dims: Sequence[Any], sam
         return False
     if is_position(name, variable.attrs) and not text:
         return len(own) < len(dims) or len(own) > 2  # the latter is a grid, repeated for each step
+    if own and samples not in own and not text and measure_kind(name, variable.attrs):
+        return True
     if len(own) > 1:
         return name in VALID_TIME_NAMES
     if tells_dates(variable) or is_lead(name, variable) or is_identifier(variable.attrs):

@@ -44,6 +44,7 @@ from streampca.readers.lazy import (
     replace_at,
     thread_map,
 )
+from streampca.readers.measures import measures_in, with_measures
 from streampca.readers.source import Field, NoRows, ReadOptions, Source, SourceFile, format_names
 from streampca.readers.subset import take_along
 from streampca.readers.tables import TableFile, table_source
@@ -64,7 +65,16 @@ def read_files(files: Sequence[File], options: ReadOptions) -> Source:
     formats = thread_map(File.format, files, files[0].remote)
     if all(FORMATS[name].is_table for name in formats):
         return _read_table_files(files, options)
-    return _read_array_files(files, options)
+    try:
+        return _read_array_files(files, options)
+    except InputError:
+        # Files of cell measures lack the others' variable. Looking for them first would open each twice.
+        found = thread_map(partial(measures_in, options=options), files, files[0].remote) if files[1:] else []
+        if all(found) or not any(found):
+            raise
+    pairs = list(zip(files, found, strict=True))
+    source = _read_array_files([file for file, measures in pairs if not measures], options)
+    return with_measures(source, [(file, measure) for file, measures in pairs for measure in measures])
 
 
 def _read_array_files(files: Sequence[File], options: ReadOptions) -> Source:
@@ -144,6 +154,10 @@ def _concat_files(files: Sequence[File], options: ReadOptions) -> Source:
     datasets = [first, *rest]
     if not first.named:
         check_bare_shape(first.fields[0].array.shape)
+    if first.pixel_dims and not options.dims and set(options.feature_dims or ()).isdisjoint(first.pixel_dims):
+        options = options._replace(dims=first.pixel_dims)
+        if rest:
+            return _stacked_bands(datasets, options)
     if len(datasets) > 1:
         _share_time_bounds(datasets)
         _add_missing_dim(datasets, options)
@@ -177,6 +191,27 @@ def _concat_files(files: Sequence[File], options: ReadOptions) -> Source:
         files=tuple(_source_file(dataset.file, *span) for dataset, span in zip(datasets, spans, strict=True)),
     )
     return source if time is None else _drop_duplicate_times(source, time, dim, edges, options.duplicates)
+
+
+def _stacked_bands(datasets: Sequence[FileDataset], options: ReadOptions) -> Source:
+    """Rasters of one band each as the bands of one, as Landsat and Sentinel scenes come."""
+    first = datasets[0]
+    band = first.fields[0].dims[0]
+    if any(dataset.size(band) > 1 for dataset in datasets):
+        raise InputError(
+            f"{first.file.name} is one of several rasters, which have no time to be joined along: set "
+            "dim='time' to make each file one sample, or dim=['time', 'y', 'x'] to pool their pixels"
+        )
+    check_compatible(datasets, band, first.pixel_dims)
+    coords = {name: decode_label(label) for name, label in first.labels.items()}
+    return Source(
+        (concat_field(datasets, 0, band, first),),
+        first.pixel_dims,
+        xr.Dataset(coords=coords | {band: np.arange(1, len(datasets) + 1)}),
+        "path",
+        paths=tuple(dataset.file.name for dataset in datasets),
+        options=options.non_default,
+    )
 
 
 def _source_file(

@@ -128,6 +128,8 @@ class FileDataset:
         Whether the file names the dimensions of all the fields.
     absent_chunks : int
         The number of the fields' chunks that are absent.
+    pixel_dims : tuple of str
+        The axes of a raster.
     """
 
     file: File
@@ -136,6 +138,7 @@ class FileDataset:
     contiguous: set[str] = field(default_factory=set)
     named: bool = True
     absent_chunks: int = 0
+    pixel_dims: tuple[str, ...] = ()
 
     def size(self, dim: str | None) -> int:
         """The length of a dimension; 1 for None."""
@@ -174,6 +177,7 @@ def open_file_dataset(file: File, options: ReadOptions, like: FileDataset | None
         elif kind in ("npy", "zarr") and options.feature_dims is not None and list(variables) == ["data"]:
             options = options._replace(variables=("data",))
         names = cf.choose_data(variables, options, file.name, several=False)
+        variables, dataset.pixel_dims = variables.narrowed(names), variables.pixel_dims
         for name in names:
             variable = variables[name]
             data, n_absent = to_field(name, variable, options, all_attrs=like is None)
@@ -312,7 +316,7 @@ def _check_fields(first: FileDataset, other: FileDataset, dim: str) -> None:
             raise _mismatch_error(what, first, other, "convert them to one")
 
 
-def _within_a_cell(ours: Array, theirs: Array) -> bool:
+def within_a_cell(ours: Array, theirs: Array) -> bool:
     """Whether two grids are less than a tenth of a cell apart, as the steps of one WRF run can be."""
     if ours.ndim < 2 or min(ours.shape) < 2 or ours.shape != theirs.shape or ours.dtype.kind != "f":
         return False
@@ -332,6 +336,6 @@ def _check_repeated(name: str, datasets: Sequence[FileDataset], samples: Sequenc
                 return
             steps.append((dataset, RawLabel(tuple(map(str, step.dims)), step.values, attrs)))
     for dataset, later in steps[1:]:
-        if not (labels_equal(steps[0][1], later) or _within_a_cell(steps[0][1].values, later.values)):
+        if not (labels_equal(steps[0][1], later) or within_a_cell(steps[0][1].values, later.values)):
             remedy = "put the files on one grid first; or, if the features move, join them with xarray"
             raise _mismatch_error(f"the coordinate {name!r}", steps[0][0], dataset, remedy)

@@ -13,13 +13,20 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import IO, Any, Protocol, TypeVar
+from typing import IO, Any, Protocol, TypeVar, cast
 
 import numpy as np
 
 from streampca.errors import InputError
 from streampca.locations import ZARR_MARKS, file_system, is_url, local_path, redact
-from streampca.readers.formats import FORMATS, HDF5_SIGNATURE
+from streampca.readers.formats import (
+    FORMATS,
+    HDF5_SIGNATURE,
+    HEAD_BYTES,
+    ZIP_SIGNATURE,
+    format_by_engine,
+    format_of_head,
+)
 from streampca.readers.lazy import new_buffer, thread_map
 from streampca.typing import PathLike, StorageOptions
 
@@ -182,28 +189,36 @@ class File:
         except FileNotFoundError:
             return None
 
+    def _remembered(self, key: str, find: Callable[[], T]) -> T:
+        # Before Python 3.12, `cached_property` would make all files wait on one lock.
+        if key not in vars(self):
+            vars(self)[key] = find()
+        return cast(T, vars(self)[key])
+
+    def head(self) -> bytes:
+        """The first few bytes."""
+        with wrap_io_errors(self.name):
+            return b"" if self.is_folder else self._remembered("_head", lambda: self._bytes_at(0, HEAD_BYTES))
+
     def format(self) -> str:
         """The file's key in `FORMATS`, detected from its content on first use."""
-        # Before Python 3.12, `cached_property` would make all files wait on one lock.
-        if "_format" not in vars(self):
-            vars(self)["_format"] = self._detect_format()
-        return str(vars(self)["_format"])
+        return self._remembered("_format", lambda: self.signed_format() or self._claimed_format() or "text")
 
-    def _detect_format(self) -> str:
+    def _claimed_format(self) -> str | None:
+        plain = self.remote or self.name.lower().endswith((".csv", ".tsv", ".tab", ".txt"))
+        return None if plain else format_by_engine(self.path, self.head())
+
+    def signed_format(self) -> str | None:
+        """The format, if the file is a folder or has a known signature."""
         if self.is_folder:
             return "zarr"
-        signatures = {signature: name for name, known in FORMATS.items() for signature in known.signatures}
+        if (name := format_of_head(self.head())) or self.name.lower().endswith((".csv", ".tsv")):
+            return name
         with wrap_io_errors(self.name):
-            head = self._bytes_at(0, max(map(len, signatures)))
-            for signature, name in signatures.items():
-                if head.startswith(signature):
-                    return name
-            if self.name.lower().endswith((".csv", ".tsv")):
-                return "text"
             # An HDF5 file may start with a user block, whose size is a power of two.
             starts = [1 << power for power in range(9, self.size.bit_length())]
             found = thread_map(lambda start: self._bytes_at(start, len(HDF5_SIGNATURE)), starts, self.remote)
-        return "hdf5" if HDF5_SIGNATURE in found else "text"
+        return "hdf5" if HDF5_SIGNATURE in found else None
 
     def _bytes_at(self, start: int, most: int) -> bytes:
         if (size := min(most, self.size - start)) <= 0:
@@ -291,16 +306,23 @@ def _data_files_in(folder: File) -> list[File]:
         paths = fs.ls(folder.path, detail=False) if fs else [e.path for e in os.scandir(folder.path)]
     paths = [p for p in paths if not os.path.basename(p.rstrip("/")).startswith((".", "_"))]
 
-    def data_file(path: str) -> File | None:
+    def ranked(path: str) -> tuple[int, File] | None:
+        """Beside other data, a TIFF is more likely a picture of it, GRIB its source, and CSV an index."""
         file = _describe_entry(path, fs)
         if file.is_folder:
-            return file if is_store(file) else None
-        named = any(known.matches_name(path) for name, known in FORMATS.items() if name != "text")
-        return file if named or file.format() != "text" else None
+            return (0, file) if is_store(file) else None
+        if path.lower().endswith(".zarr.zip"):
+            return 1, file
+        named = (name for name, known in FORMATS.items() if known.matches_name(path))
+        if (kind := next(named, "text")) == "text":
+            kind = file.signed_format() or kind
+        if kind == "text":
+            return (4, file) if FORMATS[kind].matches_name(path) else None
+        return {"grib": 2, "raster": 3}.get(kind, 0), file
 
-    files = [file for file in thread_map(data_file, paths, folder.remote) if file]
-    # Beside other data, a CSV file is more likely an index of it.
-    files = files or [_describe_entry(path, fs) for path in paths if FORMATS["text"].matches_name(path)]
+    found = list(filter(None, thread_map(ranked, paths, folder.remote)))
+    best = min((rank for rank, _ in found), default=0)
+    files = [file for rank, file in found if rank == best]
     if not files:
         raise InputError(f"{folder.name} is not a Zarr store and holds no data files: check the path")
     return files
@@ -350,8 +372,30 @@ def _in_archive(files: list[File], given: str, storage_options: StorageOptions) 
     return [replace(file, name=f"{file.name}::{archive.name}", archive=archive) for file in files]
 
 
+def unzipped(file: File) -> File:
+    """The Zarr store that a zip file holds, at its root or as its one folder; else the file itself."""
+    if not file.head().startswith(ZIP_SIGNATURE):
+        return file
+    import fsspec
+
+    from streampca.readers.serial_filesystem import thread_safe
+
+    with wrap_io_errors(file.name):
+        archive = fsspec.core.OpenFile(file.fs or fsspec.filesystem("file"), file.path)
+        fs = thread_safe(fsspec.filesystem("zip", fo=archive))
+        folders = [entry["name"].rstrip("/") for entry in fs.ls("") if entry["type"] == "directory"]
+    root, *inner = (
+        File(path, f"zip://{path}::{file.name}", fs, is_folder=True, archive=file) for path in ("", *folders)
+    )
+    stores = [root] if is_store(root) else list(filter(is_store, inner))
+    if len(stores) > 1:
+        raise InputError(f"{file.name} holds {len(stores)} Zarr stores: name one, as in {stores[0].name}")
+    return stores[0] if stores else file
+
+
 def locate(paths: Sequence[PathLike], storage_options: StorageOptions) -> list[File]:
     """Every file that `paths` name, once: in the order given, and in natural order within a pattern."""
     names = [os.fspath(path) for path in paths]
     found = thread_map(lambda name: _expand(name, storage_options), names, is_url(names[0]))
-    return list({(file.name, file.path): file for files in found for file in files}.values())
+    files = {(file.name, file.path): file for files in found for file in files}.values()
+    return thread_map(unzipped, files, is_url(names[0]))

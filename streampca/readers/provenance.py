@@ -244,8 +244,7 @@ class Provenance:
         self.data_files = [
             file
             for file in self.references.files.values()
-            if not file.is_folder
-            and (file.format() != "text" or file.name.lower().endswith((".csv", ".tsv")))
+            if not file.is_folder and (file.signed_format() or file.name.lower().endswith((".csv", ".tsv")))
         ]
         for file in self.data_files:
             if file.format() == "netcdf3":

@@ -83,7 +83,19 @@ class StoredVariable:
 
 
 class Group(Mapping[str, StoredVariable]):
-    """The variables of a file, or of one group in it, by name. Subclasses may open them on first use."""
+    """The variables of a file, or of one group in it, by name. Subclasses may open them on first use.
+
+    Attributes
+    ----------
+    pixel_dims : tuple of str
+        The axes of a raster, which are its sample dimensions by default.
+    """
+
+    pixel_dims: tuple[str, ...] = ()
+
+    def narrowed(self, names: Sequence[str]) -> Group:
+        """A group that has these variables and their own labels. In most formats, all share their labels."""
+        return self
 
     @property
     def attrs(self) -> Mapping[str, Any]:

@@ -78,3 +78,38 @@ def test_tables_give_the_scores_from_r(cli, shared, expected, table, kind, flags
     scores = pd.read_csv("scores.csv")
     assert_allclose(abs(scores.iloc[:5, -4:]), np.abs(answer["scores_first5"]), rtol=1e-6)
     assert scores.iloc[0].isin(["Alabama", "setosa"]).any()
+
+
+def assert_fit(cli, arguments, anomalies):
+    """Fit from the shell, compare with the SVD of a float64 matrix, and return the scores."""
+    left, singular, _ = np.linalg.svd(anomalies, full_matrices=False)
+    result = cli.json("fit", *arguments, "-k", 2, "-o", "model.nc", "--scores", "scores.nc")
+    assert_allclose(result["explained_variance"], singular[:2] ** 2 / (len(left) - 1), rtol=1e-6)
+    scores = xr.load_dataset("scores.nc", decode_coords="all").scores
+    assert_allclose(abs(scores.values.reshape(-1, 2)), abs(left[:, :2] * singular[:2]), rtol=1e-4, atol=1e-3)
+    return scores
+
+
+def test_era5_in_grib(cli, shared):
+    pytest.importorskip("cfgrib")
+    path = shared / "era5-2mt-2019-03-uk.grib"
+    data = xr.load_dataarray(path, indexpath="").astype(float)
+    hours = data.groupby("time.hour")
+    anomalies = (hours - hours.mean()) * np.cos(np.radians(data.latitude)) ** 0.5
+    flags = "--weights", "coslat", "--climatology", "hour"
+    scores = assert_fit(cli, [path, *flags], anomalies.values.reshape(744, -1))
+    assert (scores.time == data.time).all()
+
+
+def test_wrf(cli, shared):
+    data = xr.load_dataset(path := shared / "wrf_cropped.nc")
+    values, latitude = data.T2.values.astype(float), data.XLAT.values[0].astype(float)
+    anomalies = (values - values.mean(axis=0)) * np.cos(np.radians(latitude)) ** 0.5
+    assert_fit(cli, [path, "--var", "T2", "--weights", "coslat"], anomalies.reshape(4, -1))
+
+
+def test_landsat_in_geotiff(cli, shared):
+    data = pytest.importorskip("rioxarray").open_rasterio(path := shared / "L7_ETMs.tif")
+    pixels = data.values.reshape(6, -1).T.astype(float)
+    scores = assert_fit(cli, [path], pixels - pixels.mean(axis=0))
+    assert (scores.rio.crs, scores.rio.transform()) == (data.rio.crs, data.rio.transform())

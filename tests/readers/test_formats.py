@@ -32,7 +32,7 @@ def open_triples(file, group):
 
 def test_a_new_format_is_found_decoded_and_concatenated(tmp_path, monkeypatch):
     monkeypatch.setattr(contiguous, "open_triples", open_triples, raising=False)
-    monkeypatch.setitem(FORMATS, "triples", FileFormat("contiguous.open_triples", ".tri", (SIGNATURE,)))
+    monkeypatch.setitem(FORMATS, "triples", FileFormat("contiguous.open_triples", ".tri", SIGNATURE))
     stored = np.arange(24, dtype="<i2").reshape(8, 3)
     (tmp_path / "9.tri").write_bytes(SIGNATURE + stored[:5].tobytes())
     (tmp_path / "10").write_bytes(SIGNATURE + stored[5:].tobytes())
