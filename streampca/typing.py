@@ -35,8 +35,8 @@ StorageOptions: TypeAlias = Mapping[str, Any] | None
 DataLike: TypeAlias = (
     "PathLike | Sequence[PathLike] | xr.Dataset | xr.DataArray | pd.DataFrame | ArrayLike | SupportsShape"
 )
-# The name of a weighting, or a multiplier for each feature.
-Weights: TypeAlias = "str | ArrayLike | xr.DataArray | xr.Dataset | Mapping[str, xr.DataArray]"
+# The name of a weighting, a file, or a multiplier for each feature.
+Weights: TypeAlias = "PathLike | ArrayLike | xr.DataArray | xr.Dataset | Mapping[str, xr.DataArray]"
 # How many times each sample occurs.
 SampleWeights: TypeAlias = "ArrayLike | xr.DataArray"
 # A number of samples, or a duration such as "30D".

@@ -6,17 +6,13 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import streampca as sp
 from streampca.cli import options, preprocessing, show
 from streampca.cli.options import number_or_word
-
-if TYPE_CHECKING:
-    import xarray as xr
-
 
 _MODELS = {
     "pca": "PCA",
@@ -25,7 +21,6 @@ _MODELS = {
     "kernel": "KernelPCA",
     "robust": "RobustPCA",
 }
-_NAMED_WEIGHTS = ("coslat", "area")
 
 
 class _FitCommand(click.Command):
@@ -72,7 +67,11 @@ _analysis_options = options.together(
         callback=_standardize,
         help="Give each feature unit variance (the word may be left out), or each variable an equal share.",
     ),
-    click.option("--weights", metavar="coslat|area|FILE", help="Multiply the anomalies by these weights."),
+    click.option(
+        "--weights",
+        metavar="coslat|area|volume|FILE",
+        help="Multiply the anomalies by these weights. A file of a cell measure gives its square root.",
+    ),
     preprocessing.baseline,
     click.option(
         "--missing",
@@ -151,14 +150,6 @@ def _new_model(method: str, settings: dict[str, Any], *, checkpoint: bool, dry_r
     return model_class(**settings)
 
 
-def _read_weights(path: str, storage_options: dict[str, Any] | None) -> xr.DataArray:
-    try:
-        (weights,) = sp.open(path, storage_options=storage_options).data_vars.values()
-    except (ValueError, OSError) as error:
-        raise sp.InputError(f"--weights takes coslat, area or a file of one variable: {error}") from error
-    return weights.compute()
-
-
 def check_model_output(
     out: str, overwrite: bool, inputs: Iterable[str], storage_options: dict[str, Any] | None
 ) -> None:
@@ -225,6 +216,7 @@ def fit(
 
     Each INPUT is a file, a Zarr store, a folder, a quoted glob or a URL.
     """
+    from streampca.layout.measures import WeightsFile, find_weights
     from streampca.readers import read
     from streampca.writers import check_output
 
@@ -241,9 +233,9 @@ def fit(
             **reader,
         )
         paths = source.all_paths
-        if settings["weights"] not in (None, *_NAMED_WEIGHTS):
-            paths += (settings["weights"],)
-            settings["weights"] = _read_weights(settings["weights"], storage_options)
+        settings["weights"] = find_weights(settings["weights"], storage_options)
+        if isinstance(settings["weights"], WeightsFile):
+            paths += (settings["weights"].file.name,)
         if out is not None:
             check_model_output(out, overwrite, paths, storage_options)
         if scores is not None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from streampca.layout import Layout
+from streampca.layout.measures import find_weights
 from streampca.layout.selection import Selection
 from streampca.models.inputs import InputSchema, TrendSamples
 from streampca.models.options import ModelOptions, resolve
@@ -24,7 +25,8 @@ def open_first_data(
     if (selection := Selection.of(options)) is not None:
         source, selection = selection.first(source, growing=reader.get("growing", False))
     layout = Layout.of(source)
-    problem, time_settings = resolve(options, source, layout)
+    weights = find_weights(options.get("weights"), storage_options)
+    problem, time_settings = resolve({**options, "weights": weights}, source, layout)
     names = layout.variables if source.kind in ("path", "dataset") else None
     if layout.feature_dims == ("feature",) and source.kind in ("path", "dataframe"):
         names = None if variables is None else tuple(np.atleast_1d(variables).tolist())

@@ -14,6 +14,7 @@ from streampca.engine import Executor
 from streampca.errors import InputError
 from streampca.layout import Layout, feature_weights, sample_groups
 from streampca.layout.labels import to_coordinates
+from streampca.layout.measures import is_named
 from streampca.layout.times import lack_of_dates
 from streampca.layout.weights import deferred_weights
 from streampca.models.time_settings import TimeSettings
@@ -206,7 +207,7 @@ def fixed_options(options: ModelOptions) -> dict[str, Any]:
     """Return the options that cannot change between batches, as a model file holds them."""
     fixed = {name: options.get(name) for name in _FIXED}
     fixed |= {name: checked_span(name, fixed[name]) for name in ("half_life", "window")}
-    if not isinstance(fixed["weights"], str | None):
+    if not is_named(fixed["weights"]):
         fixed["weights"] = "an array"
     return fixed
 

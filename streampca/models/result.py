@@ -13,6 +13,7 @@ import xarray as xr
 from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
 from streampca.layout import Layout, group_label, substitute_groups
+from streampca.layout.measures import is_named
 from streampca.models.inputs import InputSchema
 from streampca.models.options import ModelOptions
 from streampca.models.time_settings import TimeSettings
@@ -32,7 +33,11 @@ _SCALING = {
     "correlation": "correlation of each anomaly with each score",
     "covariance": "covariance of each unweighted anomaly, in the data's units, with each unit-variance score",
 }
-_WEIGHTS = {"coslat": "the square root of cos(latitude)", "area": "the square root of the cell area"}
+_WEIGHTS = {
+    "coslat": "the square root of cos(latitude)",
+    "area": "the square root of the cell area",
+    "volume": "the square root of the cell volume",
+}
 
 
 @dataclass(frozen=True)
@@ -171,7 +176,7 @@ class FitResult:
             options.get("missing", "raise"),
             bool(options.get("whiten")),
             standardize if isinstance(standardize, str) else bool(standardize),
-            "" if weights is None else weights if isinstance(weights, str) else "given",
+            "" if weights is None else str(weights) if is_named(weights) else "given",
             **own_fields,
         )
 

@@ -21,6 +21,7 @@ from streampca.engine import Executor
 from streampca.engine.progress import expect_reading
 from streampca.errors import AccuracyWarning, InputError, NotFittedError
 from streampca.layout.labels import values_of
+from streampca.layout.measures import is_named, names_file
 from streampca.layout.selection import Selection, differing_option
 from streampca.manifest import Manifest, SampleKeys
 from streampca.manifest.manifest import BatchKind
@@ -182,8 +183,10 @@ class StreamState:
         if changed := differing_option(Selection.of(options), self.inputs.selection):
             raise option_changed(changed)
         weights = options["weights"]
-        if weights is self.known_weights or isinstance(weights, str | None):
+        if weights is self.known_weights or is_named(weights):
             return
+        if names_file(weights) and names_file(self.known_weights) and weights == self.known_weights:
+            return  # the file may be gone
         if not same_weights(weights, self.inputs.layout, self.stream.problem.scaling.weights):
             raise option_changed("weights")
 

@@ -15,6 +15,7 @@ import xarray as xr
 
 from streampca.errors import InputError
 from streampca.layout.labels import ResultArray
+from streampca.layout.measures import is_named
 from streampca.layout.periods import checked_months
 from streampca.layout.storage import OnGrid
 from streampca.layout.subsetting import criteria_as_option, plain_criteria
@@ -103,7 +104,7 @@ def _plain_options(options: ModelOptions, result: FitResult, state: StreamState 
             plain[name] = f"{np.timedelta64(value) / np.timedelta64(1, 's')}s"
         elif isinstance(value, np.random.Generator | np.random.RandomState):
             plain[name] = None
-        elif name == "weights" and not isinstance(value, str | None):
+        elif name == "weights" and not is_named(value):
             if state is None:
                 plain[name] = result.unmask(result.preprocessor.multiplier * result.preprocessor.scale)
             else:

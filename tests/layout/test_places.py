@@ -78,6 +78,7 @@ def test_coslat_names_what_it_lacks(data, dim, message):
 
 def test_the_advice_for_a_latitude_that_varies_works(shared):
     data, pca = sp.open(shared / "wrf_cropped.nc", "T2"), sp.PCA(2, weights="coslat")
+    data = data.assign_coords(XLAT=data.XLAT + np.arange(4)[:, None, None])  # a nest that moves
     with pytest.raises(sp.InputError, match="'XLAT' varies along 'Time'") as error:
         pca.fit(data)
     pca.fit(eval(str(error.value).partition("as with ")[2].rpartition(", or")[0], {"data": data}))

@@ -112,7 +112,7 @@ class KernelPCA(BaseEstimator[KernelResult]):
     standardize : bool or "variable", default False
         True centres each feature and scales it to unit variance before the kernel sees it. "variable" gives
         each variable an equal share of the total variance.
-    weights : {"coslat", "area"}, array, DataArray, Dataset or dict, optional
+    weights : {"coslat", "area", "volume"}, path, array, DataArray, Dataset or dict, optional
         What each feature is multiplied by: the square root of cos(latitude), the square root of the cell
         area, or the given numbers. An array has the shape of the features, or is flat.
     memory : int or str, optional

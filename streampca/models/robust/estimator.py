@@ -105,7 +105,7 @@ class RobustPCA(LinearModel[RobustResult]):
         The months to use, such as "DJF".
     average : {"day", "month", "season", "year"}, optional
         Analyse the means over these periods, as in `PCA`.
-    weights : {"coslat", "area"}, array, DataArray, Dataset or dict, optional
+    weights : {"coslat", "area", "volume"}, path, array, DataArray, Dataset or dict, optional
         What each feature is multiplied by: the square root of cos(latitude), the square root of the cell
         area, or the given numbers. An array has the shape of the features, or is flat.
     tol : float, default 1e-7
