@@ -307,18 +307,18 @@ def _data_files_in(folder: File) -> list[File]:
     paths = [p for p in paths if not os.path.basename(p.rstrip("/")).startswith((".", "_"))]
 
     def ranked(path: str) -> tuple[int, File] | None:
-        """Beside other data, a TIFF is more likely a picture of it, GRIB its source, and CSV an index."""
+        """Beside other data, CSV is likely its index, a zip its copy, GRIB its source, a TIFF its picture."""
         file = _describe_entry(path, fs)
         if file.is_folder:
             return (0, file) if is_store(file) else None
         if path.lower().endswith(".zarr.zip"):
-            return 1, file
+            return 2, file
         named = (name for name, known in FORMATS.items() if known.matches_name(path))
         if (kind := next(named, "text")) == "text":
             kind = file.signed_format() or kind
         if kind == "text":
-            return (4, file) if FORMATS[kind].matches_name(path) else None
-        return {"grib": 2, "raster": 3}.get(kind, 0), file
+            return (1, file) if FORMATS[kind].matches_name(path) else None
+        return {"grib": 3, "raster": 4}.get(kind, 0), file
 
     found = list(filter(None, thread_map(ranked, paths, folder.remote)))
     best = min((rank for rank, _ in found), default=0)
