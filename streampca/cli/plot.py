@@ -1,4 +1,4 @@
-"""The command that draws a model."""
+"""The command that draws a model or a regression map."""
 
 from __future__ import annotations
 
@@ -18,19 +18,52 @@ _PICTURE_FORMATS = ("png", "pdf", "svg")
 @options.model
 @click.argument("inputs", nargs=-1, metavar="[INPUT...]")
 @options.output("The picture to write: .png, .pdf or .svg.")
+@click.option(
+    "--mode", type=int, metavar="N", help="Draw this mode's pattern alone. --var chooses its variable."
+)
+@click.option(
+    "--kind",
+    type=click.Choice(["covariance", "correlation", "components", "slope"]),
+    help="What the patterns show. [default: covariance if the data has units, else components; "
+    "slope for a regression]",
+)
+@click.option(
+    "--projection",
+    metavar="NAME[:LON]",
+    help="auto, plate-carree, robinson, mollweide, equal-earth, mercator, orthographic, lambert-conformal, "
+    "north-polar-stereo or south-polar-stereo, and any central longitude. Needs the maps extra.",
+)
+@click.option(
+    "--coastlines", is_flag=True, help="Draw coastlines, which cartopy downloads once. Needs the maps extra."
+)
+@click.option(
+    "--stipple/--no-stipple", default=True, help="Dot a regression where it is significant. [default: yes]"
+)
+@click.option(
+    "--dpi", type=click.IntRange(10, 1200), default=200, show_default=True, metavar="N", help="Dots per inch."
+)
 @scoring_options
 def plot(
     model: str,
     inputs: tuple[str, ...],
     out: str,
     overwrite: bool,
+    mode: int | None,
+    kind: str | None,
+    projection: str | None,
+    coastlines: bool,
+    stipple: bool,
+    dpi: int,
     storage_options: dict[str, Any] | None,
     memory: float | str | None,
     progress: bool | None,
     as_json: bool,
     **reader: Any,
 ) -> None:
-    """Draw a model on one sheet: its patterns and scree plot, and the scores of any INPUT."""
+    """Draw a model on one sheet: its patterns and scree plot, and the scores of any INPUT.
+
+    MODEL may also be a file that `streampca regress` wrote, which is drawn as a stippled map.
+    """
     from streampca.writers.target import Target, stage
 
     target = Target.of(out, storage_options)
@@ -38,11 +71,44 @@ def plot(
         raise sp.InputError(f"cannot tell the format of {target.display_name}: end it in .png, .pdf or .svg")
     target.check_not_input([model, *inputs])
     target.check_replaceable(overwrite, as_store=False)
+    style = options.given({"kind": kind, "projection": projection, "coastlines": coastlines})
     with stage(target) as temporary:
-        pca = load_model(model, "derivation_", storage_options, memory, progress)
-        scores = None
-        if inputs:
-            data = options.open_inputs(pca, inputs, reader, storage_options)
-            scores = pca.transform(data, storage_options=storage_options)
-        sp.plot.summary(pca, scores).savefig(temporary, format=file_format, dpi=200)
+        subject = _load(model, storage_options, memory, progress)
+        if not isinstance(subject, sp.PCA):
+            if inputs:
+                raise sp.InputError("a regression has no scores to draw: leave out INPUT")
+            figure = sp.plot.regression(subject, mode, stipple=stipple, **style)
+        elif mode is None:
+            scores = None
+            if inputs:
+                data = options.open_inputs(subject, inputs, reader, storage_options)
+                scores = subject.transform(data, storage_options=storage_options)
+            figure = sp.plot.summary(subject, scores, **style)
+        elif inputs:
+            raise sp.InputError("--mode draws a pattern without scores: leave out either it or INPUT")
+        elif reader["variables"] is None:
+            figure = sp.plot.components(subject, [mode], **style)
+        elif isinstance(reader["variables"], str):
+            figure = sp.plot.component(subject, mode, variable=reader["variables"], **style)
+        else:
+            raise sp.InputError("--mode takes one --var: leave it out to draw them all")
+        figure.savefig(temporary, format=file_format, dpi=dpi)
     show.written(target.display_name, as_json)
+
+
+def _load(
+    path: str, storage_options: dict[str, Any] | None, memory: float | str | None, progress: bool | None
+) -> Any:
+    """Load a model, or else the Dataset of a regression."""
+    from streampca.readers import read_stored
+
+    try:
+        return load_model(path, "derivation_", storage_options, memory, progress)
+    except sp.InputError as error:
+        if error.__cause__ is not None:  # The file is damaged, and HDF5 may crash on it.
+            raise
+        try:  # This reads no values, so raw data that is given by mistake is not loaded.
+            sp.open(path, variables="p_value", storage_options=storage_options)
+        except sp.InputError:
+            raise error from None
+    return read_stored(path, storage_options)

@@ -26,11 +26,11 @@ _BINS = 2000  # of a series that has too many points to draw
 Scores: TypeAlias = xr.DataArray | xr.Dataset | pd.DataFrame | ArrayLike
 
 
-def new_figure(width: float, height: float) -> Figure:
+def new_figure(width: float, height: float, layout: str = "constrained") -> Figure:
     """A pyplot figure of this size in inches. pyplot is imported late, as it chooses a backend."""
     from matplotlib import pyplot
 
-    return pyplot.figure(figsize=(width, height), layout="constrained")
+    return pyplot.figure(figsize=(width, height), layout=layout)
 
 
 def figure_and_axes(ax: Axes | None, width: float = 6.4, height: float = 4) -> tuple[Figure, Axes]:
@@ -101,7 +101,7 @@ def draw_series(ax: Axes, series: xr.DataArray, **style: Any) -> tuple[Array, Ar
 
     Returns the positions that were drawn, and the greatest value at each.
     """
-    positions, values = _sample_positions(ax, series), series.values.ravel()
+    positions, values = sample_positions(ax, series), series.values.ravel()
     ax.spines[["top", "right"]].set_visible(False)
     if len(values) <= 2 * _BINS:
         ax.plot(positions, values, lw=1, marker="." if len(values) < 30 else "", **style)
@@ -112,7 +112,7 @@ def draw_series(ax: Axes, series: xr.DataArray, **style: Any) -> tuple[Array, Ar
     return positions[starts], highest
 
 
-def _sample_positions(ax: Axes, series: xr.DataArray) -> Array:
+def sample_positions(ax: Axes, series: xr.DataArray) -> Array:
     """The horizontal position of each sample: its coordinate if that increases. Also labels the axis."""
     ax.set_xlabel(safe_text(", ".join(map(str, series.dims))))
     if series.ndim != 1 or not series.size:

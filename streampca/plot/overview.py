@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,7 +13,8 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from streampca.errors import InputError
 from streampca.models.options import checked_count
 from streampca.plot.common import BLUE, GREY, ORANGE, Scores, figure_and_axes, new_figure, read_scores
-from streampca.plot.patterns import PatternGrid
+from streampca.plot.panels import MapOptions
+from streampca.plot.patterns import pattern_grid
 from streampca.plot.scores import score_scatter, score_series
 
 if TYPE_CHECKING:
@@ -111,7 +112,14 @@ def _choices(model: PCA, rules: Sequence[str] | None) -> dict[int, list[str]]:
     return choices
 
 
-def summary(model: PCA, scores: Scores | None = None) -> Figure:
+def summary(
+    model: PCA,
+    scores: Scores | None = None,
+    *,
+    kind: str | None = None,
+    projection: Any = None,
+    coastlines: bool | str = False,
+) -> Figure:
     """Plot a model on one page: up to four patterns, the scree plot and, if given, the scores.
 
     Parameters
@@ -120,6 +128,8 @@ def summary(model: PCA, scores: Scores | None = None) -> Figure:
         A fitted model.
     scores : xarray.DataArray, pandas.DataFrame or array-like of shape (n_samples, n_components), optional
         The result of `transform`. Three modes are drawn as series, and the first two as a scatter plot.
+    kind, projection, coastlines : optional
+        As in `component`.
 
     Returns
     -------
@@ -136,13 +146,13 @@ def summary(model: PCA, scores: Scores | None = None) -> Figure:
     """
     k = model.n_components_
     scores = None if scores is None else read_scores(scores, range(1, min(k, 3) + 1))
-    patterns = PatternGrid(model, range(1, min(k, 4) + 1))
+    patterns = pattern_grid(model, None, kind, MapOptions(projection, coastlines))
     heights = [patterns.height, 3.2] + ([] if scores is None else [2.4])
     figure = new_figure(10, sum(heights) + 0.4)
-    kind = f", {model.derivation_}" if model.derivation_ else ""
+    derivation = f", {model.derivation_}" if model.derivation_ else ""
     figure.suptitle(
         f"{model.n_samples_seen_:,.0f} samples of {model.eigensystem_.n_features:,} features: "
-        f"{model.explained_variance_ratio_.sum():.1%} of the variance in {k} mode{'s' * (k > 1)}{kind}"
+        f"{model.explained_variance_ratio_.sum():.1%} of the variance in {k} mode{'s' * (k > 1)}{derivation}"
     )
     parts = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
     patterns.draw(parts[0])
