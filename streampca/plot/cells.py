@@ -183,7 +183,9 @@ def locate(field: xr.DataArray, *, by_grid_mapping: bool) -> Cells | None:
     longitude, latitude = np.where(located, [longitude, latitude.clip(-90, 90)], np.nan)
     if field.ndim == 1 and field.size <= MAX_STATIONS:
         return Stations(longitude, latitude)
-    return Mesh(longitude, latitude, valid)
+    # An idealised model gives all its cells one position.
+    spread = np.ptp(longitude[located]) + np.ptp(latitude[located])
+    return Mesh(longitude, latitude, valid) if spread else None
 
 
 def in_map_order(field: xr.DataArray) -> xr.DataArray:

@@ -18,7 +18,7 @@ from matplotlib.patheffects import withStroke
 from streampca.errors import InputError, require
 from streampca.plot.cells import Box, Cells, Stations, centres
 from streampca.plot.common import GREY, MASKED
-from streampca.plot.views import View, degree_ticks, latitude_label, longitude_label, values_at
+from streampca.plot.views import FLATTEST, View, degree_ticks, latitude_label, longitude_label, values_at
 from streampca.typing import Array
 
 cartopy = require("cartopy", "maps")
@@ -56,6 +56,8 @@ class ProjectedMap(View):
             self.stations = self._project(cells.longitude, cells.latitude)
         self.limits = self._limits(longitude, latitude, covered)
         self.aspect = float(np.ptp(self.limits[1]) / np.ptp(self.limits[0]))
+        self._stretched = isinstance(self.projection, crs.PlateCarree) and self.aspect < FLATTEST
+        self.aspect = FLATTEST if self._stretched else self.aspect
         self._raster: tuple[object, Array] | None = None
 
     def _project(self, longitude: Array, latitude: Array) -> Array:
@@ -95,6 +97,8 @@ class ProjectedMap(View):
     def frame(self, ax: Any) -> None:
         """Cut the axes to the region, as a fan or a disc where that is its shape, and add a graticule."""
         ax.set(xlim=self.limits[0], ylim=self.limits[1])
+        if self._stretched:
+            ax.set(aspect="auto", box_aspect=self.aspect)
         box, outline = self.box, self._outline()
         polar = isinstance(self.projection, crs.NorthPolarStereo | crs.SouthPolarStereo)
         conic = isinstance(self.projection, crs.LambertConformal) and not box.circles_globe
@@ -102,7 +106,7 @@ class ProjectedMap(View):
         if cut:
             ax.set_boundary(Path(np.vstack([outline.T, outline.T[:1]]), closed=True), ax.transData)
         meridians = np.array(degree_ticks(box.width, 7).tick_values(box.west, box.east))
-        ticks = degree_ticks(box.height, 6 if box.height > 120 else 5)
+        ticks = degree_ticks(box.height, 3 if self._stretched else 6 if box.height > 120 else 5)
         parallels = np.array(ticks.tick_values(box.south, box.north))
         parallels = parallels[np.abs(parallels) < 90]
         round_pole = polar and box.circles_globe
@@ -176,6 +180,7 @@ class ProjectedMap(View):
             extent=(left, right, bottom, top),
             transform=self.projection,
             origin="lower",
+            aspect=ax.get_aspect(),
             interpolation="nearest",
         )
         # Masked cells are grey, but what lies outside the grid is left clear.
@@ -252,6 +257,8 @@ def _suited_to(box: Box) -> str:
         return "north-polar-stereo" if latitude > 0 else "south-polar-stereo"
     if box.circles_globe and box.height > 140:
         return "robinson"
+    if max(box.width, box.height) < 10 and abs(latitude) < 70:
+        return "mercator"
     if abs(latitude) >= 35 and box.width <= 180 and box.south * box.north > 0:
         return "lambert-conformal"
     return "plate-carree"

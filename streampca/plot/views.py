@@ -17,6 +17,7 @@ from streampca.readers.cf import is_axis
 from streampca.typing import Array
 
 _MAX_CELLS_PER_AXIS = 1000
+FLATTEST = 0.14  # the least height of a map, as a share of its width
 
 
 class View:
@@ -70,7 +71,7 @@ class PlainMap(View):
         self.cells, box = cells, cells.box
         # Shapes are true at the middle latitude, except that a narrow band is stretched to be legible.
         shrinking = 1 if box.circles_globe else np.cos(np.deg2rad(box.centre[1]))
-        self.aspect = float(np.clip(box.height / (box.width * shrinking), 0.14, 2))
+        self.aspect = float(np.clip(box.height / (box.width * shrinking), FLATTEST, 2))
         if isinstance(cells, Stations):
             self.stations = np.array([cells.longitude, cells.latitude])
 

@@ -144,6 +144,14 @@ def test_a_pattern_lands_in_its_place_on_cartopy_axes(projection):
     assert red_at(ax, (-120, 20), (-120, -20), (-60, 20)) == [True, False, False]
 
 
+def test_the_box_of_a_model_is_drawn_in_one_piece():
+    box = {"lat": slice(20, 80), "lon": slice(-90, 40)}
+    pca = sp.PCA(1, sel=box).fit(INDEX * hill(GLOBE.lon, GLOBE.lat, 0, 50))
+    ax = sp.plot.component(pca).axes[0]
+    assert (ax.get_xlim(), ax.get_ylim()) == ((-92.5, 42.5), (20, 80))
+    assert red_at(ax, (-4, 50), (4, 50), (-60, 50)) == [True, True, False]
+
+
 def test_a_global_grid_has_no_seam_and_keeps_the_extent_of_the_axes():
     ax = pyplot.axes(projection=crs.PlateCarree())
     ax.set_extent([-20, 20, -10, 10], crs.PlateCarree())
