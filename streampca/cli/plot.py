@@ -19,7 +19,10 @@ _PICTURE_FORMATS = ("png", "pdf", "svg")
 @click.argument("inputs", nargs=-1, metavar="[INPUT...]")
 @options.output("The picture to write: .png, .pdf or .svg.")
 @click.option(
-    "--mode", type=int, metavar="N", help="Draw this mode's pattern alone. --var chooses its variable."
+    "--mode",
+    type=options.number_or_word,
+    metavar="N",
+    help="Draw this mode's pattern alone. --var chooses its variable.",
 )
 @click.option(
     "--kind",
@@ -48,7 +51,7 @@ def plot(
     inputs: tuple[str, ...],
     out: str,
     overwrite: bool,
-    mode: int | None,
+    mode: Any,
     kind: str | None,
     projection: str | None,
     coastlines: bool,
@@ -72,12 +75,15 @@ def plot(
     target.check_not_input([model, *inputs])
     target.check_replaceable(overwrite, as_store=False)
     style = options.given({"kind": kind, "projection": projection, "coastlines": coastlines})
+    variable = reader["variables"]
     with stage(target) as temporary:
         subject = _load(model, storage_options, memory, progress)
+        if isinstance(variable, list) and not inputs:
+            raise sp.InputError("--var chooses one variable to draw: give it once")
         if not isinstance(subject, sp.PCA):
             if inputs:
                 raise sp.InputError("a regression has no scores to draw: leave out INPUT")
-            figure = sp.plot.regression(subject, mode, stipple=stipple, **style)
+            figure = sp.plot.regression(subject, mode, variable=variable, stipple=stipple, **style)
         elif mode is None:
             scores = None
             if inputs:
@@ -86,12 +92,10 @@ def plot(
             figure = sp.plot.summary(subject, scores, **style)
         elif inputs:
             raise sp.InputError("--mode draws a pattern without scores: leave out either it or INPUT")
-        elif reader["variables"] is None:
+        elif variable is None:
             figure = sp.plot.components(subject, [mode], **style)
-        elif isinstance(reader["variables"], str):
-            figure = sp.plot.component(subject, mode, variable=reader["variables"], **style)
         else:
-            raise sp.InputError("--mode takes one --var: leave it out to draw them all")
+            figure = sp.plot.component(subject, mode, variable=variable, **style)
         figure.savefig(temporary, format=file_format, dpi=dpi)
     show.written(target.display_name, as_json)
 
@@ -100,15 +104,12 @@ def _load(
     path: str, storage_options: dict[str, Any] | None, memory: float | str | None, progress: bool | None
 ) -> Any:
     """Load a model, or else the Dataset of a regression."""
-    from streampca.readers import read_stored
+    from streampca.readers import read_attributes, read_stored
 
     try:
         return load_model(path, "derivation_", storage_options, memory, progress)
     except sp.InputError as error:
-        if error.__cause__ is not None:  # The file is damaged, and HDF5 may crash on it.
+        # An error with a cause is damage, on which HDF5 may crash. `regress` gives its files an `alpha`.
+        if error.__cause__ is not None or "alpha" not in read_attributes(path, storage_options):
             raise
-        try:  # This reads no values, so raw data that is given by mistake is not loaded.
-            sp.open(path, variables="p_value", storage_options=storage_options)
-        except sp.InputError:
-            raise error from None
     return read_stored(path, storage_options)

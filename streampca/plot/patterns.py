@@ -140,8 +140,9 @@ def components(
 
 def regression(
     result: xr.Dataset,
-    mode: int | None = None,
+    mode: int | str | None = None,
     *,
+    variable: str | None = None,
     kind: str = "slope",
     stipple: bool = True,
     projection: Any = None,
@@ -154,10 +155,12 @@ def regression(
     ----------
     result : xarray.Dataset
         The result of `streampca.regress`, or a file of it that xarray has opened.
-    mode : int, optional
+    mode : int or str, optional
         The mode to draw, for an index of several. The default is the first four, or with `ax` the first.
+    variable : str, optional
+        The variable to draw, for a field of several. The default is the first.
     kind : {"slope", "correlation"}, default "slope"
-        The variable to draw. The slope is in the field's units, for one standard deviation of the index.
+        The statistic to draw. The slope is in the field's units, for one standard deviation of the index.
     stipple : bool, default True
         Whether to put dots where `significant` is true.
     projection, coastlines, ax : optional
@@ -171,7 +174,7 @@ def regression(
     Raises
     ------
     InputError
-        If `result` is not a regression, or has no such mode.
+        If `result` is not a regression, or has no such mode or variable.
 
     Examples
     --------
@@ -184,25 +187,39 @@ def regression(
     """
     if kind not in ("slope", "correlation"):
         raise InputError(f"cannot draw the kind {kind!r} of a regression: choose slope or correlation")
-    if not isinstance(result, xr.Dataset) or not {kind, "significant"} <= set(result.data_vars):
+    names = list(map(str, result.data_vars)) if isinstance(result, xr.Dataset) else []
+    suffixes = [name.removeprefix(kind) for name in names if name.startswith(kind)]
+    suffixes = [suffix for suffix in suffixes if f"significant{suffix}" in names]
+    if not suffixes:
         raise InputError(f"a regression map needs the result of regress, with `{kind}` and `significant`")
+    suffix = suffixes[0] if variable is None else f"_{variable}"
+    if suffix not in suffixes:
+        choices = ", ".join(each[1:] for each in suffixes)
+        advice = f"choose from {choices}" if choices else "it has just one, which needs no name"
+        raise InputError(f"the regression has no variable {variable!r}: {advice}")
     options = MapOptions(projection, coastlines, ax)
     result = result.set_coords([name for name in result.data_vars if is_grid_mapping(result[name].attrs)])
-    field = result[kind]
+    field = result[kind + suffix]
     if stipple:  # A file may hold the flags as numbers, with gaps.
-        field = field.assign_coords({SIGNIFICANT: result["significant"].variable == 1})
+        field = field.assign_coords({SIGNIFICANT: result[f"significant{suffix}"].variable == 1})
     field = field.transpose("mode", ...) if "mode" in field.dims else field.expand_dims("mode")
     known = result["mode"].values.ravel().tolist() if "mode" in result.coords else None
     known = known or list(range(1, field.sizes["mode"] + 1))
     if mode is not None and mode not in known:
         raise InputError(f"cannot draw mode {mode!r}: the regression has {', '.join(map(str, known))}")
     modes = known[: _MAX_MODES if ax is None else 1] if mode is None else [mode]
-    verb = "Regression on" if kind == "slope" else "Correlation with"
     numbered = "mode" in result.coords or "mode" in result.dims
-    titles = [f"{verb} mode {safe_text(name)}" if numbered else f"{verb} the index" for name in modes]
+    titles = [_regression_title(kind, name if numbered else "the index", result.attrs) for name in modes]
     chosen = field.isel(mode=[known.index(name) for name in modes])
     label = _units(field) if kind == "slope" else kind
-    return PanelGrid(panels_of(chosen, titles, label, options), options).figure()
+    return PanelGrid(panels_of(chosen, titles, label, options, suffix[1:]), options).figure()
+
+
+def _regression_title(kind: str, index: object, attrs: dict[Any, Any]) -> str:
+    verb = "Regression on" if kind == "slope" else "Correlation with"
+    lag = safe_text(attrs.get("lag", 0))
+    name = safe_text(index if isinstance(index, str) else f"mode {index}")
+    return f"{verb} {name}" + ("" if lag == "0" else f", lag {lag}")
 
 
 def pattern_grid(model: PCA, modes: Sequence[int] | None, kind: str | None, options: MapOptions) -> PanelGrid:

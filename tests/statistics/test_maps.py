@@ -75,7 +75,8 @@ def red_at(ax, *places):
 def regression_of(slope):
     slope = slope.assign_attrs(units="K")
     return xr.Dataset(
-        {"slope": slope, "correlation": slope / 4, "p_value": 1 / (1 + slope), "significant": slope > 0.5}
+        {"slope": slope, "correlation": slope / 4, "p_value": 1 / (1 + slope), "significant": slope > 0.5},
+        attrs={"alpha": 0.05, "lag": "0"},
     )
 
 
@@ -250,6 +251,16 @@ def test_a_regression_on_several_modes_at_stations():
     assert dots_of(sp.plot.regression(result.drop_vars("lon"), 5).axes[0]).tolist() == [[1, 1]]
     with pytest.raises(sp.InputError, match="has 2, 5"):
         sp.plot.regression(result, 1)
+
+
+def test_a_lagged_regression_of_several_variables_on_named_indices():
+    slope = xr.DataArray([[1.0, 0], [0, 1]], {"mode": ["nao", "pdo"]}, ("mode", "site"))
+    fields = {"u": regression_of(slope), "v": regression_of(3 * slope)}
+    result = xr.Dataset({f"{key}_{name}": maps[key] for name, maps in fields.items() for key in maps})
+    ax = sp.plot.regression(result.assign_attrs(lag="10D"), "pdo", variable="v").axes[0]
+    assert (ax.get_title("left"), dots_of(ax).tolist()) == ("Regression on pdo, lag 10D, v", [[1, 3]])
+    with pytest.raises(sp.InputError, match="choose from u, v"):
+        sp.plot.regression(result, variable="w")
 
 
 @pytest.mark.filterwarnings("ignore:Downloading")
