@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 # For each attribute that only some models have: what it does, and a `--method` whose model has it.
 _CAPABILITIES = {
     "inverse_transform": ("reconstruct", "pca"),
+    "anomalies": ("give anomalies", "pca"),
     "impute": ("fill gaps", "probabilistic"),
     "decompose": ("decompose", "robust"),
     "monitor": ("monitor", "pca"),
@@ -30,6 +31,11 @@ scoring_options = options.together(
     options.storage,
     options.executor,
     options.as_json,
+)
+missing_option = click.option(
+    "--missing",
+    type=click.Choice(["project"]),
+    help="Score a sample with gaps on the values that it has, and count them. [default: as the model says]",
 )
 
 
@@ -79,17 +85,61 @@ def _apply(
     return result
 
 
+def _append(
+    missing: str | None,
+    *,
+    model: str,
+    inputs: tuple[str, ...],
+    out: str,
+    overwrite: bool,
+    storage_options: dict[str, Any] | None,
+    memory: float | str | None,
+    progress: bool | None,
+    as_json: bool,
+    **reader: Any,
+) -> None:
+    """Add the new samples' scores to `out`. The inputs are opened under its lock."""
+    from streampca.writers.appending import appendable_target
+    from streampca.writers.target import holding_lock
+
+    if overwrite:
+        raise click.UsageError("give --append or --overwrite, not both.")
+    target, _ = appendable_target(out, storage_options)
+    target.check_not_input([model])
+    pca = load_model(model, "transform", storage_options, memory, progress)
+    with holding_lock(
+        target, lambda: click.echo(f"Waiting for another writer of {target.display_name}", err=True)
+    ):
+        data = options.open_inputs(pca, inputs, reader, storage_options, adding=True)
+        show.appended(out, pca._append(data, out, False, missing, storage_options), as_json)
+
+
 @click.command()
 @options.model
 @options.inputs
 @options.output(f"The scores to write: {options.FORMATS}.")
+@click.option("--append", is_flag=True, help="Add only the times that the output lacks, and change no value.")
+@missing_option
 @scoring_options
-def transform(**settings: Any) -> None:
+def transform(append: bool, missing: str | None, **settings: Any) -> None:
     """Project data onto a model's modes.
 
     Each INPUT is a file, a Zarr store, a folder, a quoted glob or a URL.
     """
-    _apply("transform", {}, **settings)
+    if append:
+        _append(missing, **settings)
+    else:
+        _apply("transform", {"missing": missing}, **settings)
+
+
+@click.command()
+@options.model
+@options.inputs
+@options.output(f"The anomalies to write: {options.FORMATS}.")
+@scoring_options
+def anomalies(**settings: Any) -> None:
+    """Subtract a model's mean, climatology and trend from data, in its own units."""
+    _apply("anomalies", {}, **settings)
 
 
 @click.command()
@@ -150,12 +200,15 @@ def decompose(**settings: Any) -> None:
 @options.output(f"The statistics to write: {options.FORMATS}. [default: count alarms]", required=False)
 @click.option("--alpha", default=0.01, show_default=True, help="Each limit's rate of false alarms.")
 @click.option("--contributions", is_flag=True, help="Also write each feature's part of T² and Q.")
+@missing_option
 @scoring_options
-def monitor(alpha: float, contributions: bool, **settings: Any) -> None:
+def monitor(alpha: float, contributions: bool, missing: str | None, **settings: Any) -> None:
     """Find the samples that do not fit a model, by Hotelling's T² and the squared residual Q."""
     if contributions and settings["out"] is None:
         raise click.UsageError("--contributions needs a file: add -o PATH.")
-    result = _apply("monitor", {"alpha": alpha, "contributions": contributions}, **settings)
+    result = _apply(
+        "monitor", {"alpha": alpha, "contributions": contributions, "missing": missing}, **settings
+    )
     if settings["out"] is None:
         (show.print_json if settings["as_json"] else show.fields)(_count_alarms(result.compute()))
 
@@ -166,6 +219,7 @@ def _count_alarms(result: xr.Dataset) -> dict[str, float]:
         "n_alarms": int(result["alarm"].sum()),
         **{f"{name}_limit": float(result[f"{name}_limit"]) for name in ("t2", "q")},
         **{f"{name}_alarms": int((result[name] > result[f"{name}_limit"]).sum()) for name in ("t2", "q")},
+        **({"n_samples_with_gaps": int((result["n_gaps"] > 0).sum())} if "n_gaps" in result else {}),
     }
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
     from streampca import PCA
+    from streampca.models.appending import Appended
     from streampca.solvers import Plan
 
 _MAX_TABLE_MODES = 20
@@ -79,6 +80,17 @@ def written(path: str, as_json: bool) -> None:
         print_json({"output": redact(path)})
     else:
         click.echo(f"Wrote {redact(path)}")
+
+
+def appended(path: str, done: Appended, as_json: bool) -> None:
+    """Say how many samples were added to an output, and how many wait."""
+    if as_json:
+        print_json({"output": redact(path), "added_samples": done.added, "waiting_samples": done.waiting})
+        return
+    text = f"No new samples for {redact(path)}"
+    if done.added:
+        text = f"Added {done.added:,} sample{'s' * (done.added != 1)} to {redact(path)}, up to {done.last}"
+    click.echo(text + (f"; {done.waiting:,} wait{'s' * (done.waiting == 1)}" if done.waiting else ""))
 
 
 def print_json(values: Mapping[str, Any]) -> None:

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from threading import RLock
-from typing import Any, ClassVar, Generic, Self, TypeVar, cast
+from typing import Any, ClassVar, Generic, Literal, Self, TypeVar, cast
 
 import numpy as np
 import xarray as xr
@@ -27,6 +27,7 @@ from streampca.engine import RowMap
 from streampca.engine.progress import progress_bar, progress_job
 from streampca.errors import InputError, NotFittedError
 from streampca.layout import label_samples, scores_like
+from streampca.models.appending import Appended, append_scores
 from streampca.models.covariance import solve_covariance
 from streampca.models.first_data import open_first_data
 from streampca.models.options import ModelOptions, executor_for
@@ -34,6 +35,8 @@ from streampca.models.result import FitResult, Report, read_only
 from streampca.models.schema import ModelFormat
 from streampca.models.state import StreamState
 from streampca.models.storage import write_model
+from streampca.models.transforms.anomalies import anomalies
+from streampca.models.transforms.gaps import PROJECT, CountingGaps, with_gap_counts, with_missing
 from streampca.models.transforms.mapper import RowMapper, read_scores, score_modes
 from streampca.models.transforms.projection import Project, Reconstruct
 from streampca.readers import Source, read
@@ -75,6 +78,7 @@ class BaseEstimator(ABC, Generic[Result]):
 
     _format: ClassVar[ModelFormat]
     _exact_method: ClassVar[str] = "fit"  # what a warning about an inexact stream tells the user to call
+    _projects_gaps: ClassVar[bool] = False  # whether scores are projections on orthonormal modes
     # All that the model has learned: a result, or a state that holds one and can take more samples.
     _learned: FitResult | StreamState | None = None
 
@@ -136,6 +140,8 @@ class BaseEstimator(ABC, Generic[Result]):
         *,
         out: PathLike | None = None,
         overwrite: bool = False,
+        append: bool = False,
+        missing: Literal["project"] | None = None,
         storage_options: StorageOptions = None,
     ) -> Any:
         """Return each sample's score on each mode.
@@ -152,6 +158,13 @@ class BaseEstimator(ABC, Generic[Result]):
             ".nc", ".zarr", ".csv" or ".parquet".
         overwrite : bool, default False
             Whether `out` may replace an earlier output.
+        append : bool, default False
+            Add to `out` only the times that it lacks, atomically, and create it if it is absent. No value in
+            it changes. A sample that is not written yet, or has no scores, waits for a later call.
+        missing : {"project"}, optional
+            "project" scores a sample with gaps by least squares on the values that it has, or gives NaN if
+            those do not determine the scores. Labelled scores and files then count each sample's gaps in
+            `n_gaps`. Only `PCA` takes it. By default gaps are treated as the model's own `missing` says.
         storage_options : dict, optional
             Passed to fsspec, for URLs.
 
@@ -165,7 +178,8 @@ class BaseEstimator(ABC, Generic[Result]):
         Raises
         ------
         InputError
-            If the data has other features than the model, or gaps that the model does not allow.
+            If the data has other features than the model, or gaps that the model does not allow. With
+            `append`, also if the samples have no times, or `out` holds other modes, labels or scaling.
 
         Examples
         --------
@@ -175,10 +189,14 @@ class BaseEstimator(ABC, Generic[Result]):
         >>> sp.PCA(2).fit(data).transform(data[:3]).shape
         (3, 2)
         """
+        if append:
+            self._append(data, out, overwrite, missing, storage_options)
+            return None
+        result = self._fitted_with(missing)
         if out is None:  # this may take microseconds, and any pass that it makes has a bar of its own
-            return self._scores(self._fitted, data, None, overwrite, storage_options)
+            return self._scores(result, data, None, overwrite, storage_options)
         with self._job("transform"):
-            return self._scores(self._fitted, data, out, overwrite, storage_options)
+            return self._scores(result, data, out, overwrite, storage_options)
 
     def spectrum(self) -> xr.Dataset:
         """Return a table of the variance that each mode explains.
@@ -476,17 +494,55 @@ class BaseEstimator(ABC, Generic[Result]):
         known: Array | None = None,
     ) -> Any:
         """Return or write the scores of the data, computing them unless a solver has left them `known`."""
-        rows, row_map = self._open(result, data, out, overwrite, storage_options), None
-        if known is None:
-            values = rows.map(row_map := self._score_map(result, rows), "transform")
+        rows = self._open(result, data, out, overwrite, storage_options)
+        row_map, counts = self._score_map(result, rows) if known is None else None, None
+        if row_map is None:
+            values = rows.adopt(cast(Array, known), result)
+        elif result.missing == PROJECT:
+            row_map = CountingGaps(row_map)
+            values, counts = row_map.split(rows.map(row_map, "transform"))
         else:
-            values = rows.adopt(known, result)
+            values = rows.map(row_map, "transform")
         if out is not None:
-            scores = label_samples(rows.source, values, result.mode_coords, "scores")
+            scores = with_gap_counts(label_samples(rows.source, values, result.mode_coords, "scores"), counts)
             rows.write(result.with_scaling(scores, "scores"), row_map)
             return None
         scores = scores_like(rows.source, values, self._mode_names(result) if self._wants_frames() else None)
+        scores = with_gap_counts(scores, counts)
         return result.with_scaling(scores, "scores") if hasattr(scores, "attrs") else scores
+
+    def _append(
+        self,
+        data: DataLike,
+        out: PathLike | None,
+        overwrite: bool,
+        missing: str | None,
+        storage_options: StorageOptions,
+    ) -> Appended:
+        """Do as ``transform(append=True)`` does, and say what that was."""
+        if out is None:
+            raise InputError("append=True needs a file to add to: give `out`")
+        if overwrite:
+            raise InputError(
+                "append=True (--append) keeps what overwrite=True (--overwrite) replaces: give only one"
+            )
+        result = self._fitted_with(missing)
+        score_map = partial(self._score_map, result)
+        with self._job("transform"):
+            return append_scores(
+                result, self._options(), score_map, self._projects_gaps, data, out, storage_options
+            )
+
+    def _fitted_with(self, missing: str | None) -> Result:
+        """Return the result, with the treatment of gaps that a call asks for."""
+        result = with_missing(self._fitted, missing)
+        if missing is not None and not self._projects_gaps:
+            raise InputError(
+                f"missing='project' (--missing project) is for PCA, and a {type(self).__name__}'s scores are "
+                "not found by least squares: leave it out. A ProbabilisticPCA scores samples with gaps as "
+                "they are, and its `impute` fills them for other models"
+            )
+        return result
 
     def _score_map(self, result: Result, rows: RowMapper) -> RowMap:
         """Return the row map that gives scores. A model whose scores are not projections overrides it."""
@@ -630,6 +686,50 @@ class LinearModel(BaseEstimator[Result]):
             return reconstruction
         rows.write(reconstruction, row_maps[0])
         return None
+
+    def anomalies(
+        self,
+        data: DataLike,
+        *,
+        out: PathLike | None = None,
+        overwrite: bool = False,
+        storage_options: StorageOptions = None,
+    ) -> Any:
+        """Return the data less the model's mean, climatology and trend, in its own units.
+
+        That is what the model sees, before it standardises and weights it.
+
+        Parameters
+        ----------
+        data : path, xarray object, DataFrame or array of shape (n_samples, n_features)
+            Samples of the fitted features, in any form that `fit` takes but an iterator. Labelled data is
+            matched by name and coordinate, and a bare array by position.
+        out : str or path-like, optional
+            Write the output there, in bounded memory, instead of returning it. The suffix chooses the format:
+            ".nc", ".zarr", ".csv" or ".parquet".
+        overwrite : bool, default False
+            Whether `out` may replace an earlier output.
+        storage_options : dict, optional
+            Passed to fsspec, for URLs.
+
+        Returns
+        -------
+        ndarray, DataFrame, DataArray or Dataset of shape (n_samples, n_features), or None
+            The anomalies on the model's grid, with NaN at gaps and where features are masked. Paths and lazy
+            data give lazy ones. None if `out` is given.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import streampca as sp
+        >>> data = 280 + np.random.default_rng(0).normal(size=(200, 5))
+        >>> pca = sp.PCA(2, standardize=True).fit(data)
+        >>> np.allclose(pca.anomalies(data), data - data.mean(axis=0))
+        True
+        """
+        result = self._fitted
+        with nullcontext() if out is None else self._job("anomalies"):
+            return anomalies(result, self._open(result, data, out, overwrite, storage_options))
 
     def components(self) -> xr.DataArray | xr.Dataset:
         """Return the modes as labelled patterns, on the grid of the data.

@@ -32,7 +32,7 @@ _OUTPUT_HEADER = re.compile(rb"(.*[,\t])?(mode_1([,\t]mode_\d+)*|t2[,\t].*\balar
 _MAX_HEADER_BYTES = 1 << 21
 
 
-def _checked_target(
+def checked_target(
     out: PathLike,
     overwrite: bool,
     inputs: Iterable[PathLike],
@@ -67,7 +67,7 @@ def check_output(
     default_format: str | None = None,
 ) -> None:
     """Raise the InputError that `write` would raise for this output, and write nothing."""
-    _checked_target(out, overwrite, inputs, source, storage_options, default_format)
+    checked_target(out, overwrite, inputs, source, storage_options, default_format)
 
 
 def _is_earlier_output(out: PathLike, storage_options: StorageOptions) -> bool:
@@ -156,7 +156,7 @@ def write(
         Computes a lazy result. The default follows Dask's configuration.
     """
     executor = executor or Executor.detect(None, False)
-    target, file_format = _checked_target(out, overwrite, inputs, source, storage_options, default_format)
+    target, file_format = checked_target(out, overwrite, inputs, source, storage_options, default_format)
     check_unchanged = source.change_guard if source else lambda: None  # takes its snapshot now
     open_before = _open_files(target, source)
 

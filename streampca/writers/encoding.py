@@ -22,6 +22,7 @@ Groups: TypeAlias = Mapping[str, Mapping[str, xr.Variable]]
 
 # Marks a file as an output of streampca: a global attribute, or a key in Parquet's metadata.
 OUTPUT_MARKER = "streampca_output"
+_DATE_UNITS = ("D", "s", "us")
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,11 @@ def flat_coords(result: Result) -> dict[Hashable, xr.Variable]:
     return {name: variable for name, variable in result.coords.variables.items() if name not in stacked}
 
 
+def is_lazy_label(name: Hashable, label: xr.Variable) -> bool:
+    """Whether a coordinate is computed with the values, so that loading it would cost a pass."""
+    return label.chunks is not None and label.dtype.kind in "iu" and label.size > 0 and name not in label.dims
+
+
 def data_variables(result: Result) -> dict[Hashable, xr.Variable]:
     """The variables by name. A DataArray gets a name that none of its coordinates has."""
     if isinstance(result, xr.Dataset):
@@ -54,7 +60,7 @@ def data_variables(result: Result) -> dict[Hashable, xr.Variable]:
     return {f"{name}_values" if name in result.coords or name in result.dims else name: result.variable}
 
 
-def _label_values(values: Array) -> tuple[Array, dict[str, Any]]:
+def label_values(values: Array) -> tuple[Array, dict[str, Any]]:
     """Labels in a type that the formats have, and the attribute that marks those that are missing."""
     if values.dtype != object or not values.size:
         return legal_values(values), {}
@@ -88,7 +94,7 @@ def _encode_attrs(variable: xr.Variable, names: dict[Hashable, str]) -> dict[str
 def _encode_label(variable: xr.Variable, names: dict[Hashable, str]) -> xr.Variable:
     """A coordinate, or a variable that is not an array of numbers, loaded into memory."""
     attrs = _encode_attrs(variable, names)
-    data, fill = _label_values(values_of(variable))
+    data, fill = label_values(values_of(variable))
     if data.dtype.kind in "mM" or holds_dates(variable):  # xarray chooses how to encode these
         attrs = {key: value for key, value in attrs.items() if key not in ("units", "calendar", "dtype")}
     return xr.Variable([names[dim] for dim in variable.dims], data, attrs | fill)
@@ -112,10 +118,16 @@ def _encode_array(
     return xr.Variable([names[dim] for dim in variable.dims], data, attrs)
 
 
+def stored_names(result: Result) -> dict[Hashable, str]:
+    """The name that each dimension, coordinate and variable has in NetCDF and Zarr."""
+    names = (*result.dims, *flat_coords(result), *data_variables(result))
+    return legal_names(dict.fromkeys(names), longest=200)
+
+
 def encode(result: Result, groups: Groups | None = None) -> EncodedResult:
     """Encode a result for NetCDF or Zarr. The arrays of `groups` are added as they are."""
     coords, variables = flat_coords(result), data_variables(result)
-    names = legal_names(dict.fromkeys((*result.dims, *coords, *variables)), longest=200)
+    names = stored_names(result)
     auxiliary = [name for name in coords if name not in result.dims]
     arrays, rest = {}, {}
     for name, variable in variables.items():
@@ -123,7 +135,12 @@ def encode(result: Result, groups: Groups | None = None) -> EncodedResult:
             arrays[names[name]] = _encode_array(variable, names, coords, auxiliary)
         else:
             rest[names[name]] = _encode_label(variable, names)
-    labels = {names[name]: _encode_label(coord, names) for name, coord in coords.items()}
+    labels = {}
+    for name, coord in coords.items():
+        if arrays and coord.ndim and is_lazy_label(name, coord):
+            arrays[names[name]] = _encode_array(coord, names, {}, [])
+        else:
+            labels[names[name]] = _encode_label(coord, names)
     for name, label in labels.items():
         if label.dims == (name,) and label.dtype.kind == "f":
             label.encoding["_FillValue"] = None  # CF forbids one on an axis
@@ -135,6 +152,15 @@ def encode(result: Result, groups: Groups | None = None) -> EncodedResult:
     return EncodedResult(
         xr.Dataset(rest, xr.Coordinates(labels, indexes={}), attrs | {OUTPUT_MARKER: "true"}), arrays
     )
+
+
+def date_resolution(dates: Sequence[Array], coarsest: str = "D") -> str | None:
+    """Return the coarsest of "D", "s" and "us" that keeps NumPy's dates exact; None for other values."""
+    if all(times.dtype.kind == "M" for times in dates):
+        for unit in _DATE_UNITS[_DATE_UNITS.index(coarsest) :]:
+            if all(np.array_equal(times, times.astype(f"M8[{unit}]"), equal_nan=True) for times in dates):
+                return unit
+    return None
 
 
 def contiguous_shape(shape: Sequence[int], size: int) -> tuple[int, ...]:

@@ -25,7 +25,15 @@ from streampca.readers.cf import holds_dates
 from streampca.readers.lazy import Region
 from streampca.readers.tables import COLUMN_TYPE
 from streampca.typing import Array
-from streampca.writers.encoding import OUTPUT_MARKER, Result, contiguous_shape, data_variables, flat_coords
+from streampca.writers.encoding import (
+    OUTPUT_MARKER,
+    Result,
+    contiguous_shape,
+    data_variables,
+    date_resolution,
+    flat_coords,
+    is_lazy_label,
+)
 
 if TYPE_CHECKING:
     import pyarrow
@@ -85,7 +93,7 @@ class ResultTable:
     sizes : dict
         The sizes of the dimensions that are flattened into rows.
     labels : dict
-        The coordinates along those dimensions, which make the first columns.
+        The coordinates along those dimensions, which make the first columns. Lazy ones follow them.
     headers : list of str
         The name of every column.
     """
@@ -101,8 +109,15 @@ class ResultTable:
                 f"this result needs {self._width:,} columns, and a table may have {_MAX_COLUMNS:,}: "
                 "write .zarr or .nc"
             )
-        self.labels = self._row_labels()
-        headers = [str(name) for name in self.labels]
+        labels = self._row_labels()
+        lazy = {
+            name: label
+            for name, label in labels.items()
+            if label.dims == tuple(self.sizes) and is_lazy_label(name, label)
+        }
+        self.labels = {name: label.compute() for name, label in labels.items() if name not in lazy}
+        self._variables[:0] = lazy.values()
+        headers = [str(name) for name in (*self.labels, *lazy)]
         for name, variable in variables.items():
             dims = [dim for dim in variable.dims if dim not in self.sizes]
             prefix = () if len(variables) == 1 and dims else (str(name),)
@@ -130,7 +145,7 @@ class ResultTable:
             along_rows = name not in self.sizes and set(coord.dims) <= self.sizes.keys()
             if along_rows and (coord.ndim or holds_dates(coord)):
                 labels[name] = coord
-        return {name: label.compute() for name, label in labels.items()}
+        return labels
 
     def _row_chunks(self, lazy: Sequence[DaskArray]) -> tuple[tuple[int, ...], ...]:
         """Chunks of consecutive rows, aligned with the arrays' own chunks where those are small."""
@@ -212,27 +227,38 @@ def _escape_formula(text: object) -> object:
     return f"'{text}" if isinstance(text, str) and text.startswith(_FORMULA_STARTS) else text
 
 
-def _date_format(columns: Sequence[pd.Series]) -> str | None:
-    """The shortest format that keeps every time exact, or None to leave the choice to pandas.
+def unescape_formula(text: str) -> str:
+    """Take off the apostrophe that `_escape_formula` puts on."""
+    return text[1:] if text.startswith("'") and text.startswith(_FORMULA_STARTS, 1) else text
+
+
+def _date_format(columns: Sequence[pd.Series], resolution: str) -> str | None:
+    """The shortest format, from `resolution` on, that keeps every time exact; None leaves it to pandas.
 
     pandas chooses for each batch, and would drop the time of day from one that has only midnights.
     """
     if any(isinstance(column.dtype, pd.DatetimeTZDtype) for column in columns):
         return None
     dated = [column.to_numpy() for column in columns if column.dtype.kind == "M"]
-    for unit, date_format in _DATE_FORMATS.items():
-        if all(np.array_equal(times, times.astype(f"datetime64[{unit}]"), equal_nan=True) for times in dated):
-            return date_format
-    return None
+    return _DATE_FORMATS.get(date_resolution(dated, resolution) or "")
 
 
-def write_text(result: Result, path: Path, executor: Executor, separator: str) -> None:
-    """Write a result as delimited text."""
+def write_text(
+    result: Result,
+    path: Path,
+    executor: Executor,
+    separator: str,
+    *,
+    append: bool = False,
+    resolution: str = "D",
+    line_end: str = "\r\n",
+) -> None:
+    """Write a result as delimited text; or with `append`, add its rows to the file."""
     table = ResultTable(result)
-    header: list[object] | bool = [_escape_formula(name) for name in table.headers]
+    header: list[object] | bool = not append and [_escape_formula(name) for name in table.headers]
     columns = [_column(label) for label in table.labels.values()]
-    date_format = _date_format(columns)
-    with open(path, "w", encoding="utf-8", newline="") as file:
+    date_format = _date_format(columns, resolution)
+    with open(path, "a" if append else "w", encoding="utf-8", newline="") as file:
         for frame in table.frames(columns, executor):
             for name in frame.select_dtypes(["string", "object"]):
                 frame[name] = frame[name].map(_escape_formula)
@@ -242,7 +268,7 @@ def write_text(result: Result, path: Path, executor: Executor, separator: str) -
                 header=header,
                 index=False,
                 na_rep="" if table.labels else "NaN",  # a row of empty cells may pass for no row
-                lineterminator="\r\n",
+                lineterminator=line_end,
                 date_format=date_format,
             )
             header = False

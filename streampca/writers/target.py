@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import glob
+import hashlib
 import os
 import re
 import secrets
 import shutil
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -169,6 +170,33 @@ def remove_leftovers(target: Target) -> None:
         folder, name = os.path.split(target.path)
         for path in Path(folder).glob(f"{glob.escape(_hidden_stem(name))}.{'[0-9a-f]' * 12}*.tmp"):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def lock_path(target: Target) -> Path:
+    if target.filesystem is None:
+        return Path(f"{target.path}.lock")
+    import click
+
+    # Object stores have no locks, so this orders only the writers of one user on one machine.
+    name = f"{hashlib.sha256(target.display_name.encode()).hexdigest()}.lock"
+    return Path(click.get_app_dir("streampca"), name)
+
+
+@contextmanager
+def holding_lock(target: Target, on_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Hold a target's lock. It is reentrant, and is released if its process dies."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(lock_path(target), is_singleton=True)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        on_waiting()
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _fsync(path: Path) -> None:

@@ -85,3 +85,29 @@ def test_update_keeps_a_leftover_that_may_be_the_only_copy(cli):
 def test_json_lists_an_option_for_each_mode(cli, field):
     shown = cli.json("fit", "sst.nc", "-o", "model.nc", "--method", "sparse", "-k", 2, "--n-nonzero", "4,3")
     assert shown["options"]["n_nonzero"] == [4, 3]
+
+
+def test_append_says_what_it_added(cli, field):
+    cli("fit", "sst.nc", "-o", "model.nc", "-k", 2)
+    field[:3].where(field["time"] < field["time"][2]).to_netcdf("first.nc")
+    append = "-o", "index.csv", "--append"
+    said = cli("transform", "model.nc", "first.nc", *append)
+    assert said == "Added 2 samples to index.csv, up to time=2000-02-01; 1 waits\n"
+    said = cli.json("transform", "model.nc", "sst.nc", *append, "--var", "sst")
+    assert said == {"output": "index.csv", "added_samples": 46, "waiting_samples": 0}
+    assert cli("transform", "model.nc", "sst.nc", *append) == "No new samples for index.csv\n"
+    assert "not both" in cli.error("transform", "model.nc", "sst.nc", *append, "--overwrite", status=2)
+    assert "is also the input" in cli.error("transform", "model.nc", "sst.nc", "-o", "model.nc", "--append")
+
+
+def test_gaps_are_projected_and_anomalies_keep_them(cli, field):
+    cli("fit", "sst.nc", "-o", "model.nc", "-k", 2)
+    mean = field.mean("time")
+    field[4, 0, 1] = float("nan")
+    field.to_netcdf("gappy.nc")
+    assert "--missing project" in cli.error("transform", "model.nc", "gappy.nc", "-o", "scores.nc")
+    cli("transform", "model.nc", "gappy.nc", "-o", "scores.nc", "--missing", "project")
+    assert xr.load_dataarray("scores.nc")["n_gaps"].values.nonzero()[0].tolist() == [4]
+    assert cli.json("monitor", "model.nc", "gappy.nc", "--missing", "project")["n_samples_with_gaps"] == 1
+    cli("anomalies", "model.nc", "gappy.nc", "-o", "anomalies.nc")
+    xr.testing.assert_allclose(xr.load_dataarray("anomalies.nc"), field - mean)

@@ -11,6 +11,7 @@ from streampca.block import Block
 from streampca.engine import WholeRowMap
 from streampca.linalg.blas import subtract_product
 from streampca.models.result import FitResult
+from streampca.models.transforms.gaps import PROJECT
 from streampca.models.transforms.projection import Project, Projections
 from streampca.preprocess import BlockPreprocessor, SampleMetadata
 from streampca.preprocess.preprocessor import sub_blocks
@@ -73,7 +74,7 @@ class _ByDifference:
 
 @dataclass(frozen=True, eq=False)
 class Distances:
-    """The row map that gives T² and Q.
+    """The row map that gives T² and Q, and under ``missing="project"`` the number of gaps too.
 
     Whole rows try `shortcut` first, and otherwise get Q from their residuals in float64. Parts of rows have
     no residuals, so their Q is always a difference, in float64.
@@ -91,7 +92,6 @@ class Distances:
     project: Project
     precisions: Array
     shortcut: _ByDifference | None
-    shape = (2,)
     dtype = np.dtype(np.float64)
 
     @classmethod
@@ -117,6 +117,10 @@ class Distances:
         return cls(Project.of_anomalies(fitted, preprocessor, matrix), factors[:, 0], shortcut)
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return (3 if self.project.missing == PROJECT else 2,)
+
+    @property
     def additive(self) -> bool:
         return self.shortcut is not None
 
@@ -131,7 +135,8 @@ class Distances:
             return sums if state is None else state.merge(sums)
         if self.shortcut is None:
             return self._from_residuals(block)
-        result = self.shortcut.distances(block)
+        result = np.zeros((len(block.values), *self.shape))
+        result[:, :2] = self.shortcut.distances(block)
         if (failed := np.isnan(result[:, 1])).any():
             result[failed] = self._from_residuals(block.keep_rows(failed))
         return result
@@ -157,7 +162,8 @@ class Distances:
         # These two differ only for a sample with gaps, whose scores come from least squares.
         products, scores = sums.projections.values, self.project.finish(sums.projections)
         explained = np.einsum("ij,ij->i", products, scores - products if residuals else scores)
-        return np.column_stack([scores**2 @ self.precisions, np.maximum(sums.squares - explained, 0)])
+        columns = scores**2 @ self.precisions, np.maximum(sums.squares - explained, 0)
+        return np.column_stack([*columns, sums.projections.gap_counts][: self.shape[0]])
 
 
 @dataclass(frozen=True, eq=False)

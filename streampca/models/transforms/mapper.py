@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from typing import Any
@@ -22,8 +22,10 @@ from streampca.layout import Layout
 from streampca.layout.times import in_calendar
 from streampca.models.options import ModelOptions
 from streampca.models.result import FitResult
+from streampca.models.transforms.gaps import N_GAPS
 from streampca.models.transforms.projection import result_dtype
 from streampca.readers import Source, read
+from streampca.readers.source import take_along
 from streampca.shared_settings import keeping_warning_filters
 from streampca.typing import Array, DataLike, PathLike, StorageOptions
 from streampca.writers import write
@@ -68,6 +70,13 @@ class RowMapper:
         """Map the rows."""
         expect_reading(self.source, 1)
         return self.executor.map(row_map, self.source, label, lazy=self.lazy)
+
+    def compute(self, row_map: RowMap, label: str) -> Array:
+        """Map the rows now, and return the output in memory."""
+        values = replace(self, out=None).map(row_map, label)
+        if isinstance(values, np.ndarray):
+            return values
+        return self.executor.for_map(self.source, row_map).compute([values], label)[0]
 
     def adopt(self, scores: Array, result: FitResult) -> Any:
         """Give a solver's unwhitened scores the form that `map` would. They may be changed in place."""
@@ -136,14 +145,23 @@ def read_scores(result: FitResult, scores: DataLike, storage_options: StorageOpt
     reader = partial(read, scores, feature_dims=("mode",), duplicates="keep", storage_options=storage_options)
     source = reader()
     if source.kind != "path" or source.labels is None or "feature" not in source.labels.coords:
-        return source
+        return _without_gap_counts(source)
     # A table from `transform` holds the samples' labels beside the modes.
     dims = result.layout.sample_dims
     if len(dims) == 1 and (
         dims[0] in source.labels.coords or dims[0] in source.labels["feature"].values.tolist()
     ):
         source = reader(dim=dims)
-    return in_calendar(source, result.inputs.time_settings.calendar)
+    return in_calendar(_without_gap_counts(source), result.inputs.time_settings.calendar)
+
+
+def _without_gap_counts(source: Source) -> Source:
+    """Leave out the column in which a table of scores counts the gaps."""
+    dim = source.fields[0].dims[-1]
+    if source.labels is None or dim in source.sample_dims or dim not in source.labels.indexes:
+        return source
+    modes = np.flatnonzero([name != N_GAPS for name in source.labels.indexes[dim]])
+    return source if len(modes) == source.n_features else take_along(source, dim, modes)
 
 
 def score_modes(source: Source, column_names: Array) -> Array:

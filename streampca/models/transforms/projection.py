@@ -8,11 +8,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from streampca.block import Block, Index, positions
+from streampca.block import Block, Index, as_slice, positions
 from streampca.engine import WholeRowMap
 from streampca.errors import InputError, infinite_value
 from streampca.layout import Layout
 from streampca.models.result import FitResult
+from streampca.models.transforms.gaps import PROJECT, gap_gram, least_squares, residual_ratios
 from streampca.preprocess import BlockPreprocessor, InversePreprocessor, SampleMetadata
 from streampca.preprocess.preprocessor import sub_blocks
 from streampca.preprocess.regression import subtract_row
@@ -26,7 +27,7 @@ _STACKED_ROWS, _THIN_MATRIX = (
 )  # so few rows, by a matrix of so few values, are multiplied in place
 _SMALL_MEAN = 2  # standard deviations: a mean within them costs the scores about one bit
 _FLOAT32_EIGENVALUE_RATIO = 1e6  # beyond it, float32 sums carry the largest mode's rounding into the smallest
-_SCORED_WITH_GAPS = ("mean", "drop_features")  # the values of `missing` under which such a sample has scores
+_SCORED_WITH_GAPS = ("mean", "drop_features", PROJECT)  # the values of `missing` that score such a sample
 
 
 def result_dtype(dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
@@ -51,7 +52,7 @@ class Projections:
     gaps : ndarray of shape (rows, p)
         For least squares on whole rows: where their gaps are, in the model's order.
     gap_gram : ndarray of shape (rows, k, k)
-        For least squares on parts of rows: the `_gap_gram`, which adds up over the parts.
+        For least squares on parts of rows: the `gap_gram`, which adds up over the parts.
     """
 
     rows: Index
@@ -60,6 +61,10 @@ class Projections:
     example: Array | None = None
     gaps: Array | None = None
     gap_gram: Array | None = None
+
+    @property
+    def gap_counts(self) -> Array:
+        return np.zeros(len(self.values), int) if self.n_gaps is None else self.n_gaps
 
     def merge(self, other: Projections) -> Projections:
         """Add the products of the same rows over other columns."""
@@ -101,6 +106,8 @@ class Project:
         Otherwise a gap counts as no anomaly.
     unshifted : bool
         Whether `preprocessor` changes no value, so that blocks can be multiplied as they are.
+    residual_ratios : ndarray of shape (k,) or None
+        Under ``missing="project"``, what tells whether a sample has enough values to determine its scores.
     """
 
     preprocessor: BlockPreprocessor
@@ -115,6 +122,7 @@ class Project:
     dtype: np.dtype[Any]
     least_squares: bool = True
     unshifted: bool = False
+    residual_ratios: Array | None = None
     additive = True
 
     @classmethod
@@ -160,6 +168,7 @@ class Project:
             columns=pre.columns,
             dtype=dtype,
             unshifted=unshifted,
+            residual_ratios=residual_ratios(system) if fitted.missing == PROJECT else None,
         )
 
     @classmethod
@@ -176,6 +185,7 @@ class Project:
             layout=fitted.layout,
             columns=fitted.preprocessor.columns,
             dtype=preprocessor.dtype,
+            residual_ratios=residual_ratios(fitted.eigensystem) if fitted.missing == PROJECT else None,
         )
 
     @property
@@ -247,8 +257,9 @@ class Project:
         if self.baseline is None:
             values[gaps] = 0
         else:
-            baseline = self.preprocessor.regressors(rows, len(values)) @ self.baseline[:, features]
-            np.copyto(values, baseline, where=gaps, casting="same_kind")
+            gappy = np.flatnonzero(gaps.any(axis=0))
+            baseline = self.preprocessor.regressors(rows, len(values)) @ self.baseline[:, features[gappy]]
+            values[:, gappy] = np.where(gaps[:, gappy], baseline, values[:, gappy])
 
         count, modes = result.values.shape
         if result.n_gaps is None or result.example is None:
@@ -260,11 +271,11 @@ class Project:
         if len(features) == len(self.columns):
             if result.gaps is None:
                 result.gaps = np.zeros((count, len(features)), bool)
-            result.gaps[part, features] = gaps
+            result.gaps[part, as_slice(features)] = gaps
         else:
             if result.gap_gram is None:
                 result.gap_gram = np.zeros((count, modes, modes))
-            result.gap_gram[part] = _gap_gram(self.vectors[:, features], gaps)
+            result.gap_gram[part] = gap_gram(self.vectors, gaps, features)
 
     def finish(self, state: Projections, out: Array | None = None) -> Array:
         """Return the scores. `out` is an array like the state's values, which may be used for them."""
@@ -291,10 +302,15 @@ class Project:
                 scores[batch] = self._least_squares(scores[batch], state, batch)
         elif self.missing == "raise" and len(rows):
             row = rows[0]
+            remedy = (
+                "pass missing='project' (--missing project) to `transform` or `monitor`"
+                if self.least_squares
+                else "fit with missing='mean'"
+            )
             raise InputError(
                 f"sample {positions(state.rows)[row]} has {state.n_gaps[row]} gap(s) (NaN), such as "
-                f"{self._describe(state.example[row])}: fill them, or fit with "
-                "missing='mean' to score such samples on the values that they have"
+                f"{self._describe(state.example[row])}: fill them, or {remedy} "
+                "to score such samples on the values that they have"
             )
         elif self.missing not in _SCORED_WITH_GAPS:
             scores[rows] = np.nan
@@ -302,16 +318,12 @@ class Project:
         return scores
 
     def _least_squares(self, products: Array, state: Projections, rows: Array) -> Array:
-        """Solve each row's normal equations over the features that it has, by a pseudo-inverse."""
         if state.gap_gram is None:
             assert state.gaps is not None
-            gap_gram = _gap_gram(self.vectors, state.gaps[rows])
+            lacking = gap_gram(self.vectors, state.gaps[rows])
         else:
-            gap_gram = state.gap_gram[rows]
-        eigenvalues, eigenvectors = np.linalg.eigh(np.eye(products.shape[1]) - gap_gram)
-        inverse = np.divide(1, eigenvalues, out=np.zeros_like(eigenvalues), where=eigenvalues > 1e-9)
-        coordinates = np.einsum("nij,ni->nj", eigenvectors, products) * inverse
-        return np.asarray(np.einsum("nij,nj->ni", eigenvectors, coordinates))
+            lacking = state.gap_gram[rows]
+        return least_squares(products, lacking, self.residual_ratios)
 
     def _describe(self, feature: int) -> str:
         return self.layout.describe(int(self.columns[feature]))
@@ -384,13 +396,6 @@ def _multiply(values: Array, matrix: Array, out: Array) -> Array:
         np.matmul(values[:whole].reshape(*stack, -1), matrix, out=out[:whole].reshape(*stack, -1))
     np.matmul(values[whole:], matrix, out=out[whole:])
     return out
-
-
-def _gap_gram(vectors: Array, gaps: Array) -> Array:
-    """Return the (rows, k, k) products ``vectors @ vectors.T`` over the features that each row lacks."""
-    gappy = gaps.any(axis=0)
-    vectors, indicator = vectors[:, gappy], gaps[:, gappy].astype(np.float64)
-    return np.stack([indicator @ (vectors * vector).T for vector in vectors], axis=1)
 
 
 def _combine(ufunc: np.ufunc, first: Array | None, second: Array | None) -> Array | None:

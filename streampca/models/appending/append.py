@@ -1,0 +1,148 @@
+"""The steps of `transform(append=True)`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from streampca.engine import RowMap, enough_memory
+from streampca.errors import InputError
+from streampca.layout import label_samples
+from streampca.layout.times import time_units
+from streampca.models.appending.files import GridFile, NewScores, ScoreFile, TableFile
+from streampca.models.appending.samples import Samples, plain_values
+from streampca.models.appending.waiting import unwritten_tail
+from streampca.models.options import ModelOptions, executor_for
+from streampca.models.result import FitResult
+from streampca.models.transforms.gaps import N_GAPS, PROJECT, CountingGaps
+from streampca.models.transforms.mapper import RowMapper
+from streampca.readers.source import take_along
+from streampca.shared_settings import keeping_warning_filters
+from streampca.typing import Array, DataLike, PathLike, StorageOptions
+from streampca.writers.appending import appendable_target
+from streampca.writers.target import holding_lock
+
+_BYTES_PER_SCORE = 32  # as computed, as selected, on the file's grid, and in order of time
+
+
+@dataclass(frozen=True)
+class Appended:
+    """How many samples were added, how many must wait, and a description of the last that was added."""
+
+    added: int = 0
+    waiting: int = 0
+    last: str = ""
+
+
+@keeping_warning_filters()
+def append_scores(
+    result: FitResult,
+    options: ModelOptions,
+    score_map: Callable[[RowMapper], RowMap],
+    counts_gaps: bool,
+    data: DataLike,
+    out: PathLike,
+    storage_options: StorageOptions,
+) -> Appended:
+    """Add to `out` the scores of the samples that it lacks. `counts_gaps` says that `score_map` can."""
+    target, file_format = appendable_target(out, storage_options)
+    with holding_lock(target):
+        source, order = result.inputs.open_growing(data, storage_options)
+        target.check_not_input(source.all_paths)
+        result.inputs.time_settings.check_units(time_units(source))
+        defaults = {name: label.values for name, label in result.layout.labels.items() if not label.dims}
+        file: ScoreFile
+        if file_format in ("netcdf", "zarr"):
+            file = GridFile(out, target, file_format, storage_options)
+        else:
+            resolution = result.inputs.time_settings.resolution
+            file = TableFile(out, target, file_format, storage_options, defaults, resolution)
+        if N_GAPS in file.names and not counts_gaps:
+            raise InputError(
+                f"cannot append to {target.display_name}, as it counts gaps, which only PCA does: use the "
+                "model that wrote it, or choose another output"
+            )
+        rows = RowMapper(source, order, executor_for(options, source))
+        appended = _add_lacking(result, rows, score_map, file) if source.n_samples else Appended()
+        unended = sum(part.skipped_unterminated_line for part in source.files)
+        return replace(appended, waiting=appended.waiting + unended)
+
+
+def _add_lacking(
+    result: FitResult, rows: RowMapper, score_map: Callable[[RowMapper], RowMap], file: ScoreFile
+) -> Appended:
+    source = rows.source
+    blank = np.broadcast_to(np.zeros((), rows.dtype), (*source.sample_shape, result.n_modes))
+    scores = result.with_scaling(label_samples(source, blank, result.mode_coords, "scores"), "scores")
+    samples = Samples.of(source, scores, file.names)
+    if not len(dated := samples.dated_rows()):
+        return Appended(waiting=source.n_samples)
+    lacking = dated[~file.holds(samples, dated)]
+    n_lacking = len(lacking) + source.n_samples - len(dated)
+
+    # A time that is announced but not written may read as an earlier one, so repeats are looked at too.
+    own = samples.numbered(dated, dict.fromkeys(samples.keys, np.empty(0)))[0]
+    wanted = np.zeros(source.n_samples, bool)
+    wanted[lacking] = wanted[dated[pd.Index(own).duplicated()]] = True
+    if not wanted.any():
+        return Appended(waiting=n_lacking)
+    _check_budget(len(lacking) + file.n_loaded(), result, rows)
+    written = ~unwritten_tail(result, rows, wanted)
+    if (repeats := pd.Index(own[written[dated]]).duplicated()).any():
+        raise InputError(
+            f"several samples have {samples.describe(dated[written[dated]][repeats.argmax()])}, so "
+            "append=True (--append) cannot tell them apart: keep one, as duplicates='last' does for files, "
+            "or give ensemble members a `member` coordinate"
+        )
+    if not len(lacking := lacking[written[lacking]]):
+        return Appended(waiting=n_lacking)
+
+    lacking = lacking[np.argsort(plain_values(samples.at(lacking, samples.time)), kind="stable")]
+    new = _scores(rows, lacking, score_map, result.missing == PROJECT or N_GAPS in file.names)
+    if not len(new.rows):
+        return Appended(waiting=n_lacking)
+    if new.counts is not None and file.exists and N_GAPS not in file.names:
+        if (gappy := np.flatnonzero(new.counts)).size:
+            warnings.warn(
+                f"{len(gappy)} new sample(s) have gaps, such as {new.counts[gappy[0]]} at "
+                f"{samples.describe(new.rows[gappy[0]])}. {file.target.display_name} was started without "
+                f"missing='project', so it has no {N_GAPS} to record that",
+                stacklevel=6,
+            )
+        new.counts = None
+    file.add(samples, new, rows.executor.local())
+    return Appended(len(new.rows), n_lacking - len(new.rows), samples.describe(new.rows[-1]))
+
+
+def _check_budget(n_samples: int, result: FitResult, rows: RowMapper) -> None:
+    if (needed := _BYTES_PER_SCORE * n_samples * (result.n_modes + 1)) > rows.executor.memory:
+        raise InputError(
+            f"appending holds the scores of {n_samples:,} samples, which do not fit the budget: give "
+            f"memory={enough_memory(needed)}"
+        )
+
+
+def _scores(
+    rows: RowMapper, wanted: Array, score_map: Callable[[RowMapper], RowMap], count: bool
+) -> NewScores:
+    """Read and score these rows, and leave out those that get no scores."""
+    source = rows.source
+    check_unchanged, index = source.change_guard, []
+    for dim, at in zip(
+        source.sample_dims, np.unravel_index(wanted, source.sample_shape or (1,)), strict=False
+    ):
+        positions, inverse = np.unique(at, return_inverse=True)
+        source = take_along(source, dim, positions)
+        index.append(inverse)
+    rows = replace(rows, source=source)
+    row_map = CountingGaps(score_map(rows)) if count else score_map(rows)
+    values = rows.compute(row_map, "transform")[tuple(index)].reshape(len(wanted), -1)
+    check_unchanged()
+    scored = ~np.isnan(values).any(axis=1)
+    if isinstance(row_map, CountingGaps):
+        return NewScores(wanted[scored], *map(np.asarray, row_map.split(values[scored])))
+    return NewScores(wanted[scored], values[scored], None)
