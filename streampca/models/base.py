@@ -523,9 +523,7 @@ class BaseEstimator(ABC, Generic[Result]):
         if out is None:
             raise InputError("append=True needs a file to add to: give `out`")
         if overwrite:
-            raise InputError(
-                "append=True (--append) keeps what overwrite=True (--overwrite) replaces: give only one"
-            )
+            raise InputError("append=True keeps what overwrite=True replaces: give only one")
         result = self._fitted_with(missing)
         score_map = partial(self._score_map, result)
         with self._job("transform"):
@@ -538,7 +536,7 @@ class BaseEstimator(ABC, Generic[Result]):
         result = with_missing(self._fitted, missing)
         if missing is not None and not self._projects_gaps:
             raise InputError(
-                f"missing='project' (--missing project) is for PCA, and a {type(self).__name__}'s scores are "
+                f"missing='project' is for PCA, and a {type(self).__name__}'s scores are "
                 "not found by least squares: leave it out. A ProbabilisticPCA scores samples with gaps as "
                 "they are, and its `impute` fills them for other models"
             )

@@ -319,3 +319,18 @@ def test_a_climatology_follows_the_bounds_of_the_new_times(out):
         pca.transform(data.isel(time=slice(stop)), out=out, append=True)
     pca.transform(data, out=f"once{out}")
     pd.testing.assert_frame_equal(table(out), table(f"once{out}"))
+
+
+@table_and_grid
+def test_a_season_waits_until_all_its_days_are_written(out):
+    data = field(pd.date_range("2000-12-01", "2004-03-31"))
+    pca = sp.PCA(2, months="DJF", average="season", sel={"x": slice(1, 6)}).fit(data)
+    pca.transform(data[:40], out=out, append=True)
+    assert not os.path.exists(out)
+    winter = data.sel(time=slice("2002-02-28"))
+    pca.transform(winter.where(winter["time"] < winter["time"][-1]), out=out, append=True)
+    assert len(table(out)) == 1
+    pca.transform(data, out=out, append=True)
+    pca.transform(data, out=f"once{out}")
+    pd.testing.assert_frame_equal(table(out), table(f"once{out}"))
+    assert_allclose(values(out), projected(pca, data[:, 1:7].resample(time="QS-DEC").mean()[::4]))

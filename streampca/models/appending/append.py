@@ -20,7 +20,7 @@ from streampca.models.options import ModelOptions, executor_for
 from streampca.models.result import FitResult
 from streampca.models.transforms.gaps import N_GAPS, PROJECT, CountingGaps
 from streampca.models.transforms.mapper import RowMapper
-from streampca.readers.source import take_along
+from streampca.readers.subset import take_along
 from streampca.shared_settings import keeping_warning_filters
 from streampca.typing import Array, DataLike, PathLike, StorageOptions
 from streampca.writers.appending import appendable_target
@@ -95,7 +95,7 @@ def _add_lacking(
     if (repeats := pd.Index(own[written[dated]]).duplicated()).any():
         raise InputError(
             f"several samples have {samples.describe(dated[written[dated]][repeats.argmax()])}, so "
-            "append=True (--append) cannot tell them apart: keep one, as duplicates='last' does for files, "
+            "append=True cannot tell them apart: keep one, as duplicates='last' does for files, "
             "or give ensemble members a `member` coordinate"
         )
     if not len(lacking := lacking[written[lacking]]):

@@ -55,7 +55,7 @@ class Samples:
             raise InputError(found.error)
         if source.labels is None or found is None or found.name not in flat_coords(scores):
             raise InputError(
-                "append=True (--append) knows samples by their times, and these have none: pass data with a "
+                "append=True knows samples by their times, and these have none: pass data with a "
                 "time coordinate, or a table with a column of dates"
             )
         time: Hashable = found.name

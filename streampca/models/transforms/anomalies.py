@@ -24,17 +24,9 @@ _OF_THE_VALUES = ("standard_name", "valid_range", "valid_min", "valid_max")  # a
 
 @dataclass(frozen=True, eq=False)
 class Anomalies(WholeRowMap):
-    """The row map that gives one variable's anomalies, with NaN where it is masked.
-
-    Attributes
-    ----------
-    cells : ndarray or None
-        For each cell of the grid, its column of the preprocessor's result, or the one after the last if it
-        is masked. None if that result is the grid.
-    """
+    """The row map that gives one variable's anomalies, from a preprocessor of all the cells of its grid."""
 
     preprocessor: BlockPreprocessor
-    cells: Array | None
 
     def step(self, state: None, block: Block) -> Array:
         return self.fill(block, np.empty((len(block.values), prod(self.shape)), self.dtype))
@@ -42,28 +34,30 @@ class Anomalies(WholeRowMap):
     def fill(self, block: Block, out: Array) -> Array:
         for part, sub_block in sub_blocks(block, max(1, _SUB_BLOCK_VALUES // block.values.shape[1])):
             with np.errstate(invalid="ignore"):
-                anomalies = self.preprocessor.apply(sub_block, out=out[part] if self.cells is None else None)
-            if self.cells is not None:
-                padded = np.pad(anomalies, [(0, 0), (0, 1)], constant_values=np.nan)
-                padded.take(self.cells, axis=1, out=out[part], mode="clip")
+                self.preprocessor.apply(sub_block, out=out[part])
         return out
 
 
 def anomalies(result: FitResult, rows: RowMapper) -> Any:
     """Return or write the anomalies of the rows. Each variable reads only the field that holds it."""
     source, layout = rows.source, result.layout
-    whole = result.preprocessor.for_blocks(result.samples(source), rows.dtype, rows.order, scale=False)
+    whole = result.preprocessor.for_blocks(result.samples(source), rows.dtype, scale=False)
+    assert whole.coefficients is not None
+    # A baseline of NaN masks a cell, which spares each block two copies.
+    shift, coefficients = result.unmask(whole.shift), result.unmask(whole.coefficients)
+    columns = np.arange(layout.n_features) if rows.order is None else np.argsort(rows.order)
     edges = [0, *accumulate(prod(source.feature_sizes(field).values()) for field in source.fields)]
     arrays = []
     for grid, segment in zip(layout.grids, layout.column_slices, strict=True):
-        first = segment.start if rows.order is None else int((rows.order == segment.start).argmax())
-        number = int(np.searchsorted(edges, first, "right")) - 1
-        preprocessor = whole.select(slice(edges[number], edges[number + 1]))
-        features = result.preprocessor.columns[positions(preprocessor.features)]
-        cells = np.full(layout.n_features, len(features))
-        cells[features] = np.arange(len(features))
-        in_place = np.array_equal(features, positions(segment))
-        row_map = Anomalies(grid.shape, rows.dtype, preprocessor, None if in_place else cells[segment])
+        number = int(np.searchsorted(edges, columns[segment.start], "right")) - 1
+        preprocessor = replace(
+            whole,
+            columns=columns[segment] - edges[number],
+            reorders=rows.order is not None,
+            shift=shift[segment],
+            coefficients=np.ascontiguousarray(coefficients[:, segment]),
+        )
+        row_map = Anomalies(grid.shape, rows.dtype, preprocessor)
         field = replace(source, fields=source.fields[number : number + 1])
         arrays.append(replace(rows, source=field).map(row_map, "anomalies"))
     layout = replace(layout, grids=tuple(map(_as_anomaly, layout.grids)))

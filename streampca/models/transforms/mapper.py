@@ -25,7 +25,7 @@ from streampca.models.result import FitResult
 from streampca.models.transforms.gaps import N_GAPS
 from streampca.models.transforms.projection import result_dtype
 from streampca.readers import Source, read
-from streampca.readers.source import take_along
+from streampca.readers.subset import take_along
 from streampca.shared_settings import keeping_warning_filters
 from streampca.typing import Array, DataLike, PathLike, StorageOptions
 from streampca.writers import write

@@ -303,7 +303,7 @@ class Project:
         elif self.missing == "raise" and len(rows):
             row = rows[0]
             remedy = (
-                "pass missing='project' (--missing project) to `transform` or `monitor`"
+                "pass missing='project' to `transform` or `monitor`"
                 if self.least_squares
                 else "fit with missing='mean'"
             )
