@@ -99,15 +99,14 @@ def _append(
     **reader: Any,
 ) -> None:
     """Add the new samples' scores to `out`. The inputs are opened under its lock."""
-    from streampca.writers.appending import appendable_target
-    from streampca.writers.target import holding_lock
+    from streampca.writers.appending import appendable_target, output_lock
 
     if overwrite:
         raise click.UsageError("give --append or --overwrite, not both.")
     target, _ = appendable_target(out, storage_options)
     target.check_not_input([model])
     pca = load_model(model, "transform", storage_options, memory, progress)
-    with holding_lock(
+    with output_lock(
         target, lambda: click.echo(f"Waiting for another writer of {target.display_name}", err=True)
     ):
         data = options.open_inputs(pca, inputs, reader, storage_options, adding=True)

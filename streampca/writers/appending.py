@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import csv
 import io
+import os
 import re
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import IO, TYPE_CHECKING
 
@@ -21,7 +23,7 @@ from streampca.readers.filesystem import wrap_io_errors
 from streampca.typing import PathLike, StorageOptions
 from streampca.writers.dispatch import checked_target
 from streampca.writers.tables import unescape_formula, write_parquet, write_text
-from streampca.writers.target import Target, stage
+from streampca.writers.target import Target, holding_lock, stage
 
 if TYPE_CHECKING:
     import pyarrow
@@ -39,6 +41,14 @@ def appendable_target(out: PathLike, storage_options: StorageOptions) -> tuple[T
             "step: end the output in .nc, .parquet or .csv, or append to a local store"
         )
     return target, file_format
+
+
+def output_lock(
+    target: Target, on_waiting: Callable[[], None] = lambda: None
+) -> AbstractContextManager[None]:
+    """Hold an output's lock. Its file is hidden, so that no glob for data matches it."""
+    folder, name = os.path.split(target.path)
+    return holding_lock(replace(target, path=os.path.join(folder, f".{name}")), on_waiting)
 
 
 @dataclass(eq=False)

@@ -236,7 +236,7 @@ def test_an_interruption_leaves_the_earlier_file(out, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         pca.transform(data, out=out, append=True)
     assert stamps(out) == before
-    assert set(os.listdir()) <= {out, f"{out}.lock"}
+    assert set(os.listdir()) <= {out, f".{out}.lock"}
 
 
 @pytest.mark.parametrize("out", ["index.csv", "index.parquet", "index.nc"])
@@ -301,6 +301,8 @@ def test_gaps_are_counted_where_the_file_has_a_place_for_that(out):
     pca = sp.PCA(2).fit(data)
     data[5, 0] = np.nan
     pca.transform(data[:3], out=f"plain{out}", append=True)
+    with pytest.raises(sp.InputError, match=r"time=2000-01-06 has 1 gap.*missing='project'"):
+        pca.transform(data, out=f"plain{out}", append=True)
     with pytest.warns(UserWarning, match="1 at time=2000-01-06"):
         pca.transform(data, out=f"plain{out}", append=True, missing="project")
     pca.transform(data[:6], out=out, append=True, missing="project")

@@ -11,20 +11,19 @@ import pandas as pd
 
 from streampca.engine import RowMap, enough_memory
 from streampca.errors import InputError
-from streampca.layout import label_samples
+from streampca.layout import describe_sample, label_samples
 from streampca.layout.times import time_units
 from streampca.models.appending.files import GridFile, NewScores, ScoreFile, TableFile
 from streampca.models.appending.samples import Samples, plain_values
 from streampca.models.appending.waiting import unwritten_tail
 from streampca.models.options import ModelOptions, executor_for
 from streampca.models.result import FitResult
-from streampca.models.transforms.gaps import N_GAPS, PROJECT, CountingGaps
+from streampca.models.transforms.gaps import N_GAPS, PROJECT, CountingGaps, GappySample
 from streampca.models.transforms.mapper import RowMapper
 from streampca.readers.subset import take_along
 from streampca.shared_settings import keeping_warning_filters
 from streampca.typing import Array, DataLike, PathLike, StorageOptions
-from streampca.writers.appending import appendable_target
-from streampca.writers.target import holding_lock
+from streampca.writers.appending import appendable_target, output_lock
 
 _BYTES_PER_SCORE = 32  # as computed, as selected, on the file's grid, and in order of time
 
@@ -50,7 +49,7 @@ def append_scores(
 ) -> Appended:
     """Add to `out` the scores of the samples that it lacks. `counts_gaps` says that `score_map` can."""
     target, file_format = appendable_target(out, storage_options)
-    with holding_lock(target):
+    with output_lock(target):
         source, order = result.inputs.open_growing(data, storage_options)
         target.check_not_input(source.all_paths)
         result.inputs.time_settings.check_units(time_units(source))
@@ -140,7 +139,11 @@ def _scores(
         index.append(inverse)
     rows = replace(rows, source=source)
     row_map = CountingGaps(score_map(rows)) if count else score_map(rows)
-    values = rows.compute(row_map, "transform")[tuple(index)].reshape(len(wanted), -1)
+    try:
+        values = rows.compute(row_map, "transform")[tuple(index)].reshape(len(wanted), -1)
+    except GappySample as error:  # its number counts only the new samples
+        row, fault = error.args
+        raise GappySample(f"at {describe_sample(source, row)}", fault) from None
     check_unchanged()
     scored = ~np.isnan(values).any(axis=1)
     if isinstance(row_map, CountingGaps):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from streampca.block import Block, positions
+from streampca.block import Block
 from streampca.engine import WholeRowMap
 from streampca.layout.labels import Grid
 from streampca.models.result import FitResult

@@ -28,6 +28,13 @@ _SINGULAR = 1e-9
 _LEAST_SHARE, _LARGEST_ERROR = 1e-3, 2
 
 
+class GappySample(InputError):
+    """A sample has gaps that the model does not allow. The arguments are the sample, and what is wrong."""
+
+    def __str__(self) -> str:
+        return "sample {} {}".format(*self.args)
+
+
 def with_missing(result: Result, missing: str | None) -> Result:
     """Return the result with the treatment of gaps that a call asks for. None keeps the model's own."""
     if missing is None:

@@ -10,10 +10,10 @@ import numpy as np
 
 from streampca.block import Block, Index, as_slice, positions
 from streampca.engine import WholeRowMap
-from streampca.errors import InputError, infinite_value
+from streampca.errors import infinite_value
 from streampca.layout import Layout
 from streampca.models.result import FitResult
-from streampca.models.transforms.gaps import PROJECT, gap_gram, least_squares, residual_ratios
+from streampca.models.transforms.gaps import PROJECT, GappySample, gap_gram, least_squares, residual_ratios
 from streampca.preprocess import BlockPreprocessor, InversePreprocessor, SampleMetadata
 from streampca.preprocess.preprocessor import sub_blocks
 from streampca.preprocess.regression import subtract_row
@@ -303,14 +303,15 @@ class Project:
         elif self.missing == "raise" and len(rows):
             row = rows[0]
             remedy = (
-                "pass missing='project' to `transform` or `monitor`"
+                "pass missing='project' to transform or monitor"
                 if self.least_squares
                 else "fit with missing='mean'"
             )
-            raise InputError(
-                f"sample {positions(state.rows)[row]} has {state.n_gaps[row]} gap(s) (NaN), such as "
+            raise GappySample(
+                int(positions(state.rows)[row]),
+                f"has {state.n_gaps[row]} gap(s) (NaN), such as "
                 f"{self._describe(state.example[row])}: fill them, or {remedy} "
-                "to score such samples on the values that they have"
+                "to score such samples on the values that they have",
             )
         elif self.missing not in _SCORED_WITH_GAPS:
             scores[rows] = np.nan
