@@ -14,7 +14,7 @@ import click
 
 from streampca import __version__
 from streampca.cli import derive, regress
-from streampca.cli.apply import decompose, impute, info, monitor, reconstruct, transform
+from streampca.cli.apply import anomalies, decompose, impute, info, monitor, reconstruct, transform
 from streampca.cli.fit import fit, merge, refine, update
 from streampca.cli.flags import with_flags
 from streampca.cli.plot import plot
@@ -100,6 +100,7 @@ def _raising_on_signals() -> Iterator[None]:
         merge,
         transform,
         reconstruct,
+        anomalies,
         impute,
         decompose,
         monitor,

@@ -109,7 +109,7 @@ def _date_precision(encoding: Mapping[Hashable, Any], seconds: float) -> float:
     return precision
 
 
-def _to_ticks(times: xr.Variable, encoding: Mapping[Hashable, Any]) -> tuple[Array, TimeScale]:
+def to_ticks(times: xr.Variable, encoding: Mapping[Hashable, Any]) -> tuple[Array, TimeScale]:
     """Convert dates, durations or numbers to flat ticks."""
     values, calendar = times.values.reshape(-1), ""
     if holds_dates(times):
@@ -186,6 +186,11 @@ def _time_names(source: Source) -> set[str]:
     }
 
 
+def is_member(name: Hashable, label: xr.Variable) -> bool:
+    """Whether a label names the members of an ensemble."""
+    return name in _MEMBER_NAMES or label.attrs.get("standard_name") == "realization"
+
+
 def series_hashes(source: Source) -> Array:
     """Hash what tells apart samples of one time: the member, and the position on other sample dimensions.
 
@@ -198,11 +203,7 @@ def series_hashes(source: Source) -> Array:
         for name, variable in variables.items()
         if name not in time_names
         and sizes.keys() >= set(variable.dims)
-        and (
-            (name in sizes and len(sizes) > 1)
-            or name in _MEMBER_NAMES
-            or variable.attrs.get("standard_name") == "realization"
-        )
+        and ((name in sizes and len(sizes) > 1) or is_member(name, variable))
     }
     labelled = {dim for name in (*labels, *time_names) for dim in variables[name].dims}
     labels |= {dim: Coordinate((dim,), np.arange(size)) for dim, size in sizes.items() if dim not in labelled}
@@ -265,7 +266,7 @@ class SampleKeys:
                 return cls(source, 0, unlabelled)
             time = find_time(source)
             assert source.labels is not None and time is not None
-            ticks, scale = _to_ticks(label, source.labels.variables[time.name].encoding)
+            ticks, scale = to_ticks(label, source.labels.variables[time.name].encoding)
         except InputError:  # faulty times identify nothing
             return cls(source, 0, unlabelled)
         hashes, shape, dims = series_hashes(source), source.sample_shape, tuple(map(str, label.dims))

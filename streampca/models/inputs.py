@@ -20,7 +20,7 @@ from streampca.models.time_settings import TimeSettings
 from streampca.models.waiting import Waiting
 from streampca.readers import Source, read
 from streampca.readers.lazy import chunk_lengths, index_along
-from streampca.readers.source import NoSuchVariable, SeveralVariables
+from streampca.readers.source import AbsentChunks, NoSuchVariable, SeveralVariables
 from streampca.solvers.state import SMALL_BATCH
 from streampca.typing import Array, DataLike, StorageOptions
 
@@ -98,6 +98,22 @@ class InputSchema:
         if self.trend_samples is not None:
             self.trend_samples.check(source, order)
         return self.time_settings.labelled(source), order
+
+    def open_growing(
+        self,
+        data: DataLike,
+        storage_options: StorageOptions,
+        *,
+        adding: bool = False,
+        waiting: Waiting | None = None,
+    ) -> tuple[Source, Array | None]:
+        """Do as `open` does, for data that a writer may still be adding to."""
+        inputs = self.reading(growing=True)
+        try:
+            return inputs.open(data, storage_options, adding=adding, waiting=waiting)
+        except AbsentChunks:  # they may be yet to come
+            inputs = inputs.reading(absent_chunks="missing")
+            return inputs.open(data, storage_options, adding=adding, waiting=waiting)
 
     def read_checked(self, data: DataLike, storage_options: StorageOptions, *, adding: bool) -> Source:
         """Open raw data, and refuse another variable than the model's as `open` does."""

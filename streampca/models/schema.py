@@ -144,6 +144,7 @@ _RESULT = [
         RecordField("step_seconds", float, "Between the fitted labels; 0 if unknown.", "step"),
         RecordField("lost_bounds", bool, "Whether they may have been either end of lost bounds.",
                     "unbounded"),
+        RecordField("resolution", str | None, "D, s or us: the coarsest unit of the fitted dates, if known."),
     ]),
     Record("selection", Selection, "How raw data is selected and averaged.", [
         RecordField("sel", dict[str, Any], 'Each a value, a list, a mask, or a "start" and a "stop".',

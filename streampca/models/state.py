@@ -44,7 +44,6 @@ from streampca.models.time_settings import NO_METADATA
 from streampca.models.waiting import Waiting, waiting_after
 from streampca.readers import Source
 from streampca.readers.decoding import CODING_ATTRS
-from streampca.readers.source import AbsentChunks
 from streampca.solvers import Data, MaskChanged, Problem, Solution, Stream, Window
 from streampca.solvers.spectrum import check_counts, worst_error
 from streampca.solvers.state import SMALL_BATCH
@@ -210,14 +209,8 @@ class StreamState:
 
         `growing` says that a writer may still be adding to it.
         """
-        inputs = self.inputs.reading(growing=True) if growing else self.inputs
-        try:
-            source, order = inputs.open(data, storage_options, adding=True, waiting=self.waiting)
-        except AbsentChunks:  # they may be yet to come
-            if not growing:
-                raise
-            inputs = inputs.reading(absent_chunks="missing")
-            source, order = inputs.open(data, storage_options, adding=True, waiting=self.waiting)
+        opener = self.inputs.open_growing if growing else self.inputs.open
+        source, order = opener(data, storage_options, adding=True, waiting=self.waiting)
         if self.is_empty and source.n_samples:  # the first data had only steps that wait, and so no times
             problem, time_settings = resolve(self.options, source, self.inputs.layout)
             self.stream.problem = replace(problem, scaling=self.stream.problem.scaling)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,7 +29,7 @@ from streampca.readers import read_attributes
 from streampca.solvers.solver import SAVING_BYTES
 from streampca.typing import PathLike, StorageOptions
 from streampca.writers.encoding import contiguous_shape
-from streampca.writers.target import Target
+from streampca.writers.target import Target, holding_lock, lock_path
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq")
 _ORIGINS = "streampca_origins"  # a root attribute: the fits that a model descends from
@@ -165,36 +164,12 @@ def check_model_path(path: PathLike, storage_options: StorageOptions) -> None:
         )
 
 
-def _lock_path(target: Target) -> Path:
-    if target.filesystem is not None:
-        import click
-
-        # Object stores have no locks, so this orders only the updates of one user on one machine.
-        return Path(
-            click.get_app_dir("streampca"), f"{hashlib.sha256(target.display_name.encode()).hexdigest()}.lock"
-        )
-    path = Path(f"{target.path}.lock")
+def locked(target: Target, on_waiting: Callable[[], None] = lambda: None) -> AbstractContextManager[None]:
+    """Hold the lock of a model file, which must exist."""
     # A Zarr model is briefly absent while another update swaps it, but then the lock file is there.
-    if not (target.exists() or path.exists()):
+    if target.filesystem is None and not (target.exists() or lock_path(target).exists()):
         raise InputError(f"there is no model {target.display_name}: make it with streampca fit")
-    return path
-
-
-@contextmanager
-def locked(target: Target, on_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Hold a model file's lock. It is reentrant, and is released if its process dies."""
-    from filelock import FileLock, Timeout
-
-    lock = FileLock(_lock_path(target), is_singleton=True)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        on_waiting()
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+    return holding_lock(target, on_waiting)
 
 
 def _revision(attrs: Mapping[Any, Any]) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 
 from streampca.errors import InputError
 from streampca.layout import Times, sample_groups, sample_times, sample_weights
+from streampca.layout.labels import values_of
 from streampca.layout.times import (
     changes_groups,
     evenly_spaced,
@@ -32,8 +33,10 @@ from streampca.readers.cf import has_time_units, holds_dates, named_as_time
 from streampca.readers.times import SampleTime, dates_of
 from streampca.solvers.state import SMALL_BATCH
 from streampca.typing import Array, SampleWeights
+from streampca.writers.encoding import date_resolution
 
 NO_METADATA = SampleMetadata()
+_SAMPLED_DATES = 1000
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,8 @@ class TimeSettings:
         The seconds between the fitted timestamps; 0 where that is unknown.
     unbounded : bool
         Whether the fitted timestamps may have been either end of bounds that the data had lost.
+    resolution : str or None
+        The coarsest of "D", "s" and "us" that keeps the fitted dates exact; None where that is unknown.
     """
 
     climatology: str | None = None
@@ -74,6 +79,7 @@ class TimeSettings:
     position: float | None = None
     step: float = 0.0
     unbounded: bool = False
+    resolution: str | None = None
 
     @classmethod
     def of(cls, source: Source, climatology: str | None, purpose: str) -> TimeSettings:
@@ -86,6 +92,7 @@ class TimeSettings:
         # A trend alone can count in months.
         times = sample_times(source, bool(climatology) or purpose != "detrend") if purpose else None
         counted = not holds_dates(time.timestamps) and needed and dates_of(time.timestamps) is not None
+        first = values_of(time.timestamps).flat[:_SAMPLED_DATES]
         time_settings = cls(
             climatology,
             purpose,
@@ -97,6 +104,7 @@ class TimeSettings:
             converted=time.converted or (needed and time.valid is not time.timestamps),
             position=time.position,
             step=spacing(time) if needed and (counted or holds_dates(time.timestamps)) else 0.0,
+            resolution=date_resolution([first]) if len(first) > 1 else None,
         )
         return (
             replace(time_settings, unbounded=time_settings._survives_any_shift(time))

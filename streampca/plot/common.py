@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
 from streampca.errors import InputError
+from streampca.models.transforms.gaps import N_GAPS
 from streampca.typing import Array
 
 if TYPE_CHECKING:
@@ -80,6 +81,8 @@ def read_scores(scores: Scores, modes: Sequence[int] | None = None) -> xr.DataAr
     """Load these modes, by default the first three, from any result of `transform` as (*samples, mode)."""
     if isinstance(scores, xr.Dataset) and "scores" in scores:
         scores = scores["scores"]
+    if isinstance(scores, pd.DataFrame) and N_GAPS in scores:
+        scores = scores.drop(columns=N_GAPS)
     if not (isinstance(scores, xr.DataArray) and "mode" in scores.dims):
         if isinstance(scores, xr.Dataset) or np.ndim(scores) != 2:
             raise InputError("these are not scores: pass the result of transform")

@@ -18,7 +18,7 @@ DATA = np.random.default_rng(0).normal(size=(120, 6)) * [6, 4, 2, 1, 1, 1]
 SHARED = """fit fit_transform transform spectrum save get_params set_params set_output get_feature_names_out
     explained_variance_ explained_variance_ratio_ mean_ scale_ n_components_ n_features_in_ feature_names_in_
     n_samples_seen_ eigensystem_ report_"""
-LINEAR = f"{SHARED} inverse_transform components components_"
+LINEAR = f"{SHARED} anomalies inverse_transform components components_"
 PUBLIC = {
     sp.PCA: f"""{LINEAR} partial_fit fit_covariance plan update refine loadings select uncertainty monitor
         score score_samples truncate rotate shrink get_covariance get_precision singular_values_

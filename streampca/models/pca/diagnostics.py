@@ -18,6 +18,7 @@ from streampca.models.options import ModelOptions, executor_for
 from streampca.models.pca.result import PCAResult
 from streampca.models.result import FitResult
 from streampca.models.transforms.distances import Contributions, Distances
+from streampca.models.transforms.gaps import GAP_COUNT_ATTRS, N_GAPS, PROJECT
 from streampca.models.transforms.mapper import RowMapper
 from streampca.models.transforms.rows import SamplePasses
 from streampca.shared_settings import keeping_warning_filters
@@ -112,12 +113,14 @@ def monitor(result: PCAResult, open_rows: OpenRows, alpha: float, contributions:
     row_map = Distances.of(monitored, rows.order, monitored.samples(source), rows.dtype)
     distances = rows.map(row_map, "monitor")
     t2, q = _rename_clashing_labels(label_samples(source, distances[..., 0], {}, "t2")), distances[..., 1]
-    columns = {
+    columns: dict[str, Any] = {
         "q": (t2.dims, q),
         "t2_limit": limits.t2,
         "q_limit": limits.q,
         "alarm": (t2.dims, (t2.data > limits.t2) | (q > limits.q)),
     }
+    if result.missing == PROJECT:
+        columns[N_GAPS] = t2.dims, distances[..., 2].astype(np.int64), GAP_COUNT_ATTRS
     table: xr.Dataset = t2.to_dataset().assign(columns).assign_attrs(alpha=alpha)
     if limits.reason:
         table.attrs["comment"] = limits.reason
@@ -178,7 +181,7 @@ def log_densities(result: PCAResult, open_rows: OpenRows) -> Any:
 
 def _rename_clashing_labels(output: Any) -> Any:
     """Rename the data's own labels, such as a column `alarm`, where a statistic takes their name."""
-    taken = {"t2", "q", "t2_limit", "q_limit", "alarm"} & {*output.coords, *output.dims}
+    taken = {"t2", "q", "t2_limit", "q_limit", "alarm", N_GAPS} & {*output.coords, *output.dims}
     return output.rename({name: f"{name}_label" for name in taken}) if taken else output
 
 

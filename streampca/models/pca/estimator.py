@@ -199,6 +199,7 @@ class PCA(StreamingModel[PCAResult]):
     """
 
     _format = _FORMAT
+    _projects_gaps = True
     _exact_method = "refine"
 
     def __init__(
@@ -651,6 +652,7 @@ class PCA(StreamingModel[PCAResult]):
         *,
         alpha: float = 0.01,
         contributions: bool = False,
+        missing: Literal["project"] | None = None,
         out: PathLike | None = None,
         overwrite: bool = False,
         storage_options: StorageOptions = None,
@@ -668,6 +670,9 @@ class PCA(StreamingModel[PCAResult]):
             The share of new, normal samples that exceeds each limit, if they are Gaussian and independent.
         contributions : bool, default False
             Add `t2_contribution` and `q_contribution`: each feature's part, shaped like the data.
+        missing : {"project"}, optional
+            Score samples with gaps as `transform` does, and count the gaps in `n_gaps`. Q then covers the
+            values that a sample has. By default gaps are treated as the model's own `missing` says.
         out : str or path-like, optional
             Write the output there, in bounded memory, instead of returning it. The suffix chooses the format:
             ".nc", ".zarr", ".csv" or ".parquet".
@@ -691,7 +696,7 @@ class PCA(StreamingModel[PCAResult]):
         >>> sp.PCA(2).fit(data).monitor(new)["alarm"].values.tolist()
         [False, True]
         """
-        result = self._fitted.require_fit("`monitor`")
+        result = self._fitted_with(missing).require_fit("`monitor`")
         open_rows = partial(self._open, result, data, out, overwrite, storage_options)
         return monitor(result, open_rows, alpha, contributions)
 
