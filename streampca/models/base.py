@@ -27,7 +27,7 @@ from streampca.engine import RowMap
 from streampca.engine.progress import progress_bar, progress_job
 from streampca.errors import InputError, NotFittedError
 from streampca.layout import label_samples, scores_like
-from streampca.models.appending import Appended, append_scores
+from streampca.models.appending import Appended, append_scores, forget_appends
 from streampca.models.covariance import solve_covariance
 from streampca.models.first_data import open_first_data
 from streampca.models.options import ModelOptions, executor_for
@@ -506,6 +506,7 @@ class BaseEstimator(ABC, Generic[Result]):
         if out is not None:
             scores = with_gap_counts(label_samples(rows.source, values, result.mode_coords, "scores"), counts)
             rows.write(result.with_scaling(scores, "scores"), row_map)
+            forget_appends(out, storage_options)
             return None
         scores = scores_like(rows.source, values, self._mode_names(result) if self._wants_frames() else None)
         scores = with_gap_counts(scores, counts)

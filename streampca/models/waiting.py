@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -94,7 +95,9 @@ def joined(parts: Iterable[Waiting | None]) -> Waiting | None:
     """Return all that waits in these parts, or None if nothing does."""
     if not (filled := [part for part in parts if part is not None and len(part.series)]):
         return None
-    arrays = {name: np.concatenate([getattr(part, name) for part in filled]) for name in _ARRAYS}
+    arrays: dict[str, Any] = {
+        name: np.concatenate([getattr(part, name) for part in filled]) for name in _ARRAYS
+    }
     return replace(filled[0], **arrays)
 
 

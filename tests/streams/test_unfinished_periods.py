@@ -95,3 +95,24 @@ def test_merging_completes_the_winters_between_models(calendar):
     assert_same(sp.merge(parts), sp.PCA(1, **WINTER).fit(data))
     with pytest.raises(sp.InputError, match="differ in `months`"):
         sp.merge([parts[0], sp.PCA(1, **WINTER | {"months": "JJA"}).fit(data)])
+
+
+@pytest.mark.parametrize("out", ["index.csv", "index.nc"])
+def test_appending_single_months(out, tmp_path):
+    data, out = pressure("MS", 6), tmp_path / out
+    model = sp.PCA(2, **WINTER).fit(data)
+    for start in range(44, 72, 2):
+        model.transform(data[start : start + 2], out=out, append=True)
+    found = pd.read_csv(out, index_col=0) if out.suffix == ".csv" else xr.load_dataarray(out)
+    assert_allclose(found, model.transform(data)[-2:])
+
+
+def test_an_index_cannot_change_its_sign_halfway(tmp_path):
+    data, out = pressure("MS", 3), tmp_path / "index.csv"
+    model = sp.PCA(2).fit(data)
+    model.transform(data[:20], out=out, append=True)
+    with pytest.raises(sp.InputError, match="mode 2 have the other sign"):
+        model.flip(2).transform(data, out=out, append=True)
+    model.flip(2).transform(data[:20], out=out, overwrite=True)
+    model.flip(2).transform(data, out=out, append=True)
+    assert_allclose(pd.read_csv(out, index_col=0), model.transform(data) * [1, -1], rtol=1e-5)

@@ -236,7 +236,7 @@ def test_an_interruption_leaves_the_earlier_file(out, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         pca.transform(data, out=out, append=True)
     assert stamps(out) == before
-    assert set(os.listdir()) <= {out, f".{out}.lock"}
+    assert set(os.listdir()) <= {out, f".{out}.lock", f".{out}.state"}
 
 
 @pytest.mark.parametrize("out", ["index.csv", "index.parquet", "index.nc"])

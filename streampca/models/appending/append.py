@@ -12,14 +12,17 @@ import pandas as pd
 from streampca.engine import RowMap, enough_memory
 from streampca.errors import InputError
 from streampca.layout import describe_sample, label_samples
-from streampca.layout.times import time_units
+from streampca.layout.times import sample_times, time_units
+from streampca.models.appending.companion import Companion
 from streampca.models.appending.files import GridFile, NewScores, ScoreFile, TableFile
 from streampca.models.appending.samples import Samples, plain_values
-from streampca.models.appending.waiting import unwritten_tail
+from streampca.models.appending.unwritten import unwritten_tail
 from streampca.models.options import ModelOptions, executor_for
 from streampca.models.result import FitResult
 from streampca.models.transforms.gaps import N_GAPS, PROJECT, CountingGaps, GappySample
 from streampca.models.transforms.mapper import RowMapper
+from streampca.models.waiting import joined, waiting_after
+from streampca.readers import Source
 from streampca.readers.subset import take_along
 from streampca.shared_settings import keeping_warning_filters
 from streampca.typing import Array, DataLike, PathLike, StorageOptions
@@ -50,7 +53,9 @@ def append_scores(
     """Add to `out` the scores of the samples that it lacks. `counts_gaps` says that `score_map` can."""
     target, file_format = appendable_target(out, storage_options)
     with output_lock(target):
-        source, order = result.inputs.open_growing(data, storage_options)
+        companion = Companion.read(target, result)
+        companion.check_signs(result)
+        source, order = result.inputs.open_growing(data, storage_options, waiting=companion.waiting)
         target.check_not_input(source.all_paths)
         result.inputs.time_settings.check_units(time_units(source))
         defaults = {name: label.values for name, label in result.layout.labels.items() if not label.dims}
@@ -66,9 +71,22 @@ def append_scores(
                 "model that wrote it, or choose another output"
             )
         rows = RowMapper(source, order, executor_for(options, source))
+        waiting = waiting_after(companion.waiting, source, order, rows.executor)
         appended = _add_lacking(result, rows, score_map, file) if source.n_samples else Appended()
+        if appended.waiting and waiting is not companion.waiting:  # a mended file may yet need the old steps
+            waiting = joined([companion.waiting, waiting])
+        companion.save(result, waiting, bool(appended.added))
         unended = sum(part.skipped_unterminated_line for part in source.files)
-        return replace(appended, waiting=appended.waiting + unended)
+        return replace(appended, waiting=appended.waiting + unended + _unfinished(source))
+
+
+def _unfinished(source: Source) -> int:
+    """How many series end in a period that is not complete."""
+    if source.unfinished is None or not (runs := source.unfinished.means).n_samples:
+        return 0
+    last = sample_times(source) if source.n_samples else None
+    ends_unfinished = last is None or source.unfinished.intervals[-1, 0] > last.extremes[1]
+    return runs.n_samples // len(source.unfinished.intervals) * bool(ends_unfinished)
 
 
 def _add_lacking(
