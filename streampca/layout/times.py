@@ -7,9 +7,10 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from itertools import product
 from math import prod
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import cftime
@@ -63,11 +64,21 @@ class _Climatology:
     span: int
 
 
+# One way to group dates, such as "month", or several whose combinations make the groups.
+DateGroups: TypeAlias = str | tuple[str, ...]
+ORDINAL_DAY = (
+    "ordinal day"  # xarray's "dayofyear", in which 1 March is day 60 or 61. Only given means use it.
+)
+DATE_GROUPS = ("month", "season", "quarter", "dayofyear", "dayofweek", "hour")
+ONCE_A_YEAR = ("month", "season", "quarter", "dayofyear", ORDINAL_DAY)
 _CLIMATOLOGIES = {
     "month": _Climatology(_MONTHS, lambda dates: dates.month - 1, _MONTH),
     "season": _Climatology(("DJF", "MAM", "JJA", "SON"), lambda dates: dates.month % 12 // 3, _SEASON),
     "quarter": _Climatology(("Q1", "Q2", "Q3", "Q4"), lambda dates: (dates.month - 1) // 3, _SEASON),
     "dayofyear": _Climatology(_DAYS, lambda dates: _MONTH_STARTS[dates.month - 1] + dates.day - 1, _DAY),
+    ORDINAL_DAY: _Climatology(
+        tuple(f"day {day} of the year" for day in range(1, 367)), lambda dates: day_of_year(dates) - 1, _DAY
+    ),
     "dayofweek": _Climatology(
         ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"),
         lambda dates: dates.dayofweek if isinstance(dates, xr.CFTimeIndex) else dates.day_of_week,
@@ -75,6 +86,10 @@ _CLIMATOLOGIES = {
     ),
     "hour": _Climatology(tuple(f"hour {hour}" for hour in range(24)), lambda dates: dates.hour, _HOUR),
 }
+
+
+def day_of_year(dates: pd.DatetimeIndex | xr.CFTimeIndex) -> Array:
+    return np.asarray(dates.dayofyear if isinstance(dates, xr.CFTimeIndex) else dates.day_of_year)
 
 
 def _as_numbers(stamps: Array) -> NDArray[np.float64]:
@@ -286,34 +301,55 @@ def in_calendar(source: Source, calendar: str | None) -> Source:
     return replace(source, labels=source.labels.assign_coords(dates))
 
 
-def _climatology(name: str) -> _Climatology:
-    if not isinstance(name, str) or name not in _CLIMATOLOGIES:
-        raise InputError(
-            f"climatology={name!r} is unknown: use one of {', '.join(map(repr, _CLIMATOLOGIES))}"
-        )
-    return _CLIMATOLOGIES[name]
+@cache
+def _climatology(names: DateGroups) -> _Climatology:
+    if isinstance(names, str):
+        if names not in _CLIMATOLOGIES:
+            raise InputError(
+                f"climatology={names!r} is unknown: use one of {', '.join(map(repr, DATE_GROUPS))}"
+            )
+        return _CLIMATOLOGIES[names]
+    parts = [_climatology(name) for name in names]
+    shape = [len(part.labels) for part in parts]
+    return _Climatology(
+        tuple(map(", ".join, product(*(part.labels for part in parts)))),
+        lambda dates: np.ravel_multi_index([np.asarray(part.group(dates)) for part in parts], shape),
+        max(part.span for part in parts),
+    )
 
 
-def _groups_of(dates: pd.DatetimeIndex | xr.CFTimeIndex, climatology: str) -> NDArray[np.int16]:
-    return in_blocks(lambda block: np.asarray(_climatology(climatology).group(block), np.int16), dates)
+def group_type(count: int) -> type[np.signedinteger]:
+    """The dtype for the numbers of this many groups."""
+    return np.int16 if count < np.iinfo(np.int16).max else np.int32
 
 
-def groups_of(dates: xr.Variable, climatology: str) -> NDArray[np.int16]:
+def _groups_of(dates: pd.DatetimeIndex | xr.CFTimeIndex, climatology: DateGroups) -> Array:
+    scheme = _climatology(climatology)
+    return in_blocks(lambda block: np.asarray(scheme.group(block), group_type(len(scheme.labels))), dates)
+
+
+def groups_of(dates: xr.Variable, climatology: DateGroups) -> Array:
     """The group of each date, by its own time zone, as a flat array."""
     return _groups_of(as_index(dates), climatology)
 
 
-def sample_groups(source: Source, climatology: str, zone: str | None = None) -> tuple[NDArray[np.int16], int]:
+def sample_groups(source: Source, climatology: DateGroups, zone: str | None = None) -> tuple[Array, int]:
     """Each sample's group, and how many groups there can be. The numbering does not depend on the data.
 
     Dates are grouped by the local time in `zone`, or without one, in their own zone.
     """
-    scheme = _climatology(climatology)
+    count = len(group_labels(climatology))
     if not source.n_samples:
-        return np.empty(0, np.int16), len(scheme.labels)
+        return np.empty(0, np.int16), count
+    option = "this `climatology`" if ORDINAL_DAY in climatology else f"climatology={climatology!r}"
+    return for_each_sample(source, option, zone, partial(_groups_of, climatology=climatology)), count
+
+
+def for_each_sample(source: Source, option: str, zone: str | None, of_dates: Callable[[Any], Array]) -> Array:
+    """Apply a function of an index of dates to the samples' valid times in `zone`, which `option` needs."""
     time = time_of(source)
     if time is None or (valid := _dates(source, time.valid)) is None:
-        raise InputError(f"climatology={climatology!r} needs dates, but {lack_of_dates(source)}")
+        raise InputError(f"{option} needs dates, but {lack_of_dates(source)}")
     dates = as_index(valid)
     if zone and isinstance(dates, pd.DatetimeIndex) and (dates.tz or zone != "UTC"):
         # NetCDF and xarray keep times in UTC, but a DataFrame's may as well be local.
@@ -322,8 +358,7 @@ def sample_groups(source: Source, climatology: str, zone: str | None = None) -> 
                 f"the climatology follows the zone {zone}, but these dates have none: use tz_localize"
             )
         dates = (dates if dates.tz else dates.tz_localize("UTC")).tz_convert(zone)
-    groups = _over_samples(source, valid, _groups_of(dates, climatology))
-    return np.broadcast_to(groups, source.sample_shape).ravel(), len(scheme.labels)
+    return np.broadcast_to(_over_samples(source, valid, of_dates(dates)), source.sample_shape).ravel()
 
 
 def lack_of_dates(source: Source) -> str:
@@ -357,13 +392,19 @@ def with_valid_time(source: Source, valid: xr.Variable) -> Source:
     return replace(source, labels=source.labels.assign_coords({name: label}))
 
 
-def group_label(climatology: str, group: int) -> str:
-    return _climatology(climatology).labels[group]
+def group_labels(climatology: DateGroups) -> tuple[str, ...]:
+    return _climatology(climatology).labels
 
 
-def substitute_groups(climatology: str) -> dict[int, int]:
+def group_label(climatology: DateGroups, group: int) -> str:
+    return group_labels(climatology)[group]
+
+
+def substitute_groups(climatology: DateGroups) -> dict[int, int]:
     """Map each group that a fit may never see to the one that stands in for it."""
-    return {_DAYS.index("29 February"): _DAYS.index("28 February")} if climatology == "dayofyear" else {}
+    labels = group_labels(climatology)
+    day = len(labels) // len(_DAYS)  # the groups in one day
+    return {group: group - day for group, label in enumerate(labels) if label.startswith("29 February")}
 
 
 # A time coordinate may refer to bounds that the data has lost, as a DataArray does. Its values may then be
@@ -387,7 +428,7 @@ def spacing(time: SampleTime | None) -> float:
     return float(least) if least < np.inf else 0.0
 
 
-def _time_of_day(dates: pd.DatetimeIndex | xr.CFTimeIndex) -> Array:
+def time_of_day(dates: pd.DatetimeIndex | xr.CFTimeIndex) -> Array:
     hour, minute, second = (np.asarray(getattr(dates, name)) for name in ("hour", "minute", "second"))
     return np.asarray(_HOUR * hour + 60 * minute + second)
 
@@ -398,31 +439,31 @@ def possible_shifts(time: SampleTime, step: float) -> Sequence[float]:
         return ()
     index, step = as_index(dates), step or _HOUR
     if step < _MONTH:
-        between = in_blocks(lambda block: _time_of_day(block) % min(step, _DAY) != 0, index)
+        between = in_blocks(lambda block: time_of_day(block) % min(step, _DAY) != 0, index)
         return () if between.any() else (-step / 2, step / 2)
-    day, of_day = np.asarray(index.day), _time_of_day(index)
+    day, of_day = np.asarray(index.day), time_of_day(index)
     if (day == np.asarray(index.days_in_month)).all():
         return (-step / 2,)
     midyear = step >= 360 * _DAY and np.isin(index.month, (6, 7)).all()
     return (-step / 2, step / 2) if (day == 1).all() and not of_day.any() and not midyear else ()
 
 
-def changes_groups(time: SampleTime, shifts: Sequence[float], climatology: str) -> bool:
-    """Whether any of these shifts, in seconds, moves a sample to another group."""
+def changes_groups(time: SampleTime, shifts: Sequence[float], group: Callable[[xr.Variable], Array]) -> bool:
+    """Whether any of these shifts, in seconds, changes what `group` gives for some sample's date."""
     dates = dates_of(time.timestamps)
     assert dates is not None
     plain = xr.Variable(dates.dims, as_array(dates.values))
-    groups = groups_of(plain, climatology)
+    groups = group(plain)
     moved = (plain.copy(data=later(plain.values, shift)) for shift in shifts)
-    return any(not np.array_equal(groups_of(shifted, climatology), groups) for shifted in moved)
+    return any(not np.array_equal(group(shifted), groups) for shifted in moved)
 
 
-def only_renames_groups(time: SampleTime, step: float, climatology: str) -> bool:
+def only_renames_groups(time: SampleTime, step: float, climatology: DateGroups) -> bool:
     """Whether shifting every timestamp keeps the same samples together, as with months of monthly data."""
     dates = dates_of(time.timestamps)
     assert dates is not None
     leap_days = (
-        climatology == "dayofyear"
+        ("dayofyear" in climatology or ORDINAL_DAY in climatology)
         and step < _MONTH
         and calendar_of(as_index(dates)) in ("standard", "julian")
     )

@@ -26,8 +26,8 @@ def solve_covariance(
     options: ModelOptions, matrix: DataLike, n_samples: float
 ) -> tuple[InputSchema, Solution]:
     """Solve for the modes of `n_samples` samples that have this covariance and a mean of zero."""
-    for name in ("climatology", "detrend", "half_life", "window"):
-        if options.get(name):
+    for name in ("climatology", "harmonics", "base_period", "detrend", "half_life", "window"):
+        if (value := options.get(name)) is not None and (not np.isscalar(value) or value):
             raise InputError(f"`{name}` needs the samples, which a covariance matrix lacks: use `fit`")
     if not isinstance(n_samples, Real) or not 0 < float(n_samples) < np.inf:
         raise InputError(

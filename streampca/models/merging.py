@@ -16,9 +16,9 @@ from streampca.models.base import BaseEstimator, StreamingModel
 from streampca.models.options import ModelOptions, executor_for
 from streampca.models.result import FitResult
 from streampca.models.state import StreamState, mask_error
-from streampca.models.time_settings import merge_time_settings
 from streampca.models.updating import add_completed_periods
 from streampca.models.waiting import Waiting, joined
+from streampca.models.time_settings import TimeSettings, merge_time_settings
 from streampca.moments import SufficientStatistics
 from streampca.solvers import MaskChanged, Stream
 from streampca.solvers.refine import AGREEMENT, same_samples
@@ -106,6 +106,10 @@ def _merge_states(states: Sequence[StreamState], options: ModelOptions) -> Strea
         with state.lock:
             stream = _stream_of(state).copy(executor, order)
             copies.append(replace(state, stream=stream, manifest=state.manifest.copy(), batch_schema=None))
+        if members := state.inputs.time_settings.members:
+            numbers = np.zeros(stream.problem.design.n_members, int)  # a refused batch may leave spare ones
+            numbers[: len(members)] = [time_settings.members.index(member) for member in members]
+            stream.renumber_members(numbers, len(time_settings.members))
     copies[0].set_options(options)
     merged = replace(
         copies[0],
@@ -168,13 +172,23 @@ def _check_same_variable(states: Sequence[StreamState]) -> None:
         known |= state.inputs.identity
 
 
+def _climatology_in_words(settings: TimeSettings) -> object:
+    dated = (settings.climatology,) if isinstance(settings.climatology, str) else settings.climatology or ()
+    names = (*settings.member_names, *dated)
+    if settings.given_groups is not None:
+        return f"given means by {', '.join(names) or 'feature'}"
+    return names[0] if len(names) == 1 else names or None
+
+
 def _preprocessing(state: StreamState) -> dict[str, Any]:
     """The settings in which merged models must agree, by the names that errors give them."""
     problem, time_settings = state.stream.problem, state.inputs.time_settings
     return {
         "center": problem.design.center,
         "standardize": problem.scaling.standardize,
-        "climatology": time_settings.climatology,
+        "climatology": _climatology_in_words(time_settings),
+        "harmonics": time_settings.harmonics,
+        "base_period": time_settings.base_period,
         "time zone": time_settings.zone or "UTC",
         "detrend": problem.design.degree,
         "calendar": time_settings.calendar,
@@ -207,6 +221,16 @@ def _match(first: StreamState, other: StreamState) -> Array | None:
     mine, others = (np.ones(size) if given is None else given for given in weights)
     if not np.allclose(mine if order is None else mine[order], others, rtol=1e-5, atol=0, equal_nan=True):
         raise InputError("the models differ in `weights`: fit them alike")
+    means, other_means = (state.stream.problem.given for state in (first, other))
+    if (
+        means is not None
+        and other_means is not None
+        and not (
+            inputs.time_settings.members == other_inputs.time_settings.members
+            and np.array_equal(means if order is None else means[:, order], other_means, equal_nan=True)
+        )
+    ):
+        raise InputError("the models were given different means as `climatology`: fit them alike")
     return order
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral, Real
@@ -12,11 +13,14 @@ import pandas as pd
 
 from streampca.engine import Executor
 from streampca.errors import InputError
-from streampca.layout import Layout, feature_weights, sample_groups
+from streampca.layout import Layout, feature_weights
+from streampca.layout.climatology import checked_period, split_names
+from streampca.layout.given import GivenClimatology, is_given
 from streampca.layout.labels import to_coordinates
 from streampca.layout.measures import is_named
 from streampca.layout.times import lack_of_dates
 from streampca.layout.weights import deferred_weights
+from streampca.locations import redact
 from streampca.models.time_settings import TimeSettings
 from streampca.preprocess import Design, Scaling
 from streampca.preprocess.preprocessor import DeferredVector
@@ -24,6 +28,7 @@ from streampca.readers import Field, Source
 from streampca.solvers import Problem
 from streampca.solvers.fit import solver_names
 from streampca.solvers.problem import GAP_POLICIES
+from streampca.solvers.state import check_design_fits
 from streampca.stats.selection import check_rule
 from streampca.typing import Array, Weights
 
@@ -32,6 +37,7 @@ ModelOptions: TypeAlias = Mapping[str, Any]
 
 _WHOLE = (int, Integral)  # the abstract class alone is slow to check
 _MAX_DEGREE = 6
+_MAX_HARMONICS = 182  # which daily samples resolve
 _DAY = 86400.0
 # The options that shape sufficient statistics, and so cannot change between batches.
 _FIXED = (
@@ -39,6 +45,8 @@ _FIXED = (
     "standardize",
     "weights",
     "climatology",
+    "harmonics",
+    "base_period",
     "detrend",
     "missing",
     "ddof",
@@ -125,11 +133,44 @@ def checked_seed(value: Any) -> int:
     return int(value)
 
 
-def _time_settings(options: ModelOptions, source: Source, degree: int) -> TimeSettings:
+def _baseline_options(
+    options: ModelOptions, source: Source, layout: Layout
+) -> tuple[dict[str, Any], GivenClimatology | None]:
+    """Check `climatology`, `harmonics` and `base_period`. Return them for `TimeSettings.of`, and given means."""
+    option, harmonics = options.get("climatology"), options.get("harmonics") or 0
+    valid = is_number(harmonics) and isinstance(harmonics, _WHOLE) and 0 <= int(harmonics) <= _MAX_HARMONICS
+    require("harmonics", harmonics, valid, f"a count from 0 to {_MAX_HARMONICS}")
+    period = checked_period(options.get("base_period"))
+    if period and (forgets := [name for name in ("window", "half_life") if options.get(name) is not None]):
+        raise InputError(
+            f"`{forgets[0]}` forgets old samples, and would forget the `base_period`: leave one out, or give "
+            "the means of that period as `climatology`"
+        )
+    settings: dict[str, Any] = {"harmonics": int(harmonics), "base_period": period}
+    given = None
+    if not is_given(option):
+        dated, names = split_names(option, source)
+    elif harmonics or period:
+        name = "harmonics" if harmonics else "base_period"
+        raise InputError(
+            f"a given `climatology` is subtracted as it is, and leaves `{name}` nothing to fit: leave one out"
+        )
+    else:
+        given = GivenClimatology.of(option, layout)
+        dated, names = given.date_groups, given.member_names
+        settings |= {"members": given.members, "given_groups": ()}
+    return settings | {
+        "climatology": dated[0] if len(dated) == 1 else dated or None,
+        "member_names": names,
+    }, given
+
+
+def _time_settings(
+    options: ModelOptions, source: Source, degree: int, baseline: dict[str, Any]
+) -> TimeSettings:
     durations = [name for name in ("half_life", "window") if checked_span(name, options.get(name))[1]]
-    time_settings = TimeSettings.of(
-        source, options.get("climatology"), durations[0] if durations else "detrend" if degree else ""
-    )
+    purpose = durations[0] if durations else "detrend" if degree else ""
+    time_settings = TimeSettings.of(source, purpose=purpose, **baseline)
     if durations and not time_settings.calendar:
         name = time_settings.purpose
         raise InputError(
@@ -159,23 +200,22 @@ def resolve(options: ModelOptions, source: Source, layout: Layout) -> tuple[Prob
     require("ddof", ddof, is_number(ddof) and 0 <= ddof < np.inf, "a number of at least 0")
     require("tol", tol, is_number(tol) and 0 < tol < 1, "a relative error between 0 and 1")
     one_of("whiten", options.get("whiten", False), (True, False))
-    climatology = options.get("climatology")
-    require(
-        "climatology",
-        climatology,
-        isinstance(climatology, str | None) or climatology is False,
-        "a name such as 'month'",
-    )
-    if not center and (degree or climatology):
-        raise InputError("`climatology` and `detrend` remove the mean too: leave center=True")
+    baseline, given = _baseline_options(options, source, layout)
+    if not center and (degree or given or any(baseline.values())):
+        raise InputError(
+            "`climatology`, `harmonics`, `base_period` and `detrend` remove the mean too: leave center=True"
+        )
     if options.get("half_life") is not None and options.get("window") is not None:
         raise InputError("`half_life` and `window` are two ways to forget: give one")
 
-    time_settings = _time_settings(options, source, int(degree))
+    time_settings = _time_settings(options, source, int(degree), baseline)
     design = Design(
         center,
-        sample_groups(source, time_settings.climatology)[1] if time_settings.climatology else 0,
+        time_settings.n_groups,
         int(degree),
+        harmonics=time_settings.harmonics,
+        n_members=max(len(time_settings.members), 1),
+        has_base=time_settings.base_period is not None,
     )
     if degree and source.n_samples:
         low, high = time_settings.times(time_settings.read(source)).extremes
@@ -200,7 +240,11 @@ def resolve(options: ModelOptions, source: Source, layout: Layout) -> tuple[Prob
         float(tol),
         checked_seed(options.get("random_state", 0)),
     )
-    return problem, time_settings
+    if given is None:
+        return problem, time_settings
+    check_design_fits(problem, source.n_samples, source.n_features, executor_for(options).memory)
+    means, groups = given.read()
+    return replace(problem, given=means), replace(time_settings, given_groups=groups)
 
 
 def fixed_options(options: ModelOptions) -> dict[str, Any]:
@@ -209,7 +253,36 @@ def fixed_options(options: ModelOptions) -> dict[str, Any]:
     fixed |= {name: checked_span(name, fixed[name]) for name in ("half_life", "window")}
     if not is_named(fixed["weights"]):
         fixed["weights"] = "an array"
-    return fixed
+    fixed["climatology"] = plain_climatology(fixed["climatology"])
+    return fixed | {
+        "harmonics": fixed["harmonics"] or None,
+        "base_period": checked_period(fixed["base_period"]),
+    }
+
+
+def plain_climatology(option: Any) -> Any:
+    """Return the option `climatology` as names, a path with no credentials, or the words "an array"."""
+    if not is_given(option):
+        return (
+            tuple(option)
+            if isinstance(option, list)
+            else "an array"
+            if hasattr(option, "ndim") and option.ndim
+            else option
+        )
+    return redact(option) if isinstance(option, str | os.PathLike) else "an array"
+
+
+def same_climatology(option: Any, layout: Layout, known: Array | None) -> bool:
+    """Whether an option that `plain_climatology` calls an array comes to the means `known`."""
+    if known is None or plain_climatology(option) != "an array":
+        return True
+    try:
+        return is_given(option) and np.array_equal(
+            GivenClimatology.of(option, layout).read()[0], known, equal_nan=True
+        )
+    except InputError:
+        return False
 
 
 def option_changed(name: str) -> InputError:

@@ -12,8 +12,8 @@ import xarray as xr
 
 from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
-from streampca.layout import Layout, group_label, substitute_groups
 from streampca.layout.measures import is_named
+from streampca.layout import Layout
 from streampca.models.inputs import InputSchema
 from streampca.models.options import ModelOptions
 from streampca.models.time_settings import TimeSettings
@@ -70,6 +70,9 @@ class Report:
         How many samples it passed over because they differ from those that the model has.
     last_update : str
         What it did, in words. Empty if the last change to the model was not an `update`.
+    awaits_base_period : bool
+        Whether a stream still lacks samples that `base_period` needs. Until it has them, its modes are
+        provisional and it scores nothing.
 
     Examples
     --------
@@ -94,6 +97,7 @@ class Report:
     added_samples: int = 0
     revised_samples: int = 0
     last_update: str = ""
+    awaits_base_period: bool = False
 
 
 def read_only(array: Array) -> Array:
@@ -201,6 +205,7 @@ class FitResult:
             filled_gaps=solution.filled_gaps,
             constant_features=system.n_features - system.n_varying,
             notes=dict(notes),
+            awaits_base_period=solution.preprocessor.provisional,
         )
         return cls.of(options, inputs, solution.preprocessor, system, report, **own_fields)
 
@@ -298,29 +303,23 @@ class FitResult:
 
     @cached_property
     def _scoring_time_settings(self) -> TimeSettings:
-        """The time settings without forgetting, which needs times only while samples are added."""
-        return replace(
-            self.inputs.time_settings, purpose="detrend" if self.preprocessor.design.degree else ""
-        )
+        """The time settings without forgetting and the base period, which matter only while fitting."""
+        purpose = "detrend" if self.preprocessor.design.degree else ""
+        return replace(self.inputs.time_settings, purpose=purpose, base_period=None)
 
     def samples(self, source: Source) -> SampleMetadata:
         """Return the climatology groups and times of new data. Groups that the fit never saw are refused."""
         time_settings, seen = self._scoring_time_settings, self.preprocessor.groups_seen
+        if self.preprocessor.provisional:
+            raise InputError(
+                "the model has no anomalies yet, as its samples within `base_period` lack some group of the "
+                "climatology, or are none, or span too little of a year for `harmonics`: add the rest first"
+            )
         if self.inputs.trend_samples is not None:
             self.inputs.trend_samples.check_count(source)
-        samples = time_settings.samples(source)
-        if samples.groups is None or time_settings.climatology is None or seen[samples.groups].all():
+        if (samples := time_settings.samples(source)).groups is None:
             return samples
-        groups = samples.groups.copy()
-        for group, substitute in substitute_groups(time_settings.climatology).items():
-            if not seen[group]:
-                groups[groups == group] = substitute
-        if not seen[groups].all():
-            label = group_label(time_settings.climatology, samples.groups[np.argmin(seen[groups])])
-            raise InputError(
-                f"the fit saw no sample of {label}, so its climatology is unknown: fit data that has some"
-            )
-        return replace(samples, groups=groups)
+        return replace(samples, groups=time_settings.among_seen(source, samples.groups, seen))
 
 
 def keep_orientation(result: FitResult, previous: FitResult) -> FitResult:

@@ -63,6 +63,18 @@ def schema_for(formats: Sequence[ModelFormat]) -> tuple[Schema, list[RecordField
     return Schema([*SCHEMA.by_name.values(), *own_records]), [*_ROOT, *own_fields]
 
 
+def _unless(default: Any, name: str, kind: Any, meaning: str, attribute: str = "") -> RecordField:
+    """A field that is null where the attribute has its default, as it is in files from before the field."""
+    return RecordField(
+        name,
+        kind | None,
+        meaning,
+        attribute,
+        lambda value: None if value == default else value,
+        lambda value: default if value is None else value,
+    )
+
+
 # fmt: off
 _ROOT = [
     RecordField("estimator", str, "The name of the public class."),
@@ -84,6 +96,7 @@ REPORT_FIELDS = [
     RecordField("added_samples", int, "By the last update."),
     RecordField("revised_samples", int, "That it passed over."),
     RecordField("last_update", str, "What it did, in words."),
+    _unless(False, "awaits_base_period", bool, "True while a stream lacks samples of the base period."),
 ]
 
 _RESULT = [
@@ -132,7 +145,7 @@ _RESULT = [
                     "The coordinates that make up a MultiIndex, which has no values."),
     ]),
     Record("time_settings", TimeSettings, "What the model needs to know of each sample's time.", [
-        RecordField("climatology", str | None, 'Such as "month".'),
+        RecordField("climatology", str | tuple[str, ...] | None, 'The groups of dates, such as "month".'),
         RecordField("needed_by", str, "The option that needs times, or empty.", "purpose"),
         RecordField("calendar", str | None, "Empty for plain numbers; null where samples are only counted."),
         RecordField("time_zone", str | None, "That the climatology follows; null for each date's own.",
@@ -145,6 +158,11 @@ _RESULT = [
         RecordField("lost_bounds", bool, "Whether they may have been either end of lost bounds.",
                     "unbounded"),
         RecordField("resolution", str | None, "D, s or us: the coarsest unit of the fitted dates, if known."),
+        _unless((), "member_names", tuple[str, ...], "The coordinates that tell a climatology's members apart."),
+        _unless((), "members", tuple[tuple[str, ...], ...], "Their labels as text, in the order of the groups."),
+        _unless(0, "harmonics", int, "Of the annual cycle; null for none."),
+        RecordField("base_period", tuple[str | None, str | None] | None, "Its first and last dates."),
+        RecordField("given_groups", tuple[int, ...] | None, "Those that a given climatology has."),
     ]),
     Record("selection", Selection, "How raw data is selected and averaged.", [
         RecordField("sel", dict[str, Any], 'Each a value, a list, a mask, or a "start" and a "stop".',
@@ -170,13 +188,18 @@ _RESULT = [
         RecordField("multiplier", Array, "(p,) weight over scale; 0 for a standardised constant."),
         RecordField("groups_seen", Array, "For each group of the climatology, whether it had a sample."),
         RecordField("feature_weights", Array | None, "(p,) only where a multiplier was zeroed.", "weights"),
+        RecordField("anomaly_mean", Array | None, "(p,) unscaled, over all samples; null for zero.", "offset"),
+        _unless(False, "provisional", bool, "True while a stream lacks samples of the base period."),
     ]),
-    Record("design", Design, "The regressors: a constant, groups, and powers of scaled time.", [
+    Record("design", Design, "The regressors: a constant, groups, harmonics, and powers of scaled time.", [
         RecordField("intercept", bool, "Whether the mean is removed.", "center"),
-        RecordField("n_groups", int, "Of the climatology."),
+        RecordField("n_groups", int, "Of the climatology, one member after another."),
         RecordField("trend_degree", int, "0 for no trend.", "degree"),
         RecordField("time_origin", float, "Subtracted from times.", "origin"),
         RecordField("time_scale", float, "What times are then divided by.", "unit"),
+        _unless(0, "harmonics", int, "Each member has so many cosines, then sines, of the phase in the year."),
+        _unless(1, "n_members", int, "That have a climatology of their own; null for one."),
+        _unless(False, "has_base_period", bool, "True if there is one.", "has_base"),
     ]),
     Record("eigensystem", Eigensystem, "The eigenvalues and eigenvectors of a covariance.", [
         RecordField("eigenvalues", Array, "(m,) all that are known, descending.", "values"),
@@ -242,6 +265,8 @@ _STATE = [
         RecordField("times", Array | None, "(n,)"),
         RecordField("weights", Array | None, "(n,) with any decay."),
         RecordField("decay", Array | None, "(n,) from forgetting."),
+        RecordField("phases", Array | None, "(n,) the share of the year that has passed."),
+        RecordField("in_base_period", Array | None, "(n,)", "in_base"),
     ]),
     Record("settings", Problem, "The options of a fit, resolved against the data.", [
         RecordField("n_components", int | float | str | None, "A count, a fraction or a rule."),
@@ -256,6 +281,7 @@ _STATE = [
         RecordField("solver", str, "The option."),
         RecordField("tol", float, "The option."),
         RecordField("seed", int, "Of the randomized solver."),
+        RecordField("given_climatology", Array | None, "(groups, P) means that are not fitted.", "given"),
     ], parts={"scaling": Scaling}),
     Record("sufficient_statistics", SufficientStatistics,
            "A regression on the design, and its residuals' scatter.", [
@@ -269,9 +295,16 @@ _STATE = [
         RecordField("projected_data", Array, "(r, p) the shifted values, in that basis.", "regression.data"),
         RecordField("trend_design", Design | None, "The regressors, if they have a trend.",
                     "regression.centred"),
+        RecordField("base_regression", Regression | None, "Of the base period alone.", "regression.base"),
         RecordField("residual_squares", Array, "(p,) each feature's exact sum.", "squares"),
         RecordField("scatter", ScatterMatrix | RFactor | LowRankFactor, "The residuals' cross-product."),
     ], parts={"counts": Counts, "regression": Regression}, transient=("row_ranges",)),
+    Record("regression", Regression, "A regression of some of the samples on the design.", [
+        RecordField("shift", Array, "(p,) subtracted from the values.", "origin"),
+        RecordField("design_factor", Array, "(r, q) the regressors, in an orthonormal basis.", "design"),
+        RecordField("projected_data", Array, "(r, p) the shifted values, in that basis.", "data"),
+        RecordField("trend_design", Design | None, "The regressors, if they have a trend.", "centred"),
+    ], transient=("base",)),
     Record("scatter_matrix", ScatterMatrix, "A cross-product, as it is.", [
         RecordField("lower_triangle", Array, "(p, p)", "total"),
         RecordField("float32_diagonal", Array, "(p,) the part from float32 rows, summed safely."),

@@ -13,6 +13,8 @@ import numpy as np
 import xarray as xr
 
 from streampca.errors import InputError
+from streampca.layout.climatology import checked_period
+from streampca.layout.given import is_given, restore_given, store_given
 from streampca.layout.labels import ResultArray
 from streampca.layout.measures import is_named
 from streampca.layout.periods import checked_months
@@ -21,7 +23,7 @@ from streampca.layout.subsetting import criteria_as_option, plain_criteria
 from streampca.locations import redact
 from streampca.model_file import version1
 from streampca.model_file.container import CHECKSUM, RootArray, is_model, write_tree
-from streampca.models.options import ModelOptions, executor_for
+from streampca.models.options import ModelOptions, executor_for, plain_climatology
 from streampca.models.result import FitResult
 from streampca.models.schema import ModelFormat, schema_for
 from streampca.models.state import StreamState
@@ -83,10 +85,13 @@ def restore_model(
         options["weights"] = result.layout.unflatten(options["weights"], {})
     if options.get("sel") is not None:
         options["sel"] = criteria_as_option(options["sel"])
+    if isinstance(options.get("climatology"), dict):
+        options["climatology"] = restore_given(options["climatology"], result.layout)
     if state is None:
         return options, result
     return options, replace(
         state,
+        fixed={"harmonics": None, "base_period": None, **state.fixed},
         inputs=result.inputs,
         result_type=model_format.result_type,
         result=result,
@@ -112,6 +117,11 @@ def _plain_options(options: ModelOptions, result: FitResult, state: StreamState 
             plain[name] = plain_criteria(value)
         elif name == "months" and not isinstance(value, str | None):
             plain[name] = list(checked_months(value))
+        elif name == "climatology" and is_given(value):
+            labelled = isinstance(value, xr.DataArray | xr.Dataset)
+            plain[name] = store_given(value, result.layout) if labelled else plain_climatology(value)
+        elif name == "base_period":
+            plain[name] = checked_period(value)
         elif hasattr(value, "tolist"):
             plain[name] = value.tolist()
     return plain

@@ -4,17 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import cast
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
+import xarray as xr
 
 from streampca.errors import InputError
 from streampca.layout import Times, sample_groups, sample_times, sample_weights
 from streampca.layout.labels import values_of
+from streampca.layout.climatology import Member, sample_members, sample_phases, samples_in_period
+from streampca.layout.dates import within
 from streampca.layout.times import (
+    DateGroups,
+    as_index,
     changes_groups,
     evenly_spaced,
     find_time,
+    group_labels,
+    group_type,
     groups_of,
     lack_of_dates,
     lost_bounds,
@@ -22,6 +30,7 @@ from streampca.layout.times import (
     possible_shifts,
     read_as,
     spacing,
+    substitute_groups,
     time_of,
     time_units,
     time_zone,
@@ -45,8 +54,8 @@ class TimeSettings:
 
     Attributes
     ----------
-    climatology : str or None
-        The groups whose means are removed, such as "month".
+    climatology : str, tuple of str or None
+        The groups of dates whose means are removed, such as "month".
     purpose : str
         The option that needs times, or "" if none does.
     calendar : str or None
@@ -67,9 +76,19 @@ class TimeSettings:
         Whether the fitted timestamps may have been either end of bounds that the data had lost.
     resolution : str or None
         The coarsest of "D", "s" and "us" that keeps the fitted dates exact; None where that is unknown.
+    member_names : tuple of str
+        The coordinates, such as "model", whose labels tell apart members with climatologies of their own.
+    members : tuple
+        The labels of those that the model knows, in the order of their numbers.
+    harmonics : int
+        The option.
+    base_period : pair of str, or None
+        Its first and last dates.
+    given_groups : tuple of int or None
+        Where the climatology is given, the groups that it has.
     """
 
-    climatology: str | None = None
+    climatology: DateGroups | None = None
     purpose: str = ""
     calendar: str | None = None
     zone: str | None = None
@@ -80,25 +99,48 @@ class TimeSettings:
     step: float = 0.0
     unbounded: bool = False
     resolution: str | None = None
+    member_names: tuple[str, ...] = ()
+    members: tuple[Member, ...] = ()
+    harmonics: int = 0
+    base_period: tuple[str | None, str | None] | None = None
+    given_groups: tuple[int, ...] | None = None
+
+    @property
+    def needs_dates(self) -> bool:
+        """Whether the baseline depends on where in the calendar each sample lies."""
+        return bool(self.climatology or self.harmonics or self.base_period)
+
+    @property
+    def groups_per_member(self) -> int:
+        return len(group_labels(self.climatology)) if self.climatology else 1
+
+    @property
+    def n_groups(self) -> int:
+        """The groups of all the members together; 0 if the samples are not grouped."""
+        return (
+            self.groups_per_member * max(len(self.members), 1) * bool(self.climatology or self.member_names)
+        )
 
     @classmethod
-    def of(cls, source: Source, climatology: str | None, purpose: str) -> TimeSettings:
-        """Decide the settings from a model's first data."""
+    def of(
+        cls, source: Source, climatology: DateGroups | None, purpose: str, **baseline: Any
+    ) -> TimeSettings:
+        """Decide the settings from a model's first data. `baseline` has the attributes from `member_names` on."""
+        asked = cls(climatology, purpose, valid=True, **baseline).after(source)
         if source.labels is None or not source.n_samples:
-            return cls(climatology, purpose, valid=True)
-        needed = bool(climatology or purpose)
+            return asked
+        needed = bool(asked.needs_dates or purpose)
         if (time := time_of(source) if needed else find_time(source)) is None:
-            return cls(climatology, purpose, valid=True)
+            return asked
         # A trend alone can count in months.
-        times = sample_times(source, bool(climatology) or purpose != "detrend") if purpose else None
+        times = sample_times(source, asked.needs_dates or purpose != "detrend") if purpose else None
         counted = not holds_dates(time.timestamps) and needed and dates_of(time.timestamps) is not None
         first = values_of(time.timestamps).flat[:_SAMPLED_DATES]
-        time_settings = cls(
-            climatology,
-            purpose,
-            None if times is None else times.calendar,
-            time_zone(source) if climatology else None,
-            time_units(source),
+        time_settings = replace(
+            asked,
+            calendar=None if times is None else times.calendar,
+            zone=time_zone(source) if asked.needs_dates else None,
+            units=time_units(source),
             # A counter must not turn into dates when it reaches 200001.
             valid=holds_dates(time.timestamps) or has_time_units(time.timestamps) or time.bounds is not None,
             converted=time.converted or (needed and time.valid is not time.timestamps),
@@ -118,16 +160,27 @@ class TimeSettings:
             return False
         if self.purpose and not evenly_spaced(time, self.step, self.calendar):
             return False
-        regrouped = replace(self, purpose="")._affected(time, self.step)
+        if self.harmonics and not evenly_spaced(time, self.step, "standard"):
+            return False
+        if (regrouped := replace(self, purpose="", harmonics=0)._affected(time, self.step)) == "base_period":
+            return False
         return not (regrouped and not only_renames_groups(time, self.step, self.climatology or ""))
 
     def _affected(self, time: SampleTime, step: float) -> str:
         """The option for which it matters if the timestamps are ends or starts of intervals; else ""."""
         if not (shifts := possible_shifts(time, step)):
             return ""
-        if self.climatology and changes_groups(time, shifts, self.climatology):
+        if self.base_period and changes_groups(time, shifts, self._in_base):
+            return "base_period"
+        if self.climatology and changes_groups(
+            time, shifts, partial(groups_of, climatology=self.climatology)
+        ):
             return "climatology"
-        return self.purpose
+        return "harmonics" if self.harmonics else self.purpose
+
+    def _in_base(self, dates: xr.Variable) -> Array:
+        assert self.base_period is not None
+        return within(as_index(dates), *self.base_period)
 
     def _check_bounds(self, source: Source) -> None:
         """Refuse times whose lost bounds, or the fitted times' lost bounds, would change the result."""
@@ -153,7 +206,9 @@ class TimeSettings:
 
     def after(self, source: Source) -> TimeSettings:
         """Return the settings as they are once these samples have been added to the model."""
-        return self
+        if not self.member_names or not source.n_samples or self.given_groups is not None:
+            return self
+        return replace(self, members=sample_members(source, self.member_names, self.members)[1])
 
     def read(self, source: Source) -> Source:
         """The source, with its times read as those of the fitted data were."""
@@ -163,7 +218,7 @@ class TimeSettings:
         """The source, with a label for the valid time where its results could not otherwise tell that."""
         if not self.valid or source.labels is None or not source.n_samples:
             return source
-        needed = self.climatology or (self.purpose and self.calendar is not None)
+        needed = self.climatology or self.harmonics or (self.purpose and self.calendar is not None)
         # WRF has its dates as text, and no coordinate along its time axis.
         spelled = source.kind != "dataframe" and any(
             label.dims and label.dtype.kind in "OSUT" and named_as_time(name, {}) and name not in label.dims
@@ -175,7 +230,12 @@ class TimeSettings:
         valid = time.valid if self.calendar == "" else dates_of(time.valid)
         if valid is None or valid is label or (not needed and label.dtype.kind not in "OSUT"):
             return source
-        if self.climatology and not self.purpose and holds_dates(label) and label.dims == valid.dims:
+        if (
+            self.climatology
+            and not (self.purpose or self.harmonics)
+            and holds_dates(label)
+            and label.dims == valid.dims
+        ):
             same = np.array_equal(groups_of(label, self.climatology), groups_of(valid, self.climatology))
             return source if same else with_valid_time(source, valid)
         return with_valid_time(source, valid)
@@ -183,25 +243,85 @@ class TimeSettings:
     def samples(
         self, source: Source, weights: SampleWeights | None = None, first: int | None = None
     ) -> SampleMetadata:
-        """Return each sample's climatology group, time and weight.
+        """Return each sample's climatology group, time and weight, and its place in the year and the base period.
 
         `first` is the number of the first sample, for data whose positions stand in for times.
         """
-        if weights is None and not self.climatology and not self.purpose:
+        if weights is None and not (self.needs_dates or self.member_names or self.purpose):
             return NO_METADATA
         if not source.n_samples:
-            return SampleMetadata(np.empty(0, int), np.empty(0))
+            return SampleMetadata(np.empty(0, int), np.empty(0), phases=np.empty(0))
         source = self.read(source)
-        groups = sample_groups(source, self.climatology, self.zone)[0] if self.climatology else None
-        times = None
+        groups, times = self._groups(source), None
         if self.purpose:
             found = self.times(source, first)
             # The times of a small batch are kept, and so are copied. A stream that decays takes an array.
             lazy = self.purpose != "half_life" and len(found) > SMALL_BATCH
             times = cast(Array, found) if lazy else found.values
-        if self.climatology or (self.purpose and self.calendar is not None):
+        phases = sample_phases(source, self.zone) if self.harmonics else None
+        in_base = samples_in_period(source, self.base_period, self.zone) if self.base_period else None
+        if self.needs_dates or (self.purpose and self.calendar is not None):
             self._check_bounds(source)
-        return SampleMetadata(groups, times, sample_weights(weights, source))
+        return SampleMetadata(groups, times, sample_weights(weights, source), phases=phases, in_base=in_base)
+
+    def _groups(self, source: Source) -> Array | None:
+        """Number each sample's group. Members that the model lacks get the numbers that `after` gives them."""
+        groups = sample_groups(source, self.climatology, self.zone)[0] if self.climatology else None
+        if self.member_names:
+            numbers, members = sample_members(source, self.member_names, self.members)
+            first = (numbers * self.groups_per_member).astype(
+                group_type(len(members) * self.groups_per_member)
+            )
+            first = np.broadcast_to(first, source.sample_shape).ravel()
+            groups = first if groups is None else first + groups
+        if groups is not None and self.given_groups is not None:
+            self._check_given(source, groups)
+        return groups
+
+    def _check_given(self, source: Source, groups: Array) -> None:
+        """Refuse samples for which a given climatology has no mean, or may have it under another label."""
+        if not (known := np.isin(groups, self.given_groups or ())).all():
+            raise InputError(
+                f"the given `climatology` has no mean for {self._describe(source, groups, int(known.argmin()))}: "
+                "give one that has, or leave those samples out"
+            )
+        if not self.climatology or (time := time_of(source)) is None or time.bounds is None:
+            return
+        stamps, valid = dates_of(time.timestamps), dates_of(time.valid)
+        if stamps is None or valid is None or stamps is valid:
+            return
+        if not np.array_equal(groups_of(stamps, self.climatology), groups_of(valid, self.climatology)):
+            raise InputError(
+                f"the values of {time.name!r} lie in other groups than the middles of their bounds, and a given "
+                f"`climatology` may follow either: assign those middles as {time.name!r} and make it from them, "
+                "or name the groups, as in climatology='month', with a `base_period`"
+            )
+
+    def _describe(self, source: Source, groups: Array, row: int) -> str:
+        """Name the group of one of the samples, as in "model=a, March"."""
+        member, group = divmod(int(groups[row]), self.groups_per_member)
+        parts = [group_labels(self.climatology)[group]] if self.climatology else []
+        if self.member_names:
+            labels = sample_members(source, self.member_names, self.members)[1][member]
+            parts[:0] = map("{}={}".format, self.member_names, labels)
+        return ", ".join(parts)
+
+    def among_seen(self, source: Source, groups: Array, seen: Array) -> Array:
+        """Return the groups by which to score samples, given which the fit has `seen`, or refuse them."""
+        seen = np.pad(seen, (0, max(int(groups.max(initial=0)) + 1 - len(seen), 0)))
+        if seen[groups].all():
+            return groups
+        stand_ins = np.arange(len(seen))
+        for group, substitute in substitute_groups(self.climatology).items() if self.climatology else ():
+            stand_ins[group :: self.groups_per_member] += substitute - group
+        found = np.where(seen[groups], groups, stand_ins[groups])
+        if not seen[found].all():
+            label = self._describe(source, groups, int(seen[found].argmin()))
+            raise InputError(
+                f"the fit saw no sample of {label}, so its climatology is unknown: fit data that has some"
+                + ", or add it with `update`" * bool(self.member_names)
+            )
+        return found
 
     def times(self, source: Source, first: int | None = None) -> Times:
         """Return the times of a source that has been through `read`, for the option that needs them."""
@@ -243,4 +363,5 @@ def merge_time_settings(models: Sequence[TimeSettings]) -> TimeSettings:
         )
     first = models[0]
     position = first.position if all(settings.position == first.position for settings in models) else None
-    return replace(first, valid=valid, converted=converted, position=position)
+    members = tuple(dict.fromkeys(member for settings in models for member in settings.members))
+    return replace(first, valid=valid, converted=converted, position=position, members=members)

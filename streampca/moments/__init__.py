@@ -10,10 +10,17 @@ from streampca.moments.missing import MissingCounts
 from streampca.moments.product import PanelSums, RayleighRitz, ScatterProduct
 from streampca.moments.scatter import Accumulator, RFactor, Scatter, ScatterMatrix
 from streampca.moments.sketch import Discarded
-from streampca.moments.statistics import ColumnStatistics, Counts, SufficientStatistics, common_form
+from streampca.moments.statistics import (
+    AnomalyStatistics,
+    ColumnStatistics,
+    Counts,
+    SufficientStatistics,
+    common_form,
+)
 
 __all__ = [
     "Accumulator",
+    "AnomalyStatistics",
     "ColumnStatistics",
     "Counts",
     "Discarded",

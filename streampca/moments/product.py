@@ -112,7 +112,8 @@ class PanelSums:
     design_left : ndarray of shape (q, columns of Y)
         `D.T @ Y`.
     design_values, squares : ndarray of shape (q, p) and (p,)
-        `D.T @ X` and the sums of squares of the columns of X, in a pass that measures them.
+        `D.T @ X` and the sums of squares of the columns of X, in a pass that measures them. With a base
+        period, `D.T @ X` over its samples alone follows in q more rows.
     row_ranges : list of ndarray
         The runs of the rows with values, in such a pass.
     scores, rows : list of tuple

@@ -8,15 +8,25 @@ and the scatter matrix `X.T @ X` or the Gram matrix `X @ X.T`.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeAlias, TypeVar
 
 import numpy as np
 
 from streampca.block import Block, Index, positions
+from streampca.linalg.blas import subtract_product
 from streampca.moments.lowrank import LowRankFactor
 from streampca.moments.scatter import Accumulator, RFactor, Scatter, ScatterMatrix
-from streampca.preprocess import Design, GapsFound, Regression, SampleMetadata, column_squares, regress_block
+from streampca.preprocess import (
+    BaselineMap,
+    Design,
+    GapsFound,
+    Regression,
+    SampleMetadata,
+    column_squares,
+    regress_block,
+)
 from streampca.preprocess.regression import FLOAT32_RANGE, Basis, independent_rows, weighted_basis
 from streampca.typing import Array
 
@@ -204,6 +214,34 @@ class SufficientStatistics(Generic[A]):
         return SufficientStatistics(columns, self.counts, regression, self.squares[kept], residuals)
 
 
+@dataclass(eq=False, kw_only=True)
+class AnomalyStatistics(SufficientStatistics[A]):
+    """The statistics of centred anomalies that are not the residuals, for a solver and not for updates.
+
+    Attributes
+    ----------
+    residuals : SufficientStatistics
+        Those of the residuals, from which updates go on.
+    rows : ndarray of shape (rank, p)
+        What the anomalies have besides the residuals, along the design's basis. See `preprocess/baseline.py`.
+    """
+
+    residuals: SufficientStatistics[A]
+    rows: Array
+
+    @classmethod
+    def of(cls, residuals: SufficientStatistics[A], rows: Array, *, add: bool) -> AnomalyStatistics[A]:
+        """Join the two parts. Only with `add` does the accumulator take the rows, in a copy."""
+        scatter = residuals.scatter
+        if add:
+            scatter = scatter.copy() if isinstance(scatter, LowRankFactor) else deepcopy(scatter)
+            scatter.add(rows)
+        own = vars(residuals) | {"squares": residuals.squares + column_squares(rows), "scatter": scatter}
+        return cls(**own, residuals=residuals, rows=rows)
+
+
+ExtraRowsOf: TypeAlias = Callable[[BaselineMap, Array, Regression], Array]
+"""Gives the `rows` of some features' `Baseline`, from their columns and regression."""
 MultiplierOf: TypeAlias = Callable[[Array, Regression, Array, Counts], Array]
 """Gives some features' multiplier from their columns, regression, residual sums of squares and counts."""
 
@@ -227,6 +265,8 @@ class ColumnStatistics(Generic[A]):
         Each block's columns, regression and residual sums of squares.
     gram : Accumulator
         Has been given each `Z.T`.
+    baseline : BaselineMap or None
+        Where the anomalies are not the residuals, and so take their place in Z, what gives the difference.
     """
 
     rows: Array
@@ -234,6 +274,7 @@ class ColumnStatistics(Generic[A]):
     basis: Basis
     features: list[tuple[Array, Regression, Array]]
     gram: A
+    baseline: BaselineMap | None = None
 
     @staticmethod
     def absorb(
@@ -243,13 +284,14 @@ class ColumnStatistics(Generic[A]):
         samples: SampleMetadata,
         start: Callable[[Array], A],
         multiplier_of: MultiplierOf,
+        extra_rows_of: ExtraRowsOf | None = None,
         *,
         float32: bool,
     ) -> ColumnStatistics[A] | None:
         """Add blocks of whole columns, without their masked values, in place. None stands for none yet.
 
         `start` makes the accumulator, given the rows that are not empty. `float32` allows residuals in that
-        dtype. Raises GapsFound if the blocks differ in their rows.
+        dtype, and does not go with `extra_rows_of`. Raises GapsFound if the blocks differ in their rows.
         """
         for block in blocks:
             if not block.values.size:
@@ -262,10 +304,16 @@ class ColumnStatistics(Generic[A]):
             elif not np.array_equal(rows, statistics.rows):
                 raise GapsFound
             values, squares, fit = regress_block(block, statistics.basis, metadata.weights, float32=float32)
-            multiplier = multiplier_of(columns, fit, squares, statistics.counts)
+            total = squares
+            if extra_rows_of is not None:
+                statistics.baseline = statistics.baseline or BaselineMap.of(design, fit)
+                extra = extra_rows_of(statistics.baseline, columns, fit)
+                subtract_product(values, statistics.basis.vectors, -extra)
+                total = squares + column_squares(extra)
+            multiplier = multiplier_of(columns, fit, total, statistics.counts)
             if (multiplier != 1).any():
                 # Squares that set a scale need float64: a Gram matrix's diagonal cannot show their rounding.
-                other = multiplier_of(columns, fit, 4 * squares, statistics.counts)
+                other = multiplier_of(columns, fit, 4 * total, statistics.counts)
                 if values.dtype == np.float32 and (other != multiplier).any():
                     squares = np.einsum("ij,ij->j", values, values, dtype=np.float64)
                     multiplier = multiplier_of(columns, fit, squares, statistics.counts)
@@ -287,10 +335,17 @@ class ColumnStatistics(Generic[A]):
         """Join the blocks' features in order. The result's `scatter` is the scaled Gram matrix, `gram`."""
         columns = np.sort(np.concatenate([part[0] for part in self.features]))
         origin, squares = np.empty(len(columns)), np.empty(len(columns))
-        data = np.empty((len(self.basis.rows), len(columns)))
+
+        def unfilled(basis: Basis) -> Regression:
+            base = None if basis.base is None else unfilled(basis.base)
+            data = np.empty((len(basis.rows), len(columns)))
+            return Regression(origin, basis.rows, data, basis.centred, base)
+
+        regression = unfilled(self.basis)
         for block_columns, fit, block_squares in self.features:
             where = np.searchsorted(columns, block_columns)
-            origin[where], data[:, where], squares[where] = fit.origin, fit.data, block_squares
-        regression = Regression(origin, self.basis.rows, data, self.basis.centred)
+            origin[where], regression.data[:, where], squares[where] = fit.origin, fit.data, block_squares
+            if regression.base is not None and fit.base is not None:
+                regression.base.data[:, where] = fit.base.data
         self.features = [(columns, regression, squares)]  # with a climatology, the pieces are large
         return SufficientStatistics(columns, self.counts, regression, squares, self.gram, [runs(self.rows)])

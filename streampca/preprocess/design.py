@@ -1,15 +1,19 @@
-"""The design matrix of mean, climatology and trend, and the facts about samples that it is built from."""
+"""The design matrix of mean, climatology, harmonics and trend, and the facts about samples behind it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import comb
 
 import numpy as np
 
-from streampca.block import Block, Index, positions
+from streampca.block import Block, Index, as_slice, positions
+from streampca.linalg.blas import subtract_product
 from streampca.typing import Array
+
+_DESIGN_VALUES = 1 << 18  # of the design matrix at a time, where it is only multiplied
+_ZERO_WAVE = 1e-12  # a sine this small is a rounded zero, which must not be scaled up into a regressor
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,16 +31,22 @@ class SampleMetadata:
         Each sample's weight, which includes `decay`.
     decay : ndarray or None
         The factor by which each sample has been forgotten.
+    phases : ndarray or None
+        The share of its year that has passed at each sample's time, for the harmonics.
+    in_base : ndarray of bool or None
+        Whether each sample lies in the base period.
     """
 
     groups: Array | None = None
     times: Array | None = None
     weights: Array | None = None
     decay: Array | None = None
+    phases: Array | None = None
+    in_base: Array | None = None
 
     def take(self, rows: Index) -> SampleMetadata:
         """Return the metadata of these rows."""
-        if self.groups is None and self.times is None and self.weights is None:
+        if self.groups is self.times is self.weights is self.phases is self.in_base is None:
             return self
         return SampleMetadata(*[None if part is None else part[rows] for part in vars(self).values()])
 
@@ -88,7 +98,7 @@ class DecayingSamples(SampleMetadata):
             self.timeline[rows] if isinstance(self.timeline, np.ndarray) else self.timeline + positions(rows)
         )
         decay = np.exp2((moments - self.now) / self.half_life)
-        taken = SampleMetadata(self.groups, self.times, self.weights).take(rows)
+        taken = SampleMetadata(self.groups, self.times, self.weights, phases=self.phases).take(rows)
         return replace(taken, weights=decay if taken.weights is None else taken.weights * decay, decay=decay)
 
     def weights_at(self, rows: Index) -> Array | None:
@@ -101,9 +111,20 @@ class DecayingSamples(SampleMetadata):
 
 @dataclass(frozen=True)
 class Design:
-    """The regressors: a column of ones, an indicator for each climatology group, and powers of time.
+    """The regressors: ones, an indicator for each climatology group, annual harmonics, and powers of time.
 
     Time enters as ``(time - origin) / unit``, so that its powers stay well conditioned.
+
+    Attributes
+    ----------
+    n_groups : int
+        Of all the members together. Each member has an equal run of them, so a new one renumbers none.
+    harmonics : int
+        Each member has a cosine and a sine for each.
+    n_members : int
+        The models or ensemble members that have a climatology of their own.
+    has_base : bool
+        Whether the samples of a base period are also regressed by themselves.
     """
 
     center: bool = True
@@ -111,11 +132,60 @@ class Design:
     degree: int = 0
     origin: float = 0.0
     unit: float = 1.0
+    harmonics: int = 0
+    n_members: int = 1
+    has_base: bool = False
 
     @property
     def width(self) -> int:
         """The number of regressors."""
-        return self.center + self.n_groups + self.degree
+        return self.cycle_width + self.degree
+
+    @property
+    def cycle_width(self) -> int:
+        """The number of regressors before those of the trend."""
+        return self.center + self.n_groups + 2 * self.harmonics * self.n_members
+
+    @property
+    def groups_per_member(self) -> int:
+        return self.n_groups // self.n_members or 1
+
+    def is_described_by(self, samples: SampleMetadata) -> bool:
+        """Return whether the metadata has the groups, phases and base period that this design needs."""
+        return not (
+            (self.n_groups and samples.groups is None)
+            or (self.harmonics and samples.phases is None)
+            or (self.has_base and samples.in_base is None)
+        )
+
+    def with_members(self, count: int) -> Design:
+        """Return the design of this many members."""
+        return replace(self, n_groups=self.n_groups // self.n_members * count, n_members=count)
+
+    def columns_in(self, other: Design, members: Array) -> Array:
+        """Return the place of each column in a design in which this one's members have these numbers."""
+        groups, waves = (
+            (members[:, None] * count + np.arange(count)).ravel()
+            for count in (self.groups_per_member, 2 * self.harmonics)
+        )
+        trend = np.arange(other.cycle_width, other.width)
+        return np.concatenate([[0], 1 + groups, 1 + other.n_groups + waves, trend])
+
+    def runs(self, samples: SampleMetadata, count: int) -> Iterator[tuple[slice, Array]]:
+        """Yield runs of `count` samples with their design matrix, so that many groups take little room."""
+        step = max(_DESIGN_VALUES // max(self.width, 1), 64)
+        for start in range(0, count, step):
+            run = slice(start, min(start + step, count))
+            yield run, self.columns(samples.take(run), run.stop - start)
+
+    def subtract(self, values: Array, samples: SampleMetadata, coefficients: Array) -> None:
+        """Subtract in place from each sample's values what the (width, p) coefficients give for it."""
+        for run, regressors in self.runs(samples, len(values)):
+            if len(used := np.flatnonzero(regressors.any(axis=0))) > len(coefficients) // 2:
+                subtract_product(values[run], regressors, coefficients)
+            else:  # a few samples lie in a few groups, and need not read the others' coefficients
+                for some in np.split(used, np.flatnonzero(np.diff(used) > 1) + 1):
+                    subtract_product(values[run], regressors[:, some], coefficients[as_slice(some)])
 
     def columns(self, samples: SampleMetadata, count: int) -> Array:
         """Return the unweighted (count, width) design matrix of `count` samples."""
@@ -124,6 +194,14 @@ class Design:
         if self.n_groups:
             assert samples.groups is not None
             columns[np.arange(count), 1 + samples.groups] = 1
+        if self.harmonics:
+            assert samples.phases is not None
+            angles = 2 * np.pi * samples.phases[:, None] * np.arange(1, self.harmonics + 1)
+            waves = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
+            waves[np.abs(waves) < _ZERO_WAVE] = 0
+            members = np.zeros(count, int) if samples.groups is None else samples.groups.astype(int)
+            first = 1 + self.n_groups + members // self.groups_per_member * waves.shape[1]
+            np.put_along_axis(columns, first[:, None] + np.arange(waves.shape[1]), waves, axis=1)
         if self.degree:
             assert samples.times is not None
             elapsed = (np.asarray(samples.times) - self.origin) / self.unit

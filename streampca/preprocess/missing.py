@@ -62,7 +62,9 @@ class GapTreatment:
         block = block.keep_rows(self.rows[block.rows]).keep_columns(self.columns[block.columns])
         if self.fill is None or not (missing := np.isnan(block.values)).any():
             return block
-        values = self.design.columns(samples.take(block.rows), len(missing)) @ self.fill[:, block.columns]
+        values, fill = np.empty(missing.shape), self.fill[:, block.columns]
+        for run, regressors in self.design.runs(samples.take(block.rows), len(missing)):
+            np.matmul(regressors, fill, out=values[run])
         np.copyto(values, block.values, where=~missing)
         return Block(values, block.rows, block.columns)
 

@@ -21,7 +21,6 @@ from numpy.typing import DTypeLike
 
 from streampca.block import Block, Index, as_slice, positions
 from streampca.errors import InputError
-from streampca.linalg.blas import subtract_product
 from streampca.preprocess.design import Design, SampleMetadata
 from streampca.preprocess.regression import Regression, column_squares, subtract_row
 from streampca.typing import Array
@@ -121,6 +120,11 @@ class Preprocessor:
         For each climatology group, whether the fit had a sample of it.
     weights : ndarray of shape (p,) or None
         The features' weights, kept only where `standardize` has zeroed a multiplier.
+    offset : ndarray of shape (p,) or None
+        The mean of the fitted samples' unscaled anomalies, where a base period or a given climatology keeps
+        that from being zero.
+    provisional : bool
+        Whether a stream has yet to see the samples of the base period that the baseline needs.
     """
 
     columns: Array
@@ -132,6 +136,14 @@ class Preprocessor:
     multiplier: Array
     groups_seen: Array
     weights: Array | None = None
+    offset: Array | None = None
+    provisional: bool = False
+
+    def centred(self) -> Preprocessor:
+        """Return the map to anomalies less their mean over the fitted samples, as the covariance has them."""
+        if self.offset is None:
+            return self
+        return replace(self, origin=self.origin + self.offset, mean=self.mean + self.offset, offset=None)
 
     def for_blocks(
         self,
@@ -340,12 +352,7 @@ class BlockPreprocessor:
     ) -> Array:
         values = subtract_row(values, self.shift, memory_order, out)
         if self.coefficients is not None and values.size:
-            regressors = self.regressors(rows, len(values))
-            if len(used := np.flatnonzero(regressors.any(axis=0))) > len(self.coefficients) // 2:
-                subtract_product(values, regressors, self.coefficients)
-            else:  # a few samples lie in a few groups, and need not read the others' coefficients
-                for run in np.split(used, np.flatnonzero(np.diff(used) > 1) + 1):
-                    subtract_product(values, regressors[:, run], self.coefficients[as_slice(run)])
+            self.design.subtract(values, self.samples.take(rows), self.coefficients)
         if self.weight_rows and (weights := self.samples.weights_at(rows)) is not None:
             values *= np.sqrt(weights).astype(self.dtype)[:, None]
         if self.multiplier is not None:
@@ -370,9 +377,10 @@ class InversePreprocessor:
 
     def apply(self, scores: Array, rows: Index, out: Array | None = None) -> Array:
         """Return the values for the scores of these rows."""
-        regressors = self.design.columns(self.samples.take(rows), len(scores))
-        factors = np.concatenate([scores, regressors], axis=1, dtype=self.matrix.dtype)
-        values = np.matmul(factors, self.matrix, out=out)
+        values = np.empty((len(scores), len(self.shift)), self.matrix.dtype) if out is None else out
+        for run, regressors in self.design.runs(self.samples.take(rows), len(scores)):
+            factors = np.concatenate([scores[run], regressors], axis=1, dtype=self.matrix.dtype)
+            np.matmul(factors, self.matrix, out=values[run])
         return subtract_row(values, -self.shift, out=values)
 
 

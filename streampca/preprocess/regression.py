@@ -6,6 +6,8 @@ for the column of ones is the pairwise formula of Chan, Golub and LeVeque.
 
 Far from their origin, powers of time are nearly dependent and lose their digits. So each block measures
 time from its own middle, and each merge from the middle of all its parts.
+
+The samples of a base period also have a regression of their own, which goes along with that of all samples.
 """
 
 from __future__ import annotations
@@ -34,12 +36,14 @@ _UFUNC_BUFFER = 8192  # values in the buffer of a NumPy ufunc
 class Basis(NamedTuple):
     """An orthonormal basis of a design matrix: ``design = vectors @ rows``, with as many rows as its rank.
 
-    Where there is a trend, `centred` is the `Design` that gave the matrix.
+    Where there is a trend, `centred` is the `Design` that gave the matrix. `base` is the basis of the same
+    matrix with zeros for the samples outside the base period, if there are any inside it.
     """
 
     vectors: Array
     rows: Array
     centred: Design | None = None
+    base: Basis | None = None
 
     @classmethod
     def of(cls, design: Array, centred: Design | None = None) -> Basis:
@@ -67,12 +71,15 @@ class Regression:
     data : ndarray of shape (rank, p)
     centred : Design or None
         Where there is a trend, the design that the columns and the coefficients belong to.
+    base : Regression or None
+        The fit to the samples of the base period alone, once there are some.
     """
 
     origin: Array
     design: Array
     data: Array
     centred: Design | None = None
+    base: Regression | None = None
 
     def coefficients(self) -> Array:
         """Return the (q, p) coefficients, relative to `origin`."""
@@ -80,9 +87,7 @@ class Regression:
             return np.zeros((self.design.shape[1], len(self.origin)))
         if self.design.shape == (1, 1):
             return np.asarray(self.data / self.design.item())
-        norms = np.linalg.norm(self.design, axis=0)
-        norms[norms == 0] = 1
-        return np.asarray((np.linalg.pinv(self.design / norms) / norms[:, None]) @ self.data)
+        return np.asarray(pseudo_inverse(self.design) @ self.data)
 
     def mean(self) -> Array:
         """Return each feature's weighted mean, or zero if the data is not centred."""
@@ -90,17 +95,31 @@ class Regression:
             return self.origin
         if self.design.shape == (1, 1):
             return np.asarray(self.origin + self.data[0] / self.design.item())
+        return np.asarray(self.origin + self.average(self.data))
+
+    def average(self, rows: Array) -> Array:
+        """Return the weighted mean over the samples of what has these coordinates in the design's basis."""
         ones = self.design[:, 0]
         direction = ones / np.abs(ones).max()  # the squares of long-forgotten samples underflow
-        return np.asarray(self.origin + direction @ self.data / (direction @ ones))
+        return np.asarray(direction @ rows / (direction @ ones))
 
     def select(self, columns: Array) -> Regression:
         """Return the fit of these features alone."""
-        return Regression(self.origin[columns], self.design, self.data[:, columns], self.centred)
+        base = self.base and self.base.select(columns)
+        return Regression(self.origin[columns], self.design, self.data[:, columns], self.centred, base)
+
+    def with_members(self, old: Design, new: Design, members: Array) -> Regression:
+        """Return the same fit in a design with more members, in which the `old` ones have these numbers."""
+        design = np.zeros((len(self.design), new.width))
+        np.add.at(design.T, old.columns_in(new, members), self.design.T)
+        centred = self.centred and self.centred.with_members(new.n_members)
+        base = self.base and self.base.with_members(old, new, members)
+        return Regression(self.origin, design, self.data, centred, base)
 
     def scaled(self, factor: float) -> Regression:
         """Return the fit with every sample's weight multiplied by the square of `factor`."""
-        return Regression(self.origin, self.design * factor, self.data * factor, self.centred)
+        base = self.base and self.base.scaled(factor)
+        return Regression(self.origin, self.design * factor, self.data * factor, self.centred, base)
 
     def rounding(self, multiplier: Array) -> float:
         """Bound how far rounding in the fit moves a singular value of the residuals times `multiplier`."""
@@ -113,17 +132,38 @@ class Regression:
         origin = parts[0].origin
         if len(parts) == 1 or not parts[0].design.size:
             return parts[0], np.empty((0, len(origin)))
+        bases = [part.base for part in parts if part.base is not None]
+        base = Regression._joined(bases)[0] if len(bases) > 1 else bases[0] if bases else None
+        joint, residuals, basis = Regression._joined(parts)
+        return replace(joint, base=base), independent_rows(residuals, basis)
+
+    @staticmethod
+    def _joined(parts: Sequence[Regression]) -> tuple[Regression, Array, Basis]:
+        """Regress the parts' stacked rows. Return the fit, its residuals and its basis."""
+        origin = parts[0].origin
         data = np.concatenate([part.data + part.design[:, :1] * (part.origin - origin) for part in parts])
         basis = Basis.of(*_stacked_design(parts))
         fitted = _remove(data, basis)
-        joint = Regression(origin, basis.rows, fitted, basis.centred)
-        return joint._about_mean(), independent_rows(data, basis)
+        return Regression(origin, basis.rows, fitted, basis.centred)._about_mean(), data, basis
 
     def _about_mean(self) -> Regression:
         """Move the origin to the mean. That of a one-row block is a sample, which a model must not keep."""
         mean = self.mean()
         data = self.data - self.design[:, :1] * (mean - self.origin)
         return Regression(mean, self.design, data, self.centred)
+
+
+def pseudo_inverse(design: Array, *, full_rank: bool = True) -> Array:
+    """Return the matrix that takes data to its least-squares coefficients, whatever the columns' sizes.
+
+    Without `full_rank` the rows may depend on each other, as they do once some columns are left out.
+    """
+    norms = np.linalg.norm(design, axis=0)
+    used = np.flatnonzero(norms)
+    inverse = np.zeros(design.shape[::-1])
+    scaled = np.linalg.pinv(design[:, used] / norms[used], 1e-15 if full_rank else _RANK_TOLERANCE)
+    inverse[used] = scaled / norms[used, None]
+    return inverse
 
 
 def independent_rows(residuals: Array, basis: Basis) -> Array:
@@ -177,7 +217,12 @@ def weighted_basis(design: Design, samples: SampleMetadata, count: int) -> Basis
     if design.degree and samples.times is not None:
         design = centred = design.centred(samples.times, np.ones(count) if weights is None else weights)
     columns = design.columns(samples, count)
-    return Basis.of(columns if weights is None else columns * np.sqrt(weights)[:, None], centred)
+    if weights is not None:
+        columns *= np.sqrt(weights)[:, None]
+    basis, inside = Basis.of(columns, centred), samples.in_base
+    if inside is None or not inside.any():
+        return basis
+    return basis._replace(base=basis if inside.all() else Basis.of(columns * inside[:, None], centred))
 
 
 def regress(values: Array, basis: Basis, weights: Array | None, *, float32: bool) -> Residuals:
@@ -215,6 +260,11 @@ def _regress(values: Array, basis: Basis, weights: Array | None, dtype: type[np.
         residuals *= np.sqrt(weights).astype(dtype)[:, None]
     fitted = _remove(residuals, basis)
     regression = Regression(origin.astype(np.float64), basis.rows, fitted, basis.centred)
+    if (base := basis.base) is not None:
+        if base.vectors is not basis.vectors:  # the values are their fit plus their residuals
+            left = _inner_products(base.vectors.astype(dtype, copy=False), residuals)
+            fitted = base.vectors.T @ basis.vectors @ fitted + left
+        regression = replace(regression, base=replace(regression, design=base.rows, data=fitted))
     return Residuals(residuals, column_squares(residuals), regression)
 
 

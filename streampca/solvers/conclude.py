@@ -12,13 +12,15 @@ from streampca.block import Block
 from streampca.eigensystem import Eigensystem, orientation
 from streampca.engine import SMALL, USABLE, enough_memory
 from streampca.errors import InputError
+from streampca.linalg.blas import subtract_product
 from streampca.linalg.eigen import FLOAT32_EPSILON, Decomposition, orthonormalize
 from streampca.moments import Discarded, LowRankFactor
 from streampca.moments.lowrank import FLOAT32_ROUNDING, relative_rounding
 from streampca.moments.sketch import divide_or_zero, gaussian
-from streampca.preprocess.regression import regress_again, weighted_basis
+from streampca.preprocess import column_squares
+from streampca.preprocess.regression import pseudo_inverse, regress_again, weighted_basis
 from streampca.solvers.passes import FirstPass, Passes
-from streampca.solvers.problem import Solution
+from streampca.solvers.problem import Solution, split
 from streampca.solvers.solver import NotConverged
 from streampca.solvers.spectrum import count_modes, extract, finished, spectrum_of, worst_error
 from streampca.solvers.state import exact_rows_fit, r_factor_fits
@@ -51,8 +53,9 @@ def truncated_state(
 
     `norm` bounds the largest eigenvalue of what they lack, and `sketch` is an unscaled sketch of that.
     """
-    rest = values[len(rows) :]
-    total = max(float(first.statistics.squares @ first.multiplier**2 - values[: len(rows)].sum()), 0.0)
+    rest, (statistics, extra) = values[len(rows) :], split(first.statistics)
+    kept = values[: len(rows)].sum() if extra is None else column_squares(rows) @ first.multiplier**2
+    total = max(float(statistics.squares @ first.multiplier**2 - kept), 0.0)
     discarded = Discarded(first.multiplier, norm, total, float(rest @ rest))
     rounding = FLOAT32_ROUNDING * (rows.dtype == np.float32)
     return LowRankFactor([rows], discarded if sketch is None else discarded.with_sketch(sketch), rounding)
@@ -110,12 +113,21 @@ def _scores_from(passes: Passes, left: Array, lengths: Array) -> Array:
     return left
 
 
+def _design_basis(passes: Passes, first: FirstPass[Any]) -> Array:
+    """Return the (n, rank) orthonormal basis of the design in which the first pass has its regression."""
+    samples, statistics = passes.data.samples.take(first.index), first.statistics
+    columns = passes.problem.design_of(statistics).columns(samples, len(first.index))
+    basis = columns @ pseudo_inverse(statistics.regression.design)
+    return np.asarray(basis if samples.weights is None else basis * np.sqrt(samples.weights)[:, None])
+
+
 def _components_by_columns(
     passes: Passes, first: FirstPass[Any], found: Decomposition, count: int, subspace: Subspace | None
 ) -> tuple[Array, LowRankFactor]:
     """Project vectors over the samples back to the features. Return the components and the state."""
     statistics, values, float32 = first.statistics, found.values, passes.float32
-    n, p = len(first.index), len(statistics.columns)
+    n, p, extra = len(first.index), len(statistics.columns), split(statistics)[1]
+    design = None if extra is None else _design_basis(passes, first)
     if keeps_residuals(passes, n, p):
         residuals = passes.project_back(first, None)
         if float32:
@@ -123,12 +135,17 @@ def _components_by_columns(
             _, statistics.squares, statistics.regression = regress_again(
                 residuals, basis, statistics.regression
             )
-        leading, state = found.vectors(count) @ residuals, LowRankFactor([residuals])
+        modes = found.vectors(count)
+        leading, state = modes @ residuals, LowRankFactor([residuals])
     else:
         # The plan has room for the modes, and the Gram matrices that it also counted are gone by now.
         room = int((passes.spare + 8 * n * n * (subspace is None)) / (2 * p * (4 if float32 else 8)))
         rank = min(kept_rank(count), count + room, len(values))
-        vectors = found.vectors(rank)
+        modes = (vectors := found.vectors(rank))[:count]
+        if design is not None:
+            # The state is of the residuals. With the extra rows, it spans the modes and so lacks no more.
+            vectors = np.linalg.qr(np.concatenate([design, vectors.T], axis=1)).Q.T[design.shape[1] :]
+        kept = len(vectors)
         if passes.sketch:
             random = gaussian(n, statistics.squares, statistics.regression.origin)
             vectors = np.concatenate([vectors, random - random @ vectors.T @ vectors])
@@ -137,19 +154,25 @@ def _components_by_columns(
             norm = values[rank] + float32 * 8 * FLOAT32_EPSILON * values[0] if rank < n else 0.0
         else:
             norm = subspace.beyond(rank)
-        leading = rows[:count].astype(np.float64)
-        state = truncated_state(
-            first, rows[:rank], values, float(norm), rows[rank:] if passes.sketch else None
+        leading = (
+            rows[:count].astype(np.float64) if design is None else modes @ vectors[:kept].T @ rows[:kept]
         )
+        state = truncated_state(
+            first, rows[:kept], values, float(norm), rows[kept:] if passes.sketch else None
+        )
+    if design is not None and extra is not None:
+        subtract_product(leading, -modes @ design, extra)
     leading *= first.multiplier
     return orthonormalize(leading), state
 
 
-def _inherit_errors(state: LowRankFactor, multiplier: Array, values: Array, errors: Array) -> None:
+def _inherit_errors(state: LowRankFactor, first: FirstPass[Any], values: Array, errors: Array) -> None:
     """Record that the leading rows are off by the fit's `errors`, and by how far they miss its `values`."""
     if state.discarded is not None and (state.discarded_norm or state.rounding):
-        squares = np.array([np.square(row * multiplier).sum() for row in state.parts[0][: len(values)]])
-        state.rounding = max(state.rounding, relative_rounding(errors + np.abs(squares - values), values))
+        if split(first.statistics)[1] is None:  # otherwise the rows are not the modes, and are in float64
+            squares = [np.square(row * first.multiplier).sum() for row in state.parts[0][: len(values)]]
+            errors = errors + np.abs(np.array(squares) - values)
+        state.rounding = max(state.rounding, relative_rounding(errors, values))
 
 
 def _check_room_for_modes(passes: Passes, first: FirstPass[Any], found: Decomposition) -> None:
@@ -214,28 +237,29 @@ def conclude(
     if (error := worst_error(system, count)) > problem.tol:
         raise NotConverged(error)
     left = None if subspace is None else subspace.scores
+    residuals, extra = split(statistics)
     if subspace is not None or not passes.by_rows:
         errors = found.errors(vectors)[:count]
         if subspace is not None and subspace.state is not None:
             state = subspace.state()
         else:
-            statistics.scatter, best = None, found
+            statistics.scatter, residuals.scatter, best = None, None, found
             if subspace and len(subspace.modes.values) > len(found.values) and system.values[count - 1]:
                 best = subspace.modes
             if has_room_for_scores(passes, 8 * count):
                 left = np.full((passes.shape[0], count), np.nan)
                 left[first.index] = (vectors if best is found else best.vectors(count)).T
             vectors, state = _components_by_columns(passes, first, best, count, subspace)
-        _inherit_errors(state, multiplier, found.values[:count], errors)
-        statistics.scatter = state
+        _inherit_errors(state, first, found.values[:count], errors)
+        residuals.scatter = state
     if problem.n_components is None:
         system, vectors = _with_repeats(system, vectors, passes.executor.resources.own_memory)
-    scores = None
+    scores, preprocessor = None, problem.preprocessor(statistics, (first.scale, multiplier))
     if left is not None and left.shape[1] == len(vectors):
         singular = np.sqrt(system.values[:count] * problem.divisor(statistics.counts))
         scores = _scores_from(passes, left, singular * orientation(vectors))
-    preprocessor = problem.preprocessor(statistics, (first.scale, multiplier))
+    system = finished(system, vectors)
+    if scores is not None and preprocessor.offset is not None:
+        scores += system.vectors @ (preprocessor.offset * multiplier)
     precision = "float32" if passes.float32 else "float64"
-    return Solution(
-        finished(system, vectors), preprocessor, statistics, passes.label, precision, scores=scores
-    )
+    return Solution(system, preprocessor, residuals, passes.label, precision, scores=scores, extra_rows=extra)

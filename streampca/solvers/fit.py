@@ -34,7 +34,7 @@ from streampca.solvers.passes import Passes
 from streampca.solvers.problem import Data, Problem, Solution
 from streampca.solvers.solver import FitShape, NotConverged, Solver
 from streampca.solvers.spectrum import check_before_reading
-from streampca.solvers.state import sketch_fits
+from streampca.solvers.state import check_design_fits, sketch_fits
 from streampca.typing import Array
 
 SOLVERS: list[type[Solver]] = [CovarianceSolver, GramSolver, QRSolver, KrylovSolver, IncrementalSolver]
@@ -157,6 +157,7 @@ def least_memory(source: Source, problem: Problem, executor: Executor) -> int:
 
 def first_plan(source: Source, problem: Problem, executor: Executor) -> Plan:
     """Return the plan with which a fit starts, or refuse the fit if none is within the budget."""
+    check_design_fits(problem, source.n_samples, source.n_features, executor.memory)
     plans: list[Plan] = []
     best = None
     for more in _candidate_plans(source, problem, executor.resources):

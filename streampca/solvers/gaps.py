@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from math import prod
 
 import numpy as np
 
@@ -26,7 +27,7 @@ FILL_FIRST = "Fill the gaps first, as ProbabilisticPCA's `impute` does"
 def _count_block(
     design: Design, samples: SampleMetadata, counts: MissingCounts, block: Block
 ) -> MissingCounts:
-    for part in block.split_rows(_SUB_BLOCK):
+    for part in block.split_rows(_SUB_BLOCK * (width := block.values.shape[1]) // max(width, design.width)):
         counts.update(part, design, samples)
     return counts
 
@@ -39,7 +40,7 @@ def count_missing(
     n, p = source.n_samples, source.n_features
     if row is not None:
         samples = SampleMetadata(weights=(rows := np.arange(n) == row))
-    sums = 0 if fill is None else (2 + fill.degree) * fill.width
+    sums = 0 if fill is None else prod(MissingCounts.sums_shape(fill))
     reduction = Reduction(
         "count gaps",
         partial(_count_block, fill or Design(), samples),
@@ -58,7 +59,7 @@ def plan_gap_treatment(
     # With nothing regressed out, a gap still takes its feature's mean.
     design = problem.design if problem.design.center else Design()
     counts = count_missing(data, executor, design if problem.missing == "mean" else None)
-    treatment = counts.treatment(problem.missing, design)
+    treatment = counts.treatment(problem.missing, design, problem.given)
     if counts.gaps and not (treatment.rows.any() and treatment.columns.any()):
         raise InputError(
             f"missing={problem.missing!r} leaves nothing, as every one has a gap: "

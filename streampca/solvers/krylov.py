@@ -26,9 +26,10 @@ from streampca.solvers.conclude import Subspace, conclude, has_room_for_scores, 
 from streampca.solvers.lanczos import LanczosBasis
 from streampca.solvers.operators import GramOperator, Operator, Product, ScatterOperator
 from streampca.solvers.passes import FirstPass, Passes
-from streampca.solvers.problem import Solution
+from streampca.solvers.problem import Solution, split
 from streampca.solvers.solver import FLOAT32_FLOPS, FitShape, NotConverged, Solver
 from streampca.solvers.spectrum import count_modes, spectrum_of, with_errors, worst_error
+from streampca.solvers.state import design_bytes
 from streampca.stats.selection import NEED_ALL_MODES, MoreModesNeeded
 from streampca.typing import Array
 
@@ -40,6 +41,7 @@ _PERTURBATION = 0.01  # the length of the random part of the others
 _ABSENT = 1e-6  # of the mean: a feature with a smaller sum of squares is as good as absent from a block
 _PANEL_ROWS = 64
 _OTHER_VECTORS = 48  # the least that the plan holds for each feature besides the basis, in vectors
+_IN_DESIGN = 1e-8  # a unit vector with a smaller square outside the span of the design counts as inside it
 _WELL_CONDITIONED = 10  # how far a change of scaling may distort the first block
 
 
@@ -101,7 +103,11 @@ class KrylovSolver(Solver):
                 lines=256,
                 cost=cost._replace(per_sub_block=64 * side * per_value),  # thin sub-blocks multiply slowly
             )
-        vector, regressors, sketch = side * itemsize, shape.problem.design.width, SKETCH_ROWS * shape.sketch
+        vector, regressors, sketch = (
+            side * itemsize,
+            shape.problem.regression_rows,
+            SKETCH_ROWS * shape.sketch,
+        )
         kept = vector * (kept_rank(shape.modes) + sketch)
         # The mask, the scaling and the regression, and the baseline twice over in the passes' dtype.
         baseline = side * (56 + regressors * (8 + 2 * itemsize))
@@ -117,7 +123,7 @@ class KrylovSolver(Solver):
             panel=_PANEL_ROWS,
             per_value=itemsize * (1 + width / WIDE_TILE),
             per_block_value=(3 if self.float32 else 12) + 24 * (shape.problem.missing != "raise"),
-            per_thread=3e6,
+            per_thread=3e6 + design_bytes(shape.problem.design, shape.n_samples),
             state=state,
             operand=vector * (max(widest, width + _PROBES) + regressors + 4),
             shared=footprint.shared + vector * (held + sketch) + baseline,
@@ -153,17 +159,32 @@ def _orthonormal(rows: Array, count: int) -> Array:
 
 
 def _truncated(
-    first: FirstPass[Any], bounds: Bounds, rows: Array, sketch: tuple[Array, Array] | None
+    first: FirstPass[Any],
+    bounds: Bounds,
+    rows: Array,
+    sketch: tuple[Array, Array] | None,
+    in_design: Array | None,
 ) -> LowRankFactor:
     """Turn the leading modes into the state for later updates, in place.
 
-    `sketch` has that of the data, and its products with the modes' left singular vectors.
+    `sketch` has that of the data, and its products with the modes' left singular vectors. Where the anomalies
+    have extra rows, `in_design` has those vectors along the basis of the design, one a column.
     """
     rows *= np.sqrt(bounds.values[: len(rows), None]).astype(rows.dtype)
     rows *= divide_or_zero(np.ones(rows.shape[1]), first.multiplier).astype(rows.dtype)
+    norm, extra = bounds.beyond(len(rows)), split(first.statistics)[1]
+    if in_design is not None and extra is not None:
+        # The state is of the residuals, so the left vectors lose their part in the design and are made
+        # orthonormal again. With the extra rows it spans the modes, and so lacks no more than they do.
+        subtract_product(rows, in_design.T, extra)
+        squares, axes = np.linalg.eigh(np.eye(len(rows)) - in_design.T @ in_design)
+        mixing = (axes * divide_or_zero(squares > _IN_DESIGN, np.sqrt(np.abs(squares)))).T
+        rows, sketch = matmul_in_place(rows, mixing), sketch and (sketch[0], sketch[1] @ mixing.T)
+        if squares[0] <= _IN_DESIGN:
+            norm, sketch = (norm**0.5 + (_IN_DESIGN * bounds.values[0]) ** 0.5) ** 2, None
     if sketch is not None:
         subtract_product(*sketch, rows)
-    return truncated_state(first, rows, bounds.values, bounds.beyond(len(rows)), sketch and sketch[0])
+    return truncated_state(first, rows, bounds.values, norm, sketch and sketch[0])
 
 
 class _BasisScores:
@@ -382,11 +403,16 @@ class _Iteration:
         state: Callable[[], LowRankFactor] | None = None
         if residuals is not None:
             state = partial(LowRankFactor, residuals)
-        elif sketch is not None:
-            along = basis.products(sketch, basis.rows[: basis.used], first.multiplier) @ left.T
-            state = partial(_truncated, first, bounds, rows, (sketch, along))
         elif self.passes.by_rows:
-            state = partial(_truncated, first, bounds, rows, None)
+
+            def along(part: Array) -> Array:
+                return np.asarray(basis.products(part, basis.rows[: basis.used], first.multiplier) @ left.T)
+
+            extra = split(first.statistics)[1]
+            sketched = None if sketch is None else (sketch, along(sketch))
+            state = partial(
+                _truncated, first, bounds, rows, sketched, None if extra is None else along(extra)
+            )
         scores = self.scores.combination(left[:count]) if self.scores else None
         errors, vectors = bounds.truncation + bounds.rounding, partial(_orthonormal, rows)
         found = Decomposition(bounds.values[:known], vectors, lambda _: errors[:known], tail)

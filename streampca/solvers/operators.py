@@ -20,11 +20,12 @@ from streampca.linalg.blas import subtract_product
 from streampca.moments import Counts, PanelSums, ScatterProduct, SufficientStatistics
 from streampca.moments.sketch import SKETCH_ROWS, divide_or_zero
 from streampca.preprocess import BlockPreprocessor, Preprocessor, Regression, column_squares
-from streampca.preprocess.regression import FLOAT32_RANGE, Basis, check_range
+from streampca.preprocess.regression import FLOAT32_RANGE, Basis, check_range, pseudo_inverse
 from streampca.solvers.conclude import keeps_residuals
 from streampca.solvers.panel_product import PanelProduct, first_means, weighted_design
 from streampca.solvers.passes import FirstPass, Passes
 from streampca.solvers.precision import float32_holds_residuals
+from streampca.solvers.problem import split
 from streampca.solvers.solver import NotConverged
 from streampca.typing import Array
 
@@ -33,7 +34,7 @@ _FEW_BLOCKS = 10  # so few have no warm start
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 _CANCELLATION = 30  # a correction of the baseline may remove this many times the variance that it leaves
 _MOST_BASELINES = 3
-_ROWS_AT_ONCE = 1 << 14  # of the design matrix
+_ROWS_AT_ONCE, _VALUES_AT_ONCE = 1 << 14, 1 << 19  # of the design matrix
 
 
 class Product(NamedTuple):
@@ -225,7 +226,9 @@ class ScatterOperator(Operator):
 
     def _adopt(self, found: FirstPass[Any]) -> None:
         """Take the baseline and the scaling that some rows have given as the provisional ones."""
-        preprocessor = self.passes.problem.preprocessor(found.statistics, (found.scale, found.multiplier))
+        preprocessor = self.passes.problem.residual_preprocessor(
+            found.statistics, (found.scale, found.multiplier)
+        )
         self._set_baseline(
             preprocessor, float64=not float32_holds_residuals(found.statistics, found.multiplier)
         )
@@ -256,32 +259,46 @@ class ScatterOperator(Operator):
                 out[...], sums.image = sums.image, out
         return sums
 
+    def _design_factor(self, ranges: Array, *, base: bool = False) -> tuple[Counts, Array]:
+        """Count these runs of rows, or those of them in the `base` period, and factor their design matrix."""
+        baseline, counts = self.baseline, Counts()
+        width, inside = baseline.design.width, baseline.samples.in_base if base else None
+        design, step = np.empty((0, width)), max(width, min(_ROWS_AT_ONCE, _VALUES_AT_ONCE // max(width, 1)))
+        for start, stop in ranges:
+            for low in range(start, stop, step):
+                rows = np.arange(low, min(low + step, stop))
+                rows = rows if inside is None else rows[inside[rows]]
+                counts += Counts.of(len(rows), baseline.samples.take(rows))
+                design = np.concatenate([design, weighted_design(baseline, rows)])
+                design = Basis.of(design).rows if len(design) >= width + step else design
+        return counts, Basis.of(design).rows if len(design) else design
+
+    def _with_baseline(self, design: Array, data: Array) -> Regression:
+        """Turn a fit to what the provisional baseline leaves into a fit to the values, in place."""
+        baseline = self.baseline
+        if baseline.coefficients is not None:
+            subtract_product(data, -design, baseline.coefficients)
+        centred = baseline.design if baseline.design.degree else None
+        return Regression(baseline.shift.astype(np.float64), design, data, centred)
+
     def _regress(self, sums: PanelSums) -> FirstPass[Any] | None:
         """Finish the regression of the rows that a pass has measured. Return None if there are none."""
         baseline, problem = self.baseline, self.passes.problem
         if not sums.row_ranges:
             return None
-        counts, design = Counts(), np.empty((0, baseline.design.width))
-        ranges = np.concatenate(sums.row_ranges)
-        for start, stop in ranges:
-            for low in range(start, stop, _ROWS_AT_ONCE):
-                rows = np.arange(low, min(low + _ROWS_AT_ONCE, stop))
-                counts += Counts.of(len(rows), baseline.samples.take(rows))
-                design = np.concatenate([design, weighted_design(baseline, rows)])
-                design = Basis.of(design).rows if len(design) >= _ROWS_AT_ONCE else design
-        design = Basis.of(design).rows
-        norms = np.sqrt(column_squares(design))
-        norms[norms == 0] = 1
-        self.to_basis = np.linalg.pinv(design / norms).T / norms
+        ranges, width = np.concatenate(sums.row_ranges), baseline.design.width
+        counts, design = self._design_factor(ranges)
+        self.to_basis = pseudo_inverse(design).T
         check_range(sums.squares, min(counts.weight / counts.rows, 1), sums.squares.any)
-        data, sums.design_values = self.to_basis @ sums.design_values, np.empty((0, 0))
+        data, base = self.to_basis @ sums.design_values[:width], None
+        if baseline.design.has_base and len(rows := self._design_factor(ranges, base=True)[1]):
+            base = self._with_baseline(rows, pseudo_inverse(rows).T @ sums.design_values[width:])
+        sums.design_values = np.empty((0, 0))
         self.fitted = data.astype(np.float64 if self.keeps_rows else self.dtype)
         squares = np.maximum(sums.squares - column_squares(data), 0)
-        if baseline.coefficients is not None:
-            subtract_product(data, -design, baseline.coefficients)
-        centred = baseline.design if baseline.design.degree else None
-        regression = Regression(baseline.shift.astype(np.float64), design, data, centred)
+        regression = replace(self._with_baseline(design, data), base=base)
         statistics = SufficientStatistics[Any](baseline.columns, counts, regression, squares, None, [ranges])
+        statistics = problem.of_anomalies(statistics, add=False)
         scale, multiplier = problem.factors_of(statistics)
         if self.passes.float32 and not _in_float32_range(
             squares, multiplier, bool(problem.scaling.standardize)
@@ -362,6 +379,7 @@ class ScatterOperator(Operator):
 
     def apply(self, vectors: Array, out: Array, scores: Array | None) -> Product:
         count, scored, stretch = len(vectors), 0 if scores is None else len(scores), None
+        multiplier = self.multiplier
         if (found := self.first) is not None:
             sums = self._later_pass(vectors, out, scored)
         else:
@@ -371,6 +389,11 @@ class ScatterOperator(Operator):
             self.multiplier, self.baselines = found.multiplier, self.baselines + 1
             if self.baselines == _MOST_BASELINES or self._baseline_will_do(found, sums.squares):
                 self.first = found
+        put_back = np.zeros((len(self.to_basis), count))
+        if (extra := split(found.statistics)[1]) is not None:  # the sketch stays that of the residuals
+            put_back = (extra * multiplier) @ vectors.T
+            subtract_product(sums.image[:count], -put_back.T, extra)
+            sums.energy += column_squares(put_back)
         unit = float(sums.energy.max()) or 1.0
         along = self._correct(sums, count, unit)
         if self.first is None:
@@ -384,7 +407,7 @@ class ScatterOperator(Operator):
             self.residuals = [self._less_design(*part, self.fitted) for part in sums.rows]
         while scores is not None and sums.scores:
             rows, left = sums.scores.pop()
-            scores[:, rows] = self._less_design(rows, left, along[:, :scored]).T
+            scores[:, rows] = self._less_design(rows, left, along[:, :scored] - put_back[:, :scored]).T
         return Product(unit, sums.energy - column_squares(along[:, :count]), stretch)
 
     def _less_design(self, rows: Array, values: Array, along: Array) -> Array:

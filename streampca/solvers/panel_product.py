@@ -99,7 +99,7 @@ class PanelProduct:
             np.full((count, size), 0, self.dtype) if image is None else image,
             np.zeros(len(self.vectors)),
             np.zeros((regressors, count)),
-            np.zeros((regressors, measured)),
+            np.zeros((regressors * (1 + self.preprocessor.design.has_base), measured)),
             np.zeros(measured),
         )
 
@@ -135,6 +135,8 @@ class PanelProduct:
             left = np.concatenate([left, random], axis=1, dtype=self.dtype)
             sums.energy += column_squares(left[:, : len(self.vectors)].astype(np.float64))
             sums.design_left += design.T @ left
+        if self.measures and (inside := self.preprocessor.samples.in_base) is not None:
+            design = np.concatenate([design, design * inside[rows, None]], axis=1)
         used = np.flatnonzero(design.any(axis=0))
         factors = (
             np.ascontiguousarray(left.T),

@@ -21,14 +21,21 @@ from streampca.block import Block, positions
 from streampca.engine import USABLE, WARM_START, BlockPlan, Executor, Footprint, Partition, Reduction
 from streampca.moments import ColumnStatistics, Counts, ScatterProduct, SufficientStatistics
 from streampca.moments.statistics import A
-from streampca.preprocess import BlockPreprocessor, GapTreatment, Regression, SampleMetadata, drop_missing
+from streampca.preprocess import (
+    BaselineMap,
+    BlockPreprocessor,
+    GapTreatment,
+    Regression,
+    SampleMetadata,
+    drop_missing,
+)
 from streampca.preprocess.preprocessor import Subtract
 from streampca.preprocess.regression import (
     weighted_basis,
 )
 from streampca.solvers.precision import float32_holds_residuals
 from streampca.solvers.problem import Data, Problem
-from streampca.solvers.spectrum import check_counts
+from streampca.solvers.spectrum import check_counts, incomplete_base
 from streampca.typing import Array
 
 
@@ -39,7 +46,8 @@ class FirstPass(Generic[A]):
     Attributes
     ----------
     statistics : SufficientStatistics
-        The mask, the regression, and as `scatter` the accumulator that the solver chose.
+        The mask, the regression, and as `scatter` the accumulator that the solver chose. They are those of
+        the centred anomalies.
     scale, multiplier : ndarray of shape (n_unmasked,)
         Each feature's scale, and its weight over that.
     index : ndarray of int
@@ -76,9 +84,10 @@ class _FirstPassStep:
     def by_columns(
         self, start: Callable[[Array], A], state: ColumnStatistics[A] | None, block: Block
     ) -> ColumnStatistics[A] | None:
-        parts = map(self._drop_missing, block.split_columns(self.sub_block))
+        parts, problem = map(self._drop_missing, block.split_columns(self.sub_block)), self.problem
+        extra = problem.extra_rows if problem.has_extra_rows else None
         return ColumnStatistics.absorb(
-            state, parts, self.problem.design, self.samples, start, self._multiplier, float32=self.float32
+            state, parts, problem.design, self.samples, start, self._multiplier, extra, float32=self.float32
         )
 
     def _drop_missing(self, block: Block) -> Block:
@@ -239,8 +248,11 @@ class Passes:
         """Refuse data that has too few samples or features once its mask is known."""
         if statistics is None:
             return check_counts(self.problem, 0, 0, 0, 0)
-        counts, regressors = statistics.counts, len(statistics.regression.design)
-        return check_counts(self.problem, counts.rows, counts.weight, len(statistics.columns), regressors)
+        problem, counts, fit = self.problem, statistics.counts, statistics.regression
+        if problem.design.has_base and not BaselineMap.of(problem.design, fit).is_determined(fit):
+            raise incomplete_base()
+        regressors = problem.n_regressors(fit)
+        return check_counts(problem, counts.rows, counts.weight, len(statistics.columns), regressors)
 
     def subsample(self, start: Callable[[Array], A], blocks: slice | Partition) -> FirstPass[A] | None:
         """Do as `first` on some of the blocks, uncounted. Return None if they hold no values."""
@@ -258,6 +270,7 @@ class Passes:
             statistics = executor.reduce(Reduction(label, partial(step.by_rows, start)), partition)
             if statistics is None:
                 return None
+            statistics = problem.of_anomalies(statistics, add=True)
             scale, multiplier = problem.factors_of(statistics)
             return FirstPass(statistics, scale, multiplier, statistics.columns, multiplier)
         # A variable that is scaled as a whole must be read to its end before it joins the others.
@@ -272,19 +285,33 @@ class Passes:
             total = part if total is None else total.merge(part)
         if total is None:
             return None
-        statistics = total.statistics()
+        statistics = problem.of_anomalies(total.statistics(), add=False)
         return FirstPass(statistics, *problem.factors_of(statistics), total.rows, np.ones(len(total.rows)))
 
     def _later_step(
-        self, first: FirstPass[Any], float32: bool, subtract: Subtract = "baseline", *, scale: bool = True
+        self,
+        first: FirstPass[Any],
+        float32: bool,
+        subtract: Subtract = "baseline",
+        *,
+        residuals: bool = False,
     ) -> _LaterPassStep:
-        """Prepare to make residuals as the first pass did. Only blocks of columns are ever scaled."""
-        statistics, (n, p) = first.statistics, self.shape
-        preprocessor = self.problem.preprocessor(statistics, (first.scale, first.multiplier)).for_blocks(
+        """Prepare to make the rows that the first pass accumulated, or else the unscaled `residuals`.
+
+        Only blocks of columns are ever scaled.
+        """
+        statistics, (n, p), problem = first.statistics, self.shape, self.problem
+        make = (
+            problem.preprocessor
+            if problem.has_extra_rows and not residuals
+            else problem.residual_preprocessor
+        )
+        centred = make(statistics, (first.scale, first.multiplier)).centred()
+        preprocessor = centred.for_blocks(
             self.data.samples,
             np.float32 if float32 and float32_holds_residuals(statistics, first.multiplier) else np.float64,
             subtract=subtract,
-            scale=scale and not self.by_rows,
+            scale=not (residuals or self.by_rows),
             weight_rows=subtract == "baseline",
         )
         rows, columns = np.ones(n, bool) if self.treatment is None else self.treatment.rows, np.zeros(p, bool)
@@ -320,7 +347,7 @@ class Passes:
             first,
             self.float32 and vectors is not None,
             "baseline" if vectors is None else "shift",
-            scale=False,
+            residuals=True,
         )
         columns, executor, dtype = first.statistics.columns, self.executor, step.preprocessor.dtype
         if vectors is not None:

@@ -61,7 +61,7 @@ def refine(
 ) -> tuple[Stream, Solution]:
     """Fit the same samples again, from the approximate modes `start`. Return a stream and a solution."""
     stream.flush(executor)
-    problem, count = stream.problem, data.source.n_samples
+    problem, count = stream.problem.holding(data.samples), data.source.n_samples
     refined = Stream(problem, stream.half_life, stream.timed)
     samples, refined.now = refined.aged(data)
     if order is not None:
@@ -70,6 +70,7 @@ def refine(
         weights = None if scaling.weights is None else scaling.weights[order]
         epsilons = scaling.epsilons[np.searchsorted(scaling.ends, order[ends - 1], "right")]
         problem = replace(problem, scaling=replace(scaling, weights=weights, ends=ends, epsilons=epsilons))
+        problem = problem if problem.given is None else replace(problem, given=problem.given[:, order])
         start = None if start is None else start[:, order]
     if problem.solver == "incremental":
         problem = replace(problem, solver="auto")
@@ -82,7 +83,7 @@ def refine(
             system, vectors=system.vectors[:, kept], feature_variance=system.feature_variance[kept]
         )
         solution = Solution(
-            system, stream.problem.preprocessor(statistics), statistics, solution.solver, solution.precision,
+            system, refined.problem.preprocessor(statistics), statistics, solution.solver, solution.precision,
             solution.passes,
         )  # fmt: skip
     if stream.statistics is None or not same_samples(stream.statistics, statistics):

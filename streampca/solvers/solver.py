@@ -13,7 +13,7 @@ from streampca.readers import Source
 from streampca.solvers.passes import Passes
 from streampca.solvers.precision import float32_may_pay
 from streampca.solvers.problem import Problem, Solution
-from streampca.solvers.state import SMALL_BATCH
+from streampca.solvers.state import SMALL_BATCH, design_bytes
 from streampca.typing import Array
 
 # Rough rates of one core, in operations a second. Only their ratios matter.
@@ -181,20 +181,25 @@ class Solver(ABC):
             For the memory model.
         """
         n, p, design = shape.n_samples, shape.n_features, shape.problem.design
-        regressors, by_columns = design.width, self.axis == "columns"
+        regressors, by_columns = shape.problem.regression_rows, self.axis == "columns"
         projected = by_columns * (2 * shape.modes + SKETCH_ROWS * shape.sketch) * p * self.itemsize
         # The regression and its coefficients are part of the model. Passes by columns hold them already,
         # with a copy in their own dtype and the freed regressions of the blocks, which the allocator keeps.
         regression = p * regressors * (24 + self.itemsize if by_columns else 16)
         model = 8 * p * (shape.modes + 12) + projected + regression * (not by_columns)
         saving = 2 * kept + min(8 * p * shape.modes, SAVING_BYTES)
-        groups_and_times = 2 * n * bool(design.n_groups) + 8 * min(n, SMALL_BATCH) * bool(design.degree)
+        groups_and_times = 8 * min(n, SMALL_BATCH) * bool(design.degree) + n * (
+            2 * bool(design.n_groups) + 8 * bool(design.harmonics) + design.has_base
+        )
+        factoring = design_bytes(design, n)
+        # By rows, the extra rows of the anomalies are added to a copy of the state.
+        final += state * (shape.problem.has_extra_rows and not by_columns)
         return Footprint(
             self.axis,
             sub_block=min(max(self.side(shape) * lines, 1 << 20), 1 << 23),
             per_value=self.itemsize + 1 + 16 * (shape.problem.missing != "raise"),
-            per_line=32 * regressors,
-            per_thread=0 if by_columns else 8 * p * (6 * regressors + 8),
+            per_line=32 * design.width * (1 + design.has_base),
+            per_thread=factoring + (0 if by_columns else 8 * p * (6 * regressors + 8)),
             state=state,
             shared=shared + groups_and_times + regression * by_columns,
             final=max(final, model + max(state, saving - shared)),

@@ -9,6 +9,7 @@ import numpy as np
 
 from streampca.eigensystem import Eigensystem, orientation
 from streampca.errors import InputError
+from streampca.layout import describe_sample
 from streampca.linalg.eigen import Decomposition, orthonormalize
 from streampca.moments import SufficientStatistics
 from streampca.solvers.problem import Data, Problem
@@ -53,13 +54,35 @@ def check_before_reading(data: Data, problem: Problem) -> None:
         raise InputError("every sample weight is zero: give at least two samples a positive weight")
     weight = source.n_samples if weights is None else float(weights.sum())
     check_counts(problem, source.n_samples, weight, source.n_features, 0)
+    if (inside := data.samples.in_base) is None:
+        return
+    counted = np.True_ if weights is None else weights > 0
+    if not (inside := inside & counted).any():
+        ends = " to ".join(describe_sample(source, row) for row in (0, source.n_samples - 1))
+        raise incomplete_base(f"holds none of the samples, which run from {ends}")
+    if (groups := data.samples.groups) is not None:
+        covered = np.zeros(int(groups.max()) + 1, bool)
+        covered[groups[inside]] = True
+        if (lacking := counted & ~covered[groups]).any():
+            example = describe_sample(source, int(lacking.argmax()))
+            raise incomplete_base(f"holds no sample in the climatology's group of {example}")
+
+
+def incomplete_base(
+    fault: str = "has no values for some group of the climatology, or too little of a year for `harmonics`",
+) -> InputError:
+    """Return the error for a fit whose base period does not determine its baseline."""
+    return InputError(
+        f"`base_period` {fault}: choose a period that the data covers. To start a model that gets those "
+        "samples later, use `partial_fit` or `update`"
+    )
 
 
 def spectrum_of(
     problem: Problem, statistics: SufficientStatistics[Any], multiplier: Array, found: Decomposition
 ) -> Eigensystem:
     """Turn the eigenvalues of the scatter matrix into those of the covariance, with no vectors or errors."""
-    counts, regressors = statistics.counts, len(statistics.regression.design)
+    counts, regressors = statistics.counts, problem.n_regressors(statistics.regression)
     divisor = problem.divisor(counts)
     variance = statistics.squares * multiplier**2 / divisor
     values = found.values[: min(counts.rows, len(variance))] / divisor

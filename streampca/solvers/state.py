@@ -25,9 +25,9 @@ from streampca.moments import (
     common_form,
 )
 from streampca.moments.sketch import SKETCH_ROWS
-from streampca.preprocess import GapTreatment, SampleMetadata, drop_missing
+from streampca.preprocess import Design, GapTreatment, SampleMetadata, drop_missing
 from streampca.readers import Source
-from streampca.solvers.problem import Problem, Solution
+from streampca.solvers.problem import Problem, Solution, split
 from streampca.solvers.spectrum import extract, finished, with_rounding, worst_error
 from streampca.typing import Array
 
@@ -37,10 +37,28 @@ SMALL_BATCH = 1 << 20  # values
 _EXACT_BYTES = 256e6  # the most that rows which are kept whole may take
 _ROWS_HELD = 5  # times the kept rank: the kept rows, twice as many from a batch, their mix, and temporaries
 _SKETCH_HELD = 3 * SKETCH_ROWS // 2  # the float64 rows that two float32 sketches and their sum take
+_FACTORS_HELD = 20  # arrays the size of a factor of the design, while two are joined by an SVD
 _FEW_ROWS = 256  # whose Gram matrix is quick to decompose
 _RANK_FOR_A_RULE = 512
 _LOST_SHARE = 1e-5  # a state that may have lost this share of the variance has no use for float64
 _SLACK_AT_REST = 1.25  # times its rank that a truncated state may hold once it is solved, and so when saved
+
+
+def design_bytes(design: Design, n_samples: float = np.inf) -> float:
+    """Return the memory that factoring the design takes, which matters only with hundreds of groups."""
+    return 8 * (_FACTORS_HELD + 4 * design.has_base) * design.width * min(design.width, n_samples)
+
+
+def check_design_fits(problem: Problem, n_samples: float, features: int, memory: int) -> None:
+    """Refuse a climatology whose regression alone is beyond the budget, before any of it is made."""
+    design = problem.design
+    needed = (design_bytes(design, n_samples) + 16 * problem.regression_rows * features) / USABLE
+    if design.cycle_width > 1 and needed > memory:
+        raise InputError(
+            f"a climatology of {design.cycle_width - 1} groups and harmonic terms for {features} features does "
+            f"not fit the budget: set memory={enough_memory(4 * needed)}, or take fewer groups, such as "
+            "`harmonics` in place of 'dayofyear'"
+        )
 
 
 def r_factor_fits(features: int, memory: int) -> bool:
@@ -67,7 +85,7 @@ def budget_for_truncation(features: int, problem: Problem) -> float:
 
 def _other_rows(problem: Problem) -> int:
     """Count the arrays over the features that a state holds besides its rows and their sketch."""
-    return 16 + 6 * problem.design.width
+    return 16 + 6 * problem.regression_rows
 
 
 def _wanted_modes(problem: Problem) -> int:
@@ -141,7 +159,7 @@ class StatePolicy:
     def square_fits(self, features: int) -> bool:
         """Return whether there is room at least for a covariance, and for its eigenproblem."""
         modes = self.problem.n_components
-        copies = 5 if isinstance(modes, int) and 8 * modes < features else 8
+        copies = (5 if isinstance(modes, int) and 8 * modes < features else 8) + self.problem.has_extra_rows
         return self.problem.solver != "incremental" and copies * 8 * features**2 <= self.memory * USABLE
 
     @property
@@ -182,6 +200,7 @@ class StatePolicy:
     def check_features(self, columns: Array) -> None:
         """Refuse features that have no weight, or are too many for any state."""
         self.problem.scaling.weights_of(columns)
+        self.problem.given_for(columns)
         if not self.square_fits(len(columns)):
             self._rank(len(columns))
 
@@ -243,7 +262,10 @@ class StatePolicy:
         if not self.square_fits(width) or (statistics is not None and statistics.scatter.truncated):
             size = min(size, width * max(width, _FEW_ROWS))  # truncating decomposes a (rows, rows) matrix
         statistics = statistics and self._ready_for_more(statistics)
-        for part in in_model_order(block, order).split_rows(min(size, max(width, self.memory // 140))):
+        # The design matrix of a sub-block may be wider than its values.
+        rows = max(1, self.memory // (140 * max(design.width * (1 + design.has_base), 1)))
+        size = min(size, max(width, self.memory // 140), width * rows)
+        for part in in_model_order(block, order).split_rows(size):
             parts = [drop_missing(part, samples, treatment, verify=False)]
             float32 = self.float32 or self._suits_float32(statistics)
             statistics = SufficientStatistics.absorb(
@@ -292,11 +314,14 @@ class StatePolicy:
     def solve(self, statistics: Statistics) -> Solution:
         """Solve the eigenproblem. With too few samples for the wanted modes, give those there are."""
         self.compact(statistics, _SLACK_AT_REST)
+        statistics = self.problem.of_anomalies(statistics, add=True)
         problem, state, counts = self.problem, statistics.scatter, statistics.counts
         features = len(statistics.columns)
         if state.keeps_rows and not state.truncated:  # an exact spectrum has a value for each sample
             state.add(np.zeros((max(min(counts.rows, features) - state.n_rows, 0), features)))
-        rank = max(counts.rows - len(statistics.regression.design), 0) * (counts.weight > problem.ddof)
+        rank = max(counts.rows - problem.n_regressors(statistics.regression), 0) * (
+            counts.weight > problem.ddof
+        )
         if not rank or (isinstance(problem.n_components, int) and rank < problem.n_components):
             problem = replace(problem, n_components=rank)
         multiplier = problem.factors_of(statistics)[1]
@@ -304,9 +329,10 @@ class StatePolicy:
         if worst_error(system, count) > problem.tol / 1000 and state.is_factor and not state.truncated:
             precise = state.decompose(multiplier, precise=True)
             system, count, vectors = extract(problem, statistics, multiplier, precise)
-        if problem.design.degree:
+        if problem.design.degree or problem.design.harmonics or problem.has_extra_rows:
             system = with_rounding(
                 system, statistics.regression.rounding(multiplier) / problem.divisor(counts) ** 0.5
             )
         solver = "incremental" if state.truncated else "tsqr" if state.is_factor else "covariance"
-        return Solution(finished(system, vectors), problem.preprocessor(statistics), statistics, solver)
+        preprocessor, (residuals, extra) = problem.preprocessor(statistics), split(statistics)
+        return Solution(finished(system, vectors), preprocessor, residuals, solver, extra_rows=extra)

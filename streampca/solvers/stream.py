@@ -20,7 +20,7 @@ from streampca.moments.statistics import runs
 from streampca.preprocess import DecayingSamples, GapTreatment, SampleMetadata, drop_missing
 from streampca.solvers.gaps import count_missing, explaining_faults
 from streampca.solvers.problem import Data, Problem, Solution
-from streampca.solvers.state import SMALL_BATCH, StatePolicy, Statistics, in_model_order
+from streampca.solvers.state import SMALL_BATCH, StatePolicy, Statistics, check_design_fits, in_model_order
 from streampca.typing import Array
 
 _SQUARES = (1e-120, 1e140)  # the range in which a small batch's sum of squares is sure to be usable
@@ -134,6 +134,13 @@ class Stream:
             )
         if not data.source.n_samples:
             return None
+        problem = self.problem.holding(data.samples)
+        samples = self.offered + data.source.n_samples
+        check_design_fits(problem, samples, data.source.n_features, executor.memory)
+        if (
+            problem is not self.problem
+        ):  # members with no samples change no result, should the batch be refused
+            self.renumber_members(np.arange(self.problem.design.n_members), problem.design.n_members)
         if self.full(executor.memory):  # first, so that a flush which fails leaves the batch out
             self.flush(executor)
         block = executor.small_block(data.source, SMALL_BATCH) if self.problem.missing == "raise" else None
@@ -149,13 +156,21 @@ class Stream:
         self.offered += data.source.n_samples
         return taken
 
+    def renumber_members(self, numbers: Array, count: int) -> None:
+        """Give the members these numbers, in a design of `count` members. The buffer is left as it is."""
+        old, statistics = self.problem.design, self.statistics
+        new = old.with_members(count)
+        if statistics is not None:
+            statistics = replace(statistics, regression=statistics.regression.with_members(old, new, numbers))
+        self.problem, self.statistics = replace(self.problem, design=new), statistics
+
     def full(self, memory: int) -> bool:
         """Return whether the buffer should be flushed."""
         return self.buffered >= SMALL_BATCH or 64 * self.buffered >= memory
 
     def add_clean(self, values: Array, samples: SampleMetadata) -> bool:
         """Buffer rows if they lack the masked features and nothing else, which takes microseconds to tell."""
-        if (columns := self.columns) is None:
+        if (columns := self.columns) is None or not self.problem.design.is_described_by(samples):
             return False
         count, width = values.shape
         dtype = values.dtype if values.dtype.char in "fd" and values.dtype.isnative else np.float64

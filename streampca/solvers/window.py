@@ -95,6 +95,7 @@ class Window:
         block = in_model_order(_read_rows(data, wanted, executor), order)
         with explaining_faults(data, executor, order):
             self._check_gaps(block, data.samples)
+        self.problem = self.problem.holding(data.samples)
         values = np.array(block.values, np.result_type(block.values, np.float32))
         self.pieces.append((values, data.samples.take(block.rows), times[block.rows]))
         self.offered, self.now, self.held = self.offered + source.n_samples, now, self.held + len(values)

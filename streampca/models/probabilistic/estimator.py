@@ -12,6 +12,7 @@ import xarray as xr
 from streampca.engine import RowMap, enough_memory
 from streampca.engine.progress import expect_reading
 from streampca.errors import InputError
+from streampca.layout.given import is_given
 from streampca.layout.labels import series_like
 from streampca.model_file.records import Record, RecordField
 from streampca.models.base import LinearModel
@@ -118,8 +119,11 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
     weights : {"coslat", "area"}, array, DataArray, Dataset or dict, optional
         What each feature is multiplied by: the square root of cos(latitude), the square root of the cell
         area, or the given numbers. An array has the shape of the features, or is flat.
-    climatology : {"month", "season", "quarter", "dayofyear", "dayofweek", "hour"}, optional
-        Remove the mean of each such group of dates.
+    climatology : str or tuple of str, optional
+        Remove the mean of each group of samples, such as "month" or ("model", "month"), as in `PCA`. The
+        model fits its own mean, so it takes neither a given climatology nor a base period.
+    harmonics : int, default 0
+        How many harmonics of the annual cycle to remove.
     detrend : int, default 0
         The degree, up to 6, of the polynomial in time to remove.
     ddof : float, default 1
@@ -200,7 +204,8 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
         average: str | None = None,
         standardize: bool | Literal["variable"] = False,
         weights: Weights | None = None,
-        climatology: str | None = None,
+        climatology: str | Sequence[str] | None = None,
+        harmonics: int = 0,
         detrend: int = 0,
         ddof: float = 1,
         tol: float = 1e-6,
@@ -220,6 +225,7 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
         self.standardize = standardize
         self.weights = weights
         self.climatology = climatology
+        self.harmonics = harmonics
         self.detrend = detrend
         self.ddof = ddof
         self.tol = tol
@@ -277,6 +283,11 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
         prior = one_of("prior", self.prior, (True, False))
         iterate = one_of("algorithm", self.algorithm, ("auto", "em")) == "em"
         max_iter = checked_count("max_iter", self.max_iter)
+        if is_given(self.climatology):
+            raise InputError(
+                "ProbabilisticPCA fits its own mean, about which its scores vary, so it takes no given "
+                "`climatology`: subtract that from the data, or name the groups, such as 'month'"
+            )
         options = self._options()
         if isinstance(data, Iterator):
             self._learned = _fit_complete_batches(options, data, sample_weight, iterate)

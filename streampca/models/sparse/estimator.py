@@ -25,7 +25,16 @@ from streampca.models.state import StreamState
 from streampca.models.transforms.mapper import RowMapper
 from streampca.models.transforms.projection import Project, Reconstruct
 from streampca.solvers import Solution
-from streampca.typing import Array, DataLike, SampleWeights, Seed, StorageOptions, Weights
+from streampca.typing import (
+    Array,
+    Climatology,
+    DataLike,
+    Period,
+    SampleWeights,
+    Seed,
+    StorageOptions,
+    Weights,
+)
 
 
 def _for_each_mode(name: str, value: Any, modes: int, kinds: str, least: int) -> Array:
@@ -117,8 +126,12 @@ class SparsePCA(StreamingModel[SparseResult]):
     weights : {"coslat", "area"}, array, DataArray, Dataset or dict, optional
         What each feature is multiplied by: the square root of cos(latitude), the square root of the cell
         area, or the given numbers. An array has the shape of the features, or is flat.
-    climatology : {"month", "season", "quarter", "dayofyear", "dayofweek", "hour"}, optional
-        Remove the mean of each such group of dates.
+    climatology : str, tuple of str or DataArray, optional
+        Remove the mean of each group of samples, such as "month", or else the given means, as in `PCA`.
+    harmonics : int, default 0
+        How many harmonics of the annual cycle to remove.
+    base_period : pair of str, optional
+        The first and last dates of the samples that the mean, climatology and harmonics come from.
     detrend : int, default 0
         The degree, up to 6, of the polynomial in time to remove.
     missing : {"raise", "drop_features", "drop_samples", "mean"}, default "raise"
@@ -200,7 +213,9 @@ class SparsePCA(StreamingModel[SparseResult]):
         center: bool = True,
         standardize: bool | Literal["variable"] = False,
         weights: Weights | None = None,
-        climatology: str | None = None,
+        climatology: Climatology | None = None,
+        harmonics: int = 0,
+        base_period: Period | None = None,
         detrend: int = 0,
         missing: str = "raise",
         ddof: float = 1,
@@ -223,6 +238,8 @@ class SparsePCA(StreamingModel[SparseResult]):
         self.standardize = standardize
         self.weights = weights
         self.climatology = climatology
+        self.harmonics = harmonics
+        self.base_period = base_period
         self.detrend = detrend
         self.missing = missing
         self.ddof = ddof

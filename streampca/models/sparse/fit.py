@@ -178,6 +178,9 @@ def sparsify(solution: Solution, sparsity: Sparsity, executor: Executor) -> Spar
     """Find sparse modes from the scatter matrix of a fit or a stream, without reading the data."""
     statistics, system, n_modes = solution.statistics, solution.eigensystem, sparsity.n_modes
     scatter: Scatter = statistics.scatter
+    if solution.extra_rows is not None:
+        scatter = scatter.copy()
+        scatter.add(solution.extra_rows)
     n_rows, n_features = statistics.counts.rows, len(statistics.columns)
     if n_modes > n_features or system.n_samples <= system.ddof:
         _check_rank(system.values, n_modes)
@@ -339,7 +342,12 @@ def _threshold_by_passes(
     source, system, n_modes = data.source, solution.eigensystem, sparsity.n_modes
     _check_rank(system.values, n_modes)
     plan = _plan_passes(source, n_modes, executor, _scatter_bytes(solution.statistics.scatter))
-    preprocessor = solution.preprocessor.for_blocks(data.samples)
+    if solution.filled_gaps and problem.design.has_base and problem.has_extra_rows:
+        raise InputError(
+            "sparse modes of so many features cannot fill gaps in a seasonal cycle that has a `base_period`: "
+            "choose missing='drop_features' or 'drop_samples', or fill the gaps first"
+        )
+    preprocessor = solution.preprocessor.centred().for_blocks(data.samples)
     update = partial(
         _add_anomalies, preprocessor, plan.sub_block // source.n_features, problem.missing == "mean"
     )
