@@ -30,7 +30,7 @@ _CHOICES = (
 
 
 def split_names(option: Any, source: Source) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Check the names in `climatology`. Return those of groups of dates, and those that tell members apart."""
+    """Check the names in `climatology`. Return those of groups of dates, and those of members."""
     if option is None or option is False or (isinstance(option, str) and not option):
         return (), ()
     names = tuple(option) if isinstance(option, tuple | list) else (option,)

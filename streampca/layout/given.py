@@ -17,8 +17,9 @@ from streampca.layout.climatology import Member, checked_date_groups, label_text
 from streampca.layout.features import Layout
 from streampca.layout.labels import Coordinate, Grid, labels_along, to_coordinates, values_of
 from streampca.layout.storage import restore_labels, store_labels
-from streampca.layout.times import DATE_GROUPS, ORDINAL_DAY, group_labels, groups_of
-from streampca.readers import read
+from streampca.layout.subsetting import cut_to_model
+from streampca.layout.times import DATE_GROUPS, ONCE_A_YEAR, ORDINAL_DAY, group_labels, groups_of
+from streampca.readers import Field, Source, read
 from streampca.readers.cf import differing_units, holds_dates
 from streampca.readers.source import NoSuchVariable
 from streampca.readers.xarray_objects import to_dataset
@@ -36,6 +37,7 @@ _DIMENSIONS: dict[str, tuple[str, Sequence[object]]] = {
     "hour": ("hour", range(24)),
 }
 _DAYS_IN_A_YEAR = (360, 365, 366)
+_PERIODS_IN_A_YEAR: dict[str | None, int] = {"day": 366, "month": 12, "season": 4, "year": 1}
 
 
 def is_given(option: object) -> bool:
@@ -108,6 +110,28 @@ class GivenClimatology:
         date_groups = checked_date_groups([name for name, _ in dated.values()])
         return cls(fields, layout, date_groups, tuple(axes), tuple(members) if axes else (), numbers)
 
+    def check_average(self, average: str | None) -> None:
+        """Refuse means of shorter periods than the data is averaged over, of which only one would count."""
+        sizes = {
+            name: len(numbers)
+            for name, numbers in zip(
+                self.date_groups, list(self.numbers.values())[len(self.member_names) :], strict=True
+            )
+        }
+        for name, size in sizes.items() if average in _PERIODS_IN_A_YEAR else ():
+            most = (
+                _PERIODS_IN_A_YEAR[average]
+                if name in ONCE_A_YEAR
+                else 7
+                if (name, average) == ("dayofweek", "day")
+                else 1
+            )
+            if size > most:
+                raise InputError(
+                    f"{_OWNER} has a mean for each {name}, but the samples are means over a {average}: give "
+                    "it for those periods, or leave it out and set `base_period`"
+                )
+
     def read(self) -> tuple[Array, tuple[int, ...]]:
         """Return the (groups, features) means, and the groups that have any. The other rows are zero."""
         rows = np.ravel(sum(np.ix_(*self.numbers.values()), start=np.array(0)))
@@ -117,7 +141,8 @@ class GivenClimatology:
             self.fields, self.layout.grids, self.layout.column_slices, strict=True
         ):
             sizes = {dim: len(numbers) for dim, numbers in self.numbers.items()} | grid.sizes
-            values[rows, columns] = field.variable.compute().set_dims(sizes).values.reshape(len(rows), -1)
+            means = Coordinate(tuple(map(str, field.dims)), field.values)
+            values[rows, columns] = means.broadcast_flat(sizes).reshape(len(rows), -1)
         absent = np.isnan(values).all(axis=1)
         if absent.all():
             raise InputError(
@@ -175,6 +200,7 @@ def _on_grid(field: xr.DataArray, grid: Grid, layout: Layout) -> xr.DataArray:
             f"{grid.name!r} has units {units[0]!r}, but {_OWNER} has {units[1]!r}: convert it, and set its "
             "'units' attribute"
         )
+    field = field.isel(_cells_of_model(field, layout))
     # The data may be of one level, which it has as a scalar.
     levels = {
         name: label
@@ -198,6 +224,13 @@ def _on_grid(field: xr.DataArray, grid: Grid, layout: Layout) -> xr.DataArray:
         and (dim not in layout.sample_dims or _is_time(field, dim))
     ]
     return field.squeeze(single)
+
+
+def _cells_of_model(field: xr.DataArray, layout: Layout) -> dict[str, Array]:
+    """Find the model's cells in a larger grid, which may be curvilinear, as they are found in new data."""
+    blank = Field("", tuple(map(str, field.dims)), np.broadcast_to(0.0, field.shape), field.shape)
+    source = cut_to_model(Source((blank,), (), field.coords.to_dataset(), "dataarray"), layout)
+    return {dim: index for dim, (_, index) in source.cut.items()}
 
 
 def _is_time(field: xr.DataArray, dim: Hashable) -> bool:

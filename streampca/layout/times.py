@@ -448,7 +448,12 @@ def possible_shifts(time: SampleTime, step: float) -> Sequence[float]:
     return (-step / 2, step / 2) if (day == 1).all() and not of_day.any() and not midyear else ()
 
 
-def changes_groups(time: SampleTime, shifts: Sequence[float], group: Callable[[xr.Variable], Array]) -> bool:
+def changes_groups(time: SampleTime, shifts: Sequence[float], climatology: DateGroups) -> bool:
+    """Whether any of these shifts, in seconds, moves a sample to another group."""
+    return shifts_matter(time, shifts, partial(groups_of, climatology=climatology))
+
+
+def shifts_matter(time: SampleTime, shifts: Sequence[float], group: Callable[[xr.Variable], Array]) -> bool:
     """Whether any of these shifts, in seconds, changes what `group` gives for some sample's date."""
     dates = dates_of(time.timestamps)
     assert dates is not None

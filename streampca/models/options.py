@@ -136,7 +136,7 @@ def checked_seed(value: Any) -> int:
 def _baseline_options(
     options: ModelOptions, source: Source, layout: Layout
 ) -> tuple[dict[str, Any], GivenClimatology | None]:
-    """Check `climatology`, `harmonics` and `base_period`. Return them for `TimeSettings.of`, and given means."""
+    """Check `climatology`, `harmonics` and `base_period`. Return their settings, and any given means."""
     option, harmonics = options.get("climatology"), options.get("harmonics") or 0
     valid = is_number(harmonics) and isinstance(harmonics, _WHOLE) and 0 <= int(harmonics) <= _MAX_HARMONICS
     require("harmonics", harmonics, valid, f"a count from 0 to {_MAX_HARMONICS}")
@@ -157,6 +157,7 @@ def _baseline_options(
         )
     else:
         given = GivenClimatology.of(option, layout)
+        given.check_average(options.get("average"))
         dated, names = given.date_groups, given.member_names
         settings |= {"members": given.members, "given_groups": ()}
     return settings | {

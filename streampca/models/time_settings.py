@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -29,6 +28,7 @@ from streampca.layout.times import (
     only_renames_groups,
     possible_shifts,
     read_as,
+    shifts_matter,
     spacing,
     substitute_groups,
     time_of,
@@ -125,7 +125,7 @@ class TimeSettings:
     def of(
         cls, source: Source, climatology: DateGroups | None, purpose: str, **baseline: Any
     ) -> TimeSettings:
-        """Decide the settings from a model's first data. `baseline` has the attributes from `member_names` on."""
+        """Decide the settings from a model's first data. `baseline` has other attributes."""
         asked = cls(climatology, purpose, valid=True, **baseline).after(source)
         if source.labels is None or not source.n_samples:
             return asked
@@ -170,11 +170,9 @@ class TimeSettings:
         """The option for which it matters if the timestamps are ends or starts of intervals; else ""."""
         if not (shifts := possible_shifts(time, step)):
             return ""
-        if self.base_period and changes_groups(time, shifts, self._in_base):
+        if self.base_period and shifts_matter(time, shifts, self._in_base):
             return "base_period"
-        if self.climatology and changes_groups(
-            time, shifts, partial(groups_of, climatology=self.climatology)
-        ):
+        if self.climatology and changes_groups(time, shifts, self.climatology):
             return "climatology"
         return "harmonics" if self.harmonics else self.purpose
 
@@ -243,7 +241,7 @@ class TimeSettings:
     def samples(
         self, source: Source, weights: SampleWeights | None = None, first: int | None = None
     ) -> SampleMetadata:
-        """Return each sample's climatology group, time and weight, and its place in the year and the base period.
+        """Return each sample's group, time, weight and phase, and whether it is in the base period.
 
         `first` is the number of the first sample, for data whose positions stand in for times.
         """
@@ -265,7 +263,7 @@ class TimeSettings:
         return SampleMetadata(groups, times, sample_weights(weights, source), phases=phases, in_base=in_base)
 
     def _groups(self, source: Source) -> Array | None:
-        """Number each sample's group. Members that the model lacks get the numbers that `after` gives them."""
+        """Number each sample's group. New members get the numbers that `after` gives them."""
         groups = sample_groups(source, self.climatology, self.zone)[0] if self.climatology else None
         if self.member_names:
             numbers, members = sample_members(source, self.member_names, self.members)
@@ -281,9 +279,9 @@ class TimeSettings:
     def _check_given(self, source: Source, groups: Array) -> None:
         """Refuse samples for which a given climatology has no mean, or may have it under another label."""
         if not (known := np.isin(groups, self.given_groups or ())).all():
+            label = self._describe(source, groups, int(known.argmin()))
             raise InputError(
-                f"the given `climatology` has no mean for {self._describe(source, groups, int(known.argmin()))}: "
-                "give one that has, or leave those samples out"
+                f"the given `climatology` has no mean for {label}: give one that has, or leave those out"
             )
         if not self.climatology or (time := time_of(source)) is None or time.bounds is None:
             return
@@ -292,9 +290,9 @@ class TimeSettings:
             return
         if not np.array_equal(groups_of(stamps, self.climatology), groups_of(valid, self.climatology)):
             raise InputError(
-                f"the values of {time.name!r} lie in other groups than the middles of their bounds, and a given "
-                f"`climatology` may follow either: assign those middles as {time.name!r} and make it from them, "
-                "or name the groups, as in climatology='month', with a `base_period`"
+                f"the values of {time.name!r} lie in other groups than the middles of their bounds, and a "
+                f"given `climatology` may follow either: assign those middles as {time.name!r} and make it "
+                "from them, or name the groups, as in climatology='month', with a `base_period`"
             )
 
     def _describe(self, source: Source, groups: Array, row: int) -> str:

@@ -236,8 +236,16 @@ class AnomalyStatistics(SufficientStatistics[A]):
         if add:
             scatter = scatter.copy() if isinstance(scatter, LowRankFactor) else deepcopy(scatter)
             scatter.add(rows)
-        own = vars(residuals) | {"squares": residuals.squares + column_squares(rows), "scatter": scatter}
-        return cls(**own, residuals=residuals, rows=rows)
+        squares = residuals.squares + column_squares(rows)
+        own = (
+            residuals.columns,
+            residuals.counts,
+            residuals.regression,
+            squares,
+            scatter,
+            residuals.row_ranges,
+        )
+        return cls(*own, residuals=residuals, rows=rows)
 
 
 ExtraRowsOf: TypeAlias = Callable[[BaselineMap, Array, Regression], Array]

@@ -1,9 +1,9 @@
 """Anomalies from a base period or from a given climatology, derived from the regression of all samples.
 
-A fit accumulates the residuals X of one least-squares fit, whose design has the orthonormal basis Q. Any other
-baseline in the span of that design leaves anomalies that, once centred, are `X + Q @ E` for a few rows E. As
-X is orthogonal to Q, their scatter matrix is `X.T @ X + E.T @ E`. So such a baseline costs no pass, and states
-merge as they would without it.
+A fit accumulates the residuals X of one least-squares fit, whose design has the orthonormal basis Q. Any
+other baseline in the span of that design leaves anomalies that, once centred, are `X + Q @ E` for a few
+*extra rows* E. As X is orthogonal to Q, their scatter matrix is `X.T @ X + E.T @ E`. So such a baseline costs
+no pass, and states merge as they would without it.
 """
 
 from __future__ import annotations

@@ -123,8 +123,8 @@ def _design_basis(passes: Passes, first: FirstPass[Any]) -> Array:
 
 def _components_by_columns(
     passes: Passes, first: FirstPass[Any], found: Decomposition, count: int, subspace: Subspace | None
-) -> tuple[Array, LowRankFactor]:
-    """Project vectors over the samples back to the features. Return the components and the state."""
+) -> tuple[Array, Array, LowRankFactor]:
+    """Project vectors over the samples back to the features. Return those, the components and the state."""
     statistics, values, float32 = first.statistics, found.values, passes.float32
     n, p, extra = len(first.index), len(statistics.columns), split(statistics)[1]
     design = None if extra is None else _design_basis(passes, first)
@@ -141,7 +141,7 @@ def _components_by_columns(
         # The plan has room for the modes, and the Gram matrices that it also counted are gone by now.
         room = int((passes.spare + 8 * n * n * (subspace is None)) / (2 * p * (4 if float32 else 8)))
         rank = min(kept_rank(count), count + room, len(values))
-        modes = (vectors := found.vectors(rank))[:count]
+        modes = (vectors := found.vectors(rank))[:count].copy()
         if design is not None:
             # The state is of the residuals. With the extra rows, it spans the modes and so lacks no more.
             vectors = np.linalg.qr(np.concatenate([design, vectors.T], axis=1)).Q.T[design.shape[1] :]
@@ -163,7 +163,7 @@ def _components_by_columns(
     if design is not None and extra is not None:
         subtract_product(leading, -modes @ design, extra)
     leading *= first.multiplier
-    return orthonormalize(leading), state
+    return modes, orthonormalize(leading), state
 
 
 def _inherit_errors(state: LowRankFactor, first: FirstPass[Any], values: Array, errors: Array) -> None:
@@ -246,10 +246,11 @@ def conclude(
             statistics.scatter, residuals.scatter, best = None, None, found
             if subspace and len(subspace.modes.values) > len(found.values) and system.values[count - 1]:
                 best = subspace.modes
+            # The scores come from the very vectors that are projected, as their signs vary with their count.
+            modes, vectors, state = _components_by_columns(passes, first, best, count, subspace)
             if has_room_for_scores(passes, 8 * count):
                 left = np.full((passes.shape[0], count), np.nan)
-                left[first.index] = (vectors if best is found else best.vectors(count)).T
-            vectors, state = _components_by_columns(passes, first, best, count, subspace)
+                left[first.index] = modes.T
         _inherit_errors(state, first, found.values[:count], errors)
         residuals.scatter = state
     if problem.n_components is None:

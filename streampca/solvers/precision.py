@@ -24,7 +24,7 @@ def float32_may_pay(source: Source, problem: Problem) -> bool:
     return (
         n * p * min(n, p) >= _FLOAT32_FROM
         and problem.tol >= 4e-7
-        and not problem.has_extra_rows  # they are small differences of large cycles, which float32 would spoil
+        and not problem.has_extra_rows  # float32 would spoil these small differences of large cycles
         and (has_few_modes(source, problem) or can_sample(source, problem))
         and not isinstance(problem.n_components, str)
         and all(field.packed or np.can_cast(field.array.dtype, np.float32) for field in source.fields)

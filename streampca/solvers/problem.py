@@ -37,7 +37,7 @@ class Problem:
     """The options of a fit, checked and resolved against the data's labels.
 
     `design` says what is regressed out, and `scaling` how the residuals are standardised and weighted.
-    `given` is a climatology that is not to be fitted, with a row for each group and a column for each feature.
+    `given` is a climatology that is not to be fitted, of shape (groups, features).
     The other attributes are the options of `PCA`.
     """
 

@@ -55,8 +55,8 @@ def check_design_fits(problem: Problem, n_samples: float, features: int, memory:
     needed = (design_bytes(design, n_samples) + 16 * problem.regression_rows * features) / USABLE
     if design.cycle_width > 1 and needed > memory:
         raise InputError(
-            f"a climatology of {design.cycle_width - 1} groups and harmonic terms for {features} features does "
-            f"not fit the budget: set memory={enough_memory(4 * needed)}, or take fewer groups, such as "
+            f"a climatology of {design.cycle_width - 1} groups and harmonic terms for {features} features "
+            f"does not fit the budget: set memory={enough_memory(4 * needed)}, or take fewer groups, such as "
             "`harmonics` in place of 'dayofyear'"
         )
 
