@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -15,15 +16,14 @@ from streampca.errors import InputError
 from streampca.layout.align import check_identity, find_indexers, identity
 from streampca.layout.climatology import Member, checked_date_groups, label_text
 from streampca.layout.features import Layout
-from streampca.layout.labels import Coordinate, Grid, labels_along, to_coordinates, values_of
-from streampca.layout.storage import restore_labels, store_labels
+from streampca.layout.labels import Coordinate, Grid, labels_along, values_of
 from streampca.layout.subsetting import cut_to_model
-from streampca.layout.times import DATE_GROUPS, ONCE_A_YEAR, ORDINAL_DAY, group_labels, groups_of
+from streampca.layout.times import DATE_GROUPS, ONCE_A_YEAR, ORDINAL_DAY, DateGroups, group_labels, groups_of
 from streampca.readers import Field, Source, read
 from streampca.readers.cf import differing_units, holds_dates
 from streampca.readers.source import NoSuchVariable
 from streampca.readers.xarray_objects import to_dataset
-from streampca.typing import Array
+from streampca.typing import Array, StorageOptions
 
 _OWNER, _REMEDY = "the given `climatology`", "give one that covers the data's grid, regridding if need be"
 # For each dimension that xarray's groupby makes: the groups that it stands for, and their labels there.
@@ -73,7 +73,7 @@ class GivenClimatology:
     numbers: dict[str, Array]
 
     @classmethod
-    def of(cls, option: Any, layout: Layout) -> GivenClimatology:
+    def of(cls, option: Any, layout: Layout, storage_options: StorageOptions = None) -> GivenClimatology:
         """Open the option `climatology`, and match it to these features."""
         if not layout.labelled:
             raise InputError(
@@ -81,7 +81,8 @@ class GivenClimatology:
                 "a DataArray, or subtract the climatology first"
             )
         fields = [
-            _on_grid(*pair, layout) for pair in zip(_variables(option, layout), layout.grids, strict=True)
+            _on_grid(*pair, layout)
+            for pair in zip(_variables(option, layout.variables, storage_options), layout.grids, strict=True)
         ]
         others = [_other_labels(field, grid) for field, grid in zip(fields, layout.grids, strict=True)]
         if not all(labels.equals(others[0]) for labels in others[1:]):
@@ -152,31 +153,46 @@ class GivenClimatology:
         return values, tuple(np.flatnonzero(~absent).tolist())
 
 
-def store_given(option: xr.DataArray | xr.Dataset, layout: Layout) -> dict[str, Any]:
-    """Return the option as a model file holds it: the means on the model's grid, and their groups' labels."""
-    fields = GivenClimatology.of(option, layout).fields
-    groups = _other_labels(fields[0], layout.grids[0])
-    return {
-        "means": [(tuple(map(str, field.dims)), field.values) for field in fields],
-        "groups": store_labels(labels_along(groups, list(map(str, groups.dims)))),
+def as_labelled(
+    means: Array,
+    layout: Layout,
+    date_groups: DateGroups | None,
+    member_names: Sequence[str],
+    members: Sequence[Member],
+) -> xr.DataArray | xr.Dataset:
+    """Label (groups, features) means, so that they can be given again. They are NaN for absent groups."""
+    names = (date_groups,) if isinstance(date_groups, str) else date_groups or ()
+    labels: dict[str, Any] = {
+        name: sorted({member[place] for member in members}) for place, name in enumerate(member_names)
     }
+    means = means.reshape(*map(len, labels.values()), *(len(group_labels(name)) for name in names), -1)
+    for axis, name in enumerate(names, len(labels)):
+        if name != "dayofyear":
+            dim = next(dim for dim, (known, _) in _DIMENSIONS.items() if known == name)
+            labels[dim] = list(_DIMENSIONS[dim][1])
+            continue
+        # Only dates name days by their month, and no calendar has all of them.
+        thirtieth = means.take(group_labels(name).index("30 February"), axis)
+        calendar = "all_leap" if np.isnan(thirtieth).all() else "360_day"
+        labels["date"] = dates = xr.date_range("2000-01-01", "2001", calendar=calendar, inclusive="left")
+        means = means.take(groups_of(xr.Variable("date", dates), name), axis)
+    return layout.unflatten(means, labels, keep_units=True)
 
 
-def restore_given(stored: Mapping[str, Any], layout: Layout) -> xr.DataArray | xr.Dataset:
-    """Undo `store_given`."""
-    coords = to_coordinates({**layout.labels, **restore_labels(stored["groups"])})
-    means = xr.Dataset(dict(zip(layout.variables, stored["means"], strict=True)), coords)
-    return means if len(means) > 1 else means[layout.variables[0]]
+def _open(path: Any, names: Sequence[str], storage_options: StorageOptions) -> xr.Dataset:
+    """Open these variables lazily, or else the file's only one."""
+    try:
+        with suppress(NoSuchVariable):
+            return to_dataset(read(path, names, storage_options=storage_options))
+        return to_dataset(read(path, None if len(names) == 1 else names, storage_options=storage_options))
+    except InputError as error:
+        raise InputError(f"`climatology` names a file of means, which cannot be used: {error}") from None
 
 
-def _variables(option: Any, layout: Layout) -> list[xr.DataArray]:
+def _variables(option: Any, names: Sequence[str], storage_options: StorageOptions) -> list[xr.DataArray]:
     """Pick the climatology of each of the model's variables."""
-    names = layout.variables
     if not isinstance(option, xr.DataArray | xr.Dataset):
-        try:
-            option = to_dataset(read(option, names))
-        except NoSuchVariable:
-            option = to_dataset(read(option, None if len(names) == 1 else names))
+        option = _open(option, names, storage_options)
     given: Mapping[Hashable, xr.DataArray] = (
         option if isinstance(option, xr.Dataset) else {option.name: option}
     )

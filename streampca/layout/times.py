@@ -50,7 +50,8 @@ _CALENDARS = {"gregorian": "standard", "proleptic_gregorian": "standard"}
 _ISO_DATE = re.compile(r"(\d{4,})-(\d\d)-(\d\d)(?:[ T](\d\d):(\d\d):(\d\d))?")
 _HOUR, _DAY = 3600, 86400
 _MONTH, _SEASON = 28 * _DAY, 89 * _DAY  # at their shortest
-_UNADJUSTED, _POSITION = "unadjusted", "position"  # attributes of a source's labels, set by `read_as`
+# Attributes of a source's labels, set by `read_as`.
+_UNADJUSTED, _POSITION, MEMBER_NAMES = "unadjusted", "position", "member_names"
 # A fit asks several times, and finding the middles of cftime bounds takes seconds for a long record.
 _TIME_CACHE: WeakKeyDictionary[Source, SampleTime | None] = WeakKeyDictionary()
 
@@ -150,13 +151,18 @@ class Times:
         return float(low), float(high)
 
 
-def read_as(source: Source, valid: bool, position: float | None) -> Source:
+def read_as(source: Source, valid: bool, position: float | None, members: tuple[str, ...] = ()) -> Source:
     """Mark a source with the way in which one model reads times, for every later question about them.
 
     With `valid=False`, timestamps are taken as they stand, whatever their bounds and lead times. `position`
-    is where in their intervals the model's timestamps lay. See `TimeSettings`.
+    is where in their intervals the model's timestamps lay. `members` names the coordinates that its
+    climatology tells samples of one time apart by. See `TimeSettings`.
     """
-    attrs = {_UNADJUSTED: True} if not valid else {} if position is None else {_POSITION: position}
+    attrs: dict[str, Any] = (
+        {_UNADJUSTED: True} if not valid else {} if position is None else {_POSITION: position}
+    )
+    if members:
+        attrs[MEMBER_NAMES] = members
     if source.labels is None or source.labels.attrs == attrs:
         return source
     labels = source.labels.copy()

@@ -13,12 +13,12 @@ from streampca.layout.align import check_identity
 from streampca.layout.selection import differing_option
 from streampca.manifest.merging import merge_manifests, same_samples_error, times_may_meet
 from streampca.models.base import BaseEstimator, StreamingModel
-from streampca.models.options import ModelOptions, executor_for
+from streampca.models.options import ModelOptions, executor_for, same_means
 from streampca.models.result import FitResult
 from streampca.models.state import StreamState, mask_error
+from streampca.models.time_settings import TimeSettings, merge_time_settings
 from streampca.models.updating import add_completed_periods
 from streampca.models.waiting import Waiting, joined
-from streampca.models.time_settings import TimeSettings, merge_time_settings
 from streampca.moments import SufficientStatistics
 from streampca.solvers import MaskChanged, Stream
 from streampca.solvers.refine import AGREEMENT, same_samples
@@ -227,7 +227,7 @@ def _match(first: StreamState, other: StreamState) -> Array | None:
         and other_means is not None
         and not (
             inputs.time_settings.members == other_inputs.time_settings.members
-            and np.array_equal(means if order is None else means[:, order], other_means, equal_nan=True)
+            and same_means(means if order is None else means[:, order], other_means, other.stream.columns)
         )
     ):
         raise InputError("the models were given different means as `climatology`: fit them alike")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral, Real
@@ -20,7 +19,6 @@ from streampca.layout.labels import to_coordinates
 from streampca.layout.measures import is_named
 from streampca.layout.times import lack_of_dates
 from streampca.layout.weights import deferred_weights
-from streampca.locations import redact
 from streampca.models.time_settings import TimeSettings
 from streampca.preprocess import Design, Scaling
 from streampca.preprocess.preprocessor import DeferredVector
@@ -30,7 +28,7 @@ from streampca.solvers.fit import solver_names
 from streampca.solvers.problem import GAP_POLICIES
 from streampca.solvers.state import check_design_fits
 from streampca.stats.selection import check_rule
-from streampca.typing import Array, Weights
+from streampca.typing import Array, StorageOptions, Weights
 
 # The arguments of an estimator's constructor, by name and unchecked.
 ModelOptions: TypeAlias = Mapping[str, Any]
@@ -39,6 +37,7 @@ _WHOLE = (int, Integral)  # the abstract class alone is slow to check
 _MAX_DEGREE = 6
 _MAX_HARMONICS = 182  # which daily samples resolve
 _DAY = 86400.0
+GIVEN = "an array"  # what a model file has in place of a given climatology, which its model holds
 # The options that shape sufficient statistics, and so cannot change between batches.
 _FIXED = (
     "center",
@@ -134,7 +133,7 @@ def checked_seed(value: Any) -> int:
 
 
 def _baseline_options(
-    options: ModelOptions, source: Source, layout: Layout
+    options: ModelOptions, source: Source, layout: Layout, storage_options: StorageOptions
 ) -> tuple[dict[str, Any], GivenClimatology | None]:
     """Check `climatology`, `harmonics` and `base_period`. Return their settings, and any given means."""
     option, harmonics = options.get("climatology"), options.get("harmonics") or 0
@@ -156,7 +155,7 @@ def _baseline_options(
             f"a given `climatology` is subtracted as it is, and leaves `{name}` nothing to fit: leave one out"
         )
     else:
-        given = GivenClimatology.of(option, layout)
+        given = GivenClimatology.of(option, layout, storage_options)
         given.check_average(options.get("average"))
         dated, names = given.date_groups, given.member_names
         settings |= {"members": given.members, "given_groups": ()}
@@ -188,7 +187,9 @@ def _epsilon(dtype: np.dtype[Any]) -> float:
     return float(np.finfo(dtype).eps) if dtype.kind == "f" and dtype.itemsize < 8 else 8 * 2.0**-52
 
 
-def resolve(options: ModelOptions, source: Source, layout: Layout) -> tuple[Problem, TimeSettings]:
+def resolve(
+    options: ModelOptions, source: Source, layout: Layout, storage_options: StorageOptions = None
+) -> tuple[Problem, TimeSettings]:
     """Check the options, and turn them into a solver's problem. Those that a model lacks take defaults."""
     center = one_of("center", options.get("center", True), (True, False))
     degree, ddof, tol = options.get("detrend", 0), options.get("ddof", 1), options.get("tol", 1e-6)
@@ -201,7 +202,7 @@ def resolve(options: ModelOptions, source: Source, layout: Layout) -> tuple[Prob
     require("ddof", ddof, is_number(ddof) and 0 <= ddof < np.inf, "a number of at least 0")
     require("tol", tol, is_number(tol) and 0 < tol < 1, "a relative error between 0 and 1")
     one_of("whiten", options.get("whiten", False), (True, False))
-    baseline, given = _baseline_options(options, source, layout)
+    baseline, given = _baseline_options(options, source, layout, storage_options)
     if not center and (degree or given or any(baseline.values())):
         raise InputError(
             "`climatology`, `harmonics`, `base_period` and `detrend` remove the mean too: leave center=True"
@@ -254,36 +255,32 @@ def fixed_options(options: ModelOptions) -> dict[str, Any]:
     fixed |= {name: checked_span(name, fixed[name]) for name in ("half_life", "window")}
     if not is_named(fixed["weights"]):
         fixed["weights"] = "an array"
-    fixed["climatology"] = plain_climatology(fixed["climatology"])
+    if is_given(climatology := fixed["climatology"]) or not (climatology is None or np.isscalar(climatology)):
+        fixed["climatology"] = tuple(climatology) if isinstance(climatology, tuple | list) else GIVEN
     return fixed | {
         "harmonics": fixed["harmonics"] or None,
         "base_period": checked_period(fixed["base_period"]),
     }
 
 
-def plain_climatology(option: Any) -> Any:
-    """Return the option `climatology` as names, a path with no credentials, or the words "an array"."""
-    if not is_given(option):
-        return (
-            tuple(option)
-            if isinstance(option, list)
-            else "an array"
-            if hasattr(option, "ndim") and option.ndim
-            else option
-        )
-    return redact(option) if isinstance(option, str | os.PathLike) else "an array"
-
-
-def same_climatology(option: Any, layout: Layout, known: Array | None) -> bool:
-    """Whether an option that `plain_climatology` calls an array comes to the means `known`."""
-    if known is None or plain_climatology(option) != "an array":
+def same_climatology(option: Any, layout: Layout, known: Array | None, columns: Array | None) -> bool:
+    """Whether a given climatology comes to the means `known`, at these unmasked features."""
+    if known is None:
         return True
     try:
-        return is_given(option) and np.array_equal(
-            GivenClimatology.of(option, layout).read()[0], known, equal_nan=True
-        )
+        found = GivenClimatology.of(option, layout).read()[0]
     except InputError:
         return False
+    return same_means(found, known, columns)
+
+
+def same_means(ours: Array, theirs: Array, columns: Array | None) -> bool:
+    """Compare two (groups, features) climatologies. One from a loaded model has been rounded, and masked."""
+    if ours.shape != theirs.shape:
+        return False
+    ours, theirs = (means if columns is None else means[:, columns] for means in (ours, theirs))
+    slack = 1e-12 * np.abs(np.nan_to_num(ours)).max(initial=0)
+    return np.allclose(ours, theirs, rtol=0, atol=slack, equal_nan=True)
 
 
 def option_changed(name: str) -> InputError:

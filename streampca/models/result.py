@@ -12,8 +12,8 @@ import xarray as xr
 
 from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
-from streampca.layout.measures import is_named
 from streampca.layout import Layout
+from streampca.layout.measures import is_named
 from streampca.models.inputs import InputSchema
 from streampca.models.options import ModelOptions
 from streampca.models.time_settings import TimeSettings

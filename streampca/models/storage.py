@@ -14,7 +14,7 @@ import xarray as xr
 
 from streampca.errors import InputError
 from streampca.layout.climatology import checked_period
-from streampca.layout.given import is_given, restore_given, store_given
+from streampca.layout.given import as_labelled, is_given
 from streampca.layout.labels import ResultArray
 from streampca.layout.measures import is_named
 from streampca.layout.periods import checked_months
@@ -23,7 +23,7 @@ from streampca.layout.subsetting import criteria_as_option, plain_criteria
 from streampca.locations import redact
 from streampca.model_file import version1
 from streampca.model_file.container import CHECKSUM, RootArray, is_model, write_tree
-from streampca.models.options import ModelOptions, executor_for, plain_climatology
+from streampca.models.options import GIVEN, ModelOptions, executor_for
 from streampca.models.result import FitResult
 from streampca.models.schema import ModelFormat, schema_for
 from streampca.models.state import StreamState
@@ -85,8 +85,8 @@ def restore_model(
         options["weights"] = result.layout.unflatten(options["weights"], {})
     if options.get("sel") is not None:
         options["sel"] = criteria_as_option(options["sel"])
-    if isinstance(options.get("climatology"), dict):
-        options["climatology"] = restore_given(options["climatology"], result.layout)
+    if options.get("climatology") == GIVEN:
+        options["climatology"] = _given_climatology(result)
     if state is None:
         return options, result
     return options, replace(
@@ -98,6 +98,19 @@ def restore_model(
         signs_from=result if state.keeps_signs else None,
         known_weights=options.get("weights"),
     )
+
+
+def _given_climatology(result: FitResult) -> xr.DataArray | xr.Dataset | None:
+    """Take the climatology that a model was given out of its preprocessor."""
+    preprocessor, settings = result.preprocessor, result.inputs.time_settings
+    if settings.given_groups is None:  # the option was set after the fit
+        return None
+    means = preprocessor.mean[None].copy()
+    if count := preprocessor.design.n_groups:
+        means = preprocessor.origin + preprocessor.coefficients[1 : 1 + count]
+        means[np.setdiff1d(np.arange(count), settings.given_groups)] = np.nan
+    groups = settings.climatology, settings.member_names, settings.members
+    return as_labelled(result.unmask(means), result.layout, *groups)
 
 
 def _plain_options(options: ModelOptions, result: FitResult, state: StreamState | None) -> dict[str, Any]:
@@ -118,8 +131,7 @@ def _plain_options(options: ModelOptions, result: FitResult, state: StreamState 
         elif name == "months" and not isinstance(value, str | None):
             plain[name] = list(checked_months(value))
         elif name == "climatology" and is_given(value):
-            labelled = isinstance(value, xr.DataArray | xr.Dataset)
-            plain[name] = store_given(value, result.layout) if labelled else plain_climatology(value)
+            plain[name] = GIVEN
         elif name == "base_period":
             plain[name] = checked_period(value)
         elif hasattr(value, "tolist"):

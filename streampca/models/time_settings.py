@@ -210,7 +210,7 @@ class TimeSettings:
 
     def read(self, source: Source) -> Source:
         """The source, with its times read as those of the fitted data were."""
-        return read_as(source, self.valid, self.position)
+        return read_as(source, self.valid, self.position, self.member_names)
 
     def labelled(self, source: Source) -> Source:
         """The source, with a label for the valid time where its results could not otherwise tell that."""

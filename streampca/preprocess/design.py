@@ -199,8 +199,9 @@ class Design:
             angles = 2 * np.pi * samples.phases[:, None] * np.arange(1, self.harmonics + 1)
             waves = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
             waves[np.abs(waves) < _ZERO_WAVE] = 0
-            members = np.zeros(count, int) if samples.groups is None else samples.groups.astype(int)
-            first = 1 + self.n_groups + members // self.groups_per_member * waves.shape[1]
+            pooled = samples.groups is None or self.n_members == 1
+            groups = np.zeros(count, int) if pooled else np.asarray(samples.groups, int)
+            first = 1 + self.n_groups + groups // self.groups_per_member * waves.shape[1]
             np.put_along_axis(columns, first[:, None] + np.arange(waves.shape[1]), waves, axis=1)
         if self.degree:
             assert samples.times is not None

@@ -52,11 +52,12 @@ def design_bytes(design: Design, n_samples: float = np.inf) -> float:
 def check_design_fits(problem: Problem, n_samples: float, features: int, memory: int) -> None:
     """Refuse a climatology whose regression alone is beyond the budget, before any of it is made."""
     design = problem.design
-    needed = (design_bytes(design, n_samples) + 16 * problem.regression_rows * features) / USABLE
-    if design.cycle_width > 1 and needed > memory:
+    factoring, held = design_bytes(design, n_samples), 16 * problem.regression_rows * features
+    if design.cycle_width > 1 and factoring + held > memory * USABLE:
+        needed = (1.25 * factoring + 4 * held) / USABLE  # with the copies that a pass makes
         raise InputError(
             f"a climatology of {design.cycle_width - 1} groups and harmonic terms for {features} features "
-            f"does not fit the budget: set memory={enough_memory(4 * needed)}, or take fewer groups, such as "
+            f"does not fit the budget: set memory={enough_memory(needed)}, or take fewer groups, such as "
             "`harmonics` in place of 'dayofyear'"
         )
 

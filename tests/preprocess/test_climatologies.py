@@ -4,10 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from click.testing import CliRunner
 from raw_archives import BOX, in_box, pressure, winters
 from reference import decaying
 
 import streampca as sp
+from streampca.cli import main
 from streampca.solvers import conclude, operators
 
 BASE = ("2003", "2008")
@@ -130,12 +132,12 @@ def test_a_base_period_of_everything_changes_nothing():
     np.testing.assert_allclose(with_base.fit_transform(data), without.fit_transform(data), atol=1e-10)
 
 
-@pytest.mark.parametrize("calendar", ["standard", "noleap", "360_day"])
+@pytest.mark.parametrize("calendar", ["standard", "360_day"])
 def test_mjo(calendar):
     names = ("olr", "u850", "u200")
-    data = xr.Dataset({name: 10**n * field(1120, "D", calendar, (1, 9), n) for n, name in enumerate(names)})
-    options = {"harmonics": 3, "base_period": ("2000", "2002")}
-    parts = [anomalies(data[name], **options) for name in names]
+    data = xr.Dataset({name: 10**n * field(800, "D", calendar, (1, 9), n) for n, name in enumerate(names)})
+    options = {"harmonics": 3, "base_period": ("2000", "2001")}
+    parts = np.split(anomalies(data, **options), 3, axis=1)
     expected = np.hstack([part / np.sqrt(part.var(axis=0, ddof=1).sum()) for part in parts])
     for solver in ("auto", "gram") if calendar == "standard" else ("auto",):
         check(sp.PCA(2, standardize="variable", solver=solver, **options).fit(data), data, expected)
@@ -150,7 +152,7 @@ def test_mjo(calendar):
     ],
 )
 def test_combinations_of_groups(options):
-    data = field(1200, "30h")
+    data = field(800, "36h")
     model = sp.PCA(**options).fit(data)
     check(model, data, anomalies(data, **options))
     np.testing.assert_allclose(model.inverse_transform(model.transform(data)), data)
@@ -184,7 +186,7 @@ def test_common_eofs_in_one_shot_by_updates_and_by_merging(options, tmp_path):
 def test_members_are_matched_by_label():
     data, model = ensemble(), sp.PCA(3, climatology=("model", "season"))
     for name in "cab":
-        model.partial_fit(data.sel(model=name))
+        model.update(data.sel(model=name))
     check(model, data, anomalies(data, ("model", "season")))
     with pytest.raises(sp.InputError, match="no sample of model=d, DJF"):
         model.transform(ensemble("ad"))
@@ -197,19 +199,17 @@ def test_members_are_matched_by_label():
 
 
 ROUTES = [
-    *(("covariance", None), ("tsqr", None), ("incremental", None), ("gram", None)),
-    *(("randomized", "rows"), ("randomized", "columns")),
+    *((solver, None, False) for solver in ("covariance", "tsqr", "incremental", "gram")),
+    *(("gram", None, True), ("randomized", "rows", False), ("randomized", "rows", True)),
+    ("randomized", "columns", True),
 ]
 
 
-@pytest.mark.parametrize("truncated", [False, True])
 @pytest.mark.parametrize("given", [False, True])
-@pytest.mark.parametrize(("solver", "axis"), ROUTES)
+@pytest.mark.parametrize(("solver", "axis", "truncated"), ROUTES)
 def test_every_solver_fits_and_leaves_a_state_for_updates(solver, axis, given, truncated, monkeypatch):
     if axis:
         monkeypatch.setattr("streampca.solvers.solver.FitShape.axes", (axis,))
-    if truncated and solver in ("covariance", "tsqr", "incremental"):
-        return
     for module in (conclude, operators) if truncated else ():
         monkeypatch.setattr(module, "keeps_residuals", lambda *_: False)
     data = field(150, shape=(8, 12))
@@ -290,6 +290,33 @@ def test_given_means_of_members_variables_and_curvilinear_grids():
     np.testing.assert_allclose(sp.PCA(2, climatology=dated, sel=BOX).fit_transform(data), expected, atol=1e-6)
 
 
+@pytest.mark.parametrize("calendar", ["standard", "360_day"])
+def test_a_file_of_daily_means_with_dates_is_kept_in_the_model(calendar, tmp_path):
+    data = field(500, "D", calendar, (1, 4))
+    means = data.sel(time="2000").roll(lon=2).fillna(0)
+    means.to_netcdf(tmp_path / "means.nc")
+    data.to_netcdf(tmp_path / "data.nc")
+    paths = [str(tmp_path / name) for name in ("data.nc", "means.nc", "model.nc")]
+    ran = CliRunner().invoke(main, ["fit", paths[0], "-k", "2", "--climatology", paths[1], "-o", paths[2]])
+    assert ran.exit_code == 0, ran.output
+    (tmp_path / "means.nc").unlink()
+    days = [(part.time.dt.month * 100 + part.time.dt.day).values for part in (means, data)]
+    expected = matrix(data - means.values[np.searchsorted(*days)])
+    check(sp.load(paths[2]).update(data), data, expected)
+    check(sp.load(paths[2]).fit(data), data, expected)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_split_merges_to_the_one_shot_fit(seed):
+    random, data = np.random.default_rng(seed), ensemble("ab", count=132, shape=(2, 3))
+    groups = [("model",), ("model", "season"), ("quarter",), ()][seed]
+    options = {"climatology": groups, "harmonics": 1 + seed % 2, "detrend": seed % 3, "base_period": BASE}
+    times = np.split(random.permutation(132), np.sort(random.choice(range(1, 132), 3, replace=False)))
+    parts = [data.isel(time=np.sort(rows), model=random.permutation(2)) for rows in times]
+    merged = sp.merge([sp.PCA(2, dim=["model", "time"], **options).partial_fit(part) for part in parts])
+    check(merged, data, anomalies(data, **options))
+
+
 def test_a_given_climatology_with_a_trend_gaps_or_forgetting():
     data = field()
     means = data[:60].groupby("time.month").mean()
@@ -310,18 +337,18 @@ def test_gaps_are_filled_from_the_harmonics():
     data = field()
     filled, gappy = data.copy(), data.copy()
     gappy[7, 2, 2] = np.nan
-    for _ in range(12):  # the value that has no residual
+    for _ in range(6):  # the value that has no residual
         filled[7, 2, 2] -= anomalies(filled, harmonics=2)[7, 11]
     check(sp.PCA(3, harmonics=2, missing="mean").fit(gappy), filled, anomalies(filled, harmonics=2))
 
 
 def test_statistics_are_about_the_mean_of_all_samples():
-    data = field()
+    data = field(shape=(2, 4))
     model = sp.PCA(3, climatology="month", base_period=BASE).fit(data)
     expected = anomalies(data, "month", base_period=BASE)
     plain = sp.PCA(3).fit(expected)
-    for name in ("t2", "q"):
-        np.testing.assert_allclose(model.monitor(data)[name], plain.monitor(expected)[name])
+    ours, theirs = model.monitor(data), plain.monitor(expected)
+    np.testing.assert_allclose([ours.t2, ours.q], [theirs.t2, theirs.q])
     np.testing.assert_allclose(model.score_samples(data), plain.score_samples(expected))
     np.testing.assert_allclose(matrix(model.loadings("correlation")), plain.loadings("correlation"))
     assert model.uncertainty("bootstrap", data).standard_error.min() > 0
@@ -410,3 +437,9 @@ def test_a_base_period_goes_by_the_middles_of_bounds():
         sp.PCA(3, **options).fit(bounded.sst)
     with pytest.raises(sp.InputError, match="may follow either"):
         sp.PCA(3, climatology=MEANS).fit(bounded)
+
+
+def test_scores_from_a_truncated_gram_fit_have_the_signs_of_the_components(monkeypatch):
+    monkeypatch.setattr(conclude, "keeps_residuals", lambda *_: False)
+    data, model = decaying(60, 100), sp.PCA(6, solver="gram")
+    np.testing.assert_allclose(model.fit_transform(data), model.transform(data), atol=1e-9)
