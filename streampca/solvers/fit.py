@@ -34,11 +34,12 @@ from streampca.solvers.passes import Passes
 from streampca.solvers.problem import Data, Problem, Solution
 from streampca.solvers.solver import FitShape, NotConverged, Solver
 from streampca.solvers.spectrum import check_before_reading
-from streampca.solvers.state import check_design_fits, sketch_fits
+from streampca.solvers.state import FEWER_GROUPS, sketch_fits
 from streampca.typing import Array
 
 SOLVERS: list[type[Solver]] = [CovarianceSolver, GramSolver, QRSolver, KrylovSolver, IncrementalSolver]
 
+_MANY_GROUPS = 100  # a climatology of more is the likely cause of a refusal
 _QUICK_SECONDS = 0.05  # a plan this quick is taken without comparing the rest
 _WORTH_KEEPING = 0.25  # the share of the blocks that a cache for the scores must hold
 _NO_SKETCH = 2  # times its time that a plan counts for, if its state would soon need another fit
@@ -157,7 +158,6 @@ def least_memory(source: Source, problem: Problem, executor: Executor) -> int:
 
 def first_plan(source: Source, problem: Problem, executor: Executor) -> Plan:
     """Return the plan with which a fit starts, or refuse the fit if none is within the budget."""
-    check_design_fits(problem, source.n_samples, source.n_features, executor.memory)
     plans: list[Plan] = []
     best = None
     for more in _candidate_plans(source, problem, executor.resources):
@@ -172,6 +172,8 @@ def first_plan(source: Source, problem: Problem, executor: Executor) -> Plan:
     advice = (
         "set `n_components`" if problem.n_components is None else "ask for fewer modes, or use smaller chunks"
     )
+    if (terms := problem.design.cycle_width - 1) > _MANY_GROUPS:
+        advice = f"{FEWER_GROUPS}, as the climatology has {terms} terms"
     with_disk = _all_plans(source, problem, replace(executor.resources, any_scratch=True))
     if scratch := [plan.scratch for plan in with_disk if plan.memory <= executor.memory]:
         advice = (

@@ -191,7 +191,8 @@ class Solver(ABC):
         groups_and_times = 8 * min(n, SMALL_BATCH) * bool(design.degree) + n * (
             2 * bool(design.n_groups) + 8 * bool(design.harmonics) + design.has_base
         )
-        factoring = design_bytes(design, n)
+        # By columns the design is factored whole, and only once.
+        factoring = 24 * n * design.width * (1 + design.has_base) if by_columns else design_bytes(design, n)
         # By rows, the extra rows of the anomalies are added to a copy of the state.
         final += state * (shape.problem.has_extra_rows and not by_columns)
         return Footprint(

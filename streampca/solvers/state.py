@@ -33,6 +33,7 @@ from streampca.typing import Array
 
 Statistics: TypeAlias = SufficientStatistics[Scatter]
 
+FEWER_GROUPS = "take fewer groups (`harmonics` can replace 'dayofyear')"
 SMALL_BATCH = 1 << 20  # values
 _EXACT_BYTES = 256e6  # the most that rows which are kept whole may take
 _ROWS_HELD = 5  # times the kept rank: the kept rows, twice as many from a batch, their mix, and temporaries
@@ -56,9 +57,8 @@ def check_design_fits(problem: Problem, n_samples: float, features: int, memory:
     if design.cycle_width > 1 and factoring + held > memory * USABLE:
         needed = (1.25 * factoring + 4 * held) / USABLE  # with the copies that a pass makes
         raise InputError(
-            f"a climatology of {design.cycle_width - 1} groups and harmonic terms for {features} features "
-            f"does not fit the budget: set memory={enough_memory(needed)}, or take fewer groups, such as "
-            "`harmonics` in place of 'dayofyear'"
+            f"a climatology of {design.cycle_width - 1} terms for {features} features "
+            f"does not fit the budget: set memory={enough_memory(needed)}, or {FEWER_GROUPS}"
         )
 
 

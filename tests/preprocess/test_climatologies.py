@@ -399,7 +399,7 @@ MEANS = field().groupby("time.month").mean()
         ({"climatology": field()}, "average it first"),
         ({"climatology": MEANS, "harmonics": 2}, "subtracted as it is"),
         ({"climatology": MEANS, "average": "season"}, "means over a season"),
-        ({"climatology": ("dayofyear", "hour", "dayofweek"), "memory": "100MB"}, "does not fit the budget"),
+        ({"climatology": ("dayofyear", "hour", "dayofweek"), "memory": "100MB"}, "take fewer groups"),
     ],
 )
 def test_refusals(options, message):
@@ -441,5 +441,5 @@ def test_a_base_period_goes_by_the_middles_of_bounds():
 
 def test_scores_from_a_truncated_gram_fit_have_the_signs_of_the_components(monkeypatch):
     monkeypatch.setattr(conclude, "keeps_residuals", lambda *_: False)
-    data, model = decaying(60, 100), sp.PCA(6, solver="gram")
+    data, model = decaying(100, 150), sp.PCA(6, solver="gram")
     np.testing.assert_allclose(model.fit_transform(data), model.transform(data), atol=1e-9)
