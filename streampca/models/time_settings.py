@@ -11,9 +11,9 @@ import xarray as xr
 
 from streampca.errors import InputError
 from streampca.layout import Times, sample_groups, sample_times, sample_weights
-from streampca.layout.labels import values_of
 from streampca.layout.climatology import Member, sample_members, sample_phases, samples_in_period
 from streampca.layout.dates import within
+from streampca.layout.labels import values_of
 from streampca.layout.times import (
     DateGroups,
     as_index,

@@ -112,6 +112,7 @@ def test_a_base_period_gives_xarrays_anomalies_and_mean():
     model = sp.PCA(climatology="month", base_period=(2003, 2008), standardize=True).fit(data)
     expected = matrix(data.groupby("time.month") - base.groupby("time.month").mean())
     check(model, data, expected / expected.std(axis=0, ddof=1))
+    np.testing.assert_allclose(matrix(model.anomalies(data)), expected, atol=1e-10)
     np.testing.assert_allclose(model.mean_, base.mean("time").values.ravel())
     np.testing.assert_allclose(model.inverse_transform(model.transform(data)), data)
 
