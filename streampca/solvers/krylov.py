@@ -119,14 +119,16 @@ class KrylovSolver(Solver):
         footprint = self.footprint(
             shape, state=kept, final=0, cost=cost._replace(per_sub_block=16 * side * per_value)
         )
+        factoring = design_bytes(shape.problem.design, shape.n_samples)
+        grouped = shape.problem.design.cycle_width > 1  # so that a panel's design matrix counts
         return footprint._replace(
             panel=_PANEL_ROWS,
-            per_value=itemsize * (1 + width / WIDE_TILE),
+            per_value=itemsize * (1 + width / WIDE_TILE) + grouped * footprint.per_line / side,
             per_block_value=(3 if self.float32 else 12) + 24 * (shape.problem.missing != "raise"),
-            per_thread=3e6 + design_bytes(shape.problem.design, shape.n_samples),
+            per_thread=3e6,
             state=state,
             operand=vector * (max(widest, width + _PROBES) + regressors + 4),
-            shared=footprint.shared + vector * (held + sketch) + baseline,
+            shared=footprint.shared + vector * (held + sketch) + baseline + factoring,
             # The results are made once the basis is gone.
             final=max(vector * kept_rank(shape.modes), footprint.final - vector * (held + sketch) - baseline),
             rechunk=["reread"],
