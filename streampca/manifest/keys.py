@@ -18,7 +18,7 @@ import xarray as xr
 
 from streampca.errors import InputError
 from streampca.layout.labels import Coordinate, sample_sizes
-from streampca.layout.times import as_index, calendar_of, find_time, identifying_times
+from streampca.layout.times import MEMBER_NAMES, as_index, calendar_of, find_time, identifying_times
 from streampca.locations import digest
 from streampca.model_file.records import PAGE
 from streampca.readers import Source
@@ -198,12 +198,13 @@ def series_hashes(source: Source) -> Array:
     """
     assert source.labels is not None
     sizes, variables, time_names = sample_sizes(source), source.labels.variables, _time_names(source)
+    named = source.labels.attrs.get(MEMBER_NAMES, ())  # by the model's climatology
     labels = {
         str(name): Coordinate.of(variable)
         for name, variable in variables.items()
         if name not in time_names
         and sizes.keys() >= set(variable.dims)
-        and ((name in sizes and len(sizes) > 1) or is_member(name, variable))
+        and ((name in sizes and len(sizes) > 1) or name in named or is_member(name, variable))
     }
     labelled = {dim for name in (*labels, *time_names) for dim in variables[name].dims}
     labels |= {dim: Coordinate((dim,), np.arange(size)) for dim, size in sizes.items() if dim not in labelled}

@@ -26,7 +26,7 @@ def open_first_data(
         source, selection = selection.first(source, growing=reader.get("growing", False))
     layout = Layout.of(source)
     weights = find_weights(options.get("weights"), storage_options)
-    problem, time_settings = resolve({**options, "weights": weights}, source, layout)
+    problem, time_settings = resolve({**options, "weights": weights}, source, layout, storage_options)
     names = layout.variables if source.kind in ("path", "dataset") else None
     if layout.feature_dims == ("feature",) and source.kind in ("path", "dataframe"):
         names = None if variables is None else tuple(np.atleast_1d(variables).tolist())

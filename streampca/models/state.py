@@ -37,6 +37,7 @@ from streampca.models.options import (
     option_changed,
     require,
     resolve,
+    same_climatology,
     same_weights,
 )
 from streampca.models.result import FitResult, keep_orientation
@@ -45,7 +46,7 @@ from streampca.models.waiting import Waiting, waiting_after
 from streampca.readers import Source
 from streampca.readers.decoding import CODING_ATTRS
 from streampca.solvers import Data, MaskChanged, Problem, Solution, Stream, Window
-from streampca.solvers.spectrum import check_counts, worst_error
+from streampca.solvers.spectrum import check_counts, incomplete_base, worst_error
 from streampca.solvers.state import SMALL_BATCH
 from streampca.solvers.stream import rows_dealt_with
 from streampca.stats.selection import MoreModesNeeded
@@ -181,6 +182,11 @@ class StreamState:
                 raise option_changed(name)
         if changed := differing_option(Selection.of(options), self.inputs.selection):
             raise option_changed(changed)
+        means = options.get("climatology")
+        if means is not self.options.get("climatology") and not same_climatology(
+            means, self.inputs.layout, self.stream.problem.given, self.stream.columns
+        ):
+            raise option_changed("climatology")
         weights = options["weights"]
         if weights is self.known_weights or is_named(weights):
             return
@@ -361,6 +367,8 @@ class StreamState:
     def check_enough_samples(self, result: FitResult) -> None:
         """Refuse fewer samples than the modes need. A stream may have that few for now, but a fit may not."""
         system, stream = result.eigensystem, self.stream
+        if result.preprocessor.provisional:
+            raise incomplete_base()
         rows = stream.offered - result.report.skipped_samples if isinstance(stream, Stream) else stream.held
         check_counts(stream.problem, rows, system.n_samples, system.n_features, system.n_regressors)
 

@@ -37,7 +37,7 @@ def sample_passes(
         return None
     principal = result.principal
     source, order = principal.inputs.open(data, storage_options, fitted=True)
-    anomalies = principal.preprocessor.for_blocks(principal.samples(source), order=order)
+    anomalies = principal.preprocessor.centred().for_blocks(principal.samples(source), order=order)
     return SamplePasses(source, anomalies, principal, executor_for(options, source))
 
 

@@ -114,7 +114,7 @@ def _cross_validate(
     result: FitResult, options: ModelOptions, source: Source, weights: SampleWeights | None
 ) -> tuple[int, int]:
     """Return the number of modes for n_components="cv", and the passes taken so far."""
-    anomalies = result.preprocessor.for_blocks(result.inputs.time_settings.samples(source, weights))
+    anomalies = result.preprocessor.centred().for_blocks(result.inputs.time_settings.samples(source, weights))
     expect_reading(source)
     passes = SamplePasses(source, anomalies, result, executor_for(options, source))
     count = selection.select(result.eigensystem, "cv", passes)

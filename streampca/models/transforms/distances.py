@@ -195,7 +195,7 @@ def _preprocessor(
     fitted: FitResult, order: Array | None, samples: SampleMetadata, dtype: type[np.floating]
 ) -> BlockPreprocessor:
     """Prepare the preprocessor, with a sweep fewer if the shift leaves nothing that Q would show."""
-    pre, system = fitted.preprocessor, fitted.eigensystem
+    pre, system = fitted.preprocessor.centred(), fitted.eigensystem  # as the covariance is
     if pre.design.width <= 1:
         left = pre.coefficients_about(pre.mean.astype(dtype)) * pre.multiplier
         if np.sum(left**2) <= 1e-10 * system.discarded(system.n_modes)[0]:

@@ -138,7 +138,7 @@ class Project:
         """Make the row map for `transform`. Modes that are not orthonormal need ``least_squares=False``."""
         if (row_map := fitted.cache.get((cls, dtype))) is None:
             row_map = fitted.cache[cls, dtype] = cls._of_shifted_values(fitted, dtype)
-        if order is not None or row_map.preprocessor.design.n_groups or row_map.preprocessor.design.degree:
+        if order is not None or row_map.preprocessor.design.width > 1:
             preprocessor = fitted.preprocessor.for_blocks(
                 samples, row_map.matrix.dtype, order, subtract="shift", scale=False
             )
@@ -281,7 +281,10 @@ class Project:
         """Return the scores. `out` is an array like the state's values, which may be used for them."""
         scores = state.values
         if self.offsets is not None and len(self.offsets) > 1:
-            scores = scores - self.preprocessor.regressors(state.rows, len(scores)) @ self.offsets
+            scores = scores.astype(np.float64)
+            self.preprocessor.design.subtract(
+                scores, self.preprocessor.samples.take(state.rows), self.offsets
+            )
         elif self.offsets is not None and len(self.offsets):
             scores = subtract_row(scores, self.offsets[0].astype(scores.dtype), out=out)
         if state.n_gaps is not None:
