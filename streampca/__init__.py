@@ -20,7 +20,7 @@ from streampca.errors import AccuracyError, AccuracyWarning, InputError, NotFitt
 if TYPE_CHECKING:
     from streampca import plot
     from streampca.eigensystem import Eigensystem
-    from streampca.models import PCA, KernelPCA, ProbabilisticPCA, RobustPCA, SparsePCA, load, merge
+    from streampca.models import PCA, KernelPCA, ProbabilisticPCA, RobustPCA, SparsePCA, load, merge, regress
     from streampca.readers import open
 
 __version__ = "0.1.0"
@@ -38,6 +38,7 @@ __all__ = [
     "load",
     "merge",
     "open",
+    "regress",
 ]
 if find_spec("matplotlib"):  # `import *` and `help` fetch every name that is listed
     __all__ += ["plot"]

@@ -10,7 +10,8 @@ from streampca.models.merging import merge
 from streampca.models.pca.estimator import PCA
 from streampca.models.probabilistic.estimator import ProbabilisticPCA
 from streampca.models.registry import load
+from streampca.models.regression.maps import regress
 from streampca.models.robust.estimator import RobustPCA
 from streampca.models.sparse.estimator import SparsePCA
 
-__all__ = ["PCA", "KernelPCA", "ProbabilisticPCA", "RobustPCA", "SparsePCA", "load", "merge"]
+__all__ = ["PCA", "KernelPCA", "ProbabilisticPCA", "RobustPCA", "SparsePCA", "load", "merge", "regress"]

@@ -64,10 +64,10 @@ def anderson(system: Eigensystem, level: float) -> Intervals:
     return _log_normal_intervals(kept, np.sqrt(2 * factor / dof), ndtri(_upper_probability(level)))
 
 
-def north(system: Eigensystem, level: float) -> Intervals:
-    """Intervals from North's rule of thumb: a relative error of sqrt(2 / n)."""
+def north(system: Eigensystem, level: float, sizes: Array | None = None) -> Intervals:
+    """Intervals from North's rule of thumb: a relative error of sqrt(2 / n). `sizes` has each mode's n."""
     kept = system.values[: system.n_modes]
-    error = kept * np.sqrt(2 / system.n_effective)
+    error = kept * np.sqrt(2 / (system.n_effective if sizes is None else sizes))
     margin = ndtri(_upper_probability(level)) * error
     return Intervals(error, np.maximum(kept - margin, 0), kept + margin)
 

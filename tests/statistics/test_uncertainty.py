@@ -2,10 +2,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import xarray as xr
 from known_spectra import eigensystem, passes_over, planted, truncated
 from scipy.signal import lfilter
 from sklearn.covariance import ledoit_wolf, oas
 
+import streampca as sp
 from streampca.errors import InputError
 from streampca.stats.uncertainty import anderson, bootstrap, north, separated, shrink, vector_errors
 
@@ -101,3 +103,29 @@ def test_spiked_shrinkage_removes_the_bias():
     assert np.mean([system.values[1] for system in systems]) > 11
     np.testing.assert_allclose(np.median([s.values[:4] for s in shrunk], axis=0), variances[:4], rtol=0.08)
     assert shrunk[0].discarded(0)[0] == pytest.approx(systems[0].total_variance)
+
+
+def test_north_estimates_each_mode_s_effective_size():
+    rng, rhos = np.random.default_rng(10), np.array([0.8, 0.4, 0])
+    noise = rng.normal(size=(3, 4000))
+    data = np.transpose([lfilter([1], [1, -rho], row) for rho, row in zip(rhos, noise, strict=True)]) * [
+        4,
+        2,
+        1,
+    ]
+    pca = sp.PCA(3).fit(data)
+    table = pca.uncertainty("north", data)
+    np.testing.assert_allclose(table["n_effective"], 4000 * (1 - rhos**2) / (1 + rhos**2), rtol=0.1)
+    np.testing.assert_allclose(
+        table["standard_error"], pca.explained_variance_ * (2 / table["n_effective"]) ** 0.5
+    )
+    assert (pca.uncertainty("north")["n_effective"] == 4000).all()
+    assert (pca.uncertainty("north", data, n_effective=50)["n_effective"] == 50).all()
+
+
+def test_north_pairs_only_consecutive_samples_of_a_member():
+    values = lfilter([1], [1, -0.8], np.random.default_rng(11).normal(size=(4, 1200, 2)), axis=1) * [3, 1]
+    time = xr.date_range("1900", periods=1200, freq="MS")
+    data = xr.DataArray(values, {"time": time}, ("member", "time", "x")).chunk(time=500)
+    table = sp.PCA(2, dim=("time", "member"), months="JF").fit(data).uncertainty("north", data)
+    np.testing.assert_allclose(table["n_effective"], 800 / (1 + 0.8**2), rtol=0.06)

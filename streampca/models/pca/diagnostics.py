@@ -11,22 +11,27 @@ import numpy as np
 import xarray as xr
 
 from streampca.eigensystem import Eigensystem
+from streampca.engine import enough_memory
 from streampca.errors import InputError
 from streampca.layout import label_samples
 from streampca.layout.labels import series_like
+from streampca.layout.timeline import Series
 from streampca.models.options import ModelOptions, executor_for
 from streampca.models.pca.result import PCAResult
 from streampca.models.result import FitResult
 from streampca.models.transforms.distances import Contributions, Distances
 from streampca.models.transforms.gaps import GAP_COUNT_ATTRS, N_GAPS, PROJECT
 from streampca.models.transforms.mapper import RowMapper
+from streampca.models.transforms.projection import Project
 from streampca.models.transforms.rows import SamplePasses
 from streampca.shared_settings import keeping_warning_filters
 from streampca.stats import control, uncertainty
-from streampca.typing import DataLike, StorageOptions
+from streampca.stats.serial import independent_share
+from streampca.typing import Array, DataLike, StorageOptions
 
 # Opens the user's data. That can touch the warning filters, so it is done inside the functions below.
 OpenRows: TypeAlias = Callable[[], RowMapper]
+_BYTES_PER_SAMPLE = 160  # that measuring a serial correlation takes
 
 
 def sample_passes(
@@ -61,6 +66,30 @@ def _sample_eigensystem(result: PCAResult) -> Eigensystem:
     return replace(result.principal.eigensystem, standardized=result.standardize is True)
 
 
+def _independent_shares(
+    result: PCAResult, options: ModelOptions, data: DataLike, storage_options: StorageOptions
+) -> Array:
+    """Each mode's share of samples that count as independent, by the serial correlation of its scores."""
+    principal = result.principal
+    source, order = principal.inputs.open(data, storage_options)
+    executor, samples = executor_for(options, source), principal.samples(source)
+    ticks, n_modes = Series.of(source).ticks, principal.eigensystem.n_modes
+    if (needed := source.n_samples * (_BYTES_PER_SAMPLE + 16 * n_modes)) > executor.memory:
+        raise InputError(
+            f"the scores do not fit the budget: give memory={enough_memory(needed)}, or a part of the record"
+        )
+    rows = RowMapper(source, order, executor)
+    scores = rows.map(Project.of(principal, order, samples, rows.dtype), "scores")
+    if rows.lazy:
+        (scores,) = executor.compute([scores], "scores")
+    scores = scores.reshape(-1, n_modes)
+    if np.count_nonzero(present := ~np.isnan(scores).any(axis=1)) < 3:
+        raise InputError(
+            "the data has too few samples with values: pass the data that the model was fitted to"
+        )
+    return independent_share(scores[present], ticks[present])
+
+
 def eigenvalue_uncertainty(
     result: PCAResult,
     options: ModelOptions,
@@ -79,10 +108,15 @@ def eigenvalue_uncertainty(
             raise InputError(f"n_effective={n_effective} is not valid: give 2 to {system.n_samples:g}")
         if method != "bootstrap":
             system = replace(system, n_effective=n_effective)
+    sizes = np.full(system.n_modes, float(system.n_effective))
     if vectors and method != "anderson":
         raise InputError("only 'anderson' gives errors of the vectors: use it, or leave out vectors=True")
-    if method in ("anderson", "north"):
-        intervals = (uncertainty.anderson if method == "anderson" else uncertainty.north)(system, level)
+    if method == "anderson":
+        intervals = uncertainty.anderson(system, level)
+    elif method == "north":
+        if n_effective is None and data is not None:
+            sizes *= _independent_shares(result, options, data, storage_options)
+        intervals = uncertainty.north(system, level, sizes)
     elif method != "bootstrap":
         raise InputError(f"unknown method {method!r}: choose anderson, north or bootstrap")
     elif (passes := sample_passes(result, options, data, storage_options)) is None:
@@ -93,6 +127,7 @@ def eigenvalue_uncertainty(
         "explained_variance": result.variances,
         **intervals._asdict(),
         "separated": uncertainty.separated(system, intervals.standard_error),
+        **({"n_effective": sizes} if method == "north" else {}),
     }
     table = xr.Dataset(
         {name: ("mode", values) for name, values in columns.items()},

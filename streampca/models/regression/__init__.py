@@ -1,0 +1,1 @@
+"""Maps of the regression of a field on an index."""

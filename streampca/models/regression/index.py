@@ -1,0 +1,162 @@
+"""Reading an index, in any form that `transform` returns or writes, or that is usual for a time series."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from streampca.errors import InputError, infinite_value
+from streampca.layout.labels import labels_along, sample_sizes
+from streampca.layout.timeline import Series
+from streampca.layout.times import find_time, in_calendar
+from streampca.readers import Source, read
+from streampca.readers.cf import named_as_time, time_dim
+from streampca.readers.source import SeveralVariables, format_names
+from streampca.readers.xarray_objects import to_dataset
+from streampca.typing import Array, StorageOptions
+
+_MODE_COLUMN = re.compile(r"mode_(\d+)")
+
+
+@dataclass(frozen=True, eq=False)
+class IndexTable:
+    """One index or several, in memory.
+
+    Attributes
+    ----------
+    source : Source
+        Its labels and its files.
+    values : ndarray of shape (n_rows, n_indices)
+    modes : ndarray of shape (n_indices,), or None
+        The labels of the results' dimension `mode`. None for a single series, which gives them none.
+    """
+
+    source: Source
+    values: Array
+    modes: Array | None
+
+
+def row_labels(source: Source, name: str) -> Array | None:
+    """Each sample's value of a coordinate, or its position along a dimension that has none."""
+    sizes = sample_sizes(source)
+    labels = {} if source.labels is None else labels_along(source.labels, sizes)
+    if name in labels and labels[name].dims:
+        return labels[name].broadcast_flat(sizes)
+    return np.indices(source.sample_shape)[list(sizes).index(name)].ravel() if name in sizes else None
+
+
+def _is_table(source: Source) -> bool:
+    return source.labels is not None and source.fields[0].dims[1:] == ("feature",)
+
+
+def _as_readable(index: Any, field: Source) -> Any:
+    """Give a series the axis for columns that the readers expect."""
+    if isinstance(index, pd.Series):
+        return index.to_frame("index")
+    if isinstance(index, xr.DataArray | xr.Dataset | pd.DataFrame | Source) or hasattr(index, "__fspath__"):
+        return index
+    if (values := np.asanyarray(index)).dtype.kind in "USO" and values.size:
+        return index
+    values = np.ma.filled(values.astype(float), np.nan) if np.ma.is_masked(values) else np.asarray(values)
+    if len(shape := field.sample_shape) > 1 and values.shape[: len(shape)] == shape:
+        values = values.reshape(field.n_samples, *values.shape[len(shape) :])
+    if values.ndim not in (1, 2):
+        raise InputError(
+            f"the index has the shape {values.shape}: give (n_samples,) or (n_samples, n_indices)"
+        )
+    return values[:, None] if values.ndim == 1 else values
+
+
+def _opened(
+    index: Any, variables: str | Sequence[str] | None, field: Source, storage: StorageOptions
+) -> Source:
+    """Open an index with its time, and any of the field's sample dimensions, as its sample dimensions."""
+    reader = partial(read, index, variables, storage_options=storage)
+    if not isinstance(index, xr.DataArray | xr.Dataset):
+        reader = partial(reader, duplicates="keep")  # members repeat a time, and matching refuses the rest
+    try:
+        source = reader(feature_dims=("mode",))
+    except SeveralVariables as error:
+        raise InputError(
+            f"{str(error).removesuffix('variables=')}sp.open(path, name), or with --index-var"
+        ) from None
+    if source.labels is None or _is_table(source):
+        return source
+    dims = source.fields[0].dims
+    timed = time_dim(dims, source.labels.variables, source.labels.coords)
+    wanted = tuple(dim for dim in dims if dim == timed or dim in field.sample_dims) or source.sample_dims
+    return source if wanted == source.sample_dims else reader(dim=wanted)
+
+
+def _label_columns(table: IndexTable, field: Source) -> IndexTable:
+    """Turn a table's numeric columns that tell the time or the member, such as `year`, into labels."""
+    source, names = table.source, table.modes
+    assert source.labels is not None and names is not None
+    labelling = np.array(
+        [name in field.sample_dims or named_as_time(name, {}, loosely=True) for name in names]
+    )
+    if labelling.all():
+        return table
+    columns = {
+        name: (source.sample_dims, column if (column % 1).any() else column.astype(np.int64))
+        for name, column in zip(names[labelling], table.values.T[labelling], strict=True)
+    }
+    source = replace(source, labels=source.labels.assign_coords(columns))
+    return IndexTable(source, table.values[:, ~labelling], names[~labelling])
+
+
+def _loaded(source: Source) -> IndexTable:
+    """Read the values, and name their columns."""
+    shapes = [source.feature_sizes(variable) for variable in source.fields]
+    if len(shapes[0]) > 1 or (len(shapes) > 1 and any(shapes)):
+        others = dict.fromkeys(dim for shape in shapes for dim in shape)
+        raise InputError(
+            f"the index has the dimensions {format_names(others)} besides its samples, so it is a field: "
+            "give a time series, or several along one dimension. The field comes first, and then the index"
+        )
+    arrays = to_dataset(source).compute().transpose(*source.sample_dims, ...)
+    columns = [arrays[variable.name].values.reshape(source.n_samples, -1) for variable in source.fields]
+    values, modes = np.hstack(columns, dtype=float), None
+    if len(shapes) > 1:
+        modes = np.array([variable.name for variable in source.fields])
+    elif source.labels is not None and shapes[0] and (dim := next(iter(shapes[0]))) in source.labels.indexes:
+        modes = source.labels.indexes[dim].to_numpy()
+    elif values.shape[1] > 1:
+        modes = np.arange(1, values.shape[1] + 1)
+    return IndexTable(source, values, modes)
+
+
+def read_index(
+    index: Any, variables: str | Sequence[str] | None, field: Source, series: Series, storage: StorageOptions
+) -> IndexTable:
+    """Read an index for a field, whose calendar and dimensions say what a table cannot."""
+    table = _loaded(_opened(_as_readable(index, field), variables, field, storage))
+    if _is_table(table.source) and table.modes is not None:
+        table = _label_columns(table, field)
+        calendar = series.timeline and series.timeline.calendar
+        source = in_calendar(table.source, calendar.name if calendar else None)
+        if find_time(source) is None:  # only one calendar has dates, such as 30 February, that others lack
+            source = in_calendar(source, "360_day")
+        table = IndexTable(source, table.values, _table_modes(np.asarray(table.modes), index))
+    if np.isinf(table.values).any():
+        raise infinite_value("the index")
+    return table
+
+
+def _table_modes(names: Array, index: Any) -> Array | None:
+    """Number the columns that `transform` wrote. Any other single column is a single series."""
+    numbers = [int(match[1]) for name in names if (match := _MODE_COLUMN.fullmatch(str(name)))]
+    if len(numbers) == len(names):
+        return np.array(numbers)
+    return (
+        names
+        if len(names) > 1 or (isinstance(index, pd.DataFrame) and index.columns.name == "mode")
+        else None
+    )

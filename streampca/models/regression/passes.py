@@ -1,0 +1,152 @@
+"""The one pass over a field that regresses each of its features."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from math import prod
+from typing import cast
+
+import numpy as np
+
+from streampca.block import Block, Index, positions
+from streampca.engine import BlockPlan, Executor, Footprint, Partition, Reduction, enough_memory
+from streampca.engine.partition import RegionRead
+from streampca.errors import InputError, infinite_value
+from streampca.readers import Source
+from streampca.stats.regression import FINISHING_BYTES, Maps, Predictors, RegressionSums
+from streampca.typing import Array
+
+_SUB_BLOCK = 1 << 19
+_BYTES_PER_VALUE = 36  # as differences, the rows that they are taken from, and the marks of their gaps
+
+
+@dataclass(eq=False)
+class _Tiles:
+    """The state of the pass. A tile is the features that blocks share, and is known by the first of them.
+
+    Attributes
+    ----------
+    open : dict
+        The columns of each tile that more samples may come for, and its sums for each `Predictors`.
+    finished : list
+        The columns of each of the others, and its maps for each `Predictors`.
+    """
+
+    open: dict[int, tuple[Index, list[RegressionSums]]] = field(default_factory=dict)
+    finished: list[tuple[Index, list[Array]]] = field(default_factory=list)
+
+
+class _InfiniteValue(InputError):
+    """Carries the column of an infinite value to the process that has its labels."""
+
+
+def _finished(predictors: Sequence[Predictors], sums: Sequence[RegressionSums]) -> list[Array]:
+    return [part.maps(own) for part, own in zip(sums, predictors, strict=True)]
+
+
+def _update(predictors: Sequence[Predictors], sub_block: int, tiles: _Tiles, block: Block) -> _Tiles:
+    if not block.values.size:
+        return tiles
+    first = int(block.columns.start if isinstance(block.columns, slice) else block.columns[0])
+    if first not in tiles.open:
+        tiles.open[first] = (
+            block.columns,
+            [RegressionSums.empty(p, block.values.shape[1]) for p in predictors],
+        )
+    for sums, own in zip(tiles.open[first][1], predictors, strict=True):
+        # Few features take less room than their samples' regressors.
+        rows = sub_block * _BYTES_PER_VALUE // (block.values.shape[1] * _BYTES_PER_VALUE + own.sample_bytes)
+        with np.errstate(invalid="ignore", over="ignore"):
+            for part in block.split_rows(max(rows, 1) * block.values.shape[1]):
+                sums.add(part.values, part.rows, own)
+        if (infinite := np.isinf(sums.origin) | ~np.isfinite(sums.levels.squares)).any():
+            raise _InfiniteValue(int(positions(block.columns)[infinite.argmax()]))
+    if len(block.values) == len(predictors[0].place):
+        columns, complete = tiles.open.pop(first)
+        tiles.finished.append((columns, _finished(predictors, complete)))
+    return tiles
+
+
+def _combine(predictors: Sequence[Predictors], first: _Tiles, second: _Tiles) -> _Tiles:
+    tiles = _Tiles(first.open | second.open, first.finished + second.finished)
+    for key in first.open.keys() & second.open.keys():
+        (columns, ours), (_, theirs) = first.open[key], second.open[key]
+        tiles.open[key] = columns, list(map(RegressionSums.merge, ours, theirs, predictors))
+    return tiles
+
+
+def _plan(source: Source, dim: str, predictors: Sequence[Predictors], executor: Executor) -> BlockPlan:
+    """Plan to sum the blocks as they are stored or, if all those sums do not fit, to take whole series."""
+    sums, count = sum(own.feature_bytes for own in predictors), source.n_features
+    maps = 8 * len(Maps._fields) * count * sum(len(own.std) for own in predictors)
+    members = prod(n for name, n in zip(source.sample_dims, source.sample_shape, strict=True) if name != dim)
+    regressors = sum(own.nbytes for own in predictors)
+    common = Footprint(
+        sub_block=_SUB_BLOCK,
+        per_value=_BYTES_PER_VALUE,
+        per_thread=min(FINISHING_BYTES, 8 * sums * count),
+        shared=3 * regressors,  # with what they were made from
+        final=2.5 * maps,
+    )
+    stored = common._replace(
+        axis=None,
+        state=sums * count + regressors * executor.scheduler.remote,
+        # The first and last sample of each member of a block wait for their neighbours.
+        per_block_value=4 * source.item_size * (members > 1),
+        final=sums * count + common.per_thread + common.final,
+    )
+    whole = common._replace(
+        axis="columns",
+        per_block_value=2 * sums / source.n_samples,
+        shared=common.shared + maps,
+        collected=2 * maps,
+    )
+    plans = [executor.plan(source, footprint) for footprint in (stored, whole)]
+    for plan in plans:
+        if plan.memory <= executor.memory:
+            return plan
+    needed = enough_memory(min(plan.memory for plan in plans))
+    raise InputError(f"these maps do not fit the budget: give memory={needed}, or select a smaller region")
+
+
+def _in_series(partition: Partition, dim: str) -> Partition:
+    """Order regions so that those which follow each other along `dim` are neighbours."""
+
+    def place(read: RegionRead) -> tuple[int, ...]:
+        starts = {name: extent.start for name, extent in read.extent.items()}
+        along = starts.pop(dim)
+        return read.first_column, *starts.values(), along
+
+    return partition.select(sorted(cast(list[RegionRead], partition.reads), key=place))
+
+
+def regression_maps(
+    source: Source,
+    dim: str,
+    predictors: Sequence[Predictors],
+    modes: Sequence[Array],
+    executor: Executor,
+    describe: Callable[[int], str],
+) -> Maps:
+    """Read the field, whose series run along `dim`. `modes` has the results' rows for each `Predictors`."""
+    plan, used = _plan(source, dim, predictors, executor), np.any([p.place >= 0 for p in predictors], axis=0)
+    update, combine = partial(_update, predictors, plan.sub_block), partial(_combine, predictors)
+    reduction = Reduction("regress", update, combine, _Tiles, consecutive=True)
+    try:
+        with executor.partition(source, plan, used) as partition:
+            ordered = partition if plan.axis else _in_series(partition, dim)
+            tiles = executor.following(plan).reduce(reduction, ordered)
+    except _InfiniteValue as error:
+        raise infinite_value(describe(error.args[0])) from None
+    assert tiles is not None
+    maps = np.full((len(Maps._fields), sum(map(len, modes)), source.n_features), np.nan)
+    while tiles.open or tiles.finished:
+        if not tiles.finished:
+            columns, sums = tiles.open.popitem()[1]
+            tiles.finished.append((columns, _finished(predictors, sums)))
+        columns, parts = tiles.finished.pop()
+        for rows, part in zip(modes, parts, strict=True):
+            maps[:, rows[:, None], positions(columns)] = part
+    return Maps(*maps)
