@@ -27,6 +27,11 @@ def _usual(steps: Array) -> float:
     return float(np.quantile(steps, 0.25, method="lower")) if steps.size else np.inf
 
 
+def _counted(steps: Array, usual: float) -> Array:
+    """Steps as whole numbers of the usual one."""
+    return np.asarray(np.clip(np.rint(steps / usual), 1, _FAR), np.int64)
+
+
 @dataclass(frozen=True, eq=False)
 class Timeline:
     """Each sample's time.
@@ -130,10 +135,18 @@ class Series:
                 steps = None
         series = np.ones((*shape[:axis], *shape[axis + 1 :], shape[axis]), np.int64)
         if steps is not None:
-            series[..., 1:] = np.clip(np.rint(np.abs(steps) / _usual(np.abs(steps))), 1, _FAR)
+            series[..., 1:] = _counted(np.abs(steps), _usual(np.abs(steps)))
         series[..., 0] = _FAR
         ticks = np.moveaxis(np.cumsum(series).reshape(series.shape), -1, axis).ravel()
         return cls(dims[axis], None if steps is None else line, ticks)
+
+    def ticks_of(self, rows: Array) -> Array:
+        """The ticks of some samples, in their own usual step. Januaries alone follow each other."""
+        order = np.argsort(ticks := self.ticks[rows], kind="stable")
+        steps = np.diff(ticks[order], prepend=0)
+        if 1 < (usual := _usual(steps[steps < _FAR])) < np.inf:
+            ticks[order] = np.cumsum(np.where(steps < _FAR, _counted(steps, usual), _FAR))
+        return np.asarray(ticks)
 
 
 def _refuse_disorder(source: Source, line: Timeline, dim: str) -> None:

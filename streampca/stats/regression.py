@@ -20,7 +20,7 @@ from streampca.typing import Array
 _ROUNDING = 1e-13  # the share of a sum of squares below which what is left of it is no variation
 _DEPENDENT = 1e-10  # the same for regressors, whose sums of squares are 1
 _SAMPLED_GROUPS = 12  # which stand for all groups in the tables of `RedNoise`
-_FINISHED_BYTES = 1 << 21  # of sums that are turned into statistics at once
+_FINISHED_BYTES = 1 << 20  # of sums that are turned into statistics at once
 FINISHING_BYTES = 6 * _FINISHED_BYTES  # with the temporaries
 
 

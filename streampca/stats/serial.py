@@ -47,16 +47,22 @@ class _Correlation:
         self.order, self.back = as_slice(order), as_slice(np.argsort(order))
         self.steps, self.which = np.unique(np.diff(ticks[order]), return_inverse=True)
 
+    def _band(self, rho: float) -> Array:
+        """The bidiagonal matrix whose inverse is the lower triangle of R, less its diagonal of ones."""
+        band = np.zeros((2, len(self.which) + 1), order="F")
+        band[1, :-1] = (-(rho**self.steps))[self.which]
+        return band
+
     def times(self, rho: float, series: Array) -> Array:
-        """Return ``R @ series``. Each triangle of R is the inverse of a bidiagonal matrix."""
-        band, series = np.zeros((2, len(series)), order="F"), series[self.order]
-        band[1, :-1] = -(rho**self.steps)[self.which]
+        """Return ``R @ series``."""
+        band, series = self._band(rho), series[self.order]
         past, future = (dtbtrs(band, series, "L", way, "U")[0] for way in "NT")
         return np.asarray((past + future - series)[self.back])
 
     def squares(self, rho: float) -> float:
         """Return the sum of the squares of R."""
-        return float(self.times(rho**2, np.ones((len(self.which) + 1, 1))).sum())
+        ones = np.ones((len(self.which) + 1, 1))
+        return float(2 * dtbtrs(self._band(rho**2), ones, "L", "N", "U")[0].sum() - len(ones))
 
 
 @dataclass(frozen=True, eq=False)

@@ -166,6 +166,8 @@ def test_only_consecutive_samples_of_one_member_count_as_correlated():
     expected = 300 / (1 + 2 * (2 * 0.49 + 0.49**2) / 3)
     winters = sp.regress(values[:, 1:], values[:, 0], months="JFM")
     assert winters["n_effective"].mean() == pytest.approx(expected, rel=0.1)
+    sparse = values[:, 0].where(np.arange(1200) % 2)
+    xr.testing.assert_allclose(sp.regress(values, sparse), sp.regress(values[1::2], sparse[1::2]))
     runs = xr.DataArray(red(rng, (3, 100, 201)), {"time": time[:3]}, ("time", "member", "x"))
     members = sp.regress(runs[..., 1:], runs[..., 0], dim=("time", "member"))
     assert members["n_effective"].mean() == pytest.approx(expected, rel=0.1)

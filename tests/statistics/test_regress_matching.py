@@ -172,6 +172,8 @@ def test_tables_from_elsewhere(tmp_path):
     for name, column in (("year", range(2000, 2012)), ("date", range(20000701, 20120701, 10000))):
         pd.DataFrame({name: column, "nao": index}).to_csv(path := tmp_path / f"{name}.csv", index=False)
         assert_paired(sp.regress(data, path), data, index)
+    data, table = noise(dates("2000", 12)), pd.DataFrame({"Year": 2000, "Month": range(1, 13), "nao": index})
+    assert_paired(sp.regress(data, table), data, index)
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def _independent_shares(
     principal = result.principal
     source, order = principal.inputs.open(data, storage_options)
     executor, samples = executor_for(options, source), principal.samples(source)
-    ticks, n_modes = Series.of(source).ticks, principal.eigensystem.n_modes
+    series, n_modes = Series.of(source), principal.eigensystem.n_modes
     if (needed := source.n_samples * (_BYTES_PER_SAMPLE + 16 * n_modes)) > executor.memory:
         raise InputError(
             f"the scores do not fit the budget: give memory={enough_memory(needed)}, or a part of the record"
@@ -87,7 +87,7 @@ def _independent_shares(
         raise InputError(
             "the data has too few samples with values: pass the data that the model was fitted to"
         )
-    return independent_share(scores[present], ticks[present])
+    return independent_share(scores[present], series.ticks_of(np.flatnonzero(present)))
 
 
 def eigenvalue_uncertainty(

@@ -18,10 +18,10 @@ from streampca.layout.timeline import Series
 from streampca.layout.times import find_time, in_calendar
 from streampca.readers import Source, read
 from streampca.readers.cf import named_as_time, time_dim
-from streampca.readers.source import SeveralVariables, format_names
-from streampca.readers.xarray_objects import to_dataset
+from streampca.readers.source import SeveralVariables, check_selection, format_names
 from streampca.typing import Array, StorageOptions
 
+_DATE_PARTS = ("year", "month", "day")
 _MODE_COLUMN = re.compile(r"mode_(\d+)")
 
 
@@ -99,17 +99,33 @@ def _label_columns(table: IndexTable, field: Source) -> IndexTable:
     """Turn a table's numeric columns that tell the time or the member, such as `year`, into labels."""
     source, names = table.source, table.modes
     assert source.labels is not None and names is not None
+    words = [str(name).lower() for name in names]
+    parts = [part for part in _DATE_PARTS if part in words] if {"year", "month"} <= {*words} else []
     labelling = np.array(
-        [name in field.sample_dims or named_as_time(name, {}, loosely=True) for name in names]
+        [
+            name in field.sample_dims or word in parts or named_as_time(name, {}, loosely=True)
+            for name, word in zip(names, words, strict=True)
+        ]
     )
     if labelling.all():
         return table
+    if not np.isfinite(table.values[:, labelling]).all():
+        raise InputError(
+            f"the index has gaps in {format_names(names[labelling])}: fill them, or drop those rows"
+        )
     columns = {
-        name: (source.sample_dims, column if (column % 1).any() else column.astype(np.int64))
-        for name, column in zip(names[labelling], table.values.T[labelling], strict=True)
+        names[number]: column if ((column := table.values[:, number]) % 1).any() else column.astype(np.int64)
+        for number in np.flatnonzero(labelling)
     }
-    source = replace(source, labels=source.labels.assign_coords(columns))
-    return IndexTable(source, table.values[:, ~labelling], names[~labelling])
+    if parts:
+        fields = [columns.pop(names[words.index(part)]).astype(int) for part in parts]
+        if find_time(source) is None:
+            dates = ["{:04d}-{:02d}-{:02d}".format(*date, 15) for date in zip(*fields, strict=True)]
+            columns["time"] = np.array(dates)
+    labels = source.labels.assign_coords(
+        {name: (source.sample_dims, column) for name, column in columns.items()}
+    )
+    return IndexTable(replace(source, labels=labels), table.values[:, ~labelling], names[~labelling])
 
 
 def _loaded(source: Source) -> IndexTable:
@@ -121,8 +137,12 @@ def _loaded(source: Source) -> IndexTable:
             f"the index has the dimensions {format_names(others)} besides its samples, so it is a field: "
             "give a time series, or several along one dimension. The field comes first, and then the index"
         )
-    arrays = to_dataset(source).compute().transpose(*source.sample_dims, ...)
-    columns = [arrays[variable.name].values.reshape(source.n_samples, -1) for variable in source.fields]
+    check_selection(source, samples=True)
+    columns = []
+    for variable in source.fields:
+        whole = np.asarray(variable.array[tuple(slice(0, size) for size in variable.array.shape)])
+        axes = [variable.dims.index(dim) for dim in source.sample_dims]
+        columns.append(np.moveaxis(whole, axes, range(len(axes))).reshape(source.n_samples, -1))
     values, modes = np.hstack(columns, dtype=float), None
     if len(shapes) > 1:
         modes = np.array([variable.name for variable in source.fields])

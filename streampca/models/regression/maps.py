@@ -19,7 +19,7 @@ from streampca.models.options import executor_for, is_number, require
 from streampca.models.regression.index import read_index
 from streampca.models.regression.lag import Lag
 from streampca.models.regression.matching import Samples, matched
-from streampca.models.regression.passes import regression_maps
+from streampca.models.regression.passes import check_samples_fit, regression_maps
 from streampca.preprocess import Design, SampleMetadata
 from streampca.readers import read
 from streampca.readers.source import format_names
@@ -145,13 +145,18 @@ def regress_on(
         if out is not None:
             for each in (stored, table.source):
                 check_output(out, source=each, **target)
+        executor, design = executor_for(options, source), problem.design
+        check_samples_fit(
+            source.n_samples, table.values.shape[1] + design.width - design.n_groups - 1, executor
+        )
         values = matched(table, Samples(source, series, stored, periods), lead)
-        modes, predictors = _predictors(values, problem.design, inputs.time_settings.samples(source), series)
+        modes, predictors = _predictors(values, design, inputs.time_settings.samples(source), series)
         expect_reading(source, 1)
-        executor = executor_for(options, source)
         maps = regression_maps(source, series.dim, predictors, modes, executor, inputs.layout.describe)
         result = _labelled(maps, inputs.layout, table.modes, alpha)
-        result = _described(result, table.modes, modes, predictors).assign_attrs(alpha=alpha, lag=str(lag))
+        result = _described(result, table.modes, modes, predictors).assign_attrs(
+            alpha=alpha, lag=str(lag) if lead.months or lead.seconds else lead.steps
+        )
         if out is None:
             return result
         write(result, out, inputs=table.source.all_paths, source=stored, executor=executor.local(), **target)
@@ -172,9 +177,7 @@ def _predictors(
         # The groups' constants are summed for each group, and so need no columns.
         groups = np.zeros(len(rows), int) if own.groups is None else own.groups
         columns = replace(design, n_groups=0).columns(own, len(rows))
-        predictors.append(
-            Predictors.of(used, values[:, modes][rows], groups, columns, series.ticks[rows])
-        )
+        predictors.append(Predictors.of(used, values[:, modes][rows], groups, columns, series.ticks_of(rows)))
     return list(map(np.array, sets.values())), predictors
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import prod
 from typing import cast
@@ -12,13 +12,15 @@ import numpy as np
 
 from streampca.block import Block, Index, positions
 from streampca.engine import BlockPlan, Executor, Footprint, Partition, Reduction, enough_memory
-from streampca.engine.partition import RegionRead
+from streampca.engine.partition import RegionRead, smallest_block
 from streampca.errors import InputError, infinite_value
+from streampca.preprocess.regression import check_range
 from streampca.readers import Source
 from streampca.stats.regression import FINISHING_BYTES, Maps, Predictors, RegressionSums
 from streampca.typing import Array
 
 _SUB_BLOCK = 1 << 19
+_MOST_SMALL_BLOCKS = 100
 _BYTES_PER_VALUE = 36  # as differences, the rows that they are taken from, and the marks of their gaps
 
 
@@ -61,8 +63,10 @@ def _update(predictors: Sequence[Predictors], sub_block: int, tiles: _Tiles, blo
         with np.errstate(invalid="ignore", over="ignore"):
             for part in block.split_rows(max(rows, 1) * block.values.shape[1]):
                 sums.add(part.values, part.rows, own)
-        if (infinite := np.isinf(sums.origin) | ~np.isfinite(sums.levels.squares)).any():
+        infinite = np.isinf(sums.origin) | ~np.isfinite(sums.levels.squares)
+        if infinite.any() and np.isinf(block.values[:, infinite.argmax()]).any():
             raise _InfiniteValue(int(positions(block.columns)[infinite.argmax()]))
+        check_range(sums.levels.squares, 1, sums.levels.sums.any)
     if len(block.values) == len(predictors[0].place):
         columns, complete = tiles.open.pop(first)
         tiles.finished.append((columns, _finished(predictors, complete)))
@@ -87,11 +91,15 @@ def _plan(source: Source, dim: str, predictors: Sequence[Predictors], executor: 
         sub_block=_SUB_BLOCK,
         per_value=_BYTES_PER_VALUE,
         per_thread=min(FINISHING_BYTES, 8 * sums * count),
-        shared=3 * regressors,  # with what they were made from
+        shared=_sample_bytes(source.n_samples, sum(own.levels.width for own in predictors)),
         final=2.5 * maps,
     )
     stored = common._replace(
         axis=None,
+        # No less than a row of a chunk is worked on at once.
+        per_thread=max(
+            common.per_thread, _BYTES_PER_VALUE * smallest_block(source, "columns") / source.n_samples
+        ),
         state=sums * count + regressors * executor.scheduler.remote,
         # The first and last sample of each member of a block wait for their neighbours.
         per_block_value=4 * source.item_size * (members > 1),
@@ -103,12 +111,34 @@ def _plan(source: Source, dim: str, predictors: Sequence[Predictors], executor: 
         shared=common.shared + maps,
         collected=2 * maps,
     )
-    plans = [executor.plan(source, footprint) for footprint in (stored, whole)]
-    for plan in plans:
-        if plan.memory <= executor.memory:
-            return plan
-    needed = enough_memory(min(plan.memory for plan in plans))
-    raise InputError(f"these maps do not fit the budget: give memory={needed}, or select a smaller region")
+
+    def within(memory: int) -> BlockPlan | None:
+        plans = (replace(executor, memory=memory).plan(source, footprint) for footprint in (stored, whole))
+        # A copy that is cut into small blocks has so many pieces that it is slow, and their list is large.
+        least = min(_SUB_BLOCK, source.n_samples * count // _MOST_SMALL_BLOCKS)
+        return next((p for p in plans if p.memory <= memory and (not p.copies or p.sub_block >= least)), None)
+
+    needed = executor.memory
+    while (plan := within(needed)) is None:
+        needed += needed // 4 + 1
+    if needed > executor.memory:
+        raise _too_large(needed, "select a smaller region")
+    return plan
+
+
+def _too_large(needed: float, remedy: str) -> InputError:
+    return InputError(f"these maps do not fit the budget: give memory={enough_memory(needed)}, or {remedy}")
+
+
+def _sample_bytes(n_samples: int, n_columns: int) -> int:
+    """What it takes to match samples and to prepare their regressors, and what is kept of that."""
+    return n_samples * (192 + 80 * n_columns)
+
+
+def check_samples_fit(n_samples: int, n_columns: int, executor: Executor) -> None:
+    """Refuse a record whose indices, harmonics and trend alone are beyond the budget."""
+    if (needed := _sample_bytes(n_samples, n_columns)) > executor.resources.own_memory:
+        raise _too_large(2 * needed, "take fewer samples or indices")
 
 
 def _in_series(partition: Partition, dim: str) -> Partition:
