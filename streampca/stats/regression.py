@@ -170,8 +170,10 @@ class _Ends(NamedTuple):
         return _Ends(*map(np.concatenate, zip(*kept, strict=True)))
 
 
-def _differences(values: Array, rows: Array, others: Array, other_rows: Array) -> Array:
-    return np.asarray(np.subtract(values[as_slice(rows)], others[as_slice(other_rows)], dtype=float))
+def _differences(
+    values: Array, rows: Array, others: Array, other_rows: Array, out: Array | None = None
+) -> Array:
+    return np.asarray(np.subtract(values[as_slice(rows)], others[as_slice(other_rows)], out, dtype=float))
 
 
 @dataclass(eq=False)
@@ -197,19 +199,20 @@ class RegressionSums:
         ends = _Ends(np.empty(0, int), np.empty((0, count), np.float32), np.empty(0, int))
         return cls(np.full(count, np.nan), next(sums), next(sums), ends)
 
-    def add(self, values: Array, rows: Index, predictors: Predictors) -> None:
-        """Add these rows of the data."""
+    def add(self, values: Array, rows: Index, predictors: Predictors, work: Array) -> None:
+        """Add these rows of the data. `work` is room for at least as many rows, in float64."""
         samples = predictors.place[rows]
         if not len(used := np.flatnonzero(samples >= 0)):
             return
         values, samples = values[as_slice(used)], samples[used]
         if (unknown := np.isnan(self.origin)).any():
             np.copyto(self.origin, np.fmax.reduce(values, axis=0), where=unknown)
-        self.levels.add(subtract_row(values, self.origin), predictors.levels.take(samples))
-        earlier, later = predictors.pairs(samples, samples)
-        self.changes.add(
-            _differences(values, later, values, earlier), predictors.changes.take(samples[later])
+        self.levels.add(
+            subtract_row(values, self.origin, out=work[: len(values)]), predictors.levels.take(samples)
         )
+        earlier, later = predictors.pairs(samples, samples)
+        changes = _differences(values, later, values, earlier, work[: len(later)])
+        self.changes.add(changes, predictors.changes.take(samples[later]))
         waiting = (predictors.previous[samples] >= 0).astype(int) + (predictors.following[samples] >= 0)
         waiting[earlier] -= 1
         waiting[later] -= 1

@@ -101,7 +101,7 @@ def test_sums_merge_in_any_order_to_the_anomalies_serial_correlation():
     predictors = Predictors.of(np.ones(90, bool), index, groups, trend, ticks)
     total = RegressionSums.empty(predictors, 5)
     for rows in rng.permutation(np.arange(90).reshape(-1, 5)):
-        (part := RegressionSums.empty(predictors, 5)).add(values[rows], rows, predictors)
+        (part := RegressionSums.empty(predictors, 5)).add(values[rows], rows, predictors, np.empty((5, 5)))
         total = part.merge(total, predictors)
     assert not len(total.ends.samples)
     design, sizes = np.c_[groups[:, None] == [0, 1, 2], ticks], []

@@ -16,6 +16,7 @@ from streampca.engine.partition import RegionRead, smallest_block
 from streampca.errors import InputError, infinite_value
 from streampca.preprocess.regression import check_range
 from streampca.readers import Source
+from streampca.readers.lazy import new_buffer
 from streampca.stats.regression import FINISHING_BYTES, Maps, Predictors, RegressionSums
 from streampca.typing import Array
 
@@ -62,7 +63,12 @@ def _update(predictors: Sequence[Predictors], sub_block: int, tiles: _Tiles, blo
         rows = sub_block * _BYTES_PER_VALUE // (block.values.shape[1] * _BYTES_PER_VALUE + own.sample_bytes)
         with np.errstate(invalid="ignore", over="ignore"):
             for part in block.split_rows(max(rows, 1) * block.values.shape[1]):
-                sums.add(part.values, part.rows, own)
+                sums.add(
+                    part.values,
+                    part.rows,
+                    own,
+                    new_buffer(part.values.shape, np.dtype(float), temporary=True),
+                )
         infinite = np.isinf(sums.origin) | ~np.isfinite(sums.levels.squares)
         if infinite.any() and np.isinf(block.values[:, infinite.argmax()]).any():
             raise _InfiniteValue(int(positions(block.columns)[infinite.argmax()]))
