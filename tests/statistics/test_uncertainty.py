@@ -129,3 +129,5 @@ def test_north_pairs_only_consecutive_samples_of_a_member():
     data = xr.DataArray(values, {"time": time}, ("member", "time", "x")).chunk(time=500)
     table = sp.PCA(2, dim=("time", "member"), months="JF").fit(data).uncertainty("north", data)
     np.testing.assert_allclose(table["n_effective"], 800 / (1 + 0.8**2), rtol=0.06)
+    early = sp.PCA(2, dim=("time", "member"), sel={"time": slice("1900", "1909")}).fit(data)
+    xr.testing.assert_allclose(early.uncertainty("north", data), early.uncertainty("north", data[:, :120]))
