@@ -93,6 +93,32 @@ def test_any_chunks_gaps_and_design_give_least_squares(seed, monkeypatch):
         xr.testing.assert_allclose(sp.regress(cut, index, **options), maps, rtol=1e-7)
 
 
+def test_harmonics_and_the_cycles_of_members_leave_the_index_too():
+    rng, time = np.random.default_rng(8), xr.date_range("2001", periods=800, calendar="noleap")
+    angles = 2 * np.pi * np.arange(800)[:, None] / 365 * [1, 2]
+    cycle = np.c_[np.ones(800), np.cos(angles), np.sin(angles)]
+    values = rng.normal(size=(2, 800, 4)) + cycle @ rng.normal(size=(2, 5, 4))
+    data = xr.DataArray(values, {"model": ["a", "b"], "time": time}, ("model", "time", "x"))
+    options = {"dim": ("model", "time"), "climatology": "model", "harmonics": 2}
+    maps, rows = sp.regress(data[..., 1:], data[..., 0], **options), values.reshape(-1, 4)
+    expected = least_squares(rows[:, 1:], rows[:, 0], np.kron(np.eye(2), cycle))[1]
+    np.testing.assert_allclose(maps["correlation"], expected)
+    based = sp.regress(data[..., 1:], data[..., 0], base_period=("2001", "2001"), **options)
+    xr.testing.assert_allclose(based, maps)
+
+
+def test_a_given_climatology_is_subtracted_and_costs_no_samples(tmp_path):
+    data, index = monthly()
+    (means := data.groupby("time.month").mean()).to_netcdf(path := tmp_path / "means.nc")
+    expected = sp.regress(data[:10] - means.values[:10], index)
+    for given in (means, path):
+        xr.testing.assert_allclose(sp.regress(data[:10], index, climatology=given), expected)
+    with pytest.raises(sp.InputError, match="input"):
+        sp.regress(data, index, climatology=path, out=path, overwrite=True)
+    with pytest.raises(sp.InputError, match="NaN or infinite"):
+        sp.regress(data, index, climatology=means.where(means["lat"] > 0))
+
+
 def test_sums_merge_in_any_order_to_the_anomalies_serial_correlation():
     rng, ticks = np.random.default_rng(1), np.arange(90) // 3 * 12 + np.arange(90) % 3
     values, index, groups = red(rng, (90, 5)) + 1e6, red(rng, (90, 1)), np.arange(90) % 3

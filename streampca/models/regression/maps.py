@@ -12,6 +12,7 @@ import xarray as xr
 from streampca.engine.progress import expect_reading, progress_job
 from streampca.errors import InputError
 from streampca.layout import Layout
+from streampca.layout.given import is_given
 from streampca.layout.periods import Periods
 from streampca.layout.timeline import Series
 from streampca.models.first_data import open_first_data
@@ -19,9 +20,10 @@ from streampca.models.options import executor_for, is_number, require
 from streampca.models.regression.index import read_index
 from streampca.models.regression.lag import Lag
 from streampca.models.regression.matching import Samples, matched
-from streampca.models.regression.passes import check_samples_fit, regression_maps
+from streampca.models.regression.passes import GivenMeans, check_samples_fit, regression_maps
 from streampca.preprocess import Design, SampleMetadata
 from streampca.readers import read
+from streampca.readers.filesystem import locate
 from streampca.readers.source import format_names
 from streampca.shared_settings import keeping_warning_filters
 from streampca.stats.regression import Maps, Predictors, discoveries
@@ -142,25 +144,37 @@ def regress_on(
             periods = Periods(series.timeline.calendar, selection.average, selection.months)
         table = read_index(index, index_variables, source, series, storage)
         target = {"overwrite": options["overwrite"], "storage_options": storage}
+        target["inputs"] = (*table.source.all_paths, *_climatology_paths(options["climatology"], storage))
         if out is not None:
             for each in (stored, table.source):
                 check_output(out, source=each, **target)
-        executor, design = executor_for(options, source), problem.design
+        executor, design, given = executor_for(options, source), problem.design, None
+        samples = inputs.time_settings.samples(source)
+        if problem.given is not None:  # which is subtracted, and leaves its groups nothing to fit
+            groups = np.zeros(source.n_samples, int) if samples.groups is None else samples.groups
+            given, samples = GivenMeans(problem.given, groups), replace(samples, groups=None)
+            design = replace(design, n_groups=0, n_members=1)
         check_samples_fit(
             source.n_samples, table.values.shape[1] + design.width - design.n_groups - 1, executor
         )
         values = matched(table, Samples(source, series, stored, periods), lead)
-        modes, predictors = _predictors(values, design, inputs.time_settings.samples(source), series)
+        modes, predictors = _predictors(values, design, samples, series)
         expect_reading(source, 1)
-        maps = regression_maps(source, series.dim, predictors, modes, executor, inputs.layout.describe)
+        maps = regression_maps(source, series.dim, predictors, modes, given, executor, inputs.layout.describe)
         result = _labelled(maps, inputs.layout, table.modes, alpha)
         result = _described(result, table.modes, modes, predictors).assign_attrs(
             alpha=alpha, lag=str(lag) if lead.months or lead.seconds else lead.steps
         )
         if out is None:
             return result
-        write(result, out, inputs=table.source.all_paths, source=stored, executor=executor.local(), **target)
+        write(result, out, source=stored, executor=executor.local(), **target)
     return None
+
+
+def _climatology_paths(option: Any, storage: StorageOptions) -> list[str]:
+    """The files of a given climatology, which no output may replace."""
+    named = is_given(option) and not isinstance(option, xr.DataArray | xr.Dataset)
+    return [file.name for file in locate([option], storage)] if named else []
 
 
 def _predictors(
@@ -176,7 +190,10 @@ def _predictors(
         own = samples.take(rows := np.flatnonzero(used))
         # The groups' constants are summed for each group, and so need no columns.
         groups = np.zeros(len(rows), int) if own.groups is None else own.groups
-        columns = replace(design, n_groups=0).columns(own, len(rows))
+        runs = [
+            np.delete(run, slice(1, 1 + design.n_groups), axis=1) for _, run in design.runs(own, len(rows))
+        ]
+        columns = np.concatenate(runs) if runs else np.empty((0, 1))
         predictors.append(Predictors.of(used, values[:, modes][rows], groups, columns, series.ticks_of(rows)))
     return list(map(np.array, sets.values())), predictors
 

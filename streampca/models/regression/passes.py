@@ -45,11 +45,27 @@ class _InfiniteValue(InputError):
     """Carries the column of an infinite value to the process that has its labels."""
 
 
+@dataclass(frozen=True, eq=False)
+class GivenMeans:
+    """A given climatology: the (n_groups, n_features) `means`, and each sample's group."""
+
+    means: Array
+    groups: Array
+
+    def anomalies(self, block: Block) -> Array:
+        means = self.means[np.ix_(self.groups[block.rows], positions(block.columns))]
+        if (~np.isfinite(means) & ~np.isnan(block.values)).any():
+            raise InputError("the given `climatology` is NaN or infinite where the data has values: fill it")
+        return np.asarray(np.subtract(block.values, means, out=means))
+
+
 def _finished(predictors: Sequence[Predictors], sums: Sequence[RegressionSums]) -> list[Array]:
     return [part.maps(own) for part, own in zip(sums, predictors, strict=True)]
 
 
-def _update(predictors: Sequence[Predictors], sub_block: int, tiles: _Tiles, block: Block) -> _Tiles:
+def _update(
+    predictors: Sequence[Predictors], given: GivenMeans | None, sub_block: int, tiles: _Tiles, block: Block
+) -> _Tiles:
     if not block.values.size:
         return tiles
     first = int(block.columns.start if isinstance(block.columns, slice) else block.columns[0])
@@ -63,12 +79,8 @@ def _update(predictors: Sequence[Predictors], sub_block: int, tiles: _Tiles, blo
         rows = sub_block * _BYTES_PER_VALUE // (block.values.shape[1] * _BYTES_PER_VALUE + own.sample_bytes)
         with np.errstate(invalid="ignore", over="ignore"):
             for part in block.split_rows(max(rows, 1) * block.values.shape[1]):
-                sums.add(
-                    part.values,
-                    part.rows,
-                    own,
-                    new_buffer(part.values.shape, np.dtype(float), temporary=True),
-                )
+                values = part.values if given is None else given.anomalies(part)
+                sums.add(values, part.rows, own, new_buffer(values.shape, np.dtype(float), temporary=True))
         infinite = np.isinf(sums.origin) | ~np.isfinite(sums.levels.squares)
         if infinite.any() and np.isinf(block.values[:, infinite.argmax()]).any():
             raise _InfiniteValue(int(positions(block.columns)[infinite.argmax()]))
@@ -87,17 +99,20 @@ def _combine(predictors: Sequence[Predictors], first: _Tiles, second: _Tiles) ->
     return tiles
 
 
-def _plan(source: Source, dim: str, predictors: Sequence[Predictors], executor: Executor) -> BlockPlan:
+def _plan(
+    source: Source, dim: str, predictors: Sequence[Predictors], given: GivenMeans | None, executor: Executor
+) -> BlockPlan:
     """Plan to sum the blocks as they are stored or, if all those sums do not fit, to take whole series."""
     sums, count = sum(own.feature_bytes for own in predictors), source.n_features
     maps = 8 * len(Maps._fields) * count * sum(len(own.std) for own in predictors)
     members = prod(n for name, n in zip(source.sample_dims, source.sample_shape, strict=True) if name != dim)
-    regressors = sum(own.nbytes for own in predictors)
+    means = 0 if given is None else given.means.nbytes
+    regressors = means + sum(own.nbytes for own in predictors)
     common = Footprint(
         sub_block=_SUB_BLOCK,
-        per_value=_BYTES_PER_VALUE,
+        per_value=_BYTES_PER_VALUE + 12 * bool(given),
         per_thread=min(FINISHING_BYTES, 8 * sums * count),
-        shared=_sample_bytes(source.n_samples, sum(own.levels.width for own in predictors)),
+        shared=means + _sample_bytes(source.n_samples, sum(own.levels.width for own in predictors)),
         final=2.5 * maps,
     )
     stored = common._replace(
@@ -163,12 +178,16 @@ def regression_maps(
     dim: str,
     predictors: Sequence[Predictors],
     modes: Sequence[Array],
+    given: GivenMeans | None,
     executor: Executor,
     describe: Callable[[int], str],
 ) -> Maps:
     """Read the field, whose series run along `dim`. `modes` has the results' rows for each `Predictors`."""
-    plan, used = _plan(source, dim, predictors, executor), np.any([p.place >= 0 for p in predictors], axis=0)
-    update, combine = partial(_update, predictors, plan.sub_block), partial(_combine, predictors)
+    plan, used = (
+        _plan(source, dim, predictors, given, executor),
+        np.any([p.place >= 0 for p in predictors], axis=0),
+    )
+    update, combine = partial(_update, predictors, given, plan.sub_block), partial(_combine, predictors)
     reduction = Reduction("regress", update, combine, _Tiles, consecutive=True)
     try:
         with executor.partition(source, plan, used) as partition:
