@@ -367,7 +367,7 @@ class Executor:
                 saved.save(state, done)
         return state
 
-    def _task_groups(self, partition: Partition) -> Iterator[list[Sequence[Read]]]:
+    def _task_groups(self, partition: Partition, consecutive: bool) -> Iterator[list[Sequence[Read]]]:
         """Yield the reads of each task of each wave.
 
         A wave has a task for each thread that there is by then, so that a new worker joins in with the next.
@@ -387,7 +387,10 @@ class Executor:
             wave = reads[start : start + slots * ceil(left / (waves_left * slots))]  # all of about one size
             # Chunks that Dask computes must come one task at a time, or it would hold them all.
             tasks = len(wave) if partition.graph else min(slots, len(wave))
-            yield [wave[task::tasks] for task in range(tasks)]
+            if consecutive:
+                yield [wave[len(wave) * i // tasks : len(wave) * (i + 1) // tasks] for i in range(tasks)]
+            else:
+                yield [wave[task::tasks] for task in range(tasks)]
             start += len(wave)
 
     def _waves(
@@ -410,7 +413,7 @@ class Executor:
             base, shared = dict(builder.graph), []
             if scheduler.remote:  # every wave uses the one copy that the cluster keeps
                 (base[builder.operands],) = shared = self.submit(base, [builder.operands])
-            waves = self._task_groups(partition)
+            waves = self._task_groups(partition, reduction.consecutive)
             # Chunks that share tasks go to a cluster in one graph, or each wave would compute those again.
             batches = [list(waves)] if scheduler.remote and partition.graph else ([wave] for wave in waves)
             try:

@@ -44,6 +44,9 @@ class Reduction(Generic[State]):
         shape depends on the mask of the first block.
     footprint : Footprint
         The memory that it needs, from which the blocks are sized.
+    consecutive : bool
+        Whether each task takes a run of neighbouring blocks, and not every so many. Only neighbouring runs
+        are combined, so a state may hold what it needs of its first and last blocks.
     """
 
     name: str
@@ -51,6 +54,7 @@ class Reduction(Generic[State]):
     combine: Callable[[State, State], State] = merge_states
     init: Callable[[], State] | None = None
     footprint: Footprint = Footprint()  # noqa: RUF009  # it is immutable
+    consecutive: bool = False
 
     def start(self) -> State | None:
         """Return the state before any block."""

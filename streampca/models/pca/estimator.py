@@ -616,11 +616,13 @@ class PCA(StreamingModel[PCAResult]):
             "anderson" assumes Gaussian data with at least five samples for each feature. "north" is North's
             rule of thumb, which is usual for EOFs. "bootstrap" resamples `data`, in one pass.
         data : path, xarray object, DataFrame or array of shape (n_samples, n_features), optional
-            The fitted data, which only "bootstrap" reads.
+            The fitted data. "bootstrap" needs it. "north" reads it once, to estimate each mode's
+            `n_effective` from the serial correlation of its scores.
         level : float, default 0.95
             The confidence level of the intervals.
         n_effective : float, optional
-            The number of independent samples, if neighbouring samples are correlated.
+            The number of independent samples, if neighbouring samples are correlated. "north" then does not
+            read `data`.
         vectors : bool, default False
             With "anderson", add `component_error`, the standard errors of the components.
         storage_options : dict, optional
@@ -631,7 +633,7 @@ class PCA(StreamingModel[PCAResult]):
         xarray.Dataset
             Along `mode`: `explained_variance`, its `standard_error`, its `lower` and `upper` bounds, and
             `separated`, which is False where a neighbouring eigenvalue lies within one standard error.
-            Such modes mix, and should be read together.
+            Such modes mix, and should be read together. "north" adds the `n_effective` that it used.
 
         Examples
         --------
