@@ -253,7 +253,7 @@ def fit(
                 pca.save(out, state=state, storage_options=storage_options)
             if write is not None:
                 _write_scores(write, out)
-            report = partial(show.model, pca, out or "", scores=scores)
+            report = partial(show.model, pca, out, scores=scores)
     report(as_json)  # once the bar is gone
 
 

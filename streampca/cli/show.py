@@ -28,12 +28,11 @@ _COLUMNS = {
 }
 
 
-def model(pca: PCA, path: str, as_json: bool, scores: str | None = None) -> None:
+def model(pca: PCA, path: str | None, as_json: bool, scores: str | None = None) -> None:
     """Print what a model was fitted to, how, and the variance of its modes."""
     spectrum = pca.spectrum()
     sizes = {
-        "model": redact(path),
-        **({} if scores is None else {"scores": redact(scores)}),
+        **{name: redact(place) for name, place in {"model": path, "scores": scores}.items() if place},
         "n_samples": pca.n_samples_seen_,
         "n_features": pca.n_features_in_,
         "n_components": pca.n_components_,

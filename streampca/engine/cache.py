@@ -17,6 +17,7 @@ from dask.typing import Key
 from streampca.block import Block
 from streampca.engine.partition import Inputs, Partition, Read
 from streampca.engine.spill import Spilled, SpillStore, scratch_space, spill_store
+from streampca.engine.team import TILE_VALUES
 from streampca.readers.lazy import new_buffer
 from streampca.typing import Array
 
@@ -25,13 +26,19 @@ _caches_lock = Lock()
 
 
 def _put_array(store: SpillStore, array: Array) -> tuple[Spilled, tuple[int, ...], np.dtype[Any]]:
-    own = (
-        new_buffer(array.shape, array.dtype, temporary=True)
-        if store.folder
-        else np.empty_like(array, order="C")
-    )
-    own[...] = array
-    return store.put([own]), array.shape, array.dtype
+    if store.folder is None:
+        return store.put([np.array(array, order="C")]), array.shape, array.dtype
+    # A file takes the rows one run after another, so a tile as large as its panel is never copied whole.
+    runs = Block.whole(array).split_rows(2 * TILE_VALUES)
+    return store.put(_contiguous(run.values) for run in runs), array.shape, array.dtype
+
+
+def _contiguous(values: Array) -> Array:
+    if values.flags.c_contiguous:
+        return values
+    copy = new_buffer(values.shape, values.dtype, temporary=True)
+    copy[...] = values
+    return copy
 
 
 class BlockCache:

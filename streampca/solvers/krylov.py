@@ -39,7 +39,7 @@ _PROBES = 8  # random vectors that estimate the sum of the squared eigenvalues t
 _KEPT_RANDOM = 4  # vectors that a warm start leaves random
 _PERTURBATION = 0.01  # the length of the random part of the others
 _ABSENT = 1e-6  # of the mean: a feature with a smaller sum of squares is as good as absent from a block
-_PANEL_ROWS = 64
+_PANEL_ROWS, _ROW_COPIES = 64, 3
 _OTHER_VECTORS = 48  # the least that the plan holds for each feature besides the basis, in vectors
 _IN_DESIGN = 1e-8  # a unit vector with a smaller square outside the span of the design counts as inside it
 _WELL_CONDITIONED = 10  # how far a change of scaling may distort the first block
@@ -123,7 +123,10 @@ class KrylovSolver(Solver):
         grouped = shape.problem.design.cycle_width > 1  # so that a panel's design matrix counts
         return footprint._replace(
             panel=_PANEL_ROWS,
-            per_value=itemsize * (1 + width / WIDE_TILE) + grouped * footprint.per_line / side,
+            # Each row also has its products with the vectors, in a few copies, which count if it is short.
+            per_value=itemsize * (1 + width / WIDE_TILE)
+            + _ROW_COPIES * 8 * (widest + sketch) / side
+            + grouped * footprint.per_line / side,
             per_block_value=(3 if self.float32 else 12) + 24 * (shape.problem.missing != "raise"),
             per_thread=3e6,
             state=state,

@@ -45,6 +45,7 @@ def series(count):
 @pytest.fixture
 def short_blocks(monkeypatch):
     monkeypatch.setattr("streampca.models.inputs.SMALL_BATCH", 100)
+    monkeypatch.setattr("streampca.models.time_settings.SMALL_BATCH", 100)
     monkeypatch.setattr("streampca.readers.times.DATES_PER_BLOCK", 4096)
     monkeypatch.setattr("streampca.layout.times.DATES_PER_BLOCK", 4096)
 

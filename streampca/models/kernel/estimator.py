@@ -113,8 +113,7 @@ class KernelPCA(BaseEstimator[KernelResult]):
         True centres each feature and scales it to unit variance before the kernel sees it. "variable" gives
         each variable an equal share of the total variance.
     weights : {"coslat", "area", "volume"}, path, array, DataArray, Dataset or dict, optional
-        What each feature is multiplied by: the square root of cos(latitude), the square root of the cell
-        area, or the given numbers. An array has the shape of the features, or is flat.
+        What each feature is multiplied by, as in `PCA`. An array has the shape of the features, or is flat.
     memory : int or str, optional
         How much the process may grow by, in bytes or such as "2GB". By default a quarter of the machine's.
     random_state : int, numpy.random.Generator or None, default 0

@@ -106,8 +106,7 @@ class RobustPCA(LinearModel[RobustResult]):
     average : {"day", "month", "season", "year"}, optional
         Analyse the means over these periods, as in `PCA`.
     weights : {"coslat", "area", "volume"}, path, array, DataArray, Dataset or dict, optional
-        What each feature is multiplied by: the square root of cos(latitude), the square root of the cell
-        area, or the given numbers. An array has the shape of the features, or is flat.
+        What each feature is multiplied by, as in `PCA`. An array has the shape of the features, or is flat.
     tol : float, default 1e-7
         What the two parts may leave of the data, relative to the low-rank part.
     max_iter : int, default 1000

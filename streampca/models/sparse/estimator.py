@@ -123,9 +123,8 @@ class SparsePCA(StreamingModel[SparseResult]):
     standardize : bool or "variable", default False
         True scales each feature to unit variance, which features in different units need. "variable" gives
         each variable an equal share of the total variance.
-    weights : {"coslat", "area"}, array, DataArray, Dataset or dict, optional
-        What each feature is multiplied by: the square root of cos(latitude), the square root of the cell
-        area, or the given numbers. An array has the shape of the features, or is flat.
+    weights : {"coslat", "area", "volume"}, path, array, DataArray, Dataset or dict, optional
+        What each feature is multiplied by, as in `PCA`. An array has the shape of the features, or is flat.
     climatology : str, tuple of str or DataArray, optional
         Remove the mean of each group of samples, such as "month", or else the given means, as in `PCA`.
     harmonics : int, default 0
