@@ -26,6 +26,7 @@ from streampca.readers.lazy import (
 )
 from streampca.readers.provenance import Provenance, with_provenance, wrap_handle
 from streampca.readers.source import ChunkSizes, Field, FieldArray, ReadOptions, Source, format_names
+from streampca.readers.sparse import from_sparse, is_sparse
 from streampca.readers.variables import LibraryArray, StoredVariable, bare_dims, to_field
 from streampca.typing import Array
 
@@ -78,10 +79,6 @@ class MemoryMappedArray(LazyArray):
             self._release_pages(view[key])
 
 
-def _is_sparse(data: Any) -> bool:
-    return hasattr(data, "nnz")
-
-
 def _is_ready(array: Any) -> bool:
     """Whether an array can be a field's array with no conversion."""
     dtype = array.dtype
@@ -95,7 +92,7 @@ def _value_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
 def _to_values(block: Any) -> Array:
     """A block of any kind as floats, with NaN where it is masked."""
     dtype = _value_type(block.dtype)
-    if _is_sparse(block):
+    if is_sparse(block):
         return np.asarray(block.astype(dtype).todense())
     try:
         return np.asarray(np.ma.filled(block.astype(dtype, copy=False), np.nan))
@@ -147,7 +144,7 @@ def as_values(array: Any, what: str) -> tuple[FieldArray, ChunkSizes]:
             raise InputError(f"{what} has chunks of unknown size: call compute_chunk_sizes() on it first")
         from dask.array.utils import meta_from_array
 
-        if _is_sparse(blocks := meta_from_array(array)):
+        if is_sparse(blocks := meta_from_array(array)):
             array = _in_bounded_blocks(array, blocks)
         # Blocks may be masked whatever the array declares. Integers that are not stay as they are.
         if _is_ready(blocks) and array.dtype.kind != "f":
@@ -157,7 +154,9 @@ def as_values(array: Any, what: str) -> tuple[FieldArray, ChunkSizes]:
         return MemoryMappedArray(array, _value_type(array.dtype)), ones
     if isinstance(array, np.memmap):
         return as_values(np.asarray(array), what)
-    return _ConvertedArray(_sliceable(array)), ones
+    if is_sparse(array) and array.ndim == 2 and not getattr(array, "fill_value", 0):
+        return from_sparse(array, what), (1, array.shape[1])
+    return _ConvertedArray(array), ones
 
 
 def check_bare_shape(shape: tuple[int, ...]) -> None:
@@ -192,7 +191,7 @@ def read_array(data: Any, options: ReadOptions) -> Source:
             return _read_handle(data, options)
         if is_dask(data) or isinstance(data, np.memmap):
             provenances.append(Provenance(data))
-        elif not _is_sparse(data) and not np.ma.isMaskedArray(data):
+        elif not is_sparse(data) and not np.ma.isMaskedArray(data):
             data = _to_numpy(data)
     if (
         data.shape[:1] > (0,)

@@ -360,7 +360,7 @@ class DecodedArray(LazyArray):
 def apply_coding(array: Any, coding: Coding) -> Any:
     """Decode a NumPy, Dask or lazy array lazily. Returns the array itself if it needs no decoding."""
     if coding.dtype == array.dtype and not coding.masks and not coding.packed:
-        if array.dtype.kind != "f":
+        if array.dtype.kind != "f" or getattr(array, "decodes_itself", False):
             return array
         if type(array) is np.ndarray and array.size <= _CHECKED_AT_ONCE and coding.missing(array) is None:
             return array
