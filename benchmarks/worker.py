@@ -6,7 +6,7 @@ import pkgutil
 import re
 import sys
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -92,7 +92,8 @@ def measure(run, loops, sampled):
 def import_everything():
     ours = [module.name for module in pkgutil.walk_packages(streampca.__path__, "streampca.")]
     for module in (*LATE_IMPORTS, *(name for name in ours if name.split(".")[1] not in ("plot", "__main__"))):
-        import_module(module)
+        with suppress(ModuleNotFoundError):  # The readers of extras that no race uses.
+            import_module(module)
     xr.backends.list_engines()
 
 
