@@ -132,14 +132,14 @@ def xeofs(regress):
                 model.scores() * np.sign(azores).reset_coords(drop=True) / model.explained_variance() ** 0.5
             )
             index.to_pandas().T.to_csv(job.scratch / "index.csv")
-            xr.cov(anomalies, index, "winter").to_netcdf(job.scratch / "pattern.nc")
+            xr.cov(anomalies, index, "winter").drop_attrs().to_netcdf(job.scratch / "pattern.nc")
             if regress:
                 first = index.sel(mode=1)
                 maps = {
                     "slope": xr.cov(field, first, "winter"),
                     "correlation": xr.corr(field, first, "winter"),
                 }
-                xr.Dataset(maps).to_netcdf(job.scratch / "map.nc")
+                xr.Dataset(maps).drop_attrs().to_netcdf(job.scratch / "map.nc")
             return SimpleNamespace(explained_variance_=model.explained_variance().values)
 
         return run
