@@ -42,3 +42,11 @@ def test_neither_input_is_overwritten(cli, field):
     assert cli.json("regress", "sst.nc", "index.csv", "-o", "map.csv") == {"output": "map.csv"}
     assert pd.read_csv("map.csv").set_index(["lat", "lon"]).loc[(0, 90), "correlation"] == pytest.approx(1)
     assert "overwrite" in cli.error("regress", "sst.nc", "index.csv", "-o", "map.csv")
+
+
+def test_a_chosen_column_keeps_the_times_of_its_table(cli, field):
+    time, cell = field.indexes["time"], field.sel(lat=0, lon=90).values
+    table = pd.DataFrame({"Year": time.year, "Month": time.month, "Day": time.day, "ao": np.inf, "t": cell})
+    table[::-1].to_csv("index.csv", index=False)
+    cli("regress", "sst.nc", "index.csv", "--index-var", "t", "-o", "map.nc")
+    assert xr.load_dataset("map.nc")["correlation"].sel(lat=0, lon=90) == pytest.approx(1)

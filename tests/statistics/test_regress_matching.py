@@ -173,7 +173,42 @@ def test_tables_from_elsewhere(tmp_path):
         pd.DataFrame({name: column, "nao": index}).to_csv(path := tmp_path / f"{name}.csv", index=False)
         assert_paired(sp.regress(data, path), data, index)
     data, table = noise(dates("2000", 12)), pd.DataFrame({"Year": 2000, "Month": range(1, 13), "nao": index})
-    assert_paired(sp.regress(data, table), data, index)
+    for given in table, table.set_index("Year"), table.set_index(["Year", "Month"])["nao"]:
+        assert_paired(sp.regress(data, given), data, index)
+
+
+def test_an_area_mean_may_keep_its_axes():
+    data, index = noise(time := dates("2000", 12)), series(time)
+    maps = sp.regress(data, index.expand_dims(lat=[0.0], lon=[0.0]))
+    assert maps["slope"].dims == ("x",)
+    assert_paired(maps, data, index)
+
+
+def test_a_count_of_gaps_is_no_index(tmp_path):
+    data = noise(dates("2000", 12))
+    pca, gappy = sp.PCA(2).fit(table := data.to_pandas()), table.mask(table == table.iloc[3, 1])
+    pca.transform(gappy, out=(path := tmp_path / "index.csv"), missing="project", append=True)
+    for given in (scores := pca.transform(gappy, missing="project")), path, sp.open(path):
+        maps = sp.regress(data, given)
+        assert maps["mode"].values.tolist() == [1, 2]
+        assert_paired(maps.sel(mode=2), data, scores[2])
+
+
+@pytest.mark.parametrize("timed", [True, False])
+def test_members_go_by_label_if_both_have_one_and_else_by_position(timed):
+    values = np.random.default_rng(2).normal(size=(3, 12, 5))
+    coords = {"member": [1, 2, 3]} | ({"time": dates("2000", 12)} if timed else {})
+    data = xr.DataArray(values, coords, ("member", "time", "x"))
+    index, rows, dim = data[..., 4], values.reshape(-1, 5), ("member", "time")
+    bare_data, bare_index = data.drop_vars("member"), index.drop_vars("member")
+    for field, given in (data, index[::-1].T), (data, bare_index), (bare_data, index):
+        assert_paired(sp.regress(field, given, dim=dim), rows, rows[:, 4])
+    with pytest.raises(sp.InputError, match="give both the coordinate 'member'"):
+        sp.regress(data, bare_index[1:], dim=dim)
+    if timed:
+        with pytest.raises(sp.InputError, match="give both the coordinate 'member'"):
+            sp.regress(bare_data, index.to_series(), dim=dim)
+        assert_paired(sp.regress(bare_data, bare_index.to_series(), dim=dim), rows, rows[:, 4])
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,9 +17,10 @@ from streampca.errors import InputError, infinite_value
 from streampca.layout.labels import labels_along, sample_sizes
 from streampca.layout.timeline import Series
 from streampca.layout.times import find_time, in_calendar
+from streampca.models.transforms.gaps import N_GAPS
 from streampca.readers import Source, read
 from streampca.readers.cf import named_as_time, time_dim
-from streampca.readers.source import SeveralVariables, check_selection, format_names
+from streampca.readers.source import SeveralVariables, as_names, check_selection, format_names
 from streampca.typing import Array, StorageOptions
 
 _DATE_PARTS = ("year", "month", "day")
@@ -49,11 +51,21 @@ def row_labels(source: Source, name: str) -> Array | None:
     labels = {} if source.labels is None else labels_along(source.labels, sizes)
     if name in labels and labels[name].dims:
         return labels[name].broadcast_flat(sizes)
-    return np.indices(source.sample_shape)[list(sizes).index(name)].ravel() if name in sizes else None
+    return row_positions(source, name) if name in sizes else None
+
+
+def row_positions(source: Source, dim: str) -> Array:
+    """Each sample's position along a sample dimension."""
+    return np.asarray(np.indices(source.sample_shape)[source.sample_dims.index(dim)].ravel())
 
 
 def _is_table(source: Source) -> bool:
     return source.labels is not None and source.fields[0].dims[1:] == ("feature",)
+
+
+def _column_names(table: Source) -> set[Any]:
+    assert table.labels is not None
+    return set(table.labels["feature"].values.tolist())
 
 
 def _as_readable(index: Any, field: Source) -> Any:
@@ -87,6 +99,11 @@ def _opened(
         raise InputError(
             f"{str(error).removesuffix('variables=')}sp.open(path, name), or with --index-var"
         ) from None
+    if variables is not None and _is_table(source):
+        # Other columns may tell the time or the member. They may also be unreadable, and of no concern.
+        with suppress(InputError):
+            whole = _opened(index, None, field, storage)
+            return whole if _column_names(source) <= _column_names(whole) else source
     if source.labels is None or _is_table(source):
         return source
     dims = source.fields[0].dims
@@ -95,16 +112,15 @@ def _opened(
     return source if wanted == source.sample_dims else reader(dim=wanted)
 
 
-def _label_columns(table: IndexTable, field: Source) -> IndexTable:
-    """Turn a table's numeric columns that tell the time or the member, such as `year`, into labels."""
+def _label_columns(table: IndexTable, field: Source, wanted: Sequence[Any] | None) -> IndexTable:
+    """Keep the `wanted` columns of a table, or all. Those that tell the time or the member become labels."""
     source, names = table.source, table.modes
     assert source.labels is not None and names is not None
-    words = [str(name).lower() for name in names]
-    parts = [part for part in _DATE_PARTS if part in words] if {"year", "month"} <= {*words} else []
+    known = (*field.sample_dims, *_date_parts([*source.labels.coords, *names]), N_GAPS)
     labelling = np.array(
         [
-            name in field.sample_dims or word in parts or named_as_time(name, {}, loosely=True)
-            for name, word in zip(names, words, strict=True)
+            (name in known or named_as_time(name, {}, loosely=True)) and name not in (wanted or ())
+            for name in names
         ]
     )
     if labelling.all():
@@ -117,20 +133,41 @@ def _label_columns(table: IndexTable, field: Source) -> IndexTable:
         names[number]: column if ((column := table.values[:, number]) % 1).any() else column.astype(np.int64)
         for number in np.flatnonzero(labelling)
     }
-    if parts:
-        fields = [columns.pop(names[words.index(part)]).astype(int) for part in parts]
-        if find_time(source) is None:
-            dates = ["{:04d}-{:02d}-{:02d}".format(*date, 15) for date in zip(*fields, strict=True)]
-            columns["time"] = np.array(dates)
     labels = source.labels.assign_coords(
         {name: (source.sample_dims, column) for name, column in columns.items()}
     )
-    return IndexTable(replace(source, labels=labels), table.values[:, ~labelling], names[~labelling])
+    kept = [names.tolist().index(name) for name in wanted or names[~labelling]]
+    return IndexTable(_dated(replace(source, labels=labels)), table.values[:, kept], names[kept])
+
+
+def _date_parts(names: Iterable[Any]) -> list[Any]:
+    """The names that stand for the year, the month and any day; or none, unless they give a month."""
+    known = {str(name).lower(): name for name in names}
+    return [known[part] for part in _DATE_PARTS if part in known] if {"year", "month"} <= {*known} else []
+
+
+def _dated(source: Source) -> Source:
+    """Make a table's time from its year, month and day, unless it has dates as well."""
+    assert source.labels is not None
+    parts, time = _date_parts(source.labels.coords), find_time(source)
+    fields = [source.labels[part].values for part in parts]
+    if not parts or (time and time.name not in parts) or any(part.dtype.kind not in "iu" for part in fields):
+        return source
+    dates = np.array(["{:04d}-{:02d}-{:02d}".format(*date, 15) for date in zip(*fields, strict=True)])
+    return replace(source, labels=source.labels.assign_coords(time=(source.sample_dims, dates)))
 
 
 def _loaded(source: Source) -> IndexTable:
     """Read the values, and name their columns."""
-    shapes = [source.feature_sizes(variable) for variable in source.fields]
+    # An area mean may keep its latitude and longitude, with length 1, as CDO's does.
+    shapes = [
+        [
+            dim
+            for dim, size in source.feature_sizes(variable).items()
+            if size != 1 or dim in ("mode", "feature")
+        ]
+        for variable in source.fields
+    ]
     if len(shapes[0]) > 1 or (len(shapes) > 1 and any(shapes)):
         others = dict.fromkeys(dim for shape in shapes for dim in shape)
         raise InputError(
@@ -146,7 +183,7 @@ def _loaded(source: Source) -> IndexTable:
     values, modes = np.hstack(columns, dtype=float), None
     if len(shapes) > 1:
         modes = np.array([variable.name for variable in source.fields])
-    elif source.labels is not None and shapes[0] and (dim := next(iter(shapes[0]))) in source.labels.indexes:
+    elif source.labels is not None and shapes[0] and (dim := shapes[0][0]) in source.labels.indexes:
         modes = source.labels.indexes[dim].to_numpy()
     elif values.shape[1] > 1:
         modes = np.arange(1, values.shape[1] + 1)
@@ -159,7 +196,7 @@ def read_index(
     """Read an index for a field, whose calendar and dimensions say what a table cannot."""
     table = _loaded(_opened(_as_readable(index, field), variables, field, storage))
     if _is_table(table.source) and table.modes is not None:
-        table = _label_columns(table, field)
+        table = _label_columns(table, field, as_names(variables, "variables"))
         calendar = series.timeline and series.timeline.calendar
         source = in_calendar(table.source, calendar.name if calendar else None)
         if find_time(source) is None:  # only one calendar has dates, such as 30 February, that others lack

@@ -14,7 +14,7 @@ from streampca.layout.labels import describe_sample, sample_sizes
 from streampca.layout.periods import Periods
 from streampca.layout.timeline import Series, Timeline
 from streampca.layout.times import lost_bounds, possible_shifts, time_of, time_units
-from streampca.models.regression.index import IndexTable, row_labels
+from streampca.models.regression.index import IndexTable, row_labels, row_positions
 from streampca.models.regression.lag import Lag
 from streampca.models.regression.time_match import TimeMatch
 from streampca.readers import Source
@@ -93,9 +93,32 @@ def _codes(ours: Source, theirs: Source, dims: Sequence[str]) -> tuple[Array, Ar
     """Number the samples of both by their labels along those of `dims` that both have."""
     codes = np.zeros(ours.n_samples + theirs.n_samples, np.int64)
     for dim in dims:
-        if (own := row_labels(ours, dim)) is not None and (other := row_labels(theirs, dim)) is not None:
-            codes = _refined(codes, own, other)
+        if (other := row_labels(theirs, dim)) is None:
+            continue
+        own = row_labels(ours, dim)
+        assert own is not None
+        if not (_has_label(ours, dim) and _has_label(theirs, dim)):
+            own, other = _positions(ours, theirs, dim, other)
+        codes = _refined(codes, own, other)
     return codes[: ours.n_samples], codes[ours.n_samples :]
+
+
+def _has_label(source: Source, name: str) -> bool:
+    return source.labels is not None and name in source.labels
+
+
+def _positions(ours: Source, theirs: Source, dim: str, labels: Array) -> tuple[Array, Array]:
+    """Both sides' positions along a dimension that one does not label. The index has these `labels`."""
+    size = sample_sizes(ours)[dim]
+    if sample_sizes(theirs).get(dim) == size:
+        return row_positions(ours, dim), row_positions(theirs, dim)
+    # `transform` writes the positions into a table.
+    if dim not in theirs.sample_dims and np.isin(labels, np.arange(size)).all():
+        return row_positions(ours, dim), labels
+    raise InputError(
+        f"it is unclear which of the data's {size} entries of {dim!r} go with which of the index's: give "
+        f"both the coordinate {dim!r}"
+    )
 
 
 def _refined(codes: Array, ours: Array, theirs: Array) -> Array:
@@ -110,11 +133,10 @@ def _refined(codes: Array, ours: Array, theirs: Array) -> Array:
 def _with_labels(values: Array, sources: Sequence[Source], dim: str) -> tuple[Source, Array]:
     """Give an index that has no labels a row for each sample of the first source that is as long as it."""
     for source in sources:
-        sizes = sample_sizes(source)
         if len(values) == source.n_samples:
             return source, values
-        if len(values) == sizes.get(dim):
-            return source, values[np.indices(source.sample_shape)[list(sizes).index(dim)].ravel()]
+        if len(values) == sample_sizes(source).get(dim):
+            return source, values[row_positions(source, dim)]
     raise InputError(
         f"the index has {len(values)} values and the data {sources[0].n_samples} samples, which with no "
         "times to match them by must be as many: give both a time coordinate, or one value for each sample"
@@ -127,9 +149,7 @@ def _by_order(index: IndexTable, samples: Samples, lag: Lag) -> Array:
     if lag.months or lag.seconds:
         raise InputError("`lag` is a duration, but the data has no dates: give a number of steps")
     name = series.dim if len(labels.sample_dims) > 1 else labels.sample_dims[0]
-    if all(
-        each.labels is not None and dim in each.labels for each, dim in ((source, series.dim), (labels, name))
-    ):
+    if _has_label(source, series.dim) and _has_label(labels, name):
         own, other = row_labels(source, series.dim), row_labels(labels, name)
         assert own is not None and other is not None
         codes = np.concatenate(
@@ -147,12 +167,11 @@ def _by_order(index: IndexTable, samples: Samples, lag: Lag) -> Array:
             )
         else:
             values = _looked_up(index.values, [theirs], [ours])
+    elif len(source.sample_dims) > 1 and set(labels.sample_dims) == set(source.sample_dims):
+        ours, theirs = _codes(source, labels, source.sample_dims)
+        values = index.values if np.array_equal(ours, theirs) else _looked_up(index.values, [theirs], [ours])
     else:
-        values = index.values
-        if set(labels.sample_dims) == set(source.sample_dims):
-            axes = [labels.sample_dims.index(dim) for dim in source.sample_dims]
-            values = values.reshape(*labels.sample_shape, -1).transpose(*axes, -1).reshape(values.shape)
-        values = _with_labels(values, [source], series.dim)[1]
+        values = _with_labels(index.values, [source], series.dim)[1]
     if abs(lag.steps) >= sample_sizes(source)[series.dim]:
         raise InputError(f"lag={lag.steps} is longer than the record: give a shorter one")
     return _looked_up(values, [series.ticks + lag.steps], [series.ticks]) if lag.steps else values
