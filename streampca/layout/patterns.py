@@ -17,7 +17,7 @@ from streampca.layout.features import Layout
 from streampca.layout.labels import Coordinate, Grid
 from streampca.layout.subsetting import cut_to_model
 from streampca.readers import Source, read
-from streampca.readers.cf import is_axis
+from streampca.readers.cf import axis_names
 from streampca.readers.source import format_names
 from streampca.typing import Array
 
@@ -140,10 +140,7 @@ def _by_label(layout: Layout, grid: Grid, field: xr.DataArray, name: str) -> Arr
 def _with_axis_names(field: xr.DataArray, labels: Mapping[str, Coordinate]) -> xr.DataArray:
     """The field, with its latitude and longitude called what the model calls them."""
     for axis in ("latitude", "longitude"):
-        ours, theirs = (
-            [name for name, label in side.items() if is_axis(axis, name, label.attrs)]
-            for side in (labels, field.coords)
-        )
+        ours, theirs = axis_names(axis, labels), axis_names(axis, field.coords)
         if len(ours) == len(theirs) == 1 and ours[0] not in (*field.coords, *field.dims):
             field = field.rename({theirs[0]: ours[0]})
     return field

@@ -9,16 +9,17 @@ import numpy as np
 import pandas as pd
 
 from streampca.errors import InputError
+from streampca.layout.align import label_period
 from streampca.layout.features import Layout
-from streampca.layout.labels import Coordinate, Grid, format_label, in_radians
-from streampca.readers.cf import is_axis, is_horizontal, marked_as_axis
+from streampca.layout.labels import Coordinate, Grid, format_label
+from streampca.layout.sphere import gaps_on_circle, in_degrees, unit_vectors
+from streampca.readers.cf import axis_meant, axis_names, is_axis, is_horizontal, is_position
 from streampca.readers.source import format_names
 from streampca.typing import Array
 
 # A value for each of some coordinates, and perhaps for "variable"; or the name of a column or a variable.
 Point: TypeAlias = Mapping[str, Any] | Hashable
 
-_AXES = ("latitude", "longitude")
 _TIE = 1 + 1e-6  # distances within this ratio are equal
 _NEIGHBOURS = 64  # the nearest cells of a mesh, which must surround a point that is inside it
 _REACH = 0.75  # of the way to the next cell: this takes in the corners of a square one
@@ -76,11 +77,12 @@ def _nearest_cells(grid: Grid, labels: Mapping[str, Coordinate], wanted: Mapping
     if len(values) < len(wanted):
         raise InputError(f"{format_names(wanted)} name one coordinate twice: give it once")
     mask = np.ones(grid.shape, bool)
-    pair = [next((name for name in values.keys() & own if _is(axis, name, own)), None) for axis in _AXES]
-    if pair[0] and pair[1] and set(own[pair[0]].dims) & set(own[pair[1]].dims):
-        lats, lons = np.broadcast_arrays(*(_radians(own[name], grid) for name in pair if name))
-        lat, lon = (np.deg2rad(_number(name, values.pop(name))) for name in pair if name)
-        mask &= _nearest_on_sphere(lats, lons, lat, lon)
+    given = {name: own[name] for name in values.keys() & _numeric(own)}
+    pair = [name for axis in ("longitude", "latitude") for name in axis_names(axis, given)[:1]]
+    if len(pair) == 2 and set(own[pair[0]].dims) & set(own[pair[1]].dims):
+        lons, lats = (in_degrees(own[name].expand_dims(grid.sizes), own[name].attrs) for name in pair)
+        lon, lat = (_number(name, values.pop(name)) for name in pair)
+        mask &= _nearest_on_sphere(*np.broadcast_arrays(lons, lats), lon, lat)
     for name, value in values.items():
         label = own.get(name) or counters[name]
         if len(label.dims) > 1 and label.values.dtype.kind == "f":
@@ -92,21 +94,16 @@ def _nearest_cells(grid: Grid, labels: Mapping[str, Coordinate], wanted: Mapping
     return mask
 
 
-def _is(axis: str, name: str, labels: Mapping[str, Coordinate]) -> bool:
-    return is_axis(axis, name, labels[name].attrs) and labels[name].values.dtype.kind in "fiu"
+def _numeric(labels: Mapping[str, Coordinate]) -> dict[str, Coordinate]:
+    return {name: label for name, label in labels.items() if label.values.dtype.kind in "fiu"}
 
 
 def _coordinate_name(key: str, labels: Mapping[str, Coordinate], grid: Grid) -> str:
-    """The coordinate that `key` means. "lat" and "lon" stand for whatever the data calls them."""
+    """The coordinate that `key` means. "lat", "lon" and "level" stand for whatever the data calls them."""
     if key in labels:
         return key
-    for axis in _AXES:
-        if is_axis(axis, key, {}):
-            names = [name for name in labels if _is(axis, name, labels)]
-            names = [name for name in names if labels[name].dims] or names
-            names = [name for name in names if marked_as_axis(axis, labels[name].attrs)] or names
-            if len(names) == 1:
-                return names[0]
+    if (axis := axis_meant(key)) and len(names := axis_names(axis, _numeric(labels))) == 1:
+        return str(names[0])
     known = dict.fromkeys([*grid.dims, *(name for name, label in labels.items() if label.dims)])
     raise InputError(f"the model has no one coordinate {key!r}: choose from {format_names(known)}")
 
@@ -121,10 +118,6 @@ def _number(name: str, value: Any) -> float:
     if is_axis("latitude", name, {}) and abs(number) > 90:
         raise InputError(f"{name}={format_label(number)} is no latitude: give one from -90 to 90")
     return number
-
-
-def _radians(label: Coordinate, grid: Grid) -> Array:
-    return label.expand_dims(grid.sizes).astype(np.float64) * (1 if in_radians(label.attrs) else np.pi / 180)
 
 
 def _nearest_labels(name: str, label: Coordinate, value: Any, *, exact: bool) -> Array:
@@ -149,16 +142,12 @@ def _nearest_labels(name: str, label: Coordinate, value: Any, *, exact: bool) ->
 
 def _nearest_on_axis(name: str, label: Coordinate, value: float) -> Array:
     """A mask of the numbers nearest to a value, which may lie up to half a step beyond their ends."""
-    positions = label.values.astype(np.float64)
-    if in_radians(label.attrs) and any(is_axis(axis, name, label.attrs) for axis in _AXES):
-        positions = np.rad2deg(positions)
+    positions = in_degrees(label.values, label.attrs if is_position(name, label.attrs) else {})
     shown, target = positions, value
-    periodic = is_axis("longitude", name, label.attrs) or label.attrs.get("standard_name") == "grid_longitude"
-    if periodic:
+    if periodic := label_period(name, label) is not None:
         # The circle is cut in the middle of its widest gap, which is the outside of a regional grid.
-        ranked = np.unique(positions[np.isfinite(positions)] % 360)
-        gaps = np.diff(ranked, append=ranked[0] + 360)
-        cut = ranked[gaps.argmax()] + gaps.max() / 2
+        starts, gaps = gaps_on_circle(positions)
+        cut = starts[gaps.argmax()] + gaps.max() / 2
         positions, target = (positions - cut) % 360, (value - cut) % 360
     ranked = np.unique(positions[np.isfinite(positions)])
     steps = np.diff(ranked) if len(ranked) > 1 else np.zeros(1)
@@ -174,34 +163,31 @@ def _nearest_on_axis(name: str, label: Coordinate, value: float) -> Array:
     return np.asarray(distances <= np.nanmin(distances) * _TIE)
 
 
-def _arcs(lats: Array, lons: Array, lat: float, lon: float) -> Array:
-    """The angles from a point to others, by the haversine formula. They are infinite where one is missing."""
-    half = np.sin((lats - lat) / 2) ** 2 + np.cos(lats) * np.cos(lat) * np.sin((lons - lon) / 2) ** 2
-    return np.asarray(np.nan_to_num(2 * np.arcsin(np.sqrt(half.clip(0, 1))), nan=np.inf))
+def _distances(cells: Array, point: Array) -> Array:
+    """The chords from one unit vector to others. They are infinite where a position is missing."""
+    return np.asarray(np.nan_to_num(np.linalg.norm(cells - point, axis=-1), nan=np.inf))
 
 
-def _nearest_on_sphere(lats: Array, lons: Array, lat: float, lon: float) -> Array:
-    """A mask of the cells of a curvilinear or unstructured grid that are nearest to a point, in radians."""
-    arcs = _arcs(lats, lons, lat, lon)
-    nearest = arcs.argmin()
-    cell = lats.flat[nearest], lons.flat[nearest]
-    others = _arcs(lats, lons, *cell)
+def _nearest_on_sphere(lons: Array, lats: Array, lon: float, lat: float) -> Array:
+    """A mask of the cells of a curvilinear or unstructured grid that are nearest to a point, in degrees."""
+    cells = unit_vectors(lons.ravel(), lats.ravel())
+    distances = _distances(cells, unit_vectors(lon, lat))
+    nearest = distances.argmin()
+    others = _distances(cells, cells[nearest])
     step = others.min(where=others > 1e-9, initial=np.inf)
-    if arcs.min() > (_REACH * step if np.isfinite(step) else 1e-6):
-        near = np.isfinite(arcs) & (
-            arcs <= np.partition(arcs.ravel(), (n := min(_NEIGHBOURS, arcs.size) - 1))[n]
-        )
-        if not _surround(lats[near], lons[near], lat, lon):
+    if distances[nearest] > (_REACH * step if np.isfinite(step) else 1e-6):
+        last = min(_NEIGHBOURS, len(cells)) - 1
+        near = np.isfinite(distances) & (distances <= np.partition(distances, last)[last])
+        if not _surround(cells[near], lon, lat):
             raise InputError(
-                f"lat={np.rad2deg(lat):g}, lon={np.rad2deg(lon):g} is outside the model's grid: choose a "
-                f"point in it, such as the nearest, lat={np.rad2deg(cell[0]):g}, lon={np.rad2deg(cell[1]):g}"
+                f"lat={lat:g}, lon={lon:g} is outside the model's grid: choose a point in it, such as the "
+                f"nearest, lat={lats.flat[nearest]:g}, lon={lons.flat[nearest]:g}"
             )
-    return np.asarray(arcs <= arcs.min() * _TIE)
+    return np.asarray(distances <= distances[nearest] * _TIE).reshape(lons.shape)
 
 
-def _surround(lats: Array, lons: Array, lat: float, lon: float) -> bool:
+def _surround(cells: Array, lon: float, lat: float) -> bool:
     """Whether cells lie on all sides of a point, so that no half of the compass is empty."""
-    east = np.sin(lons - lon) * np.cos(lats)
-    north = np.cos(lat) * np.sin(lats) - np.sin(lat) * np.cos(lats) * np.cos(lons - lon)
-    bearings = np.sort(np.arctan2(east, north))
-    return bool(np.diff(bearings, append=bearings[:1] + 2 * np.pi).max() < np.pi)
+    east, north = cells @ unit_vectors(lon + 90, 0), cells @ unit_vectors(lon, lat + 90)
+    gaps = gaps_on_circle(np.rad2deg(np.arctan2(east, north)))[1]
+    return bool(len(gaps) and gaps.max() < 180)

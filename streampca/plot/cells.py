@@ -12,7 +12,8 @@ from scipy.spatial import KDTree
 
 from streampca.errors import InputError, require
 from streampca.layout.labels import in_radians
-from streampca.readers.cf import is_axis, is_grid_mapping, units_of
+from streampca.layout.sphere import gaps_on_circle, in_degrees, unit_vectors
+from streampca.readers.cf import axis_names, is_grid_mapping, units_of
 from streampca.typing import Array
 
 _MAX_POINTS = 1_000_000
@@ -107,7 +108,7 @@ class Mesh(Cells):
         numbers = np.arange(valid.size).reshape(valid.shape)[thinned]
         longitude, latitude, valid = longitude[thinned], latitude[thinned], valid[thinned]
         located = np.isfinite(longitude)
-        self._grid = _on_sphere(longitude, latitude)
+        self._grid = unit_vectors(longitude, latitude)
         self._tree = KDTree(self._grid[located], balanced_tree=False, compact_nodes=False)
         spacing = self._spacing(np.arange(0, self._tree.n, 1 + self._tree.n // 2000))
         self._usual_reach = 0.6 * np.quantile(spacing, 0.95)
@@ -139,7 +140,7 @@ class Mesh(Cells):
     def find(self, longitude: Array, latitude: Array) -> Array:
         found = np.full(longitude.shape, -1)
         known = np.isfinite(longitude + latitude)
-        points = _on_sphere(longitude[known], latitude[known])
+        points = unit_vectors(longitude[known], latitude[known])
         distance, nearest = self._tree.query(points, distance_upper_bound=self._longest_reach)
         covered = np.isfinite(distance)
         far = covered & (distance > self._usual_reach)  # A mesh may be much coarser in places.
@@ -209,15 +210,16 @@ def in_map_order(field: xr.DataArray) -> xr.DataArray:
 
 def axis_coordinate(field: xr.DataArray, axis: str) -> xr.DataArray | None:
     """The numeric coordinate that holds the latitude or the longitude, if there is one."""
-    for name in field.coords:
-        coordinate = field[name]
-        if coordinate.ndim and coordinate.dtype.kind in "iuf" and is_axis(axis, name, coordinate.attrs):
-            # An axis may have the name, yet count cells or metres.
-            if name in field.dims:
-                degrees = _degrees(coordinate)
-                if np.abs(degrees).max() > 90.001 if axis == "latitude" else np.ptp(degrees) > 375:
-                    continue
-            return coordinate
+    numeric = {
+        name: label for name, label in field.coords.items() if label.ndim and label.dtype.kind in "iuf"
+    }
+    for name in axis_names(axis, numeric):
+        # An axis may have the name, yet count cells or metres.
+        if name in field.dims:
+            degrees = _degrees(field[name])
+            if np.abs(degrees).max() > 90.001 if axis == "latitude" else np.ptp(degrees) > 375:
+                return axis_coordinate(field.drop_vars(name), axis)
+        return field[name]
     return None
 
 
@@ -282,8 +284,7 @@ def find_between(x_edges: Array, y_edges: Array, x: Array, y: Array) -> Array:
 
 def _arc(longitude: Array) -> tuple[float, float]:
     """The ends of the shortest arc that holds these longitudes. A full circle starts where they do."""
-    ordered = np.unique(longitude % 360)
-    gaps = np.diff(ordered, append=ordered[0] + 360)
+    ordered, gaps = gaps_on_circle(longitude)
     widest = gaps.argmax()
     if len(gaps) > 2 and gaps[widest] <= max(2, 1.5 * np.median(gaps)):
         return float(longitude.min()), float(longitude.min() + 360 - gaps[widest])
@@ -312,11 +313,4 @@ def _ascends(axis: xr.DataArray) -> bool:
 
 
 def _degrees(axis: xr.DataArray) -> Array:
-    values = np.asarray(axis.values, float)
-    return np.rad2deg(values) if in_radians(axis.attrs) else values
-
-
-def _on_sphere(longitude: Array, latitude: Array) -> Array:
-    """Unit vectors, whose distances do not depend on the date line or the poles."""
-    east, north = np.deg2rad(longitude), np.deg2rad(latitude)
-    return np.stack([np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)], axis=-1)
+    return in_degrees(axis.values, axis.attrs)

@@ -63,6 +63,8 @@ _AXIS_UNITS = {
     "longitude": re.compile(r"degrees?[ _]?(east|e)", re.IGNORECASE),
 }
 _LEVEL_NAME = re.compile(r"(.*_)?(p?lev|level|depth.?|height|altitude|pressure|z)|isobaric.*", re.IGNORECASE)
+_DOWNWARD_NAME = re.compile(r"depth|plev|pressure|isobaric", re.IGNORECASE)
+_PRESSURE_UNITS = ("pa", "hpa", "kpa", "mb", "mbar", "millibar", "millibars", "dbar")
 _UNIT_SPELLINGS = {
     **dict.fromkeys(("kelvin", "degk", "deg_k", "degrees_k", "degreesk"), "K"),
     **dict.fromkeys(("celsius", "degc", "deg_c", "degree_c", "degrees_c", "degree_celsius", "°c"), "degC"),
@@ -206,6 +208,32 @@ def is_level(name: Any, attrs: Mapping[Any, Any]) -> bool:
     if "axis" in attrs:
         return str(attrs["axis"]).upper() == "Z"
     return "positive" in attrs or bool(_LEVEL_NAME.fullmatch(str(name)))
+
+
+def points_down(name: Any, attrs: Mapping[Any, Any]) -> bool:
+    """Whether a vertical coordinate grows downwards, as depth and pressure do."""
+    if "positive" in attrs:
+        return str(attrs["positive"]).lower() == "down"
+    return units_of(attrs) in _PRESSURE_UNITS or bool(_DOWNWARD_NAME.search(str(name)))
+
+
+def axis_meant(name: Any) -> str | None:
+    """The axis, "latitude", "longitude" or "level", that a name such as "lat" stands for in any data."""
+    horizontal = (axis for axis in _AXIS_NAMES if is_axis(axis, name, {}))
+    return "level" if name == "level" else next(horizontal, None)
+
+
+def axis_names(axis: str, labels: Mapping[Any, Any]) -> list[Any]:
+    """The labels that are likeliest to be the "latitude", "longitude" or "level".
+
+    Those that vary outrank a scalar, such as a reference point, and those with attributes a mere name.
+    """
+    ranks = {
+        name: (bool(label.dims), marked_as_axis(axis, label.attrs) if axis in _AXIS_NAMES else False)
+        for name, label in labels.items()
+        if (is_axis(axis, name, label.attrs) if axis in _AXIS_NAMES else is_level(name, label.attrs))
+    }
+    return [name for name, rank in ranks.items() if rank == max(ranks.values())]
 
 
 def measure_kind(name: Any, attrs: Mapping[Any, Any], *, by_units: bool = False) -> str | None:

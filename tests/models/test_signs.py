@@ -123,6 +123,8 @@ def test_variables_levels_and_columns_are_named(data):
         both.orient(positive=AZORES)
     levels = sp.PCA(1).fit(xr.concat([data, -data], pd.Index([850, 200], name="level")))
     assert levels.orient(positive={"level": 200, **AZORES}).components().sel(level=200, lat=40, lon=0) > 0
+    plev = sp.PCA(1).fit(xr.concat([data, -data], pd.Index([850, 200], name="plev")))
+    assert plev.orient(positive={"level": 850, **AZORES}).components().sel(plev=850, lat=40, lon=0) > 0
     with pytest.raises(sp.InputError, match="no level 500"):
         levels.orient(positive={"level": 500, **AZORES})
     table = pd.DataFrame({"north": data[:, 2, 7], "south": data[:, 9, 7]})
