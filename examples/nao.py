@@ -44,11 +44,13 @@ nao = sp.PCA(3, sel=box, **winters, base_period=("1991", "2020"), weights="cosla
 nao = nao.orient(1, positive={"lat": 38, "lon": -25})  # high pressure over the Azores
 nao.save(output / "nao.nc")
 
-index = nao.transform(files).sel(mode=1).compute()
+scores = nao.transform(files).compute()
+index = scores.sel(mode=1)
 print(f"The NAO has {nao.explained_variance_ratio_[0]:.0%} of the variance of {len(index)} winters.")
 print(f"It was highest in {index.idxmax().dt.year.item()}, and lowest in {index.idxmin().dt.year.item()}.")
 
-regression = sp.regress(files, index, **winters)
+regression = sp.regress(files, index, sel={"lon": slice(-130, 80)}, **winters)
 print(f"It is significant in {regression['significant'].mean().item():.0%} of the cells.")
-sp.plot.summary(nao, nao.transform(files)).savefig(output / "nao.png", dpi=150)
-print(f"The model and its figure are in {output}/.")
+sp.plot.summary(nao, scores).savefig(output / "nao.png", dpi=150)
+sp.plot.regression(regression).savefig(output / "regression.png", dpi=150)
+print(f"The model and its figures are in {output}/.")

@@ -80,9 +80,11 @@ def _nearest_cells(grid: Grid, labels: Mapping[str, Coordinate], wanted: Mapping
     given = {name: own[name] for name in values.keys() & _numeric(own)}
     pair = [name for axis in ("longitude", "latitude") for name in axis_names(axis, given)[:1]]
     if len(pair) == 2 and set(own[pair[0]].dims) & set(own[pair[1]].dims):
-        lons, lats = (in_degrees(own[name].expand_dims(grid.sizes), own[name].attrs) for name in pair)
+        lons, lats = np.broadcast_arrays(
+            *(in_degrees(own[name].expand_dims(grid.sizes), own[name].attrs) for name in pair)
+        )
         lon, lat = (_number(name, values.pop(name)) for name in pair)
-        mask &= _nearest_on_sphere(*np.broadcast_arrays(lons, lats), lon, lat)
+        mask &= _nearest_on_sphere(lons, lats, lon, lat)
     for name, value in values.items():
         label = own.get(name) or counters[name]
         if len(label.dims) > 1 and label.values.dtype.kind == "f":
