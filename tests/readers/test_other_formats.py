@@ -89,6 +89,24 @@ def test_grib_files_are_joined_in_time_and_updated_with_no_index_left():
     assert sorted(os.listdir()) == ["a", "b.grib", "c.grb2"]
 
 
+@pytest.mark.parametrize("sample", ["reduced_gg_pl_32_grib2", "rotated_ll_sfc_grib2"])
+def test_coslat_is_refused_on_a_grid_whose_areas_do_not_go_with_it(sample):
+    eccodes, rows = pytest.importorskip("eccodes"), []
+    with open("a.grib", "wb") as file:
+        for day in range(4):
+            message = eccodes.codes_grib_new_from_samples(sample)
+            rows.append(
+                np.random.default_rng(day).integers(200, 300, eccodes.codes_get_size(message, "values"))
+            )
+            eccodes.codes_set(message, "dataDate", 20200101 + day)
+            eccodes.codes_set_values(message, rows[-1].astype(float))
+            eccodes.codes_write(message, file)
+            eccodes.codes_release(message)
+    with pytest.raises(sp.InputError, match=f"on a {sample[:10]} grid.*leave the weights out"):
+        sp.PCA(2, weights="coslat").fit("a.grib")
+    assert_allclose(sp.PCA(2).fit("a.grib").explained_variance_, eigenvalues(np.array(rows, float))[:2], 1e-6)
+
+
 def test_the_steps_of_a_forecast_are_its_samples():
     for step in range(12):
         for path in (f"f{step}.grib", "all.grb"):
