@@ -118,6 +118,8 @@ def test_rounded_patterns_are_kept_and_scored_by_least_squares(data, fitted, tmp
 
 def test_a_regression_map_serves_once_it_is_weighted(data, fitted):
     pattern, variance = fitted.loadings("covariance")[0], fitted.explained_variance_[0]
+    with pytest.raises(sp.InputError, match="correlation map"):
+        sp.PCA.from_components(fitted.loadings("correlation").sel(mode=1), 1, weights="coslat")
     with pytest.raises(sp.InputError, match="regression map"):
         sp.PCA.from_components(pattern, variance, weights="coslat")
     weighted = (pattern * np.sqrt(np.cos(np.deg2rad(pattern["lat"])))).drop_attrs(deep=False)

@@ -110,6 +110,11 @@ def _check_stated_scaling(source: Source, weights: Any) -> None:
             "the pattern is a regression map, in the data's units: multiply it by the weights, and then "
             "call .drop_attrs(deep=False)"
         )
+    if source.n_samples == 1 and scaling.startswith("correlation of each"):
+        raise InputError(
+            "the pattern is a correlation map: give the model's components(); or multiply it by the standard "
+            "deviation of the weighted anomalies, and then call .drop_attrs(deep=False)"
+        )
 
 
 def _data_layout(source: Source, options: ModelOptions, mean: Any) -> Layout:
