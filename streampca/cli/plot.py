@@ -85,6 +85,10 @@ def plot(
                 raise sp.InputError("a regression has no scores to draw: leave out INPUT")
             figure = sp.plot.regression(subject, mode, variable=variable, stipple=stipple, **style)
         elif mode is None:
+            if variable is not None and not inputs:
+                raise sp.InputError(
+                    "--var chooses the variable of one pattern: add --mode N, or leave it out"
+                )
             scores = None
             if inputs:
                 data = options.open_inputs(subject, inputs, reader, storage_options)

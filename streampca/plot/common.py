@@ -73,8 +73,14 @@ def check_modes(modes: int | Iterable[int], count: int) -> list[int]:
 
 
 def mode_title(model: PCA, mode: int) -> str:
-    """A mode's number with its share of the variance."""
-    return f"Mode {mode} ({model.explained_variance_ratio_[mode - 1]:.1%})"
+    """A mode's number, with its share of the variance if that is known."""
+    share = f" ({model.explained_variance_ratio_[mode - 1]:.1%})" if has_shares(model) else ""
+    return f"Mode {mode}{share}"
+
+
+def has_shares(model: PCA) -> bool:
+    """Whether the total variance is known, as it is unless the modes were given."""
+    return not np.isnan(model.n_samples_seen_)
 
 
 def read_scores(scores: Scores, modes: Sequence[int] | None = None) -> xr.DataArray:

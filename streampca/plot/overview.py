@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +13,16 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from streampca.errors import InputError
 from streampca.models.options import checked_count
-from streampca.plot.common import BLUE, GREY, ORANGE, Scores, figure_and_axes, new_figure, read_scores
+from streampca.plot.common import (
+    BLUE,
+    GREY,
+    ORANGE,
+    Scores,
+    figure_and_axes,
+    has_shares,
+    new_figure,
+    read_scores,
+)
 from streampca.plot.panels import MapOptions
 from streampca.plot.patterns import pattern_grid
 from streampca.plot.scores import score_scatter, score_series
@@ -58,7 +68,7 @@ def scree(
     Raises
     ------
     InputError
-        If one of the given `rules` cannot answer for this model.
+        If one of the given `rules` cannot answer for this model, or it is from `PCA.from_components`.
 
     Examples
     --------
@@ -68,6 +78,11 @@ def scree(
     >>> pca = sp.PCA(3).fit(data)
     >>> figure = sp.plot.scree(pca, rules=["parallel", "bic"])
     """
+    if not has_shares(model):
+        raise InputError(
+            "a scree plot needs the total variance, which a model from `from_components` lacks: fit a model "
+            "to data, or plot its `explained_variance_`"
+        )
     modes = None if modes is None else checked_count("modes", modes)
     kept = model.n_components_
     system = model.eigensystem_
@@ -122,6 +137,8 @@ def summary(
 ) -> Figure:
     """Plot a model on one page: up to four patterns, the scree plot and, if given, the scores.
 
+    A model from `PCA.from_components` has no scree plot.
+
     Parameters
     ----------
     model : PCA
@@ -147,21 +164,35 @@ def summary(
     k = model.n_components_
     scores = None if scores is None else read_scores(scores, range(1, min(k, 3) + 1))
     patterns = pattern_grid(model, None, kind, MapOptions(projection, coastlines))
-    heights = [patterns.height, 3.2] + ([] if scores is None else [2.4])
-    figure = new_figure(10, sum(heights) + 0.4)
-    derivation = f", {model.derivation_}" if model.derivation_ else ""
-    figure.suptitle(
-        f"{model.n_samples_seen_:,.0f} samples of {model.eigensystem_.n_features:,} features: "
-        f"{model.explained_variance_ratio_.sum():.1%} of the variance in {k} mode{'s' * (k > 1)}{derivation}"
+    # Each row of panels under the patterns, with its height in inches and its panels' relative widths.
+    middle: list[tuple[Callable[..., Figure], int]] = (
+        [(partial(scree, model), 3)] if has_shares(model) else []
     )
-    parts = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
-    patterns.draw(parts[0])
-    if scores is not None and k > 1:
-        left, right = parts[1].subplots(1, 2, width_ratios=[3, 2])
-        scree(model, ax=left)
-        score_scatter(model, scores, ax=right)
-    else:
-        scree(model, ax=parts[1].add_subplot())
+    rows = [(3.2, middle)]
     if scores is not None:
-        score_series(scores, ax=parts[2].add_subplot())
+        if k > 1:
+            middle.append((partial(score_scatter, model, scores), 2))
+        rows.append((2.4, [(partial(score_series, scores), 1)]))
+    rows = [row for row in rows if row[1]]
+    heights = [patterns.height, *(height for height, _ in rows)]
+    figure = new_figure(10, sum(heights) + 0.4)
+    figure.suptitle(_headline(model))
+    top, *parts = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
+    patterns.draw(top)
+    for part, (_, panels) in zip(parts, rows, strict=True):
+        axes = part.subplots(1, len(panels), width_ratios=[width for _, width in panels], squeeze=False)[0]
+        for ax, (draw, _) in zip(axes, panels, strict=True):
+            draw(ax=ax)
     return figure
+
+
+def _headline(model: PCA) -> str:
+    k, features = model.n_components_, f"{model.eigensystem_.n_features:,} features"
+    modes = f"mode{'s' * (k > 1)}"
+    text = f"{k} given {modes} of {features}"
+    if has_shares(model):
+        share = model.explained_variance_ratio_.sum()
+        text = (
+            f"{model.n_samples_seen_:,.0f} samples of {features}: {share:.1%} of the variance in {k} {modes}"
+        )
+    return ", ".join(filter(None, [text, model.derivation_]))

@@ -40,6 +40,7 @@ from streampca.plot.common import (
     sample_positions,
 )
 from streampca.plot.views import PlainMap, Section, View, values_at
+from streampca.readers.cf import is_level
 from streampca.typing import Array
 
 SIGNIFICANT = "streampca_significant"  # the boolean coordinate that marks the cells to stipple
@@ -111,6 +112,8 @@ def panels_of(
     for dim in _further_dims(field, options):
         notes.append(safe_text(f"{dim}={format_label(field[dim].values[0])}"))
         field = field.isel({dim: 0})
+    if is_level(last := field.dims[-1], field[last].attrs):  # The levels of a section lie above each other.
+        field = field.transpose(mode, last, ...)
     field = in_map_order(field).compute()
     view = _view_of(field.isel({mode: 0}), options)
     return [

@@ -44,10 +44,12 @@ class ProjectedMap(View):
         self.projection = (
             projection if isinstance(projection, crs.Projection) else _named(projection, self.box)
         )
-        if isinstance(self.projection, crs.NorthPolarStereo) and self.box.south < 0 < self.box.north:
-            self.box = replace(self.box, south=0)
-        elif isinstance(self.projection, crs.SouthPolarStereo) and self.box.south < 0 < self.box.north:
-            self.box = replace(self.box, north=0)
+        if isinstance(self.projection, crs.NorthPolarStereo):
+            self.box = replace(self.box, south=max(self.box.south, 0))
+        elif isinstance(self.projection, crs.SouthPolarStereo):
+            self.box = replace(self.box, north=min(self.box.north, 0))
+        if self.box.height < 0:
+            raise InputError("the data lies in the other hemisphere from this projection: choose 'auto'")
         self.coastlines = _coastlines(coastlines, self.box) if coastlines else None
         longitude, latitude = np.meshgrid(*self.box.lattice(240, 120))
         covered = cells.find(longitude, latitude) >= 0
@@ -85,6 +87,8 @@ class ProjectedMap(View):
             points, margin = self._project(longitude[covered], latitude[covered]), 0.015
         whole = np.array([self.projection.x_limits, self.projection.y_limits], float)
         points = points[:, np.isfinite(points[0])]
+        if points.size and isinstance(self.projection, crs.Orthographic) and self.box.circles_globe:
+            return whole  # A square around a cap would cut the globe's outline.
         if points.size:
             pad = margin * (np.ptp(points, axis=1).max() or np.ptp(whole) / 20)
             low, high = np.clip([points.min(1) - pad, points.max(1) + pad], whole[:, 0], whole[:, 1])

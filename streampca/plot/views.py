@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 
 from streampca.plot.cells import Cells, Rectilinear, Stations, edges, find_between
 from streampca.plot.common import GREY, axis_label
-from streampca.readers.cf import is_axis
+from streampca.readers.cf import is_axis, is_level, points_down
 from streampca.typing import Array
 
 _MAX_CELLS_PER_AXIS = 1000
@@ -57,7 +57,10 @@ class Section(View):
         if is_axis("longitude", self.x.name, self.x.attrs) and self.x.dtype.kind == "f":
             ax.xaxis.set(major_locator=degree_ticks(np.ptp(self.x_edges)), major_formatter=longitude_label)
             ax.set_xlabel("")
-        return _draw_cells(ax, self.x_edges, self.y_edges, values, colours)
+        artist = _draw_cells(ax, self.x_edges, self.y_edges, values, colours)
+        if is_level(self.y.name, self.y.attrs) and points_down(self.y.name, self.y.attrs):
+            ax.yaxis.set_inverted(True)
+        return artist
 
     def find(self, x: Array, y: Array) -> Array:
         across, up = (np.sign(axis[-1] - axis[0]) for axis in (self.x_edges, self.y_edges))

@@ -279,6 +279,7 @@ def test_coastlines_fall_back_on_the_scale_that_is_at_hand(coast):
         (lambda: {"projection": "flat"}, "choose from auto, plate-carree"),
         (lambda: {"projection": "robinson:west"}, "not a central longitude"),
         (lambda: {"projection": crs.Orthographic(0, -90)}, "outside this projection"),
+        (lambda: {"projection": "south-polar-stereo"}, "other hemisphere"),
         (lambda: {"coastlines": "fine"}, "110m, 50m, 10m"),
         (lambda: {"kind": "slope"}, "choose from covariance"),
         (lambda: {"coastlines": True, "ax": pyplot.axes()}, "no projection"),
@@ -288,6 +289,33 @@ def test_coastlines_fall_back_on_the_scale_that_is_at_hand(coast):
 def test_what_cannot_be_drawn_is_refused(options, message):
     with pytest.raises(sp.InputError, match=message):
         sp.plot.component(model_of(hill(GLOBE.lon, GLOBE.lat, 0, 50).sel(lat=slice(80, 20))), **options())
+
+
+@pytest.mark.parametrize(
+    ("name", "attrs", "down"),
+    [
+        ("depth", {}, True),
+        ("level", {"units": "hPa"}, True),
+        ("lev", {"positive": "down"}, True),
+        ("z", {}, False),
+    ],
+)
+def test_a_section_has_the_sky_at_its_top(name, attrs, down):
+    coords = {"lat": [0.0, 30, 60], name: (name, [100.0, 500, 900], attrs)}
+    pattern = xr.DataArray([[2.0, 0, -1]] * 3, coords, ("lat", name))
+    ax = sp.plot.component(model_of(pattern)).axes[0]
+    assert (ax.get_xlabel(), ax.yaxis_inverted()) == ("lat", down)
+    assert red_at(ax, (30, 100), (30, 900)) == [True, False]
+
+
+def test_given_modes_are_drawn_without_shares():
+    pca = sp.PCA.from_components(np.eye(3)[:2], [2, 1])
+    for scores, panels in (None, 2), (pca.transform(np.eye(3)), 4):
+        figure = sp.plot.summary(pca, scores)
+        assert (figure.get_suptitle(), len(figure.axes)) == ("2 given modes of 3 features", panels)
+        assert figure.axes[0].get_title("left") == "Mode 1"
+    with pytest.raises(sp.InputError, match="needs the total variance"):
+        sp.plot.scree(pca)
 
 
 def test_axes_that_only_have_the_names_of_angles_keep_every_cell():
@@ -341,4 +369,5 @@ def test_the_command_draws_one_mode_and_a_regression(coast, tmp_path, monkeypatc
     np.testing.assert_array_equal(run("map.nc"), picture(sp.plot.regression(result)))
     assert "leave out INPUT" in run("map.nc data.nc", 1)
     assert "--mode" in run("model.nc data.nc --mode 1", 1)
+    assert "add --mode" in run("model.nc --var slp", 1)
     assert "not a streampca model" in run("data.nc", 1)
