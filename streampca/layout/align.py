@@ -26,6 +26,7 @@ from streampca.readers.cf import (
     is_identifier,
     is_level,
     is_position,
+    only_drifts,
 )
 from streampca.readers.source import Source
 from streampca.typing import Array
@@ -189,6 +190,8 @@ def _check_other_coordinates(
         given = label.values.transpose([label.dims.index(dim) for dim in known.dims])
         held = known.take(indexers).values
         if _identical(given, held) or not _identifies(name, known, known_labels, indexed):
+            continue
+        if only_drifts(name, held, given):
             continue
         if not (same := _agree(given, held, label_period(name, known))).all():
             first = int(np.argmin(same))

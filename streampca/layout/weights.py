@@ -27,7 +27,6 @@ from streampca.layout.labels import (
 from streampca.layout.measures import WeightsFile, find_weights, measure_factors, own_measure
 from streampca.preprocess.preprocessor import DeferredVector
 from streampca.readers.cf import is_axis, is_position, is_rotated_latitude, marked_as_axis, measure_kind
-from streampca.readers.file_dataset import within_a_cell
 from streampca.readers.measures import UNNAMED_AXES
 from streampca.readers.source import Field, Source
 from streampca.typing import Array
@@ -266,20 +265,6 @@ def _root_cosine(to_degrees: Callable[[Vector], Vector], latitude: Vector) -> Ve
     return np.asarray(np.sqrt(np.cos(np.deg2rad(to_degrees(latitude).clip(-90, 90)))))
 
 
-def _steady_latitudes(source: Source, sizes: Mapping[str, int]) -> dict[str, Coordinate]:
-    """The first step of each grid of latitudes that later steps barely leave, as in a run of WRF."""
-    found = {}
-    for name, label in () if source.labels is None else source.labels.variables.items():
-        steps = [dim for dim in label.dims if dim in source.sample_dims]
-        if is_axis("latitude", name, label.attrs) and steps and label.size and label.ndim == len(steps) + 2:
-            label = label.transpose(*steps, ...)
-            grids = (label[at].values for at in np.ndindex(label.shape[:-2]))
-            first = next(grids)
-            if set(label.dims[-2:]) <= sizes.keys() and all(within_a_cell(first, grid) for grid in grids):
-                found[str(name)] = Coordinate(tuple(map(str, label.dims[-2:])), first, label.attrs)
-    return found
-
-
 def _coslat(field: Field, source: Source, labels: Mapping[str, Coordinate]) -> _Weights:
     """The square root of the cosine of each feature's latitude."""
     sizes = source.feature_sizes(field)
@@ -288,10 +273,7 @@ def _coslat(field: Field, source: Source, labels: Mapping[str, Coordinate]) -> _
             f"{field.name!r} is on a {grid} grid, whose cells' areas do not go with the cosine of latitude: "
             "give a file of the areas as weights=, or leave the weights out, as the areas are nearly equal"
         )
-    if not (
-        found := _latitudes(field, sizes, labels)
-        or _latitudes(field, sizes, {**labels, **_steady_latitudes(source, sizes)})
-    ):
+    if not (found := _latitudes(field, sizes, labels)):
         raise _no_latitude_error(field, source)
     declared = str(field.attrs.get("coordinates", "")).split()
     ranks = {name: (name in sizes, name in declared, len(label.dims)) for name, label in found.items()}

@@ -425,6 +425,19 @@ def may_identify(name: Any, label: xr.Variable, samples: Collection[Any]) -> boo
     return len(own) == 1 and (label.dtype.kind in "OSUT" or label.size > label.sizes[own[0]])
 
 
+def within_a_cell(ours: Array, theirs: Array) -> bool:
+    """Whether two grids are less than a tenth of a cell apart, as the steps of one WRF run can be."""
+    if ours.ndim < 2 or min(ours.shape) < 2 or ours.shape != theirs.shape or ours.dtype.kind != "f":
+        return False
+    cell = max(np.median(np.abs(np.diff(ours, axis=axis))) for axis in range(ours.ndim))
+    return bool(np.abs(ours - theirs).max() <= cell / 10)
+
+
+def only_drifts(name: Any, ours: Array, theirs: Array) -> bool:
+    """Whether these are WRF's positions on one grid, which its steps may not repeat exactly."""
+    return str(name).startswith(("XLAT", "XLONG")) and within_a_cell(ours, theirs)
+
+
 def unrepeated(name: Any, label: xr.Variable, samples: Collection[Any]) -> xr.Variable | None:
     """One step of a label that `may_identify` features, or None if the steps differ or it does not."""
     sample_dims = [dim for dim in label.dims if dim in samples]
@@ -434,7 +447,12 @@ def unrepeated(name: Any, label: xr.Variable, samples: Collection[Any]) -> xr.Va
         return None
     step = max(1, SCRATCH_BYTES * len(label) // max(1, label.nbytes))
     steps = (label[start : start + step].values for start in range(0, len(label), step))
-    return first if all(equal_values(values, first.values).all() for values in steps) else None
+    for values in steps:
+        if not equal_values(values, first.values).all() and not all(
+            only_drifts(name, first.values, grid) for grid in values.reshape(-1, *first.shape)
+        ):
+            return None
+    return first
 
 
 def is_grid_mapping(attrs: Mapping[Any, Any]) -> bool:

@@ -316,14 +316,6 @@ def _check_fields(first: FileDataset, other: FileDataset, dim: str) -> None:
             raise _mismatch_error(what, first, other, "convert them to one")
 
 
-def within_a_cell(ours: Array, theirs: Array) -> bool:
-    """Whether two grids are less than a tenth of a cell apart, as the steps of one WRF run can be."""
-    if ours.ndim < 2 or min(ours.shape) < 2 or ours.shape != theirs.shape or ours.dtype.kind != "f":
-        return False
-    cell = max(np.median(np.abs(np.diff(ours, axis=axis))) for axis in range(ours.ndim))
-    return bool(np.abs(ours - theirs).max() <= cell / 10)
-
-
 def _check_repeated(name: str, datasets: Sequence[FileDataset], samples: Sequence[str]) -> None:
     """Compare a feature label that is repeated for each step, unless it varies within a file."""
     attrs, steps = datasets[0].labels[name].attrs, []
@@ -336,6 +328,6 @@ def _check_repeated(name: str, datasets: Sequence[FileDataset], samples: Sequenc
                 return
             steps.append((dataset, RawLabel(tuple(map(str, step.dims)), step.values, attrs)))
     for dataset, later in steps[1:]:
-        if not (labels_equal(steps[0][1], later) or within_a_cell(steps[0][1].values, later.values)):
+        if not (labels_equal(steps[0][1], later) or cf.within_a_cell(steps[0][1].values, later.values)):
             remedy = "put the files on one grid first; or, if the features move, join them with xarray"
             raise _mismatch_error(f"the coordinate {name!r}", steps[0][0], dataset, remedy)

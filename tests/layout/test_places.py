@@ -76,6 +76,16 @@ def test_coslat_names_what_it_lacks(data, dim, message):
         sp.PCA(2, weights="coslat", dim=dim).fit(data)
 
 
+def test_a_model_of_wrf_keeps_positions_that_drift_a_little(shared):
+    data = xr.load_dataset(shared / "wrf_cropped.nc").T2
+    pca = sp.PCA(2).fit(data)
+    assert_allclose(pca.components().XLONG, data.XLONG[0])
+    for later in slice(1, None), 3:
+        assert_allclose(pca.transform(data[later]), pca.transform(data)[later], 1e-5)
+    with pytest.raises(sp.InputError, match="'XLAT' is"):
+        pca.transform(data.assign_coords(XLAT=data.XLAT + 0.1))
+
+
 def test_the_advice_for_a_latitude_that_varies_works(shared):
     data, pca = sp.open(shared / "wrf_cropped.nc", "T2"), sp.PCA(2, weights="coslat")
     data = data.assign_coords(XLAT=data.XLAT + np.arange(4)[:, None, None])  # a nest that moves
