@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import asdict
-from math import isfinite
+from math import isfinite, isnan
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -46,6 +46,9 @@ def model(pca: PCA, path: str | None, as_json: bool, scores: str | None = None) 
     defaults = type(pca)().get_params()
     chosen = {name: value for name, value in options.items() if value != defaults[name]}
     chosen = {name: str(value) for name, value in chosen.items() if name not in ("n_components", "progress")}
+    # A model of published EOFs knows nothing of the samples, the total variance or a solver.
+    sizes = {name: value for name, value in sizes.items() if value == value}
+    columns = {name: values for name, values in columns.items() if not all(map(isnan, values))}
     fields(sizes | chosen | {name: value for name, value in report.items() if value})
     _mode_table(columns, pca.n_components_)
 
@@ -102,11 +105,11 @@ def _mode_table(columns: Mapping[str, list[float]], count: int) -> None:
     from rich.table import Table
 
     table = Table(box=box.SIMPLE_HEAD)
-    for heading in ("mode", *(heading for heading, _ in _COLUMNS.values())):
+    for heading in ("mode", *(_COLUMNS[name][0] for name in columns)):
         table.add_column(heading, justify="right", overflow="fold")
     for index in range(min(count, _MAX_TABLE_MODES)):
         table.add_row(
-            str(index + 1), *(form.format(columns[name][index]) for name, (_, form) in _COLUMNS.items())
+            str(index + 1), *(_COLUMNS[name][1].format(values[index]) for name, values in columns.items())
         )
     if count > _MAX_TABLE_MODES:
         table.caption = f"The first {_MAX_TABLE_MODES} of {count} modes; --json lists all."

@@ -303,7 +303,7 @@ def open_csv(file: File, options: ReadOptions, order: Sequence[Any] | None) -> T
             return _scan(file, options, order)
     except UnicodeDecodeError:
         raise InputError(
-            f"{file.name} is not NetCDF, HDF5, Zarr, .npy or Parquet, nor text in UTF-8: "
+            f"{file.name} is not NetCDF or another known format, nor text in UTF-8: "
             "unpack it if it is compressed, name a member as in zip://a.nc::b.zip if it is an archive, "
             "or save it as CSV UTF-8"
         ) from None

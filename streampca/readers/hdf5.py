@@ -84,9 +84,9 @@ def _interleave(planes: Array, out: Array) -> None:
         planes |= low
 
 
-def _unshuffle(data: Any, out: Array) -> None:
-    """Interleave the byte planes of `data` into the contiguous array `out`."""
-    planes = np.frombuffer(data, np.uint8).reshape(out.itemsize, out.size)
+def _unshuffle(data: Any, out: Array, first: int = 0) -> None:
+    """Interleave the byte planes of `data`, from its value `first`, into the contiguous array `out`."""
+    planes = np.frombuffer(data, np.uint8).reshape(out.itemsize, -1)[:, first : first + out.size]
     words = out.reshape(-1).view(f"<u{out.itemsize}")
     for start in range(0, out.size, _CACHED_VALUES):
         _interleave(planes[:, start : start + _CACHED_VALUES], words[start : start + _CACHED_VALUES])
@@ -150,7 +150,10 @@ class Hdf5ChunkArray(LazyArray):
             _unshuffle(data, out)
         else:
             chunk = new_buffer(self.chunks, self.stored, temporary=True)
-            _unshuffle(data, chunk)
+            # Only the values from the region's first to its last are needed.
+            corners = [[span.start, span.stop - 1] for span in inside]
+            first, last = np.ravel_multi_index(corners, self.chunks).tolist()
+            _unshuffle(data, chunk.reshape(-1)[first : last + 1], first)
             out[...] = chunk[inside]
 
 

@@ -13,8 +13,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 import xarray as xr
-from dask.array.core import Array as DaskArray
-from dask.array.core import normalize_chunks
 
 from streampca.engine import Executor
 from streampca.engine.ordered import blocks_in_order, chunk_regions
@@ -22,7 +20,7 @@ from streampca.errors import InputError, require
 from streampca.layout.labels import UNNAMED, values_of
 from streampca.layout.storage import as_nullable, as_text, is_text
 from streampca.readers.cf import holds_dates
-from streampca.readers.lazy import Region
+from streampca.readers.lazy import Region, chunk_lengths
 from streampca.readers.tables import COLUMN_TYPE
 from streampca.typing import Array
 from streampca.writers.encoding import (
@@ -37,6 +35,7 @@ from streampca.writers.encoding import (
 
 if TYPE_CHECKING:
     import pyarrow
+    from dask.array.core import Array as DaskArray
 
 _MAX_COLUMNS = 100_000
 _BATCH_CELLS = 2**20  # the cells of one DataFrame, and so of one Parquet row group
@@ -152,7 +151,7 @@ class ResultTable:
         shape = tuple(self.sizes.values())
         cells = max(_BATCH_CELLS, *(prod(map(max, array.chunks)) for array in lazy))
         block = contiguous_shape(shape, cells // self._width)
-        chunks = list(normalize_chunks(block, shape))
+        chunks = list(map(chunk_lengths, block, shape))
         axis = next((axis for axis in range(len(shape)) if block[axis + 1 :] == shape[axis + 1 :]), None)
         if axis is not None and max(lazy[0].chunks[axis]) <= 2 * len(lazy) * block[axis]:
             chunks[axis] = _merge_chunks(lazy[0].chunks[axis], block[axis])
@@ -199,7 +198,7 @@ class ResultTable:
         for region, blocks in self._row_blocks(executor):
             shape = tuple(span.stop - span.start for span in region)
             batch = contiguous_shape(shape, _BATCH_CELLS // max(1, self._width))
-            for inner in chunk_regions(normalize_chunks(batch, shape) if region else ()):
+            for inner in chunk_regions(tuple(map(chunk_lengths, batch, shape)) if region else ()):
                 absolute = tuple(
                     slice(outer.start + span.start, outer.start + span.stop)
                     for outer, span in zip(region, inner, strict=True)
