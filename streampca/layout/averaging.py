@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
 from math import prod
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import xarray as xr
@@ -14,7 +15,7 @@ import xarray as xr
 from streampca.errors import InputError
 from streampca.layout.dates import Calendar
 from streampca.layout.labels import UNNAMED, format_label
-from streampca.layout.periods import Periods, Steps, steps_of, usual_step
+from streampca.layout.periods import MONTHLY, Periods, Steps, steps_of, usual_step
 from streampca.layout.times import (
     as_index,
     changes_groups,
@@ -36,11 +37,30 @@ from streampca.readers.unwritten import with_unwritten
 from streampca.readers.variables import stored_chunks
 from streampca.typing import Array
 
-# Given a source and its time axis, the runs of steps that earlier data left unfinished, in order, and their
-# means, of shape (runs, series, features).
-Carry: TypeAlias = Callable[[Source, "TimeAxis"], "tuple[Steps, Array] | None"]
+# The runs of steps that are kept for unfinished periods. Each takes the memory of a sample of each series.
+_FEWEST_RUNS, _MOST_RUNS, _RUN_BYTES = 8, 512, 16 << 20
+_MONTHLY_DAYS = (1, 14, 15, 16, 17, 28, 29, 30, 31)  # on which monthly means are stamped
 
-_KEPT_RUNS = 8  # of steps in unfinished periods; each takes the memory of a sample
+
+class Carried(NamedTuple):
+    """What earlier data left unfinished of a source's series, such as its ensemble members.
+
+    Attributes
+    ----------
+    runs : Steps
+        The runs of steps that all the series have, in order.
+    means : ndarray of shape (runs, series, features)
+        Of those runs.
+    uneven : sequence of Steps
+        All the runs of each series that has others too.
+    """
+
+    runs: Steps
+    means: Array
+    uneven: Sequence[Steps]
+
+
+Carry: TypeAlias = Callable[[Source, "TimeAxis"], Carried]
 
 
 def with_time_dimension(source: Source) -> Source:
@@ -103,6 +123,15 @@ class TimeAxis:
             return usual_step(np.unique(self.stamps), known)
         return float(np.median(self.bounds[1] - self.bounds[0]))
 
+    def in_months(self, months: tuple[int, ...]) -> Array:
+        """Mark the times that lie in these months, or all of them if none are given."""
+        if not months:
+            return np.ones(len(self.stamps), bool)
+        return np.isin(self.calendar.months(self.stamps) % 12 + 1, months)
+
+    def _could_be_monthly(self) -> bool:
+        return self.calendar.dates(self.stamps[:1])[0].day in _MONTHLY_DAYS
+
     def check_bounds(self, option: str, by_day: bool, step: float) -> None:
         """Refuse times that have lost their bounds, if those could put a step in another day or month."""
         time = self.time
@@ -120,7 +149,9 @@ class TimeAxis:
                 f"`average` needs ascending times, but {self.describe(self.stamps[wrong[0] + 1])} follows "
                 f"{self.describe(self.stamps[wrong[0]])}: sort the data by time, and drop any repeats"
             )
-        if not (step := self.step(known_step)):
+        step, alone = self.step(known_step), len(self.stamps) == 1 and self.bounds is None
+        # A model of monthly means must not take one day's file for the whole month.
+        if not step or (alone and step >= MONTHLY[0] and not self._could_be_monthly()):
             raise InputError("`average` cannot tell the length of a single step: give more, or time bounds")
         if step > periods.longest_step:
             raise InputError(
@@ -218,62 +249,114 @@ def _files(source: Source, dim: str, positions: Array, edges: Array) -> tuple[So
     return tuple(parts) if len({part.path for part in parts}) == len(parts) else ()
 
 
+@dataclass(frozen=True, eq=False)
+class _Stepwise:
+    """Fields whose steps have these intervals, and these positions in the data; -1 for a carried run."""
+
+    fields: tuple[Field, ...]
+    steps: Steps
+    positions: Array
+
+    def means(self, dim: str, chosen: Array, starts: Array) -> tuple[tuple[Field, ...], Array]:
+        """The means of the `chosen` steps, in runs that begin where `starts` marks, and those runs' edges."""
+        edges, weights = np.append(np.flatnonzero(starts[chosen]), len(chosen)), self.steps.weight[chosen]
+        taken = (take_field(field, {dim: chosen}) for field in self.fields)
+        return tuple(average_field(field, dim, edges, weights) for field in taken), edges
+
+
+def _interleaved(steps: Steps, runs: Steps) -> tuple[Steps, Array, Array, Array]:
+    """Put steps and earlier runs in order. The steps replace a run that they cover, and else add to it.
+
+    Also returns which steps and which runs are used, and before which of those steps each run goes.
+    """
+    used_runs = ~steps.cover(runs.lower, runs.upper)
+    runs = runs.take(used_runs)
+    used_steps = np.searchsorted(runs.lower, steps.middle) <= np.searchsorted(runs.upper, steps.middle)
+    steps = steps.take(used_steps)
+    places = np.searchsorted(steps.lower, runs.lower)
+    both = Steps(*(np.insert(ours, places, theirs) for ours, theirs in zip(steps, runs, strict=True)))
+    return both, used_steps, used_runs, places
+
+
+def _stepwise(source: Source, dim: str, positions: Array, steps: Steps, carried: Carried | None) -> _Stepwise:
+    """The steps at these positions, together with any runs that were carried over."""
+    if carried is None:
+        return _Stepwise(take(source, {dim: positions}).fields, steps, positions)
+    steps, used_steps, used_runs, places = _interleaved(steps, carried.runs)
+    source = take(source, {dim: positions[used_steps]})
+    fields = _inserted(source, dim, places, carried.means[used_runs]) if len(places) else source.fields
+    return _Stepwise(fields, steps, np.insert(positions[used_steps], places, -1))
+
+
+def _check_even(axis: TimeAxis, periods: Periods, steps: Steps, carried: Carried, unfinished: Array) -> None:
+    """Refuse steps that complete an `unfinished` period for only some series, which would lose it."""
+    for runs in carried.uneven if len(unfinished) else ():
+        if (complete := periods.complete(unfinished, _interleaved(steps, runs)[0])).any():
+            middle = axis.describe(periods.middles(unfinished[complete])[0])
+            raise InputError(
+                f"these steps complete the period around {middle} for only some of their members: pass one "
+                "member at a time, or all the steps of that period"
+            )
+
+
+def _unfinished(
+    source: Source, axis: TimeAxis, stepwise: _Stepwise, left: Array, starts: Array
+) -> Unfinished:
+    """The means of the latest runs among the steps that are `left`. `starts` marks each period's first."""
+    steps, dim = stepwise.steps, axis.dim
+    starts = starts | steps.breaks()
+    step_bytes = 8 * source.n_features * source.n_samples // len(axis.stamps)
+    kept = min(max(_RUN_BYTES // max(step_bytes, 1), _FEWEST_RUNS), _MOST_RUNS)
+    if len(firsts := left[starts[left]]) > kept:
+        dropped, left = left[left < firsts[-kept]], left[left >= firsts[-kept]]
+        if len(dropped := dropped[stepwise.positions[dropped] < 0]):
+            warnings.warn(
+                f"only {kept} runs of steps can wait for their periods to be completed, so the one from "
+                f"{axis.describe(steps.lower[dropped[0]])} is let go: to add its period, pass all of its "
+                "steps",
+                stacklevel=2,
+            )
+    fields, edges = stepwise.means(dim, left, starts)
+    intervals = np.column_stack(steps.take(left).joined(edges)) if len(left) else np.empty((0, 4))
+    labels = _labels(source, axis, intervals[:, :2].mean(axis=1))
+    return Unfinished(
+        replace(source, fields=fields, labels=labels, files=()), dim, intervals, axis.calendar.kind
+    )
+
+
 def average(
     source: Source,
     axis: TimeAxis,
     keep: Array,
-    period: str,
-    months: tuple[int, ...],
+    periods: Periods,
     known_step: float,
+    *,
     growing: bool,
     carry: Carry | None,
 ) -> Source:
     """Return the means of the complete periods among the steps that `keep` marks, stamped at their middles.
 
-    The other steps are counted in the result's notes, and the latest runs of them are its `unfinished`.
+    The other periods are counted in the result's notes, and the latest runs of their steps are its
+    `unfinished`.
     """
-    dim, periods = axis.dim, Periods(axis.calendar, period, months)
-    positions = np.flatnonzero(keep[: _written_length(source, dim)] if growing else keep)
-    steps = axis.steps(periods, known_step).take(positions)
-    stepwise, carried = take(source, {dim: positions}), carry and carry(source, axis)
-    fields = stepwise.fields
-    if carried:
-        # The data takes the place of a run that it holds all of, and otherwise adds to it.
-        wanted = np.flatnonzero(~steps.cover(carried[0].lower, carried[0].upper))
-        runs, means = carried[0].take(wanted), carried[1][wanted]
-        held = np.searchsorted(runs.lower, steps.middle) > np.searchsorted(runs.upper, steps.middle)
-        positions, steps = positions[~held], steps.take(~held)
-        places = np.searchsorted(steps.lower, runs.lower)
-        stepwise = take(source, {dim: positions})
-        fields = _inserted(stepwise, dim, places, means) if len(places) else stepwise.fields
-        steps = Steps(*(np.insert(ours, places, theirs) for ours, theirs in zip(steps, runs, strict=True)))
-        positions = np.insert(positions, places, -1)
+    positions = np.flatnonzero(keep[: _written_length(source, axis.dim)] if growing else keep)
+    own, carried = axis.steps(periods, known_step).take(positions), carry(source, axis) if carry else None
+    stepwise = _stepwise(source, axis.dim, positions, own, carried)
 
-    def means_of(chosen: Array, starts: Array, seconds: Callable[[Array], Array]) -> tuple[Source, Array]:
-        """The means of the `chosen` steps, in runs that begin at `starts`, and the edges of those runs."""
-        edges = np.append(np.flatnonzero(starts[chosen]), len(chosen))
-        averaged = (
-            average_field(take_field(f, {dim: chosen}), dim, edges, steps.weight[chosen]) for f in fields
-        )
-        labels = _labels(source, axis, seconds(edges) if len(chosen) else np.empty(0))
-        return replace(source, fields=tuple(averaged), labels=labels, files=()), edges
+    numbers = periods.of(stepwise.steps.middle)
+    distinct, which = np.unique(numbers, return_inverse=True)
+    complete, starts = periods.complete(distinct, stepwise.steps), np.diff(which, prepend=-1) != 0
+    if carried is not None:
+        _check_even(axis, periods, own, carried, np.intersect1d(distinct[~complete], periods.of(own.middle)))
 
-    numbers = periods.of(steps.middle) if len(positions) else positions
-    distinct, firsts, which = np.unique(numbers, return_index=True, return_inverse=True)
-    complete = periods.complete(distinct, steps) if len(distinct) else np.zeros(0, bool)
-    starts, whole = np.isin(np.arange(len(numbers)), firsts), np.flatnonzero(complete[which])
-    result, edges = means_of(whole, starts, lambda _: periods.middles(distinct[complete]))
-
-    left = np.flatnonzero(~complete[which])
-    starts = starts | steps.breaks()
-    if len(run_starts := left[starts[left]]) > _KEPT_RUNS:
-        left = left[left >= run_starts[-_KEPT_RUNS]]
-    rest, run_edges = means_of(left, starts, lambda edges: steps.take(left).joined(edges).middle)
-    intervals = np.column_stack(steps.take(left).joined(run_edges)) if len(left) else np.empty((0, 4))
-    notes = {"incomplete_periods": int(np.count_nonzero(~complete))} if not complete.all() else {}
+    whole = np.flatnonzero(complete[which])
+    fields, edges = stepwise.means(axis.dim, whole, starts)
+    notes = {} if complete.all() else {"incomplete_periods": int(np.count_nonzero(~complete))}
     return replace(
-        result,
-        files=_files(source, dim, positions[whole], edges),
+        source,
+        fields=fields,
+        labels=_labels(source, axis, periods.middles(distinct[complete])),
+        files=_files(source, axis.dim, stepwise.positions[whole], edges),
         notes={**source.notes, **notes},
-        unfinished=Unfinished(rest, dim, intervals, axis.calendar.kind),
+        unfinished=_unfinished(source, axis, stepwise, np.flatnonzero(~complete[which]), starts),
     )

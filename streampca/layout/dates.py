@@ -22,6 +22,8 @@ DAY = 86400
 _EPOCH = "seconds since 1970-01-01"
 _FIELDS = {"month": (1, 12), "day": (1, 31), "hour": (0, 23), "minute": (0, 59), "second": (0, 59)}
 _CLOCK = r"[ T](\d\d?)(?::(\d\d)(?::(\d\d)(?:\.\d*)?)?)?(?:Z|[+-]\d\d:\d\d)?"
+_ZONED = re.compile(r":\d\d(\.\d*)?(Z|[+-]\d\d:\d\d)$")
+_LEAP_CYCLE = 1461 * DAY  # four Julian years
 _DATE = re.compile(rf"(\d{{1,5}})(?:-(\d\d?)(?:-(\d\d?)(?:{_CLOCK})?)?)?")
 
 
@@ -35,13 +37,31 @@ def _date_range(date: Any) -> tuple[int, int]:
     return digits * unstated, (digits + 1) * unstated - 1
 
 
+def is_instant(date: Any) -> bool:
+    """Whether a date is written to the second."""
+    match = _DATE.fullmatch(str(date).strip())
+    return match is not None and all(match.groups())
+
+
+def _range_in(index: DateIndex, date: Any) -> tuple[int, int]:
+    """The `_date_range` of a date on the clock of an index. Dates with no zone are in UTC."""
+    covered = _date_range(date)
+    if isinstance(index, xr.CFTimeIndex) or not _ZONED.search(str(date)):
+        return covered
+    try:
+        return _date_range(pd.Timestamp(date).tz_convert(index.tz))
+    except ValueError:
+        raise InputError(f"{date!r} is not a date in the data's calendar: give one that is") from None
+
+
 def within(index: DateIndex, first: Any, last: Any) -> NDArray[np.bool_]:
     """Mark the dates from the start of `first` to the end of `last`, so that "2020" covers all of that year.
 
-    The ends may come in either order, and None leaves one open. They are read in the dates' own time zone.
+    The ends may come in either order, and None leaves one open. Those that state no time zone are in the
+    dates' own.
     """
     ends = [
-        (never, never) if end is None else _date_range(end)
+        (never, never) if end is None else _range_in(index, end)
         for end, never in ((first, -np.inf), (last, np.inf))
     ]
     (low, _), (_, high) = ends if ends[0][0] <= ends[1][1] else ends[::-1]
@@ -51,7 +71,7 @@ def within(index: DateIndex, first: Any, last: Any) -> NDArray[np.bool_]:
 
 def among(index: DateIndex, dates: Sequence[Any]) -> NDArray[np.bool_]:
     """Mark the dates that lie within any of these years, months, days or times."""
-    starts, ends = np.sort(np.array([_date_range(date) for date in dates], np.int64).reshape(-1, 2).T)
+    starts, ends = np.sort(np.array([_range_in(index, date) for date in dates], np.int64).reshape(-1, 2).T)
     digits = _digits(index)
     return np.asarray(np.searchsorted(starts, digits, "right") > np.searchsorted(ends, digits))
 
@@ -109,8 +129,11 @@ class Calendar:
 
     def month_starts(self, months: Array) -> NDArray[np.float64]:
         if self.name:
-            firsts = [cftime.datetime(n // 12, n % 12 + 1, 1, calendar=self.name) for n in months.tolist()]
-            return self.seconds(np.array(firsts))
+            # The first winter of a record from the year 1 begins in a year that some calendars lack.
+            early = (months < 12) & (self.name in ("standard", "gregorian", "julian"))
+            numbers = (months + 48 * early).tolist()
+            firsts = [cftime.datetime(n // 12, n % 12 + 1, 1, calendar=self.name) for n in numbers]
+            return np.asarray(self.seconds(np.array(firsts)) - _LEAP_CYCLE * early)
         return self._from_wall_clock((months - 1970 * 12).astype("M8[M]"))
 
     def day_starts(self, days: Array) -> NDArray[np.float64]:

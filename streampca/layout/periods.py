@@ -18,7 +18,7 @@ from streampca.typing import Array
 
 AVERAGES = ("day", "month", "season", "year")
 _INITIALS = "JFMAMJJASOND"
-_MONTHLY = (27 * DAY, 32 * DAY)  # the lengths of a step that stands for a calendar month
+MONTHLY = (27 * DAY, 32 * DAY)  # the lengths of a step that stands for a calendar month
 
 
 def checked_months(months: Any) -> tuple[int, ...]:
@@ -113,7 +113,7 @@ def steps_of(calendar: Calendar, stamps: Array, bounds: Sequence[Array] | None, 
     else:
         shift = 0 if DAY % step == 0 else step / 2
         lower, upper = stamps - shift, stamps - shift + step
-    monthly = (_MONTHLY[0] <= upper - lower) & (upper - lower <= _MONTHLY[1])
+    monthly = (MONTHLY[0] <= upper - lower) & (upper - lower <= MONTHLY[1])
     if monthly.all() and (np.diff(months := calendar.months((lower + upper) / 2)) > 0).all():
         lower, upper = calendar.month_starts(months), calendar.month_starts(months + 1)
     return Steps.between(lower, upper)
@@ -129,7 +129,7 @@ class Periods:
 
     @property
     def longest_step(self) -> float:
-        return 1.1 * DAY if self.average == "day" else _MONTHLY[1]
+        return 1.1 * DAY if self.average == "day" else MONTHLY[1]
 
     def _offsets(self) -> list[list[int]]:
         """For each period of a year, its months as counted from that year's January."""
@@ -148,6 +148,8 @@ class Periods:
 
     def of(self, times: Array) -> Array:
         """The period of each of these times, which lie in `months`."""
+        if not len(times):
+            return np.empty(0, int)
         if self.average == "day":
             return self.calendar.days(times)
         offsets, table = self._offsets(), np.zeros(12, int)
@@ -159,6 +161,8 @@ class Periods:
 
     def _parts(self, periods: Array) -> tuple[Array, Array, Array]:
         """The starts and ends of the days or months of these periods, and where each period's begin."""
+        if not len(periods):
+            return np.empty(0), np.empty(0), np.empty(0, int)
         if self.average == "day":
             starts = self.calendar.day_starts
             return starts(periods), starts(periods + 1), np.arange(len(periods))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,7 +10,8 @@ import numpy as np
 
 from streampca.errors import InputError
 from streampca.layout.averaging import Carry, TimeAxis, average, with_time_dimension
-from streampca.layout.periods import AVERAGES, checked_months
+from streampca.layout.labels import Coordinate
+from streampca.layout.periods import AVERAGES, Periods, checked_months
 from streampca.layout.subsetting import (
     limits_samples,
     plain_criteria,
@@ -95,37 +96,17 @@ class Selection:
         """
         if not source.n_samples:
             return source
-        timed = self.months or self.average
         wanted = wanted_samples(source, self.criteria, first=first) if fitting else None
-        if wanted is None and not timed:
-            return source
-        source, keep = with_time_dimension(source), True if wanted is None else wanted.values.ravel()
-        if not timed:
-            assert wanted is not None
-            if len(wanted.dims) > 1:
-                raise InputError(
-                    f"`sel` cannot select times that span {wanted.dims}: select along one of those"
-                )
-            dim = wanted.dims[0] if wanted.dims else source.sample_dims[0]
-            return (
-                source if np.all(keep) else _with_stores_unsigned(take(source, {dim: np.flatnonzero(keep)}))
-            )
-        axis = TimeAxis.of(source, "average" if self.average else "months")
-        axis.check_bounds("average" if self.average else "months", self.average == "day", self.step)
-        if self.months:
-            keep = keep & np.isin(axis.calendar.months(axis.stamps) % 12 + 1, self.months)
-        keep = np.broadcast_to(keep, axis.stamps.shape)
+        if not (self.months or self.average):
+            return source if wanted is None else _take_wanted(with_time_dimension(source), wanted)
+        source, option = with_time_dimension(source), "average" if self.average else "months"
+        axis = TimeAxis.of(source, option)
+        axis.check_bounds(option, self.average == "day", self.step)
+        keep = axis.in_months(self.months) & (True if wanted is None else wanted.values.ravel())
         if self.average:
-            return average(
-                _with_stores_unsigned(source),
-                axis,
-                keep,
-                self.average,
-                self.months,
-                self.step,
-                growing,
-                carry,
-            )
+            periods = Periods(axis.calendar, self.average, self.months)
+            source = _with_stores_unsigned(source)
+            return average(source, axis, keep, periods, self.step, growing=growing, carry=carry)
         if first and not growing and not keep.any():
             raise InputError("none of the data's times lies in `months`: choose others")
         return _with_stores_unsigned(take(source, {axis.dim: np.flatnonzero(keep)}))
@@ -135,20 +116,34 @@ class Selection:
         return limits_samples(source, self.criteria)
 
 
-def differing_option(ours: Selection | None, theirs: Selection | None, *, times: bool = True) -> str | None:
-    """The first option in which two selections differ, with or without what `sel` says of the `times`."""
+def differing_option(
+    ours: Selection | None, theirs: Selection | None, *, ignored: Collection[str] = ()
+) -> str | None:
+    """The first option in which two selections differ, apart from what `sel` says of `ignored` names."""
     ours, theirs = ours or Selection(), theirs or Selection()
-    first, second = (
-        {name: wanted for name, wanted in each.criteria.items() if times or name != "time"}
-        for each in (ours, theirs)
-    )
+    names = (ours.criteria.keys() | theirs.criteria.keys()).difference(ignored)
     same = {
-        "sel": first.keys() == second.keys()
-        and all(np.array_equal(first[name], second[name]) for name in first),
-        "months": ours.months == theirs.months,
+        "sel": all(
+            np.array_equal(ours.criteria.get(name, ()), theirs.criteria.get(name, ())) for name in names
+        ),
+        "months": _months_in_effect(ours.months) == _months_in_effect(theirs.months),
         "average": ours.average == theirs.average,
     }
     return next((name for name, equal in same.items() if not equal), None)
+
+
+def _months_in_effect(months: tuple[int, ...]) -> list[int]:
+    """The order of the months says nothing, except where a season of all twelve begins."""
+    return [months[0], *range(1, 13)] if len(months) == 12 else sorted(months)
+
+
+def _take_wanted(source: Source, wanted: Coordinate) -> Source:
+    if len(wanted.dims) > 1:
+        raise InputError(f"`sel` cannot select times that span {wanted.dims}: select along one of those")
+    if wanted.values.all():
+        return source
+    dim = (wanted.dims or source.sample_dims)[0]
+    return _with_stores_unsigned(take(source, {dim: np.flatnonzero(wanted.values)}))
 
 
 def _with_stores_unsigned(source: Source) -> Source:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -13,14 +13,14 @@ import xarray as xr
 
 from streampca.errors import InputError
 from streampca.layout.align import label_period, label_rounding, lookup
-from streampca.layout.dates import among, within
+from streampca.layout.dates import among, is_instant, within
 from streampca.layout.features import Layout
 from streampca.layout.labels import Coordinate, feature_labels, format_label, in_radians
-from streampca.layout.times import as_index, find_time
+from streampca.layout.times import as_index, find_time, lost_bounds, possible_shifts, shifts_matter, spacing
 from streampca.readers.cf import holds_dates, is_axis, is_identifier, is_level, is_position, unrepeated
 from streampca.readers.source import Source, format_names
 from streampca.readers.subset import mask_field, squeeze_field, take
-from streampca.readers.times import dates_of
+from streampca.readers.times import SampleTime, dates_of
 from streampca.typing import Array
 
 _AXES = {"lat": "latitude", "latitude": "latitude", "lon": "longitude", "longitude": "longitude"}
@@ -35,6 +35,8 @@ def _plain(value: Any) -> Any:
         value = pd.Timedelta(value)
     if isinstance(value, np.number | np.str_ | np.bool_):
         value = value.item()
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
     return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
@@ -44,33 +46,34 @@ def plain_criteria(sel: Any) -> dict[str, Any]:
         raise InputError(f"sel={sel!r} is not valid: give a dict, such as {{'lat': slice(20, 80)}}")
     criteria: dict[str, Any] = {}
     for name, wanted in sel.items():
-        if isinstance(wanted, slice) and wanted.step is None:
-            criteria[name] = {"start": _plain(wanted.start), "stop": _plain(wanted.stop)}
-        elif wanted is None or isinstance(wanted, slice | Mapping | set | bool) or np.ndim(wanted) > 1:
-            raise InputError(
-                f"`sel` cannot select {name!r} by that: give a value, a list, a slice with no step, or a "
-                "boolean mask along one dimension. To mask a map, give its cells a weight of zero"
-            )
-        elif not np.ndim(wanted):
-            criteria[name] = _plain(wanted)
-        elif np.asarray(wanted).dtype != bool:
-            criteria[name] = [_plain(value) for value in np.asarray(wanted, _dtype_of(wanted))]
-        elif isinstance(wanted, xr.DataArray | pd.Series) and (labels := _labels_of(wanted)) is not None:
-            criteria[name] = [_plain(value) for value in labels[np.asarray(wanted)]]
-        else:
-            criteria[name] = np.array(wanted)
+        key, criterion = _plain_criterion(name, wanted)
+        if key in criteria:
+            raise InputError(f"`sel` selects along {key!r} twice: combine the two into one mask, with &")
+        criteria[key] = criterion
     return criteria
 
 
-def _dtype_of(values: Any) -> Any:
-    return object if isinstance(values, list | tuple) else None
-
-
-def _labels_of(mask: xr.DataArray | pd.Series) -> Array | None:
-    """The labels along a mask, by which it then selects from data in any order."""
-    index = mask.index if isinstance(mask, pd.Series) else mask.indexes.get(mask.dims[0])
-    plain = index is None or isinstance(index, pd.RangeIndex | pd.MultiIndex) or not index.is_unique
-    return None if plain else np.asarray(index, object)
+def _plain_criterion(name: str, wanted: Any) -> tuple[str, Any]:
+    """One entry of `sel`. A labelled mask becomes its marked labels, to select from data in any order."""
+    if isinstance(wanted, slice) and wanted.step is None:
+        return name, {"start": _plain(wanted.start), "stop": _plain(wanted.stop)}
+    if wanted is None or isinstance(wanted, slice | Mapping | set | bool) or np.ndim(wanted) > 1:
+        raise InputError(
+            f"`sel` cannot select {name!r} by that: give a value, a list, a slice with no step, or a "
+            "boolean mask along one dimension. To mask a map, give its cells a weight of zero"
+        )
+    if not np.ndim(wanted):
+        return name, _plain(wanted)
+    if (values := np.asarray(wanted)).dtype != bool:
+        return name, [_plain(value) for value in (wanted if isinstance(wanted, list | tuple) else values)]
+    index, dim = None, name
+    if isinstance(wanted, pd.Series):
+        index = wanted.index
+    elif isinstance(wanted, xr.DataArray):  # its labels are its dimension's, whatever coordinate is named
+        index, dim = wanted.indexes.get(wanted.dims[0]), str(wanted.dims[0])
+    if index is None or isinstance(index, pd.RangeIndex | pd.MultiIndex) or not index.is_unique:
+        return name, values.copy()
+    return dim, [_plain(label) for label in np.asarray(index, object)[values]]
 
 
 def criteria_as_option(criteria: Mapping[str, Any]) -> dict[str, Any]:
@@ -81,34 +84,45 @@ def criteria_as_option(criteria: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def find_coordinate(source: Source, name: str) -> tuple[str, xr.Variable] | None:
-    """The coordinate that a name stands for: its own, or the time, latitude, longitude or level."""
-    labels = {} if source.labels is None else source.labels.variables
+def _sizes(source: Source) -> dict[str, int]:
+    return {dim: size for field in source.fields for dim, size in field.sizes.items()}
+
+
+def _labels(source: Source) -> Mapping[Any, xr.Variable]:
+    return {} if source.labels is None else source.labels.variables
+
+
+def _time_named(source: Source, name: str) -> SampleTime | None:
+    """The samples' time, if `name` is its own, or is "time" or its dimension and not another coordinate."""
     time = find_time(source) if source.n_samples else None
-    if time is not None and not time.error and name in (time.name, "time", *time.timestamps.dims):
-        named_otherwise = name in labels and name != time.name and labels[name].dims != time.timestamps.dims
-        if not named_otherwise and (name in (time.name, "time") or name not in labels):
-            dates = dates_of(time.valid)
-            return time.name, time.valid if dates is None else dates
-    if name not in labels:
-        found = [
-            str(other)
-            for other, label in labels.items()
-            if set(label.dims) <= {dim for field in source.fields for dim in field.dims}
-            and (
-                is_axis(_AXES[name], other, label.attrs)
-                if name in _AXES
-                else name == "level" and is_level(other, label.attrs)
-            )
-        ]
-        if len(found) != 1:
-            return None
-        (name,) = found
-    label = labels[name]
-    if label.ndim > 1 and 0 < len(set(label.dims) & set(source.sample_dims)) < label.ndim:
-        step = unrepeated(name, label, source.sample_dims)  # as in WRF's files
-        label = label if step is None else step
-    return name, label
+    if time is None or time.error:
+        return None
+    dims, label = time.timestamps.dims, _labels(source).get(name)
+    if label is None:
+        return time if name in ("time", *dims) else None
+    return time if name == time.name or (name == "time" and label.dims == dims) else None
+
+
+def _coordinate_named(source: Source, name: str) -> str | None:
+    """The coordinate of this name, or else the only latitude, longitude or level that it stands for."""
+    labels, dims = _labels(source), set(_sizes(source))
+    if name in labels:
+        return name
+    on_grid = {str(other): label.attrs for other, label in labels.items() if set(label.dims) <= dims}
+    if name in _AXES:
+        found = [other for other, attrs in on_grid.items() if is_axis(_AXES[name], other, attrs)]
+    else:
+        found = [other for other, attrs in on_grid.items() if name == "level" and is_level(other, attrs)]
+    return found[0] if len(found) == 1 else None
+
+
+def _without_repeats(source: Source, name: str) -> xr.Variable:
+    """A coordinate of the features, taken once if the data repeats it for each sample, as WRF's does."""
+    label = _labels(source)[name]
+    if 0 < len(set(label.dims) & set(source.sample_dims)) < label.ndim:
+        step = unrepeated(name, label, source.sample_dims)
+        return label if step is None else step
+    return label
 
 
 def _in_degrees(name: str, label: Coordinate) -> Coordinate:
@@ -121,23 +135,28 @@ def _in_range(name: str, label: Coordinate, start: Any, stop: Any) -> Array:
     values, period = label.values, label_period(name, label)
     if values.dtype.kind == "m" and all(isinstance(end, str | None) for end in (start, stop)):
         second = np.timedelta64(1, "s")
-        values, start, stop = values / second, *(end and _duration(end) / second for end in (start, stop))
+        values = values / second
+        start, stop = (None if end is None else _duration(end) / second for end in (start, stop))
     if values.dtype.kind not in "fiu" or not all(isinstance(end, Real | None) for end in (start, stop)):
         raise InputError(
             f"`sel` cannot take {name!r} from {start!r} to {stop!r}, as it holds {_extent(label.values)}: "
             "give ends of that kind, or a list of values"
         )
-    # A coordinate that went through float32 may lie just outside the end that names it.
-    slack = label_rounding(values, period) if values.dtype.kind == "f" else 0
+    values, slack = values.astype(float), _slack(values, period)
+    low, high = -np.inf if start is None else start, np.inf if stop is None else stop
+    if period and np.isfinite([low, high]).all():
+        width = period if high - low >= period else (high - low) % period
+        return np.asarray((values - low + slack) % period <= width + 2 * slack)
+    low, high = sorted((low, high))
+    return np.asarray((values >= low - slack) & (values <= high + slack))
+
+
+def _slack(values: Array, period: float | None) -> float:
+    """How far outside the end that names it a coordinate may lie, for having gone through float32."""
+    if values.dtype.kind != "f":
+        return 0.0
     steps = np.diff(np.unique(values[np.isfinite(values)])) if values.ndim == 1 else np.empty(0)
-    slack = min(slack, steps.min(initial=np.inf) / 4)
-    if period and start is not None and stop is not None:
-        if start > stop and values.ndim == 1 and len(values) > 1 and (np.diff(values) < 0).all():
-            start, stop = stop, start  # in the order of the coordinate, as xarray takes it
-        width = period if stop - start >= period else (stop - start) % period
-        return np.asarray((values.astype(float) - start + slack) % period <= width + 2 * slack)
-    low, high = sorted((-np.inf if start is None else start, np.inf if stop is None else stop))
-    return np.asarray((values >= np.float64(low - slack)) & (values <= np.float64(high + slack)))
+    return min(label_rounding(values, period), float(steps.min(initial=np.inf)) / 4)
 
 
 def _duration(text: str) -> np.timedelta64:
@@ -156,20 +175,15 @@ def _extent(values: Array) -> str:
     return "values from {} to {}".format(*map(format_label, ends))
 
 
-def _chosen(name: str, variable: xr.Variable, wanted: Any, *, complete: bool) -> Coordinate:
-    """Mark the points of a coordinate that meet a criterion. If `complete`, each listed value must occur."""
-    label = _in_degrees(name, Coordinate.of(variable))
-    listed = wanted if isinstance(wanted, list) else [wanted]
-    if holds_dates(variable):
-        index = as_index(variable)
-        marked = (
-            within(index, wanted["start"], wanted["stop"])
-            if isinstance(wanted, dict)
-            else among(index, listed)
-        )
-        return Coordinate(label.dims, marked.reshape(variable.shape))
+def _marked_dates(dates: xr.Variable, wanted: Any) -> Array:
+    index = as_index(dates)
     if isinstance(wanted, dict):
-        return Coordinate(label.dims, _in_range(name, label, wanted["start"], wanted["stop"]))
+        return within(index, wanted["start"], wanted["stop"]).reshape(dates.shape)
+    return among(index, _as_list(wanted)).reshape(dates.shape)
+
+
+def _marked_values(name: str, label: Coordinate, listed: Sequence[Any], *, complete: bool) -> Array:
+    """Mark the points that have one of these values. If `complete`, each of them must occur."""
     if label.values.dtype.kind == "m":
         listed = [_duration(value) if isinstance(value, str) else value for value in listed]
     values = pd.Index(listed).unique().to_numpy()
@@ -180,66 +194,131 @@ def _chosen(name: str, variable: xr.Variable, wanted: Any, *, complete: bool) ->
             f"`sel` asks for {name}={format_label(values[absent[0]])}, but {name!r} holds "
             f"{_extent(label.values)}: give values that it has, or a range"
         )
-    return Coordinate(label.dims, (found >= 0).reshape(variable.shape))
+    return np.asarray(found >= 0).reshape(label.values.shape)
 
 
-def sample_axis(source: Source) -> str | None:
-    """The dimension along which time runs; or with no times, the only sample dimension."""
-    time = find_time(source) if source.n_samples else None
-    dims = source.sample_dims if time is None else time.timestamps.dims
-    return str(dims[0]) if len(dims) == 1 else None
+def _as_list(wanted: Any) -> list[Any]:
+    return wanted if isinstance(wanted, list) else [wanted]
 
 
-def _mask(source: Source, name: str, wanted: Any, *, first: bool, along: bool) -> Coordinate | None:
-    """The mask of one criterion, if it does or does not lie `along` the sample axis, as asked."""
-    sizes = {dim: size for field in source.fields for dim, size in field.sizes.items()}
-    found, axis = find_coordinate(source, name), sample_axis(source)
-    positional = isinstance(wanted, np.ndarray)
-    if positional and name in sizes:
-        dims: tuple[Any, ...] = (name,)
-    elif found is not None:
-        dims = found[1].dims
-    elif first:
-        names = () if source.labels is None else source.labels.variables
-        raise InputError(
-            f"`sel` names {name!r}, but the data's coordinates are {format_names(names)}: use one of those, "
-            f"or a boolean mask along one of {format_names(sizes)}"
-        )
-    else:
-        return None  # the data may have been selected already, which matching it to the model will show
-    if along != (
-        dims == (axis,)
-        or (found is not None and holds_dates(found[1]) and set(dims) <= set(source.sample_dims))
-    ):
-        return None
-    if not positional:
-        assert found is not None
-        mask = _chosen(
-            *found, wanted, complete=not along and (first or not set(dims) & set(source.sample_dims))
-        )
-        if mask.values.any() or (along and not first):
-            return mask
-        shown = "{start} to {stop}".format(**wanted) if isinstance(wanted, dict) else wanted
-        raise InputError(
-            f"`sel` finds no {name} of {shown}, as {found[0]!r} holds "
-            f"{_extent(_in_degrees(found[0], Coordinate.of(found[1])).values)}: choose among those"
-        )
-    if [sizes.get(dim) for dim in dims] == [len(wanted)] and (first or not along):
-        return Coordinate(dims, wanted)
-    if not first and not along:
-        return None
-    if not first:
-        raise InputError(
-            f"`sel` has a mask by position along {name!r}, which cannot tell about later samples: select by "
-            "value, or pass the model only the samples that you want"
-        )
-    raise InputError(f"the mask in `sel` has length {len(wanted)}, which is not that of {name!r}: match it")
+def _lists_instants(wanted: Any) -> bool:
+    return not isinstance(wanted, dict | np.ndarray) and all(map(is_instant, _as_list(wanted)))
+
+
+def _times_to_match(source: Source, time: SampleTime, wanted: Any) -> xr.Variable:
+    """The valid times; or the time label as it stands, for exact times that were taken from it."""
+    if (dates := dates_of(time.valid)) is None:
+        return time.valid
+    label = _labels(source)[time.name]
+    comparable = _lists_instants(wanted) and holds_dates(label) and label.dims == dates.dims
+    return label if comparable and _marked_dates(label, wanted).any() else dates
+
+
+@dataclass(frozen=True, eq=False)
+class _Criterion:
+    """One entry of `sel`, applied to a source.
+
+    Attributes
+    ----------
+    name : str
+        Of the coordinate in the source.
+    wanted
+        As `plain_criteria` gives it.
+    label : xarray.Variable
+        The coordinate's values; or positions, for a mask along a dimension.
+    along_time : bool
+        Whether it limits only what is fitted.
+    """
+
+    name: str
+    wanted: Any
+    label: xr.Variable
+    along_time: bool
+
+    @property
+    def by_position(self) -> bool:
+        return isinstance(self.wanted, np.ndarray)
+
+    @property
+    def is_single(self) -> bool:
+        return not isinstance(self.wanted, dict | list | np.ndarray)
+
+    def mask(self, *, complete: bool = False, may_be_empty: bool = False) -> Coordinate:
+        """Mark the points that meet it. If `complete`, each value that it lists must occur."""
+        name, wanted, label = self.name, self.wanted, _in_degrees(self.name, Coordinate.of(self.label))
+        if self.by_position:
+            if wanted.shape != self.label.shape:
+                raise InputError(
+                    f"the mask in `sel` has length {len(wanted)}, which is not that of {name!r}: match it"
+                )
+            marked = wanted
+        elif holds_dates(self.label):
+            marked = _marked_dates(self.label, wanted)
+        elif isinstance(wanted, dict):
+            marked = _in_range(name, label, wanted["start"], wanted["stop"])
+        else:
+            marked = _marked_values(name, label, _as_list(wanted), complete=complete)
+        if not (marked.any() or may_be_empty):
+            raise InputError(
+                f"`sel` finds no {name} {self._in_words()}, as {name!r} holds {_extent(label.values)}: "
+                "choose among those"
+            )
+        return Coordinate(label.dims, marked)
+
+    def _in_words(self) -> str:
+        if isinstance(self.wanted, dict):
+            return "of {start} to {stop}".format(**self.wanted)
+        if self.by_position or not (listed := _as_list(self.wanted)):
+            return "that is marked"
+        return "of " + ", ".join(map(str, listed[:_LISTED])) + ", ..." * (len(listed) > _LISTED)
+
+
+def _applied(source: Source, criteria: Mapping[str, Any], *, first: bool) -> Iterator[_Criterion]:
+    """Find each criterion's coordinate. Later data may lack one, for having been selected already."""
+    sizes, time = _sizes(source), find_time(source) if source.n_samples else None
+    time_dims = source.sample_dims if time is None else time.timestamps.dims
+    for name, wanted in criteria.items():
+        if isinstance(wanted, np.ndarray) and name in sizes:
+            label = _labels(source).get(name, xr.Variable(name, np.arange(sizes[name])))
+        elif (named := _time_named(source, name)) is not None:
+            name, label = named.name, _times_to_match(source, named, wanted)
+        elif (found := _coordinate_named(source, name)) is not None:
+            name, label = found, _without_repeats(source, found)
+        elif first:
+            raise InputError(
+                f"`sel` names {name!r}, but the data's coordinates are {format_names(_labels(source))}: use "
+                f"one of those, or a boolean mask along one of {format_names(sizes)}"
+            )
+        else:
+            continue
+        dated = holds_dates(label) and set(label.dims) <= set(source.sample_dims)
+        yield _Criterion(name, wanted, label, dated or (label.ndim == 1 and label.dims == time_dims))
 
 
 def wanted_samples(source: Source, criteria: Mapping[str, Any], *, first: bool) -> Coordinate | None:
     """Combine the criteria that lie along time, and so limit only what is fitted. None if there are none."""
-    masks = [_mask(source, name, wanted, first=first, along=True) for name, wanted in criteria.items()]
-    return _all_of([mask for mask in masks if mask is not None])
+    masks = []
+    for criterion in _applied(source, criteria, first=first):
+        if not criterion.along_time:
+            continue
+        if criterion.by_position and not first:
+            raise InputError(
+                f"`sel` has a mask by position along {criterion.name!r}, which cannot tell about later "
+                "samples: select by value, or pass the model only the samples that you want"
+            )
+        masks.append(criterion.mask(may_be_empty=not first))
+        _check_bounds(source, criterion)
+    return _all_of(masks) if masks else None
+
+
+def _check_bounds(source: Source, criterion: _Criterion) -> None:
+    """Refuse times that have lost their bounds, if those could move a sample into or out of the selection."""
+    time, wanted = _time_named(source, criterion.name), criterion.wanted
+    if time is None or not time.lost_bounds or criterion.by_position or _lists_instants(wanted):
+        return
+    shifts = possible_shifts(time, spacing(time))
+    if shifts and shifts_matter(time, shifts, lambda dates: _marked_dates(dates, wanted)):
+        raise lost_bounds(time, "sel")
 
 
 def limits_samples(source: Source, criteria: Mapping[str, Any]) -> bool:
@@ -247,9 +326,7 @@ def limits_samples(source: Source, criteria: Mapping[str, Any]) -> bool:
     return mask is not None and not mask.values.all()
 
 
-def _all_of(masks: list[Coordinate]) -> Coordinate | None:
-    if not masks:
-        return None
+def _all_of(masks: Sequence[Coordinate]) -> Coordinate:
     joint = xr.Variable((), True)
     for mask in masks:
         joint = joint & xr.Variable(mask.dims, mask.values)
@@ -262,29 +339,37 @@ def select_cells(source: Source, criteria: Mapping[str, Any], *, first: bool) ->
     On a curvilinear grid this takes the rows and columns that hold wanted cells, and masks their other cells.
     `first` says that the data is a model's first, which must have all that the criteria name.
     """
-    groups: list[list[Coordinate]] = []  # of masks that share dimensions
-    single = []
-    for name, wanted in criteria.items():
-        if (mask := _mask(source, name, wanted, first=first, along=False)) is None or not mask.dims:
+    masks: list[Coordinate] = []  # no two of which share a dimension
+    single: list[str] = []
+    for criterion in _applied(source, criteria, first=first):
+        label = criterion.label
+        selected_already = criterion.by_position and not first and criterion.wanted.shape != label.shape
+        if criterion.along_time or selected_already:
             continue
-        joined = [group for group in groups if any(set(mask.dims) & set(other.dims) for other in group)]
-        groups = [group for group in groups if group not in joined]
-        groups.append([mask, *(other for group in joined for other in group)])
-        if not isinstance(wanted, dict | list | np.ndarray) and len(mask.dims) == mask.values.sum() == 1:
-            single.append(mask.dims[0])
-    for mask in filter(None, map(_all_of, groups)):
+        # Later data may hold only some of the members that are listed.
+        mask = criterion.mask(complete=first or set(label.dims).isdisjoint(source.sample_dims))
+        if criterion.is_single and label.ndim == 1 and mask.values.sum() == 1:
+            single.extend(mask.dims)
+        sharing = [other for other in masks if set(other.dims) & set(mask.dims)]
+        if mask.dims:
+            masks = [*(other for other in masks if other not in sharing), _all_of([mask, *sharing])]
+    for mask in masks:
         if not mask.values.any():
             raise InputError(f"no point along {format_names(mask.dims)} meets all of `sel`: widen it")
         source = _take_marked(source, mask)
     for dim in dict.fromkeys(single):
-        source = replace(
-            source,
-            fields=tuple(squeeze_field(field, dim) for field in source.fields),
-            sample_dims=tuple(other for other in source.sample_dims if other != dim),
-            labels=None if source.labels is None else source.labels.isel({dim: 0}),
-            files=() if dim in source.sample_dims[:1] else source.files,
-        )
+        source = _squeezed(source, dim)
     return source
+
+
+def _squeezed(source: Source, dim: str) -> Source:
+    return replace(
+        source,
+        fields=tuple(squeeze_field(field, dim) for field in source.fields),
+        sample_dims=tuple(other for other in source.sample_dims if other != dim),
+        labels=None if source.labels is None else source.labels.isel({dim: 0}),
+        files=() if dim in source.sample_dims[:1] else source.files,
+    )
 
 
 def _take_marked(source: Source, mask: Coordinate) -> Source:
@@ -305,7 +390,7 @@ def _take_marked(source: Source, mask: Coordinate) -> Source:
 
 def _cut(source: Source, indexers: Mapping[str, Array]) -> Source:
     """Take these positions, and note them for weights that are given on the whole grid."""
-    sizes = {dim: size for field in source.fields for dim, size in field.sizes.items()}
+    sizes = _sizes(source)
     indexers = {dim: index for dim, index in indexers.items() if len(index) < sizes.get(dim, 0)}
     cut = dict(source.cut)
     for dim in indexers.keys() - source.sample_dims:

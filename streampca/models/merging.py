@@ -10,7 +10,7 @@ import numpy as np
 
 from streampca.errors import InputError
 from streampca.layout.align import check_identity
-from streampca.layout.selection import differing_option
+from streampca.layout.selection import Selection, differing_option
 from streampca.manifest.merging import merge_manifests, same_samples_error, times_may_meet
 from streampca.models.base import BaseEstimator, StreamingModel
 from streampca.models.options import ModelOptions, executor_for, same_means
@@ -20,6 +20,7 @@ from streampca.models.time_settings import TimeSettings, merge_time_settings
 from streampca.models.updating import add_completed_periods
 from streampca.models.waiting import Waiting, joined
 from streampca.moments import SufficientStatistics
+from streampca.readers.cf import VALID_TIME_NAMES
 from streampca.solvers import MaskChanged, Stream
 from streampca.solvers.refine import AGREEMENT, same_samples
 from streampca.typing import Array
@@ -41,7 +42,8 @@ def merge(models: Iterable[Mergeable]) -> Mergeable:
     -------
     PCA or SparsePCA
         A new model with the first one's options. It can be updated and merged again. Its modes have
-        the signs of the first model that was oriented, if any was.
+        the signs of the first model that was oriented, if any was. If the models select different times in
+        `sel`, it selects none.
 
     Raises
     ------
@@ -72,7 +74,19 @@ def merge(models: Iterable[Mergeable]) -> Mergeable:
     first, states = models[0], [_state_of(model) for model in models]
     for model in models[1:]:
         _check_same("kind", type(first).__name__, type(model).__name__)
-    return first._copy_with(_merge_states(states, first._options()))
+    merged = first._copy_with(None)
+    if any(differing_option(states[0].inputs.selection, state.inputs.selection) for state in states):
+        # The first model's range of time would hide the others' samples from `refine` and `update`.
+        times = _time_names(states[0])
+        sel = {name: wanted for name, wanted in (first._options()["sel"] or {}).items() if name not in times}
+        merged.set_params(sel=sel or None)
+    return merged._copy_with(_merge_states(states, merged._options()))
+
+
+def _time_names(state: StreamState) -> set[str]:
+    """The names in `sel` that select times, in which merged models may differ."""
+    dims = state.inputs.layout.sample_dims
+    return {"time", *VALID_TIME_NAMES, *(dims if len(dims) == 1 else ())}
 
 
 def _state_of(model: object) -> StreamState:
@@ -110,6 +124,11 @@ def _merge_states(states: Sequence[StreamState], options: ModelOptions) -> Strea
             numbers = np.zeros(stream.problem.design.n_members, int)  # a refused batch may leave spare ones
             numbers[: len(members)] = [time_settings.members.index(member) for member in members]
             stream.renumber_members(numbers, len(time_settings.members))
+    if (selection := inputs.selection) is not None:
+        asked = Selection.of(options) or Selection()
+        dropped = _time_names(states[0]).difference(asked.criteria)
+        criteria = {name: wanted for name, wanted in selection.criteria.items() if name not in dropped}
+        inputs = copies[0].inputs = replace(inputs, selection=replace(selection, criteria=criteria))
     copies[0].set_options(options)
     merged = replace(
         copies[0],
@@ -203,7 +222,7 @@ def _match(first: StreamState, other: StreamState) -> Array | None:
     ours, theirs = _preprocessing(first), _preprocessing(other)
     for name, value in ours.items():
         _check_same(name, value, theirs[name])
-    if option := differing_option(first.inputs.selection, other.inputs.selection, times=False):
+    if option := differing_option(first.inputs.selection, other.inputs.selection, ignored=_time_names(first)):
         raise InputError(f"the models differ in `{option}`: fit them alike")
     if ours["missing"] == "mean":
         raise InputError(

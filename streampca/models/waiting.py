@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +14,7 @@ from streampca.block import Block, positions
 from streampca.engine import Executor, Reduction
 from streampca.errors import InputError
 from streampca.layout import Layout
-from streampca.layout.averaging import TimeAxis
+from streampca.layout.averaging import Carried, TimeAxis
 from streampca.layout.dates import Calendar
 from streampca.layout.labels import sample_sizes
 from streampca.layout.periods import Periods, Steps
@@ -66,10 +67,25 @@ class Waiting:
     def take(self, rows: Array) -> Waiting:
         return replace(self, intervals=self.intervals[rows], series=self.series[rows], means=self.means[rows])
 
+    def periods(self, selection: Selection) -> Periods:
+        assert selection.average is not None
+        name, zone = self.calendar, self.zone
+        calendar = Calendar(None if name == "standard" else name, None if zone == "UTC" else zone)
+        return Periods(calendar, selection.average, selection.months)
+
+    def in_periods_of(self, seconds: Array, selection: Selection) -> Waiting:
+        """The runs that lie in the same periods as these times."""
+        periods = self.periods(selection)
+        return self.take(np.isin(periods.of(Steps(*self.intervals.T).middle), periods.of(seconds)))
+
+    def row_numbers(self) -> dict[tuple[tuple[float, ...], int], int]:
+        """The last row of each run of each series."""
+        keys = zip(map(tuple, self.intervals.tolist()), self.series.tolist(), strict=True)
+        return {key: row for row, key in enumerate(keys)}
+
     def rows_of(self, series: Array) -> Array:
         """The rows, with shape (runs, series), of the runs that all these series have, in order of time."""
-        keys = zip(map(tuple, self.intervals.tolist()), self.series.tolist(), strict=True)
-        row_of = {key: row for row, key in enumerate(keys)}
+        row_of = self.row_numbers()
         runs = sorted({run for run, _ in row_of})
         rows = np.array([[row_of.get((run, one), -1) for one in series.tolist()] for run in runs])
         return np.asarray(rows[(rows >= 0).all(axis=1)])
@@ -83,22 +99,26 @@ class Waiting:
             kept[run] = not (kept & (shared >= steps.step / 2)).any()
         return steps.take(kept), self.means[rows[kept]]
 
-    def carried(self, order: Array | None, source: Source, axis: TimeAxis) -> tuple[Steps, Array] | None:
+    def carried(self, order: Array | None, source: Source, axis: TimeAxis) -> Carried:
         """The runs that can join a source, whose columns are the model's features `order`. See `Carry`."""
         if axis.calendar.kind != self.calendar:
             raise InputError("the model's times are of another calendar or kind than these: convert them")
-        steps, means = self.runs_of(_series(source, axis.dim))
-        return (steps, means if order is None else means[..., order]) if len(means) else None
+        series = _series(source, axis.dim)
+        steps, means = self.runs_of(series)
+        counts = Counter(self.series.tolist())
+        uneven = [self.runs_of(np.array([one]))[0] for one in series.tolist() if counts[one] > len(means)]
+        return Carried(steps, means if order is None else means[..., order], uneven)
 
 
 def joined(parts: Iterable[Waiting | None]) -> Waiting | None:
-    """Return all that waits in these parts, or None if nothing does."""
+    """Return all that waits in these parts, or None if nothing does. Of equal runs, the last is kept."""
     if not (filled := [part for part in parts if part is not None and len(part.series)]):
         return None
     arrays: dict[str, Any] = {
         name: np.concatenate([getattr(part, name) for part in filled]) for name in _ARRAYS
     }
-    return replace(filled[0], **arrays)
+    whole = replace(filled[0], **arrays)
+    return whole.take(np.sort(list(whole.row_numbers().values())))
 
 
 def waiting_after(
@@ -129,30 +149,23 @@ def completed_periods(
     waiting: Waiting, layout: Layout, selection: Selection
 ) -> tuple[Source | None, Waiting | None]:
     """Split what several models left waiting into the means of the periods that it completes and the rest."""
-    assert selection.average is not None
-    standard, zone = waiting.calendar == "standard", None if waiting.zone == "UTC" else waiting.zone
-    periods = Periods(
-        Calendar(None if standard else waiting.calendar, zone), selection.average, selection.months
-    )
+    periods = waiting.periods(selection)
     dim, source, rest = (*layout.sample_dims, "time")[0], None, np.ones(len(waiting.series), bool)
+    numbers = periods.of(Steps(*waiting.intervals.T).middle)
     for series in np.unique(waiting.series):
         steps, means = waiting.runs_of(np.array([series]))
-        numbers = periods.of(steps.middle)
-        if not len(complete := (distinct := np.unique(numbers))[periods.complete(distinct, steps)]):
+        own = periods.of(steps.middle)
+        if not len(complete := np.unique(own)[periods.complete(np.unique(own), steps)]):
             continue
-        if series or len(layout.sample_dims) > 1:  # the labels of a member are not kept
+        values = np.array([np.average(means[own == n, 0], 0, steps.weight[own == n]) for n in complete])
+        labelled = layout.unflatten(values, {dim: np.arange(len(values))})
+        dates = periods.calendar.dates(periods.middles(complete))
+        source = read(labelled.assign_coords({dim: dates}), dim=dim)
+        # Only the hash of a member is kept, so it can be labelled only if it is the first model's own.
+        if len(layout.sample_dims) > 1 or _series(source, dim)[0] != series:
             raise InputError(
                 "the models each hold a part of one period of an ensemble member: fit them on whole periods, "
                 "or add the data to one model with `update`"
             )
-        values = np.array(
-            [np.average(means[numbers == n, 0], 0, steps.weight[numbers == n]) for n in complete]
-        )
-        labelled = layout.unflatten(values, {dim: np.arange(len(values))})
-        source = read(
-            labelled.assign_coords({dim: periods.calendar.dates(periods.middles(complete))}), dim=dim
-        )
-        rest = (waiting.series != series) | ~np.isin(
-            periods.of(waiting.intervals[:, :2].mean(axis=1)), complete
-        )
+        rest = (waiting.series != series) | ~np.isin(numbers, complete)
     return source, joined([waiting.take(rest)])

@@ -82,11 +82,15 @@ def test_each_run_of_months_is_a_season():
     assert_fits(sp.PCA(2, months="ndjfm").fit(data), data[data.time.dt.month.isin([11, 12, 1, 2, 3])])
 
 
-def test_bounds_place_steps_that_are_stamped_at_their_end():
-    data = pressure("MS")
+def stamped_at_the_end(data):
     ends = data.time.to_index().shift(1, "MS")
     stamped = data.assign_coords(time=("time", ends, {"bounds": "time_bnds"})).to_dataset()
-    stamped["time_bnds"] = ("time", "nv"), np.column_stack([data.time, ends])
+    return stamped.assign(time_bnds=(("time", "nv"), np.column_stack([data.time, ends])))
+
+
+def test_bounds_place_steps_that_are_stamped_at_their_end():
+    data = pressure("MS")
+    stamped = stamped_at_the_end(data)
     assert_fits(sp.PCA(2, **WINTER).fit(stamped), winters(in_box(data)))
     with pytest.raises(sp.InputError, match="time_bnds"):
         sp.PCA(2, **WINTER).fit(stamped.slp)
@@ -209,3 +213,50 @@ def test_times_that_cannot_be_averaged_are_refused():
     for given, message in (data[::-1], "ascending"), (mixed, "unusually close"), (data.values, "needs dates"):
         with pytest.raises(sp.InputError, match=message):
             sp.PCA(1, average="month").fit(given)
+
+
+@pytest.mark.parametrize("dtype", ["u2", "i4", "f4"])
+@pytest.mark.parametrize("step", [1, -1])
+def test_ranges_go_by_value_whatever_the_type_and_order(dtype, step):
+    data = pressure("MS", 1)[:, :4, ::step]
+    data = data.assign_coords(lat=data.lat.astype(dtype), lon=data.lon.astype(dtype))
+    modes = sp.PCA(1, sel={"lat": slice(-10, 50), "lon": slice(160, -120)}).fit(data).components()
+    assert (modes.lat.values.tolist(), sorted(modes.lon.values)) == ([45, 25], [180, 210, 240])
+
+
+def test_a_mask_of_any_coordinate_marks_its_own_cells():
+    data = pressure("MS", 1)[:, 0, :6].drop_vars("lat").rename(lon="station")
+    data = data.assign_coords(station=[1, 2, 3, 4, 5, 6], height=("station", [6, 5, 4, 3, 2, 1]))
+    model = sp.PCA(1, sel={"height": data.height > 4}).fit(data[:, ::-1])
+    assert sorted(model.components().station.values) == [1, 2]
+    with pytest.raises(sp.InputError, match="along 'station' twice"):
+        sp.PCA(1, sel={"height": data.height > 4, "station": [1, 3]}).fit(data)
+
+
+def test_selecting_times_that_have_bounds():
+    data = pressure("MS", 3)
+    stamped = stamped_at_the_end(data)
+    assert_fits(sp.PCA(2, sel={"time": slice(None, "2001")}).fit(stamped), data[:24])
+    for given in stamped, stamped.slp:
+        assert_fits(sp.PCA(2, sel={"time": stamped.time.dt.year == 2001}).fit(given), data[11:23])
+    with pytest.raises(sp.InputError, match="`sel` cannot place"):
+        sp.PCA(2, sel={"time": slice(None, "2001")}).fit(stamped.slp)
+
+
+def test_an_end_with_a_time_zone_is_that_instant():
+    index = pd.date_range("2024", periods=48, freq="h", tz="Europe/Paris", name="time")
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(48, 3)), index)
+    span = slice(pd.Timestamp("2024-01-01T12:00Z"), None)
+    assert_fits(sp.PCA(2, sel={"time": span}).fit(table), table.loc[span])
+
+
+def test_winters_from_the_first_year_of_a_calendar():
+    data = pressure("MS", 5, "julian", start="2001")[:, :2, :3]
+    early = data.assign_coords(time=xr.date_range("0001", periods=60, freq="MS", calendar="julian"))
+    assert_fits(sp.PCA(2, months="DJF", average="season").fit(early), winters(data))
+
+
+def test_one_day_is_not_taken_for_a_month():
+    model = sp.PCA(1, average="month").fit(pressure("MS", 1))
+    with pytest.raises(sp.InputError, match="single step"):
+        model.transform(pressure("D", 1)[40:41])

@@ -116,3 +116,52 @@ def test_an_index_cannot_change_its_sign_halfway(tmp_path):
     model.flip(2).transform(data[:20], out=out, overwrite=True)
     model.flip(2).transform(data, out=out, append=True)
     assert_allclose(pd.read_csv(out, index_col=0), model.transform(data) * [1, -1], rtol=1e-5)
+
+
+def test_years_in_any_order():
+    data, model = pressure("MS", 20)[:, :3], sp.PCA(2, **WINTER)
+    for year in [*range(0, 20, 2), *range(1, 20, 2)]:
+        model.update(data[12 * year : 12 * year + 12])
+    assert_same(model, sp.PCA(2, **WINTER).fit(data))
+
+
+def test_steps_that_can_wait_no_longer_are_reported():
+    times = pd.date_range("2000", periods=2400, freq="6h", name="time")
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(2400, 2)), times)
+    model = sp.PCA(1, average="day").fit(table[:14])
+    with pytest.warns(UserWarning, match="only 512 runs .* 2000-01-04 is let go"):
+        model.update(table[16:][times.hour[16:] > 0])
+
+
+def test_members_that_arrive_unevenly_lose_no_winter():
+    data = pressure("MS", 5)
+    data = xr.concat([data, 2 * data], pd.Index(["a", "b"], name="member"))
+    model = sp.PCA(2, dim=["member", "time"], **WINTER).fit(data[:, :36]).update(data[:1, 36:37])
+    with pytest.raises(sp.InputError, match="one member at a time"):
+        model.update(data[:, 37:])
+    model.update(data[:1, 37:]).update(data[1:, 37:]).update(data[1:, 36:37])
+    assert_same(model, sp.PCA(2, dim=["member", "time"], **WINTER).fit(data))
+
+
+@pytest.mark.parametrize("time", ["time", "valid_time"])
+def test_merging_ranges_of_time_of_one_member(time, tmp_path):
+    data = pressure("MS", 8).rename(time=time).assign_coords(member="r1")
+    parts = [
+        sp.PCA(1, sel={**BOX, time: span}, months=months, average="season").fit(data)
+        for span, months in ((slice(2000, 2003), "DJF"), (slice(2004, 2007), [1, 2, 12]))
+    ]
+    sp.merge(parts).save(tmp_path / "model.nc")
+    merged = sp.load(tmp_path / "model.nc")
+    assert (merged.sel, parts[0].sel[time]) == (BOX, slice(2000, 2003))
+    assert_same(merged.refine(data), sp.PCA(1, **WINTER).fit(data))
+
+
+def test_a_winter_with_no_score_does_not_make_the_state_grow(tmp_path):
+    data, out, sizes = pressure("MS", 6), tmp_path / "index.csv", set()
+    data[12] = np.nan
+    model = sp.PCA(2, **WINTER).fit(data)
+    for stop in 36, 48, 48, 60, 72:
+        model.transform(data[:stop], out=out, append=True)
+        sizes.add((tmp_path / ".index.csv.state").stat().st_size)
+    assert max(sizes) < 1.3 * min(sizes)
+    assert_allclose(pd.read_csv(out, index_col=0), model.transform(data).dropna("time"))

@@ -21,7 +21,7 @@ from streampca.models.options import ModelOptions, executor_for
 from streampca.models.result import FitResult
 from streampca.models.transforms.gaps import N_GAPS, PROJECT, CountingGaps, GappySample
 from streampca.models.transforms.mapper import RowMapper
-from streampca.models.waiting import joined, waiting_after
+from streampca.models.waiting import Waiting, joined, waiting_after
 from streampca.readers import Source
 from streampca.readers.subset import take_along
 from streampca.shared_settings import keeping_warning_filters
@@ -72,12 +72,20 @@ def append_scores(
             )
         rows = RowMapper(source, order, executor_for(options, source))
         waiting = waiting_after(companion.waiting, source, order, rows.executor)
-        appended = _add_lacking(result, rows, score_map, file) if source.n_samples else Appended()
-        if appended.waiting and waiting is not companion.waiting:  # a mended file may yet need the old steps
-            waiting = joined([companion.waiting, waiting])
-        companion.save(result, waiting, bool(appended.added))
+        lacking, added, last = _add_lacking(result, rows, score_map, file)
+        if len(pending := np.setdiff1d(lacking, added)) and waiting is not companion.waiting:
+            waiting = joined([_steps_of_rows(companion.waiting, result, source, pending), waiting])
+        companion.save(result, waiting, bool(len(added)))
         unended = sum(part.skipped_unterminated_line for part in source.files)
-        return replace(appended, waiting=appended.waiting + unended + _unfinished(source))
+        return Appended(len(added), len(pending) + unended + _unfinished(source), last)
+
+
+def _steps_of_rows(waiting: Waiting | None, result: FitResult, source: Source, rows: Array) -> Waiting | None:
+    """The earlier steps of rows that could not be scored, which a mended file may yet need."""
+    times, selection = sample_times(source), result.inputs.selection
+    if waiting is None or times is None or selection is None:
+        return None
+    return waiting.in_periods_of(times[rows], selection)
 
 
 def _unfinished(source: Source) -> int:
@@ -91,22 +99,25 @@ def _unfinished(source: Source) -> int:
 
 def _add_lacking(
     result: FitResult, rows: RowMapper, score_map: Callable[[RowMapper], RowMap], file: ScoreFile
-) -> Appended:
-    source = rows.source
+) -> tuple[Array, Array, str]:
+    """Return the rows that the file lacked, those that were added to it, and a description of the last."""
+    source, none = rows.source, np.empty(0, int)
+    if not source.n_samples:
+        return none, none, ""
     blank = np.broadcast_to(np.zeros((), rows.dtype), (*source.sample_shape, result.n_modes))
     scores = result.with_scaling(label_samples(source, blank, result.mode_coords, "scores"), "scores")
     samples = Samples.of(source, scores, file.names)
     if not len(dated := samples.dated_rows()):
-        return Appended(waiting=source.n_samples)
+        return np.arange(source.n_samples), none, ""
     lacking = dated[~file.holds(samples, dated)]
-    n_lacking = len(lacking) + source.n_samples - len(dated)
+    absent = np.union1d(lacking, np.setdiff1d(np.arange(source.n_samples), dated))
 
     # A time that is announced but not written may read as an earlier one, so repeats are looked at too.
     own = samples.numbered(dated, dict.fromkeys(samples.keys, np.empty(0)))[0]
     wanted = np.zeros(source.n_samples, bool)
     wanted[lacking] = wanted[dated[pd.Index(own).duplicated()]] = True
     if not wanted.any():
-        return Appended(waiting=n_lacking)
+        return absent, none, ""
     _check_budget(len(lacking) + file.n_loaded(), result, rows)
     written = ~unwritten_tail(result, rows, wanted)
     if (repeats := pd.Index(own[written[dated]]).duplicated()).any():
@@ -116,12 +127,12 @@ def _add_lacking(
             "or give ensemble members a `member` coordinate"
         )
     if not len(lacking := lacking[written[lacking]]):
-        return Appended(waiting=n_lacking)
+        return absent, none, ""
 
     lacking = lacking[np.argsort(plain_values(samples.at(lacking, samples.time)), kind="stable")]
     new = _scores(rows, lacking, score_map, result.missing == PROJECT or N_GAPS in file.names)
     if not len(new.rows):
-        return Appended(waiting=n_lacking)
+        return absent, none, ""
     if new.counts is not None and file.exists and N_GAPS not in file.names:
         if (gappy := np.flatnonzero(new.counts)).size:
             warnings.warn(
@@ -132,7 +143,7 @@ def _add_lacking(
             )
         new.counts = None
     file.add(samples, new, rows.executor.local())
-    return Appended(len(new.rows), n_lacking - len(new.rows), samples.describe(new.rows[-1]))
+    return absent, new.rows, samples.describe(new.rows[-1])
 
 
 def _check_budget(n_samples: int, result: FitResult, rows: RowMapper) -> None:
