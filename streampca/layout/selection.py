@@ -96,7 +96,10 @@ class Selection:
         """
         if not source.n_samples:
             return source
-        wanted = wanted_samples(source, self.criteria, first=first) if fitting else None
+        may_be_empty = growing or not first
+        wanted = (
+            wanted_samples(source, self.criteria, first=first, may_be_empty=may_be_empty) if fitting else None
+        )
         if not (self.months or self.average):
             return source if wanted is None else _take_wanted(with_time_dimension(source), wanted)
         source, option = with_time_dimension(source), "average" if self.average else "months"
@@ -107,7 +110,7 @@ class Selection:
             periods = Periods(axis.calendar, self.average, self.months)
             source = _with_stores_unsigned(source)
             return average(source, axis, keep, periods, self.step, growing=growing, carry=carry)
-        if first and not growing and not keep.any():
+        if not (may_be_empty or keep.any()):
             raise InputError("none of the data's times lies in `months`: choose others")
         return _with_stores_unsigned(take(source, {axis.dim: np.flatnonzero(keep)}))
 

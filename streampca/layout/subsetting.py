@@ -295,7 +295,9 @@ def _applied(source: Source, criteria: Mapping[str, Any], *, first: bool) -> Ite
         yield _Criterion(name, wanted, label, dated or (label.ndim == 1 and label.dims == time_dims))
 
 
-def wanted_samples(source: Source, criteria: Mapping[str, Any], *, first: bool) -> Coordinate | None:
+def wanted_samples(
+    source: Source, criteria: Mapping[str, Any], *, first: bool, may_be_empty: bool = False
+) -> Coordinate | None:
     """Combine the criteria that lie along time, and so limit only what is fitted. None if there are none."""
     masks = []
     for criterion in _applied(source, criteria, first=first):
@@ -306,7 +308,7 @@ def wanted_samples(source: Source, criteria: Mapping[str, Any], *, first: bool) 
                 f"`sel` has a mask by position along {criterion.name!r}, which cannot tell about later "
                 "samples: select by value, or pass the model only the samples that you want"
             )
-        masks.append(criterion.mask(may_be_empty=not first))
+        masks.append(criterion.mask(may_be_empty=may_be_empty))
         _check_bounds(source, criterion)
     return _all_of(masks) if masks else None
 

@@ -18,7 +18,7 @@ from streampca.models.result import FitResult
 from streampca.models.state import StreamState, mask_error
 from streampca.models.time_settings import TimeSettings, merge_time_settings
 from streampca.models.updating import add_completed_periods
-from streampca.models.waiting import Waiting, joined
+from streampca.models.waiting import Waiting, count_periods, joined
 from streampca.moments import SufficientStatistics
 from streampca.readers.cf import VALID_TIME_NAMES
 from streampca.solvers import MaskChanged, Stream
@@ -153,7 +153,18 @@ def _merge_states(states: Sequence[StreamState], options: ModelOptions) -> Strea
             raise mask_error(error, inputs, "a later model") from None
         merged.add_notes(other.notes)
     add_completed_periods(merged)
+    _recount_incomplete(merged, states)
     return merged
+
+
+def _recount_incomplete(merged: StreamState, states: Sequence[StreamState]) -> None:
+    """Count once a period that several models had a part of, or not at all if they complete it."""
+    if (selection := merged.inputs.selection) is None:
+        return
+    apart = sum(count_periods(state.waiting, selection) for state in states)
+    notes = dict(merged.notes)
+    count = max(notes.pop("incomplete_periods", 0) - apart, 0) + count_periods(merged.waiting, selection)
+    merged.notes = notes | ({"incomplete_periods": count} if count else {})
 
 
 def _waiting(state: StreamState, order: Array | None) -> Waiting | None:

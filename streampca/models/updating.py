@@ -20,7 +20,7 @@ from streampca.manifest.scan import FeatureMoments
 from streampca.models.options import ModelOptions, checked_span, executor_for, require
 from streampca.models.result import FitResult
 from streampca.models.state import StreamState
-from streampca.models.waiting import completed_periods, waiting_after
+from streampca.models.waiting import completed_periods, keeping_steps_of, waiting_after
 from streampca.readers import Source
 from streampca.solvers import Data, Stream, Window
 from streampca.solvers.refine import holds_same_samples, refine
@@ -58,7 +58,8 @@ def update_state(state: StreamState, source: Source, order: Array | None, how: U
     with ExitStack() as stack:
         found = _compare(state, source, order, stack, lag=how.lag, timed=how.timed, keep=keep)
         added = _add_new_samples(state, found, order)
-        state.waiting = waiting
+        untaken = np.flatnonzero(~(found.known | found.new))
+        state.waiting = keeping_steps_of(untaken, source, state.inputs.selection, state.waiting, waiting)
         found.n_waiting += _unfinished_periods(state)
         counts = {"waiting_samples": found.n_waiting, "unverified_samples": found.n_unverified}
         counts["incomplete_periods"] = source.notes.get("incomplete_periods", 0)

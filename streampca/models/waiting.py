@@ -19,7 +19,7 @@ from streampca.layout.dates import Calendar
 from streampca.layout.labels import sample_sizes
 from streampca.layout.periods import Periods, Steps
 from streampca.layout.selection import Selection
-from streampca.layout.times import time_zone
+from streampca.layout.times import sample_times, time_zone
 from streampca.manifest.keys import series_hashes
 from streampca.readers import Field, Source, read
 from streampca.typing import Array
@@ -73,10 +73,9 @@ class Waiting:
         calendar = Calendar(None if name == "standard" else name, None if zone == "UTC" else zone)
         return Periods(calendar, selection.average, selection.months)
 
-    def in_periods_of(self, seconds: Array, selection: Selection) -> Waiting:
-        """The runs that lie in the same periods as these times."""
-        periods = self.periods(selection)
-        return self.take(np.isin(periods.of(Steps(*self.intervals.T).middle), periods.of(seconds)))
+    def period_numbers(self, selection: Selection) -> Array:
+        """The period of each row."""
+        return self.periods(selection).of(Steps(*self.intervals.T).middle)
 
     def row_numbers(self) -> dict[tuple[tuple[float, ...], int], int]:
         """The last row of each run of each series."""
@@ -145,13 +144,32 @@ def waiting_after(
     return waiting if all(equal) else after
 
 
+def keeping_steps_of(
+    rows: Array, source: Source, selection: Selection | None, before: Waiting | None, after: Waiting | None
+) -> Waiting | None:
+    """Add to what waits `after` a source the earlier steps of those of its rows that were not taken.
+
+    They are needed again when the same data is passed once it has been mended, or is older than `lag`.
+    """
+    if before is None or before is after or selection is None or not len(rows):
+        return after
+    times = sample_times(source)
+    assert times is not None
+    untaken = before.periods(selection).of(times[rows])
+    return joined([before.take(np.isin(before.period_numbers(selection), untaken)), after])
+
+
+def count_periods(waiting: Waiting | None, selection: Selection) -> int:
+    return 0 if waiting is None else len(np.unique(waiting.period_numbers(selection)))
+
+
 def completed_periods(
     waiting: Waiting, layout: Layout, selection: Selection
 ) -> tuple[Source | None, Waiting | None]:
     """Split what several models left waiting into the means of the periods that it completes and the rest."""
     periods = waiting.periods(selection)
     dim, source, rest = (*layout.sample_dims, "time")[0], None, np.ones(len(waiting.series), bool)
-    numbers = periods.of(Steps(*waiting.intervals.T).middle)
+    numbers = waiting.period_numbers(selection)
     for series in np.unique(waiting.series):
         steps, means = waiting.runs_of(np.array([series]))
         own = periods.of(steps.middle)

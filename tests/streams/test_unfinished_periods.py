@@ -93,6 +93,7 @@ def test_merging_completes_the_winters_between_models(calendar):
     data = pressure("MS", 9, calendar)
     parts = [sp.PCA(1, **WINTER).fit(part) for part in (data[:36], data[36:73, ::-1], data[73:])]
     assert_same(sp.merge(parts), sp.PCA(1, **WINTER).fit(data))
+    assert sp.merge(parts).report_.notes == {"incomplete_periods": 2}
     with pytest.raises(sp.InputError, match="differ in `months`"):
         sp.merge([parts[0], sp.PCA(1, **WINTER | {"months": "JJA"}).fit(data)])
 
@@ -165,3 +166,24 @@ def test_a_winter_with_no_score_does_not_make_the_state_grow(tmp_path):
         sizes.add((tmp_path / ".index.csv.state").stat().st_size)
     assert max(sizes) < 1.3 * min(sizes)
     assert_allclose(pd.read_csv(out, index_col=0), model.transform(data).dropna("time"))
+
+
+def test_a_winter_that_lag_holds_back_keeps_its_december():
+    data = pressure("MS", 6)
+    model = sp.PCA(2, **WINTER).fit(data[:48]).update(data[48:60], lag=1)
+    assert model.report_.added_samples == 0
+    assert_same(model.update(data[48:]), sp.PCA(2, **WINTER).fit(data))
+
+
+def test_the_first_files_may_lie_before_the_range_of_time():
+    data, model = pressure("MS", 3), sp.PCA(2, sel={"time": slice("2001", None)})
+    for start in 0, 12, 24:
+        model.update(data[start : start + 12])
+    assert_same(model, sp.PCA(2).fit(data[12:]))
+
+
+def test_winters_are_not_appended_to_months(tmp_path):
+    data, out = pressure("MS", 4), tmp_path / "index.csv"
+    sp.PCA(2).fit(data).transform(data[:20], out=out, append=True)
+    with pytest.raises(sp.InputError, match="of single steps, and the model's of means by season"):
+        sp.PCA(2, **WINTER).fit(data).transform(data, out=out, append=True)

@@ -21,7 +21,7 @@ from streampca.models.options import ModelOptions, executor_for
 from streampca.models.result import FitResult
 from streampca.models.transforms.gaps import N_GAPS, PROJECT, CountingGaps, GappySample
 from streampca.models.transforms.mapper import RowMapper
-from streampca.models.waiting import Waiting, joined, waiting_after
+from streampca.models.waiting import keeping_steps_of, waiting_after
 from streampca.readers import Source
 from streampca.readers.subset import take_along
 from streampca.shared_settings import keeping_warning_filters
@@ -73,19 +73,11 @@ def append_scores(
         rows = RowMapper(source, order, executor_for(options, source))
         waiting = waiting_after(companion.waiting, source, order, rows.executor)
         lacking, added, last = _add_lacking(result, rows, score_map, file)
-        if len(pending := np.setdiff1d(lacking, added)) and waiting is not companion.waiting:
-            waiting = joined([_steps_of_rows(companion.waiting, result, source, pending), waiting])
+        pending = np.setdiff1d(lacking, added)
+        waiting = keeping_steps_of(pending, source, result.inputs.selection, companion.waiting, waiting)
         companion.save(result, waiting, bool(len(added)))
         unended = sum(part.skipped_unterminated_line for part in source.files)
         return Appended(len(added), len(pending) + unended + _unfinished(source), last)
-
-
-def _steps_of_rows(waiting: Waiting | None, result: FitResult, source: Source, rows: Array) -> Waiting | None:
-    """The earlier steps of rows that could not be scored, which a mended file may yet need."""
-    times, selection = sample_times(source), result.inputs.selection
-    if waiting is None or times is None or selection is None:
-        return None
-    return waiting.in_periods_of(times[rows], selection)
 
 
 def _unfinished(source: Source) -> int:

@@ -43,6 +43,15 @@ def _features_digest(result: FitResult) -> str:
     return digest.hexdigest()
 
 
+def _periods(result: FitResult) -> str:
+    """Describe what each score is the mean of."""
+    selection = result.inputs.selection
+    if selection is None or selection.average is None:
+        return "single steps"
+    within = f" of the months {','.join(map(str, sorted(selection.months)))}" * bool(selection.months)
+    return f"means by {selection.average}{within}"
+
+
 def _sketch(result: FitResult) -> Array:
     """A count sketch of each mode, of unit length. It keeps the cosines between modes, roughly."""
     columns, vectors = result.preprocessor.columns, result.eigensystem.vectors
@@ -85,11 +94,17 @@ class Companion:
             with (target.filesystem or io).open(target.path, "rb") as file, np.load(file) as archive:
                 stored = {name: item if item.ndim else item.item() for name, item in archive.items()}
             features, sketch = stored.pop("features"), stored.pop("sketch", None)
+            periods = stored.pop("periods")
             waiting = Waiting(**stored) if stored else None
         except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
             raise InputError(
                 f"{target.display_name} is damaged: delete it, and pass all of any unfinished period"
             ) from None
+        if sketch is not None and output.exists() and periods != _periods(result):
+            raise InputError(
+                f"cannot append to {output.display_name}, as its scores are of {periods}, and the model's of "
+                f"{_periods(result)}: use the model that wrote it, or choose another output"
+            )
         # An output that has been deleted is being started afresh.
         stale = features != blank.features or (sketch is not None and not output.exists())
         return blank if stale else replace(blank, sketch=sketch, waiting=waiting)
@@ -109,7 +124,8 @@ class Companion:
         sketch = _sketch(result) if added or (self.sketch is None and self.output.exists()) else self.sketch
         if waiting is self.waiting and np.array_equal(sketch, self.sketch):  # type: ignore[arg-type]
             return
-        stored: dict[str, Any] = {"features": self.features, **(vars(waiting) if waiting else {})}
+        stored: dict[str, Any] = {"features": self.features, "periods": _periods(result)}
+        stored |= vars(waiting) if waiting else {}
         stored |= {} if sketch is None else {"sketch": sketch}
         with stage(_beside(self.output)) as temporary, temporary.open("wb") as file:
             np.savez(file, **stored)
