@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import click
 
 from streampca.cli import options
 from streampca.cli.options import number_or_word
+
+_TIME_OF_DAY = re.compile(r"[\d-]+[ T]\d\d?:\d\dZ?")
 
 
 def _value(word: str) -> Any:
@@ -16,10 +19,12 @@ def _value(word: str) -> Any:
     return word if word[:1] == "0" and word[1:2].isdigit() else number_or_word(word)
 
 
-def _ends(text: str) -> list[str] | None:
-    """The two ends of a range. A time of day has colons of its own, so ".." parts the ends too."""
+def _ends(text: str) -> list[str | None] | None:
+    """The two ends of a range, None if open. A time of day has colons of its own, so ".." parts them too."""
     ends = text.split(".." if ".." in text else ":")
-    return ends if len(ends) == 2 and (".." in text or "T" not in text or "T" in ends[1]) else None
+    if len(ends) != 2 or _TIME_OF_DAY.fullmatch(text.strip()):
+        return None
+    return [end.strip() or None for end in ends]
 
 
 def _sel(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any] | None:
@@ -31,7 +36,7 @@ def _sel(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> 
         if name in sel:
             raise click.BadParameter(f"{name} is selected twice: give one range, or a list as {name}=A,B.")
         if ends := _ends(text):
-            sel[name] = slice(*(_value(end) if end.strip() else None for end in ends))
+            sel[name] = slice(*(end and number_or_word(end) for end in ends))
         else:
             sel[name] = [_value(word) for word in text.split(",") if word] if "," in text else _value(text)
     return sel or None
@@ -41,10 +46,10 @@ def _months(ctx: click.Context, param: click.Parameter, text: str | None) -> obj
     return [number_or_word(word) for word in text.split(",")] if text and text[0].isdigit() else text
 
 
-def _period(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[str, ...] | None:
+def _period(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[str | None, ...] | None:
     if text is None:
         return None
-    if not (ends := _ends(text)) or not all(ends):
+    if not (ends := _ends(text)) or not any(ends):
         raise click.BadParameter("write FIRST:LAST, such as 1991:2020.")
     return tuple(ends)
 

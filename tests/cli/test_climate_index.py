@@ -88,6 +88,12 @@ def test_a_fit_with_no_output_only_prints(cli, field):
     assert [path.name for path in Path().iterdir()] == ["sst.nc"]
 
 
+def test_padded_ends_open_ends_and_times_of_day(cli, field):
+    printed = cli.json("fit", "sst.nc", "-k", "2", "--sel", "lon=000:090", "--base-period", "2001:")
+    assert printed["n_features"] == field[0].sel(lon=slice(0, 90)).size
+    assert "finds no time of 2001-01-01 06:00" in cli.error("fit", "sst.nc", "--sel", "time=2001-01-01 06:00")
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
