@@ -61,14 +61,16 @@ class Selection:
             period,
         )
 
-    def first(self, source: Source, *, growing: bool = False) -> tuple[Source, Selection]:
+    def first(
+        self, source: Source, *, growing: bool = False, streaming: bool = False
+    ) -> tuple[Source, Selection]:
         """Apply the selection to a model's first data. Return it too, with what it has learnt of that."""
         cells = self.cells(source, first=True)
         dims = [{dim for variable in each.fields for dim in variable.dims} for each in (source, cells)]
         learnt = replace(self, dropped=tuple(sorted(dims[0] - dims[1])))
         if self.average and cells.n_samples:
             learnt = replace(learnt, step=TimeAxis.of(with_time_dimension(cells), "average").step(0.0))
-        return learnt.samples(cells, fitting=True, first=True, growing=growing), learnt
+        return learnt.samples(cells, fitting=True, first=True, growing=growing, streaming=streaming), learnt
 
     def cells(self, source: Source, *, first: bool = False) -> Source:
         """Select all but the times."""
@@ -87,16 +89,17 @@ class Selection:
         fitting: bool,
         first: bool = False,
         growing: bool = False,
+        streaming: bool = False,
         carry: Carry | None = None,
     ) -> Source:
         """Select and average the times. Those in `sel` limit only what is taken for `fitting`.
 
-        `growing` says that the last steps may be unwritten, and `carry` gives the unfinished periods of
-        earlier data.
+        `growing` says that the last steps may be unwritten, and `streaming` that more data follows. `carry`
+        gives the unfinished periods of earlier data.
         """
         if not source.n_samples:
             return source
-        may_be_empty = growing or not first
+        may_be_empty = streaming or growing or not first
         wanted = (
             wanted_samples(source, self.criteria, first=first, may_be_empty=may_be_empty) if fitting else None
         )

@@ -27,7 +27,7 @@ from streampca.engine import RowMap
 from streampca.engine.progress import progress_bar, progress_job
 from streampca.errors import InputError, NotFittedError
 from streampca.layout import label_samples, scores_like
-from streampca.models.appending import Appended, append_scores, forget_appends
+from streampca.models.appending import Appended, append_scores, restart_appends
 from streampca.models.covariance import solve_covariance
 from streampca.models.first_data import open_first_data
 from streampca.models.options import ModelOptions, executor_for
@@ -506,7 +506,7 @@ class BaseEstimator(ABC, Generic[Result]):
         if out is not None:
             scores = with_gap_counts(label_samples(rows.source, values, result.mode_coords, "scores"), counts)
             rows.write(result.with_scaling(scores, "scores"), row_map)
-            forget_appends(out, storage_options)
+            restart_appends(result, rows, out, storage_options)
             return None
         scores = scores_like(rows.source, values, self._mode_names(result) if self._wants_frames() else None)
         scores = with_gap_counts(scores, counts)
@@ -905,7 +905,7 @@ class StreamingModel(LinearModel[Result]):
     ) -> tuple[StreamState, Source]:
         """Open a stream's first data, and return an empty state for its features."""
         reader = {"growing": True} if growing else {}
-        source, inputs, problem = open_first_data(options, data, storage_options, **reader)
+        source, inputs, problem = open_first_data(options, data, storage_options, streaming=True, **reader)
         if isinstance(problem.n_components, int) and problem.n_components > source.n_features:
             raise InputError(
                 f"n_components={problem.n_components} is too many for n_features={source.n_features}"

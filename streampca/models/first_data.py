@@ -17,13 +17,21 @@ from streampca.typing import DataLike, StorageOptions
 
 
 def open_first_data(
-    options: ModelOptions, data: DataLike, storage_options: StorageOptions, **reader: Any
+    options: ModelOptions,
+    data: DataLike,
+    storage_options: StorageOptions,
+    *,
+    streaming: bool = False,
+    **reader: Any,
 ) -> tuple[Source, InputSchema, Problem]:
-    """Open the data that defines a model's features, and resolve the options against it."""
+    """Open the data that defines a model's features, and resolve the options against it.
+
+    `streaming` says that more data follows, so this may have none of the times that are selected.
+    """
     variables, dim = options["variables"], options["dim"]
     source = read(data, variables, dim=dim, storage_options=storage_options, **reader)
     if (selection := Selection.of(options)) is not None:
-        source, selection = selection.first(source, growing=reader.get("growing", False))
+        source, selection = selection.first(source, growing=reader.get("growing", False), streaming=streaming)
     layout = Layout.of(source)
     weights = find_weights(options.get("weights"), storage_options)
     problem, time_settings = resolve({**options, "weights": weights}, source, layout, storage_options)

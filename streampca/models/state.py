@@ -253,6 +253,8 @@ class StreamState:
             seen = self.accumulate(source, order, weights, recording.attach_to(executor))
         recording.finish(seen, executor)
         self.waiting, self.weighted = waiting, self.weighted or weights is not None
+        # The source's count of incomplete periods includes those that waited.
+        self.notes = {name: count for name, count in self.notes.items() if name != "incomplete_periods"}
         self.add_notes(source.notes)
         if solution is not None:
             self.set_result(solution, self.options)

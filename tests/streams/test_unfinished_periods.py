@@ -187,3 +187,20 @@ def test_winters_are_not_appended_to_months(tmp_path):
     sp.PCA(2).fit(data).transform(data[:20], out=out, append=True)
     with pytest.raises(sp.InputError, match="of single steps, and the model's of means by season"):
         sp.PCA(2, **WINTER).fit(data).transform(data, out=out, append=True)
+
+
+@pytest.mark.parametrize("out", ["index.csv", "index.zarr"])
+def test_appending_completes_the_last_winter_of_a_fit(out, tmp_path):
+    data, model, out = pressure("MS", 6), sp.PCA(2, **WINTER), tmp_path / out
+    model.fit_transform(data[:48], out=out)
+    model.transform(data[48:], out=out, append=True)
+    found = pd.read_csv(out, index_col=0) if out.suffix == ".csv" else sp.open(out)["scores"]
+    assert_allclose(found, model.transform(data), rtol=1e-6)
+
+
+def test_the_first_batch_may_have_none_of_the_months():
+    data = pressure("MS", 4)
+    model = sp.PCA(2, months="JJA").fit(data[start : start + 4] for start in range(0, 48, 4))
+    assert_same(model, sp.PCA(2).fit(data[data.time.dt.season == "JJA"]))
+    model = sp.PCA(2, **WINTER).fit(data[start : start + 12] for start in range(0, 48, 12))
+    assert model.report_.notes == {"incomplete_periods": 2}

@@ -13,7 +13,8 @@ import numpy as np
 
 from streampca.errors import InputError
 from streampca.models.result import FitResult
-from streampca.models.waiting import Waiting
+from streampca.models.transforms.mapper import RowMapper
+from streampca.models.waiting import Waiting, waiting_after
 from streampca.typing import Array, PathLike, StorageOptions
 from streampca.writers.target import Target, stage
 
@@ -131,7 +132,12 @@ class Companion:
             np.savez(file, **stored)
 
 
-def forget_appends(out: PathLike, storage_options: StorageOptions) -> None:
-    """Delete the companion of an output that has been written afresh."""
-    if (target := _beside(Target.of(out, storage_options))).exists():
+def restart_appends(
+    result: FitResult, rows: RowMapper, out: PathLike, storage_options: StorageOptions
+) -> None:
+    """Give an output that has been written afresh a companion with its unfinished periods, or else none."""
+    output = Target.of(out, storage_options)
+    if (target := _beside(output)).exists():
         (target.filesystem.rm if target.filesystem else os.remove)(target.path)
+    if (waiting := waiting_after(None, rows.source, rows.order, rows.executor)) is not None:
+        Companion(output, _features_digest(result)).save(result, waiting, added=True)
