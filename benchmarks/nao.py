@@ -30,13 +30,14 @@ streampca transform nao.nc "$1/*.nc" -o index.csv --append
 streampca loadings nao.nc --kind covariance -o pattern.nc
 """
 SHELL_MAP = 'streampca regress "$1/*.nc" index.csv --months DJF --average season --memory 512MB -o map.nc'
-# CDO knows no base period or sign here, and keeps incomplete winters unless their steps are named.
+# CDO is spared the sign. It keeps incomplete winters unless their steps are named.
 CDO = """
 cdo -b F64 -seltimestep,2/$2 -seasmean -sellonlatbox,-90,40,20,80 -select,season=DJF "$1/*.nc" winters.nc
-cdo -sub winters.nc -timmean winters.nc anomalies.nc
-CDO_WEIGHT_MODE=on cdo eoftime,3 anomalies.nc values.nc pattern.nc
-cdo eofcoeff pattern.nc anomalies.nc index
+cdo -sub winters.nc -timmean -selyear,2003/2012 winters.nc anomalies.nc
+CDO_WEIGHT_MODE=on cdo eoftime,3 -sub winters.nc -timmean winters.nc values.nc modes.nc
+cdo eofcoeff modes.nc anomalies.nc index
 cdo outputtab,date,value index00000.nc > index.txt
+cdo timcovar anomalies.nc -enlarge,anomalies.nc -div index00000.nc -timstd1 index00000.nc pattern.nc
 """
 CDO_MAP = """
 cdo -b F64 -seltimestep,2/$2 -seasmean -select,season=DJF "$1/*.nc" field.nc

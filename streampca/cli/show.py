@@ -139,6 +139,8 @@ def _jsonable(value: Any, finite: bool = False) -> Any:
     """Convert a value to types that JSON has. An array, such as weights, becomes the word "array"."""
     if hasattr(value, "ndim"):
         value = "array" if value.ndim else value.item()
+    if isinstance(value, slice):  # as `--sel` takes it
+        return ":".join("" if end is None else str(end) for end in (value.start, value.stop))
     if isinstance(value, list | tuple):
         return [_jsonable(item, finite) for item in value]
     if isinstance(value, Mapping):

@@ -153,7 +153,7 @@ def spilled(
     reduce: Callable[[Reduction[Any], Partition], Any],
 ) -> Partition:
     """Read the source once into `store`, and return blocks of about `size` values read from there."""
-    stored = tiling(source, axis, size, whole=False)
+    stored = tiling(source, axis, ceil(size / source.read_ratio), whole=False)
     length = source.n_features if axis == "rows" else source.n_samples
     thickness = max(1, size // length // _LINES_A_BYTE) * _LINES_A_BYTE
     spill = Reduction("read", partial(_spill_region, axis, thickness, store), operator.add, list)

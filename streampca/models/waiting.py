@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from streampca.block import Block, positions
-from streampca.engine import Executor, Reduction
+from streampca.engine import Executor, Footprint, Reduction
 from streampca.errors import InputError
 from streampca.layout import Layout
 from streampca.layout.averaging import Carried, TimeAxis
@@ -133,7 +133,8 @@ def waiting_after(
     if runs.n_samples:
         means = np.empty((runs.n_samples, runs.n_features))
         features = np.arange(runs.n_features) if order is None else order
-        for block in executor.reduce(Reduction("average", _collect, operator.add, list), runs) or []:
+        collect = Reduction("average", _collect, operator.add, list, Footprint(None))
+        for block in executor.reduce(collect, runs) or []:
             means[np.ix_(positions(block.rows), features[block.columns])] = block.values
         by_run = np.moveaxis(means.reshape(*runs.sample_shape, -1), runs.sample_dims.index(dim), 0)
         rows = intervals.repeat(len(series), 0), np.tile(series, len(intervals)), by_run.reshape(means.shape)
