@@ -63,6 +63,8 @@ _AXIS_UNITS = {
     "longitude": re.compile(r"degrees?[ _]?(east|e)", re.IGNORECASE),
 }
 _LEVEL_NAME = re.compile(r"(.*_)?(p?lev|level|depth.?|height|altitude|pressure|z)|isobaric.*", re.IGNORECASE)
+_DOWNWARD_NAME = re.compile(r"depth|plev|pressure|isobaric", re.IGNORECASE)
+_PRESSURE_UNITS = ("pa", "hpa", "kpa", "mb", "mbar", "millibar", "millibars", "dbar")
 _UNIT_SPELLINGS = {
     **dict.fromkeys(("kelvin", "degk", "deg_k", "degrees_k", "degreesk"), "K"),
     **dict.fromkeys(("celsius", "degc", "deg_c", "degree_c", "degrees_c", "degree_celsius", "°c"), "degC"),
@@ -206,6 +208,32 @@ def is_level(name: Any, attrs: Mapping[Any, Any]) -> bool:
     if "axis" in attrs:
         return str(attrs["axis"]).upper() == "Z"
     return "positive" in attrs or bool(_LEVEL_NAME.fullmatch(str(name)))
+
+
+def points_down(name: Any, attrs: Mapping[Any, Any]) -> bool:
+    """Whether a vertical coordinate grows downwards, as depth and pressure do."""
+    if "positive" in attrs:
+        return str(attrs["positive"]).lower() == "down"
+    return units_of(attrs) in _PRESSURE_UNITS or bool(_DOWNWARD_NAME.search(str(name)))
+
+
+def axis_meant(name: Any) -> str | None:
+    """The axis, "latitude", "longitude" or "level", that a name such as "lat" stands for in any data."""
+    horizontal = (axis for axis in _AXIS_NAMES if is_axis(axis, name, {}))
+    return "level" if name == "level" else next(horizontal, None)
+
+
+def axis_names(axis: str, labels: Mapping[Any, Any]) -> list[Any]:
+    """The labels that are likeliest to be the "latitude", "longitude" or "level".
+
+    Those that vary outrank a scalar, such as a reference point, and those with attributes a mere name.
+    """
+    ranks = {
+        name: (bool(label.dims), marked_as_axis(axis, label.attrs) if axis in _AXIS_NAMES else False)
+        for name, label in labels.items()
+        if (is_axis(axis, name, label.attrs) if axis in _AXIS_NAMES else is_level(name, label.attrs))
+    }
+    return [name for name, rank in ranks.items() if rank == max(ranks.values())]
 
 
 def measure_kind(name: Any, attrs: Mapping[Any, Any], *, by_units: bool = False) -> str | None:
@@ -397,6 +425,19 @@ def may_identify(name: Any, label: xr.Variable, samples: Collection[Any]) -> boo
     return len(own) == 1 and (label.dtype.kind in "OSUT" or label.size > label.sizes[own[0]])
 
 
+def within_a_cell(ours: Array, theirs: Array) -> bool:
+    """Whether two grids are less than a tenth of a cell apart, as the steps of one WRF run can be."""
+    if ours.ndim < 2 or min(ours.shape) < 2 or ours.shape != theirs.shape or ours.dtype.kind != "f":
+        return False
+    cell = max(np.median(np.abs(np.diff(ours, axis=axis))) for axis in range(ours.ndim))
+    return bool(np.abs(ours - theirs).max() <= cell / 10)
+
+
+def only_drifts(name: Any, ours: Array, theirs: Array) -> bool:
+    """Whether these are WRF's positions on one grid, which its steps may not repeat exactly."""
+    return str(name).startswith(("XLAT", "XLONG")) and within_a_cell(ours, theirs)
+
+
 def unrepeated(name: Any, label: xr.Variable, samples: Collection[Any]) -> xr.Variable | None:
     """One step of a label that `may_identify` features, or None if the steps differ or it does not."""
     sample_dims = [dim for dim in label.dims if dim in samples]
@@ -406,7 +447,12 @@ def unrepeated(name: Any, label: xr.Variable, samples: Collection[Any]) -> xr.Va
         return None
     step = max(1, SCRATCH_BYTES * len(label) // max(1, label.nbytes))
     steps = (label[start : start + step].values for start in range(0, len(label), step))
-    return first if all(equal_values(values, first.values).all() for values in steps) else None
+    for values in steps:
+        if not equal_values(values, first.values).all() and not all(
+            only_drifts(name, first.values, grid) for grid in values.reshape(-1, *first.shape)
+        ):
+            return None
+    return first
 
 
 def is_grid_mapping(attrs: Mapping[Any, Any]) -> bool:

@@ -93,6 +93,7 @@ def test_merging_completes_the_winters_between_models(calendar):
     data = pressure("MS", 9, calendar)
     parts = [sp.PCA(1, **WINTER).fit(part) for part in (data[:36], data[36:73, ::-1], data[73:])]
     assert_same(sp.merge(parts), sp.PCA(1, **WINTER).fit(data))
+    assert sp.merge(parts).report_.notes == {"incomplete_periods": 2}
     with pytest.raises(sp.InputError, match="differ in `months`"):
         sp.merge([parts[0], sp.PCA(1, **WINTER | {"months": "JJA"}).fit(data)])
 
@@ -116,3 +117,90 @@ def test_an_index_cannot_change_its_sign_halfway(tmp_path):
     model.flip(2).transform(data[:20], out=out, overwrite=True)
     model.flip(2).transform(data, out=out, append=True)
     assert_allclose(pd.read_csv(out, index_col=0), model.transform(data) * [1, -1], rtol=1e-5)
+
+
+def test_years_in_any_order():
+    data, model = pressure("MS", 20)[:, :3], sp.PCA(2, **WINTER)
+    for year in [*range(0, 20, 2), *range(1, 20, 2)]:
+        model.update(data[12 * year : 12 * year + 12])
+    assert_same(model, sp.PCA(2, **WINTER).fit(data))
+
+
+def test_steps_that_can_wait_no_longer_are_reported():
+    times = pd.date_range("2000", periods=2400, freq="6h", name="time")
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(2400, 2)), times)
+    model = sp.PCA(1, average="day").fit(table[:14])
+    with pytest.warns(UserWarning, match="only 512 runs .* 2000-01-04 is let go"):
+        model.update(table[16:][times.hour[16:] > 0])
+
+
+def test_members_that_arrive_unevenly_lose_no_winter():
+    data = pressure("MS", 5)
+    data = xr.concat([data, 2 * data], pd.Index(["a", "b"], name="member"))
+    model = sp.PCA(2, dim=["member", "time"], **WINTER).fit(data[:, :36]).update(data[:1, 36:37])
+    with pytest.raises(sp.InputError, match="one member at a time"):
+        model.update(data[:, 37:])
+    model.update(data[:1, 37:]).update(data[1:, 37:]).update(data[1:, 36:37])
+    assert_same(model, sp.PCA(2, dim=["member", "time"], **WINTER).fit(data))
+
+
+@pytest.mark.parametrize("time", ["time", "valid_time"])
+def test_merging_ranges_of_time_of_one_member(time, tmp_path):
+    data = pressure("MS", 8).rename(time=time).assign_coords(member="r1")
+    parts = [
+        sp.PCA(1, sel={**BOX, time: span}, months=months, average="season").fit(data)
+        for span, months in ((slice(2000, 2003), "DJF"), (slice(2004, 2007), [1, 2, 12]))
+    ]
+    sp.merge(parts).save(tmp_path / "model.nc")
+    merged = sp.load(tmp_path / "model.nc")
+    assert (merged.sel, parts[0].sel[time]) == (BOX, slice(2000, 2003))
+    assert_same(merged.refine(data), sp.PCA(1, **WINTER).fit(data))
+
+
+def test_a_winter_with_no_score_does_not_make_the_state_grow(tmp_path):
+    data, out, sizes = pressure("MS", 6), tmp_path / "index.csv", set()
+    data[12] = np.nan
+    model = sp.PCA(2, **WINTER).fit(data)
+    for stop in 36, 48, 48, 60, 72:
+        model.transform(data[:stop], out=out, append=True)
+        sizes.add((tmp_path / ".index.csv.state").stat().st_size)
+    assert max(sizes) < 1.3 * min(sizes)
+    assert_allclose(pd.read_csv(out, index_col=0), model.transform(data).dropna("time"))
+
+
+def test_a_winter_that_lag_holds_back_keeps_its_december():
+    data = pressure("MS", 6)
+    model = sp.PCA(2, **WINTER).fit(data[:48]).update(data[48:60], lag=1)
+    assert model.report_.added_samples == 0
+    assert_same(model.update(data[48:]), sp.PCA(2, **WINTER).fit(data))
+
+
+def test_the_first_files_may_lie_before_the_range_of_time():
+    data, model = pressure("MS", 3), sp.PCA(2, sel={"time": slice("2001", None)})
+    for start in 0, 12, 24:
+        model.update(data[start : start + 12])
+    assert_same(model, sp.PCA(2).fit(data[12:]))
+
+
+def test_winters_are_not_appended_to_months(tmp_path):
+    data, out = pressure("MS", 4), tmp_path / "index.csv"
+    sp.PCA(2).fit(data).transform(data[:20], out=out, append=True)
+    with pytest.raises(sp.InputError, match="of single steps, and the model's of means by season"):
+        sp.PCA(2, **WINTER).fit(data).transform(data, out=out, append=True)
+
+
+@pytest.mark.parametrize("out", ["index.csv", "index.zarr"])
+def test_appending_completes_the_last_winter_of_a_fit(out, tmp_path):
+    data, model, out = pressure("MS", 6), sp.PCA(2, **WINTER), tmp_path / out
+    model.fit_transform(data[:48], out=out)
+    model.transform(data[48:], out=out, append=True)
+    found = pd.read_csv(out, index_col=0) if out.suffix == ".csv" else sp.open(out)["scores"]
+    assert_allclose(found, model.transform(data), rtol=1e-6)
+
+
+def test_the_first_batch_may_have_none_of_the_months():
+    data = pressure("MS", 4)
+    model = sp.PCA(2, months="JJA").fit(data[start : start + 4] for start in range(0, 48, 4))
+    assert_same(model, sp.PCA(2).fit(data[data.time.dt.season == "JJA"]))
+    model = sp.PCA(2, **WINTER).fit(data[start : start + 12] for start in range(0, 48, 12))
+    assert model.report_.notes == {"incomplete_periods": 2}
