@@ -1,13 +1,16 @@
-"""A block of the data matrix, with its position in the whole."""
+"""A block of the data matrix, dense or sparse, with its position in the whole."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from typing import TypeAlias
 
 import numpy as np
 
+from streampca.linalg.sparse import Csr, even_cuts, row_view
 from streampca.typing import Array
 
 Index: TypeAlias = slice | Array
@@ -82,3 +85,79 @@ class Block:
         """Yield views of consecutive columns, as `split_rows` does of rows."""
         for transposed in Block(self.values.T, self.columns, self.rows).split_rows(elements):
             yield Block(transposed.values.T, transposed.columns, transposed.rows)
+
+
+@dataclass(frozen=True, eq=False)
+class SparseBlock:
+    """Some whole rows of a sparse data matrix. Only a pass whose footprint is `sparse` is given these.
+
+    Attributes
+    ----------
+    values : csr_array of floats
+        May be a view of the user's data, so nothing may write to it. A stored NaN is a missing value.
+    rows : slice or ndarray
+        Where they lie in the whole matrix.
+    """
+
+    values: Csr
+    rows: Index
+
+    @property
+    def n_rows(self) -> int:
+        return int(self.values.shape[0])
+
+    @property
+    def width(self) -> int:
+        return int(self.values.shape[1])
+
+    @property
+    def columns(self) -> slice:
+        return slice(0, self.width)
+
+    @cached_property
+    def canonical(self) -> SparseBlock:
+        """The same with no value stored twice, as a sum of squares needs."""
+        if self.values.has_canonical_format:
+            return self
+        values = self.values.copy()
+        values.sum_duplicates()
+        return SparseBlock(values, self.rows)
+
+    def take(self, start: int, stop: int) -> SparseBlock:
+        """Return a view of some consecutive rows."""
+        rows = self.rows
+        rows = slice(rows.start + start, rows.start + stop) if isinstance(rows, slice) else rows[start:stop]
+        return SparseBlock(row_view(self.values, start, stop), rows)
+
+    def keep_rows(self, keep: Array) -> SparseBlock:
+        """Return the rows where the boolean `keep` is true."""
+        return self if keep.all() else SparseBlock(self.values[keep], positions(self.rows)[keep])
+
+    def split(self, most_stored: int, most_rows: int) -> Iterator[SparseBlock]:
+        """Yield views of consecutive rows, with at most about so many stored values and so many rows."""
+        if self.values.nnz <= most_stored and self.n_rows <= most_rows:
+            yield self
+            return
+        edges = even_cuts(np.arange(self.n_rows + 1), self.values.indptr, most_stored, most_rows)
+        yield from (self.take(*pair) for pair in pairwise(edges.tolist()))
+
+    def split_rows(self, elements: int) -> Iterator[SparseBlock]:
+        """Yield views of consecutive rows that have at most about so many values, stored or not."""
+        return self.split(elements, max(elements // self.width, 1))
+
+    def finite_rows(self) -> Array:
+        """Mark the rows that hold neither NaN nor an infinity."""
+        marked, finite = np.ones(self.n_rows, bool), np.isfinite(self.values.data)
+        if not finite.all():
+            marked[np.searchsorted(self.values.indptr, np.flatnonzero(~finite), "right") - 1] = False
+        return marked
+
+    def split_finite(self) -> tuple[SparseBlock, SparseBlock]:
+        """Return those rows, and the others. What handles gaps takes the others as `dense_blocks`."""
+        finite = self.finite_rows()
+        return self.keep_rows(finite), self.take(0, 0) if finite.all() else self.keep_rows(~finite)
+
+    def dense_blocks(self, elements: int) -> Iterator[Block]:
+        """Yield consecutive rows as dense blocks of about `elements` values, or of one row."""
+        for part in self.split_rows(elements) if self.n_rows else ():
+            yield Block(part.values.toarray(), part.rows, self.columns)

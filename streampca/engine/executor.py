@@ -34,6 +34,7 @@ from streampca.engine.rechunk import lazily_rechunked, shuffled, spilled
 from streampca.engine.reduction import FusedSum, Reduction, RowMap, State
 from streampca.engine.resources import Resources, machine_memory, parse_memory
 from streampca.engine.scheduler import Advance, Handle, Scheduler
+from streampca.engine.sparse import sparse_tiling
 from streampca.engine.spill import clear_abandoned, scratch_root, spill_store
 from streampca.engine.tasks import GraphBuilder, Operands, TaskLimits
 from streampca.engine.team import Team, thread_team
@@ -217,7 +218,7 @@ class Executor:
     def following(self, plan: BlockPlan) -> Executor:
         """Return an executor that keeps to the threads and the memory of `plan`."""
         spare = max(self.memory - plan.memory, 0)
-        if plan.readers:
+        if plan.readers and not plan.sparse_rows:
             return replace(self, cores=1, threads=1, spare=spare, team=(plan.threads, plan.readers))
         # Passes take turns between NumPy's BLAS and SciPy's, whose idle threads spin.
         cores = max(plan.threads, self.cores // 2)
@@ -233,9 +234,15 @@ class Executor:
             clear_abandoned(scratch_root())
         if plan.readers:
             max_rows = plan.sub_block // source.n_features if plan.rechunk == "reread" else None
-            panels = thin_panels(tiling(source, "rows", plan.block, whole=False, max_rows=max_rows))
+            panels = thin_panels(
+                self._sparse_tiling(source, plan)
+                if plan.sparse_rows
+                else tiling(source, "rows", plan.block, whole=False, max_rows=max_rows)
+            )
             with self._cache(plan) as inputs:
                 yield replace(panels, inputs={**panels.inputs, **inputs})
+        elif plan.sparse_rows:
+            yield self._sparse_tiling(source, plan).regions(rows)
         elif plan.axis is None:
             yield tiling(source, "rows", plan.block, whole=False).regions(rows)
         elif plan.copies:
@@ -249,6 +256,9 @@ class Executor:
         else:
             max_rows = max(1, plan.block // source.n_features) if plan.rechunk == "reread" else None
             yield tiling(source, plan.axis, plan.block, max_rows=max_rows).joined(rows)
+
+    def _sparse_tiling(self, source: Source, plan: BlockPlan) -> Tiling:
+        return sparse_tiling(source, plan.block, plan.sparse_rows, plan.threads * self.workers)
 
     @contextmanager
     def _cache(self, plan: BlockPlan) -> Iterator[dict[str, BlockCache]]:

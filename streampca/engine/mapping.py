@@ -19,6 +19,7 @@ from streampca.engine.partition import Read, Tiling, tiling
 from streampca.engine.rechunk import lazily_rechunked
 from streampca.engine.reduction import Reduction, RowMap
 from streampca.engine.resources import Resources
+from streampca.engine.sparse import sparse_tiling
 from streampca.engine.tasks import GraphBuilder, Operands, TaskLimits
 from streampca.readers import Source
 from streampca.typing import Array
@@ -30,6 +31,7 @@ _CACHED_BYTES = 8 << 20  # blocks of this size stay in the cache
 _LAZY_BYTES = 32 << 20  # those of a large lazy result are larger, to keep its graph small
 _RESULT_BYTES = 128 << 20  # the most that one block yields
 _FEW_TASKS = 256
+_SPARSE_ROWS = 1 << 14
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +48,8 @@ class MapPlan:
         Whether each block holds whole rows. If not, the states of the blocks that share rows are merged.
     max_rows : int
         The most rows in a block, which bounds the size of its result.
+    sparse : bool
+        Whether the blocks are sparse, so that `block` counts stored values.
     """
 
     source: Source
@@ -55,10 +59,13 @@ class MapPlan:
     block: int
     whole: bool
     max_rows: int
+    sparse: bool = False
 
     @classmethod
     def of(cls, source: Source, row_map: RowMap, resources: Resources, *, lazy: bool) -> MapPlan:
         """Plan the reading in half of the budget, which leaves the other half to the results."""
+        if source.sparse is not None and getattr(row_map, "takes_sparse", False):
+            return cls._of_sparse(source, row_map, resources)
         itemsize, width = max(source.item_size, 4), prod(row_map.shape)
         wanted = max(
             source.n_samples * source.n_features // _FEW_TASKS, int(_CACHED_BYTES / 4 / source.read_ratio)
@@ -94,8 +101,17 @@ class MapPlan:
             limits.append(max(ceil(source.n_samples / (2 * threads)), _CACHED_BYTES // result_bytes))
         return cls(source, row_map, resources, threads, block, whole, max(1, min(limits)))
 
+    @classmethod
+    def _of_sparse(cls, source: Source, row_map: RowMap, resources: Resources) -> MapPlan:
+        per_line = 24 * prod(row_map.shape) + row_map.part_bytes
+        footprint = Footprint(per_value=40, per_line=per_line, reserve=1 / 2, sparse_rows=_SPARSE_ROWS)
+        plan = best_plan(source, footprint, resources)
+        return cls(source, row_map, resources, plan.threads, plan.block, True, plan.sparse_rows, sparse=True)
+
     def tiling(self) -> Tiling:
         """Cut the source."""
+        if self.sparse:
+            return sparse_tiling(self.source, self.block, self.max_rows, self.threads)
         cut = partial(tiling, axis="rows", size=self.block, whole=self.whole, max_rows=self.max_rows)
         first = cut(self.source)
         source = lazily_rechunked(self.source, first.lengths, self.resources) if self.whole else self.source

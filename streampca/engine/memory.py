@@ -35,10 +35,13 @@ _PANEL_VALUES = 1 << 22  # for each thread, which makes the waits between a pane
 _FEW_BLOCKS, _LARGE_BLOCK = 80, 1 << 23  # in a rechunked copy, and the values in one
 _READERS_ON_A_NETWORK = 4  # for each thread
 _LOST_SCRATCH_RISK = 10  # a fit that resumes must fill its scratch files again
+_INDEX_BYTES, _FEW_STORED = 4, 1 << 12  # of a stored value, and the values in the smallest sparse block
+_DENSE_COLUMNS = 1.25  # by which a sparse block typically grows once its fullest columns are dense
 
 # Rough rates of one core, in bytes a second, and rough delays. Only their ratios matter.
 _DECODE_RATE, _SPILL_RATE, _KEEP_RATE, _COPY_RATE, _NETCDF_RATE = 1.6e9, 0.7e9, 2e9, 9e9, 6e8
 _SUB_BLOCK_SECONDS, _TASK_SECONDS, _PANEL_SECONDS = 3e-4, 4e-4, 1e-3
+_SPLIT_SECONDS = 1.2e-8  # to sort a stored value into the dense or the sparse columns
 _SHUFFLE_RATE, _SEND_RATE, _SHARD_SECONDS, _WAVE_SECONDS = 2e8, 1e9, 1e-4, 0.05  # on a cluster
 
 
@@ -108,6 +111,9 @@ class Footprint(NamedTuple):
         What such a pass sends to each worker of a cluster.
     headroom : float
         What such passes could put to good use, and so is left free if smaller panels or caches can do that.
+    sparse_rows : int
+        For passes that take a `SparseBlock` where the source is sparse, the most rows in one. The values that
+        the other fields count are then the stored ones, and each thread has panels and a `state` of its own.
     """
 
     axis: Axis | None = "rows"
@@ -127,6 +133,7 @@ class Footprint(NamedTuple):
     panel: int = 0
     operand: float = 0
     headroom: float = 0
+    sparse_rows: int = 0
 
 
 @dataclass(frozen=True)
@@ -154,6 +161,8 @@ class BlockPlan:
         The bytes of panels that each process may keep from the first pass: in the scratch files if any.
     copies : bool
         Whether the source is read only once, into a copy that serves every pass.
+    sparse_rows : int
+        If the blocks are sparse, the most rows in one. `block` and `sub_block` then count stored values.
     """
 
     axis: Axis | None
@@ -167,6 +176,7 @@ class BlockPlan:
     readers: int = 0
     cache: int = 0
     copies: bool = False
+    sparse_rows: int = 0
 
 
 def small_job(source: Source) -> int:
@@ -218,6 +228,11 @@ class _Model:
 
     def has_scratch(self, size: float) -> bool:
         return self.resources.any_scratch or size < 0.9 * scratch_space()
+
+    def may_spill(self, size: float) -> bool:
+        """A disk is no quicker than decoding, so a cache there pays only while the page cache holds it."""
+        modest = size <= min(_MODEST_SCRATCH, machine_memory() / 2)
+        return modest and (self.resources.remote or self.has_scratch(size))  # a worker looks at its own disk
 
     def serial_seconds(self, reads: float) -> float:
         """Threads cannot share Dask's own work on each task, nor the NetCDF library."""
@@ -379,11 +394,8 @@ class _PanelModel(_Model):
             memory = min(plan.memory + ceil(room / USABLE), self.resources.memory)
             kept = replace(plan, memory=memory, cache=room, copies=room == share)
             yield replace(kept, seconds=self._time(kept))
-        # A disk is no quicker than decoding, so scratch pays only while the page cache holds it.
-        modest = size <= min(_MODEST_SCRATCH, machine_memory() / 2)
         encoded = self.chunk > 1 or over_network(self.source)
-        has_disk = self.resources.remote or self.has_scratch(size)  # a worker's cache looks at its own disk
-        if spare >= 0 and room < share and modest and encoded and has_disk:
+        if spare >= 0 and room < share and encoded and self.may_spill(size):
             spilled = replace(plan, scratch=size, cache=size, copies=True)
             yield replace(spilled, seconds=self._time(spilled))
 
@@ -406,13 +418,81 @@ class _PanelModel(_Model):
         return float(seconds + cost.final / resources.cores)
 
 
+class _SparseModel(_Model):
+    """The memory and time of passes over sparse rows, for a choice of threads, block and cache."""
+
+    def __init__(self, source: Source, footprint: Footprint, resources: Resources) -> None:
+        super().__init__(source, footprint, resources)
+        assert source.sparse is not None
+        runs = source.sparse.runs
+        self.values, self.longest, self.small = max(runs.stored, 1), runs.longest, SMALL // 8
+        self.nbytes = self.values * (self.itemsize + _INDEX_BYTES)
+
+    def plans(self, most: int) -> list[BlockPlan]:
+        plans = [self._largest(most >> halvings) for halvings in range(most.bit_length())]
+        can_cache = self.footprint.panel and (self.resources.shares_memory or self.resources.remote)
+        return plans + [cached for plan in plans if can_cache for cached in self._cached(plan)]
+
+    def _largest(self, threads: int) -> BlockPlan:
+        """Take the largest blocks that fit, or else the smallest."""
+        footprint, count = self.footprint, self.source.n_samples
+        block, rows = min(footprint.sub_block, self.values), min(footprint.sparse_rows, count)
+        while (memory := self._peak(threads, block, rows)) > self.resources.memory and block > _FEW_STORED:
+            block, rows = block * 2 // 3, ceil(rows * 2 / 3)
+        readers = int(bool(footprint.panel))
+        plan = BlockPlan("rows", None, threads, block, block, memory, 0, 0, readers, sparse_rows=rows)
+        return replace(plan, seconds=self._time(plan))
+
+    def _peak(self, threads: int, block: int, rows: int) -> int:
+        footprint, resources, source = self.footprint, self.resources, self.source
+        # A block may be read encoded, decoded, converted and selected from.
+        read = (block + self.longest) * (self.itemsize + _INDEX_BYTES) * (1 if source.in_memory else 3)
+        work = block * footprint.per_value + rows * footprint.per_line + footprint.per_thread
+        busy = threads * (read + work + 2 * source.read_buffer + footprint.state) + footprint.state
+        if resources.remote:
+            own = footprint.shared + footprint.operand + max(3 * footprint.state, footprint.final)
+            return ceil(max(busy + footprint.operand, own * (own > USABLE * resources.own_memory)) / USABLE)
+        busy += footprint.operand + 2 * resources.resumable * footprint.state
+        peak = footprint.shared + max(busy, busy / 2 + footprint.final)
+        return ceil(_with_overhead(peak) / (1 - footprint.reserve))
+
+    @property
+    def cached_bytes(self) -> int:
+        return ceil(_DENSE_COLUMNS * self.values * (self.footprint.cost.itemsize + _INDEX_BYTES))
+
+    def _cached(self, plan: BlockPlan) -> Iterator[BlockPlan]:
+        """Yield the same plan with a cache in what it leaves of the budget, and with one on disk."""
+        size, room = self.cached_bytes, int((self.resources.memory - plan.memory) * USABLE)
+        share = ceil(size / self.resources.workers)
+        if room > 0:  # it may take all the room, since the size is only a guess
+            memory = plan.memory + ceil(min(room, 2 * share) / USABLE)
+            kept = replace(plan, memory=memory, cache=min(room, 2 * share), copies=room >= share)
+            yield replace(kept, seconds=self._time(kept))
+        if 0 <= room < share and self.may_spill(size):
+            spilled = replace(plan, scratch=size, cache=2 * size, copies=True)
+            yield replace(spilled, seconds=self._time(spilled))
+
+    def _time(self, plan: BlockPlan) -> float:
+        cost, resources, size = self.footprint.cost, self.resources, self.cached_bytes
+        cached = min(plan.cache * resources.workers, size)
+        made = 1 + (cost.passes - 1) * (1 - cached / size)
+        reading = self.values * _SPLIT_SECONDS + (not self.source.in_memory) * self.nbytes / _DECODE_RATE
+        blocks = max(self.values / plan.block, self.source.n_samples / plan.sparse_rows)
+        products = self.values * cost.per_value + blocks * (cost.per_sub_block + _PANEL_SECONDS)
+        keeping = cached / (_SPILL_RATE if plan.scratch else _KEEP_RATE)
+        seconds = (made * reading + keeping + cost.products * products) / plan.threads / resources.workers
+        waiting = cost.passes * (_WAVE_SECONDS if resources.remote else 5 * _TASK_SECONDS)
+        return float(seconds + waiting + cost.final / resources.cores)
+
+
 def block_plans(source: Source, footprint: Footprint, resources: Resources) -> list[BlockPlan]:
     """List the ways to read a source for some passes, whether they fit the budget or not."""
-    model = (_PanelModel if footprint.panel else _Model)(source, footprint, resources)
+    kind = _PanelModel if footprint.panel else _Model
+    model = (_SparseModel if footprint.sparse_rows and source.sparse else kind)(source, footprint, resources)
     most = (
         1 if model.values <= model.small else min(resources.cores, footprint.max_threads or resources.cores)
     )
-    if isinstance(model, _PanelModel):
+    if isinstance(model, _PanelModel | _SparseModel):
         return model.plans(most)
     plans = []
     for threads in (most >> halvings for halvings in range(most.bit_length())):

@@ -17,7 +17,7 @@ from dask.typing import Key
 
 from streampca.block import Block, Index, positions
 from streampca.engine.partition import Inputs, Partition, Read, Tiling, inlined
-from streampca.engine.team import Team
+from streampca.engine.team import ONE_THREAD, Team
 from streampca.typing import Array
 
 # Among the inputs of a task: its team, the partition's cache, and an iterator over batches of Dask chunks.
@@ -70,8 +70,8 @@ class Panel:
 
     @property
     def team(self) -> Team:
-        """The threads that are to work on it."""
-        team: Team = self.inputs[TEAM]
+        """The threads that are to work on it. A sparse panel has only the one that was given it."""
+        team: Team = self.inputs.get(TEAM, ONE_THREAD)
         return team
 
     def _batches(self) -> Iterator[tuple[Sequence[Read], Sequence[Array]]]:
@@ -85,7 +85,7 @@ class Panel:
             regions = regions[count:]
             del chunks
 
-    def for_each_block(self, function: Callable[[Block], None]) -> None:
+    def for_each_block(self, function: Callable[[Any], None]) -> None:
         """Read the blocks, which may be of any shape, and call the function on each, in several threads."""
 
         def visit(job: tuple[Read, list[Array]]) -> Any:

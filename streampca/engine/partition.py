@@ -45,6 +45,14 @@ class Read(Protocol):
         """Make the block, given the partition's inputs and the chunks of `keys`."""
 
 
+class RowsRead(Read, Protocol):
+    """A read that knows its rows."""
+
+    @property
+    def rows(self) -> Index:
+        """Where they lie in the whole matrix."""
+
+
 @dataclass(frozen=True, eq=False)
 class Partition:
     """A source as a list of blocks that are yet to be read.
@@ -71,12 +79,14 @@ class Partition:
         return replace(self, reads=list(reads))
 
 
-def _cluster_futures(graph: Any) -> Graph:
-    """Find the chunks that a cluster holds, which `dask.optimize` leaves out of a graph."""
-    layers = [graph]
+def optimized_graph(array: Any) -> tuple[Any, Graph]:
+    """Optimize a Dask array. Its graph keeps the chunks that a cluster holds, which Dask leaves out."""
+    layers = [graph := array.__dask_graph__()]
     if hasattr(graph, "layers"):
         layers = [layer for layer in graph.layers.values() if layer.is_materialized()]
-    return {key: task for layer in layers for key, task in layer.items() if isinstance(task, TaskRef)}
+    futures = {key: task for layer in layers for key, task in layer.items() if isinstance(task, TaskRef)}
+    optimized = dask.optimize(array)[0]
+    return optimized, {**optimized.__dask_graph__(), **futures}
 
 
 class _Variable:
@@ -92,8 +102,7 @@ class _Variable:
         self.is_dask = not isinstance(self.array, np.ndarray) and dask.is_dask_collection(self.array)
         self.graph: Graph = {}
         if self.is_dask:
-            futures, optimized = _cluster_futures(array.__dask_graph__()), dask.optimize(self.array)[0]
-            self.graph = {**optimized.__dask_graph__(), **futures}
+            optimized, self.graph = optimized_graph(array)
             self.edges = [list(accumulate(lengths, initial=0)) for lengths in optimized.chunks]
             self.keys = optimized.__dask_keys__()
 
@@ -167,7 +176,7 @@ class RegionRead:
 class JoinedRead:
     """Reads regions that share their rows, and sets them side by side."""
 
-    regions: list[RegionRead]
+    regions: Sequence[RowsRead]
 
     @property
     def keys(self) -> list[Key]:
@@ -196,7 +205,7 @@ class Tiling:
 
     Attributes
     ----------
-    groups : list of list of RegionRead
+    groups : list of list of Read
         The regions of each run of rows or columns.
     empty : Partition
         The inputs and the graph that they need, with no reads.
@@ -204,7 +213,7 @@ class Tiling:
         For rows, the lengths of the runs along each sample dimension, as Dask's `chunks` give them.
     """
 
-    groups: list[list[RegionRead]]
+    groups: Sequence[Sequence[RowsRead]]
     empty: Partition
     lengths: tuple[tuple[int, ...], ...] = ()
 

@@ -121,6 +121,7 @@ class RowMap(Protocol):
     """A function of each sample, such as its scores.
 
     A map may also have a method `fill(block, out)`, which does `step` and `finish` into the array `out`.
+    If its attribute `takes_sparse` is true, these are given each `SparseBlock` of a sparse source as it is.
     """
 
     @property

@@ -119,11 +119,18 @@ class Team:
         self._memory = np.empty(0, np.uint8)
 
 
+def _in_this_thread(work: Callable[[], None]) -> None:
+    work()
+
+
+ONE_THREAD = Team(1, _in_this_thread, _in_this_thread)  # whichever calls it, so not for its `buffer`
+
+
 @contextmanager
 def _threads(count: int, context: Callable[[], AbstractContextManager[Any]]) -> Iterator[OnEachThread]:
     """Start so many threads, each of which stays inside a `context` until the end."""
     if count == 1:
-        yield lambda work: work()
+        yield _in_this_thread
         return
     own, everyone = threading.local(), threading.Barrier(count)
 

@@ -8,7 +8,7 @@ from math import prod
 
 import numpy as np
 
-from streampca.block import Block, Index, positions
+from streampca.block import Block, Index, SparseBlock, positions
 from streampca.engine import Executor, FusedSum
 from streampca.manifest.comparison import COPY, INHERITED, KNOWN, RECENT, REVISED, UNWRITTEN, Comparison
 from streampca.manifest.keys import FileSignatures, SampleKeys, unravel_rows
@@ -70,11 +70,12 @@ class _FingerprintSums:
     edges: Array
     segment_starts: Array
 
-    def __call__(self, kept: Array | None, total: Array | None, data: Block) -> Array:
+    def __call__(self, kept: Array | None, total: Array | None, data: Block | SparseBlock) -> Array:
         n_series = self.grid_shape[1]
         total = np.zeros((2, len(self.segment_starts), n_series)) if total is None else total
         features = data.columns if self.order is None else self.order[data.columns]
         vector = fingerprint_vector(self.n_features)[features]
+        data = data if isinstance(data, Block) else data.canonical  # summed as a dense block would be
         for part in data.split_rows(_MAX_ROWS * data.values.shape[1]):
             fingerprints = row_fingerprints(part.values, vector)
             if kept is not None:

@@ -20,6 +20,7 @@ import numpy as np
 from streampca.block import Block, Index, positions
 from streampca.engine import Executor, Footprint, Reduction
 from streampca.engine.spill import scratch_folder
+from streampca.linalg.sparse import Csr, with_data
 from streampca.manifest.keys import FileSignatures, SampleKeys, growth_axis_mask, pages, take_on_growth_axis
 from streampca.model_file.records import PAGE
 from streampca.readers import Source
@@ -89,8 +90,12 @@ def _shaped_like(tile: Array, buffer: Array) -> Array:
     return buffer[: tile.size].reshape(tile.shape, order="F" if tile.strides[0] < tile.strides[1] else "C")
 
 
-def row_fingerprints(values: Array, vector: Array) -> Array:
+def row_fingerprints(values: Array | Csr, vector: Array) -> Array:
     """The product of each row with `vector`, in float64. Missing values count as zero."""
+    if not isinstance(values, np.ndarray):
+        return np.asarray(
+            with_data(values, np.where(np.isfinite(values.data), values.data, np.float64(0))) @ vector
+        )
     n_rows, n_columns = values.shape
     # `partial_fit` comes here for each sample, so a few values must take only microseconds.
     if values.size <= _FEW_VALUES and isfinite(np.vdot(values, values)):

@@ -289,10 +289,14 @@ class BlockPreprocessor:
             return self
         found = self._feature_of_column.take(positions(columns), mode="clip")
         unmasked = np.flatnonzero(found >= 0)
-        features = as_slice(found[unmasked])  # a slice spares the callers a copy of the modes
+        # A slice spares the callers a copy of the modes.
+        return self.of_features(as_slice(found[unmasked]), unmasked)
+
+    def of_features(self, features: Index, columns: Array | None = None) -> BlockPreprocessor:
+        """Return the preprocessor for blocks that hold these features: in their `columns`, or in turn."""
         return replace(
             self,
-            columns=unmasked,
+            columns=np.arange(len(positions(features))) if columns is None else columns,
             features=features,
             reorders=False,
             shift=self.shift[features],

@@ -19,6 +19,8 @@ from streampca.readers.lazy import (
     is_dask,
     thread_map,
 )
+from streampca.readers.sparse import SparseArray
+from streampca.readers.sparse_dask import SparseChunks
 from streampca.typing import Array
 
 _MOST_LISTED = 30
@@ -80,6 +82,8 @@ class Field:
         For a view of part of the stored values, or of their means, the bytes that a read decodes at once.
     read_ratio : float
         For such a view, the bytes that are decoded for each that it gives.
+    sparse_chunks : SparseChunks or None
+        For a Dask array that was given with sparse chunks, those chunks.
     """
 
     name: str
@@ -93,6 +97,7 @@ class Field:
     remote: bool = False
     read_buffer: int = 0
     read_ratio: float = 1.0
+    sparse_chunks: SparseChunks | None = None
 
     @cached_property
     def sizes(self) -> dict[str, int]:
@@ -261,6 +266,16 @@ class Source:
         return all(
             getattr(field.array, "in_memory", type(field.array) is np.ndarray) for field in self.fields
         )
+
+    @cached_property
+    def sparse(self) -> SparseArray | SparseChunks | None:
+        """The matrix, if it is stored as sparse rows."""
+        first = self.fields[0]
+        if len(self.fields) > 1 or first.dims[:-1] != self.sample_dims:
+            return None
+        if first.sparse_chunks is not None and first.sparse_chunks.dense is first.array:
+            return first.sparse_chunks
+        return first.array if isinstance(first.array, SparseArray) else None
 
     @cached_property
     def from_dask(self) -> bool:

@@ -10,18 +10,15 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
 from math import ceil
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse
 
 from streampca.errors import InputError
+from streampca.linalg.sparse import Csr, as_csr
 from streampca.readers.decoding import Coding, float_type
 from streampca.readers.lazy import LazyArray, Region, edge_overlaps
 from streampca.typing import Array
-
-Csr: TypeAlias = Any
-"""A `scipy.sparse.csr_array`. It may have stored zeros, and unsorted or repeated indices, which add up."""
 
 _MOST_RUNS = 1 << 16  # of rows whose stored values are counted, so that the counts take little memory
 
@@ -59,23 +56,6 @@ class RowRuns(NamedTuple):
     def longest(self) -> int:
         """The most stored values in one run."""
         return int(np.diff(self.before).max(initial=0))
-
-
-def as_csr(data: Array, indices: Array, indptr: Array, width: int) -> Csr:
-    """Wrap arrays as a matrix without copying them, which SciPy's constructor does to slices."""
-    index_type = np.promote_types(indices.dtype, np.int32 if len(data) < 2**31 else np.int64)
-    index_type = index_type if index_type == np.int32 else np.dtype(np.int64)
-    matrix = scipy.sparse.csr_array((len(indptr) - 1, width), dtype=data.dtype)
-    matrix.data = data
-    matrix.indices, matrix.indptr = (np.ascontiguousarray(part, index_type) for part in (indices, indptr))
-    return matrix
-
-
-def row_view(matrix: Csr, start: int, stop: int) -> Csr:
-    """Some consecutive rows of a matrix, in its own memory."""
-    indptr = matrix.indptr[start : stop + 1]
-    stored = slice(indptr[0], indptr[-1])
-    return as_csr(matrix.data[stored], matrix.indices[stored], indptr - indptr[0], matrix.shape[1])
 
 
 class SparseArray(LazyArray):
@@ -231,6 +211,8 @@ class SparseStack(SparseArray):
 
 
 def _stacked(parts: Sequence[Csr]) -> Csr:
+    import scipy.sparse
+
     return parts[0] if len(parts) == 1 else scipy.sparse.vstack(parts, format="csr")
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from streampca.linalg.eigen import EPSILON, FLOAT32_EPSILON
-from streampca.solvers.lanczos import LanczosBasis
+from streampca.solvers.lanczos import LanczosBasis, RitzPairs
 from streampca.typing import Array
 
 _EARLY_MARGIN = 1.5  # on what two blocks have missed, as their last value is still far too low
@@ -40,7 +40,7 @@ class Bounds:
         An upper estimate of the norm of what the approximation lacks.
     exhausted : bool
         Whether the values add up to the total variance, so that none can have been missed.
-    factor : ndarray of shape (2 m, m)
+    factor : ndarray of shape (m + r, m)
         The Nyström vectors times their root values, along the basis and then outside it.
     """
 
@@ -62,34 +62,30 @@ class Bounds:
     def beyond(self, rank: int) -> float:
         """Bound the norm of the operator less its first `rank` Nyström modes."""
         rest, size = self.factor[:, rank:], len(self.values)
-        matrix = rest @ rest.T + np.diag(np.repeat([0, self.missed + self.shift], size))
-        return float(np.linalg.eigvalsh(matrix)[-1])
+        matrix = rest @ rest.T + np.diag(np.repeat([0, self.missed + self.shift], [size, len(rest) - size]))
+        return max(float(np.linalg.eigvalsh(matrix)[-1]), self.missed + self.shift)
 
 
-def _upper_bounds(root: Array, scaled: Array, missed: float) -> tuple[Array, Array]:
+def _upper_bounds(root: Array, outside: Array, missed: float) -> Array:
     """Return the leading eigenvalues of a Nyström approximation with `missed` added outside its basis.
 
-    `root` has the roots of the Ritz values, and `scaled` the Gram matrix of the residuals over those. A
-    factor of that matrix is returned too.
+    `root` has the roots of the Ritz values, and `outside` the residuals over those.
     """
-    strengths, directions = np.linalg.eigh(scaled)
-    outside = directions * np.sqrt(np.maximum(strengths, 0))
-    coupling, beyond = root[:, None] * outside, np.diag(np.maximum(strengths, 0) + missed)
+    coupling, beyond = root[:, None] * outside, outside.T @ outside + missed * np.eye(outside.shape[1])
     values = np.linalg.eigvalsh(np.block([[np.diag(root**2), coupling], [coupling.T, beyond]]))
-    return values[::-1][: len(root)], outside
+    return np.asarray(np.maximum(values[::-1][: len(root)], missed))
 
 
-def bounds_from(basis: LanczosBasis, block: int, trace: float, noise: float, *, float32: bool) -> Bounds:
+def bounds_from(
+    basis: LanczosBasis, pairs: RitzPairs, block: int, trace: float, noise: float, *, float32: bool
+) -> Bounds:
     """Bound the eigenvalues of an operator with this `trace`, from the relation of a basis.
 
     The first pass has multiplied `block` vectors, and the products have shown the relative rounding `noise`.
     """
     relation, used, complete = basis.relation, basis.used, basis.used == basis.size
-    small = relation[:, :used]
-    theta, ritz = np.linalg.eigh((small + small.T) / 2)
-    theta, ritz = np.maximum(theta[::-1], 0), ritz.T[::-1]
+    small, (theta, ritz, residuals) = relation[:, :used], pairs
     # Residuals are squared in the Ritz basis, where a dominant mode cannot drown the others.
-    residuals = ritz @ relation[:, used:]
     outer = residuals @ residuals.T
 
     # The operator is symmetric, so the asymmetry that was measured is rounding.
@@ -106,7 +102,7 @@ def bounds_from(basis: LanczosBasis, block: int, trace: float, noise: float, *, 
     shift = float(4 * asymmetry.max() + floor) or 1.0
 
     root = np.sqrt(theta + shift)
-    values, mixing = np.linalg.eigh(np.diag(root**2) + (scaled := outer / root / root[:, None]))
+    values, mixing = np.linalg.eigh(np.diag(root**2) + outer / root / root[:, None])
     values, mixing = np.maximum(values[::-1] - shift, 0), mixing.T[::-1]
     weights = (mixing / root / np.sqrt(values + shift)[:, None]) @ ritz
     # Where the basis is still far from a mode, the Nyström value magnifies the rounding in it.
@@ -123,10 +119,10 @@ def bounds_from(basis: LanczosBasis, block: int, trace: float, noise: float, *, 
     if used > block or not exhausted:
         early = block < used <= 2 * block and not basis.restarts
         missed = min(missed, ceiling * (_EARLY_MARGIN if early else 1))
-    upper, outside = _upper_bounds(root, scaled, missed + shift)
+    upper = _upper_bounds(root, outside := residuals / root[:, None], missed + shift)
     if residual < _SETTLED * values[held - 1]:
         # In a flat spectrum the later vectors never converge, and would keep the bounds apart for good.
-        leading = _upper_bounds(root[:held], scaled[:held, :held], ceiling + shift)[0]
+        leading = _upper_bounds(root[:held], outside[:held], ceiling + shift)
         upper[:held] = np.minimum(upper[:held], leading)
     return Bounds(
         ritz,

@@ -33,11 +33,19 @@ from streampca.solvers.krylov import KrylovSolver
 from streampca.solvers.passes import Passes
 from streampca.solvers.problem import Data, Problem, Solution
 from streampca.solvers.solver import FitShape, NotConverged, Solver
+from streampca.solvers.sparse_krylov import SparseKrylovSolver
 from streampca.solvers.spectrum import check_before_reading
 from streampca.solvers.state import FEWER_GROUPS, sketch_fits
 from streampca.typing import Array
 
-SOLVERS: list[type[Solver]] = [CovarianceSolver, GramSolver, QRSolver, KrylovSolver, IncrementalSolver]
+SOLVERS: list[type[Solver]] = [
+    CovarianceSolver,
+    GramSolver,
+    QRSolver,
+    KrylovSolver,
+    SparseKrylovSolver,
+    IncrementalSolver,
+]
 
 _MANY_GROUPS = 100  # a climatology of more is the likely cause of a refusal
 _QUICK_SECONDS = 0.05  # a plan this quick is taken without comparing the rest
@@ -47,7 +55,7 @@ _NO_SKETCH = 2  # times its time that a plan counts for, if its state would soon
 
 def solver_names() -> tuple[str, ...]:
     """Return the values that the option `solver` may take."""
-    return ("auto", *(kind.name for kind in SOLVERS))
+    return ("auto", *dict.fromkeys(kind.name for kind in SOLVERS))
 
 
 @dataclass(frozen=True)
@@ -278,7 +286,7 @@ class _Attempts:
             problem = replace(problem, solver="auto")
         failures = [pair for pair in self.failures if not pair[0].falls_back_to_auto]
         plans = _all_plans(self.data.source, problem, self.executor.resources)
-        return [plan for plan in plans if all(plan.method.can_follow(*pair) for pair in failures)]
+        return [plan for plan in plans if all(failed.leaves_to(plan.method, why) for failed, why in failures)]
 
     def _patience(self, plan: Plan) -> float:
         others = [other for other in self._remaining_plans() if other.solver != plan.solver]

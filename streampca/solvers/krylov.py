@@ -23,7 +23,7 @@ from streampca.moments.sketch import SKETCH_ROWS, divide_or_zero
 from streampca.preprocess import column_squares
 from streampca.solvers.bounds import Bounds, bounds_from
 from streampca.solvers.conclude import Subspace, conclude, has_room_for_scores, kept_rank, truncated_state
-from streampca.solvers.lanczos import LanczosBasis
+from streampca.solvers.lanczos import LanczosBasis, RitzPairs
 from streampca.solvers.operators import GramOperator, Operator, Product, ScatterOperator
 from streampca.solvers.passes import FirstPass, Passes
 from streampca.solvers.problem import Solution, split
@@ -35,7 +35,7 @@ from streampca.typing import Array
 
 _TYPICAL_PASSES, _MOST_PASSES = 4, 100
 _SPECTRUM_SECONDS = 0.1  # worth spending on an exact solver, which gives every eigenvalue
-_PROBES = 8  # random vectors that estimate the sum of the squared eigenvalues that are not found
+PROBES = 8  # random vectors that estimate the sum of the squared eigenvalues that are not found
 _KEPT_RANDOM = 4  # vectors that a warm start leaves random
 _PERTURBATION = 0.01  # the length of the random part of the others
 _ABSENT = 1e-6  # of the mean: a feature with a smaller sum of squares is as good as absent from a block
@@ -45,7 +45,7 @@ _IN_DESIGN = 1e-8  # a unit vector with a smaller square outside the span of the
 _WELL_CONDITIONED = 10  # how far a change of scaling may distort the first block
 
 
-class _Widths(NamedTuple):
+class Widths(NamedTuple):
     """The vectors of a pass, in whole SIMD registers.
 
     A wide first block opens a gap below the wanted modes. It pays to multiply fewer from then on, as only
@@ -57,15 +57,15 @@ class _Widths(NamedTuple):
     narrow: int
 
     @classmethod
-    def of(cls, modes: int, side: int) -> _Widths:
+    def of(cls, modes: int, side: int) -> Widths:
         extra = min(max(2.2 * modes, 20), 64), min(max(1.4 * modes, 20), 64), max(modes / 4, 12)
         return cls(*(min(side, 16 * ceil((modes + min(more, extra[0])) / 16)) for more in extra))
 
 
-def _capacity(blocks: float, width: int, side: int) -> int:
+def basis_rows(blocks: float, width: int, side: int) -> int:
     """Count the rows of a basis of so many blocks, with room for a sketch or for probes beside a product."""
-    least = max(3 * width + 2 * _PROBES, 2 * width + SKETCH_ROWS)
-    return max(least, min(int(blocks * width), side + width + 2 * _PROBES))
+    least = max(3 * width + 2 * PROBES, 2 * width + SKETCH_ROWS)
+    return max(least, min(int(blocks * width), side + width + 2 * PROBES))
 
 
 @dataclass(frozen=True)
@@ -89,15 +89,15 @@ class KrylovSolver(Solver):
 
     def estimate(self, shape: FitShape, resources: Resources) -> Footprint:
         side, itemsize = self.side(shape), self.itemsize
-        width = _Widths.of(shape.modes, side).usual
-        held = _capacity(self.basis_blocks, width, side) + 2 * _PROBES
+        width = Widths.of(shape.modes, side).usual
+        held = basis_rows(self.basis_blocks, width, side) + 2 * PROBES
         per_value = width * itemsize / FLOAT32_FLOPS
         algebra = 60 * side * min(3 * width, side) * width * itemsize / FLOAT32_FLOPS
         cost = Cost(products=_TYPICAL_PASSES, per_value=per_value, final=algebra)
         if self.axis == "columns":
             return self.footprint(
                 shape,
-                state=(width + _PROBES) * side * (8 + 2 * itemsize),
+                state=(width + PROBES) * side * (8 + 2 * itemsize),
                 shared=8 * side * held,
                 final=8 * side * (width + 2 * kept_rank(shape.modes)),
                 lines=256,
@@ -113,8 +113,8 @@ class KrylovSolver(Solver):
         baseline = side * (56 + regressors * (8 + 2 * itemsize))
         # On one machine the products are summed in the basis itself.
         in_place = resources.shares_memory and not resources.resumable
-        widest = _Widths.of(shape.modes, side).first if self.basis_blocks > 3 else width
-        state = side * 8 * (regressors + 1) + vector * (widest + max(sketch, _PROBES)) * (not in_place)
+        widest = Widths.of(shape.modes, side).first if self.basis_blocks > 3 else width
+        state = side * 8 * (regressors + 1) + vector * (widest + max(sketch, PROBES)) * (not in_place)
         scores = shape.n_samples * (_TYPICAL_PASSES + 1) * width * itemsize * resources.shares_memory
         footprint = self.footprint(
             shape, state=kept, final=0, cost=cost._replace(per_sub_block=16 * side * per_value)
@@ -130,7 +130,7 @@ class KrylovSolver(Solver):
             per_block_value=(3 if self.float32 else 12) + 24 * (shape.problem.missing != "raise"),
             per_thread=3e6,
             state=state,
-            operand=vector * (max(widest, width + _PROBES) + regressors + 4),
+            operand=vector * (max(widest, width + PROBES) + regressors + 4),
             shared=footprint.shared + vector * (held + sketch) + baseline + factoring,
             # The results are made once the basis is gone.
             final=max(vector * kept_rank(shape.modes), footprint.final - vector * (held + sketch) - baseline),
@@ -148,11 +148,14 @@ class KrylovSolver(Solver):
         return last_resort or super().can_follow(failed, failure)
 
     def solve(self, passes: Passes) -> Solution:
-        # It gives way to an exact solver once it has cost as much.
-        limit = int(min(max(6, 6 * passes.patience()), _MOST_PASSES))
         with passes.executor.thread_team() as team:
-            first, found, subspace = _Iteration(passes, team, self.basis_blocks).run(limit)
+            first, found, subspace = self.iteration(passes, team).run()
         return conclude(passes, first, found, subspace)
+
+    def iteration(self, passes: Passes, team: Team) -> Iteration:
+        """Prepare the iteration."""
+        operator = ScatterOperator(passes, team) if passes.by_rows else GramOperator(passes)
+        return Iteration(operator, team, self.basis_blocks)
 
 
 def _rayleigh_ritz(vectors: Array, multiplier: Array) -> RayleighRitz:
@@ -219,7 +222,7 @@ class _BasisScores:
         self.parts[-1] = self.parts[-1].copy()  # a view would hold on to the rows that are dropped
 
 
-class _Iteration:
+class Iteration:
     """A block Lanczos iteration with thick restarts.
 
     Attributes
@@ -234,25 +237,34 @@ class _Iteration:
         Random vectors, their products, and the unit of those.
     """
 
-    def __init__(self, passes: Passes, team: Team, basis_blocks: int) -> None:
-        self.passes, self.problem = passes, passes.problem
-        self.operator: Operator = ScatterOperator(passes, team) if passes.by_rows else GramOperator(passes)
-        size, dtype = self.operator.size, self.operator.dtype
-        self.modes = self.problem.expected_modes(min(passes.shape))
-        self.widths = _Widths.of(self.modes, size)
-        width, side = self.widths.usual, passes.shape[passes.by_rows]
-        # The plan has counted the masked features, whose room goes to more vectors.
-        planned = _capacity(basis_blocks, width, side)
-        freed = (planned + _OTHER_VECTORS) * (side - size) / size
-        self.blocks = min(planned + freed, max(planned, 8 * width)) / width
-        rows = np.empty((_capacity(self.blocks, width, size), size), dtype)
-        if len(rows) < 2 * self.widths.first + width + 2 * self.widths.narrow:  # it would soon be cut back
-            self.widths = self.widths._replace(first=width)
+    typical_passes = _TYPICAL_PASSES
+
+    def __init__(self, operator: Operator, team: Team, basis_blocks: float) -> None:
+        self.operator, self.passes, self.problem = operator, operator.passes, operator.passes.problem
+        self.modes = self.problem.expected_modes(min(self.passes.shape))
+        self.scores: _BasisScores | None = None
+        rows = np.empty((self._plan_basis(basis_blocks), operator.size), operator.dtype)
         self.basis = LanczosBasis(rows, team, np.random.default_rng(self.problem.seed))
-        scored = passes.by_rows and has_room_for_scores(passes, _TYPICAL_PASSES * width * dtype.itemsize)
-        self.scores = _BasisScores() if scored else None
         self.noise = 0.0
         self.probes: tuple[Array, Array, float] | None = None
+
+    def _plan_basis(self, basis_blocks: float) -> int:
+        """Choose the widths of the passes, and whether to keep scores. Return the rows of the basis."""
+        passes, size = self.passes, self.operator.size
+        self.widths = Widths.of(self.modes, size)
+        width, side = self.widths.usual, passes.shape[passes.by_rows]
+        # The plan has counted the masked features, whose room goes to more vectors.
+        planned = basis_rows(basis_blocks, width, side)
+        freed = (planned + _OTHER_VECTORS) * (side - size) / size
+        self.blocks = min(planned + freed, max(planned, 8 * width)) / width
+        rows = basis_rows(self.blocks, width, size)
+        if rows < 2 * self.widths.first + width + 2 * self.widths.narrow:  # it would soon be cut back
+            self.widths = self.widths._replace(first=width)
+        if passes.by_rows and has_room_for_scores(
+            passes, _TYPICAL_PASSES * width * self.operator.dtype.itemsize
+        ):
+            self.scores = _BasisScores()
+        return rows
 
     def _start(self) -> None:
         """Begin with the given modes, or with random vectors after two power steps on a few blocks."""
@@ -286,7 +298,7 @@ class _Iteration:
     def _multiply(self, count: int, scores: Array | None) -> Product:
         """Put the products of `count` pending vectors in the first free rows. One pass also takes probes."""
         basis, operator = self.basis, self.operator
-        used, total, probes = basis.used, basis.total, _PROBES * (self.probes is None and basis.used > 0)
+        used, total, probes = basis.used, basis.total, PROBES * (self.probes is None and basis.used > 0)
         # The probes are multiplied with the block, and so borrow the rows after it.
         borrowed, free = basis.rows[used + count :][:probes], max(total, used + count + probes)
         owners, out = borrowed.copy(), basis.rows[free:][: count + probes + operator.spare_rows]
@@ -335,11 +347,18 @@ class _Iteration:
         spoilt = absent.any() or singular[-1] * _WELL_CONDITIONED <= singular[0]
         return None if spoilt else np.linalg.inv(coordinates)
 
+    def _room(self, count: int) -> int:
+        """Count the used vectors that leave room for a pass over `count` more."""
+        basis, width = self.basis, self.widths.usual
+        self._reserve(self._capacity())
+        return len(basis.rows) - max(basis.pending, width) - count - 2 * PROBES * (self.probes is None)
+
+    def _capacity(self) -> int:
+        return basis_rows(self.blocks, self.widths.usual, self.basis.size)
+
     def _next_block(self, bounds: Bounds, count: int) -> int:
         """Make room for a pass over about `count` vectors, put the best ones first, and count them."""
-        basis, width = self.basis, self.widths.usual
-        self._reserve(_capacity(self.blocks, width, basis.size))
-        room = len(basis.rows) - max(basis.pending, width) - count - 2 * _PROBES * (self.probes is None)
+        basis, width, room = self.basis, self.widths.usual, self._room(count)
         if count < basis.pending:
             leading = bounds.ritz[:count] @ basis.relation[:, basis.used :]
             basis.prefer(leading / (bounds.values[:count, None] + bounds.shift))
@@ -375,7 +394,7 @@ class _Iteration:
         rest = basis.combination(along[:, :known] / unit @ bounds.vectors[:known])
         rest -= image
         outside = unit**2 * np.trace(basis.products(rest, rest)) - np.sum(along[:, known:] ** 2)
-        return float(outside / _PROBES + held)
+        return float(outside / PROBES + held)
 
     def _rayleigh_ritz_pass(self, first: FirstPass[Any], bounds: Bounds, known: int) -> Decomposition:
         """Make a pass that squares nothing, to certify modes that are too small for the products."""
@@ -439,7 +458,7 @@ class _Iteration:
         basis = self.basis
         if basis.used > self.widths.first or basis.used == basis.size:
             self.modes = min(basis.size, 2 * self.modes)
-            widths = _Widths.of(self.modes, basis.size)
+            widths = Widths.of(self.modes, basis.size)
             self.widths = widths._replace(first=widths.usual)
 
     def _next_width(self, steps: int, left: int | None) -> int:
@@ -449,20 +468,34 @@ class _Iteration:
         tapers = self.widths.first > self.widths.usual and (early or left in (1, 2))
         return self.widths.narrow if (left == 1 or tapers) and self.probes is not None else self.widths.usual
 
-    def run(self, limit: int) -> tuple[FirstPass[Any], Decomposition, Subspace]:
-        """Iterate for at most `limit` passes. Return the first pass, the certified modes, and the rest."""
+    def _bounds(self, first: FirstPass[Any]) -> Bounds | None:
+        """Bound the eigenvalues. Return None to say that another pass of the same width is sure to be needed."""
+        return self._bounds_below(first, self.basis.ritz_pairs(), self.widths.first)
+
+    def _bounds_below(self, first: FirstPass[Any], pairs: RitzPairs, held: int) -> Bounds:
+        trace = float(first.statistics.squares @ first.multiplier**2)
+        return bounds_from(self.basis, pairs, held, trace, self.noise, float32=self.passes.float32)
+
+    def run(self) -> tuple[FirstPass[Any], Decomposition, Subspace]:
+        """Iterate. Return the first pass, the certified modes, and the rest."""
         passes, basis, tol = self.passes, self.basis, self.problem.tol
+        # It gives way to another solver once it has cost as much.
+        limit = int(
+            self.typical_passes * min(1.5 * max(1, passes.patience()), _MOST_PASSES / _TYPICAL_PASSES)
+        )
         self._start()
         error = before = np.inf
         block, stuck, steps = basis.pending, 0, 0
         while passes.made < limit:
             if block and not self._extend(block):
-                passes.expect(_TYPICAL_PASSES)
+                passes.expect(self.typical_passes)
                 continue
             first = self.operator.first
             assert first is not None
-            trace, known = float(first.statistics.squares @ first.multiplier**2), min(self.modes, basis.used)
-            bounds = bounds_from(basis, self.widths.first, trace, self.noise, float32=passes.float32)
+            if (bounds := self._bounds(first)) is None:
+                block = basis.pending
+                continue
+            known = min(self.modes, basis.used)
             try:
                 count, error = self._count_and_error(first, bounds, known)
             except MoreModesNeeded:

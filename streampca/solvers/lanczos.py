@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import null_space
@@ -16,6 +17,23 @@ _MOST_ROUNDS = 12  # of orthogonalisation; two are usual
 _SHORT_VECTOR = 1 << 15  # so few float32 terms do not average their rounding away, and cost little in float64
 _KEPT = 0.5  # of every direction's square: a step that keeps less magnifies the errors of the basis
 _UNRESOLVED = 30  # times the precision: a Gram matrix says nothing of directions that are weaker
+
+
+class RitzPairs(NamedTuple):
+    """The best modes in the span of the used vectors, by falling value.
+
+    Attributes
+    ----------
+    values : ndarray of shape (used,)
+    vectors : ndarray of shape (used, used)
+        As combinations of the used vectors, one a row.
+    residuals : ndarray of shape (used, pending)
+        As combinations of the pending vectors.
+    """
+
+    values: Array
+    vectors: Array
+    residuals: Array
 
 
 class LanczosBasis:
@@ -61,6 +79,13 @@ class LanczosBasis:
     def pending(self) -> int:
         """The number of vectors that are yet to be multiplied."""
         return self.total - self.used
+
+    def ritz_pairs(self) -> RitzPairs:
+        """Solve the eigenproblem in the span of the used vectors."""
+        small = self.relation[:, : self.used]
+        values, vectors = np.linalg.eigh((small + small.T) / 2)
+        vectors = np.ascontiguousarray(vectors.T[::-1])
+        return RitzPairs(np.maximum(values[::-1], 0), vectors, vectors @ self.relation[:, self.used :])
 
     def sweep(self, function: Callable[[slice], object]) -> None:
         """Call the function on each tile of the columns."""

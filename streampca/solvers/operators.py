@@ -164,13 +164,17 @@ class ScatterOperator(Operator):
         Turns products with the design into products with that basis.
     """
 
+    first_means = staticmethod(first_means)
+
     def __init__(self, passes: Passes, team: Team) -> None:
         super().__init__(passes)
         self.team, self.dtype = team, np.dtype(np.float32 if passes.float32 else np.float64)
         self.size = passes.shape[1]
         columns, mean = self._first_means()
         self.size, self.baselines = len(columns), 0
-        self.keeps_rows = keeps_residuals(passes, passes.shape[0], self.size)
+        self.keeps_rows = not passes.blocks.sparse_rows and keeps_residuals(
+            passes, passes.shape[0], self.size
+        )
         self.spare_rows = SKETCH_ROWS * (passes.sketch and not self.keeps_rows)
         self.multiplier = passes.problem.scaling.weights_of(columns)
         self.panels = self._joined(passes.partition)
@@ -203,7 +207,7 @@ class ScatterOperator(Operator):
         """Read until a sample has values. Return the unmasked features, and rough means of them."""
         passes, start, found = self.passes, 0, list[tuple[Array, Array]]()
         reduction = Reduction(
-            WARM_START, partial(first_means, passes.data.samples, passes.treatment), operator.add, list
+            WARM_START, partial(self.first_means, passes.data.samples, passes.treatment), operator.add, list
         )
         while not found and (reads := passes.partition.reads[start : 2 * start + 1][: _FEW_BLOCKS**2]):
             found = passes.executor.reduce(reduction, self._joined(passes.partition.select(reads))) or []
@@ -233,13 +237,16 @@ class ScatterOperator(Operator):
             preprocessor, float64=not float32_holds_residuals(found.statistics, found.multiplier)
         )
 
+    def _product(self, *arguments: Any, **options: Any) -> PanelProduct:
+        return PanelProduct(*arguments, **options)
+
     def _step(self, vectors: Array, **options: Any) -> PanelProduct:
         dtype = np.dtype(np.float64) if options.get("keeps_rows") else self.dtype
         with np.errstate(over="ignore"):
             multiplier = self.multiplier.astype(dtype) if (self.multiplier != 1).any() else None
         # A checkpoint knows a pass by its operands, so these must not hold what earlier passes have cached.
         passes, baseline = self.passes, replace(self.baseline)
-        return PanelProduct(
+        return self._product(
             baseline, passes.treatment, dtype, vectors, multiplier, passes.problem.seed, **options
         )
 
@@ -247,7 +254,7 @@ class ScatterOperator(Operator):
         self, executor: Executor, label: str, step: PanelProduct, panels: Partition, out: Array
     ) -> PanelSums:
         """Make a pass whose Z ends up in `out`, which on one machine is the only copy of it."""
-        in_place = self.passes.writes_in_place and step.dtype == out.dtype
+        in_place = bool(executor.team) and self.passes.writes_in_place and step.dtype == out.dtype
         if in_place:
             self.team.map(lambda tile: out[:, tile].fill(0), self.team.tiles(out.shape))
         sums = executor.reduce(

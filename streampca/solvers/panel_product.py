@@ -125,28 +125,32 @@ class PanelProduct:
             left = team.sum(self._left_product, zip(tiles, parts, strict=True))
         if not len(rows):
             return sums
-        if self.scored:
-            sums.scores.append((rows, left[:, : self.scored].astype(self.vectors.dtype)))
-        # The seed depends on the values, as the sketches of two fits may be added and must be independent.
-        seed = [self.seed, rows[0], zlib.crc32(left.tobytes()) if self.sketch_rows else 0]
-        random = np.random.default_rng(seed).standard_normal((len(rows), self.sketch_rows))
-        design = weighted_design(self.preprocessor, rows)
-        with np.errstate(all="ignore"):  # the caller finds any overflow
-            left = np.concatenate([left, random], axis=1, dtype=self.dtype)
-            sums.energy += column_squares(left[:, : len(self.vectors)].astype(np.float64))
-            sums.design_left += design.T @ left
-        if self.measures and (inside := self.preprocessor.samples.in_base) is not None:
-            design = np.concatenate([design, design * inside[rows, None]], axis=1)
-        used = np.flatnonzero(design.any(axis=0))
-        factors = (
-            np.ascontiguousarray(left.T),
-            as_slice(used),
-            np.ascontiguousarray(design.T[used], self.dtype),
-        )
+        left, used, design = self.left_factors(sums, rows, left)
+        factors = np.ascontiguousarray(left.T), used, np.ascontiguousarray(design.T, self.dtype)
         team.map(partial(self._right_product, sums, *factors), zip(tiles, parts, strict=True))
         if self.measures:
             sums.row_ranges.append(runs(rows))
         return sums
+
+    def left_factors(self, sums: PanelSums, rows: Array, left: Array) -> tuple[Array, Index, Array]:
+        """Add the sums of some rows' Y. Return Y with its Gaussian columns, and the regressors in use with D."""
+        if self.scored:
+            sums.scores.append((rows, left[:, : self.scored].astype(self.vectors.dtype)))
+        design = weighted_design(self.preprocessor, rows)
+        with np.errstate(all="ignore"):  # the caller finds any overflow
+            if self.sketch_rows:
+                # The seed depends on the values: the sketches of two fits may be added, and must be independent.
+                random = np.random.default_rng([self.seed, rows[0], zlib.crc32(left.tobytes())])
+                left = np.concatenate(
+                    [left, random.standard_normal((len(rows), self.sketch_rows))], axis=1, dtype=self.dtype
+                )
+            exact = (left := left.astype(self.dtype, copy=False)).astype(np.float64, copy=False)
+            sums.energy += column_squares(exact[:, : len(self.vectors)])
+            sums.design_left += design.T @ exact
+        if self.measures and (inside := self.preprocessor.samples.in_base) is not None:
+            design = np.concatenate([design, design * inside[rows, None]], axis=1)
+        used = as_slice(np.flatnonzero(design.any(axis=0)))
+        return left, used, np.ascontiguousarray(design[:, used])
 
     def _split_and_multiply(self, panel: Panel, values: Array) -> tuple[list[slice], list[Array], Array]:
         tiles = panel.team.tiles((max(len(values), len(self.vectors)), values.shape[1]))
@@ -205,8 +209,7 @@ class PanelProduct:
             if self.measures:
                 _check_mask(part, selected.columns)
             slots, features = as_slice(np.searchsorted(rows, positions(part.rows))), selected.features
-            # An overflow would later be taken for an infinity in the data.
-            with np.errstate(all="ignore", over="call", call=_give_way):
+            with giving_way():
                 if isinstance(slots, slice) and isinstance(features, slice):
                     selected.apply(part, out=values[slots, features])
                 else:
@@ -215,6 +218,11 @@ class PanelProduct:
 
 def _give_way(*_: object) -> None:
     raise NotConverged(np.inf)
+
+
+def giving_way() -> np.errstate:
+    """Leave the fit to another solver at an overflow, which would later be taken for an infinity in the data."""
+    return np.errstate(all="ignore", over="call", call=_give_way)
 
 
 def _long_product(left: Array, values: Array) -> Array:

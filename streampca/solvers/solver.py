@@ -54,6 +54,8 @@ class FitShape(NamedTuple):
         Whether float32 products are worth trying.
     sketch : bool
         Whether a truncated state is to have a sketch of what it lacks.
+    sparse : bool
+        Whether the matrix is stored as sparse rows.
     """
 
     n_samples: int
@@ -62,13 +64,14 @@ class FitShape(NamedTuple):
     problem: Problem
     float32: bool
     sketch: bool
+    sparse: bool = False
 
     @classmethod
     def of(cls, source: Source, problem: Problem, *, sketch: bool) -> FitShape:
         """Describe the fit of `source`."""
         n, p = source.n_samples, source.n_features
         modes = problem.expected_modes(min(n, p))
-        return cls(n, p, modes, problem, float32_may_pay(source, problem), sketch)
+        return cls(n, p, modes, problem, float32_may_pay(source, problem), sketch, source.sparse is not None)
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -139,6 +142,10 @@ class Solver(ABC):
     def can_follow(self, failed: Solver, failure: NotConverged) -> bool:
         """Return whether this solver may succeed where another has not."""
         return self.name != failed.name if failure.too_slow else self.digits > failed.digits
+
+    def leaves_to(self, other: Solver, failure: NotConverged) -> bool:
+        """Return whether another solver may succeed where this one has not."""
+        return other.can_follow(self, failure)
 
     def side(self, shape: FitShape) -> int:
         """Return the length of the lines that are read whole, which is the side of the matrix."""

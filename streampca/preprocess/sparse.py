@@ -1,0 +1,166 @@
+"""The anomalies of sparse rows, which are multiplied without being formed.
+
+Subtracting a baseline would fill in every zero. So it is kept apart, as the product of a few regressors and
+their coefficients, and is subtracted from each product instead. That would cost digits in a column whose mean
+is large beside its spread. Such a column is nearly full, so it is made dense and is centred as any other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from streampca.block import Block, Index, SparseBlock, positions
+from streampca.linalg.blas import subtract_product
+from streampca.linalg.sparse import Csr, as_csr, transposed_product, with_data
+from streampca.preprocess.design import SampleMetadata
+from streampca.preprocess.missing import GapsFound, GapTreatment, drop_missing
+from streampca.preprocess.preprocessor import BlockPreprocessor
+from streampca.preprocess.regression import column_squares
+from streampca.typing import Array
+
+_DENSE_VALUES = 1 << 20  # of rows with a gap, that are made dense at a time
+
+
+def without_missing(
+    block: SparseBlock, samples: SampleMetadata, treatment: GapTreatment | None, columns: Array | None
+) -> Iterator[tuple[Index, Array, Csr]]:
+    """Do as `drop_missing`. Yield the rows, the columns and the values of what is left, in two parts at most.
+
+    Given the unmasked `columns`, raise `GapsFound` unless each part has just those.
+    """
+    import scipy.sparse
+
+    if (weights := samples.weights_at(block.rows)) is not None:
+        block = block.keep_rows(weights > 0)
+    if treatment is not None:
+        block = block.keep_rows(treatment.rows[block.rows])
+    finite, others = block.split_finite()
+    if finite.n_rows:
+        kept = np.arange(block.width) if treatment is None else np.flatnonzero(treatment.columns)
+        if columns is not None and len(kept) != len(columns):
+            raise GapsFound
+        yield finite.rows, kept, finite.values if len(kept) == block.width else finite.values[:, kept]
+    rows, parts = [], []
+    for dense in others.dense_blocks(_DENSE_VALUES):
+        if (dense := drop_missing(dense, samples, treatment)).values.size:
+            columns = positions(dense.columns) if columns is None else columns
+            if not np.array_equal(positions(dense.columns), columns):
+                raise GapsFound
+            rows.append(positions(dense.rows))
+            parts.append(scipy.sparse.csr_array(dense.values))
+    if parts:
+        assert columns is not None
+        yield np.concatenate(rows), columns, scipy.sparse.vstack(parts, format="csr")
+
+
+@dataclass(frozen=True, eq=False)
+class SparseAnomalies:
+    """The anomalies of some rows: `dense` in some columns, and `stored - regressors @ baseline` in the rest.
+
+    Attributes
+    ----------
+    preprocessor : BlockPreprocessor
+        What has made them.
+    rows : slice or ndarray
+        Where they lie in the whole matrix.
+    stored : csr_array of shape (rows, p)
+        The weighted and scaled values of the columns that are not dense.
+    dense_columns : ndarray of int
+    dense : ndarray of shape (rows, len(dense_columns))
+    """
+
+    preprocessor: BlockPreprocessor
+    rows: Index
+    stored: Csr
+    dense_columns: Array
+    dense: Array
+
+    @classmethod
+    def of(
+        cls, preprocessor: BlockPreprocessor, rows: Index, values: Csr, is_dense: Array, dtype: np.dtype
+    ) -> SparseAnomalies:
+        """Take finite `values` of the model's features, and make those columns dense that are marked."""
+        count, dense_columns = values.shape[0], np.flatnonzero(is_dense)
+        dense = np.empty((count, len(dense_columns)), dtype)
+        if len(dense_columns):
+            taken = values[:, dense_columns].toarray()
+            block = Block(taken, rows, preprocessor.columns[dense_columns])
+            preprocessor.of_features(dense_columns).apply(block, out=dense)
+            kept = np.flatnonzero((~is_dense).take(values.indices, mode="wrap"))
+            data, indices = (part.take(kept, mode="wrap") for part in (values.data, values.indices))
+            values = as_csr(data, indices, np.searchsorted(kept, values.indptr), values.shape[1])
+        data = values.data
+        if preprocessor.weight_rows and (weights := preprocessor.samples.weights_at(rows)) is not None:
+            data = data * np.repeat(np.sqrt(weights), np.diff(values.indptr))
+        if preprocessor.multiplier is not None:
+            data = data * preprocessor.multiplier[values.indices]
+        return cls(
+            preprocessor, rows, with_data(values, data.astype(dtype, copy=False)), dense_columns, dense
+        )
+
+    @property
+    def arrays(self) -> list[Array]:
+        """What `from_arrays` needs."""
+        return [self.stored.data, self.stored.indices, self.stored.indptr, self.dense_columns, self.dense]
+
+    @classmethod
+    def from_arrays(
+        cls, preprocessor: BlockPreprocessor, rows: Index, arrays: list[Array]
+    ) -> SparseAnomalies:
+        """Put together again the anomalies that had these `arrays`."""
+        data, indices, indptr, dense_columns, dense = arrays
+        return cls(
+            preprocessor, rows, as_csr(data, indices, indptr, len(preprocessor.shift)), dense_columns, dense
+        )
+
+    def baseline(self) -> tuple[Array, Array]:
+        """Return in float64 the (rows, q) regressors and the (q, p) baseline, which is zero where dense."""
+        pre, count = self.preprocessor, len(self.dense)
+        regressors, baseline = np.ones((count, 1)), pre.shift[None].astype(np.float64)
+        if pre.coefficients is not None and len(pre.coefficients):
+            regressors = pre.regressors(self.rows, count)
+            used = np.flatnonzero(regressors.any(axis=0))
+            regressors, baseline = regressors[:, used], pre.coefficients[used].astype(np.float64)
+            baseline[0] += pre.shift  # the first regressor is all ones
+        if pre.weight_rows and (weights := pre.samples.weights_at(self.rows)) is not None:
+            regressors *= np.sqrt(weights)[:, None]
+        if pre.multiplier is not None:
+            baseline *= pre.multiplier
+        baseline[:, self.dense_columns] = 0
+        return regressors, baseline
+
+    def times(self, matrix: Array) -> Array:
+        """Return `anomalies @ matrix`, for a row-major matrix of the same dtype."""
+        (regressors, baseline), product = self.baseline(), self.stored @ matrix
+        subtract_product(product, regressors, baseline.astype(matrix.dtype) @ matrix)
+        subtract_product(product, self.dense, -matrix[self.dense_columns])
+        return np.asarray(product)
+
+    def transposed_times(self, matrix: Array) -> Array:
+        """Return `anomalies.T @ matrix`, in the dtype of a row-major matrix."""
+        (regressors, baseline), product = self.baseline(), transposed_product(self.stored, matrix)
+        subtract_product(product, baseline.T, regressors.T @ matrix)
+        product[self.dense_columns] = self.dense.T.astype(matrix.dtype, copy=False) @ matrix
+        return product
+
+    def _squared(self) -> Csr:
+        return with_data(self.stored, np.square(self.stored.data, dtype=np.float64))
+
+    def column_squares(self) -> tuple[Array, Array]:
+        """Return each column's sum of squares, and that of its stored values. None of them may be repeated."""
+        regressors, baseline = self.baseline()
+        stored = transposed_product(self._squared(), np.ones(len(regressors)))
+        cross = regressors.T @ regressors @ baseline - 2 * transposed_product(self.stored, regressors).T
+        squares = stored + np.einsum("qp,qp->p", cross, baseline)
+        squares[self.dense_columns] = column_squares(self.dense.astype(np.float64, copy=False))
+        return squares, stored
+
+    def row_squares(self) -> tuple[Array, Array]:
+        """Return each row's sum of squares, and that of its stored values. None of them may be repeated."""
+        regressors, baseline = self.baseline()
+        stored = self._squared() @ np.ones(baseline.shape[1])
+        cross = regressors @ (baseline @ baseline.T) - 2 * (self.stored @ baseline.T)
+        return stored + np.vecdot(cross, regressors) + np.vecdot(self.dense, self.dense), stored
