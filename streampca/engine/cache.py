@@ -26,10 +26,11 @@ _caches_lock = Lock()
 
 
 def _put_array(store: SpillStore, array: Array) -> tuple[Spilled, tuple[int, ...], np.dtype[Any]]:
-    if store.folder is None:
+    if store.folder is None or not array.size:
+        store = SpillStore()  # a file cannot map an empty array
         return store.put([np.array(array, order="C")]), array.shape, array.dtype
     # A file takes the rows one run after another, so a tile as large as its panel is never copied whole.
-    runs = Block.whole(array).split_rows(2 * TILE_VALUES)
+    runs = Block.whole(array.reshape(len(array), -1)).split_rows(2 * TILE_VALUES)
     return store.put(_contiguous(run.values) for run in runs), array.shape, array.dtype
 
 
