@@ -472,7 +472,7 @@ class _Iteration:
                     return first, *self._results(first, bounds, known, count)
                 stuck = stuck + 1 if error > tol and bounds.only_rounding_is_left(count, tol) else 0
                 # The rounding of all the modes together is a generous limit, so the error must stall too.
-                if (stuck > 1 and error > before / 2) or basis.used == basis.size:
+                if (stuck > 1 and error >= before / 2) or basis.used == basis.size:
                     if passes.float32:
                         break
                     found = self._rayleigh_ritz_pass(first, bounds, known)

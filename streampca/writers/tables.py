@@ -151,7 +151,7 @@ class ResultTable:
         shape = tuple(self.sizes.values())
         cells = max(_BATCH_CELLS, *(prod(map(max, array.chunks)) for array in lazy))
         block = contiguous_shape(shape, cells // self._width)
-        chunks = list(map(chunk_lengths, block, shape))
+        chunks = list(_chunks(block, shape))
         axis = next((axis for axis in range(len(shape)) if block[axis + 1 :] == shape[axis + 1 :]), None)
         if axis is not None and max(lazy[0].chunks[axis]) <= 2 * len(lazy) * block[axis]:
             chunks[axis] = _merge_chunks(lazy[0].chunks[axis], block[axis])
@@ -198,12 +198,17 @@ class ResultTable:
         for region, blocks in self._row_blocks(executor):
             shape = tuple(span.stop - span.start for span in region)
             batch = contiguous_shape(shape, _BATCH_CELLS // max(1, self._width))
-            for inner in chunk_regions(tuple(map(chunk_lengths, batch, shape)) if region else ()):
+            for inner in chunk_regions(_chunks(batch, shape) if region else ()):
                 absolute = tuple(
                     slice(outer.start + span.start, outer.start + span.stop)
                     for outer, span in zip(region, inner, strict=True)
                 )
                 yield self._frame(absolute, [np.asarray(block[inner]) for block in blocks], columns)
+
+
+def _chunks(block: Sequence[int], shape: Sequence[int]) -> tuple[tuple[int, ...], ...]:
+    """An empty axis has one chunk, so that a table with no rows still gets its header."""
+    return tuple(lengths or (0,) for lengths in map(chunk_lengths, block, shape))
 
 
 def _column(label: xr.Variable) -> pd.Series:

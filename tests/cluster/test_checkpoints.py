@@ -37,8 +37,9 @@ def stop(pca, data, checkpoint, after, **options):
         (decaying(3000, 300).astype("f4"), (25, 300), {"solver": "randomized", "standardize": True}),
     ],
 )
-def test_every_solver_resumes_near_where_it_stopped(tmp_path, values, chunks, options):
+def test_every_solver_resumes_near_where_it_stopped(tmp_path, monkeypatch, values, chunks, options):
     share = 0.7
+    monkeypatch.setattr("streampca.engine.memory.scratch_space", lambda: 0)  # a cache would hide the passes
     data, kept = Watched(tmp_path, values, chunks), tmp_path / "kept"
     streamed = options["solver"] == "incremental"
     pca = sp.PCA(5, memory="5MB" if values.shape[1] > 40 or streamed else "1MB", **options)

@@ -201,8 +201,8 @@ def test_a_worker_joins(client, tmp_path):
 def test_tasks_and_blas_share_a_workers_threads(threads, helpers):
     source, before = read(da.from_array(TALL, 500)), blas_threads()
     partition = tiling(source, "rows", 40 * 500).joined()
-    with (
-        local_client(1, threads_per_worker=2, processes=False, protocol="tcp") as client,
+    with (  # a worker in this process would count the tests' memory as its own
+        local_client(1, threads_per_worker=2, processes=False, protocol="tcp", memory_limit=None) as client,
         client.as_current(),
     ):
         executor = replace(Executor.detect(None, False, source), threads=threads)
@@ -244,7 +244,7 @@ def test_a_lazy_result_of_one_block_is_fitted_on_one_thread():
     """The fit's task computes that block itself, and must not wait for the slot that it holds."""
     scores = sp.PCA(5).fit(TALL[:300]).transform
     with (
-        local_client(1, processes=False, protocol="tcp") as client,
+        local_client(1, processes=False, protocol="tcp", memory_limit=None) as client,
         client.as_current(),
     ):
         pca = sp.PCA(2).fit(scores(da.from_array(TALL[:300], 300)))

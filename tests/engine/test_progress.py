@@ -87,11 +87,11 @@ def terminal(monkeypatch):
 
 
 def test_the_bar_shows_while_the_data_is_opened(terminal, monkeypatch):
-    from streampca.models import options
+    from streampca.models import first_data
 
-    stream, read = terminal("fit: opening"), options.read
+    stream, read = terminal("fit: opening"), first_data.read
     monkeypatch.setattr(
-        options, "read", lambda *args, **kwargs: stream.shown.wait(30) and read(*args, **kwargs)
+        first_data, "read", lambda *args, **kwargs: stream.shown.wait(30) and read(*args, **kwargs)
     )
     sp.PCA(2).fit(DATA)
     assert sys.stderr is stream and "\x1b[?25h" in stream.getvalue()  # the cursor is back

@@ -10,7 +10,8 @@ from numpy.testing import assert_allclose
 import streampca as sp
 from streampca.solvers.state import StatePolicy
 
-VALUES = reference.decaying(40, 3) + np.array([0, 10, 100])
+# So few digits come back from a CSV file bit for bit.
+VALUES = (reference.decaying(40, 3) + np.array([0, 10, 100])).round(9)
 
 
 def table(days, first):
