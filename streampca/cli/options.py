@@ -113,7 +113,7 @@ executor = together(
     ),
     clustered,
 )
-READER_OPTIONS = ("group", "duplicates", "valid_range", "absent_chunks", "header")
+READER_OPTIONS = ("group", "duplicates", "valid_range", "absent_chunks", "header", "layer")
 reader = together(
     click.option("--group", metavar="NAME", help="The group inside a NetCDF, HDF5 or Zarr input."),
     click.option(
@@ -136,6 +136,7 @@ reader = together(
         default=None,
         help="Whether a CSV's first line, if numbers, names the columns.",
     ),
+    click.option("--layer", metavar="NAME", help="The layer of single-cell data, or raw. [default: X]"),
 )
 
 
@@ -165,6 +166,6 @@ def open_inputs(
         return paths
     names = overrides.pop("variables", None)
     schema = pca._fitted.inputs.reading(**overrides, growing=adding)
-    if names is None:
+    if names is None and "layer" not in overrides:
         return schema.read_checked(paths, storage_options, adding=adding)
     return schema.read(paths, names, storage_options)

@@ -11,6 +11,7 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
+from streampca.readers.cells import with_cell_names
 from streampca.readers.cf import (
     holds_dates,
     is_grid_mapping,
@@ -205,9 +206,9 @@ def sample_coordinates(source: Source, without: Collection[str] = ()) -> xr.Coor
     """The coordinates of the samples, less any scalar that is named in `without`."""
     if source.labels is None:
         return xr.Coordinates()
-    dims, indexes = set(source.sample_dims), source.labels.xindexes
-    variables = {}
-    for name, variable in source.labels.variables.items():
+    labels = with_cell_names(source.labels)
+    dims, indexes, variables = set(source.sample_dims), labels.xindexes, {}
+    for name, variable in labels.variables.items():
         unwanted = not variable.dims and (
             name in without or (is_grid_mapping(variable.attrs) and not is_map(source.labels.variables, dims))
         )

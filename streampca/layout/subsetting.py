@@ -17,6 +17,7 @@ from streampca.layout.dates import among, is_instant, within
 from streampca.layout.features import Layout
 from streampca.layout.labels import Coordinate, feature_labels, format_label, in_radians
 from streampca.layout.times import as_index, find_time, lost_bounds, possible_shifts, shifts_matter, spacing
+from streampca.readers.cells import DIMS, OBS, VAR
 from streampca.readers.cf import holds_dates, is_axis, is_identifier, is_level, is_position, unrepeated
 from streampca.readers.source import Source, format_names
 from streampca.readers.subset import mask_field, squeeze_field, take
@@ -71,6 +72,7 @@ def _plain_criterion(name: str, wanted: Any) -> tuple[str, Any]:
         index = wanted.index
     elif isinstance(wanted, xr.DataArray):  # its labels are its dimension's, whatever coordinate is named
         index, dim = wanted.indexes.get(wanted.dims[0]), str(wanted.dims[0])
+        dim = name if name in DIMS else dim  # a lazy AnnData object has its own names for these
     if index is None or isinstance(index, pd.RangeIndex | pd.MultiIndex) or not index.is_unique:
         return name, values.copy()
     return dim, [_plain(label) for label in np.asarray(index, object)[values]]
@@ -273,20 +275,72 @@ class _Criterion:
         return "of " + ", ".join(map(str, listed[:_LISTED])) + ", ..." * (len(listed) > _LISTED)
 
 
+def _annotation(source: Source, name: str, dims: Sequence[str] = DIMS) -> xr.Variable | None:
+    """The column of this name, of the cells or of the genes."""
+    found = [dim for dim in dims if (dim, name) in source.annotations and name not in _labels(source)]
+    if len(found) > 1:
+        raise InputError(f"`sel` names {name!r}, which is a column of both cells and genes: give a mask")
+    return xr.Variable(found, source.annotations[found[0], name]()) if found else None
+
+
+def _names_column(source: Source, dim: str, wanted: Any) -> bool:
+    """Whether an entry is such as {"var": "highly_variable"}, and does not name one cell or gene."""
+    if dim not in DIMS or dim not in _sizes(source) or not isinstance(wanted, str):
+        return False
+    labels = _labels(source)
+    return (
+        (dim, wanted) in source.annotations or dim not in labels or wanted not in labels[dim].values.tolist()
+    )
+
+
+def _boolean_column(source: Source, dim: str, name: str) -> xr.Variable:
+    column = _labels(source).get(name, _annotation(source, name, [dim]))
+    if column is None:
+        columns = format_names(column for along, column in source.annotations if along == dim)
+        raise InputError(
+            f"`sel` asks for {dim}={name!r}, which is no name along {dim!r} and no column of it: its columns "
+            f"are {columns}"
+        )
+    if column.dims != (dim,) or column.dtype != bool:
+        raise InputError(
+            f"`sel` takes {name!r} for a mask along {dim!r}, but it holds {_extent(column.values)}: select "
+            f"by its values, as in sel={{{name!r}: [...]}}"
+        )
+    return column
+
+
+def _marks_cells(source: Source, name: str, wanted: Any) -> bool:
+    return name == OBS and source.sample_dims == (OBS,) and _names_column(source, name, wanted)
+
+
+def _chose_genes(source: Source, name: str, wanted: Any) -> bool:
+    """Whether an entry chose genes by a column or by position. Later data is cut to them by their names."""
+    if name != VAR:
+        return (VAR, name) in source.annotations and (OBS, name) not in source.annotations
+    return _names_column(source, name, wanted) or (isinstance(wanted, np.ndarray) and VAR in _labels(source))
+
+
 def _applied(source: Source, criteria: Mapping[str, Any], *, first: bool) -> Iterator[_Criterion]:
     """Find each criterion's coordinate. Later data may lack one, for having been selected already."""
     sizes, time = _sizes(source), find_time(source) if source.n_samples else None
     time_dims = source.sample_dims if time is None else time.timestamps.dims
     for name, wanted in criteria.items():
-        if isinstance(wanted, np.ndarray) and name in sizes:
+        if not first and _chose_genes(source, name, wanted):
+            continue
+        if _names_column(source, name, wanted):
+            name, wanted, label = wanted, [True], _boolean_column(source, name, wanted)
+        elif name not in sizes and (column := _annotation(source, name)) is not None:
+            label, wanted = column, wanted if isinstance(wanted, dict | np.ndarray) else _as_list(wanted)
+        elif isinstance(wanted, np.ndarray) and name in sizes:
             label = _labels(source).get(name, xr.Variable(name, np.arange(sizes[name])))
         elif (named := _time_named(source, name)) is not None:
             name, label = named.name, _times_to_match(source, named, wanted)
         elif (found := _coordinate_named(source, name)) is not None:
             name, label = found, _without_repeats(source, found)
         elif first:
+            known = [*_labels(source), *(column for _, column in source.annotations)]
             raise InputError(
-                f"`sel` names {name!r}, but the data's coordinates are {format_names(_labels(source))}: use "
+                f"`sel` names {name!r}, but the data's coordinates are {format_names(known)}: use "
                 f"one of those, or a boolean mask along one of {format_names(sizes)}"
             )
         else:
@@ -343,6 +397,8 @@ def select_cells(source: Source, criteria: Mapping[str, Any], *, first: bool) ->
     """
     masks: list[Coordinate] = []  # no two of which share a dimension
     single: list[str] = []
+    # Cells limit only what is fitted, so those that are scored need not have the column that chose them.
+    criteria = {name: wanted for name, wanted in criteria.items() if not _marks_cells(source, name, wanted)}
     for criterion in _applied(source, criteria, first=first):
         label = criterion.label
         selected_already = criterion.by_position and not first and criterion.wanted.shape != label.shape

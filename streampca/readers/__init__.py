@@ -4,8 +4,9 @@
 
 - Paths go to `filesystem`, which finds the files, and to `concat`, which joins them. `formats` lists the
   reader of each format: `contiguous`, `hdf5`, `zarr`, `grib`, `raster`, `engines`, `csv` and `parquet`.
-  `measures` sets apart the files that hold only cell measures.
-- Objects go to `arrays`, `tables` or `xarray_objects`. `provenance` finds the files behind lazy ones.
+  `measures` sets apart the files that hold only cell measures. `npz` and `cell_files` stack their own.
+- Objects go to `arrays`, `tables`, `cells` or `xarray_objects`. `provenance` finds any files behind them.
+- Sparse matrices of every kind become a `sparse.SparseArray`, by `sparse_formats`.
 
 All of them build on `lazy` (arrays that are read by region), `decoding` (packing and missing values) and
 `cf` (the meaning of names and attributes). A format's library is imported only when that format is met.
@@ -26,6 +27,7 @@ from streampca.errors import InputError
 from streampca.locations import redact
 from streampca.netcdf_lock import netcdf_lock
 from streampca.readers.arrays import read_array
+from streampca.readers.cells import is_anndata, read_anndata
 from streampca.readers.concat import read_files
 from streampca.readers.contiguous import read_netcdf3_header
 from streampca.readers.filesystem import File, locate, wrap_io_errors
@@ -58,6 +60,7 @@ def read(
     valid_range: bool = True,
     absent_chunks: str | None = None,
     header: bool | None = None,
+    layer: str | None = None,
     storage_options: StorageOptions = None,
     feature_dims: Sequence[str] | None = None,
     growing: bool = False,
@@ -76,9 +79,11 @@ def read(
     """
     if isinstance(data, Source):
         return data
+    if layer is not None and variables not in (None, layer):
+        raise InputError("`layer` and `variables` both name what is read: give one")
     features = None if feature_dims is None else tuple(feature_dims)
     options = ReadOptions(
-        as_names(variables, "variables"),
+        as_names(variables, "variables") if layer is None else as_names([layer], "layer"),
         as_names(dim, "dim"),
         features,
         group,
@@ -100,6 +105,10 @@ def read(
         source = read_xarray(data, options)
     elif isinstance(data, pd.DataFrame):
         source = read_frame(data, options)
+    elif is_anndata(data):
+        source = read_anndata(data, options)
+    elif is_anndata(items[0]):
+        raise InputError("cannot read a list of AnnData objects: pass their files' paths, or iter(objects)")
     elif isinstance(items[0], xr.Dataset | xr.DataArray):
         raise InputError("cannot read a list of xarray objects: combine them with xarray.merge or concat")
     elif isinstance(data, xr.DataTree):
@@ -122,6 +131,7 @@ def open(
     valid_range: bool = True,
     absent_chunks: str | None = None,
     header: bool | None = None,
+    layer: str | None = None,
     storage_options: StorageOptions = None,
 ) -> xr.Dataset:
     """Open data as a lazy, Dask-backed dataset.
@@ -131,10 +141,10 @@ def open(
 
     Parameters
     ----------
-    source : path, list of paths, array-like, DataFrame, DataArray or Dataset
-        A path, URL, glob or folder of NetCDF, HDF5, Zarr, GRIB, GeoTIFF, .npy, Parquet, CSV or TSV data, or
-        of anything else that an installed xarray engine opens; a list of them; or an object that holds the
-        data. An array with no labels has shape (n_samples, ...).
+    source : path, list of paths, array-like, DataFrame, DataArray, Dataset or AnnData
+        A path, URL, glob or folder of NetCDF, HDF5, Zarr, GRIB, GeoTIFF, .npy, sparse .npz, .h5ad, 10x,
+        Parquet, CSV or TSV data, or of anything else that an installed xarray engine opens; a list of them;
+        or an object that holds the data. An array with no labels has shape (n_samples, ...).
     variables : str or list of str, optional
         The variables to open, or a table's columns. By default a file's one data variable, every data
         variable of a Dataset, or every numeric column of a table.
@@ -154,6 +164,9 @@ def open(
     header : bool, optional
         Whether a CSV or TSV file starts with column names. By default it does, and a first line of numbers
         is refused as ambiguous.
+    layer : str, optional
+        For single-cell data, the layer to open in place of `X`, or "raw". It is the variable's name, so a
+        model takes the same layer from new data.
     storage_options : dict, optional
         Passed to fsspec to open URLs. It is never stored in a model.
 
@@ -206,6 +219,7 @@ def open(
             valid_range=valid_range,
             absent_chunks=absent_chunks,
             header=header,
+            layer=layer,
             storage_options=storage_options,
         )
     )

@@ -25,8 +25,10 @@ from streampca.readers.lazy import (
     map_blocks,
 )
 from streampca.readers.provenance import Provenance, with_provenance, wrap_handle
+from streampca.readers.scratch import ScratchFile
 from streampca.readers.source import ChunkSizes, Field, FieldArray, ReadOptions, Source, format_names
-from streampca.readers.sparse import from_sparse, is_sparse
+from streampca.readers.sparse import is_sparse
+from streampca.readers.sparse_formats import from_parts, from_sparse
 from streampca.readers.variables import LibraryArray, StoredVariable, bare_dims, to_field
 from streampca.typing import Array
 
@@ -170,7 +172,7 @@ def check_bare_shape(shape: tuple[int, ...]) -> None:
         raise InputError(f"found data with 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
 
 
-def _sample_dims(dims: tuple[str, ...], options: ReadOptions) -> tuple[str, ...]:
+def sample_dims_of(dims: tuple[str, ...], options: ReadOptions) -> tuple[str, ...]:
     if options.feature_dims is not None:  # the model matches a bare array by its shape
         return options.dims if options.dims and set(options.dims) <= set(dims) else dims[:1]
     if options.variables not in (None, ("data",)):
@@ -189,6 +191,8 @@ def read_array(data: Any, options: ReadOptions) -> Source:
     if type(data) is not np.ndarray:
         if any(is_instance(data, *kind) for kind in _HANDLES):
             return _read_handle(data, options)
+        if any(is_instance(data, "anndata.abc", name) for name in ("CSRDataset", "CSCDataset")):
+            return _read_sparse_dataset(data, options)
         if is_dask(data) or isinstance(data, np.memmap):
             provenances.append(Provenance(data))
         elif not is_sparse(data) and not np.ma.isMaskedArray(data):
@@ -205,7 +209,7 @@ def read_array(data: Any, options: ReadOptions) -> Source:
     field = Field("data", dims, apply_coding(array, Coding(array.dtype, "the array")), chunk_sizes)
     for provenance in provenances:
         field = provenance.check_unwritten(field, options, as_stored=False)
-    source = Source((field,), _sample_dims(dims, options), None, "dask" if is_dask(data) else "array")
+    source = Source((field,), sample_dims_of(dims, options), None, "dask" if is_dask(data) else "array")
     return with_provenance(source, provenances)
 
 
@@ -274,6 +278,18 @@ class _Netcdf4Variable(StoredVariable):
         return self.array
 
 
+def _read_sparse_dataset(matrix: Any, options: ReadOptions) -> Source:
+    """A sparse matrix that anndata has opened in a file. It is read through the same handles."""
+    with wrap_io_errors("the backed sparse matrix, whose file may be closed,"):
+        handles = [matrix.group[name] for name in ("data", "indices", "indptr")]
+        parts = [wrap_handle(handle).raw() for handle in handles]
+        check_bare_shape(matrix.shape)
+        array = from_parts(matrix.format, parts, matrix.shape, "the backed matrix", ScratchFile())
+        provenance = Provenance(handles)
+    field = Field("data", bare_dims(2), array, (1, array.shape[1]))
+    return with_provenance(Source((field,), sample_dims_of(field.dims, options), None, "array"), [provenance])
+
+
 def _read_handle(handle: Any, options: ReadOptions) -> Source:
     """A Zarr, h5py or netCDF4 array that the caller opened. It is read through its own library."""
     with wrap_io_errors(f"the {type(handle).__module__.partition('.')[0]} array, whose file may be closed,"):
@@ -284,5 +300,5 @@ def _read_handle(handle: Any, options: ReadOptions) -> Source:
         variable.dims = dims = bare_dims(len(variable.shape))
         field, n_absent = to_field("data", variable, options)
     notes = {"absent_chunks": n_absent} if n_absent else {}
-    source = Source((field,), _sample_dims(dims, options), None, "array", (), options.non_default, notes)
+    source = Source((field,), sample_dims_of(dims, options), None, "array", (), options.non_default, notes)
     return with_provenance(source, [provenance])

@@ -31,6 +31,11 @@ class _BackendArray(BackendArray):
         return indexing.explicit_indexing_adapter(key, self.shape, support, self.array.__getitem__)
 
 
+def lazy_variable(dims: tuple[str, ...], array: LazyArray, *metadata: Any) -> xr.Variable:
+    """An xarray variable that reads its values when they are used. `metadata` is its attrs and encoding."""
+    return xr.Variable(dims, indexing.LazilyIndexedArray(_BackendArray(array)), *metadata)
+
+
 def _variable(stored: StoredVariable, path: str, options: ReadOptions | None) -> xr.Variable:
     """A lazy xarray variable, decoded by `options`. Without them it is left for xarray to decode."""
     attrs, encoding = dict(stored.attrs), dict[str, Any](source=path)
@@ -43,7 +48,7 @@ def _variable(stored: StoredVariable, path: str, options: ReadOptions | None) ->
     else:
         array, encoding[DECODED] = checked_values(stored, options)[0], (path,)
         attrs = plain_attrs(attrs) | {name: attrs[name] for name in attrs.keys() & {"coordinates"}}
-    return xr.Variable(stored.dims, indexing.LazilyIndexedArray(_BackendArray(array)), attrs, encoding)
+    return lazy_variable(stored.dims, array, attrs, encoding)
 
 
 def _data_names(variables: Mapping[str, StoredVariable]) -> set[str]:

@@ -24,6 +24,7 @@ from pandas.api.types import infer_dtype
 from streampca.errors import InputError
 from streampca.readers import cf
 from streampca.readers.arrays import check_bare_shape
+from streampca.readers.cell_files import read_cell_files
 from streampca.readers.file_dataset import (
     FileDataset,
     check_compatible,
@@ -45,7 +46,8 @@ from streampca.readers.lazy import (
     thread_map,
 )
 from streampca.readers.measures import measures_in, with_measures
-from streampca.readers.source import Field, NoRows, ReadOptions, Source, SourceFile, format_names
+from streampca.readers.npz import read_npz_files
+from streampca.readers.source import Field, HoldsCells, NoRows, ReadOptions, Source, SourceFile, format_names
 from streampca.readers.subset import take_along
 from streampca.readers.tables import TableFile, table_source
 from streampca.readers.times import (
@@ -65,8 +67,12 @@ def read_files(files: Sequence[File], options: ReadOptions) -> Source:
     formats = thread_map(File.format, files, files[0].remote)
     if all(FORMATS[name].is_table for name in formats):
         return _read_table_files(files, options)
+    if formats[0] == "npz":
+        return read_npz_files(files, options)
     try:
         return _read_array_files(files, options)
+    except HoldsCells:  # asking first would open every other file twice
+        return read_cell_files(files, options)
     except InputError:
         # Files of cell measures lack the others' variable. Looking for them first would open each twice.
         found = thread_map(partial(measures_in, options=options), files, files[0].remote) if files[1:] else []
@@ -188,7 +194,9 @@ def _concat_files(files: Sequence[File], options: ReadOptions) -> Source:
         paths=tuple(dataset.file.name for dataset in datasets),
         options=options.non_default,
         notes={"absent_chunks": absent} if absent else {},
-        files=tuple(_source_file(dataset.file, *span) for dataset, span in zip(datasets, spans, strict=True)),
+        files=tuple(
+            SourceFile.of(dataset.file, *span) for dataset, span in zip(datasets, spans, strict=True)
+        ),
     )
     return source if time is None else _drop_duplicate_times(source, time, dim, edges, options.duplicates)
 
@@ -211,25 +219,6 @@ def _stacked_bands(datasets: Sequence[FileDataset], options: ReadOptions) -> Sou
         "path",
         paths=tuple(dataset.file.name for dataset in datasets),
         options=options.non_default,
-    )
-
-
-def _source_file(
-    file: File,
-    start: int,
-    stop: int,
-    has_unterminated_line: bool = False,
-    skipped_unterminated_line: bool = False,
-) -> SourceFile:
-    return SourceFile(
-        file.name,
-        file.size,
-        file.version,
-        start,
-        stop,
-        file.ctime,
-        has_unterminated_line,
-        skipped_unterminated_line,
     )
 
 
@@ -499,7 +488,7 @@ def _read_table_files(files: Sequence[File], options: ReadOptions) -> Source:
         options={} if options.header is None else {"header": options.header},
         paths=tuple(file.name for file in files),
         files=tuple(
-            _source_file(file, start, stop, table.has_unterminated_line, table.skipped_unterminated_line)
+            SourceFile.of(file, start, stop, table.has_unterminated_line, table.skipped_unterminated_line)
             for file, table, start, stop in spans
         ),
     )

@@ -81,6 +81,12 @@ class ContiguousArray(LazyArray):
             out[...] = np.ndarray(out.shape, self.stored, fetch(start, span), strides=self.strides)
 
 
+def read_npy_header(handle: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape of a .npy file's array, whether it is in Fortran order, and its dtype."""
+    version = npy.read_magic(handle)
+    return (npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0)(handle)
+
+
 class _NpyVariable(StoredVariable):
     """The array of a .npy file."""
 
@@ -88,9 +94,7 @@ class _NpyVariable(StoredVariable):
 
     def __init__(self, file: File) -> None:
         with file.open() as handle:
-            version = npy.read_magic(handle)
-            read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
-            self.shape, self.fortran, self.dtype = read_header(handle)
+            self.shape, self.fortran, self.dtype = read_npy_header(handle)
             self.offset = handle.tell()
         self.file, self.what, self.dims, self.attrs = file, file.name, bare_dims(len(self.shape)), {}
         check_real(self.dtype, file.name)

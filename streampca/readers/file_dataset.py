@@ -17,7 +17,7 @@ from streampca.readers import cf
 from streampca.readers.decoding import coding_of, plain_attrs
 from streampca.readers.filesystem import File, wrap_io_errors
 from streampca.readers.formats import FORMATS
-from streampca.readers.source import Field, ReadOptions
+from streampca.readers.source import Field, HoldsCells, ReadOptions
 from streampca.readers.times import STORED_AS, TIME_ATTRS, RawLabel, decode_label, stored_coding
 from streampca.readers.variables import Group, StoredVariable, to_field
 from streampca.typing import Array
@@ -162,7 +162,7 @@ def open_group(file: File, group: str | None) -> AbstractContextManager[Group]:
 def variables_present(file: File, options: ReadOptions) -> set[str]:
     """Those of the requested variables that a file has."""
     with wrap_io_errors(file.name), open_group(file, options.group) as variables:
-        return {name for name in options.variables or () if name in variables}
+        return {name for name in options.variables or () if variables.cells or name in variables}
 
 
 def open_file_dataset(file: File, options: ReadOptions, like: FileDataset | None = None) -> FileDataset:
@@ -172,6 +172,8 @@ def open_file_dataset(file: File, options: ReadOptions, like: FileDataset | None
     """
     dataset, kind = FileDataset(file), file.format()
     with wrap_io_errors(file.name), open_group(file, options.group) as variables:
+        if variables.cells is not None:
+            raise HoldsCells(f"{file.name} holds single-cell data: pass it with only others of its kind")
         if like is not None:
             options = options._replace(variables=tuple(variable.name for variable in like.fields))
         elif kind in ("npy", "zarr") and options.feature_dims is not None and list(variables) == ["data"]:

@@ -318,7 +318,7 @@ def _data_files_in(folder: File) -> list[File]:
             kind = file.signed_format() or kind
         if kind == "text":
             return (1, file) if FORMATS[kind].matches_name(path) else None
-        return {"grib": 3, "raster": 4}.get(kind, 0), file
+        return {"grib": 3, "raster": 4, "npz": 5}.get(kind, 0), file
 
     found = list(filter(None, thread_map(ranked, paths, folder.remote)))
     best = min((rank for rank, _ in found), default=0)
@@ -374,7 +374,7 @@ def _in_archive(files: list[File], given: str, storage_options: StorageOptions) 
 
 def unzipped(file: File) -> File:
     """The Zarr store that a zip file holds, at its root or as its one folder; else the file itself."""
-    if not file.head().startswith(ZIP_SIGNATURE):
+    if not file.head().startswith(ZIP_SIGNATURE) or format_of_head(file.head()) == "npz":
         return file
     import fsspec
 

@@ -23,7 +23,7 @@ from streampca.errors import require
 
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 ZIP_SIGNATURE = b"PK\x03\x04"
-HEAD_BYTES = 32  # that tell a format
+HEAD_BYTES = 48  # that tell a format
 # The engines of xarray that open nothing which the readers here do not, or that load a file whole.
 _OWN_ENGINES = ("netcdf4", "h5netcdf", "scipy", "zarr", "pydap", "store", "streampca")
 
@@ -69,8 +69,9 @@ class FileFormat(NamedTuple):
 
 FORMATS = {
     "netcdf3": FileFormat("contiguous.open_netcdf3", ".nc .nc3 .cdf", b"CDF[\x01\x02\x05]"),
-    "hdf5": FileFormat("hdf5.open_hdf5", ".nc .nc4 .netcdf .h5 .hdf .hdf5 .he5", HDF5_SIGNATURE),
+    "hdf5": FileFormat("hdf5.open_hdf5", ".nc .nc4 .netcdf .h5 .hdf .hdf5 .he5 .h5ad", HDF5_SIGNATURE),
     "npy": FileFormat("contiguous.open_npy", ".npy", b"\x93NUMPY"),
+    "npz": FileFormat("npz.open_npz", ".npz", ZIP_SIGNATURE + rb".{26}(indices|row|coords|offsets)\.npy"),
     "parquet": FileFormat("parquet.open_parquet", ".parquet .pq", b"PAR1", is_table=True),
     "grib": FileFormat(
         "grib.open_grib", ".grib .grib2 .grb .grb2", b"GRIB...[\x01\x02]", needs=("GRIB", "cfgrib", "grib")

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
 from typing import Any
 
@@ -40,7 +40,7 @@ from streampca.readers.lazy import (
 )
 from streampca.readers.source import format_names
 from streampca.readers.unwritten import FillValue
-from streampca.readers.variables import Group, LibraryArray, StoredVariable, bare_dims
+from streampca.readers.variables import CellGroup, Group, LibraryArray, StoredVariable, bare_dims
 from streampca.typing import Array
 
 _PIPELINES = ((), (FILTER_DEFLATE,), (FILTER_SHUFFLE,), (FILTER_SHUFFLE, FILTER_DEFLATE))
@@ -53,6 +53,7 @@ _RENAMED = "_nc4_non_coord_"
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 _PROBED_BYTES = 4 << 20  # at a time, of an array that has no chunks
 _MOST_LINKS = 16  # HDF5's own limit, which ends a loop of them
+_10X_DATASETS = ("barcodes", "indptr", "shape")
 _REMOTE_LOCK = threading.RLock()
 
 
@@ -458,6 +459,26 @@ class _Hdf5Group(Group):
         kinds = (h5py.h5g.get_objinfo(self.group.id, link.encode(), follow_link=False) for link in self.group)
         return any(info.type == h5py.h5g.GROUP for info in kinds)
 
+    def find_cells(self, has_groups: bool) -> CellGroup | None:
+        """The single-cell data in this group. 10x puts it in a group within, one for each genome."""
+        group = self.group
+        # anndata marks its files only since 0.8. Its tables were groups before that, and records at first.
+        if ("encoding-type" in group.attrs and self.attrs["encoding-type"] == "anndata") or (
+            {"X", "obs", "var"} <= self.links.keys()
+            and ("_index" in group["obs"].attrs or getattr(group["obs"], "dtype", np.dtype(int)).names)
+        ):
+            return CellGroup(group, partial(self._cell_variable, self.path))
+        path = posixpath.join(self.path, *group) if has_groups and len(self.links) == 1 else self.path
+        node = group if path == self.path else self.root[path]
+        if all(name in node for name in _10X_DATASETS):
+            return CellGroup(node, partial(self._cell_variable, path), is_anndata=False)
+        return None
+
+    def _cell_variable(self, group: str, path: str) -> StoredVariable:
+        if (variable := self._at(posixpath.join(group, path))) is None:
+            raise KeyError(path)
+        return variable
+
     def dimension_name(self, number: int) -> str:
         """The name of the dimension that has this NetCDF ID."""
         scales = (name for name, item in self.group.items() if "CLASS" in item.attrs)
@@ -514,10 +535,15 @@ def open_hdf5(file: File, group: str | None) -> Iterator[Group]:
     with _open(file) as root, ExitStack() as closing:
         variables = _Hdf5Group(file, root, "/" + (group or "").strip("/"), closing)
         found = isinstance(variables.group, h5py.Group)
-        if not found or (variables.has_groups() and all(v.dims in ((), (n,)) for n, v in variables.items())):
+        nested = found and variables.has_groups()
+        variables.cells = variables.find_cells(nested) if found else None
+        if not found or (
+            nested and not variables.cells and all(v.dims in ((), (n,)) for n, v in variables.items())
+        ):
             problem = "its data in groups" if found else f"no group {group!r}"
             raise InputError(
                 f"{file.name} has {problem}: set group= to one of {format_names(_group_names(root))}"
             )
         yield variables
+        variables.cells = None
         variables.opened.clear()  # each refers back: h5py closes files slowly while dead objects linger

@@ -13,6 +13,7 @@ import xarray as xr
 
 from streampca.errors import InputError
 from streampca.readers.decoding import Coding, codings_in
+from streampca.readers.filesystem import File
 from streampca.readers.lazy import (
     LazyArray,
     StoredInput,
@@ -30,6 +31,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 }
 Kind: TypeAlias = Literal["path", "dataset", "dataarray", "dataframe", "dask", "array"]
 ChunkSizes: TypeAlias = tuple[int | tuple[int, ...], ...]
+Annotations: TypeAlias = Mapping[tuple[str, str], Callable[[], Array]]
 
 
 class FieldArray(Protocol):
@@ -130,6 +132,10 @@ class SourceFile:
     has_unterminated_line: bool = False
     skipped_unterminated_line: bool = False
 
+    @classmethod
+    def of(cls, file: File, start: int, stop: int, *unterminated: bool) -> SourceFile:
+        return cls(file.name, file.size, file.version, start, stop, file.ctime, *unterminated)
+
 
 class Unfinished(NamedTuple):
     """The means of some runs of steps along `dim`, and for each run the columns of `layout.periods.Steps`."""
@@ -178,6 +184,8 @@ class Source:
         For each feature dimension that `sel` has shortened, its length before and the positions taken.
     unfinished : Unfinished or None
         After averaging, the steps that do not yet make up a period.
+    annotations : mapping
+        For a dimension and a name, a function that reads a column which `sel` may go by but is no label.
     """
 
     fields: tuple[Field, ...]
@@ -194,6 +202,7 @@ class Source:
     provenance: Literal["known", "partial", "opaque"] = "known"
     cut: Mapping[str, tuple[int, Array]] = field(default_factory=dict)
     unfinished: Unfinished | None = None
+    annotations: Annotations = field(default_factory=dict)
 
     @cached_property
     def lazy_arrays(self) -> list[LazyArray]:
@@ -308,6 +317,10 @@ class NoSuchVariable(InputError):
 
 class SeveralVariables(InputError):
     """A file has several variables, and none was asked for."""
+
+
+class HoldsCells(InputError):
+    """A file that was opened as plain arrays holds single-cell data."""
 
 
 class NoRows(InputError):

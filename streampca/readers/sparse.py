@@ -78,6 +78,13 @@ def row_view(matrix: Csr, start: int, stop: int) -> Csr:
     return as_csr(matrix.data[stored], matrix.indices[stored], indptr - indptr[0], matrix.shape[1])
 
 
+def damaged(what: str, shape: tuple[int, ...]) -> InputError:
+    return InputError(
+        f"the indices of {what} do not describe a sparse matrix of shape {shape}, so it is damaged: make or "
+        "copy it again"
+    )
+
+
 class SparseArray(LazyArray):
     """A matrix of floats, most of which are zeros that are not stored. A stored NaN is a missing value.
 
@@ -142,10 +149,7 @@ class CsrArray(SparseArray):
         return runs
 
     def _damaged(self) -> InputError:
-        return InputError(
-            f"the indices of {self.coding.what} do not describe a sparse matrix of shape {self.shape}, so it "
-            "is damaged: make or copy it again"
-        )
+        return damaged(self.coding.what, self.shape)
 
     def _check_pointers(self, indptr: Array) -> None:
         if indptr[0] < 0 or indptr[-1] > self.parts[0].shape[0] or (indptr[1:] < indptr[:-1]).any():
@@ -230,6 +234,23 @@ class SparseStack(SparseArray):
         return _stacked(parts or [self.pieces[0].rows(0, 0)]).astype(self.dtype, copy=False)
 
 
+class CompressedArray(SparseArray):
+    """A dense matrix whose zeros are dropped as it is read, so that it can join sparse ones."""
+
+    def __init__(self, array: LazyArray) -> None:
+        self.array, self.shape, self.dtype = array, array.shape, float_type(array.dtype)
+        self.remote, self.in_memory = array.remote, array.in_memory
+
+    @cached_property
+    def runs(self) -> RowRuns:
+        count, width = self.shape
+        edges = np.append(np.arange(0, count, max(ceil(count / _MOST_RUNS), 1)), count)
+        return RowRuns(edges, edges * width)
+
+    def rows(self, start: int, stop: int) -> Csr:
+        return scipy.sparse.csr_array(self.array[start:stop].astype(self.dtype, copy=False))
+
+
 def _stacked(parts: Sequence[Csr]) -> Csr:
     return parts[0] if len(parts) == 1 else scipy.sparse.vstack(parts, format="csr")
 
@@ -237,9 +258,3 @@ def _stacked(parts: Sequence[Csr]) -> Csr:
 def is_sparse(data: Any) -> bool:
     """Whether an object is a matrix of SciPy's, or an array of pydata sparse."""
     return hasattr(data, "nnz")
-
-
-def from_sparse(matrix: Any, what: str) -> SparseArray:
-    """A two-dimensional matrix of any sparse format, whose values that are not stored are zeros."""
-    rows = matrix.to_scipy_sparse().tocsr() if hasattr(matrix, "to_scipy_sparse") else matrix.tocsr()
-    return CsrArray(rows.data, rows.indices, rows.indptr, rows.shape, what)

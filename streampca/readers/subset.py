@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise, product
 from math import prod
 from typing import Any, TypeAlias
@@ -23,6 +24,7 @@ from streampca.readers.lazy import (
     thread_map,
 )
 from streampca.readers.source import ChunkSizes, Field, Source
+from streampca.readers.sparse import SparseArray, SparseSubset
 from streampca.typing import Array
 
 # Ascending positions along one axis.
@@ -141,11 +143,25 @@ def _chunks_taken(chunk_sizes: int | tuple[int, ...], size: int, index: Position
     return tuple(count for count in np.diff(count_before(index, edges)).tolist() if count) or 1
 
 
+def _take_sparse(field: Field, array: SparseArray, by_axis: Mapping[int, Positions]) -> Field:
+    kept = (
+        np.arange(size)[by_axis[axis]] if axis in by_axis else None for axis, size in enumerate(array.shape)
+    )
+    subset = SparseSubset(array, *kept) if by_axis else array
+    return replace(field, array=subset, chunk_sizes=(1, max(1, subset.shape[1])))
+
+
+def _taken_column(read: Callable[[], Array], index: Positions) -> Array:
+    return read()[index]
+
+
 def take_field(field: Field, indexers: Mapping[str, Positions]) -> Field:
     """Select ascending positions along those of these dimensions that the field has."""
     by_axis = {
         field.dims.index(dim): _simplified(index) for dim, index in indexers.items() if dim in field.dims
     }
+    if isinstance(field.array, SparseArray):
+        return _take_sparse(field, field.array, by_axis)
 
     def taken(array: Any) -> Any:
         sizes, scattered = list(field.chunk_sizes), {}
@@ -189,6 +205,10 @@ def take(source: Source, indexers: Mapping[str, Positions]) -> Source:
         fields=tuple(take_field(field, indexers) for field in source.fields),
         labels=None if source.labels is None else source.labels.isel(indexers, missing_dims="ignore"),
         files=files,
+        annotations={
+            key: partial(_taken_column, read, indexers[key[0]]) if key[0] in indexers else read
+            for key, read in source.annotations.items()
+        },
     )
 
 

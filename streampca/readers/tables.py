@@ -24,6 +24,7 @@ from streampca.readers.source import (
     Source,
     format_names,
 )
+from streampca.readers.sparse_formats import from_sparse_columns
 from streampca.readers.times import as_dates
 from streampca.typing import Array
 
@@ -273,4 +274,9 @@ def read_frame(frame: pd.DataFrame, options: ReadOptions) -> Source:
     array = _FrameArray(frame, positions, used)
     features = frame.columns if array.whole else frame.columns[positions]
     types = {name: column.dtype for name, column in others.items()}
+    if all(isinstance(dtype, pd.SparseDtype) and np.array_equal(dtype.fill_value, 0) for dtype in used):
+        sparse = from_sparse_columns(frame, positions, common_type({dtype.subtype for dtype in used}))
+        return table_source(
+            sparse, (1, len(features)), features, frame.index, others, options, "dataframe", types
+        )
     return table_source(array, (1, 1), features, frame.index, others, options, "dataframe", types)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from streampca.readers.decoding import Coding, DecodedArray, coding_of, plain_at
 from streampca.readers.filesystem import wrap_io_errors
 from streampca.readers.lazy import ExpandedArray, LazyArray, Region, WrappedArray
 from streampca.readers.source import Field, ReadOptions, Source
+from streampca.readers.sparse import SparseArray
 from streampca.readers.unwritten import FillCheckedArray, FillValue
 from streampca.typing import Array
 
@@ -82,6 +83,22 @@ class StoredVariable:
         return ""
 
 
+class CellGroup(NamedTuple):
+    """A group that is laid out by anndata, or else by 10x Genomics.
+
+    Attributes
+    ----------
+    node : h5py.Group or zarr.Group
+        The group as its library shows it.
+    variable : callable
+        Opens the array at a path within the group.
+    """
+
+    node: Any
+    variable: Callable[[str], StoredVariable]
+    is_anndata: bool = True
+
+
 class Group(Mapping[str, StoredVariable]):
     """The variables of a file, or of one group in it, by name. Subclasses may open them on first use.
 
@@ -89,9 +106,12 @@ class Group(Mapping[str, StoredVariable]):
     ----------
     pixel_dims : tuple of str
         The axes of a raster, which are its sample dimensions by default.
+    cells : CellGroup or None
+        The group itself, if it holds single-cell data.
     """
 
     pixel_dims: tuple[str, ...] = ()
+    cells: CellGroup | None = None
 
     def narrowed(self, names: Sequence[str]) -> Group:
         """A group that has these variables and their own labels. In most formats, all share their labels."""
@@ -202,6 +222,10 @@ class ChunkStoreArray(LazyArray):
 
     store_name: str
 
+    def absent(self) -> Array:
+        """For each chunk, whether it is absent."""
+        raise NotImplementedError
+
     def stored_chunks(self, field: int, axis: int) -> StoredChunks:
         """The state of the files along `axis`, which is negative if the whole array is one step."""
         raise NotImplementedError
@@ -211,7 +235,7 @@ def _store_arrays(array: object, axis: int) -> Iterator[tuple[ChunkStoreArray, i
     """The chunk stores behind an array, each with its own number for the array's `axis`."""
     if isinstance(array, ChunkStoreArray):
         yield array, axis
-    elif isinstance(array, LazyArray):
+    elif isinstance(array, LazyArray) and not isinstance(array, SparseArray):  # whose chunks are not rows
         for child in array.children:
             yield from _store_arrays(child, axis - isinstance(array, ExpandedArray))
 

@@ -23,6 +23,7 @@ from streampca.errors import InputError
 from streampca.locations import redact
 from streampca.readers import cf
 from streampca.readers.arrays import as_values
+from streampca.readers.cells import with_cell_names
 from streampca.readers.decoding import CODING_ATTRS, Coding, apply_coding, check_real, coding_of, plain_attrs
 from streampca.readers.file_dataset import open_group
 from streampca.readers.filesystem import File, describe, wrap_io_errors
@@ -90,7 +91,7 @@ def to_dataset(source: Source) -> xr.Dataset:
             _OPENED_ARRAYS[array.name] = opened
         encoding = {"source": source.paths[0], DECODED: source.paths} if source.paths else {}
         variables[field.name] = xr.Variable(field.dims, array, field.attrs, encoding)
-    return xr.Dataset(variables, None if source.labels is None else source.labels.coords)
+    return xr.Dataset(variables, None if source.labels is None else with_cell_names(source.labels).coords)
 
 
 def _origin_of(name: str) -> tuple[Source, Field] | None:
@@ -381,5 +382,6 @@ def read_xarray(data: xr.Dataset | xr.DataArray, options: ReadOptions) -> Source
     )
     source = with_provenance(source, found, sources)
     if opened and len(as_opened) == len(fields) and all(origin is opened for origin in as_opened):
-        return replace(source, notes=opened.notes, files=opened.files if dims == opened.sample_dims else ())
+        files = opened.files if dims == opened.sample_dims else ()
+        return replace(source, notes=opened.notes, files=files, annotations=opened.annotations)
     return source

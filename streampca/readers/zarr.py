@@ -45,6 +45,7 @@ from streampca.readers.serial_filesystem import thread_safe
 from streampca.readers.source import format_names
 from streampca.readers.unwritten import FillValue
 from streampca.readers.variables import (
+    CellGroup,
     ChunkStoreArray,
     DictGroup,
     Group,
@@ -490,6 +491,8 @@ class _ZarrGroup(Group):
         self.file, self.group = file, group
         self.opened: dict[str, StoredVariable | None] = {}
         self.listed = False
+        if group.attrs.get("encoding-type") == "anndata":
+            self.cells = CellGroup(group, self.__getitem__)
 
     @property
     def attrs(self) -> Mapping[str, Any]:

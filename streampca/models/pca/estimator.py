@@ -17,7 +17,7 @@ from streampca.errors import InputError, NotFittedError
 from streampca.model_file.records import RecordField
 from streampca.models.base import StreamingModel
 from streampca.models.options import executor_for
-from streampca.models.pca import given, signs
+from streampca.models.pca import annotation, given, signs
 from streampca.models.pca.diagnostics import (
     eigenvalue_uncertainty,
     log_densities,
@@ -521,6 +521,40 @@ class PCA(StreamingModel[PCAResult]):
         with self._job("refine"):
             refine_state(self._require_state(), self._options(), data, sample_weight, storage_options)
         return self
+
+    def annotate(self, adata: Any) -> None:
+        """Store scores, modes and variances in an AnnData object, under the names that scanpy reads.
+
+        They are ``obsm["X_pca"]``, ``varm["PCs"]`` and ``uns["pca"]``, and replace any that are there. A gene
+        that the model left out has loadings of zero.
+
+        Parameters
+        ----------
+        adata : anndata.AnnData
+            Cells to score, in memory, backed or lazy. It must have the model's layer, and its genes in any
+            order. No file is changed.
+
+        Raises
+        ------
+        InputError
+            If `adata` is no AnnData object, or lacks the model's layer or genes.
+
+        Examples
+        --------
+        >>> import anndata
+        >>> import numpy as np
+        >>> import streampca as sp
+        >>> adata = anndata.AnnData(np.random.default_rng(0).normal(size=(200, 5)))
+        >>> sp.PCA(2).fit(adata).annotate(adata)
+        >>> adata.obsm["X_pca"].shape, adata.varm["PCs"].shape
+        ((200, 2), (5, 2))
+        """
+        result = self._fitted
+        annotation.check_annotatable(adata)
+        with self._job("annotate"):
+            rows = self._open(result, adata)
+            scores = rows.compute(self._score_map(result, rows), "transform")
+        annotation.annotate(adata, result, rows, scores, self)
 
     def loadings(self, kind: str = "correlation") -> xr.DataArray | xr.Dataset:
         """Return how strongly each feature goes with each mode's scores.
