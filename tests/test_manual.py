@@ -46,6 +46,10 @@ def workspace(tmp_path, monkeypatch):
     "page", [page for page in PAGES if snippets(page, "python")], ids=lambda page: page.name
 )
 def test_python_snippets(page, workspace):
+    if page.name == "single-cell.md":
+        values, genes = decaying(200, 13), {"highly_variable": np.arange(13) > 3}
+        cells = pytest.importorskip("anndata").AnnData(values, var=genes, layers={"counts": values.round()})
+        cells.write_h5ad("cells.h5ad")
     ran = 0
     for snippet in snippets(page, "python"):
         code = compile(snippet, page.name, "exec")

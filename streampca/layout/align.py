@@ -330,10 +330,11 @@ def _check_axis(
     if given != size:
         example = ""
         if dim in known and dim in labels:
-            sides = (known, labels) if given < size else (labels, known)
-            absent = sides[0][dim].values[lookup(dim, sides[0][dim], sides[1][dim], sides) == _ABSENT]
-            if len(absent):
-                example = f" ({format_label(absent[0])} is {'missing' if given < size else 'extra'})"
+            # What is missing comes last and so is shown, since extra points can be cut away.
+            for fault, sides in ("extra", (labels, known)), ("missing", (known, labels)):
+                absent = sides[0][dim].values[lookup(dim, sides[0][dim], sides[1][dim], sides) == _ABSENT]
+                if len(absent):
+                    example = f" ({format_label(absent[0])} is {fault})"
         raise InputError(f"{dim!r} has length {given} in the data, {size} in the model{example}: {remedy}")
     naming = [
         name

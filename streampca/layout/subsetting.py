@@ -287,10 +287,9 @@ def _names_column(source: Source, dim: str, wanted: Any) -> bool:
     """Whether an entry is such as {"var": "highly_variable"}, and does not name one cell or gene."""
     if dim not in DIMS or dim not in _sizes(source) or not isinstance(wanted, str):
         return False
-    labels = _labels(source)
-    return (
-        (dim, wanted) in source.annotations or dim not in labels or wanted not in labels[dim].values.tolist()
-    )
+    if (dim, wanted) in source.annotations or (label := _labels(source).get(dim)) is None:
+        return True
+    return label.dtype.kind in "OUT" and not holds_dates(label) and wanted not in label.values.tolist()
 
 
 def _boolean_column(source: Source, dim: str, name: str) -> xr.Variable:

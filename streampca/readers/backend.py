@@ -102,6 +102,8 @@ class StreampcaBackend(BackendEntrypoint):
         dropped = {drop_variables} if isinstance(drop_variables, str) else set(drop_variables or ())
         choices = mask_and_scale if isinstance(mask_and_scale, Mapping) else {}
         with wrap_io_errors(file.name), open_group(file, group) as stored:
+            if stored.cells is not None:
+                raise InputError(f"{file.name} holds single-cell data: open it with streampca.open")
             data = _data_names(stored)
             stored = stored.narrowed(sorted(data))
             variables = {

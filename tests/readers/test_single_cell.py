@@ -181,8 +181,19 @@ def test_many_files_and_updates(suffix, tmp_path):
     assert model.update(folder).report_.added_samples == 0
     parts[1].X.data[:] += 1
     written(parts[1], folder / f"1.{suffix}")
-    with pytest.raises(sp.InputError, match="revised|differ|changed"):
+    with pytest.raises(sp.InputError, match="1." + suffix):
         model.update(folder)
+
+
+def test_a_fit_leaves_the_names_of_cells_unread():
+    with h5py.File(written(cells(), "a.h5ad"), "r+") as file:
+        del file["obs/_index"]
+        names = file.create_dataset("obs/_index", data=np.full(40, b"cell"), chunks=(20,), compression="gzip")
+        names.id.write_direct_chunk((20,), b"not deflated")
+    model = sp.PCA(3, sel={"var": "highly_variable", "obs": "good"}).fit("a.h5ad")
+    assert model.n_samples_seen_ == 30
+    with pytest.raises(sp.InputError, match="cannot read"):
+        model.transform("a.h5ad")
 
 
 def test_dense_files_stay_dense():
@@ -212,7 +223,7 @@ def test_damaged_files(tmp_path):
     written(cells(), "a.zarr"), written(cells(), "a.h5ad")
     for path in (tmp_path / "a.zarr/X/indices").rglob("0"):
         path.unlink()
-    with pytest.raises(sp.InputError, match="X/indices.*lacks chunks"):
+    with pytest.raises(sp.InputError, match=r"X/indices.*lacks chunks"):
         sp.open("a.zarr")
     with h5py.File("a.h5ad", "r+") as file:
         file["X/indices"][5] = 12

@@ -24,7 +24,7 @@ def check_annotatable(adata: Any) -> None:
         raise InputError("a view of a backed AnnData object cannot be changed: pass view.to_memory()")
 
 
-def annotate(adata: Any, result: PCAResult, rows: RowMapper, scores: Array, model: Any) -> None:
+def annotate(adata: Any, result: PCAResult, rows: RowMapper, scores: Array, *, centered: bool) -> None:
     """Store the scores of `rows`, which were opened from `adata`, with the modes and their variances."""
     assert rows.source.labels is not None
     modes = np.nan_to_num(result.components if rows.order is None else result.components[:, rows.order])
@@ -35,12 +35,12 @@ def annotate(adata: Any, result: PCAResult, rows: RowMapper, scores: Array, mode
     selection, layer = result.inputs.selection, rows.source.fields[0].name
     column = None if selection is None else selection.criteria.get(VAR)
     column = column if isinstance(column, str) else None
-    params = {"zero_center": bool(model.center), "use_highly_variable": column == "highly_variable"}
+    params = {"zero_center": centered, "use_highly_variable": column == "highly_variable"}
     adata.obsm["X_pca"], adata.varm["PCs"] = scores, loadings
     adata.uns["pca"] = {
         "params": params
         | ({"mask_var": column} if column else {})
         | ({} if layer == MAIN else {"layer": layer}),
-        "variance": np.array(model.explained_variance_),
-        "variance_ratio": np.array(model.explained_variance_ratio_),
+        "variance": np.array(result.variances),
+        "variance_ratio": np.array(result.variance_ratios),
     }

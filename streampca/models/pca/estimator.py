@@ -554,7 +554,7 @@ class PCA(StreamingModel[PCAResult]):
         with self._job("annotate"):
             rows = self._open(result, adata)
             scores = rows.compute(self._score_map(result, rows), "transform")
-        annotation.annotate(adata, result, rows, scores, self)
+        annotation.annotate(adata, result, rows, scores, centered=bool(self.center))
 
     def loadings(self, kind: str = "correlation") -> xr.DataArray | xr.Dataset:
         """Return how strongly each feature goes with each mode's scores.
