@@ -327,7 +327,8 @@ def _applied(source: Source, criteria: Mapping[str, Any], *, first: bool) -> Ite
         if not first and _chose_genes(source, name, wanted):
             continue
         if _names_column(source, name, wanted):
-            name, wanted, label = wanted, [True], _boolean_column(source, name, wanted)
+            label = _boolean_column(source, name, wanted)
+            name, wanted = wanted, [True]
         elif name not in sizes and (column := _annotation(source, name)) is not None:
             label, wanted = column, wanted if isinstance(wanted, dict | np.ndarray) else _as_list(wanted)
         elif isinstance(wanted, np.ndarray) and name in sizes:

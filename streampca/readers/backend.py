@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import xarray as xr
-from xarray.backends import BackendArray, BackendEntrypoint
-from xarray.core import indexing  # xarray's guide to backends prescribes this module
+from xarray.backends import BackendEntrypoint
 
 from streampca.errors import InputError
 from streampca.locations import redact
@@ -16,24 +15,10 @@ from streampca.readers import cf
 from streampca.readers.decoding import plain_attrs
 from streampca.readers.file_dataset import open_group
 from streampca.readers.filesystem import locate, wrap_io_errors
-from streampca.readers.lazy import LazyArray
+from streampca.readers.lazy_variable import lazy_variable
 from streampca.readers.source import ReadOptions
 from streampca.readers.variables import StoredVariable, checked_values
 from streampca.readers.xarray_objects import DECODED
-
-
-class _BackendArray(BackendArray):
-    def __init__(self, array: LazyArray) -> None:
-        self.array, self.shape, self.dtype = array, array.shape, array.dtype
-
-    def __getitem__(self, key: Any) -> Any:
-        support = indexing.IndexingSupport.BASIC
-        return indexing.explicit_indexing_adapter(key, self.shape, support, self.array.__getitem__)
-
-
-def lazy_variable(dims: tuple[str, ...], array: LazyArray, *metadata: Any) -> xr.Variable:
-    """An xarray variable that reads its values when they are used. `metadata` is its attrs and encoding."""
-    return xr.Variable(dims, indexing.LazilyIndexedArray(_BackendArray(array)), *metadata)
 
 
 def _variable(stored: StoredVariable, path: str, options: ReadOptions | None) -> xr.Variable:

@@ -20,12 +20,12 @@ import xarray as xr
 
 from streampca.errors import InputError, require
 from streampca.locations import digest
-from streampca.readers.backend import lazy_variable
 from streampca.readers.cells import DIMS, MAIN, OBS, RAW, VAR, choose_layer, column_values, gene_labels
 from streampca.readers.decoding import Coding
 from streampca.readers.file_dataset import open_group
 from streampca.readers.filesystem import File, wrap_io_errors
 from streampca.readers.lazy import ConcatenatedArray, LazyArray, Region, as_lazy, chunk_lengths, thread_map
+from streampca.readers.lazy_variable import lazy_variable
 from streampca.readers.scratch import ScratchFile
 from streampca.readers.source import Annotations, Field, ReadOptions, Source, SourceFile
 from streampca.readers.sparse import CompressedArray, SparseArray, SparseStack, SparseSubset
@@ -98,7 +98,7 @@ def _index_path(root: Any, table: str) -> str:
 
 
 def _column_names(table: Any) -> Collection[str]:
-    return table.dtype.names[1:] if _is_array(table) else table.attrs.get("column-order", ())
+    return list(table.dtype.names[1:] if _is_array(table) else table.attrs.get("column-order", ()))
 
 
 def _read_column(place: _Place, path: str, name: str) -> Array:

@@ -72,7 +72,7 @@ def _open_matrix(file: File, scratch: ScratchFile) -> SparseArray:
             )
         names = (f"{name}.npy" for name in ("data", *_MEMBERS[kind]))
         parts = [_Member(file, name, archive.open(name), scratch) for name in names]
-        return from_parts(kind, parts, shape, file.name, scratch)
+        return from_parts(kind, parts, shape.tolist(), file.name, scratch)
 
 
 def open_npz(file: File, group: str | None) -> NoReturn:

@@ -185,7 +185,7 @@ def from_parts(
     entries = (
         partial(_coo_entries, *parts)
         if layout == "coo"
-        else partial(_csc_entries, *parts, damaged(what, shape))
+        else partial(_csc_entries, data, second, third, damaged(what, shape))
     )
     files = [part for part in parts if isinstance(part, LazyArray)]
     return SortedEntries(entries, shape, data.dtype, what, scratch, files)

@@ -226,9 +226,10 @@ def as_dates(name: str, variable: xr.Variable, *, digits: bool) -> xr.Variable |
         or not (digits or kind not in "fiu" or cf.has_time_units(variable))
     ):
         return None
-    if kind in "OSUT" and not digits:  # the first label rules out most text, which may still be in a file
+    if kind in "OSUT":  # the first label rules out most text, which may still be in a file
         first = _text(variable[(0,) * variable.ndim].values.item())
-        if first and not _ISO_DATE.match(first):
+        numeric = digits and first.isdecimal() and (len(first) > 3 or variable.attrs)
+        if first and not (numeric or _ISO_DATE.match(first)):
             return None
     values: Any = variable.values
     if kind in "OSUT":

@@ -10,7 +10,7 @@ import scipy.sparse
 from reference import assert_within, eigenvalues
 
 import streampca as sp
-from streampca.readers import read
+from streampca.readers import cell_files, read
 from streampca.readers.sparse import SparseArray
 
 anndata = pytest.importorskip("anndata")
@@ -185,15 +185,15 @@ def test_many_files_and_updates(suffix, tmp_path):
         model.update(folder)
 
 
-def test_a_fit_leaves_the_names_of_cells_unread():
-    with h5py.File(written(cells(), "a.h5ad"), "r+") as file:
-        del file["obs/_index"]
-        names = file.create_dataset("obs/_index", data=np.full(40, b"cell"), chunks=(20,), compression="gzip")
-        names.id.write_direct_chunk((20,), b"not deflated")
-    model = sp.PCA(3, sel={"var": "highly_variable", "obs": "good"}).fit("a.h5ad")
-    assert model.n_samples_seen_ == 30
-    with pytest.raises(sp.InputError, match="cannot read"):
-        model.transform("a.h5ad")
+@pytest.mark.parametrize("prefix", ["", "cell-"])
+def test_a_fit_leaves_the_names_of_cells_unread(prefix, monkeypatch):
+    adata, lengths, as_text = cells(), [], cell_files._as_text
+    adata.obs_names = [f"{prefix}{number}" for number in range(40)]
+    monkeypatch.setattr(cell_files, "_as_text", lambda names: lengths.append(len(names)) or as_text(names))
+    model = sp.PCA(3, sel={"var": "highly_variable", "obs": "good"}).fit(written(adata, "a.h5ad"))
+    assert max(lengths) == len(GENES)
+    model.transform("a.h5ad")
+    assert lengths.count(40) == 1
 
 
 def test_dense_files_stay_dense():
