@@ -28,7 +28,7 @@ from streampca.readers.provenance import Provenance, with_provenance, wrap_handl
 from streampca.readers.scratch import ScratchFile
 from streampca.readers.source import ChunkSizes, Field, FieldArray, ReadOptions, Source, format_names
 from streampca.readers.sparse import is_sparse
-from streampca.readers.sparse_formats import from_parts, from_sparse
+from streampca.readers.sparse_formats import as_sparse_array, from_parts
 from streampca.readers.variables import LibraryArray, StoredVariable, bare_dims, to_field
 from streampca.typing import Array
 
@@ -157,7 +157,7 @@ def as_values(array: Any, what: str) -> tuple[FieldArray, ChunkSizes]:
     if isinstance(array, np.memmap):
         return as_values(np.asarray(array), what)
     if is_sparse(array) and array.ndim == 2 and not getattr(array, "fill_value", 0):
-        return from_sparse(array, what), (1, array.shape[1])
+        return as_sparse_array(array, what), (1, array.shape[1])
     return _ConvertedArray(array), ones
 
 

@@ -272,11 +272,11 @@ def _stacked(opened: Sequence[_CellFile]) -> Field:
     fields, orders = [each.field for each in opened], [_gene_order(opened[0], each) for each in opened]
     arrays, first = [as_lazy(field.array) for field in fields], fields[0]
     if not any(isinstance(array, SparseArray) for array in arrays) and all(order is None for order in orders):
-        rows = tuple(
-            n for field in fields for n in chunk_lengths(field.chunk_sizes[0], field.sizes[OBS]) if n > 1
+        steps = [(field.chunk_sizes[0], field.sizes[OBS]) for field in fields]
+        rows = (
+            tuple(n for pair in steps for n in chunk_lengths(*pair)) if any(s != 1 for s, _ in steps) else 1
         )
-        chunked = sum(rows) == sum(array.shape[0] for array in arrays) > 0
-        chunk_sizes = (rows if chunked else 1, first.sizes[VAR])
+        chunk_sizes = (rows or 1, first.sizes[VAR])
         return replace(first, array=ConcatenatedArray(arrays, 0), chunk_sizes=chunk_sizes)
     pieces = (array if isinstance(array, SparseArray) else CompressedArray(array) for array in arrays)
     pairs = zip(pieces, orders, strict=True)

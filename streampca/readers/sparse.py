@@ -41,10 +41,10 @@ class RowRuns(NamedTuple):
     before: Array
 
     @classmethod
-    def of(cls, indptr: Any) -> RowRuns:
+    def of(cls, indptr: Any, most: int = _MOST_RUNS) -> RowRuns:
         """Count by the row pointers of a CSR matrix: any array that can be sliced, also one in a file."""
         count = indptr.shape[0] - 1
-        step = max(ceil(count / _MOST_RUNS), 1)
+        step = max(ceil(count / most), 1)
         page = step * ceil(16 * _MOST_RUNS / step)
         before = [np.array(indptr[low : min(low + page, count)][::step]) for low in range(0, count, page)]
         edges = np.append(np.arange(0, count, step), count)
@@ -78,13 +78,6 @@ def row_view(matrix: Csr, start: int, stop: int) -> Csr:
     return as_csr(matrix.data[stored], matrix.indices[stored], indptr - indptr[0], matrix.shape[1])
 
 
-def damaged(what: str, shape: tuple[int, ...]) -> InputError:
-    return InputError(
-        f"the indices of {what} do not describe a sparse matrix of shape {shape}, so it is damaged: make or "
-        "copy it again"
-    )
-
-
 class SparseArray(LazyArray):
     """A matrix of floats, most of which are zeros that are not stored. A stored NaN is a missing value.
 
@@ -92,6 +85,7 @@ class SparseArray(LazyArray):
     """
 
     decodes_itself = True
+    most_runs = _MOST_RUNS
 
     @property
     def runs(self) -> RowRuns:
@@ -110,6 +104,13 @@ class SparseArray(LazyArray):
             part.toarray(out=out)
         else:
             out[...] = part.toarray()
+
+
+def damaged(what: str, shape: tuple[int, ...]) -> InputError:
+    return InputError(
+        f"the indices of {what} do not describe a sparse matrix of shape {shape}, so it is damaged: make or "
+        "copy it again"
+    )
 
 
 class CsrArray(SparseArray):
@@ -144,7 +145,7 @@ class CsrArray(SparseArray):
 
     @cached_property
     def runs(self) -> RowRuns:
-        runs = RowRuns.of(self.parts[2])
+        runs = RowRuns.of(self.parts[2], self.most_runs)
         self._check_pointers(runs.before)
         return runs
 
@@ -206,6 +207,25 @@ class SparseSubset(SparseArray):
         )
 
 
+class CompressedArray(SparseArray):
+    """A dense matrix whose zeros are dropped as it is read, so that it can join sparse ones."""
+
+    def __init__(self, array: LazyArray) -> None:
+        self.array, self.shape, self.dtype = array, array.shape, float_type(array.dtype)
+        self.remote, self.in_memory = array.remote, array.in_memory
+
+    @cached_property
+    def runs(self) -> RowRuns:
+        count, width = self.shape
+        edges = np.append(np.arange(0, count, max(ceil(count / self.most_runs), 1)), count)
+        return RowRuns(edges, edges * width)
+
+    def rows(self, start: int, stop: int) -> Csr:
+        from scipy.sparse import csr_array
+
+        return csr_array(self.array[start:stop].astype(self.dtype, copy=False))
+
+
 class SparseStack(SparseArray):
     """Sparse matrices of the same columns, one below the other."""
 
@@ -224,6 +244,10 @@ class SparseStack(SparseArray):
 
     @cached_property
     def runs(self) -> RowRuns:
+        for piece in self.pieces:  # they share the allowance, or many files would take memory for every row
+            for array in piece.walk():
+                if isinstance(array, SparseArray):
+                    array.most_runs = 1 + self.most_runs * piece.shape[0] // max(1, self.shape[0])
         lengths = (np.diff(np.array(piece.runs), axis=1) for piece in self.pieces)
         edges, before = np.concatenate([np.zeros((2, 1), np.int64), *lengths], axis=1).cumsum(axis=1)
         return RowRuns(edges, before)
@@ -234,23 +258,6 @@ class SparseStack(SparseArray):
         return _stacked(parts or [self.pieces[0].rows(0, 0)]).astype(self.dtype, copy=False)
 
 
-class CompressedArray(SparseArray):
-    """A dense matrix whose zeros are dropped as it is read, so that it can join sparse ones."""
-
-    def __init__(self, array: LazyArray) -> None:
-        self.array, self.shape, self.dtype = array, array.shape, float_type(array.dtype)
-        self.remote, self.in_memory = array.remote, array.in_memory
-
-    @cached_property
-    def runs(self) -> RowRuns:
-        count, width = self.shape
-        edges = np.append(np.arange(0, count, max(ceil(count / _MOST_RUNS), 1)), count)
-        return RowRuns(edges, edges * width)
-
-    def rows(self, start: int, stop: int) -> Csr:
-        return scipy.sparse.csr_array(self.array[start:stop].astype(self.dtype, copy=False))
-
-
 def _stacked(parts: Sequence[Csr]) -> Csr:
     return parts[0] if len(parts) == 1 else scipy.sparse.vstack(parts, format="csr")
 
@@ -258,3 +265,9 @@ def _stacked(parts: Sequence[Csr]) -> Csr:
 def is_sparse(data: Any) -> bool:
     """Whether an object is a matrix of SciPy's, or an array of pydata sparse."""
     return hasattr(data, "nnz")
+
+
+def from_sparse(matrix: Any, what: str) -> SparseArray:
+    """A matrix of any sparse format, converted in memory. Its values that are not stored are zeros."""
+    rows = matrix.to_scipy_sparse().tocsr() if hasattr(matrix, "to_scipy_sparse") else matrix.tocsr()
+    return CsrArray(rows.data, rows.indices, rows.indptr, rows.shape, what)

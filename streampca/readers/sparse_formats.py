@@ -7,7 +7,7 @@ file, because each run of rows would otherwise take a search of the whole matrix
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from math import isqrt
 from typing import Any, TypeAlias
@@ -18,7 +18,7 @@ import pandas as pd
 from streampca.readers.decoding import check_real, float_type
 from streampca.readers.lazy import LazyArray
 from streampca.readers.scratch import Once, ScratchFile
-from streampca.readers.sparse import Csr, CsrArray, RowRuns, SparseArray, damaged
+from streampca.readers.sparse import Csr, CsrArray, RowRuns, SparseArray, damaged, from_sparse
 from streampca.typing import Array
 
 Entries: TypeAlias = Callable[[int], Iterator[tuple[Array, Array, Array]]]
@@ -93,9 +93,8 @@ class SortedEntries(SparseArray):
         files: Sequence[LazyArray] = (),
     ) -> None:
         self.shape, self.dtype, self.files, self.in_memory = shape, float_type(dtype), files, not files
-        self.indptr = Once(partial(_row_pointers, entries, shape, what))
+        self.indptr = Once(partial(_row_pointers, entries, shape, what, scratch))
         self.sorted = Once(partial(_sorted, entries, self.indptr, shape, self.dtype, what, scratch))
-        self.counted = Once(partial(_runs, self.indptr))
 
     @property
     def children(self) -> Sequence[LazyArray]:
@@ -104,19 +103,15 @@ class SortedEntries(SparseArray):
     def with_children(self, arrays: Sequence[LazyArray]) -> LazyArray:
         return self
 
-    @property
+    @cached_property
     def runs(self) -> RowRuns:
-        return self.counted()
+        return RowRuns.of(self.indptr(), self.most_runs)
 
     def rows(self, start: int, stop: int) -> Csr:
         return self.sorted().rows(start, stop)
 
 
-def _runs(indptr: Once[Array]) -> RowRuns:
-    return RowRuns.of(indptr())
-
-
-def _row_pointers(entries: Entries, shape: tuple[int, ...], what: str) -> Array:
+def _row_pointers(entries: Entries, shape: tuple[int, ...], what: str, scratch: ScratchFile) -> LazyArray:
     counts = np.zeros(shape[0] + 1, np.int64)
     for _, rows, columns in entries(PAGE):
         if len(rows) and not all(
@@ -125,19 +120,21 @@ def _row_pointers(entries: Entries, shape: tuple[int, ...], what: str) -> Array:
         ):
             raise damaged(what, shape)
         np.add.at(counts[1:], rows, 1)
-    return np.cumsum(counts, out=counts)
+    indptr = scratch.allocate(len(counts), counts.dtype)
+    indptr.write(0, np.cumsum(counts, out=counts))
+    return indptr
 
 
 def _sorted(
     entries: Entries,
-    pointers: Once[Array],
+    pointers: Once[LazyArray],
     shape: tuple[int, ...],
     dtype: np.dtype[Any],
     what: str,
     scratch: ScratchFile,
 ) -> CsrArray:
     """An external bucket sort: deal the entries out to runs of rows, then sort each run in its place."""
-    indptr = pointers()
+    indptr = pointers()[:]
     count = int(indptr[-1])
     size = max(PAGE, 32 * isqrt(count))  # so that a write to a bucket averages a thousand entries or more
     starts = np.searchsorted(indptr, np.arange(0, count, size), "right") - 1
@@ -161,7 +158,7 @@ def _sorted(
         order = np.argsort(offsets[start:stop], kind="stable")
         for vector in (data, indices):
             vector.write(start, vector[start:stop][order])
-    return CsrArray(data, indices, indptr, shape, what)
+    return CsrArray(data, indices, pointers(), shape, what)
 
 
 def from_parts(
@@ -191,7 +188,7 @@ def from_parts(
     return SortedEntries(entries, shape, data.dtype, what, scratch, files)
 
 
-def from_sparse(matrix: Any, what: str) -> SparseArray:
+def as_sparse_array(matrix: Any, what: str) -> SparseArray:
     """A two-dimensional matrix of SciPy's or pydata sparse, whose values that are not stored are zeros."""
     layout = matrix.format
     if layout == "gcxs":
@@ -199,7 +196,7 @@ def from_sparse(matrix: Any, what: str) -> SparseArray:
     elif not hasattr(matrix, "toarray"):  # pydata sparse converts by compiling, which takes seconds
         matrix, layout = matrix.asformat("coo"), "coo"
     elif layout not in ("csc", "coo") or matrix.nnz <= CONVERTED_AT_ONCE:
-        matrix, layout = matrix.tocsr(), "csr"
+        return from_sparse(matrix, what)
     indices = matrix.coords if layout == "coo" else (matrix.indices, matrix.indptr)
     return from_parts(layout, (matrix.data, *indices), matrix.shape, what, ScratchFile())
 

@@ -111,6 +111,16 @@ def test_npz_files(tmp_path, compressed):
     np.testing.assert_allclose(model.transform(tmp_path / "1.npz"), model.transform(parts[1]), atol=1e-9)
 
 
+def test_many_files_share_the_runs_of_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(SparseArray, "most_runs", 20)
+    parts = [scipy.sparse.csr_array(counts(seed=seed)) for seed in range(5)]
+    for number, part in enumerate(parts):
+        scipy.sparse.save_npz(tmp_path / f"{number}.npz", part.tocsc() if number % 2 else part)
+    edges, before = read(tmp_path).fields[0].array.runs
+    assert 20 <= len(edges) - 1 <= 25
+    np.testing.assert_array_equal(before, scipy.sparse.vstack(parts, "csr").indptr[edges])
+
+
 def test_faulty_npz_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     matrix = scipy.sparse.csc_array(counts())
