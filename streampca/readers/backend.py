@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import xarray as xr
-from xarray.backends import BackendArray, BackendEntrypoint
-from xarray.core import indexing  # xarray's guide to backends prescribes this module
+from xarray.backends import BackendEntrypoint
 
 from streampca.errors import InputError
 from streampca.locations import redact
@@ -16,19 +15,10 @@ from streampca.readers import cf
 from streampca.readers.decoding import plain_attrs
 from streampca.readers.file_dataset import open_group
 from streampca.readers.filesystem import locate, wrap_io_errors
-from streampca.readers.lazy import LazyArray
+from streampca.readers.lazy_variable import lazy_variable
 from streampca.readers.source import ReadOptions
 from streampca.readers.variables import StoredVariable, checked_values
 from streampca.readers.xarray_objects import DECODED
-
-
-class _BackendArray(BackendArray):
-    def __init__(self, array: LazyArray) -> None:
-        self.array, self.shape, self.dtype = array, array.shape, array.dtype
-
-    def __getitem__(self, key: Any) -> Any:
-        support = indexing.IndexingSupport.BASIC
-        return indexing.explicit_indexing_adapter(key, self.shape, support, self.array.__getitem__)
 
 
 def _variable(stored: StoredVariable, path: str, options: ReadOptions | None) -> xr.Variable:
@@ -43,7 +33,7 @@ def _variable(stored: StoredVariable, path: str, options: ReadOptions | None) ->
     else:
         array, encoding[DECODED] = checked_values(stored, options)[0], (path,)
         attrs = plain_attrs(attrs) | {name: attrs[name] for name in attrs.keys() & {"coordinates"}}
-    return xr.Variable(stored.dims, indexing.LazilyIndexedArray(_BackendArray(array)), attrs, encoding)
+    return lazy_variable(stored.dims, array, attrs, encoding)
 
 
 def _data_names(variables: Mapping[str, StoredVariable]) -> set[str]:
@@ -97,6 +87,8 @@ class StreampcaBackend(BackendEntrypoint):
         dropped = {drop_variables} if isinstance(drop_variables, str) else set(drop_variables or ())
         choices = mask_and_scale if isinstance(mask_and_scale, Mapping) else {}
         with wrap_io_errors(file.name), open_group(file, group) as stored:
+            if stored.cells is not None:
+                raise InputError(f"{file.name} holds single-cell data: open it with streampca.open")
             data = _data_names(stored)
             stored = stored.narrowed(sorted(data))
             variables = {

@@ -38,10 +38,10 @@ class RowRuns(NamedTuple):
     before: Array
 
     @classmethod
-    def of(cls, indptr: Any) -> RowRuns:
+    def of(cls, indptr: Any, most: int = _MOST_RUNS) -> RowRuns:
         """Count by the row pointers of a CSR matrix: any array that can be sliced, also one in a file."""
         count = indptr.shape[0] - 1
-        step = max(ceil(count / _MOST_RUNS), 1)
+        step = max(ceil(count / most), 1)
         page = step * ceil(16 * _MOST_RUNS / step)
         before = [np.array(indptr[low : min(low + page, count)][::step]) for low in range(0, count, page)]
         edges = np.append(np.arange(0, count, step), count)
@@ -65,6 +65,7 @@ class SparseArray(LazyArray):
     """
 
     decodes_itself = True
+    most_runs = _MOST_RUNS
 
     @property
     def runs(self) -> RowRuns:
@@ -83,6 +84,13 @@ class SparseArray(LazyArray):
             part.toarray(out=out)
         else:
             out[...] = part.toarray()
+
+
+def damaged(what: str, shape: tuple[int, ...]) -> InputError:
+    return InputError(
+        f"the indices of {what} do not describe a sparse matrix of shape {shape}, so it is damaged: make or "
+        "copy it again"
+    )
 
 
 class CsrArray(SparseArray):
@@ -117,15 +125,12 @@ class CsrArray(SparseArray):
 
     @cached_property
     def runs(self) -> RowRuns:
-        runs = RowRuns.of(self.parts[2])
+        runs = RowRuns.of(self.parts[2], self.most_runs)
         self._check_pointers(runs.before)
         return runs
 
     def _damaged(self) -> InputError:
-        return InputError(
-            f"the indices of {self.coding.what} do not describe a sparse matrix of shape {self.shape}, so it "
-            "is damaged: make or copy it again"
-        )
+        return damaged(self.coding.what, self.shape)
 
     def _check_pointers(self, indptr: Array) -> None:
         if indptr[0] < 0 or indptr[-1] > self.parts[0].shape[0] or (indptr[1:] < indptr[:-1]).any():
@@ -182,6 +187,25 @@ class SparseSubset(SparseArray):
         )
 
 
+class CompressedArray(SparseArray):
+    """A dense matrix whose zeros are dropped as it is read, so that it can join sparse ones."""
+
+    def __init__(self, array: LazyArray) -> None:
+        self.array, self.shape, self.dtype = array, array.shape, float_type(array.dtype)
+        self.remote, self.in_memory = array.remote, array.in_memory
+
+    @cached_property
+    def runs(self) -> RowRuns:
+        count, width = self.shape
+        edges = np.append(np.arange(0, count, max(ceil(count / self.most_runs), 1)), count)
+        return RowRuns(edges, edges * width)
+
+    def rows(self, start: int, stop: int) -> Csr:
+        from scipy.sparse import csr_array
+
+        return csr_array(self.array[start:stop].astype(self.dtype, copy=False))
+
+
 class SparseStack(SparseArray):
     """Sparse matrices of the same columns, one below the other."""
 
@@ -200,6 +224,10 @@ class SparseStack(SparseArray):
 
     @cached_property
     def runs(self) -> RowRuns:
+        for piece in self.pieces:  # they share the allowance, or many files would take memory for every row
+            for array in piece.walk():
+                if isinstance(array, SparseArray):
+                    array.most_runs = 1 + self.most_runs * piece.shape[0] // max(1, self.shape[0])
         lengths = (np.diff(np.array(piece.runs), axis=1) for piece in self.pieces)
         edges, before = np.concatenate([np.zeros((2, 1), np.int64), *lengths], axis=1).cumsum(axis=1)
         return RowRuns(edges, before)
@@ -222,6 +250,6 @@ def is_sparse(data: Any) -> bool:
 
 
 def from_sparse(matrix: Any, what: str) -> SparseArray:
-    """A two-dimensional matrix of any sparse format, whose values that are not stored are zeros."""
+    """A matrix of any sparse format, converted in memory. Its values that are not stored are zeros."""
     rows = matrix.to_scipy_sparse().tocsr() if hasattr(matrix, "to_scipy_sparse") else matrix.tocsr()
     return CsrArray(rows.data, rows.indices, rows.indptr, rows.shape, what)
