@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -161,3 +161,6 @@ class SparseBlock:
         """Yield consecutive rows as dense blocks of about `elements` values, or of one row."""
         for part in self.split_rows(elements) if self.n_rows else ():
             yield Block(part.values.toarray(), part.rows, self.columns)
+
+
+AnyBlock = TypeVar("AnyBlock", Block, SparseBlock)

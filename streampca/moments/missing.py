@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampca.block import Block
+from streampca.block import Block, SparseBlock
+from streampca.linalg.sparse import transposed_product
 from streampca.preprocess import Design, GapTreatment, SampleMetadata
 from streampca.preprocess.missing import refuse_infinity
 from streampca.typing import Array
@@ -45,18 +46,26 @@ class MissingCounts:
         """Return the shape of each feature's sums."""
         return 1 + design.width - design.n_groups, design.width
 
-    def update(self, block: Block, design: Design, samples: SampleMetadata) -> None:
-        """Count a block's values, in place. Infinite values are refused."""
+    def update(self, block: Block | SparseBlock, design: Design, samples: SampleMetadata) -> None:
+        """Count a block's values, in place. Infinite values are refused, and a sparse block must be finite."""
         block = samples.drop_zero_weight(block)
-        refuse_infinity(block)
-        present = ~np.isnan(block.values)
-        self.in_row[block.rows] += np.count_nonzero(present, axis=1)
+        if isinstance(block, SparseBlock):
+            count, present = block.n_rows, np.ones((block.n_rows, 1), bool)  # one column stands for all
+            self.in_row[block.rows] += block.width
+        else:
+            refuse_infinity(block)
+            count, present = len(block.values), ~np.isnan(block.values)
+            self.in_row[block.rows] += np.count_nonzero(present, axis=1)
         self.in_column[block.columns] += np.count_nonzero(present, axis=0)
         if self.sums is not None:
             metadata = samples.take(block.rows)
-            columns = design.columns(metadata, len(present)).T
+            columns = design.columns(metadata, count).T
             weighted = columns if metadata.weights is None else columns * metadata.weights
-            self.sums[0][:, block.columns] += weighted @ np.where(present, block.values, 0)
+            self.sums[0][:, block.columns] += (
+                transposed_product(block.values, weighted.T).T
+                if isinstance(block, SparseBlock)
+                else weighted @ np.where(present, block.values, 0)
+            )
             presence = present.astype(np.float64)
             for sums, power in zip(self.sums[1:], [columns[0], *columns[1 + design.n_groups :]], strict=True):
                 sums[:, block.columns] += (weighted * power) @ presence

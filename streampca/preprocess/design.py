@@ -8,7 +8,7 @@ from math import comb
 
 import numpy as np
 
-from streampca.block import Block, Index, as_slice, positions
+from streampca.block import AnyBlock, Index, as_slice, positions
 from streampca.linalg.blas import subtract_product
 from streampca.typing import Array
 
@@ -54,7 +54,7 @@ class SampleMetadata:
         """Return the weights of these rows, or None if there are no weights."""
         return None if self.weights is None else self.weights[rows]
 
-    def drop_zero_weight(self, block: Block) -> Block:
+    def drop_zero_weight(self, block: AnyBlock) -> AnyBlock:
         """Return the block without its rows of zero weight."""
         weights = self.weights_at(block.rows)
         return block if weights is None else block.keep_rows(weights > 0)

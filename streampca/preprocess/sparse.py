@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,11 +18,34 @@ from streampca.linalg.blas import subtract_product
 from streampca.linalg.sparse import Csr, as_csr, transposed_product, with_data
 from streampca.preprocess.design import SampleMetadata
 from streampca.preprocess.missing import GapsFound, GapTreatment, drop_missing
-from streampca.preprocess.preprocessor import BlockPreprocessor
+from streampca.preprocess.preprocessor import BlockPreprocessor, Preprocessor
 from streampca.preprocess.regression import column_squares
 from streampca.typing import Array
 
-_DENSE_VALUES = 1 << 20  # of rows with a gap, that are made dense at a time
+_DENSE_VALUES = 1 << 20  # that are made dense at a time
+_LARGE_MEAN = 2  # standard deviations, which only a column that is four fifths full can reach
+
+
+def has_large_mean(preprocessor: Preprocessor, variance: Array) -> Array:
+    """Mark the features that must be dense, given the `variance` of their scaled anomalies."""
+    with np.errstate(over="ignore"):
+        return np.asarray((preprocessor.mean * preprocessor.multiplier) ** 2 > _LARGE_MEAN**2 * variance)
+
+
+def anomalies_in_parts(
+    preprocessor: BlockPreprocessor, block: SparseBlock, is_dense: Array
+) -> Iterator[tuple[Array, SparseAnomalies | Block]]:
+    """Yield positions in the block with the anomalies there, or with dense values where a row has a gap."""
+    places, finite = np.arange(block.n_rows), block.finite_rows()
+    start, most_rows = 0, max(_DENSE_VALUES // max(np.count_nonzero(is_dense), 1), 1)
+    for part in block.keep_rows(finite).split(2 * _DENSE_VALUES, most_rows) if finite.any() else ():
+        gathers = preprocessor.reorders or len(preprocessor.columns) < block.width
+        values = part.values[:, preprocessor.columns] if gathers else part.values
+        anomalies = SparseAnomalies.of(preprocessor, part.rows, values, is_dense, preprocessor.dtype)
+        yield places[finite][start : (start := start + part.n_rows)], anomalies
+    start = 0
+    for dense in () if finite.all() else block.keep_rows(~finite).dense_blocks(_DENSE_VALUES):
+        yield places[~finite][start : (start := start + len(dense.values))], dense
 
 
 def without_missing(
@@ -33,8 +57,7 @@ def without_missing(
     """
     import scipy.sparse
 
-    if (weights := samples.weights_at(block.rows)) is not None:
-        block = block.keep_rows(weights > 0)
+    block = samples.drop_zero_weight(block)
     if treatment is not None:
         block = block.keep_rows(treatment.rows[block.rows])
     finite, others = block.split_finite()
@@ -80,7 +103,7 @@ class SparseAnomalies:
 
     @classmethod
     def of(
-        cls, preprocessor: BlockPreprocessor, rows: Index, values: Csr, is_dense: Array, dtype: np.dtype
+        cls, preprocessor: BlockPreprocessor, rows: Index, values: Csr, is_dense: Array, dtype: np.dtype[Any]
     ) -> SparseAnomalies:
         """Take finite `values` of the model's features, and make those columns dense that are marked."""
         count, dense_columns = values.shape[0], np.flatnonzero(is_dense)
@@ -150,7 +173,7 @@ class SparseAnomalies:
         return with_data(self.stored, np.square(self.stored.data, dtype=np.float64))
 
     def column_squares(self) -> tuple[Array, Array]:
-        """Return each column's sum of squares, and that of its stored values. None of them may be repeated."""
+        """Return each column's sum of squares, and that of its stored values, which may not repeat."""
         regressors, baseline = self.baseline()
         stored = transposed_product(self._squared(), np.ones(len(regressors)))
         cross = regressors.T @ regressors @ baseline - 2 * transposed_product(self.stored, regressors).T
@@ -159,7 +182,7 @@ class SparseAnomalies:
         return squares, stored
 
     def row_squares(self) -> tuple[Array, Array]:
-        """Return each row's sum of squares, and that of its stored values. None of them may be repeated."""
+        """Return each row's sum of squares, and that of its stored values, which may not repeat."""
         regressors, baseline = self.baseline()
         stored = self._squared() @ np.ones(baseline.shape[1])
         cross = regressors @ (baseline @ baseline.T) - 2 * (self.stored @ baseline.T)

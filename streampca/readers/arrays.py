@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import weakref
+from dataclasses import replace
 from math import prod
 from os import PathLike
 from typing import Any
@@ -28,6 +29,7 @@ from streampca.readers.provenance import Provenance, with_provenance, wrap_handl
 from streampca.readers.scratch import ScratchFile
 from streampca.readers.source import ChunkSizes, Field, FieldArray, ReadOptions, Source, format_names
 from streampca.readers.sparse import is_sparse
+from streampca.readers.sparse_dask import SparseChunks
 from streampca.readers.sparse_formats import as_sparse_array, from_parts
 from streampca.readers.variables import LibraryArray, StoredVariable, bare_dims, to_field
 from streampca.typing import Array
@@ -157,8 +159,20 @@ def as_values(array: Any, what: str) -> tuple[FieldArray, ChunkSizes]:
     if isinstance(array, np.memmap):
         return as_values(np.asarray(array), what)
     if is_sparse(array) and array.ndim == 2 and not getattr(array, "fill_value", 0):
-        return as_sparse_array(array, what), (1, array.shape[1])
+        matrix = as_sparse_array(array, what)
+        return matrix, ones if matrix.in_memory else (1, array.shape[1])
     return _ConvertedArray(array), ones
+
+
+def with_sparse_chunks(field: Field, data: Any, coding: Coding) -> Field:
+    """Let the field of a Dask matrix keep its sparse chunks, unless decoding would change their values."""
+    if not is_dask(data) or data.ndim != 2 or coding.masks or coding.packed:
+        return field
+    from dask.array.utils import meta_from_array
+
+    if not is_sparse(blocks := meta_from_array(data)) or getattr(blocks, "fill_value", 0):
+        return field
+    return replace(field, sparse_chunks=SparseChunks(field.array, data, coding.what))
 
 
 def check_bare_shape(shape: tuple[int, ...]) -> None:
@@ -206,7 +220,8 @@ def read_array(data: Any, options: ReadOptions) -> Source:
         raise InputError("cannot read an array of text: if it holds paths, pass them as a list")
     check_bare_shape(data.shape)
     dims, (array, chunk_sizes) = bare_dims(data.ndim), as_values(data, "the array")
-    field = Field("data", dims, apply_coding(array, Coding(array.dtype, "the array")), chunk_sizes)
+    coding = Coding(array.dtype, "the array")
+    field = with_sparse_chunks(Field("data", dims, apply_coding(array, coding), chunk_sizes), data, coding)
     for provenance in provenances:
         field = provenance.check_unwritten(field, options, as_stored=False)
     source = Source((field,), sample_dims_of(dims, options), None, "dask" if is_dask(data) else "array")

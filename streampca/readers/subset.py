@@ -184,6 +184,8 @@ def take_field(field: Field, indexers: Mapping[str, Positions]) -> Field:
     )
     if not (set(field.dims) & indexers.keys()):
         return view
+    if (chunks := field.sparse_chunks) is not None and chunks.dense is field.array:
+        view = replace(view, sparse_chunks=replace(chunks, dense=array, given=taken(chunks.array)))
     whole, part = chunk_volume(field.chunk_sizes), max(1, chunk_volume(view.chunk_sizes))
     return replace(
         view,

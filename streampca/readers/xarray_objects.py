@@ -22,7 +22,7 @@ import xarray as xr
 from streampca.errors import InputError
 from streampca.locations import redact
 from streampca.readers import cf
-from streampca.readers.arrays import as_values
+from streampca.readers.arrays import as_values, with_sparse_chunks
 from streampca.readers.cells import with_cell_names
 from streampca.readers.decoding import CODING_ATTRS, Coding, apply_coding, check_real, coding_of, plain_attrs
 from streampca.readers.file_dataset import open_group
@@ -331,6 +331,7 @@ def _read_variable(
     coding = _remaining_coding(name, variable, array, options.valid_range, unmodified=unmodified)
     packed = str(variable.encoding.get("dtype")) in ("int8", "uint8", "int16", "uint16")
     field = Field(name, dims, apply_coding(array, coding), chunk_sizes, attrs, packed)
+    field = field if variable.chunks is None else with_sparse_chunks(field, variable.data, coding)
     if provenance is not None:
         if options.valid_range:
             _check_file_codings(

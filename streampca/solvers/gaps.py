@@ -9,7 +9,7 @@ from math import prod
 
 import numpy as np
 
-from streampca.block import Block
+from streampca.block import Block, SparseBlock
 from streampca.engine import Executor, Footprint, Reduction
 from streampca.errors import InputError, infinite_value
 from streampca.layout import Layout, describe_sample
@@ -25,8 +25,15 @@ FILL_FIRST = "Fill the gaps first, as ProbabilisticPCA's `impute` does"
 
 
 def _count_block(
-    design: Design, samples: SampleMetadata, counts: MissingCounts, block: Block
+    design: Design, samples: SampleMetadata, counts: MissingCounts, block: Block | SparseBlock
 ) -> MissingCounts:
+    if isinstance(block, SparseBlock):
+        finite, others = block.split_finite()
+        for rows in finite.split(_SUB_BLOCK, max(_SUB_BLOCK // max(design.width, 1), 1)):
+            counts.update(rows, design, samples)
+        for dense in others.dense_blocks(_SUB_BLOCK):
+            _count_block(design, samples, counts, dense)
+        return counts
     for part in block.split_rows(_SUB_BLOCK * (width := block.values.shape[1]) // max(width, design.width)):
         counts.update(part, design, samples)
     return counts
@@ -45,7 +52,9 @@ def count_missing(
         "count gaps",
         partial(_count_block, fill or Design(), samples),
         init=partial(MissingCounts.empty, (n, p), fill),
-        footprint=Footprint(None, 2 * _SUB_BLOCK, per_value=32, state=4 * n + 8 * p * (1 + sums)),
+        footprint=Footprint(
+            None, 2 * _SUB_BLOCK, per_value=32, state=4 * n + 8 * p * (1 + sums), sparse_rows=_SUB_BLOCK // 8
+        ),
     )
     counts = executor.reduce(reduction, source, rows)
     assert counts is not None

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from streampca.block import Block
+from streampca.block import Block, SparseBlock
 from streampca.engine import WholeRowMap
 from streampca.linalg.blas import subtract_product
 from streampca.models.result import FitResult
@@ -15,6 +15,7 @@ from streampca.models.transforms.gaps import PROJECT
 from streampca.models.transforms.projection import Project, Projections
 from streampca.preprocess import BlockPreprocessor, SampleMetadata
 from streampca.preprocess.preprocessor import sub_blocks
+from streampca.preprocess.sparse import anomalies_in_parts
 from streampca.stats.control import contributions, precisions
 from streampca.typing import Array
 
@@ -93,6 +94,7 @@ class Distances:
     precisions: Array
     shortcut: _ByDifference | None
     dtype = np.dtype(np.float64)
+    takes_sparse = True
 
     @classmethod
     def of(
@@ -128,8 +130,10 @@ class Distances:
     def part_bytes(self) -> int:
         return self.project.part_bytes + 24 * self.project.shape[0]
 
-    def step(self, state: DistanceSums | None, block: Block) -> DistanceSums | Array:
+    def step(self, state: DistanceSums | None, block: Block | SparseBlock) -> DistanceSums | Array:
         """Return the sums so far for parts of rows, and the distances themselves for whole rows."""
+        if isinstance(block, SparseBlock):
+            return self._of_sparse(block.canonical)
         if block.values.shape[1] < self.project.layout.n_features:
             sums = self._sums(block, residuals=False)
             return sums if state is None else state.merge(sums)
@@ -143,6 +147,22 @@ class Distances:
 
     def finish(self, state: DistanceSums | Array) -> Array:
         return self._distances(state, residuals=False) if isinstance(state, DistanceSums) else state
+
+    def _of_sparse(self, block: SparseBlock) -> Array:
+        """Take Q as a difference, and make dense only the rows in which that would be inaccurate."""
+        project, result = self.project, np.full((block.n_rows, *self.shape), np.nan)
+        matrix = np.ascontiguousarray(project.matrix)
+        for places, part in anomalies_in_parts(project.preprocessor, block, project.is_dense):
+            if not isinstance(part, Block):
+                squares, stored = part.row_squares()
+                sums = DistanceSums(Projections(part.rows, part.times(matrix)), squares)
+                found = self._distances(sums, residuals=False)
+                accurate = found[:, 1] > _FLOAT64_SHARE * (squares + stored)
+                result[places[accurate]] = found[accurate]
+        if (failed := np.isnan(result[:, 1])).any():
+            dense = block.keep_rows(failed).dense_blocks(8 * _SUB_BLOCK_VALUES)
+            result[failed] = np.concatenate([self._from_residuals(part) for part in dense])
+        return result
 
     def _from_residuals(self, block: Block) -> Array:
         return self._distances(self._sums(block, residuals=True), residuals=True)

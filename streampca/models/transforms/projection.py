@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from streampca.block import Block, Index, as_slice, positions
+from streampca.block import Block, Index, SparseBlock, as_slice, positions
 from streampca.engine import WholeRowMap
 from streampca.errors import infinite_value
 from streampca.layout import Layout
@@ -17,6 +17,7 @@ from streampca.models.transforms.gaps import PROJECT, GappySample, gap_gram, lea
 from streampca.preprocess import BlockPreprocessor, InversePreprocessor, SampleMetadata
 from streampca.preprocess.preprocessor import sub_blocks
 from streampca.preprocess.regression import subtract_row
+from streampca.preprocess.sparse import anomalies_in_parts, has_large_mean
 from streampca.typing import Array
 
 _SUB_BLOCK_VALUES = 1 << 18  # so few stay in the cache between the shift and the product
@@ -101,6 +102,8 @@ class Project:
         The modes, for least squares.
     columns : ndarray of shape (p,)
         The unmasked features of `layout`, for messages.
+    is_dense : ndarray of bool
+        Those of them that a sparse block makes dense.
     least_squares : bool
         Whether a sample with gaps, if `missing` lets it have scores, is fitted on the values that it has.
         Otherwise a gap counts as no anomaly.
@@ -120,10 +123,11 @@ class Project:
     layout: Layout
     columns: Array
     dtype: np.dtype[Any]
+    is_dense: Array
     least_squares: bool = True
     unshifted: bool = False
     residual_ratios: Array | None = None
-    additive = True
+    additive = takes_sparse = True
 
     @classmethod
     def of(
@@ -167,6 +171,7 @@ class Project:
             layout=fitted.layout,
             columns=pre.columns,
             dtype=dtype,
+            is_dense=has_large_mean(pre, system.feature_variance),
             unshifted=unshifted,
             residual_ratios=residual_ratios(system) if fitted.missing == PROJECT else None,
         )
@@ -185,6 +190,7 @@ class Project:
             layout=fitted.layout,
             columns=fitted.preprocessor.columns,
             dtype=preprocessor.dtype,
+            is_dense=has_large_mean(fitted.preprocessor, fitted.eigensystem.feature_variance),
             residual_ratios=residual_ratios(fitted.eigensystem) if fitted.missing == PROJECT else None,
         )
 
@@ -201,12 +207,24 @@ class Project:
     def _fits_gaps(self) -> bool:
         return self.least_squares and self.missing in _SCORED_WITH_GAPS
 
-    def step(self, state: Projections | None, block: Block) -> Projections:
+    def step(self, state: Projections | Array | None, block: Block | SparseBlock) -> Projections | Array:
+        """Return the products so far, or for a sparse block the scores themselves."""
+        if isinstance(block, SparseBlock):
+            return self.fill(block, np.empty((block.n_rows, *self.shape), self.dtype))
         result = self.project(block)
-        return result if state is None else state.merge(result)
+        return state.merge(result) if isinstance(state, Projections) else result
 
-    def fill(self, block: Block, out: Array) -> Array:
+    def fill(self, block: Block | SparseBlock, out: Array) -> Array:
         """Put the scores of whole rows in `out`, a few at a time so that they are finished in the cache."""
+        if isinstance(block, SparseBlock):
+            for places, part in anomalies_in_parts(self.preprocessor, block, self.is_dense):
+                state = (
+                    self.project(part)
+                    if isinstance(part, Block)
+                    else Projections(part.rows, part.times(self.matrix))
+                )
+                out[as_slice(places)] = self.finish(state, out=state.values)
+            return out
         if out.dtype != self.matrix.dtype:
             out[...] = self.finish(self.project(block))
             return out
@@ -277,8 +295,10 @@ class Project:
                 result.gap_gram = np.zeros((count, modes, modes))
             result.gap_gram[part] = gap_gram(self.vectors, gaps, features)
 
-    def finish(self, state: Projections, out: Array | None = None) -> Array:
+    def finish(self, state: Projections | Array, out: Array | None = None) -> Array:
         """Return the scores. `out` is an array like the state's values, which may be used for them."""
+        if not isinstance(state, Projections):
+            return state
         scores = state.values
         if self.offsets is not None and len(self.offsets) > 1:
             scores = scores.astype(np.float64)
