@@ -108,7 +108,7 @@ class PanelSums:
     image : ndarray of shape (columns of Y, p)
         Z.
     energy : ndarray of shape (k,)
-        The sums of squares of the columns of Y.
+        The sums of squares of the columns of Y. A pass that takes no Z has all of `Y.T @ Y` here.
     design_left : ndarray of shape (q, columns of Y)
         `D.T @ Y`.
     design_values, squares : ndarray of shape (q, p) and (p,)

@@ -15,7 +15,9 @@ from streampca.solvers.lanczos import LanczosBasis, RitzPairs
 from streampca.typing import Array
 
 _EARLY_MARGIN = 1.5  # on what two blocks have missed, as their last value is still far too low
-_SETTLED = 1e-3  # a Ritz vector's residual over its value, below which no larger value is still emerging
+SETTLED = 1e-3  # a Ritz vector's residual over its value, below which no larger value is still emerging
+_LEAK = 16  # times the precision: the rounding in a product, over its length
+_EXTRA_MODES = 12  # on which the data may be projected too, to open a gap below the wanted ones
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +38,8 @@ class Bounds:
         Added to the operator to keep rounding out of the divisors.
     truncation, rounding : ndarray of shape (m,)
         The two parts of each lower bound's error.
+    leak : ndarray of shape (m,)
+        An upper estimate of the length of the rounding in each mode's product, in any direction.
     missed : float
         An upper estimate of the norm of what the approximation lacks.
     exhausted : bool
@@ -51,6 +55,7 @@ class Bounds:
     shift: float
     truncation: Array
     rounding: Array
+    leak: Array
     missed: float
     exhausted: bool
     factor: Array
@@ -58,6 +63,22 @@ class Bounds:
     def only_rounding_is_left(self, count: int, tol: float) -> bool:
         """Return whether more passes would do little for the errors of the first `count` values."""
         return bool((self.truncation <= np.maximum(tol * self.values / 4, self.rounding.sum()))[:count].all())
+
+    def after_projection(self, known: int) -> Array:
+        """Bound the errors of the Ritz values that one float32 projection of the data on some modes would give.
+
+        Those are the first `known` and a few more, as many as there are errors. The rounding of the products
+        has only tilted them, which changes their Ritz values by its square, over the gap to the other modes.
+        """
+        errors = self.truncation + self.rounding
+        others = (self.values + errors)[known : known + _EXTRA_MODES + 1]
+        if not len(others):
+            return errors
+        count = known + int(others.argmin())
+        values, gaps = self.values[:count], self.values[:count] - others.min()
+        tilt = np.divide(self.leak[:count], np.sqrt(np.abs(gaps)), np.full(count, np.inf), where=gaps > 0)
+        own = FLOAT32_EPSILON * (2 * values + np.sqrt(values * values[0]) / 8)
+        return np.asarray(own + np.minimum((np.sqrt(self.truncation[:count]) + tilt) ** 2, errors[:count]))
 
     def beyond(self, rank: int) -> float:
         """Bound the norm of the operator less its first `rank` Nyström modes."""
@@ -95,8 +116,9 @@ def bounds_from(
     rounding = floor + 4 * np.sqrt((asymmetry**2 * near).sum(axis=1)) + 2 * noise * theta
     rounding += float32 * (FLOAT32_EPSILON * theta + FLOAT32_EPSILON / 32 * np.sqrt(theta * theta[0]))
     # A product is rounded in proportion to its own length, and an isolated mode has no asymmetry to show it.
-    lengths = basis.condition * np.sqrt(ritz**2 @ np.vecdot(relation, relation) / basis.size)
-    rounding += 4 * (FLOAT32_EPSILON if float32 else EPSILON) * lengths / near.sum(axis=1)
+    lengths = basis.condition * np.sqrt(ritz**2 @ np.vecdot(relation, relation))
+    precision = FLOAT32_EPSILON if float32 else EPSILON
+    rounding += 4 * precision * lengths / basis.size**0.5 / near.sum(axis=1)
     # Each restart rounds the vectors again, and hides the asymmetry that would show it.
     rounding += basis.restarts**0.5 * (floor + float32 * FLOAT32_EPSILON / 4 * theta)
     shift = float(4 * asymmetry.max() + floor) or 1.0
@@ -120,7 +142,7 @@ def bounds_from(
         early = block < used <= 2 * block and not basis.restarts
         missed = min(missed, ceiling * (_EARLY_MARGIN if early else 1))
     upper = _upper_bounds(root, outside := residuals / root[:, None], missed + shift)
-    if residual < _SETTLED * values[held - 1]:
+    if residual < SETTLED * values[held - 1]:
         # In a flat spectrum the later vectors never converge, and would keep the bounds apart for good.
         leading = _upper_bounds(root[:held], outside[:held], ceiling + shift)
         upper[:held] = np.minimum(upper[:held], leading)
@@ -132,6 +154,7 @@ def bounds_from(
         shift,
         np.maximum(upper - shift - values, 0),
         rounding,
+        rounding + _LEAK * precision * lengths,
         float(missed),
         exhausted,
         np.concatenate([(mixing * root).T, (mixing @ outside).T]),

@@ -239,7 +239,8 @@ def conclude(
     left = None if subspace is None else subspace.scores
     residuals, extra = split(statistics)
     if subspace is not None or not passes.by_rows:
-        errors = found.errors(vectors)[:count]
+        # The state has the rounding of the products, even where a projection has rid the values of it.
+        errors = (subspace.modes if subspace and passes.float32 else found).errors(vectors)[:count]
         if subspace is not None and subspace.state is not None:
             state = subspace.state()
         else:

@@ -13,6 +13,7 @@ from math import ceil, log
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.linalg
 
 from streampca.engine import USABLE, WIDE_TILE, Cost, Footprint, Resources, Team, enough_memory
 from streampca.errors import InputError
@@ -42,6 +43,7 @@ _ABSENT = 1e-6  # of the mean: a feature with a smaller sum of squares is as goo
 _PANEL_ROWS, _ROW_COPIES = 64, 3
 _OTHER_VECTORS = 48  # the least that the plan holds for each feature besides the basis, in vectors
 _IN_DESIGN = 1e-8  # a unit vector with a smaller square outside the span of the design counts as inside it
+_MOSTLY_ROUNDING = 0.8  # of `tol`: with more, further passes like the others are unlikely to reach it
 _WELL_CONDITIONED = 10  # how far a change of scaling may distort the first block
 
 
@@ -443,14 +445,45 @@ class Iteration:
         modes = Decomposition(bounds.values[: len(first.index)], vectors, lambda _: errors, 0.0)
         return found, Subspace(modes, bounds.beyond, state, scores)
 
-    def _count_and_error(self, first: FirstPass[Any], bounds: Bounds, known: int) -> tuple[int, float]:
+    def _projected_results(
+        self, first: FirstPass[Any], bounds: Bounds, known: int, count: int, errors: Array
+    ) -> tuple[Decomposition, Subspace]:
+        """Do as `_results`, with the Ritz pairs from one more pass, which projects the data on some modes."""
+        operator, self.scores = self.operator, None
+        assert isinstance(operator, ScatterOperator)
+        self.passes.expect(1)
+        vectors = self.basis.combination(bounds.vectors[: len(errors)])
+        scored = has_room_for_scores(self.passes, (2 * len(vectors) + count) * vectors.itemsize)
+        scatter, scores = operator.project(vectors, scored=scored)
+        overlaps = sum(block @ block.T for _, block in column_blocks([vectors], np.float64))
+        values, mixing = scipy.linalg.eigh(scatter, overlaps, check_finite=False)
+        values, mixing = values[::-1][:known], mixing.T[::-1]
+        if not (np.abs(values - bounds.values[:known]) <= (bounds.truncation + bounds.leak)[:known]).all():
+            raise NotConverged(np.inf)  # the rounding is more than the bounds have allowed for
+        found, subspace = self._results(first, bounds, known, count)
+        return (
+            found._replace(
+                values=values,
+                vectors=lambda count: orthonormalize(mixing[:count] @ vectors),
+                errors=lambda _: errors[:known],
+            ),
+            subspace._replace(scores=None if scores is None else scores @ mixing[:count].T.astype(scores.dtype)),
+        )
+
+    def _should_project(self, bounds: Bounds, count: int) -> bool:
+        """Return whether a projection would be worth its pass, where it would reach `tol`."""
+        return bool((bounds.rounding > _MOSTLY_ROUNDING * self.problem.tol * bounds.values)[:count].any())
+
+    def _count_and_error(
+        self, first: FirstPass[Any], bounds: Bounds, known: int, errors: Array
+    ) -> tuple[int, float]:
         """Count the modes to keep and bound the error of those that decide it, or raise `MoreModesNeeded`."""
         problem, statistics = self.problem, first.statistics
         by_rule = isinstance(problem.n_components, str)
         tail = self._tail_squares(bounds, known) if by_rule else 0.0
         found = Decomposition(bounds.values[:known], np.empty, np.asarray, tail)  # only its values are used
         count = count_modes(problem, system := spectrum_of(problem, statistics, first.multiplier, found))
-        system = with_errors(problem, statistics, system, bounds.truncation + bounds.rounding)
+        system = with_errors(problem, statistics, system, errors)
         return count, worst_error(system, min(known, count + 1) if by_rule else count)
 
     def _seek_more_modes(self) -> None:
@@ -469,7 +502,7 @@ class Iteration:
         return self.widths.narrow if (left == 1 or tapers) and self.probes is not None else self.widths.usual
 
     def _bounds(self, first: FirstPass[Any]) -> Bounds | None:
-        """Bound the eigenvalues. Return None to say that another pass of the same width is sure to be needed."""
+        """Bound the eigenvalues. Return None if another pass like the last is sure to be needed."""
         return self._bounds_below(first, self.basis.ritz_pairs(), self.widths.first)
 
     def _bounds_below(self, first: FirstPass[Any], pairs: RitzPairs, held: int) -> Bounds:
@@ -497,12 +530,17 @@ class Iteration:
                 continue
             known = min(self.modes, basis.used)
             try:
-                count, error = self._count_and_error(first, bounds, known)
+                count, error = self._count_and_error(first, bounds, known, bounds.truncation + bounds.rounding)
             except MoreModesNeeded:
                 self._seek_more_modes()
             else:
-                if error <= tol and (self.probes is not None or bounds.exhausted):
-                    return first, *self._results(first, bounds, known, count)
+                if self.probes is not None or bounds.exhausted:
+                    if error <= tol:
+                        return first, *self._results(first, bounds, known, count)
+                    if passes.float32 and passes.by_rows and self._should_project(bounds, count):
+                        errors = bounds.after_projection(known)
+                        if self._count_and_error(first, bounds, known, errors)[1] <= tol:
+                            return first, *self._projected_results(first, bounds, known, count, errors)
                 stuck = stuck + 1 if error > tol and bounds.only_rounding_is_left(count, tol) else 0
                 # The rounding of all the modes together is a generous limit, so the error must stall too.
                 if (stuck > 1 and error >= before / 2) or basis.used == basis.size:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from streampca.block import as_slice
 from streampca.engine import CACHE, TEAM, WARM_START, Executor, Partition, Reduction, Team, joined_panels
 from streampca.linalg.blas import subtract_product
 from streampca.moments import Counts, PanelSums, ScatterProduct, SufficientStatistics
@@ -378,7 +379,7 @@ class ScatterOperator(Operator):
         return sums, found
 
     def _later_pass(self, vectors: Array, out: Array, scored: int) -> PanelSums:
-        passes, step = self.passes, self._step(vectors, scored=scored, caches=True)
+        passes, step = self.passes, self._step(vectors, scored=scored, caches=True, projects=not len(out))
         passes.made += 1
         sums = self._run(passes.executor, passes.label, step, self.panels, out)
         passes.from_cache += not sums.panels_read
@@ -416,6 +417,16 @@ class ScatterOperator(Operator):
             rows, left = sums.scores.pop()
             scores[:, rows] = self._less_design(rows, left, along[:, :scored] - put_back[:, :scored]).T
         return Product(unit, sums.energy - column_squares(along[:, :count]), stretch)
+
+    def project(self, vectors: Array, *, scored: bool) -> tuple[Array, Array | None]:
+        """Make a pass for `Y.T @ Y`, where Y is the anomalies times these vectors. Return Y too if `scored`."""
+        sums = self._later_pass(vectors, vectors[:0], len(vectors) * scored)
+        along = self.to_basis @ sums.design_left
+        scores = np.full((self.passes.shape[0], len(vectors)), np.nan, self.dtype) if scored else None
+        while scores is not None and sums.scores:
+            rows, left = sums.scores.pop()
+            scores[as_slice(rows)] = self._less_design(rows, left, along)
+        return sums.energy - along.T @ along, scores
 
     def _less_design(self, rows: Array, values: Array, along: Array) -> Array:
         """Subtract in place from the values of some rows what lies `along` the design's basis."""

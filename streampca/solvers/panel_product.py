@@ -75,6 +75,8 @@ class PanelProduct:
         The columns of Y to keep.
     keeps_rows, caches : bool
         Whether to keep X in the state, or to offer it to the cache.
+    projects : bool
+        Whether to stop at Y, and take all of `Y.T @ Y` as its `energy`.
     """
 
     preprocessor: BlockPreprocessor
@@ -88,7 +90,13 @@ class PanelProduct:
     scored: int = 0
     keeps_rows: bool = False
     caches: bool = False
+    projects: bool = False
     _selections: dict[int, BlockPreprocessor] = field(default_factory=dict)  # by a block's first column
+
+    @property
+    def image_shape(self) -> tuple[int, int]:
+        """The shape of Z."""
+        return 0 if self.projects else len(self.vectors) + self.sketch_rows, self.vectors.shape[1]
 
     def start(self, image: Array | None = None) -> PanelSums:
         """Return the sums of no rows, with Z in `image` if that is given. It must be zero."""
@@ -96,8 +104,8 @@ class PanelProduct:
         regressors, measured = self.preprocessor.design.width, size * self.measures
         return PanelSums(
             # Pages of np.zeros would fault twice, once to be read and once to be written.
-            np.full((count, size), 0, self.dtype) if image is None else image,
-            np.zeros(len(self.vectors)),
+            np.full(self.image_shape, 0, self.dtype) if image is None else image,
+            np.zeros((len(self.vectors),) * (1 + self.projects)),
             np.zeros((regressors, count)),
             np.zeros((regressors * (1 + self.preprocessor.design.has_base), measured)),
             np.zeros(measured),
@@ -126,6 +134,8 @@ class PanelProduct:
         if not len(rows):
             return sums
         left, used, design = self.left_factors(sums, rows, left)
+        if self.projects:
+            return sums
         factors = np.ascontiguousarray(left.T), used, np.ascontiguousarray(design.T, self.dtype)
         team.map(partial(self._right_product, sums, *factors), zip(tiles, parts, strict=True))
         if self.measures:
@@ -133,19 +143,19 @@ class PanelProduct:
         return sums
 
     def left_factors(self, sums: PanelSums, rows: Array, left: Array) -> tuple[Array, Index, Array]:
-        """Add the sums of some rows' Y. Return Y with its Gaussian columns, and the regressors in use with D."""
+        """Add the sums of some rows' Y. Return Y with any Gaussian columns, the regressors in use, and D."""
         if self.scored:
             sums.scores.append((rows, left[:, : self.scored].astype(self.vectors.dtype)))
         design = weighted_design(self.preprocessor, rows)
         with np.errstate(all="ignore"):  # the caller finds any overflow
             if self.sketch_rows:
-                # The seed depends on the values: the sketches of two fits may be added, and must be independent.
+                # The seed depends on the values, as the sketches of two fits must be independent to add up.
                 random = np.random.default_rng([self.seed, rows[0], zlib.crc32(left.tobytes())])
                 left = np.concatenate(
                     [left, random.standard_normal((len(rows), self.sketch_rows))], axis=1, dtype=self.dtype
                 )
             exact = (left := left.astype(self.dtype, copy=False)).astype(np.float64, copy=False)
-            sums.energy += column_squares(exact[:, : len(self.vectors)])
+            sums.energy += exact.T @ exact if self.projects else column_squares(exact[:, : len(self.vectors)])
             sums.design_left += design.T @ exact
         if self.measures and (inside := self.preprocessor.samples.in_base) is not None:
             design = np.concatenate([design, design * inside[rows, None]], axis=1)
@@ -221,7 +231,7 @@ def _give_way(*_: object) -> None:
 
 
 def giving_way() -> np.errstate:
-    """Leave the fit to another solver at an overflow, which would later be taken for an infinity in the data."""
+    """Leave the fit to another solver at an overflow, which would be taken for an infinity in the data."""
     return np.errstate(all="ignore", over="call", call=_give_way)
 
 

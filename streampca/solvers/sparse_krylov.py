@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, log
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from streampca.engine import Cost, Footprint, Resources, Team
 from streampca.moments.sketch import SKETCH_ROWS
-from streampca.solvers.bounds import Bounds
+from streampca.solvers.bounds import SETTLED, Bounds
 from streampca.solvers.conclude import kept_rank
 from streampca.solvers.krylov import PROBES, Iteration, KrylovSolver, Widths, basis_rows
 from streampca.solvers.lanczos import RitzPairs
@@ -27,16 +27,14 @@ from streampca.solvers.solver import EIGEN_FLOPS, FLOAT32_FLOPS, FitShape, NotCo
 from streampca.solvers.sparse_product import SparseScatterOperator
 from streampca.stats.selection import NEED_ALL_MODES
 
-_NARROW = int(os.environ.get("B", 32))  # vectors in a block
+_NARROW = int(os.environ.get("B", 16))  # vectors in a block
 _GUARD = int(
     os.environ.get("G", 16)
 )  # modes beyond those sought, the last of which bounds what the basis has missed
 _VECTORS_A_MODE = 6  # that a narrow iteration typically multiplies
-_NEARLY = int(
-    os.environ.get("NEARLY", 10)
-)  # times `tol`: Ritz values with such errors have Nyström values that are worth bounding
+_LEAST_GUARD = 2  # of those, that must have settled
 _RESOLVED = 10  # times their residuals, by which a block's worth of values must spread
-_MOST_ROWS = int(os.environ.get("ROWS", 1 << 13))  # whose terms SciPy adds one by one
+_MOST_ROWS = int(os.environ.get("ROWS", 1 << 14))  # whose terms SciPy adds one by one
 _SPARSE_FLOPS = 1e10  # of one core, in float32
 
 
@@ -56,6 +54,8 @@ def _narrow_passes(modes: int) -> int:
 class _NarrowIteration(Iteration):
     """An iteration whose blocks have fewer vectors than there are modes. It keeps no scores."""
 
+    next_look = 0  # the used vectors beyond which the Ritz pairs are next worth finding
+
     def _plan_basis(self, basis_blocks: float) -> int:
         self.blocks, self.typical_passes = basis_blocks, _narrow_passes(self.modes)
         self.widths = Widths(*[min(_NARROW, self.operator.size)] * 3)
@@ -70,28 +70,38 @@ class _NarrowIteration(Iteration):
     def _next_width(self, steps: int, left: int | None) -> int:
         return self.widths.usual
 
+    def _should_project(self, bounds: Bounds, count: int) -> bool:
+        return self.passes.data.scores or super()._should_project(bounds, count)
+
     def _bounds(self, first: FirstPass[Any]) -> Bounds | None:
-        basis, held, room = self.basis, self.modes + _GUARD, self._room(self.widths.usual)
+        basis, most, room = self.basis, self.modes + _GUARD, self._room(self.widths.usual)
         self.passes.expect(max(self.typical_passes - self.passes.made, 1))
-        if basis.pending and basis.used <= min(3 * held, room):
+        if basis.pending and basis.used <= min(self.next_look or 2.5 * most, room):
             return None
-        if self._is_near(pairs := basis.ritz_pairs(), held):
+        held, excess = self._progress(pairs := basis.ritz_pairs())
+        if excess <= 1:
             self._check_repeats(pairs)
             return self._bounds_below(first, pairs, held)
         if basis.used > room:
-            basis.restart(pairs.vectors[: (held + room) // 2])
+            basis.restart(pairs.vectors[: (most + room) // 2])
+        # A pass seldom gains more than a factor of 30, and a look takes a good part of one.
+        self.next_look = basis.used + self.widths.usual * int(log(min(excess, 1e6), 30))
         basis.widen(self.widths.usual)
         return None
 
-    def _is_near(self, pairs: RitzPairs, held: int) -> bool:
-        """Return whether the residuals are small enough for the bounds, which cost about as much as a pass."""
-        values, tol = pairs.values[: self.modes], self.problem.tol
-        squares = np.vecdot(pairs.residuals, pairs.residuals)[: self.modes]
-        gaps = values - pairs.values[:held][-1] + tol * values
+    def _progress(self, pairs: RitzPairs) -> tuple[int, float]:
+        """Count the settled modes that best bound the rest. Also return their error, over what `tol` allows."""
+        values, tol, modes = pairs.values[: self.modes + _GUARD], self.problem.tol, self.modes
         rounding = 16 * np.finfo(self.operator.dtype).eps * values[0]
-        if os.environ.get("DBG"):
-            print(self.passes.made, self.basis.used, (squares / values / gaps).max(), self.noise)
-        return bool((squares <= _NEARLY * tol * values * gaps + rounding**2).all())
+        residuals = np.maximum(np.linalg.norm(pairs.residuals[: len(values)], axis=1) - rounding, 0)
+        settled = np.logical_and.accumulate(residuals <= SETTLED * values)
+        least = min(modes + _LEAST_GUARD, len(values))
+        held = least + int(np.argmin(np.where(settled, values + residuals, np.inf)[least - 1 :]))
+        gaps = np.maximum(values[:modes] - values[held - 1] - residuals[held - 1], 0) + tol * values[:modes]
+        with np.errstate(all="ignore"):
+            errors = np.nan_to_num(residuals[:modes] ** 2 / (tol * values[:modes] * gaps))
+        if os.environ.get("DBG"): print(self.passes.made, self.basis.used, held, errors.max(), settled.sum(), self.noise)
+        return held, max(errors.max(), 0 if settled[least - 1] else 2)
 
     def _check_repeats(self, pairs: RitzPairs) -> None:
         """Raise if a block's worth of values lie so close that they may stand for more."""
@@ -150,7 +160,7 @@ class SparseKrylovSolver(KrylovSolver):
         return footprint._replace(
             panel=1,
             sparse_rows=_MOST_ROWS,
-            sub_block=int(os.environ.get("NNZ", 1 << 20)),
+            sub_block=min(max(2 * side * width, 1 << 19), 1 << 22),
             per_value=24 + 5 * itemsize,
             per_line=footprint.per_line + 24 * columns,
             per_thread=vector * columns + 48 * side * max(regressors, 1),

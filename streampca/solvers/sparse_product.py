@@ -25,8 +25,7 @@ from streampca.solvers.panel_product import PanelProduct, giving_way
 from streampca.solvers.solver import NotConverged
 from streampca.typing import Array
 
-# BLAS multiplies a column that is fuller as quickly, and SciPy's plain sums of its terms would lose digits.
-_FULL = 1 / 6
+_FULL = 1 / 4  # the share of stored values from which BLAS multiplies a column sooner
 _CANCELLATION = 1e3  # how much the baseline may remove of a sparse column, over what it leaves
 _ARRAYS = 5  # that make up the anomalies of some rows
 
@@ -38,13 +37,13 @@ def _full_columns(values: Csr) -> Array:
 def _first_means(
     samples: SampleMetadata, treatment: GapTreatment | None, found: list[tuple[Array, Array]], panel: Panel
 ) -> list[tuple[Array, Array]]:
-    """Add the unmasked columns of a panel, with the means of those that are full and zero for the others."""
+    """Add the unmasked columns of a panel, with their means."""
     found = list(found)
 
     def average(block: SparseBlock) -> None:
         for _, columns, values in without_missing(block, samples, treatment, None):
             mean = transposed_product(values, np.ones(values.shape[0])) / values.shape[0]
-            found.append((columns, mean * _full_columns(values)))
+            found.append((columns, mean))
 
     panel.for_each_block(average)
     return found[:1]
@@ -70,8 +69,7 @@ class SparseProduct(PanelProduct):
         return np.ascontiguousarray(vectors.T, self.dtype)
 
     def start(self, image: Array | None = None) -> PanelSums:
-        shape = self.vectors.shape[1], len(self.vectors) + self.sketch_rows
-        return super().start(np.full(shape, 0.0).T)
+        return super().start(np.full(self.image_shape, 0.0, order="F"))
 
     def __call__(self, sums: PanelSums, panel: Panel) -> PanelSums:
         if (cached := panel.cached() if self.caches else None) is not None:
@@ -104,6 +102,8 @@ class SparseProduct(PanelProduct):
         rows = positions(part.rows)
         with np.errstate(all="ignore"):  # the caller finds any overflow
             left, used, design = self.left_factors(sums, rows, part.times(self._matrix))
+            if self.projects:
+                return
             np.add(sums.image.T, part.transposed_times(left), out=sums.image.T)
             if not self.measures:
                 return
@@ -121,6 +121,9 @@ class SparseScatterOperator(ScatterOperator):
     """The scatter matrix of the scaled anomalies, from sparse panels."""
 
     first_means = staticmethod(_first_means)
+
+    def warm_start(self, step: int, vectors: Array, out: Array) -> bool:
+        return False  # reading is a small part of these passes, and a start from a few rows saves none
 
     def _joined(self, partition: Partition) -> Partition:
         return partition
