@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from streampca.linalg.sparse import Csr, even_cuts, row_view
+from streampca.linalg.sparse import Csr, by_columns, even_cuts, row_view
 from streampca.typing import Array
 
 Index: TypeAlias = slice | Array
@@ -114,14 +113,12 @@ class SparseBlock:
     def columns(self) -> slice:
         return slice(0, self.width)
 
-    @cached_property
-    def canonical(self) -> SparseBlock:
-        """The same with no value stored twice, as a sum of squares needs."""
-        if self.values.has_canonical_format:
+    def summed(self) -> SparseBlock:
+        """Return the same with no value stored twice."""
+        # Two transposes take less time than a sort.
+        if self.values.has_canonical_format or (columns := by_columns(self.values)).nnz == self.values.nnz:
             return self
-        values = self.values.copy()
-        values.sum_duplicates()
-        return SparseBlock(values, self.rows)
+        return SparseBlock(by_columns(columns), self.rows)
 
     def take(self, start: int, stop: int) -> SparseBlock:
         """Return a view of some consecutive rows."""

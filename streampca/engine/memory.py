@@ -36,12 +36,12 @@ _FEW_BLOCKS, _LARGE_BLOCK = 80, 1 << 23  # in a rechunked copy, and the values i
 _READERS_ON_A_NETWORK = 4  # for each thread
 _LOST_SCRATCH_RISK = 10  # a fit that resumes must fill its scratch files again
 _INDEX_BYTES, _FEW_STORED = 4, 1 << 12  # of a stored value, and the values in the smallest sparse block
-_DENSE_COLUMNS = 1.25  # by which a sparse block typically grows once its fullest columns are dense
+_DENSE_COLUMNS = 1.1  # by which a sparse block typically grows once its fullest columns are dense
 
 # Rough rates of one core, in bytes a second, and rough delays. Only their ratios matter.
 _DECODE_RATE, _SPILL_RATE, _KEEP_RATE, _COPY_RATE, _NETCDF_RATE = 1.6e9, 0.7e9, 2e9, 9e9, 6e8
 _SUB_BLOCK_SECONDS, _TASK_SECONDS, _PANEL_SECONDS = 3e-4, 4e-4, 1e-3
-_SPLIT_SECONDS = 1.2e-8  # to sort a stored value into the dense or the sparse columns
+_SPLIT_SECONDS = 8e-9  # to sort a stored value into the dense or the sparse columns
 _SHUFFLE_RATE, _SEND_RATE, _SHARD_SECONDS, _WAVE_SECONDS = 2e8, 1e9, 1e-4, 0.05  # on a cluster
 
 
@@ -462,11 +462,12 @@ class _SparseModel(_Model):
 
     def _cached(self, plan: BlockPlan) -> Iterator[BlockPlan]:
         """Yield the same plan with a cache in what it leaves of the budget, and with one on disk."""
-        size, room = self.cached_bytes, int((self.resources.memory - plan.memory) * USABLE)
+        size, spare = self.cached_bytes, (self.resources.memory - plan.memory) * USABLE
         share = ceil(size / self.resources.workers)
-        if room > 0:  # it may take all the room, since the size is only a guess
-            memory = plan.memory + ceil(min(room, 2 * share) / USABLE)
-            kept = replace(plan, memory=memory, cache=min(room, 2 * share), copies=room >= share)
+        # The size is only a guess, so the cache may take more of what the headroom leaves.
+        room = int(min(spare, max(share, min(2 * share, spare - self.footprint.headroom))))
+        if room > 0:
+            kept = replace(plan, memory=plan.memory + int(room / USABLE), cache=room, copies=room >= share)
             yield replace(kept, seconds=self._time(kept))
         if 0 <= room < share and self.may_spill(size):
             spilled = replace(plan, scratch=size, cache=2 * size, copies=True)
@@ -479,7 +480,8 @@ class _SparseModel(_Model):
         reading = self.values * _SPLIT_SECONDS + (not self.source.in_memory) * self.nbytes / _DECODE_RATE
         blocks = max(self.values / plan.block, self.source.n_samples / plan.sparse_rows)
         products = self.values * cost.per_value + blocks * (cost.per_sub_block + _PANEL_SECONDS)
-        keeping = cached / (_SPILL_RATE if plan.scratch else _KEEP_RATE)
+        # A file's pages are mapped again in each pass.
+        keeping = cached * (1 / _SPILL_RATE + cost.passes / _COPY_RATE if plan.scratch else 1 / _KEEP_RATE)
         seconds = (made * reading + keeping + cost.products * products) / plan.threads / resources.workers
         waiting = cost.passes * (_WAVE_SECONDS if resources.remote else 5 * _TASK_SECONDS)
         return float(seconds + waiting + cost.final / resources.cores)

@@ -37,6 +37,13 @@ def with_data(matrix: Csr, data: Array) -> Csr:
     return as_csr(data, matrix.indices, matrix.indptr, matrix.shape[1])
 
 
+def by_columns(matrix: Csr) -> Csr:
+    """Return the transpose as a new CSR matrix, with no value stored twice."""
+    transposed = matrix.tocsc().T
+    transposed.sum_duplicates()
+    return transposed
+
+
 def transposed_product(matrix: Csr, factor: Array) -> Array:
     """Return `matrix.T @ factor`. SciPy's own transpose would copy a view of a larger matrix."""
     import scipy.sparse

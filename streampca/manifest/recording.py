@@ -75,7 +75,7 @@ class _FingerprintSums:
         total = np.zeros((2, len(self.segment_starts), n_series)) if total is None else total
         features = data.columns if self.order is None else self.order[data.columns]
         vector = fingerprint_vector(self.n_features)[features]
-        data = data if isinstance(data, Block) else data.canonical  # summed as a dense block would be
+        data = data if isinstance(data, Block) else data.summed()  # rounded as a dense block would be
         for part in data.split_rows(_MAX_ROWS * data.values.shape[1]):
             fingerprints = row_fingerprints(part.values, vector)
             if kept is not None:

@@ -15,7 +15,7 @@ import numpy as np
 
 from streampca.block import Block, Index, SparseBlock, positions
 from streampca.linalg.blas import subtract_product
-from streampca.linalg.sparse import Csr, as_csr, transposed_product, with_data
+from streampca.linalg.sparse import Csr, as_csr, by_columns, transposed_product, with_data
 from streampca.preprocess.design import SampleMetadata
 from streampca.preprocess.missing import GapsFound, GapTreatment, drop_missing
 from streampca.preprocess.preprocessor import BlockPreprocessor, Preprocessor
@@ -40,7 +40,7 @@ def anomalies_in_parts(
     start, most_rows = 0, max(_DENSE_VALUES // max(np.count_nonzero(is_dense), 1), 1)
     for part in block.keep_rows(finite).split(2 * _DENSE_VALUES, most_rows) if finite.any() else ():
         gathers = preprocessor.reorders or len(preprocessor.columns) < block.width
-        values = part.values[:, preprocessor.columns] if gathers else part.values
+        values = by_columns(part.values)[preprocessor.columns] if gathers else by_columns(part.values)
         anomalies = SparseAnomalies.of(preprocessor, part.rows, values, is_dense, preprocessor.dtype)
         yield places[finite][start : (start := start + part.n_rows)], anomalies
     start = 0
@@ -51,7 +51,7 @@ def anomalies_in_parts(
 def without_missing(
     block: SparseBlock, samples: SampleMetadata, treatment: GapTreatment | None, columns: Array | None
 ) -> Iterator[tuple[Index, Array, Csr]]:
-    """Do as `drop_missing`. Yield the rows, the columns and the values of what is left, in two parts at most.
+    """Do as `drop_missing`. Yield the rows, the columns and the values `by_columns` of what is left.
 
     Given the unmasked `columns`, raise `GapsFound` unless each part has just those.
     """
@@ -65,7 +65,11 @@ def without_missing(
         kept = np.arange(block.width) if treatment is None else np.flatnonzero(treatment.columns)
         if columns is not None and len(kept) != len(columns):
             raise GapsFound
-        yield finite.rows, kept, finite.values if len(kept) == block.width else finite.values[:, kept]
+        yield (
+            finite.rows,
+            kept,
+            by_columns(finite.values) if len(kept) == block.width else by_columns(finite.values)[kept],
+        )
     rows, parts = [], []
     for dense in others.dense_blocks(_DENSE_VALUES):
         if (dense := drop_missing(dense, samples, treatment)).values.size:
@@ -76,12 +80,12 @@ def without_missing(
             parts.append(scipy.sparse.csr_array(dense.values))
     if parts:
         assert columns is not None
-        yield np.concatenate(rows), columns, scipy.sparse.vstack(parts, format="csr")
+        yield np.concatenate(rows), columns, by_columns(scipy.sparse.vstack(parts, format="csr"))
 
 
 @dataclass(frozen=True, eq=False)
 class SparseAnomalies:
-    """The anomalies of some rows: `dense` in some columns, and `stored - regressors @ baseline` in the rest.
+    """The anomalies of some rows: `dense` in some columns, and `stored.T - regressors @ baseline` in the rest.
 
     Attributes
     ----------
@@ -89,8 +93,9 @@ class SparseAnomalies:
         What has made them.
     rows : slice or ndarray
         Where they lie in the whole matrix.
-    stored : csr_array of shape (rows, p)
-        The weighted and scaled values of the columns that are not dense.
+    stored : csr_array of shape (p, rows)
+        The weighted and scaled values of the columns that are not dense. Kept by columns, both products run
+        through their long factor in order, and jump about only in the short one.
     dense_columns : ndarray of int
     dense : ndarray of shape (rows, len(dense_columns))
     """
@@ -103,31 +108,28 @@ class SparseAnomalies:
 
     @classmethod
     def of(
-        cls, preprocessor: BlockPreprocessor, rows: Index, values: Csr, is_dense: Array, dtype: np.dtype[Any]
+        cls, preprocessor: BlockPreprocessor, rows: Index, stored: Csr, is_dense: Array, dtype: np.dtype[Any]
     ) -> SparseAnomalies:
-        """Take finite `values` of the model's features, and make those columns dense that are marked."""
-        count, dense_columns = values.shape[0], np.flatnonzero(is_dense)
-        dense = np.empty((count, len(dense_columns)), dtype)
+        """Take the finite values of the model's features `by_columns`, and make dense those that are marked."""
+        count, dense_columns = stored.shape[1], np.flatnonzero(is_dense)
+        data, indices, lengths = stored.data, stored.indices, np.diff(stored.indptr)
+        dense = np.empty((len(dense_columns), count), dtype).T
         if len(dense_columns):
-            taken = values[:, dense_columns].toarray()
-            block = Block(taken, rows, preprocessor.columns[dense_columns])
-            preprocessor.of_features(dense_columns).apply(block, out=dense)
-            kept = np.flatnonzero((~is_dense).take(values.indices, mode="wrap"))
-            data, indices = (part.take(kept, mode="wrap") for part in (values.data, values.indices))
-            values = as_csr(data, indices, np.searchsorted(kept, values.indptr), values.shape[1])
-        data = values.data
+            block = Block(stored[dense_columns].toarray().T, rows, preprocessor.columns[dense_columns])
+            preprocessor.of_features(dense_columns).apply(block, "K", out=dense)
+            kept = np.repeat(~is_dense, lengths)
+            data, indices, lengths = data[kept], indices[kept], lengths * ~is_dense
         if preprocessor.weight_rows and (weights := preprocessor.samples.weights_at(rows)) is not None:
-            data = data * np.repeat(np.sqrt(weights), np.diff(values.indptr))
+            data = data * np.sqrt(weights)[indices]
         if preprocessor.multiplier is not None:
-            data = data * preprocessor.multiplier[values.indices]
-        return cls(
-            preprocessor, rows, with_data(values, data.astype(dtype, copy=False)), dense_columns, dense
-        )
+            data = data * np.repeat(preprocessor.multiplier, lengths)
+        stored = as_csr(data.astype(dtype, copy=False), indices, np.append(0, lengths.cumsum()), count)
+        return cls(preprocessor, rows, stored, dense_columns, dense)
 
     @property
     def arrays(self) -> list[Array]:
         """What `from_arrays` needs."""
-        return [self.stored.data, self.stored.indices, self.stored.indptr, self.dense_columns, self.dense]
+        return [self.stored.data, self.stored.indices, self.stored.indptr, self.dense_columns, self.dense.T]
 
     @classmethod
     def from_arrays(
@@ -135,9 +137,7 @@ class SparseAnomalies:
     ) -> SparseAnomalies:
         """Put together again the anomalies that had these `arrays`."""
         data, indices, indptr, dense_columns, dense = arrays
-        return cls(
-            preprocessor, rows, as_csr(data, indices, indptr, len(preprocessor.shift)), dense_columns, dense
-        )
+        return cls(preprocessor, rows, as_csr(data, indices, indptr, dense.shape[1]), dense_columns, dense.T)
 
     def baseline(self) -> tuple[Array, Array]:
         """Return in float64 the (rows, q) regressors and the (q, p) baseline, which is zero where dense."""
@@ -156,34 +156,34 @@ class SparseAnomalies:
         return regressors, baseline
 
     def times(self, matrix: Array) -> Array:
-        """Return `anomalies @ matrix`, for a row-major matrix of the same dtype."""
-        (regressors, baseline), product = self.baseline(), self.stored @ matrix
+        """Return `anomalies @ matrix`, in the dtype of a row-major matrix."""
+        (regressors, baseline), product = self.baseline(), transposed_product(self.stored, matrix)
         subtract_product(product, regressors, baseline.astype(matrix.dtype) @ matrix)
-        subtract_product(product, self.dense, -matrix[self.dense_columns])
-        return np.asarray(product)
+        product += self.dense @ matrix[self.dense_columns]
+        return product
 
     def transposed_times(self, matrix: Array) -> Array:
         """Return `anomalies.T @ matrix`, in the dtype of a row-major matrix."""
-        (regressors, baseline), product = self.baseline(), transposed_product(self.stored, matrix)
+        (regressors, baseline), product = self.baseline(), self.stored @ matrix
         subtract_product(product, baseline.T, regressors.T @ matrix)
         product[self.dense_columns] = self.dense.T.astype(matrix.dtype, copy=False) @ matrix
-        return product
+        return np.asarray(product)
 
     def _squared(self) -> Csr:
         return with_data(self.stored, np.square(self.stored.data, dtype=np.float64))
 
     def column_squares(self) -> tuple[Array, Array]:
-        """Return each column's sum of squares, and that of its stored values, which may not repeat."""
+        """Return each column's sum of squares, and that of its stored values."""
         regressors, baseline = self.baseline()
-        stored = transposed_product(self._squared(), np.ones(len(regressors)))
-        cross = regressors.T @ regressors @ baseline - 2 * transposed_product(self.stored, regressors).T
+        stored = self._squared() @ np.ones(len(regressors))
+        cross = regressors.T @ regressors @ baseline - 2 * (self.stored @ regressors).T
         squares = stored + np.einsum("qp,qp->p", cross, baseline)
         squares[self.dense_columns] = column_squares(self.dense.astype(np.float64, copy=False))
         return squares, stored
 
     def row_squares(self) -> tuple[Array, Array]:
-        """Return each row's sum of squares, and that of its stored values, which may not repeat."""
+        """Return each row's sum of squares, and that of its stored values."""
         regressors, baseline = self.baseline()
-        stored = self._squared() @ np.ones(baseline.shape[1])
-        cross = regressors @ (baseline @ baseline.T) - 2 * (self.stored @ baseline.T)
+        stored = transposed_product(self._squared(), np.ones(baseline.shape[1]))
+        cross = regressors @ (baseline @ baseline.T) - 2 * transposed_product(self.stored, baseline.T)
         return stored + np.vecdot(cross, regressors) + np.vecdot(self.dense, self.dense), stored

@@ -65,7 +65,7 @@ class Bounds:
         return bool((self.truncation <= np.maximum(tol * self.values / 4, self.rounding.sum()))[:count].all())
 
     def after_projection(self, known: int) -> Array:
-        """Bound the errors of the Ritz values that one float32 projection of the data on some modes would give.
+        """Bound the errors of the Ritz values that a projection of the data on some modes would give.
 
         Those are the first `known` and a few more, as many as there are errors. The rounding of the products
         has only tilted them, which changes their Ritz values by its square, over the gap to the other modes.
@@ -77,7 +77,7 @@ class Bounds:
         count = known + int(others.argmin())
         values, gaps = self.values[:count], self.values[:count] - others.min()
         tilt = np.divide(self.leak[:count], np.sqrt(np.abs(gaps)), np.full(count, np.inf), where=gaps > 0)
-        own = FLOAT32_EPSILON * (2 * values + np.sqrt(values * values[0]) / 8)
+        own = FLOAT32_EPSILON * (2 * values + np.sqrt(values * values[0]) / 8)  # of the anomalies
         return np.asarray(own + np.minimum((np.sqrt(self.truncation[:count]) + tilt) ** 2, errors[:count]))
 
     def beyond(self, rank: int) -> float:

@@ -95,7 +95,8 @@ class KrylovSolver(Solver):
         held = basis_rows(self.basis_blocks, width, side) + 2 * PROBES
         per_value = width * itemsize / FLOAT32_FLOPS
         algebra = 60 * side * min(3 * width, side) * width * itemsize / FLOAT32_FLOPS
-        cost = Cost(products=_TYPICAL_PASSES, per_value=per_value, final=algebra)
+        # Sparse data must be made dense for each pass, and has a flat spectrum as a rule.
+        cost = Cost(products=_TYPICAL_PASSES, per_value=per_value * (1 + 2 * shape.sparse), final=algebra)
         if self.axis == "columns":
             return self.footprint(
                 shape,
@@ -464,15 +465,29 @@ class Iteration:
         return (
             found._replace(
                 values=values,
-                vectors=lambda count: orthonormalize(mixing[:count] @ vectors),
+                vectors=partial(_orthonormal, matmul_in_place(vectors, mixing[:count].astype(vectors.dtype))),
                 errors=lambda _: errors[:known],
             ),
-            subspace._replace(scores=None if scores is None else scores @ mixing[:count].T.astype(scores.dtype)),
+            subspace._replace(
+                scores=None if scores is None else scores @ mixing[:count].T.astype(scores.dtype)
+            ),
         )
 
-    def _should_project(self, bounds: Bounds, count: int) -> bool:
-        """Return whether a projection would be worth its pass, where it would reach `tol`."""
-        return bool((bounds.rounding > _MOSTLY_ROUNDING * self.problem.tol * bounds.values)[:count].any())
+    def _wants_scores(self) -> bool:
+        """Return whether to end with a projection for the sake of its scores."""
+        return False
+
+    def _certified(
+        self, first: FirstPass[Any], bounds: Bounds, known: int, count: int, error: float
+    ) -> tuple[Decomposition, Subspace] | None:
+        """Return the results if they are within `tol`, or if a projection is the best way to bring them there."""
+        passes, tol = self.passes, self.problem.tol
+        stalled = error > tol and (bounds.rounding > _MOSTLY_ROUNDING * tol * bounds.values)[:count].any()
+        if passes.float32 and passes.by_rows and (stalled or self._wants_scores()):
+            errors = bounds.after_projection(known)
+            if self._count_and_error(first, bounds, known, errors)[1] <= tol:
+                return self._projected_results(first, bounds, known, count, errors)
+        return self._results(first, bounds, known, count) if error <= tol else None
 
     def _count_and_error(
         self, first: FirstPass[Any], bounds: Bounds, known: int, errors: Array
@@ -530,17 +545,15 @@ class Iteration:
                 continue
             known = min(self.modes, basis.used)
             try:
-                count, error = self._count_and_error(first, bounds, known, bounds.truncation + bounds.rounding)
+                count, error = self._count_and_error(
+                    first, bounds, known, bounds.truncation + bounds.rounding
+                )
             except MoreModesNeeded:
                 self._seek_more_modes()
             else:
-                if self.probes is not None or bounds.exhausted:
-                    if error <= tol:
-                        return first, *self._results(first, bounds, known, count)
-                    if passes.float32 and passes.by_rows and self._should_project(bounds, count):
-                        errors = bounds.after_projection(known)
-                        if self._count_and_error(first, bounds, known, errors)[1] <= tol:
-                            return first, *self._projected_results(first, bounds, known, count, errors)
+                probed = self.probes is not None or bounds.exhausted
+                if probed and (results := self._certified(first, bounds, known, count, error)):
+                    return first, *results
                 stuck = stuck + 1 if error > tol and bounds.only_rounding_is_left(count, tol) else 0
                 # The rounding of all the modes together is a generous limit, so the error must stall too.
                 if (stuck > 1 and error >= before / 2) or basis.used == basis.size:

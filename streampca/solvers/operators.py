@@ -244,7 +244,8 @@ class ScatterOperator(Operator):
     def _step(self, vectors: Array, **options: Any) -> PanelProduct:
         dtype = np.dtype(np.float64) if options.get("keeps_rows") else self.dtype
         with np.errstate(over="ignore"):
-            multiplier = self.multiplier.astype(dtype) if (self.multiplier != 1).any() else None
+            factors = self.multiplier.astype(np.float64 if options.get("projects") else dtype)
+        multiplier = factors if (self.multiplier != 1).any() else None
         # A checkpoint knows a pass by its operands, so these must not hold what earlier passes have cached.
         passes, baseline = self.passes, replace(self.baseline)
         return self._product(

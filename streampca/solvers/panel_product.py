@@ -76,7 +76,7 @@ class PanelProduct:
     keeps_rows, caches : bool
         Whether to keep X in the state, or to offer it to the cache.
     projects : bool
-        Whether to stop at Y, and take all of `Y.T @ Y` as its `energy`.
+        Whether to stop at Y, which is then in float64, and take all of `Y.T @ Y` as its `energy`.
     """
 
     preprocessor: BlockPreprocessor
@@ -154,7 +154,8 @@ class PanelProduct:
                 left = np.concatenate(
                     [left, random.standard_normal((len(rows), self.sketch_rows))], axis=1, dtype=self.dtype
                 )
-            exact = (left := left.astype(self.dtype, copy=False)).astype(np.float64, copy=False)
+            left = left if self.projects else left.astype(self.dtype, copy=False)
+            exact = left.astype(np.float64, copy=False)
             sums.energy += exact.T @ exact if self.projects else column_squares(exact[:, : len(self.vectors)])
             sums.design_left += design.T @ exact
         if self.measures and (inside := self.preprocessor.samples.in_base) is not None:
@@ -172,6 +173,11 @@ class PanelProduct:
         tile, values = piece
         vectors = self.vectors[:, tile]
         with np.errstate(all="ignore"):
+            if self.projects:
+                return np.asarray(
+                    values
+                    @ (vectors * (np.float64(1) if self.multiplier is None else self.multiplier[tile])).T
+                )
             if self.multiplier is not None:
                 scaled = new_buffer(vectors.shape, self.dtype, temporary=True)
                 vectors = np.multiply(vectors, self.multiplier[tile], out=scaled)

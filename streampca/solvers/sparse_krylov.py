@@ -7,7 +7,6 @@ more often than it has vectors, so a spectrum that may repeat one so often is le
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import ceil, log
@@ -19,7 +18,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from streampca.engine import Cost, Footprint, Resources, Team
 from streampca.moments.sketch import SKETCH_ROWS
 from streampca.solvers.bounds import SETTLED, Bounds
-from streampca.solvers.conclude import kept_rank
+from streampca.solvers.conclude import has_room_for_scores, kept_rank
 from streampca.solvers.krylov import PROBES, Iteration, KrylovSolver, Widths, basis_rows
 from streampca.solvers.lanczos import RitzPairs
 from streampca.solvers.passes import FirstPass, Passes
@@ -27,15 +26,13 @@ from streampca.solvers.solver import EIGEN_FLOPS, FLOAT32_FLOPS, FitShape, NotCo
 from streampca.solvers.sparse_product import SparseScatterOperator
 from streampca.stats.selection import NEED_ALL_MODES
 
-_NARROW = int(os.environ.get("B", 16))  # vectors in a block
-_GUARD = int(
-    os.environ.get("G", 16)
-)  # modes beyond those sought, the last of which bounds what the basis has missed
+_NARROW = 24  # vectors in a block
+_GUARD = 16  # modes beyond those sought, the last of which bounds what the basis has missed
 _VECTORS_A_MODE = 6  # that a narrow iteration typically multiplies
 _LEAST_GUARD = 2  # of those, that must have settled
 _RESOLVED = 10  # times their residuals, by which a block's worth of values must spread
-_MOST_ROWS = int(os.environ.get("ROWS", 1 << 14))  # whose terms SciPy adds one by one
-_SPARSE_FLOPS = 1e10  # of one core, in float32
+_MOST_ROWS = 1 << 14  # whose terms SciPy adds one by one
+_SPARSE_FLOPS = 1.5e10  # of one core, in float32
 
 
 class RepeatedEigenvalue(NotConverged):
@@ -70,8 +67,9 @@ class _NarrowIteration(Iteration):
     def _next_width(self, steps: int, left: int | None) -> int:
         return self.widths.usual
 
-    def _should_project(self, bounds: Bounds, count: int) -> bool:
-        return self.passes.data.scores or super()._should_project(bounds, count)
+    def _wants_scores(self) -> bool:
+        sample_bytes = 3 * (self.modes + _GUARD) * self.operator.dtype.itemsize
+        return not self.passes.data.source.in_memory and has_room_for_scores(self.passes, sample_bytes)
 
     def _bounds(self, first: FirstPass[Any]) -> Bounds | None:
         basis, most, room = self.basis, self.modes + _GUARD, self._room(self.widths.usual)
@@ -100,7 +98,6 @@ class _NarrowIteration(Iteration):
         gaps = np.maximum(values[:modes] - values[held - 1] - residuals[held - 1], 0) + tol * values[:modes]
         with np.errstate(all="ignore"):
             errors = np.nan_to_num(residuals[:modes] ** 2 / (tol * values[:modes] * gaps))
-        if os.environ.get("DBG"): print(self.passes.made, self.basis.used, held, errors.max(), settled.sum(), self.noise)
         return held, max(errors.max(), 0 if settled[least - 1] else 2)
 
     def _check_repeats(self, pairs: RitzPairs) -> None:
@@ -133,9 +130,10 @@ class SparseKrylovSolver(KrylovSolver):
     @classmethod
     def candidates(cls, shape: FitShape) -> Iterator[Solver]:
         if shape.sparse and shape.problem.n_components not in NEED_ALL_MODES:
-            kinds = (False, True) if shape.modes + _GUARD > _NARROW else (False,)
             for float32 in shape.precisions:
-                yield from (cls("rows", float32, blocks, narrow) for blocks in (8, 5, 3) for narrow in kinds)
+                yield from (cls("rows", float32, blocks) for blocks in (8, 3))
+                if shape.modes + _GUARD > _NARROW:
+                    yield from (cls("rows", float32, blocks, narrow=True) for blocks in (4, 3))
 
     def estimate(self, shape: FitShape, resources: Resources) -> Footprint:
         side, itemsize, widths = shape.n_features, self.itemsize, Widths.of(shape.modes, shape.n_features)
@@ -159,9 +157,10 @@ class SparseKrylovSolver(KrylovSolver):
         footprint = self.footprint(shape, state=kept, final=0, cost=cost)
         return footprint._replace(
             panel=1,
+            headroom=3 * shape.n_samples * (shape.modes + _GUARD) * itemsize * resources.shares_memory,
             sparse_rows=_MOST_ROWS,
             sub_block=min(max(2 * side * width, 1 << 19), 1 << 22),
-            per_value=24 + 5 * itemsize,
+            per_value=16 + 4 * itemsize,
             per_line=footprint.per_line + 24 * columns,
             per_thread=vector * columns + 48 * side * max(regressors, 1),
             state=8 * side * (columns + regressors + 1),

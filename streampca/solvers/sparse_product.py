@@ -15,7 +15,6 @@ import numpy as np
 
 from streampca.block import SparseBlock, positions
 from streampca.engine import Panel, Partition
-from streampca.linalg.sparse import Csr, transposed_product
 from streampca.moments import PanelSums
 from streampca.moments.statistics import runs
 from streampca.preprocess import GapTreatment, SampleMetadata
@@ -30,10 +29,6 @@ _CANCELLATION = 1e3  # how much the baseline may remove of a sparse column, over
 _ARRAYS = 5  # that make up the anomalies of some rows
 
 
-def _full_columns(values: Csr) -> Array:
-    return np.asarray(np.bincount(values.indices, minlength=values.shape[1]) > _FULL * values.shape[0])
-
-
 def _first_means(
     samples: SampleMetadata, treatment: GapTreatment | None, found: list[tuple[Array, Array]], panel: Panel
 ) -> list[tuple[Array, Array]]:
@@ -42,7 +37,7 @@ def _first_means(
 
     def average(block: SparseBlock) -> None:
         for _, columns, values in without_missing(block, samples, treatment, None):
-            mean = transposed_product(values, np.ones(values.shape[0])) / values.shape[0]
+            mean = values @ np.ones(values.shape[1]) / values.shape[1]
             found.append((columns, mean))
 
     panel.for_each_block(average)
@@ -66,7 +61,7 @@ class SparseProduct(PanelProduct):
         """V times its multiplier, with a row for each feature as SciPy wants it."""
         with np.errstate(all="ignore"):
             vectors = self.vectors if self.multiplier is None else self.vectors * self.multiplier
-        return np.ascontiguousarray(vectors.T, self.dtype)
+        return np.ascontiguousarray(vectors.T, np.float64 if self.projects else self.dtype)
 
     def start(self, image: Array | None = None) -> PanelSums:
         return super().start(np.full(self.image_shape, 0.0, order="F"))
@@ -88,13 +83,17 @@ class SparseProduct(PanelProduct):
 
     def _anomalies(self, block: SparseBlock) -> Iterator[SparseAnomalies]:
         preprocessor = self.preprocessor
-        for part in block.canonical.split(*self.limits):
+        for part in block.split(*self.limits):
             for rows, _, values in without_missing(
                 part, preprocessor.samples, self.treatment, preprocessor.columns
             ):
                 with giving_way():
                     anomalies = SparseAnomalies.of(
-                        preprocessor, rows, values, _full_columns(values), self.dtype
+                        preprocessor,
+                        rows,
+                        values,
+                        np.diff(values.indptr) > _FULL * values.shape[1],
+                        self.dtype,
                     )
                 yield anomalies
 

@@ -133,7 +133,7 @@ class Distances:
     def step(self, state: DistanceSums | None, block: Block | SparseBlock) -> DistanceSums | Array:
         """Return the sums so far for parts of rows, and the distances themselves for whole rows."""
         if isinstance(block, SparseBlock):
-            return self._of_sparse(block.canonical)
+            return self._of_sparse(block)
         if block.values.shape[1] < self.project.layout.n_features:
             sums = self._sums(block, residuals=False)
             return sums if state is None else state.merge(sums)
