@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import click
 
 from streampca import __version__
-from streampca.cli import derive, regress
+from streampca.cli import derive, regress, report
 from streampca.cli.apply import anomalies, decompose, impute, info, monitor, reconstruct, transform
 from streampca.cli.fit import fit, merge, refine, update
 from streampca.cli.flags import with_flags
@@ -106,6 +106,7 @@ def _raising_on_signals() -> Iterator[None]:
         monitor,
         info,
         plot,
+        *report.COMMANDS,
         *derive.COMMANDS,
         *regress.COMMANDS,
     ],

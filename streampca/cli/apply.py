@@ -21,6 +21,10 @@ _CAPABILITIES = {
     "impute": ("fill gaps", "probabilistic"),
     "decompose": ("decompose", "robust"),
     "monitor": ("monitor", "pca"),
+    "components": ("give components", "pca"),
+    "loadings": ("give loadings", "pca"),
+    "contributions": ("give contributions", "pca"),
+    "cos2": ("give cos2", "pca"),
     "select": ("apply rules", "pca"),
     "derivation_": ("be plotted", "pca"),
 }

@@ -1,4 +1,4 @@
-"""The commands that derive a model, or its patterns, from a saved one."""
+"""The commands that derive a model from a saved one."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ _FLAGS = {
 }
 
 
-def _modes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> list[int] | None:
+def mode_numbers(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> list[int] | None:
+    """Parse the numbers of modes, joined by commas."""
     try:
         return [int(word) for text in texts for word in text.split(",")] or None
     except ValueError:
@@ -104,7 +105,7 @@ def _change_signs(pca: sp.PCA, change: Callable[[sp.PCA], sp.PCA]) -> sp.PCA:
     "--mode",
     metavar="N[,N...]",
     multiple=True,
-    callback=_modes,
+    callback=mode_numbers,
     help="The modes to orient. [default: all, for --like]",
 )
 @click.option(
@@ -114,7 +115,7 @@ def _change_signs(pca: sp.PCA, change: Callable[[sp.PCA], sp.PCA]) -> sp.PCA:
     help="Make the mode positive here: lat=38,lon=-25, with variable=NAME if need be, or a column's name.",
 )
 @click.option("--like", metavar="PATH", help="Take the signs of this model, or of the patterns in this file.")
-@click.option("--flip", metavar="N[,N...]", multiple=True, callback=_modes, help="Reverse these modes.")
+@click.option("--flip", metavar="N[,N...]", multiple=True, callback=mode_numbers, help="Reverse these modes.")
 @options.output(f"{_MODEL_OUT} [default: replace MODEL]", required=False)
 @options.storage
 @options.as_json
@@ -166,34 +167,6 @@ def orient(
 @click.command()
 @options.model
 @click.option(
-    "--kind",
-    type=click.Choice(["correlation", "covariance"]),
-    default="correlation",
-    help="covariance is in the data's units, for one standard deviation of the score. [default: correlation]",
-)
-@options.output(f"The loadings to write: {options.FORMATS}.")
-@options.storage
-@options.as_json
-def loadings(
-    model: str, kind: str, out: str, overwrite: bool, storage_options: dict[str, Any] | None, as_json: bool
-) -> None:
-    """Write how strongly each feature goes with each mode's scores."""
-    from streampca.models.storage import TABLE_SUFFIXES
-    from streampca.writers import check_output, write
-
-    check_output(out, overwrite=overwrite, inputs=[model], storage_options=storage_options)
-    with _speaking_of_flags():
-        values = _load_pca(model, "loadings", storage_options).loadings(kind)
-    # A table has a row for each feature, and a column for each mode.
-    if redact(out).lower().endswith(TABLE_SUFFIXES):
-        values = values.transpose(..., "mode")
-    write(values, out, overwrite=overwrite, inputs=[model], storage_options=storage_options)
-    show.written(out, as_json)
-
-
-@click.command()
-@options.model
-@click.option(
     "--method",
     type=click.Choice(["varimax", "promax"]),
     default="varimax",
@@ -232,4 +205,4 @@ def rotate(
     show.model(pca, out, as_json)
 
 
-COMMANDS: list[click.Command] = [orient, loadings, rotate]
+COMMANDS: list[click.Command] = [orient, rotate]

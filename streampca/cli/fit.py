@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 import streampca as sp
-from streampca.cli import options, preprocessing, show
+from streampca.cli import matrix, options, preprocessing, show
 from streampca.cli.options import number_or_word
 
 _MODELS = {
@@ -190,6 +190,15 @@ def _write_scores(write: Callable[[], None], model: str | None) -> None:
 @options.inputs
 @options.output("The model to write: NetCDF, or Zarr if it ends in .zarr.", required=False)
 @click.option("--scores", metavar="PATH", help=f"Write the samples' scores too: {options.FORMATS}.")
+@click.option(
+    "--covariance",
+    type=click.FloatRange(0, min_open=True),
+    metavar="N",
+    help="INPUT is the covariance or correlation matrix of N samples.",
+)
+@click.option(
+    "--mean", metavar="FILE|X,X...", help="With --covariance: the samples' mean, for scoring. [default: 0]"
+)
 @_analysis_options
 @_method_options
 @options.reader
@@ -204,6 +213,8 @@ def fit(
     out: str | None,
     overwrite: bool,
     scores: str | None,
+    covariance: float | None,
+    mean: str | None,
     method: str,
     state: bool,
     checkpoint: str | None,
@@ -222,6 +233,7 @@ def fit(
 
     reader = options.given({name: settings.pop(name) for name in options.READER_OPTIONS})
     pca = _new_model(method, settings, checkpoint=checkpoint is not None, dry_run=dry_run)
+    matrix.check_flags(pca, covariance, mean, scores=scores, checkpoint=checkpoint, dry_run=dry_run or None)
     if out is not None and scores is not None:
         _check_apart(out, scores, storage_options)
     with pca._job("plan" if dry_run else "fit"):
@@ -232,7 +244,7 @@ def fit(
             storage_options=storage_options,
             **reader,
         )
-        paths = source.all_paths
+        paths = source.all_paths + matrix.mean_files(mean)
         settings["weights"] = find_weights(settings["weights"], storage_options)
         if isinstance(settings["weights"], WeightsFile):
             paths += (settings["weights"].file.name,)
@@ -245,7 +257,12 @@ def fit(
             report = partial(show.plan, pca.plan(source))
         else:
             resume, write = options.given({"checkpoint": checkpoint}), None
-            if scores is None:
+            if covariance is not None:
+                pca.fit_covariance(
+                    source, covariance, mean=matrix.mean(mean), storage_options=storage_options
+                )
+            elif scores is None:
+                matrix.warn_of_matrix(source)
                 pca.fit(source, storage_options=storage_options, **resume)
             else:
                 write = pca._fit_for_scores(source, scores, overwrite, storage_options, **resume)

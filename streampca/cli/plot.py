@@ -10,8 +10,11 @@ import click
 import streampca as sp
 from streampca.cli import options, show
 from streampca.cli.apply import load_model, scoring_options
+from streampca.cli.derive import mode_numbers
 
 _PICTURE_FORMATS = ("png", "pdf", "svg")
+_CHARTS = {"biplot": "biplot", "scores": "score_scatter", "circle": "correlation_circle", "scree": "scree"}
+_OF_SAMPLES = ("biplot", "scores")
 
 
 @click.command()
@@ -26,10 +29,26 @@ _PICTURE_FORMATS = ("png", "pdf", "svg")
 )
 @click.option(
     "--kind",
-    type=click.Choice(["covariance", "correlation", "components", "slope"]),
-    help="What the patterns show. [default: covariance if the data has units, else components; "
-    "slope for a regression]",
+    type=click.Choice(["covariance", "correlation", "components", "slope", *_CHARTS]),
+    help="What the patterns show, or one chart to draw alone. [default: covariance if the data has units, "
+    "else components; slope for a regression]",
 )
+@click.option(
+    "--modes",
+    metavar="N,N",
+    multiple=True,
+    callback=mode_numbers,
+    help="The two modes of --kind biplot, scores or circle. [default: 1,2]",
+)
+@click.option("--color", metavar="COLUMN", help="Colour the samples by this column of INPUT.")
+@click.option(
+    "--label",
+    "--labels",
+    "labels",
+    metavar="COLUMN",
+    help="Name the samples by this column of INPUT. [default: up to 60 by their own names]",
+)
+@click.option("--no-labels", is_flag=True, help="Name no samples.")
 @click.option(
     "--projection",
     metavar="NAME[:LON]",
@@ -53,6 +72,10 @@ def plot(
     overwrite: bool,
     mode: Any,
     kind: str | None,
+    modes: list[int] | None,
+    color: str | None,
+    labels: str | None,
+    no_labels: bool,
     projection: str | None,
     coastlines: bool,
     stipple: bool,
@@ -65,10 +88,17 @@ def plot(
 ) -> None:
     """Draw a model on one sheet: its patterns and scree plot, and the scores of any INPUT.
 
+    --kind biplot, scores, circle or scree draws that chart alone. The first two need INPUT.
+
     MODEL may also be a file that `streampca regress` wrote, which is drawn as a stippled map.
     """
     from streampca.writers.target import Target, stage
 
+    columns = options.given({"color": color, "labels": labels})
+    marks = {"labels": False} if no_labels else {}
+    if labels is not None and no_labels:
+        raise click.UsageError("Give --label or --no-labels, not both.")
+    _check_chart(kind, modes, bool(inputs), bool(columns), mode is not None or bool(projection or coastlines))
     target = Target.of(out, storage_options)
     if (file_format := PurePath(target.display_name).suffix.lower()[1:]) not in _PICTURE_FORMATS:
         raise sp.InputError(f"cannot tell the format of {target.display_name}: end it in .png, .pdf or .svg")
@@ -84,16 +114,19 @@ def plot(
             if inputs:
                 raise sp.InputError("a regression has no scores to draw: leave out INPUT")
             figure = sp.plot.regression(subject, mode, variable=variable, stipple=stipple, **style)
+        elif kind in _CHARTS:
+            arguments: dict[str, Any] = options.given({"modes": modes})
+            if inputs:
+                arguments |= marks | _scores_and_columns(subject, inputs, columns, reader, storage_options)
+            figure = getattr(sp.plot, _CHARTS[kind])(subject, **arguments)
         elif mode is None:
             if variable is not None and not inputs:
                 raise sp.InputError(
                     "--var chooses the variable of one pattern: add --mode N, or leave it out"
                 )
-            scores = None
             if inputs:
-                data = options.open_inputs(subject, inputs, reader, storage_options)
-                scores = subject.transform(data, storage_options=storage_options)
-            figure = sp.plot.summary(subject, scores, **style)
+                style |= _scores_and_columns(subject, inputs, columns, reader, storage_options)
+            figure = sp.plot.summary(subject, **style)
         elif inputs:
             raise sp.InputError("--mode draws a pattern without scores: leave out either it or INPUT")
         elif variable is None:
@@ -102,6 +135,68 @@ def plot(
             figure = sp.plot.component(subject, mode, variable=variable, **style)
         figure.savefig(temporary, format=file_format, dpi=dpi)
     show.written(target.display_name, as_json)
+
+
+def _check_chart(
+    kind: str | None, modes: list[int] | None, inputs: bool, columns: bool, pattern: bool
+) -> None:
+    """Refuse flags that the picture would not show."""
+    if kind in _CHARTS and pattern:
+        raise click.UsageError(
+            f"--mode, --projection and --coastlines are for patterns: leave them out of --kind {kind}."
+        )
+    if kind in _OF_SAMPLES and not inputs:
+        raise click.UsageError(f"--kind {kind} draws samples: give their file after MODEL.")
+    if kind in _CHARTS and kind not in _OF_SAMPLES and (inputs or columns):
+        raise click.UsageError(f"--kind {kind} draws no samples: leave out INPUT, --color and --label.")
+    if columns and not inputs:
+        raise click.UsageError("--color and --label are for samples: give their file after MODEL.")
+    if modes and kind not in (*_OF_SAMPLES, "circle"):
+        raise click.UsageError("--modes needs --kind biplot, scores or circle.")
+
+
+def _scores_and_columns(
+    pca: sp.PCA,
+    inputs: tuple[str, ...],
+    columns: dict[str, str],
+    reader: dict[str, Any],
+    storage_options: dict[str, Any] | None,
+) -> dict[str, Any]:
+    """The inputs' scores, and the column that each option names, as arguments of a plot."""
+    data = options.open_inputs(pca, inputs, reader, storage_options)
+    scores = pca.transform(data, storage_options=storage_options)
+    return {"scores": scores} | {
+        option: name if name in scores.coords else _read_column(pca, inputs, name, reader, storage_options)
+        for option, name in columns.items()
+    }
+
+
+def _read_column(
+    pca: sp.PCA,
+    inputs: tuple[str, ...],
+    name: str,
+    reader: dict[str, Any],
+    storage_options: dict[str, Any] | None,
+) -> Any:
+    """Load a column that the scores do not carry: of a table, of single cells' `obs`, or a variable."""
+    from streampca.layout import label_samples
+    from streampca.readers.cells import OBS
+
+    if pca.average is not None:
+        raise sp.InputError(f"the model averages its samples, which {name!r} does not label: leave it out")
+    schema, paths = pca._fitted.inputs, options.one_or_many(inputs)
+    flags = {key: value for key, value in options.given(reader).items() if key != "variables"}
+    schema = schema.reading(**flags)
+    if schema.layout.sample_dims == (OBS,):
+        cells = schema.read(paths, reader["variables"] or schema.variables, storage_options)
+        if (column := cells.annotations.get((OBS, name))) is None:
+            raise sp.InputError(f"`obs` has no column {name!r}: check its spelling")
+        return label_samples(cells, column(), {}, name)
+    source = schema.read(paths, [name], storage_options)
+    if source.n_features != 1:
+        raise sp.InputError(f"{name!r} has {source.n_features:,} values for each sample: name a column")
+    array = source.fields[0].array
+    return label_samples(source, array[(slice(None),) * array.ndim].reshape(source.sample_shape), {}, name)
 
 
 def _load(

@@ -13,6 +13,8 @@ import click
 from streampca.locations import redact
 
 if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
     from rich.console import Console
 
     from streampca import PCA
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 
 _MAX_TABLE_MODES = 20
 _COLUMNS = {
+    "standard_deviation": ("std. dev.", "{:.6g}"),
     "explained_variance": ("variance", "{:.6g}"),
     "explained_variance_ratio": ("fraction", "{:.6f}"),
     "cumulative_ratio": ("cumulative", "{:.6f}"),
@@ -28,9 +31,9 @@ _COLUMNS = {
 }
 
 
-def model(pca: PCA, path: str | None, as_json: bool, scores: str | None = None) -> None:
-    """Print what a model was fitted to, how, and the variance of its modes."""
-    spectrum = pca.spectrum()
+def model(pca: PCA, path: str | None, as_json: bool, scores: str | None = None, **more: Any) -> None:
+    """Print what a model was fitted to, how, and the variance of its modes. `more` is added to JSON."""
+    variances = spectrum(pca)
     sizes = {
         **{name: redact(place) for name, place in {"model": path, "scores": scores}.items() if place},
         "n_samples": pca.n_samples_seen_,
@@ -39,18 +42,59 @@ def model(pca: PCA, path: str | None, as_json: bool, scores: str | None = None) 
     }
     report = asdict(pca.report_)
     options = {name: _jsonable(value) for name, value in pca.get_params().items()}
-    columns = {name: spectrum[name].values.tolist() for name in _COLUMNS}
+    columns = {name: variances[name].values.tolist() for name in _COLUMNS}
     if as_json:
-        print_json({**sizes, **report, "options": options, **columns})
+        print_json({**sizes, **report, "options": options, **columns, **more})
         return
     defaults = type(pca)().get_params()
     chosen = {name: value for name, value in options.items() if value != defaults[name]}
     chosen = {name: str(value) for name, value in chosen.items() if name not in ("n_components", "progress")}
-    # A model of published EOFs knows nothing of the samples, the total variance or a solver.
+    # A model of published EOFs knows nothing of the samples.
     sizes = {name: value for name, value in sizes.items() if value == value}
-    columns = {name: values for name, values in columns.items() if not all(map(isnan, values))}
     fields(sizes | chosen | {name: value for name, value in report.items() if value})
-    _mode_table(columns, pca.n_components_)
+    _mode_table(columns, _MAX_TABLE_MODES)
+
+
+def spectrum(pca: PCA) -> xr.Dataset:
+    """The model's `spectrum`, after the standard deviation of each mode."""
+    table = pca.spectrum()
+    deviations = table["explained_variance"].drop_attrs() ** 0.5
+    return table.assign(standard_deviation=deviations)[list(_COLUMNS)]
+
+
+def modes(pca: PCA) -> None:
+    """Print the variance of all of a model's modes."""
+    _mode_table({str(name): item.values.tolist() for name, item in spectrum(pca).items()}, None)
+
+
+def by_mode(title: str, table: pd.DataFrame, number: str, caption: str = "") -> None:
+    """Print a table that has a column for each mode, in as many parts as the terminal's width needs.
+
+    `number` is the format of the values.
+    """
+    from rich import box
+    from rich.cells import cell_len
+    from rich.table import Table
+
+    console, names = _console(), [_printable(name or "") for name in table.index.names]
+    labels = [[_printable(label) for label in row] for row in table.index.to_frame().to_numpy(object)]
+    cells = [["" if isnan(value) else format(value, number) for value in row] for row in table.to_numpy()]
+    headings = [f"mode {mode}" for mode in table.columns]
+    taken = sum(3 + max(map(cell_len, column)) for column in zip(names, *labels, strict=True))
+    width = 3 + max(len(cell) for row in (headings, *cells) for cell in row)
+    step = max(1, (console.width - taken - 1) // width)
+    console.print(title, style="bold")
+    for start in range(0, len(headings), step):
+        part = Table(box=box.SIMPLE_HEAD)
+        for name in names:
+            part.add_column(name, overflow="fold")
+        for heading in headings[start : start + step]:
+            part.add_column(heading, justify="right", no_wrap=True)
+        for label, row in zip(labels, cells, strict=True):
+            part.add_row(*label, *row[start : start + step])
+        console.print(part)
+    if caption:
+        console.print(f"{caption}\n", style="italic")
 
 
 def plan(planned: Plan, as_json: bool) -> None:
@@ -100,19 +144,22 @@ def print_json(values: Mapping[str, Any]) -> None:
     click.echo(json.dumps(_jsonable(values, finite=True), indent=2))
 
 
-def _mode_table(columns: Mapping[str, list[float]], count: int) -> None:
+def _mode_table(columns: Mapping[str, list[float]], limit: int | None) -> None:
     from rich import box
     from rich.table import Table
 
+    # A model of published EOFs knows nothing of the total variance or a solver.
+    count = len(columns["explained_variance"])
+    columns = {name: values for name, values in columns.items() if not all(map(isnan, values))}
     table = Table(box=box.SIMPLE_HEAD)
     for heading in ("mode", *(_COLUMNS[name][0] for name in columns)):
         table.add_column(heading, justify="right", overflow="fold")
-    for index in range(min(count, _MAX_TABLE_MODES)):
+    for index in range(min(count, limit or count)):
         table.add_row(
             str(index + 1), *(_COLUMNS[name][1].format(values[index]) for name, values in columns.items())
         )
-    if count > _MAX_TABLE_MODES:
-        table.caption = f"The first {_MAX_TABLE_MODES} of {count} modes; --json lists all."
+    if limit and count > limit:
+        table.caption = f"The first {limit} of {count} modes; --json lists all."
     _console().print(table)
 
 
@@ -121,6 +168,11 @@ def _console() -> Console:
 
     # Paths and labels are the user's text: "[red]" and ":star:" must print as they are.
     return Console(markup=False, emoji=False, highlight=False)
+
+
+def _printable(label: object) -> str:
+    """A label on one line, with no character that a terminal would take for a command."""
+    return "".join(letter if letter.isprintable() else " " for letter in str(label))
 
 
 def _heading(name: str) -> str:

@@ -835,17 +835,30 @@ class StreamingModel(LinearModel[Result]):
             state.add_batch(batch, source, order, sample_weight)
         return self
 
-    def fit_covariance(self, matrix: DataLike, n_samples: float) -> Self:
+    def fit_covariance(
+        self,
+        matrix: DataLike,
+        n_samples: float,
+        *,
+        mean: DataLike | None = None,
+        storage_options: StorageOptions = None,
+    ) -> Self:
         """Fit from a covariance or correlation matrix, where the samples are not at hand.
 
-        The mean is taken to be zero. The model cannot take more samples.
+        The model cannot take more samples.
 
         Parameters
         ----------
-        matrix : array, DataFrame or DataArray of shape (n_features, n_features)
-            A symmetric, positive semidefinite matrix.
+        matrix : path, array, DataFrame or DataArray of shape (n_features, n_features)
+            A symmetric, positive semidefinite matrix, or one triangle of it with NaN in the other. Named rows
+            are matched to the columns.
         n_samples : float
             The number of samples that it was computed from.
+        mean : path, Series, DataArray or array of shape (n_features,), optional
+            The samples' mean, which `transform` subtracts. By default zero. A file is a table of one row or
+            one column.
+        storage_options : dict, optional
+            Passed to fsspec, for URLs.
 
         Returns
         -------
@@ -861,7 +874,7 @@ class StreamingModel(LinearModel[Result]):
         """
         options = self._options()
         self._check_own_options(options)
-        inputs, solution = solve_covariance(options, matrix, n_samples)
+        inputs, solution = solve_covariance(options, matrix, n_samples, mean, storage_options)
         n_rows = solution.statistics.counts.rows
         self._learned = self._format.result_type.from_solution(options, inputs, solution, n_rows, {})
         return self

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -13,6 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
+from pandas.api.types import is_numeric_dtype
 
 from streampca.errors import InputError
 from streampca.models.transforms.gaps import N_GAPS
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 BLUE, RED, ORANGE, GREY, MASKED = "#2166ac", "#b2182b", "#c9700a", "#555555", "#bdbdbd"
 _BINS = 2000  # of a series that has too many points to draw
+_MODE_COLUMN = re.compile(r"(mode_|pc|\w*pca)?\d+", re.IGNORECASE)
 
 Scores: TypeAlias = xr.DataArray | xr.Dataset | pd.DataFrame | ArrayLike
 
@@ -87,14 +90,14 @@ def read_scores(scores: Scores, modes: Sequence[int] | None = None) -> xr.DataAr
     """Load these modes, by default the first three, from any result of `transform` as (*samples, mode)."""
     if isinstance(scores, xr.Dataset) and "scores" in scores:
         scores = scores["scores"]
-    if isinstance(scores, pd.DataFrame) and N_GAPS in scores:
-        scores = scores.drop(columns=N_GAPS)
+    if hasattr(scores, "columns") and hasattr(scores, "to_pandas"):  # Polars and Arrow
+        scores = scores.to_pandas()
+    if isinstance(scores, pd.DataFrame):
+        scores = _table_of_scores(scores)
     if not (isinstance(scores, xr.DataArray) and "mode" in scores.dims):
         if isinstance(scores, xr.Dataset) or np.ndim(scores) != 2:
             raise InputError("these are not scores: pass the result of transform")
-        index = scores.index.to_flat_index() if isinstance(scores, pd.DataFrame) else None
-        dim = str(getattr(index, "name", None) or "sample")
-        scores = xr.DataArray(scores, None if index is None else {dim: np.asarray(index)}, (dim, "mode"))
+        scores = xr.DataArray(scores, dims=("sample", "mode"))
     if "mode" not in scores.coords:
         scores = scores.assign_coords(mode=np.arange(1, scores.sizes["mode"] + 1))
     known = scores["mode"].values.tolist()
@@ -103,6 +106,27 @@ def read_scores(scores: Scores, modes: Sequence[int] | None = None) -> xr.DataAr
         raise InputError(f"cannot draw modes {list(modes)}: the scores have {known[0]} to {known[-1]}")
     chosen: xr.DataArray = scores.sel(mode=known[:3] if modes is None else list(modes))
     return chosen.transpose(..., "mode").compute()
+
+
+def _table_of_scores(table: pd.DataFrame) -> xr.DataArray:
+    """Label a table's columns of scores with its index and its other columns."""
+    numeric = np.array([is_numeric_dtype(dtype) for dtype in table.dtypes], bool) & (table.columns != N_GAPS)
+    named = numeric & np.array([bool(_MODE_COLUMN.fullmatch(str(name))) for name in table.columns], bool)
+    is_mode = named if named.any() else numeric
+    index = table.index.to_flat_index()
+    dim = "sample" if index.name in (None, "mode") else str(index.name)
+    levels = [name for name in table.index.names if name is not None and table.index.nlevels > 1]
+    columns = [
+        *((name, table.index.get_level_values(name)) for name in levels),
+        *table.loc[:, ~is_mode].items(),
+    ]
+    coords: dict[str, Any] = {
+        str(name): (dim, column.array if column.dtype == "category" else np.asarray(column))
+        for name, column in columns
+        if name != "mode"
+    }
+    coords[dim] = (dim, np.asarray(index))
+    return xr.DataArray(table.loc[:, is_mode].to_numpy(), coords, (dim, "mode"))
 
 
 def draw_series(ax: Axes, series: xr.DataArray, **style: Any) -> tuple[Array, Array]:

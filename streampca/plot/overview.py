@@ -25,6 +25,7 @@ from streampca.plot.common import (
 )
 from streampca.plot.panels import MapOptions
 from streampca.plot.patterns import pattern_grid
+from streampca.plot.samples import Column
 from streampca.plot.scores import score_scatter, score_series
 
 if TYPE_CHECKING:
@@ -131,6 +132,8 @@ def summary(
     model: PCA,
     scores: Scores | None = None,
     *,
+    color: Column | None = None,
+    labels: Column | bool = False,
     kind: str | None = None,
     projection: Any = None,
     coastlines: bool | str = False,
@@ -145,6 +148,8 @@ def summary(
         A fitted model.
     scores : xarray.DataArray, pandas.DataFrame or array-like of shape (n_samples, n_components), optional
         The result of `transform`. Three modes are drawn as series, and the first two as a scatter plot.
+    color, labels : optional
+        For the scatter plot, as in `score_scatter`. It has no names by default.
     kind, projection, coastlines : optional
         As in `component`.
 
@@ -162,6 +167,8 @@ def summary(
     >>> sp.plot.summary(pca, pca.transform(data)).savefig("summary.pdf")
     """
     k = model.n_components_
+    if (color is not None or labels is not False) and (scores is None or k < 2):
+        raise InputError("`color` and `labels` are for the scatter plot, which needs the scores of two modes")
     scores = None if scores is None else read_scores(scores, range(1, min(k, 3) + 1))
     patterns = pattern_grid(model, None, kind, MapOptions(projection, coastlines))
     # Each row of panels under the patterns, with its height in inches and its panels' relative widths.
@@ -171,7 +178,9 @@ def summary(
     rows = [(3.2, middle)]
     if scores is not None:
         if k > 1:
-            middle.append((partial(score_scatter, model, scores), 2))
+            middle.append(
+                (partial(score_scatter, model, scores, color=color, labels=labels), 2 + (color is not None))
+            )
         rows.append((2.4, [(partial(score_series, scores), 1)]))
     rows = [row for row in rows if row[1]]
     heights = [patterns.height, *(height for height, _ in rows)]

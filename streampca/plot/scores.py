@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -24,14 +25,16 @@ from streampca.plot.common import (
     read_scores,
     safe_text,
 )
+from streampca.plot.names import Names
+from streampca.plot.samples import Column, Samples
 from streampca.typing import Array
 
 if TYPE_CHECKING:
     from streampca.models import PCA
 
 _STATISTICS = {"t2": "Hotelling's T²", "q": "Q"}
-_MAX_POINTS = 10_000
 _MAX_ARROWS = 15
+_LONGEST_ARROW, _ROOM_FOR_NAME = 2.5, 1.15
 _CIRCLE = np.array([np.cos(np.linspace(0, 2 * np.pi, 200)), np.sin(np.linspace(0, 2 * np.pi, 200))])
 
 
@@ -142,12 +145,14 @@ def score_scatter(
     scores: Scores,
     modes: tuple[int, int] = (1, 2),
     *,
+    color: Column | None = None,
+    labels: Column | bool | None = None,
     level: float = 0.95,
     ax: Axes | None = None,
 ) -> Figure:
     """Plot the scores of two modes against each other, with the model's Gaussian ellipse.
 
-    More than 10,000 points are drawn as a histogram.
+    More than 10,000 points of one colour are drawn as a histogram.
 
     Parameters
     ----------
@@ -157,6 +162,12 @@ def score_scatter(
         The result of `transform`. The modes that are drawn are loaded into memory.
     modes : tuple of two int, default (1, 2)
         The modes on the horizontal and vertical axes, counted from 1.
+    color : str or array-like of shape (n_samples,), optional
+        What colours the points: the name of a column or coordinate of `scores`, or a value for each sample.
+        Text, categories and up to ten whole numbers are groups. Other numbers and times get a colour bar.
+    labels : str, bool or array-like of shape (n_samples,), optional
+        What names the points, given as `color` is; True for their index. By default up to 60 samples show
+        any names that they have. Where names do not all fit, the outermost are written.
     level : float, default 0.95
         The fraction of Gaussian data with the model's covariance that the ellipse holds.
     ax : matplotlib.axes.Axes, optional
@@ -182,21 +193,32 @@ def score_scatter(
     """
     if not 0 < level < 1:
         raise InputError(f"level must lie between 0 and 1, such as 0.95, not {level}")
-    figure, ax = _plane_axes(model, modes, ax)
-    _draw_points(ax, _points(scores, modes))
+    samples = _samples(model, scores, modes, color, labels)
+    figure, ax = _plane_axes(model, modes, ax, samples)
+    samples.draw(ax, Names(ax))
     correlation = model.score_correlation_[modes[0] - 1, modes[1] - 1]
     shear = np.array([[1, 0], [correlation, np.sqrt(1 - correlation**2)]])
     ellipse = _score_std(model, modes)[:, None] * shear @ _CIRCLE * np.sqrt(-2 * np.log1p(-level))
-    ax.plot(*ellipse, color=RED, lw=1.2, label=f"{100 * level:g}% ellipse")
-    ax.legend(fontsize="small", frameon=False, loc="lower right", bbox_to_anchor=(1, 0.98))
+    outline = ax.plot(*ellipse, color=RED, lw=1.2, label=f"{100 * level:g}% ellipse")
+    if (groups := ax.get_legend()) is not None:  # the next legend would take its place
+        ax.add_artist(groups).set_clip_on(False)
+    ax.legend(handles=outline, fontsize="small", frameon=False, loc="lower right", bbox_to_anchor=(1, 0.98))
     return figure
 
 
-def biplot(model: PCA, scores: Scores, modes: tuple[int, int] = (1, 2), *, ax: Axes | None = None) -> Figure:
+def biplot(
+    model: PCA,
+    scores: Scores,
+    modes: tuple[int, int] = (1, 2),
+    *,
+    color: Column | None = None,
+    labels: Column | bool | None = None,
+    ax: Axes | None = None,
+) -> Figure:
     """Plot the scores and the loadings of two modes together.
 
-    The scores are scaled to unit variance. The 15 longest loadings are drawn as arrows, on a common but
-    arbitrary scale.
+    The scores are scaled to unit variance. The 15 longest loadings are drawn as arrows, whose scale is at
+    the top and the right. For standardised data they are the features' correlations with the scores.
 
     Parameters
     ----------
@@ -206,6 +228,12 @@ def biplot(model: PCA, scores: Scores, modes: tuple[int, int] = (1, 2), *, ax: A
         The result of `transform`. The modes that are drawn are loaded into memory.
     modes : tuple of two int, default (1, 2)
         The modes on the horizontal and vertical axes, counted from 1.
+    color : str or array-like of shape (n_samples,), optional
+        What colours the points: the name of a column or coordinate of `scores`, or a value for each sample.
+        Text, categories and up to ten whole numbers are groups. Other numbers and times get a colour bar.
+    labels : str, bool or array-like of shape (n_samples,), optional
+        What names the points, given as `color` is; True for their index. By default up to 60 samples show
+        any names that they have. Where names do not all fit, the outermost are written.
     ax : matplotlib.axes.Axes, optional
         The axes to draw on. The default is a new figure.
 
@@ -229,11 +257,19 @@ def biplot(model: PCA, scores: Scores, modes: tuple[int, int] = (1, 2), *, ax: A
     >>> pca = sp.PCA(2, standardize=True).fit(table)
     >>> figure = sp.plot.biplot(pca, pca.transform(table))
     """
-    figure, ax = _plane_axes(model, modes, ax)
-    _draw_points(ax, _points(scores, modes) / _score_std(model, modes))
-    chosen = np.subtract(modes, 1)
+    samples = _samples(model, scores, modes, color, labels)
+    deviations, chosen = _score_std(model, modes), np.subtract(modes, 1)
+    samples = replace(samples, points=samples.points / np.where(deviations > 0, deviations, 1))
+    figure, ax = _plane_axes(model, modes, ax, samples)
     arrows = model.components_[chosen].T * np.sqrt(model.explained_variance_[chosen])
-    _draw_arrows(ax, model, arrows * 2.5 / np.nanmax(np.hypot(*arrows.T)))
+    stretch, names = _LONGEST_ARROW / (np.nanmax(np.hypot(*arrows.T)) or 1), Names(ax)
+    _draw_arrows(ax, model, arrows * stretch, names)
+    samples.draw(ax, names, crowded=True)
+    scale = (lambda position: position / stretch, lambda loading: loading * stretch)
+    top, right = ax.secondary_xaxis("top", functions=scale), ax.secondary_yaxis("right", functions=scale)
+    top.set_xlabel("loading", color=RED, size="small")
+    for side in (top, right):
+        side.tick_params(colors=RED, labelsize="small")
     ax.margins(0.15)
     ax.set_aspect("equal", adjustable="datalim")
     return figure
@@ -274,25 +310,35 @@ def correlation_circle(model: PCA, modes: tuple[int, int] = (1, 2), *, ax: Axes 
     >>> pca = sp.PCA(2, standardize=True).fit(table)
     >>> figure = sp.plot.correlation_circle(pca)
     """
+    _check_plane(model, modes)
     figure, ax = _plane_axes(model, modes, ax)
+    names = Names(ax)
     loadings = model.loadings("correlation").sel(mode=list(modes))
     fields = loadings.values() if isinstance(loadings, xr.Dataset) else [loadings]
     arrows = np.concatenate([field.values.reshape(2, -1) for field in fields], axis=1).T
     if len(arrows) > _MAX_ARROWS:
-        _draw_points(ax, arrows)
+        Samples(arrows[np.isfinite(arrows).all(axis=1)]).draw(ax, names)
     if len(arrows) <= _MAX_ARROWS or hasattr(model, "feature_names_in_"):
-        _draw_arrows(ax, model, arrows)
+        _draw_arrows(ax, model, arrows, names)
     ax.plot(*_CIRCLE, color=GREY, lw=0.8)
+    names.avoid(_CIRCLE.T[::4])
     ax.set(xlim=(-1.25, 1.25), ylim=(-1.25, 1.25), aspect="equal")
     return figure
 
 
-def _plane_axes(model: PCA, modes: tuple[int, int], ax: Axes | None) -> tuple[Figure, Axes]:
-    """Axes for the plane of two modes, labelled and with lines through the origin."""
+def _check_plane(model: PCA, modes: tuple[int, int]) -> None:
     numbers = check_modes(modes, model.n_components_)
     if len(numbers) != 2 or numbers[0] == numbers[1]:
         raise InputError(f"a plane needs two different modes, not {numbers}")
-    figure, ax = figure_and_axes(ax, 5.6, 5.2)
+
+
+def _plane_axes(
+    model: PCA, modes: tuple[int, int], ax: Axes | None, samples: Samples | None = None
+) -> tuple[Figure, Axes]:
+    """Axes for the plane of two modes, labelled and with lines through the origin."""
+    named = samples is not None and samples.names is not None
+    coloured = samples is not None and samples.colours is not None
+    figure, ax = figure_and_axes(ax, 5.6 + 1.6 * named + 1.2 * coloured, 5.2 + 1.6 * named)
     ax.axhline(0, color="#cccccc", lw=0.6, zorder=0)
     ax.axvline(0, color="#cccccc", lw=0.6, zorder=0)
     ax.set(xlabel=mode_title(model, modes[0]), ylabel=mode_title(model, modes[1]))
@@ -300,8 +346,11 @@ def _plane_axes(model: PCA, modes: tuple[int, int], ax: Axes | None) -> tuple[Fi
     return figure, ax
 
 
-def _points(scores: Scores, modes: tuple[int, int]) -> Array:
-    return read_scores(scores, modes).values.reshape(-1, 2)
+def _samples(
+    model: PCA, scores: Scores, modes: tuple[int, int], color: Column | None, labels: Column | bool | None
+) -> Samples:
+    _check_plane(model, modes)
+    return Samples.of(read_scores(scores, modes), color, labels)
 
 
 def _score_std(model: PCA, modes: tuple[int, int]) -> Array:
@@ -309,38 +358,15 @@ def _score_std(model: PCA, modes: tuple[int, int]) -> Array:
     return np.ones(2) if model.whiten else np.sqrt(model.explained_variance_[np.subtract(modes, 1)])
 
 
-def _draw_points(ax: Axes, points: Array) -> None:
-    """Draw a scatter plot, or a histogram if there are many points."""
-    points = points[np.isfinite(points).all(1)]
-    if len(points) <= _MAX_POINTS:
-        ax.scatter(points[:, 0], points[:, 1], s=12 if len(points) < 1000 else 4, color=BLUE, alpha=0.6, lw=0)
-        return
-    counts, x_edges, y_edges = np.histogram2d(points[:, 0], points[:, 1], 150)
-    shown = np.ma.masked_equal(counts.T, 0)
-    mesh = ax.pcolormesh(x_edges, y_edges, shown, norm="log", cmap="viridis_r", rasterized=True)
-    ax.figure.colorbar(mesh, ax=ax, label="count", pad=0.02)
-
-
-def _draw_arrows(ax: Axes, model: PCA, arrows: Array) -> None:
+def _draw_arrows(ax: Axes, model: PCA, arrows: Array, names: Names) -> None:
     """Draw the longest of the features' (p, 2) arrows, with their names."""
     lengths = np.nan_to_num(np.hypot(*arrows.T))
-    names = getattr(model, "feature_names_in_", None)
-    placed: list[Array] = []
+    columns = getattr(model, "feature_names_in_", None)
     for feature in np.argsort(-lengths)[: min(_MAX_ARROWS, np.count_nonzero(lengths))]:
         tip = arrows[feature]
-        ax.annotate("", tuple(tip), (0, 0), arrowprops={"arrowstyle": "->", "color": RED, "shrinkA": 0})
-        ax.update_datalim([tip])
-        # A name that would print over a longer arrow's name is left out.
-        if any((np.abs(tip - other) < lengths.max() * np.array([0.45, 0.055])).all() for other in placed):
-            continue
-        placed.append(tip)
-        ax.annotate(
-            safe_text(model._fitted.layout.describe(feature) if names is None else names[feature], 45),
-            tuple(tip),
-            tuple(3 * tip / lengths[feature]),
-            textcoords="offset points",
-            ha="left" if tip[0] > 0 else "right",
-            va="center",
-            color=RED,
-            size="small",
-        )
+        style = {"arrowstyle": "->", "color": RED, "shrinkA": 0, "shrinkB": 0}
+        ax.annotate("", tuple(tip), (0, 0), arrowprops=style)
+        ax.update_datalim([tip * _ROOM_FOR_NAME])
+        names.avoid(np.linspace(0, 1, 30)[:, None] * tip)
+        name = model._fitted.layout.describe(feature) if columns is None else columns[feature]
+        names.add(safe_text(name, 45), tip, outwards=True, color=RED, size="small")

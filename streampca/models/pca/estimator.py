@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from html import escape
 from typing import Any, Literal, Self, cast
@@ -18,6 +19,7 @@ from streampca.model_file.records import RecordField
 from streampca.models.base import StreamingModel
 from streampca.models.options import executor_for
 from streampca.models.pca import annotation, given, signs
+from streampca.models.pca.contributions import CONTRIBUTIONS, COS2, of_features, of_samples
 from streampca.models.pca.diagnostics import (
     eigenvalue_uncertainty,
     log_densities,
@@ -580,6 +582,88 @@ class PCA(StreamingModel[PCAResult]):
         """
         return self._fitted.loadings(kind)
 
+    def contributions(
+        self,
+        data: DataLike | None = None,
+        *,
+        missing: Literal["project"] | None = None,
+        out: PathLike | None = None,
+        overwrite: bool = False,
+        storage_options: StorageOptions = None,
+    ) -> Any:
+        """Return how much of each mode's variance comes from each feature, or each sample, in per cent.
+
+        Parameters
+        ----------
+        data : path, xarray object, DataFrame or array of shape (n_samples, n_features), optional
+            Samples, in any form that `transform` takes. Without them the result is that of the features.
+        missing, out, overwrite, storage_options : optional
+            For samples, as in `transform`.
+
+        Returns
+        -------
+        DataArray, Dataset, DataFrame, ndarray or None
+            For features, 100 times the squares of `components`. For samples, 100 times the squared score over
+            the fitted samples' sum of those, in the form that `transform` gives. None if `out` is given.
+
+        Raises
+        ------
+        InputError
+            If `data` is given to a rotated model, whose modes are not at right angles.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import streampca as sp
+        >>> data = np.random.default_rng(0).normal(size=(200, 5)) * [5, 3, 1, 1, 1]
+        >>> pca = sp.PCA(2).fit(data)
+        >>> pca.contributions().sum("feature").values.round(6).tolist()
+        [100.0, 100.0]
+        >>> pca.contributions(data).sum(axis=0).round(6).tolist()
+        [100.0, 100.0]
+        """
+        return self._shares(CONTRIBUTIONS, data, missing, out, overwrite, storage_options)
+
+    def cos2(
+        self,
+        data: DataLike | None = None,
+        *,
+        missing: Literal["project"] | None = None,
+        out: PathLike | None = None,
+        overwrite: bool = False,
+        storage_options: StorageOptions = None,
+    ) -> Any:
+        """Return how well each mode represents each sample, or each feature: the squared cosine.
+
+        Parameters
+        ----------
+        data : path, xarray object, DataFrame or array of shape (n_samples, n_features), optional
+            Samples, in any form that `transform` takes. Without them the result is that of the features.
+        missing, out, overwrite, storage_options : optional
+            For samples, as in `transform`.
+
+        Returns
+        -------
+        DataArray, Dataset, DataFrame, ndarray or None
+            For samples, the squared score over the squared distance from the mean after preprocessing, in the
+            form that `transform` gives. For features, the squares of the correlation `loadings`. Over all
+            possible modes, each adds up to 1. None if `out` is given.
+
+        Raises
+        ------
+        InputError
+            If `data` is given to a rotated model, whose modes are not at right angles.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import streampca as sp
+        >>> data = np.random.default_rng(0).normal(size=(200, 5)) * [5, 3, 1, 1, 1]
+        >>> sp.PCA().fit(data).cos2(data[:3]).sum(axis=1).round(6).tolist()
+        [1.0, 1.0, 1.0]
+        """
+        return self._shares(COS2, data, missing, out, overwrite, storage_options)
+
     def select(
         self,
         rule: str,
@@ -1038,6 +1122,22 @@ class PCA(StreamingModel[PCAResult]):
         if (matrix := result.rotation_matrix) is None:
             return np.eye(result.n_modes)
         return np.linalg.inv(matrix @ matrix.T)
+
+    def _shares(
+        self,
+        name: str,
+        data: DataLike | None,
+        missing: str | None,
+        out: PathLike | None,
+        overwrite: bool,
+        storage_options: StorageOptions,
+    ) -> Any:
+        """Do as `contributions` or `cos2` does."""
+        result = self._fitted_with(missing)
+        if data is None:
+            return of_features(result, name, out)
+        with nullcontext() if out is None else self._job(name):
+            return of_samples(result, name, self._open(result, data, out, overwrite, storage_options))
 
     def _with_signs(self, change: Callable[[PCAResult], PCAResult]) -> Self:
         """Return a new model with the changed result, and a state of its own that keeps those signs."""
