@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import ceil, prod
+from math import ceil, floor, log10, prod
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -26,7 +26,7 @@ _TABLES = {
     "covariance": ("Loadings (covariances with scores of unit variance)", "z#.5g"),
     "contributions": ("Contributions of the features (%)", ".2f"),
     "cos2": ("Squared cosines (cos2) of the features", ".4f"),
-    "scores": ("Scores", "z#.5g"),
+    "scores": ("Scores", ""),
     "sample_contributions": ("Contributions of the samples (%)", ".2f"),
     "sample_cos2": ("Squared cosines (cos2) of the samples", ".4f"),
 }
@@ -234,7 +234,15 @@ def _print_head(name: str, values: xr.DataArray | xr.Dataset, rows: int, modes: 
             if shown < size
         ]
         caption = f"The first {' and '.join(cut)}{advice}." if cut else ""
-        show.by_mode(f"{title}: {variable}" if variable else title, table, number, caption)
+        show.by_mode(
+            f"{title}: {variable}" if variable else title, table, number or _fixed_point(table), caption
+        )
+
+
+def _fixed_point(table: pd.DataFrame) -> str:
+    """The format that gives the largest value five digits."""
+    largest = table.abs().max().max()
+    return f"z.{max(0, 4 - floor(log10(largest))) if largest > 0 else 0}f"
 
 
 def _as_json(values: xr.DataArray | xr.Dataset) -> dict[str, Any]:

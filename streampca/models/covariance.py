@@ -41,7 +41,7 @@ def solve_covariance(
     for name in _NEED_SAMPLES:
         if (value := options.get(name)) is not None and (not np.isscalar(value) or value):
             raise InputError(
-                f"`{name}` needs the samples, which a covariance matrix lacks: leave it out, or fit the samples"
+                f"`{name}` needs the samples, which a covariance matrix lacks: leave it out, or fit them"
             )
     if not isinstance(n_samples, Real) or not 0 < float(n_samples) < np.inf:
         raise InputError(

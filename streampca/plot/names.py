@@ -13,10 +13,10 @@ from matplotlib.text import Annotation
 
 from streampca.typing import Array
 
-_GAPS = np.array([3.0, 9, 16, 25])  # points from a place to its name; beyond the first, a line joins them
+_GAPS = np.array([2.5, 10, 17, 26, 38, 54])  # points to a name; beyond the first, a line leads to it
 _SIDES = np.array([[1, 0], [-1, 0], [0, 1], [0, -1], [1, 1], [-1, 1], [1, -1], [-1, -1]])
 _DIRECTIONS = _SIDES / np.hypot(*_SIDES.T)[:, None]
-_MAX_OBSTACLES = 2000
+_MAX_OBSTACLES, _LINE_POINTS = 2000, 12
 
 
 class Names(Artist):
@@ -30,7 +30,7 @@ class Names(Artist):
     def __init__(self, ax: Axes) -> None:
         super().__init__()
         self._ax = ax
-        self._names: list[tuple[Annotation, Array]] = []
+        self._names: list[tuple[Annotation, Array, float]] = []
         self._obstacles = np.empty((0, 2))
         self.set_in_layout(False)
         ax.add_artist(self)
@@ -39,35 +39,54 @@ class Names(Artist):
         """Keep names off these (n, 2) points, where there is a choice."""
         self._obstacles = np.concatenate([self._obstacles, points[:: len(points) // _MAX_OBSTACLES + 1]])
 
-    def add(self, text: str, point: Array, *, outwards: bool = False, **style: Any) -> None:
-        """Name a point. `outwards` prefers the side away from the origin, as an arrow's tip does."""
+    def add(
+        self, text: str, point: Array, *, outwards: bool = False, optional: bool = False, **style: Any
+    ) -> None:
+        """Name a point.
+
+        `outwards` prefers the side away from the origin, as an arrow's tip does. An `optional` name is hidden
+        unless it has a clear spot close by.
+        """
         name = self._ax.annotate(
             text, tuple(point), (0, 0), textcoords="offset points", ha="center", va="center", **style
         )
         name.set_in_layout(False)
         costs = 1 - _DIRECTIONS @ point / np.hypot(*point) if outwards else np.arange(len(_SIDES)) / 20
-        self._names.append((name, costs))
+        self._names.append((name, costs, 3 if optional else np.inf))
 
     def draw(self, renderer: RendererBase) -> None:
         unit, to_pixels = np.asarray(renderer.points_to_pixels(1.0)), self._ax.transData.transform
         frame, obstacles = self._ax.bbox.get_points() / unit, to_pixels(self._obstacles) / unit
-        taken, lines = np.empty((0, 4)), []  # the centre and half size of each name that is placed
-        for name, side_costs in self._names:
+        boxes, lines = np.empty((0, 4)), np.empty((0, _LINE_POINTS, 2))  # of the names that are placed
+        for name, side_costs, highest_cost in self._names:
             name.set_visible(True)
-            half = name.get_window_extent(renderer).size / unit / 2 + [1, 0]
+            half = name.get_window_extent(renderer).size / unit / 2 + [1.5, 0.5]
             point = to_pixels(name.xy) / unit
-            near = (point + _GAPS[:, None, None] * _DIRECTIONS).reshape(-1, 2)
-            centres = near + np.tile(_SIDES, (len(_GAPS), 1)) * half
-            covered = (np.abs(centres[:, None] - obstacles) < half + 1.5).all(axis=2).sum(axis=1)
-            costs = (np.arange(len(_GAPS))[:, None] + side_costs).ravel() + 2.5 * np.sqrt(covered)
-            clashes = (np.abs(centres[:, None] - taken[:, :2]) < half + taken[:, 2:]).all(axis=2).any(axis=1)
-            outside = ((centres - half < frame[0]) | (centres + half > frame[1])).any(axis=1)
-            best = int(np.where(clashes, np.inf, costs + 100 * outside).argmin())
-            if clashes[best]:
-                name.set_visible(False)
-                continue
-            name.xyann = tuple(centres[best] - point)
-            taken = np.vstack([taken, [*centres[best], *half]])
-            if best >= len(_SIDES):
-                lines.append(np.array([point, near[best]]) * unit)
-        LineCollection(lines, colors="#999999", linewidths=0.5, figure=self._ax.figure).draw(renderer)
+            # For each spot: the line from the point, and the centre and half size of the name.
+            leads = np.linspace(
+                point, point + (_GAPS[:, None, None] * _DIRECTIONS).reshape(-1, 2), _LINE_POINTS, axis=1
+            )
+            centres = leads[:, -1] + np.tile(_SIDES, (len(_GAPS), 1)) * half
+            spots = np.column_stack([centres, np.broadcast_to(half, centres.shape)])
+            costs = (
+                (np.arange(len(_GAPS))[:, None] + side_costs).ravel()
+                + 3 * np.sqrt(_touching(spots, obstacles, 2).sum(axis=1).clip(max=4))
+                + 6 * _touching(spots, lines.reshape(-1, 2), 0).any(axis=1)
+                + 6
+                * _touching(boxes, leads.reshape(-1, 2), 0).any(axis=0).reshape(len(spots), -1).any(axis=1)
+                + 100 * ((centres - half < frame[0]) | (centres + half > frame[1])).any(axis=1)
+            )
+            costs[_touching(spots, boxes[:, :2], boxes[:, 2:]).any(axis=1)] = np.inf
+            best = int(costs.argmin())
+            name.set_visible(bool(costs[best] < highest_cost))
+            if name.get_visible():
+                name.xyann = tuple(centres[best] - point)
+                boxes = np.vstack([boxes, spots[best]])
+                lines = np.vstack([lines, leads[[best]]]) if best >= len(_SIDES) else lines
+        segments = list(lines[:, [0, -1]] * unit)
+        LineCollection(segments, colors="#888888", linewidths=0.5, figure=self._ax.figure).draw(renderer)
+
+
+def _touching(boxes: Array, points: Array, margins: Array | float) -> Array:
+    """Whether each box, as its centre and half size, comes within the margin of each point."""
+    return np.asarray((np.abs(boxes[:, None, :2] - points) < boxes[:, None, 2:] + margins).all(axis=2))

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
@@ -147,7 +148,8 @@ def summary(
     model : PCA
         A fitted model.
     scores : xarray.DataArray, pandas.DataFrame or array-like of shape (n_samples, n_components), optional
-        The result of `transform`. Three modes are drawn as series, and the first two as a scatter plot.
+        The result of `transform`. The first two modes are drawn as a scatter plot, and three as series unless
+        the samples are known by names.
     color, labels : optional
         For the scatter plot, as in `score_scatter`. It has no names by default.
     kind, projection, coastlines : optional
@@ -181,7 +183,8 @@ def summary(
             middle.append(
                 (partial(score_scatter, model, scores, color=color, labels=labels), 2 + (color is not None))
             )
-        rows.append((2.4, [(partial(score_series, scores), 1)]))
+        if k == 1 or not _are_named(scores):
+            rows.append((2.4, [(partial(score_series, scores), 1)]))
     rows = [row for row in rows if row[1]]
     heights = [patterns.height, *(height for height, _ in rows)]
     figure = new_figure(10, sum(heights) + 0.4)
@@ -193,6 +196,12 @@ def summary(
         for ax, (draw, _) in zip(axes, panels, strict=True):
             draw(ax=ax)
     return figure
+
+
+def _are_named(scores: xr.DataArray) -> bool:
+    """Whether the samples have names, as states do, which no line should join. Dates as text are none."""
+    index = scores.indexes.get(scores.dims[0]) if scores.ndim == 2 else None
+    return index is not None and index.inferred_type == "string" and not index.str.contains(r"\d").any()
 
 
 def _headline(model: PCA) -> str:

@@ -9,8 +9,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 import xarray as xr
+from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
+from matplotlib.colors import ListedColormap, to_hex
+from matplotlib.dates import AutoDateFormatter, AutoDateLocator, date2num
 from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
 
@@ -26,11 +28,13 @@ Column: TypeAlias = str | xr.DataArray | pd.Series | ArrayLike
 
 _MAX_POINTS, _MAX_COLOURED_POINTS = 10_000, 50_000
 _MAX_NAMES, _NAMED_BY_DEFAULT = 150, 60
-_MAX_GROUPS, _MAX_CODES = 20, 10
-# Seven of them and six markers, so that no two groups look alike. The first are Okabe and Ito's.
-_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#6b4c9a", "#333333")
+_MAX_CODES = 10
+# For a few groups, Okabe and Ito's colours, which suit colour-blind readers. Grey is kept for the rest.
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#333333")
+_MANY_COLOURS = [to_hex(colormaps["tab20"](i)) for i in (*range(0, 20, 2), *range(1, 20, 2)) if i // 2 != 7]
+_PALE = ListedColormap(colormaps["Blues"](np.linspace(0.15, 0.65, 64)))  # on which arrows can be read
 _MARKERS = "o^sDvP"
-_MARGIN = 4.5  # font sizes from the axes to a key, which leaves room for a second scale
+_MARGIN = 6  # font sizes from the axes to a key, which leaves room for a second scale
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,24 +56,36 @@ class Samples:
         kept = np.isfinite(points).all(axis=1)
         return cls(points[kept], *(None if column is None else column[kept] for column in (colours, names)))
 
-    def draw(self, ax: Axes, names: Names, *, crowded: bool = False) -> None:
-        """Draw the points and their names. `crowded` says that the right edge of the axes has a scale."""
+    def draw(self, ax: Axes, names: Names, *, arrows: bool = False) -> None:
+        """Draw the points and their names. `arrows` leaves those legible, and room for their scale."""
         if self.colours is not None:
-            _draw_coloured(ax, self.points, self.colours, crowded)
+            _draw_coloured(ax, self.points, self.colours, arrows)
         elif len(self.points) <= _MAX_POINTS:
             ax.scatter(*self.points.T, color=BLUE, **_dots(len(self.points)))
         else:
             counts, x_edges, y_edges = np.histogram2d(self.points[:, 0], self.points[:, 1], 150)
             shown = np.ma.masked_equal(counts.T, 0)
-            mesh = ax.pcolormesh(x_edges, y_edges, shown, norm="log", cmap="viridis_r", rasterized=True)
+            shades = _PALE if arrows else "viridis_r"
+            mesh = ax.pcolormesh(x_edges, y_edges, shown, norm="log", cmap=shades, rasterized=True)
             ax.figure.colorbar(mesh, ax=ax, label="count", pad=0.02)
         names.avoid(self.points)
         if self.names is None or not len(self.points):
             return
         # The outermost come first, as they are the ones that a reader asks about.
-        order = np.argsort(-np.hypot(*(self.points / (self.points.std(axis=0) + 1e-300)).T), kind="stable")
-        for row in order[(self.names.notna() & (self.names != "")).to_numpy(bool)[order]][:_MAX_NAMES]:
-            names.add(_text(self.names.iloc[row]), self.points[row], color="#333333", size="x-small")
+        points = self.points / np.where((spread := self.points.std(axis=0)) > 0, spread, 1)
+        rows = np.argsort(-np.hypot(*points.T), kind="stable")
+        rows = rows[(self.names.notna() & (self.names != "")).to_numpy(bool)[rows]][:_MAX_NAMES]
+        if few := len(rows) <= _NAMED_BY_DEFAULT:  # all should fit, so the most hemmed in choose first
+            closeness = np.exp(-4 * np.linalg.norm(points[rows, None] - points[rows], axis=2)).sum(axis=1)
+            rows = rows[np.argsort(-closeness, kind="stable")]
+        for row in rows:
+            names.add(
+                _text(self.names.iloc[row]),
+                self.points[row],
+                optional=not few,
+                color="#333333",
+                size="x-small",
+            )
 
 
 def _own_names(samples: xr.DataArray, required: bool) -> Column | bool:
@@ -152,7 +168,7 @@ def _is_scale(values: pd.Series[Any]) -> bool:
     return len(distinct) > _MAX_CODES or bool((distinct % 1 != 0).any())
 
 
-def _draw_coloured(ax: Axes, points: Array, values: pd.Series[Any], crowded: bool) -> None:
+def _draw_coloured(ax: Axes, points: Array, values: pd.Series[Any], arrows: bool) -> None:
     """Draw the points in the colours of their values, with a key."""
     title = "" if values.name is None else safe_text(values.name)
     if len(points) > _MAX_COLOURED_POINTS:
@@ -164,7 +180,7 @@ def _draw_coloured(ax: Axes, points: Array, values: pd.Series[Any], crowded: boo
     if _is_scale(values):
         _draw_scale(ax, points, values, title)
     else:
-        _draw_groups(ax, points, values, title, crowded)
+        _draw_groups(ax, points, values, title, arrows)
 
 
 def _draw_scale(ax: Axes, points: Array, values: pd.Series[Any], title: str) -> None:
@@ -180,17 +196,18 @@ def _draw_scale(ax: Axes, points: Array, values: pd.Series[Any], title: str) -> 
     bar = ax.figure.colorbar(dots, ax=ax, label=title, pad=0.02, shrink=0.8)
     if dated:
         bar.locator = AutoDateLocator()  # type: ignore[no-untyped-call]
-        bar.formatter = ConciseDateFormatter(bar.locator)  # type: ignore[no-untyped-call]
+        bar.formatter = AutoDateFormatter(bar.locator)  # type: ignore[no-untyped-call]
 
 
-def _draw_groups(ax: Axes, points: Array, values: pd.Series[Any], title: str, crowded: bool) -> None:
+def _draw_groups(ax: Axes, points: Array, values: pd.Series[Any], title: str, arrows: bool) -> None:
     groups = pd.Categorical(values).remove_unused_categories()
     codes, style = np.asarray(groups.codes), _dots(len(points))
     sizes = np.bincount(codes[codes >= 0], minlength=len(groups.categories))
-    shown = np.sort(np.argsort(-sizes, kind="stable")[:_MAX_GROUPS])
+    shown = np.sort(np.argsort(-sizes, kind="stable")[: len(_MANY_COLOURS)])
+    colours = _COLOURS if len(shown) <= len(_COLOURS) else _MANY_COLOURS
     entries = [
         (_text(groups.categories[code]), codes == code, colour, marker)
-        for code, colour, marker in zip(shown, cycle(_COLOURS), cycle(_MARKERS))
+        for code, colour, marker in zip(shown, colours, cycle(_MARKERS))
     ]
     if rest := len(sizes) - len(shown):
         entries.append((f"{rest:,} more", (codes >= 0) & ~np.isin(codes, shown), MASKED, "o"))
@@ -207,7 +224,7 @@ def _draw_groups(ax: Axes, points: Array, values: pd.Series[Any], title: str, cr
         title=title,
         loc="center left",
         bbox_to_anchor=(1, 0.5),
-        borderaxespad=_MARGIN if crowded else 0.5,
+        borderaxespad=_MARGIN if arrows else 0.5,
         alignment="left",
         fontsize="small",
         frameon=False,

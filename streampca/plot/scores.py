@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from streampca.errors import InputError
 from streampca.plot.common import (
@@ -33,8 +34,9 @@ if TYPE_CHECKING:
     from streampca.models import PCA
 
 _STATISTICS = {"t2": "Hotelling's T²", "q": "Q"}
-_MAX_ARROWS = 15
+_FEW_ARROWS, _MAX_ARROWS = 8, 15
 _LONGEST_ARROW, _ROOM_FOR_NAME = 2.5, 1.15
+_BACKING = {"facecolor": "white", "alpha": 0.7, "lw": 0, "pad": 0.5}
 _CIRCLE = np.array([np.cos(np.linspace(0, 2 * np.pi, 200)), np.sin(np.linspace(0, 2 * np.pi, 200))])
 
 
@@ -194,11 +196,12 @@ def score_scatter(
     if not 0 < level < 1:
         raise InputError(f"level must lie between 0 and 1, such as 0.95, not {level}")
     samples = _samples(model, scores, modes, color, labels)
-    figure, ax = _plane_axes(model, modes, ax, samples)
-    samples.draw(ax, Names(ax))
+    figure, ax = _plane_axes(model, modes, ax, large=samples.names is not None, key=color is not None)
+    samples.draw(ax, names := Names(ax))
     correlation = model.score_correlation_[modes[0] - 1, modes[1] - 1]
     shear = np.array([[1, 0], [correlation, np.sqrt(1 - correlation**2)]])
     ellipse = _score_std(model, modes)[:, None] * shear @ _CIRCLE * np.sqrt(-2 * np.log1p(-level))
+    names.avoid(ellipse.T)
     outline = ax.plot(*ellipse, color=RED, lw=1.2, label=f"{100 * level:g}% ellipse")
     if (groups := ax.get_legend()) is not None:  # the next legend would take its place
         ax.add_artist(groups).set_clip_on(False)
@@ -260,17 +263,18 @@ def biplot(
     samples = _samples(model, scores, modes, color, labels)
     deviations, chosen = _score_std(model, modes), np.subtract(modes, 1)
     samples = replace(samples, points=samples.points / np.where(deviations > 0, deviations, 1))
-    figure, ax = _plane_axes(model, modes, ax, samples)
+    figure, ax = _plane_axes(model, modes, ax, large=samples.names is not None, key=color is not None)
     arrows = model.components_[chosen].T * np.sqrt(model.explained_variance_[chosen])
     stretch, names = _LONGEST_ARROW / (np.nanmax(np.hypot(*arrows.T)) or 1), Names(ax)
     _draw_arrows(ax, model, arrows * stretch, names)
-    samples.draw(ax, names, crowded=True)
+    samples.draw(ax, names, arrows=True)
     scale = (lambda position: position / stretch, lambda loading: loading * stretch)
     top, right = ax.secondary_xaxis("top", functions=scale), ax.secondary_yaxis("right", functions=scale)
-    top.set_xlabel("loading", color=RED, size="small")
-    for side in (top, right):
-        side.tick_params(colors=RED, labelsize="small")
-    ax.margins(0.15)
+    for axis in (top.xaxis, right.yaxis):
+        axis.set_label_text("loading", color=RED, size="small")
+        axis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
+        axis.set_tick_params(colors=RED, labelsize="small")
+    ax.margins(0.08)
     ax.set_aspect("equal", adjustable="datalim")
     return figure
 
@@ -311,7 +315,7 @@ def correlation_circle(model: PCA, modes: tuple[int, int] = (1, 2), *, ax: Axes 
     >>> figure = sp.plot.correlation_circle(pca)
     """
     _check_plane(model, modes)
-    figure, ax = _plane_axes(model, modes, ax)
+    figure, ax = _plane_axes(model, modes, ax, large=model.n_features_in_ > _FEW_ARROWS)
     names = Names(ax)
     loadings = model.loadings("correlation").sel(mode=list(modes))
     fields = loadings.values() if isinstance(loadings, xr.Dataset) else [loadings]
@@ -321,7 +325,6 @@ def correlation_circle(model: PCA, modes: tuple[int, int] = (1, 2), *, ax: Axes 
     if len(arrows) <= _MAX_ARROWS or hasattr(model, "feature_names_in_"):
         _draw_arrows(ax, model, arrows, names)
     ax.plot(*_CIRCLE, color=GREY, lw=0.8)
-    names.avoid(_CIRCLE.T[::4])
     ax.set(xlim=(-1.25, 1.25), ylim=(-1.25, 1.25), aspect="equal")
     return figure
 
@@ -333,12 +336,10 @@ def _check_plane(model: PCA, modes: tuple[int, int]) -> None:
 
 
 def _plane_axes(
-    model: PCA, modes: tuple[int, int], ax: Axes | None, samples: Samples | None = None
+    model: PCA, modes: tuple[int, int], ax: Axes | None, *, large: bool, key: bool = False
 ) -> tuple[Figure, Axes]:
     """Axes for the plane of two modes, labelled and with lines through the origin."""
-    named = samples is not None and samples.names is not None
-    coloured = samples is not None and samples.colours is not None
-    figure, ax = figure_and_axes(ax, 5.6 + 1.6 * named + 1.2 * coloured, 5.2 + 1.6 * named)
+    figure, ax = figure_and_axes(ax, 5.6 + 1.8 * large + 1.2 * key, 5.2 + 1.8 * large)
     ax.axhline(0, color="#cccccc", lw=0.6, zorder=0)
     ax.axvline(0, color="#cccccc", lw=0.6, zorder=0)
     ax.set(xlabel=mode_title(model, modes[0]), ylabel=mode_title(model, modes[1]))
@@ -369,4 +370,4 @@ def _draw_arrows(ax: Axes, model: PCA, arrows: Array, names: Names) -> None:
         ax.update_datalim([tip * _ROOM_FOR_NAME])
         names.avoid(np.linspace(0, 1, 30)[:, None] * tip)
         name = model._fitted.layout.describe(feature) if columns is None else columns[feature]
-        names.add(safe_text(name, 45), tip, outwards=True, color=RED, size="small")
+        names.add(safe_text(name, 45), tip, outwards=True, color=RED, size="small", bbox=_BACKING)
