@@ -247,7 +247,7 @@ def _fixed_point(table: pd.DataFrame) -> str:
 
 def _as_json(values: xr.DataArray | xr.Dataset) -> dict[str, Any]:
     """A list for each column of the table, or of each variable's table."""
-    tables = {}
+    tables: dict[str, dict[Any, Any]] = {}
     for variable, field in _fields(values):
         if field.size > _MAX_JSON_VALUES:
             raise sp.InputError(
@@ -271,17 +271,20 @@ def _head(field: xr.DataArray, rows: int) -> pd.DataFrame:
     """Compute only the first rows, as a table that their labels index."""
     import pandas as pd
 
+    from streampca.layout.labels import Coordinate, labels_along
+
     dims = field.dims[:-1]
     lengths = {dim: ceil(rows / (prod(field.shape[axis + 1 : -1]) or 1)) for axis, dim in enumerate(dims)}
     field = field.isel({dim: slice(length) for dim, length in lengths.items()}).compute()
-    first = field.isel(mode=0, drop=True)
-    others = [name for name, label in first.coords.items() if label.ndim and name not in dims]
+    sizes = {str(dim): field.sizes[dim] for dim in dims}
+    along = {dim: Coordinate.of(field[dim].variable) for dim in sizes} | labels_along(field.coords, sizes)
     labels = {
-        name: pd.Index(first[name].variable.set_dims(dict(first.sizes)).values.ravel(), tupleize_cols=False)
-        for name in (*dims, *others)
+        name: pd.Index(label.broadcast_flat(sizes), tupleize_cols=False)
+        for name, label in along.items()
+        if label.dims and not label.levels
     }
-    # As text, times lose a midnight and floats their noise.
-    labels = {name: own if own.dtype.kind in "iub" else own.astype(str) for name, own in labels.items()}
+    # As text, dates have no time of day if all are at midnight.
+    labels = {name: own.astype(str) if own.dtype.kind in "Mm" else own for name, own in labels.items()}
     index = pd.MultiIndex.from_arrays(list(labels.values()), names=list(labels)) if labels else None
     return pd.DataFrame(field.values.reshape(-1, field.shape[-1]), index, field["mode"].values)[:rows]
 

@@ -172,7 +172,9 @@ def _console() -> Console:
 
 def _printable(label: object) -> str:
     """A label on one line, with no character that a terminal would take for a command."""
-    return "".join(letter if letter.isprintable() else " " for letter in str(label))
+    from streampca.layout.labels import format_label
+
+    return "".join(letter if letter.isprintable() else " " for letter in format_label(label))
 
 
 def _heading(name: str) -> str:

@@ -19,6 +19,7 @@ from streampca.models.options import ModelOptions, resolve
 from streampca.moments import Counts, ScatterMatrix, SufficientStatistics
 from streampca.preprocess import Regression
 from streampca.readers import Source, read
+from streampca.readers.source import as_names
 from streampca.solvers import Problem, Solution
 from streampca.solvers.spectrum import check_counts, extract, finished
 from streampca.typing import Array, DataLike, StorageOptions
@@ -65,7 +66,9 @@ def solve_covariance(
     solution = Solution(
         finished(system, vectors), problem.preprocessor(statistics), statistics, "covariance", passes=0
     )
-    return InputSchema(layout, time_settings), solution
+    picked = source.kind in ("path", "dataframe") and layout.feature_dims == ("feature",)
+    names = as_names(options["variables"], "variables") if picked else None
+    return InputSchema(layout, time_settings, names), solution
 
 
 def rows_named_as_columns(source: Source) -> Array | None:

@@ -58,10 +58,11 @@ class Names(Artist):
         unit, to_pixels = np.asarray(renderer.points_to_pixels(1.0)), self._ax.transData.transform
         frame, obstacles = self._ax.bbox.get_points() / unit, to_pixels(self._obstacles) / unit
         boxes, lines = np.empty((0, 4)), np.empty((0, _LINE_POINTS, 2))  # of the names that are placed
-        for name, side_costs, highest_cost in self._names:
+        named = to_pixels(np.array([name.xy for name, _, _ in self._names]).reshape(-1, 2)) / unit
+        for number, (name, side_costs, highest_cost) in enumerate(self._names):
             name.set_visible(True)
             half = name.get_window_extent(renderer).size / unit / 2 + [1.5, 0.5]
-            point = to_pixels(name.xy) / unit
+            point = named[number]
             # For each spot: the line from the point, and the centre and half size of the name.
             leads = np.linspace(
                 point, point + (_GAPS[:, None, None] * _DIRECTIONS).reshape(-1, 2), _LINE_POINTS, axis=1
@@ -76,6 +77,9 @@ class Names(Artist):
                 * _touching(boxes, leads.reshape(-1, 2), 0).any(axis=0).reshape(len(spots), -1).any(axis=1)
                 + 100 * ((centres - half < frame[0]) | (centres + half > frame[1])).any(axis=1)
             )
+            # A name that lies nearer to another's point than to its own would be read as that one's.
+            gaps = np.linalg.norm((np.abs(centres[:, None] - named) - half).clip(0), axis=2)
+            costs += 1.5 * (gaps.min(axis=1) < gaps[:, number] - 0.5)
             costs[_touching(spots, boxes[:, :2], boxes[:, 2:]).any(axis=1)] = np.inf
             best = int(costs.argmin())
             name.set_visible(bool(costs[best] < highest_cost))

@@ -17,7 +17,7 @@ from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
 
 from streampca.errors import InputError
-from streampca.layout.labels import format_label
+from streampca.layout.labels import Coordinate, format_label
 from streampca.plot.common import BLUE, MASKED, safe_text
 from streampca.plot.names import Names
 from streampca.readers.source import format_names
@@ -120,9 +120,9 @@ def _column(samples: xr.DataArray, given: Column | bool, option: str) -> pd.Seri
             rows = _rows(given.indexes.get(dim), samples.indexes.get(dim), option)
             given = given.isel({dim: rows})
         if all(size == samples.sizes[dim] for dim, size in given.sizes.items()):
-            values = given.variable.set_dims(dict(samples.sizes)) if samples.ndim > given.ndim else given
-            flat = values.data if samples.ndim == given.ndim == 1 else values.transpose(*samples.dims).values
-            flat = flat if isinstance(flat, pd.Categorical) else np.ravel(np.asarray(flat))
+            if isinstance(given.data, pd.Categorical) and samples.ndim == 1:  # it keeps the groups' order
+                return pd.Series(given.data, name=given.name)
+            flat = Coordinate.of(given.variable).broadcast_flat({str(d): n for d, n in samples.sizes.items()})
             return pd.Series(flat, name=given.name)
     elif isinstance(given, pd.Series) and samples.ndim == 1:
         given = given.iloc[_rows(given.index.to_flat_index(), samples.indexes.get(samples.dims[0]), option)]
@@ -151,7 +151,7 @@ def _text(value: object) -> str:
     """A group's or a sample's name. A file's whole numbers are read as floats."""
     if isinstance(value, pd.Timestamp):
         value = value.tz_localize(None).to_datetime64()
-    whole = isinstance(value, float | np.floating) and float(value).is_integer() and abs(value) < 1e16
+    whole = isinstance(value, float | np.floating) and float(value).is_integer() and abs(float(value)) < 1e16
     return safe_text(f"{value:.0f}" if whole else format_label(value), 30)
 
 

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 _STATISTICS = {"t2": "Hotelling's T²", "q": "Q"}
 _FEW_ARROWS, _MAX_ARROWS = 8, 15
-_LONGEST_ARROW, _ROOM_FOR_NAME = 2.5, 1.15
+_LONGEST_ARROW, _LETTER = 2.5, 0.11  # in a biplot's units
 _BACKING = {"facecolor": "white", "alpha": 0.7, "lw": 0, "pad": 0.5}
 _CIRCLE = np.array([np.cos(np.linspace(0, 2 * np.pi, 200)), np.sin(np.linspace(0, 2 * np.pi, 200))])
 
@@ -367,7 +367,8 @@ def _draw_arrows(ax: Axes, model: PCA, arrows: Array, names: Names) -> None:
         tip = arrows[feature]
         style = {"arrowstyle": "->", "color": RED, "shrinkA": 0, "shrinkB": 0}
         ax.annotate("", tuple(tip), (0, 0), arrowprops=style)
-        ax.update_datalim([tip * _ROOM_FOR_NAME])
         names.avoid(np.linspace(0, 1, 30)[:, None] * tip)
         name = model._fitted.layout.describe(feature) if columns is None else columns[feature]
-        names.add(safe_text(name, 45), tip, outwards=True, color=RED, size="small", bbox=_BACKING)
+        text = safe_text(name, 45)
+        ax.update_datalim([tip + tip / lengths[feature] * [_LETTER * min(len(text), 16), 2 * _LETTER]])
+        names.add(text, tip, outwards=True, color=RED, size="small", bbox=_BACKING)

@@ -50,7 +50,7 @@ def test_a_published_correlation_matrix_gives_the_loadings_of_r(cli, shared, exp
     assert fitted["n_samples"] == answer["n_obs"]
     loadings = pd.DataFrame(cli.json("loadings", "model.nc")).set_index("feature")
     assert loadings.index.tolist() == answer["variables"]
-    assert_allclose(loadings * np.sign((loadings * answer["L"]).sum()), answer["L"], atol=1e-9)
+    assert_allclose(loadings * np.sign((loadings * np.array(answer["L"])).sum()), answer["L"], atol=1e-9)
     assert "add --covariance N" in cli.run("fit", path).stderr
 
 
@@ -86,11 +86,13 @@ def test_a_wide_table_is_printed_whole_and_its_names_as_text(cli):
 def test_fields_and_derived_models_are_reported(cli, field):
     data = xr.Dataset({"sst": field, "index": field.mean(["lat", "lon"])})
     data.to_netcdf("both.nc")
-    pca = sp.PCA(2).fit(data)
+    pca = sp.PCA(2, variables=["sst", "index"]).fit(data)
     pca.save("model.nc")
     text = cli("report", "model.nc", "both.nc")
     assert "2000-10-01" in text and "The first 10 of 48 rows." in text and "(eigenvectors): index" in text
-    assert sum(cli.json("contributions", "model.nc")["sst"]["mode_1"][1:]) < 100
+    sst, index = cli.json("contributions", "model.nc").values()
+    assert (sst["lon"][:2], sst["mode_1"][0]) == ([0, 90], None)
+    assert sum(sst["mode_1"][1:] + index["mode_1"]) == pytest.approx(100)
     pca.rotate().save("rotated.nc")
     assert "scores" in cli.json("report", "rotated.nc", "both.nc")["tables"]
     sp.PCA.from_components(pca.components(), pca.explained_variance_).save("given.nc")
