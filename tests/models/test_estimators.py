@@ -22,7 +22,7 @@ LINEAR = f"{SHARED} anomalies inverse_transform components components_"
 PUBLIC = {
     sp.PCA: f"""{LINEAR} partial_fit fit_covariance plan update refine loadings select uncertainty monitor
         score score_samples truncate rotate shrink get_covariance get_precision singular_values_
-        orient flip from_components contributions cos2
+        orient flip from_components annotate contributions cos2
         noise_variance_ derivation_ score_correlation_""",
     sp.SparsePCA: f"{LINEAR} partial_fit fit_covariance n_nonzero_ n_iter_",
     sp.ProbabilisticPCA: f"""{LINEAR} impute sample score score_samples loadings_ noise_variance_
