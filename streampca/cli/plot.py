@@ -182,7 +182,7 @@ def _read_column(
     from streampca.layout import label_samples
     from streampca.readers.cells import OBS
 
-    if pca.average is not None:
+    if pca.get_params().get("average") is not None:
         raise sp.InputError(f"the model averages its samples, which {name!r} does not label: leave it out")
     schema, paths = pca._fitted.inputs, options.one_or_many(inputs)
     flags = {key: value for key, value in options.given(reader).items() if key != "variables"}

@@ -260,6 +260,8 @@ def biplot(
     >>> pca = sp.PCA(2, standardize=True).fit(table)
     >>> figure = sp.plot.biplot(pca, pca.transform(table))
     """
+    if not model._fitted.has_components:
+        raise InputError(f"a {type(model).__name__} has no loadings for a biplot: plot its scores alone")
     samples = _samples(model, scores, modes, color, labels)
     deviations, chosen = _score_std(model, modes), np.subtract(modes, 1)
     samples = replace(samples, points=samples.points / np.where(deviations > 0, deviations, 1))
@@ -314,6 +316,8 @@ def correlation_circle(model: PCA, modes: tuple[int, int] = (1, 2), *, ax: Axes 
     >>> pca = sp.PCA(2, standardize=True).fit(table)
     >>> figure = sp.plot.correlation_circle(pca)
     """
+    if not hasattr(model, "loadings"):
+        raise InputError(f"a {type(model).__name__} has no correlations to draw: fit a PCA")
     _check_plane(model, modes)
     figure, ax = _plane_axes(model, modes, ax, large=model.n_features_in_ > _FEW_ARROWS)
     names = Names(ax)

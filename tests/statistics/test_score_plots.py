@@ -136,3 +136,11 @@ def test_the_shell_colours_single_cells_by_obs(tmp_path, monkeypatch):
     )
     assert_allclose(groups(ax)["T"], SCORES[1::2])
     assert not names(ax)
+
+
+def test_a_model_with_no_loadings_has_no_arrows():
+    kernel = sp.KernelPCA(2).fit(TABLE)
+    with pytest.raises(sp.InputError, match="no loadings"):
+        sp.plot.biplot(kernel, kernel.transform(TABLE))
+    with pytest.raises(sp.InputError, match="no correlations"):
+        sp.plot.correlation_circle(kernel)
