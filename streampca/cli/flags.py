@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import click
 
 # `name`, or name= with a simple value or none. Quotations match too, so that users' text is kept.
-_VALUE = r"""'[\w.-]+'|"[\w.-]+"|True|False|-?\d(?:[\w.-]*\w)?|(?=[ ,.:;]|$)"""
+_VALUE = r"""r'[^']+'|'[\w.-]+'|"[\w.-]+"|True|False|-?\d(?:[\w.-]*\w)?|(?=[ ,.:;]|$)"""
 _OPTION = re.compile(rf"`(?P<quoted>\w+)`|(?<![\w(/.=-])`?(?P<name>\w+)=(?P<value>{_VALUE})`?|(?<!\w)'[^']*'")
 
 
@@ -25,6 +25,8 @@ def with_flags(message: str, commands: Iterable[click.Command]) -> str:
         if (option := options.get(match["quoted"] or match["name"])) is None:
             return match[0]
         flag, value = next(flag for flag in option.opts if flag.startswith("--")), match["value"]
+        if value and value.startswith("r'"):  # the shell needs its quotes too
+            return f"{flag} {value[1:]}"
         if value == "False":
             return option.secondary_opts[0] if option.secondary_opts else f"no {flag}"
         return flag + " " + value.strip("'\"") if value and value != "True" else flag

@@ -114,6 +114,7 @@ executor = together(
     clustered,
 )
 READER_OPTIONS = ("group", "duplicates", "valid_range", "absent_chunks", "header", "layer")
+READER_OPTIONS += ("missing_values", "sep", "encoding", "skip_rows", "sheet")
 reader = together(
     click.option("--group", metavar="NAME", help="The group inside a NetCDF, HDF5 or Zarr input."),
     click.option(
@@ -137,6 +138,17 @@ reader = together(
         help="Whether a CSV's first line, if numbers, names the columns.",
     ),
     click.option("--layer", metavar="NAME", help="The layer of single-cell data, or raw. [default: X]"),
+    click.option(
+        "--missing-values",
+        metavar="VALUE",
+        multiple=True,
+        callback=names,
+        help="A number or word that marks a gap, such as -999. Repeatable.",
+    ),
+    click.option("--sep", metavar="CHAR", help="What parts a text file's fields; '\\s+' for runs of spaces."),
+    click.option("--encoding", metavar="NAME", help="That of a text file, such as cp1252. [default: utf-8]"),
+    click.option("--skip-rows", type=int, metavar="N", help="The lines above a table's header. [default: 0]"),
+    click.option("--sheet", metavar="NAME", help="The sheet of an .xlsx file that has several."),
 )
 
 

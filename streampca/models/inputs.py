@@ -118,7 +118,7 @@ class InputSchema:
     def read_checked(self, data: DataLike, storage_options: StorageOptions, *, adding: bool) -> Source:
         """Open raw data, and refuse another variable than the model's as `open` does."""
         if isinstance(data, np.ndarray) and len(self.layout.sample_dims) == 1:
-            return read(data)
+            return read(data, missing_values=self.reader.get("missing_values"))
         source = self._read_own(data, storage_options)
         picked = source is data or source.kind == "dataarray"
         if self.identity and source.labels is not None and (adding or not picked):

@@ -295,6 +295,7 @@ class StreamState:
         if (
             order is None
             and self.inputs.selection is None
+            and "missing_values" not in self.inputs.reader
             and self.stream.problem.missing == "raise"
             and not (times.climatology or times.purpose)
         ):

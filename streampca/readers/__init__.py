@@ -4,6 +4,7 @@
 
 - Paths go to `filesystem`, which finds the files, and to `concat`, which joins them. `formats` lists the
   reader of each format: `contiguous`, `hdf5`, `zarr`, `grib`, `raster`, `engines`, `csv` and `parquet`.
+  `excel` and `plain_text` turn sheets and compressed files into the text that `csv` reads.
   `measures` sets apart the files that hold only cell measures. `npz` and `cell_files` stack their own.
 - Objects go to `arrays`, `tables`, `cells` or `xarray_objects`. `provenance` finds any files behind them.
 - Sparse matrices of every kind become a `sparse.SparseArray`, by `sparse_formats`.
@@ -31,7 +32,17 @@ from streampca.readers.cells import is_anndata, read_anndata
 from streampca.readers.concat import read_files
 from streampca.readers.contiguous import read_netcdf3_header
 from streampca.readers.filesystem import File, locate, wrap_io_errors
-from streampca.readers.source import Field, ReadOptions, Source, SourceFile, as_names, check_selection
+from streampca.readers.missing_values import with_missing_values
+from streampca.readers.source import (
+    Field,
+    ReadOptions,
+    Source,
+    SourceFile,
+    as_markers,
+    as_names,
+    check_selection,
+    plain_integer,
+)
 from streampca.readers.tables import read_frame
 from streampca.readers.xarray_objects import read_xarray, to_dataset
 from streampca.shared_settings import keeping_warning_filters
@@ -61,6 +72,11 @@ def read(
     absent_chunks: str | None = None,
     header: bool | None = None,
     layer: str | None = None,
+    missing_values: float | str | Iterable[float | str] | None = None,
+    sep: str | None = None,
+    encoding: str | None = None,
+    skip_rows: int = 0,
+    sheet: str | int | None = None,
     storage_options: StorageOptions = None,
     feature_dims: Sequence[str] | None = None,
     growing: bool = False,
@@ -92,8 +108,17 @@ def read(
         absent_chunks,
         header,
         growing,
+        missing_values=as_markers(missing_values),
+        sep="\t" if sep == r"\t" else sep,  # as a shell passes it
+        encoding=encoding,
+        skip_rows=plain_integer(skip_rows),
+        sheet=plain_integer(sheet),
     )
     options.check()
+    return with_missing_values(_read_by_type(data, options, storage_options), options.missing_values)
+
+
+def _read_by_type(data: object, options: ReadOptions, storage_options: StorageOptions) -> Source:
     if type(data) is np.ndarray:
         return read_array(data, options)
     if isinstance(data, xr.Variable):
@@ -132,6 +157,11 @@ def open(
     absent_chunks: str | None = None,
     header: bool | None = None,
     layer: str | None = None,
+    missing_values: float | str | Iterable[float | str] | None = None,
+    sep: str | None = None,
+    encoding: str | None = None,
+    skip_rows: int = 0,
+    sheet: str | int | None = None,
     storage_options: StorageOptions = None,
 ) -> xr.Dataset:
     """Open data as a lazy, Dask-backed dataset.
@@ -143,8 +173,8 @@ def open(
     ----------
     source : path, list of paths, array-like, DataFrame, DataArray, Dataset or AnnData
         A path, URL, glob or folder of NetCDF, HDF5, Zarr, GRIB, GeoTIFF, .npy, sparse .npz, .h5ad, 10x,
-        Parquet, CSV or TSV data, or of anything else that an installed xarray engine opens; a list of them;
-        or an object that holds the data. An array with no labels has shape (n_samples, ...).
+        Parquet, CSV, TSV or .xlsx data, or of anything else that an installed xarray engine opens; a list of
+        them; or an object that holds the data. An array with no labels has shape (n_samples, ...).
     variables : str or list of str, optional
         The variables to open, or a table's columns. By default a file's one data variable, every data
         variable of a Dataset, or every numeric column of a table.
@@ -167,6 +197,18 @@ def open(
     layer : str, optional
         For single-cell data, the layer to open in place of `X`, or "raw". It is the variable's name, so a
         model takes the same layer from new data.
+    missing_values : float, str or list of them, optional
+        Values that mark a gap, such as -1 or -999, besides those that the data declares. Numbers apply to
+        data of any kind, after unpacking. Words, such as "?", apply to CSV, TSV and .xlsx files.
+    sep : str, optional
+        The character between the fields of a text file, or ``r"\\s+"`` for runs of spaces and tabs. By
+        default a comma, tab, semicolon or bar.
+    encoding : str, optional
+        The encoding of a text file, such as "cp1252" or "utf-16". By default UTF-8.
+    skip_rows : int, default 0
+        The number of lines to pass over at the top of each text file or sheet, empty ones included.
+    sheet : str or int, optional
+        The sheet of an .xlsx file, by name or by position from 0. By default the only one with values.
     storage_options : dict, optional
         Passed to fsspec to open URLs. It is never stored in a model.
 
@@ -220,6 +262,11 @@ def open(
             absent_chunks=absent_chunks,
             header=header,
             layer=layer,
+            missing_values=missing_values,
+            sep=sep,
+            encoding=encoding,
+            skip_rows=skip_rows,
+            sheet=sheet,
             storage_options=storage_options,
         )
     )

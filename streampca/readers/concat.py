@@ -47,7 +47,16 @@ from streampca.readers.lazy import (
 )
 from streampca.readers.measures import measures_in, with_measures
 from streampca.readers.npz import read_npz_files
-from streampca.readers.source import Field, HoldsCells, NoRows, ReadOptions, Source, SourceFile, format_names
+from streampca.readers.source import (
+    TABLE_OPTIONS,
+    Field,
+    HoldsCells,
+    NoRows,
+    ReadOptions,
+    Source,
+    SourceFile,
+    format_names,
+)
 from streampca.readers.subset import take_along
 from streampca.readers.tables import TableFile, table_source
 from streampca.readers.times import (
@@ -485,7 +494,7 @@ def _read_table_files(files: Sequence[File], options: ReadOptions) -> Source:
     spans = zip(files, tables, array.edges, array.edges[1:], strict=False)
     return replace(
         table_source(array, chunk_sizes, pd.Index(first.features), index, others, options, "path", types),
-        options={} if options.header is None else {"header": options.header},
+        options={name: value for name, value in options.non_default.items() if name in TABLE_OPTIONS},
         paths=tuple(file.name for file in files),
         files=tuple(
             SourceFile.of(file, start, stop, table.has_unterminated_line, table.skipped_unterminated_line)

@@ -10,7 +10,8 @@ import io
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from contextlib import contextmanager
+from itertools import accumulate, islice
 from typing import IO, Any
 
 import numpy as np
@@ -19,7 +20,8 @@ import pandas as pd
 from streampca.errors import InputError
 from streampca.readers.filesystem import Fetch, File
 from streampca.readers.lazy import LazyArray, Region, edge_overlaps
-from streampca.readers.source import NoRows, ReadOptions
+from streampca.readers.plain_text import PlainText, encoding_error, plain_text
+from streampca.readers.source import BLANKS, NoRows, ReadOptions
 from streampca.readers.tables import (
     TableFile,
     check_has_features,
@@ -34,12 +36,18 @@ from streampca.typing import Array
 BLOCK_BYTES = 4 << 20
 _LONGEST_RECORD = 64 << 20
 _TAIL_BYTES = 1 << 14
+_FIRST_RECORDS = 21
 _INDEX = ""
 _BLANK = " \t\r\n,;|"
 _EXCEL_HINT = re.compile(r"sep=.\s*$")
 _DECIMAL_COMMA = r"^(-?\d+),(\d+)$"
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d\.?(e[+-]?\d+)?", re.IGNORECASE)
-_SEVERAL_NUMBERS = re.compile(r"\S(\s+|[:^~#])[+-]?\.?\d[\d.eE+-]*(\s|$)")
+_BARE_CR = re.compile(rb"\r(?!\n)")
+_OR_OPTIONS = (
+    ". If it marks a gap, list it in missing_values=. If its row holds units or notes, remove that; if it is "
+    "the header, give the number of lines above it in skip_rows="
+)
+_SKIP_TITLE = "open it with skip_rows= the number of lines above the header, if it has a title"
 
 
 def _filled_end(handle: IO[bytes], end: int) -> int:
@@ -56,29 +64,66 @@ def _filled_end(handle: IO[bytes], end: int) -> int:
 def _unterminated_length(handle: IO[bytes], size: int) -> int:
     """The length of the last line if it has values but no line end; else 0."""
     line, end = b"", size
-    while end and b"\n" not in line:
+    while end and b"\n" not in line and len(line) < _LONGEST_RECORD:
         start = handle.seek(max(0, end - _TAIL_BYTES))
-        line, end = handle.read(end - start) + line, start
-    handle.seek(0)
+        line, end = handle.read(end - start).replace(b"\r", b"\n") + line, start
     _, found, line = line.rpartition(b"\n")
     return len(line) if found and line.strip(_BLANK.encode()) else 0
 
 
-def _blocks(handle: IO[bytes], file: File, size: int) -> Iterator[tuple[int, bytes]]:
-    """Blocks of whole records, each with its offset. A line break inside quotes does not end a record."""
-    end = _filled_end(handle, size)
-    while (offset := handle.tell()) < end and (
-        data := bytearray(handle.read(min(BLOCK_BYTES, end - offset)))
-    ):
-        quotes = data.count(b'"')
-        while (quotes % 2 or not data.endswith(b"\n")) and (line := handle.readline()):
-            data += line
-            quotes += line.count(b'"')
-            if len(data) > _LONGEST_RECORD:
-                raise InputError(
-                    f"{file.name} has a quote or a line that never ends: close it, or save the file again"
-                )
-        yield offset, bytes(data)
+@contextmanager
+def _lines_from(file: File, offset: int) -> Iterator[IO[str]]:
+    """A file's lines, however they end. In Latin-1 each byte is one character, so lengths give offsets."""
+    with file.open() as handle:
+        handle.seek(offset)
+        yield io.TextIOWrapper(handle, "latin-1", newline="")
+
+
+def _whole_records(lines: IO[str], start: str, where: str) -> bytes:
+    """`start`, and what follows up to the end of a record. A line break inside quotes does not end one."""
+    parts, quotes, length = [start], start.count('"'), len(start)
+    while (quotes % 2 or not parts[-1].endswith(("\n", "\r"))) and (line := lines.readline(_LONGEST_RECORD)):
+        parts.append(line)
+        quotes, length = quotes + line.count('"'), length + len(line)
+        if length >= _LONGEST_RECORD:
+            raise InputError(
+                f"{where} has a quote or a line that never ends: close it, or save the file again"
+            )
+    return "".join(parts).encode("latin-1")
+
+
+def _blocks(text: PlainText, offset: int, size: int) -> Iterator[tuple[int, bytes]]:
+    """Blocks of whole records between two offsets, each with its own."""
+    with text.file.open() as handle:
+        handle.seek(offset)
+        end = _filled_end(handle, size)
+    with _lines_from(text.file, offset) as lines:
+        while offset < end and (start := lines.read(min(BLOCK_BYTES, end - offset))):
+            data = _whole_records(lines, start, text.original.name)
+            yield offset, data
+            offset += len(data)
+
+
+def _first_records(text: PlainText, skip_rows: int, size: int) -> Iterator[tuple[int, str]]:
+    """The records that are not blank, after `skip_rows` lines, each with its offset."""
+    with _lines_from(text.file, 0) as lines:
+        # A title may hold a lone quote, but a title cell of a sheet may hold a line break.
+        by_record = text.original.format() == "excel"
+        skipped = iter(lambda: _whole_records(lines, "", text.original.name), b"") if by_record else lines
+        offset = sum(map(len, islice(skipped, skip_rows)))
+        while offset < size and (data := _whole_records(lines, "", text.original.name)):
+            record = data.decode("utf-8-sig")
+            if record.replace('""', "").strip(_BLANK) and not _EXCEL_HINT.match(record):
+                yield offset, record
+            offset += len(data)
+
+
+def _cells(records: list[str], separator: str) -> list[list[str]]:
+    """The fields of some records, parted as pandas will part them."""
+    if separator == BLANKS:
+        records = [record.replace("\t", " ").strip() for record in records]
+    delimiter = " " if separator == BLANKS else separator
+    return list(csv.reader(records, delimiter=delimiter, skipinitialspace=separator != " "))
 
 
 def _separator(line: str, below: list[str]) -> str:
@@ -92,39 +137,38 @@ def _separator(line: str, below: list[str]) -> str:
     return marks[0]
 
 
-def _read_header(file: File, handle: IO[bytes], header: bool | None, size: int) -> dict[str, Any]:
-    """Read past any header line, and return the arguments of `pandas.read_csv` for the rest."""
-    line, top = "", 0
-    while not line.strip(_BLANK) or _EXCEL_HINT.match(line):
-        top = handle.tell()
-        if not (raw := handle.readline()):
-            raise NoRows(f"{file.name} is empty: give a file with a header line and rows of numbers")
-        while raw.count(b'"') % 2 and len(raw) < BLOCK_BYTES and (more := handle.readline()):
-            raw += more
-        line = raw.decode("utf-8-sig")
-    if "\r" in line.rstrip("\r\n").replace("\r\n", ""):
-        raise InputError(f"{file.name} ends its lines with bare carriage returns: save it as CSV UTF-8")
-    start = handle.tell()
-    below = [handle.readline().decode() for _ in range(20) if handle.tell() < size]
-    handle.seek(top if header is False else start)
-    separator = _separator(line, below)
-    names = [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-    rows = [row for row in csv.reader(below, delimiter=separator) if any(row)]
+def _read_header(text: PlainText, options: ReadOptions, size: int) -> tuple[int, dict[str, Any]]:
+    """The offset of the rows below any header line, and the arguments of `pandas.read_csv` for them."""
+    file, header = text.original, options.header
+    offsets, records = [], []
+    for offset, record in islice(_first_records(text, options.skip_rows, size), _FIRST_RECORDS):
+        offsets.append(offset)
+        records.append(record)
+    if not records:
+        below = f" below skip_rows={options.skip_rows}" if options.skip_rows else ""
+        raise NoRows(f"{file.name} is empty{below}: give a file with a header line and rows of numbers")
+    line = records[0]
+    if "\0" in line:  # as in a tar file, or in UTF-16 with no byte-order mark
+        raise encoding_error(file, options.encoding)
+    separator = options.sep or _separator(line, records[1:])
+    names, *rows = _cells(records, separator)
+    names = [name.strip() for name in names]
     if header is False:
         rows.insert(0, names)
         names = [str(number) for number in range(len(names))]
-    if len(names) == 1 and rows and len(rows[-1]) == 1 and _SEVERAL_NUMBERS.search(rows[-1][0]):
+    last = rows[-1][0].strip() if rows and len(names) == len(rows[-1]) == 1 else ""
+    if re.search(r"\d", last) and not any(_NUMBER.fullmatch(row[0].strip()) for row in rows):
         raise InputError(
-            f"{file.name} has no comma, tab, semicolon or bar as the separator in "
-            f"{rows[-1][0].strip()[:40]!r}: save it as CSV, or pass pandas.read_csv(path, sep=...), "
-            "with sep=r'\\s+' for spaces and header=None if it has no column names"
+            f"{file.name} has one column, of text such as {last[:40]!r}: open it with its separator in sep=, "
+            f"as in sep=r'{BLANKS}' for spaces; or {_SKIP_TITLE}"
         )
-    if len(names) > 1 and rows and all(len(row) == len(names) + 1 and row[-1].strip() for row in rows):
+    one_more = rows and all(len(row) == len(names) + 1 and row[-1].strip() for row in rows)
+    if len(names) > 1 and one_more and file.format() != "excel":
         names.insert(0, _INDEX)  # R names no column of row names
     if rows and len(rows[0]) > len(names) and any(rows[0][len(names) :]):
         raise InputError(
             f"the first line of {file.name}, {line.strip()[:40]!r}, has fewer fields than the next: "
-            "remove any title above the header"
+            f"{_SKIP_TITLE}; or else name every column"
         )
     cells = "\n".join(cell for row in rows for cell in row)
     decimal = "," if separator == ";" and re.search(_DECIMAL_COMMA, cells, re.MULTILINE) else "."
@@ -133,7 +177,9 @@ def _read_header(file: File, handle: IO[bytes], header: bool | None, size: int) 
     if header is None:
         _check_names(file, names, rows)
     names = [name or (f"unnamed {i + 1}" if i else _INDEX) for i, name in enumerate(names)]
-    return {"sep": separator, "decimal": decimal, "names": names}
+    words = [marker for marker in options.missing_values or () if isinstance(marker, str)]
+    start = [*offsets, size][header is not False]
+    return start, {"sep": separator, "decimal": decimal, "names": names, "na_values": words or None}
 
 
 def _check_names(file: File, names: list[str], rows: list[list[str]]) -> None:
@@ -151,14 +197,29 @@ def _check_names(file: File, names: list[str], rows: list[list[str]]) -> None:
     if names[0] != _INDEX and not counted and (2 * len(numbers) >= len(names) or not words):
         raise InputError(
             f"the first line of {file.name} holds numbers, so it may be data or a header: "
-            "say which with header=False or header=True"
+            f"say which with header=False or header=True; or {_SKIP_TITLE}"
         )
 
 
 def _parse(data: bytes | memoryview, parser_args: dict[str, Any]) -> pd.DataFrame:
     return pd.read_csv(
-        io.BytesIO(data), header=None, index_col=False, skipinitialspace=True, low_memory=False, **parser_args
+        io.BytesIO(_BARE_CR.sub(b"\n", data)),  # pandas misreads an indented line after a bare CR
+        header=None,
+        index_col=False,
+        skipinitialspace=parser_args["sep"] != " ",
+        low_memory=False,
+        **parser_args,
     )
+
+
+def _check_full_lines(file: File, data: bytes, parser_args: dict[str, Any], first_row: int) -> None:
+    """Raise if a line is short of fields. Between runs of blanks, nothing shows which one is missing."""
+    last = _parse(data, parser_args | {"na_filter": False}).iloc[:, -1]
+    if len(short := np.flatnonzero(last == "")):
+        raise InputError(
+            f"data row {first_row + short[0] + 1} of {file.name} has fewer fields than the header: write "
+            f"each gap as NA; or {_SKIP_TITLE}"
+        )
 
 
 class _CsvArray(LazyArray):
@@ -166,20 +227,17 @@ class _CsvArray(LazyArray):
 
     def __init__(
         self,
-        file: File,
+        text: PlainText,
         parser_args: dict[str, Any],
         features: list[str],
         spans: list[tuple[int, int]],
         rows: list[int],
         skip_empty: bool,
     ) -> None:
-        self.file, self.parser_args, self.features, self.spans = file, parser_args, features, spans
+        self.text, self.parser_args, self.features, self.spans = text, parser_args, features, spans
         self.edges, self.skip_empty = [0, *accumulate(rows)], skip_empty
-        self.shape, self.dtype, self.remote = (
-            (self.edges[-1], len(features)),
-            np.dtype(np.float64),
-            file.remote,
-        )
+        self.shape, self.dtype = (self.edges[-1], len(features)), np.dtype(np.float64)
+        self.file, self.remote, self.portable = text.original, text.file.remote, text.copy is None
 
     def read_into(self, region: Region, out: Array) -> None:
         def read_block(fetch: Fetch, overlap: tuple[int, slice, slice]) -> None:
@@ -188,7 +246,7 @@ class _CsvArray(LazyArray):
             frame = frame.dropna(how="all") if self.skip_empty else frame
             out[target] = frame[self.features[region[1]]].iloc[inside].to_numpy(np.float64)
 
-        self.file.read_ranges(read_block, edge_overlaps(region[0], self.edges))
+        self.text.file.read_ranges(read_block, edge_overlaps(region[0], self.edges))
 
 
 def _check_no_totals(file: File, last_row: pd.Series[float], totals: pd.Series[float]) -> None:
@@ -215,58 +273,60 @@ def _typed(keys: pd.Series[Any], decimal: str) -> pd.Series[Any]:
     return numbers.reindex(keys.index)
 
 
-def _scan(file: File, options: ReadOptions, order: Sequence[Any] | None) -> TableFile:
+def _scan(text: PlainText, options: ReadOptions, order: Sequence[Any] | None) -> TableFile:
     """Parse every block, to find which columns are numeric and to collect the labels."""
-    with file.open() as handle:
-        unended = _unterminated_length(handle, file.size)
-        size = file.size - unended * options.growing
-        parser_args = _read_header(file, handle, options.header, size)
-        names = [name for name in parser_args["names"] if name != _INDEX]
-        unnamed = {name for name in names if name.startswith("unnamed ")}
-        wanted = wanted_columns(names, options, file.name)
-        keys = parser_args["names"] if score_columns(names, options) else [_INDEX, options.key]
-        keys = [name for name in keys if name in parser_args["names"] and name not in (wanted or ())]
-        parser_args["dtype"] = dict.fromkeys(keys, object)
-        spans, rows, labels, used = [], list[int](), [], []
-        numeric: set[str] = set()
-        totals = last_row = pd.Series(dtype=float)
-        textual: dict[str, None] = dict.fromkeys(name for name in (*keys, options.key) if name in names)
-        for offset, data in _blocks(handle, file, size):
-            frame = _parse(data, parser_args)
-            present = frame.notna()
-            used.append(present.any(axis=1).to_numpy())
-            filled = frame.columns[present.any()].drop([*keys, options.key], errors="ignore")
-            for name in sorted(filled, key=lambda name: name not in unnamed):  # a title explains the rest
-                if holds_numbers(frame[name]):
-                    numeric.add(name)
-                    continue
-                if name in unnamed and len(unnamed) > 1:
-                    raise InputError(
-                        f"{file.name} has text in columns with no name: remove any title above the header, "
-                        "or name the columns"
-                    )
-                if wanted is None or name in wanted:
-                    column = frame[name]
-                    if parser_args["decimal"] == ",":  # so that the message shows the cell that is at fault
-                        column = column.replace(_DECIMAL_COMMA, r"\1.\2", regex=True)
-                    check_label(column, file.name, sum(rows), wanted is not None or name in numeric)
-                textual[name] = None
-            if used[-1].any():
-                numbers = frame[[name for name in wanted or names if name in numeric]]
-                totals, last_row = (
-                    totals.add(numbers.sum().astype(float), fill_value=0),
-                    numbers.iloc[np.flatnonzero(used[-1])[-1]],
+    file, plain = text.original, text.file
+    with plain.open() as handle:
+        unended = _unterminated_length(handle, plain.size)
+    size = plain.size - unended * options.growing
+    start, parser_args = _read_header(text, options, size)
+    names = [name for name in parser_args["names"] if name != _INDEX]
+    unnamed = {name for name in names if name.startswith("unnamed ")}
+    wanted = wanted_columns(names, options, file.name)
+    keys = parser_args["names"] if score_columns(names, options) else [_INDEX, options.key]
+    keys = [name for name in keys if name in parser_args["names"] and name not in (wanted or ())]
+    parser_args["dtype"] = dict.fromkeys(keys, object)
+    spans, rows, labels, used = [], list[int](), [], []
+    numeric: set[str] = set()
+    totals = last_row = pd.Series(dtype=float)
+    textual: dict[str, None] = dict.fromkeys(name for name in (*keys, options.key) if name in names)
+    for offset, data in _blocks(text, start, size):
+        frame = _parse(data, parser_args)
+        present = frame.notna()
+        if parser_args["sep"] == BLANKS and not present.iloc[:, -1].all():
+            _check_full_lines(file, data, parser_args, sum(rows))
+        used.append(present.any(axis=1).to_numpy())
+        filled = frame.columns[present.any()].drop([*keys, options.key], errors="ignore")
+        for name in sorted(filled, key=lambda name: name not in unnamed):  # a title explains the rest
+            if holds_numbers(frame[name]):
+                numeric.add(name)
+                continue
+            if name in unnamed and len(unnamed) > 1:
+                raise InputError(
+                    f"{file.name} has text in columns with no name: {_SKIP_TITLE}; or else name the columns"
                 )
-            spans.append((offset, len(data)))
-            rows.append(len(frame))
-            labels.append(frame[[name for name in frame if name in textual or name == _INDEX]])
+            if wanted is None or name in wanted:
+                column = frame[name]
+                if parser_args["decimal"] == ",":  # so that the message shows the cell that is at fault
+                    column = column.replace(_DECIMAL_COMMA, r"\1.\2", regex=True)
+                check_label(column, file.name, sum(rows), wanted is not None or name in numeric, _OR_OPTIONS)
+            textual[name] = None
+        if used[-1].any():
+            numbers = frame[[name for name in wanted or names if name in numeric]]
+            totals, last_row = (
+                totals.add(numbers.sum().astype(float), fill_value=0),
+                numbers.iloc[np.flatnonzero(used[-1])[-1]],
+            )
+        spans.append((offset, len(data)))
+        rows.append(len(frame))
+        labels.append(frame[[name for name in frame if name in textual or name == _INDEX]])
     counts = [int(mask.sum()) for mask in used]
     if not sum(counts):
         raise NoRows(f"{file.name} has no rows under its first line: give a header line and rows of numbers")
     if wanted is None and (mixed := [name for name in textual if name in numeric]):
         raise InputError(
             f"column {mixed[0]!r} of {file.name} starts with text and goes on with numbers: correct it, "
-            "or name the numeric columns in variables="
+            f"or name the numeric columns in variables={_OR_OPTIONS}"
         )
     empty_and_unnamed = unnamed - numeric
     features = in_column_order(
@@ -284,7 +344,7 @@ def _scan(file: File, options: ReadOptions, order: Sequence[Any] | None) -> Tabl
     if _INDEX in kept:
         index = kept.pop(_INDEX)
         kept = kept.set_axis(pd.Index(index).rename(None)) if index.notna().any() else kept
-    lines, cut = _CsvArray(file, parser_args, features, spans, rows, labelled), size < file.size
+    lines, cut = _CsvArray(text, parser_args, features, spans, rows, labelled), size < plain.size
     return TableFile(
         lines,
         rows,
@@ -295,20 +355,22 @@ def _scan(file: File, options: ReadOptions, order: Sequence[Any] | None) -> Tabl
     )
 
 
-def open_csv(file: File, options: ReadOptions, order: Sequence[Any] | None) -> TableFile:
-    """Open a CSV or TSV file. `order` is the order of the columns in an earlier file."""
+def read_text(text: PlainText, options: ReadOptions, order: Sequence[Any] | None) -> TableFile:
+    """Read the text of a file as a table."""
+    file = text.original
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", pd.errors.ParserWarning)  # a line with too many fields
-            return _scan(file, options, order)
+            return _scan(text, options, order)
     except UnicodeDecodeError:
-        raise InputError(
-            f"{file.name} is not NetCDF or another known format, nor text in UTF-8: "
-            "unpack it if it is compressed, name a member as in zip://a.nc::b.zip if it is an archive, "
-            "or save it as CSV UTF-8"
-        ) from None
+        raise encoding_error(file, options.encoding) from None
     except (pd.errors.ParserError, pd.errors.ParserWarning, csv.Error) as error:
         raise InputError(
             f"{file.name} has a line that does not fit its header ({' '.join(str(error).split())}): "
-            "give every line the same fields, and remove any title above the header"
+            f"give every line the same fields; or {_SKIP_TITLE}, or with sep= if it has another separator"
         ) from None
+
+
+def open_csv(file: File, options: ReadOptions, order: Sequence[Any] | None) -> TableFile:
+    """Open a CSV or TSV file. `order` is the order of the columns in an earlier file."""
+    return read_text(plain_text(file, options.encoding), options, order)

@@ -20,6 +20,7 @@ import numpy as np
 from streampca.errors import InputError
 from streampca.locations import ZARR_MARKS, file_system, is_url, local_path, redact
 from streampca.readers.formats import (
+    COMPRESSED_TEXT,
     FORMATS,
     HDF5_SIGNATURE,
     HEAD_BYTES,
@@ -205,7 +206,7 @@ class File:
         return self._remembered("_format", lambda: self.signed_format() or self._claimed_format() or "text")
 
     def _claimed_format(self) -> str | None:
-        plain = self.remote or self.name.lower().endswith((".csv", ".tsv", ".tab", ".txt"))
+        plain = self.remote or self.name.lower().endswith((".csv", ".tsv", ".tab", ".txt", *COMPRESSED_TEXT))
         return None if plain else format_by_engine(self.path, self.head())
 
     def signed_format(self) -> str | None:
@@ -304,7 +305,7 @@ def _data_files_in(folder: File) -> list[File]:
     fs = folder.fs
     with wrap_io_errors(folder.name):
         paths = fs.ls(folder.path, detail=False) if fs else [e.path for e in os.scandir(folder.path)]
-    paths = [p for p in paths if not os.path.basename(p.rstrip("/")).startswith((".", "_"))]
+    paths = [p for p in paths if not os.path.basename(p.rstrip("/")).startswith((".", "_", "~$"))]
 
     def ranked(path: str) -> tuple[int, File] | None:
         """Beside other data, CSV is likely its index, a zip its copy, GRIB its source, a TIFF its picture."""
@@ -313,11 +314,13 @@ def _data_files_in(folder: File) -> list[File]:
             return (0, file) if is_store(file) else None
         if path.lower().endswith(".zarr.zip"):
             return 2, file
+        if path.lower().endswith(COMPRESSED_TEXT):
+            return 6, file
         named = (name for name, known in FORMATS.items() if known.matches_name(path))
         if (kind := next(named, "text")) == "text":
             kind = file.signed_format() or kind
-        if kind == "text":
-            return (1, file) if FORMATS[kind].matches_name(path) else None
+        if kind in ("text", "excel"):  # other Office documents have a workbook's signature
+            return (1 if kind == "text" else 7, file) if FORMATS[kind].matches_name(path) else None
         return {"grib": 3, "raster": 4, "npz": 5}.get(kind, 0), file
 
     found = list(filter(None, thread_map(ranked, paths, folder.remote)))
@@ -374,7 +377,7 @@ def _in_archive(files: list[File], given: str, storage_options: StorageOptions) 
 
 def unzipped(file: File) -> File:
     """The Zarr store that a zip file holds, at its root or as its one folder; else the file itself."""
-    if not file.head().startswith(ZIP_SIGNATURE) or format_of_head(file.head()) == "npz":
+    if not file.head().startswith(ZIP_SIGNATURE) or format_of_head(file.head()):
         return file
     import fsspec
 

@@ -23,6 +23,9 @@ from streampca.errors import require
 
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 ZIP_SIGNATURE = b"PK\x03\x04"
+COMPRESSED_TEXT = tuple(
+    f".{table}.{packing}" for table in ("csv", "tsv", "tab") for packing in ("gz", "bz2", "xz", "zip", "zst")
+)
 HEAD_BYTES = 48  # that tell a format
 # The engines of xarray that open nothing which the readers here do not, or that load a file whole.
 _OWN_ENGINES = ("netcdf4", "h5netcdf", "scipy", "zarr", "pydap", "store", "streampca")
@@ -73,6 +76,13 @@ FORMATS = {
     "npy": FileFormat("contiguous.open_npy", ".npy", b"\x93NUMPY"),
     "npz": FileFormat("npz.open_npz", ".npz", ZIP_SIGNATURE + rb".{26}(indices|row|coords|offsets)\.npy"),
     "parquet": FileFormat("parquet.open_parquet", ".parquet .pq", b"PAR1", is_table=True),
+    "excel": FileFormat(
+        "excel.open_excel",
+        ".xlsx .xlsm",
+        ZIP_SIGNATURE + rb".{26}(\[Content_Types\]|_rels/|docProps/|xl/)",
+        is_table=True,
+        needs=("an Excel workbook", "openpyxl", "excel"),
+    ),
     "grib": FileFormat(
         "grib.open_grib", ".grib .grib2 .grb .grb2", b"GRIB...[\x01\x02]", needs=("GRIB", "cfgrib", "grib")
     ),

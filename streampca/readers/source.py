@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
+from numbers import Real
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -22,6 +24,8 @@ from streampca.readers.lazy import (
 )
 from streampca.typing import Array
 
+BLANKS = r"\s+"  # as `sep`, any run of spaces and tabs
+TABLE_OPTIONS = ("header", "sep", "encoding", "skip_rows", "sheet")
 _MOST_LISTED = 30
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "duplicates": ("raise", "first", "last", "keep"),
@@ -343,12 +347,37 @@ class ReadOptions(NamedTuple):
     absent_chunks: str | None = None
     header: bool | None = None
     growing: bool = False
+    missing_values: tuple[float | str, ...] | None = None
+    sep: str | None = None
+    encoding: str | None = None
+    skip_rows: int = 0
+    sheet: str | int | None = None
 
     def check(self) -> None:
         """Raise if an option has an unknown value."""
         for option, choices in _CHOICES.items():
             if not isinstance(value := getattr(self, option), Hashable) or value not in choices:
                 raise InputError(f"{option}={value!r} is not known: use one of {format_names(choices)}")
+        if self.sep not in (None, BLANKS) and not (
+            isinstance(self.sep, str)
+            and len(self.sep) == 1
+            and self.sep.isascii()
+            and self.sep not in '"\r\n'
+        ):
+            raise InputError(
+                f"{self.sep!r} cannot be `sep`: give one ASCII character, or sep=r'{BLANKS}' for spaces"
+            )
+        if type(self.skip_rows) is not int or self.skip_rows < 0:
+            raise InputError(f"skip_rows={self.skip_rows!r} is no number of lines: give 0 or more")
+        if self.sheet is not None and not isinstance(self.sheet, str) and type(self.sheet) is not int:
+            raise InputError(f"sheet={self.sheet!r} is not one sheet: give its name, or its position from 0")
+        if self.encoding is not None:
+            try:
+                "".encode(self.encoding)
+            except (LookupError, TypeError):
+                raise InputError(
+                    f"encoding={self.encoding!r} is not known: use one such as 'cp1252' or 'utf-16'"
+                ) from None
 
     @property
     def key(self) -> Any:
@@ -359,8 +388,35 @@ class ReadOptions(NamedTuple):
     def non_default(self) -> Mapping[str, Any]:
         """The options that change what is read and are not at their defaults. A model stores them."""
         defaults = ReadOptions()
-        names = (name for name in ("group", *_CHOICES) if getattr(self, name) != getattr(defaults, name))
-        return {name: getattr(self, name) for name in names}
+        values = {name: getattr(self, name) for name in ("group", *_CHOICES, *TABLE_OPTIONS)}
+        return {name: value for name, value in values.items() if value != getattr(defaults, name)}
+
+
+def as_markers(value: Any) -> tuple[float | str, ...] | None:
+    """The option `missing_values` as a tuple of numbers and words. NaN is missing as it is."""
+    if value is None:
+        return None
+    markers = list[float | str]()
+    for marker in value if np.iterable(value) and not isinstance(value, str) else [value]:
+        if isinstance(marker, str):
+            with suppress(ValueError):
+                marker = float(marker)
+        if (
+            isinstance(marker, bool)
+            or not isinstance(marker, str | Real)
+            or isinstance(value, Mapping | bytes)
+        ):
+            raise InputError(
+                f"`missing_values` cannot be {value!r}: give a number, a word, or a list of them"
+            )
+        if marker == marker:
+            markers.append(marker if isinstance(marker, str) else float(marker))
+    return tuple(sorted(set(markers), key=str)) or None
+
+
+def plain_integer(value: Any) -> Any:
+    """A NumPy integer as Python's, which a model file can hold. Anything else is unchanged."""
+    return int(value) if isinstance(value, np.integer) else value
 
 
 def as_names(value: Any, option: str) -> tuple[Any, ...] | None:

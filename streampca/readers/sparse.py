@@ -207,6 +207,25 @@ class SparseSubset(SparseArray):
         )
 
 
+class DecodedSparse(SparseArray):
+    """A sparse matrix in which a coding marks some of the stored values as missing."""
+
+    def __init__(self, array: SparseArray, coding: Coding) -> None:
+        self.array, self.coding, self.shape, self.dtype = array, coding, array.shape, array.dtype
+        self.remote, self.in_memory = array.remote, array.in_memory
+
+    @property
+    def runs(self) -> RowRuns:
+        return self.array.runs
+
+    def rows(self, start: int, stop: int) -> Csr:
+        part = self.array.rows(start, stop)
+        if not part.has_canonical_format:  # the value of a repeated entry is the sum
+            part = part.copy()
+            part.sum_duplicates()
+        return as_csr(self.coding.decoded(part.data), part.indices, part.indptr, self.shape[1])
+
+
 class CompressedArray(SparseArray):
     """A dense matrix whose zeros are dropped as it is read, so that it can join sparse ones."""
 

@@ -91,7 +91,9 @@ def _share_a_unit(text: pd.Series[str]) -> bool:
     return bool(text.str.extract(_NUMBER_AND_UNIT)[0].nunique(dropna=False) == 1)
 
 
-def check_label(column: pd.Series[Any], where: str, first_row: int = 0, wanted: bool = False) -> None:
+def check_label(
+    column: pd.Series[Any], where: str, first_row: int = 0, wanted: bool = False, hint: str = ""
+) -> None:
     """Raise if a text column was `wanted` as a feature, or seems meant to hold numbers."""
     is_text = column.dtype.kind in "OU" and not isinstance(column.dtype, pd.CategoricalDtype)
     if not is_text and not wanted:
@@ -113,7 +115,7 @@ def check_label(column: pd.Series[Any], where: str, first_row: int = 0, wanted: 
     row = first_row + 1 + int(next(iter(words.index), 0))
     raise InputError(
         f"column {column.name!r} of {where} has {found} in data row {row}: correct it (a gap is an empty "
-        "cell or NA), or name the numeric columns in variables="
+        f"cell or NA), or leave the column out by naming the others in variables={hint}"
     )
 
 

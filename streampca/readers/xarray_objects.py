@@ -43,6 +43,7 @@ _PROBED_VALUES, _PROBED_FILES = 1 << 16, 32
 _FLAGS = 8  # different values that may mark invalid data
 _OUTLIER_IQRS = 50  # interquartile ranges from the median, within which no value is suspect
 _OPEN_DECODED = "open the files with sp.open or engine='streampca'"
+_MARKERS = "streampca_missing_values"  # in the encoding, which selection keeps and arithmetic drops
 _LINK_ENCODINGS = ("grid_mapping", "cell_measures")
 _READ_AGAIN = (*CODING_ATTRS, "valid_range", "valid_min", "valid_max")
 
@@ -90,6 +91,8 @@ def to_dataset(source: Source) -> xr.Dataset:
             array = da.from_array(opened, chunks, name=name, fancy=False, meta=meta)
             _OPENED_ARRAYS[array.name] = opened
         encoding = {"source": source.paths[0], DECODED: source.paths} if source.paths else {}
+        if "missing_values" in source.options:
+            encoding[_MARKERS] = source.options["missing_values"]
         variables[field.name] = xr.Variable(field.dims, array, field.attrs, encoding)
     return xr.Dataset(variables, None if source.labels is None else with_cell_names(source.labels).coords)
 
@@ -371,13 +374,18 @@ def read_xarray(data: xr.Dataset | xr.DataArray, options: ReadOptions) -> Source
 
     labels = _labels_of(data, chosen, opened)
     dims = cf.sample_dims({f.name: f.dims for f in fields}, options, variables, labels.variables)
+    inherited = {**(opened.options if opened else {})}
+    inherited.pop("missing_values", None)  # after arithmetic, the same numbers may be data
+    markers = variables[chosen[0]].encoding.get(_MARKERS)
+    if markers and not any(item.references.arithmetic for item in found):
+        inherited["missing_values"] = markers
     source = Source(
         fields,
         dims,
         labels,
         kind,
         tuple(dict.fromkeys(paths)),
-        {**(opened.options if opened else {}), **options.non_default},
+        {**inherited, **options.non_default},
         codings=tuple(filter(None, codings)),
     )
     source = with_provenance(source, found, sources)

@@ -23,10 +23,9 @@ def test_a_mark_in_a_name_is_not_the_separator(tmp_path, separator, name):
 @pytest.mark.parametrize("first_line", ["", "a b c"])
 def test_numbers_parted_by_spaces(tmp_path, header, first_line):
     np.savetxt(tmp_path / "t.txt", VALUES, header=first_line, comments="")
-    with pytest.raises(sp.InputError, match=r"separator.*read_csv.*sep=r'\\s\+'"):
+    with pytest.raises(sp.InputError, match=r"separator.*sep=r'\\s\+'"):
         sp.open(tmp_path / "t.txt", header=header)
-    frame = pd.read_csv(tmp_path / "t.txt", sep=r"\s+", header=0 if first_line else None)
-    assert_allclose(sp.open(frame)["data"], VALUES)
+    assert_allclose(sp.open(tmp_path / "t.txt", sep=r"\s+", header=bool(first_line))["data"], VALUES)
 
 
 @pytest.mark.parametrize("stored", [VALUES[5, 0].tobytes(), b"row 17"])
