@@ -54,6 +54,7 @@ def test_star_import_and_help_need_no_matplotlib(monkeypatch):
     [
         (b"GRIB\0\0\0\2", "cfgrib", r"GRIB.*cfgrib.*streampca\[grib\]"),
         (b"II*\0\x08\0\0\0", "rioxarray", r"GeoTIFF.*rioxarray.*streampca\[geotiff\]"),
+        (b"PK\3\4" + bytes(26) + b"xl/", "openpyxl", r"Excel.*openpyxl.*streampca\[excel\]"),
     ],
 )
 def test_a_format_names_its_package(monkeypatch, tmp_path, head, package, message):

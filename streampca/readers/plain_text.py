@@ -104,7 +104,7 @@ def _only_member(file: File, handle: IO[bytes]) -> IO[bytes]:
 
 
 def _decoded(file: File, compression: str | None, encoding: str | None) -> Iterator[str]:
-    unpack = partial(_only_member, file) if compression == "zip" else compr[compression]
+    unpack = partial(_only_member, file) if compression == "zip" else partial(compr[compression], mode="rb")
     with wrap_io_errors(file.name), file.open() as handle:
         try:
             with io.TextIOWrapper(unpack(handle), encoding or "utf-8", newline="") as text:

@@ -45,7 +45,7 @@ def write(path, text, encoding="utf-8"):
     ends=st.lists(st.sampled_from(["\n", "\r\n", "\r"]), min_size=1, max_size=2),
     suffix=st.sampled_from(["", ".gz", ".bz2", ".xz"]),
     title=st.lists(st.sampled_from(["", 'A 5" gauge', "1,2,3"]), max_size=3),
-    block=st.sampled_from([100, 333, 1 << 20]),
+    block=st.sampled_from([333, 1000, 1 << 20]),
 )
 def test_any_mixture_of_options(tmp_path_factory, sep, encoding, ends, suffix, title, block):
     lines = FRAME.to_csv(sep="~", quoting=2).replace("~", " \t " if sep == r"\s+" else sep).splitlines()
@@ -151,7 +151,7 @@ def test_a_model_remembers_how_its_files_are_read():
     assert_allclose(model.explained_variance_, np.linalg.eigvalsh(np.cov(VALUES.T))[:0:-1])
     model.transform("2.csv.gz", out="scores.csv")
     assert_allclose(
-        model.inverse_transform("scores.csv"), model.inverse_transform(model.transform(FRAME[25:]))
+        model.inverse_transform("scores.csv")["data"], model.inverse_transform(model.transform(FRAME[25:]))
     )
 
 
@@ -190,7 +190,7 @@ def test_a_workbook_that_understates_its_size():
 
 def test_a_folder_prefers_plain_tables(tmp_path):
     pytest.importorskip("openpyxl")
-    FRAME[:9].to_excel("a.xlsx"), write("~$a.xlsx", "Excel's lock")
+    FRAME[:9].to_excel("a.xlsx"), write(tmp_path / "~$a.xlsx", "Excel's lock")
     check(sp.open(tmp_path), FRAME[:9])
     FRAME.to_csv("a.csv"), FRAME.to_csv("a.csv.gz")
     check(sp.open(tmp_path))

@@ -42,9 +42,12 @@ def test_genotypes_with_minus_one(tmp_path, door):
     data = DOORS[door](tmp_path)
     sp.PCA(2, missing="mean").fit(sp.open(data, missing_values=-1)).save(tmp_path / "model.nc")
     model, filled = sp.load(tmp_path / "model.nc"), np.nan_to_num(GAPS - np.nanmean(GAPS, axis=0))
-    left, values, _ = np.linalg.svd(filled, full_matrices=False)
+    _, values, modes = np.linalg.svd(filled, full_matrices=False)
     assert_allclose(model.singular_values_, values[:2], rtol=1e-5)
-    assert_allclose(np.abs(np.asarray(model.transform(data))), np.abs(left * values)[:, :2], atol=1e-4)
+    scores = [
+        np.linalg.lstsq(modes[:2, has].T, row[has])[0] for row, has in zip(filled, CALLS >= 0, strict=True)
+    ]
+    assert_allclose(np.abs(np.asarray(model.transform(data))), np.abs(scores), atol=1e-4)
     assert np.count_nonzero(CALLS == -1) == np.isnan(GAPS).sum()
 
 
