@@ -31,4 +31,4 @@ def with_flags(message: str, commands: Iterable[click.Command]) -> str:
             return option.secondary_opts[0] if option.secondary_opts else f"no {flag}"
         return flag + " " + value.strip("'\"") if value and value != "True" else flag
 
-    return _OPTION.sub(reworded, message)
+    return _OPTION.sub(reworded, message.replace("sp.open's ", ""))

@@ -44,10 +44,10 @@ _DECIMAL_COMMA = r"^(-?\d+),(\d+)$"
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d\.?(e[+-]?\d+)?", re.IGNORECASE)
 _BARE_CR = re.compile(rb"\r(?!\n)")
 _OR_OPTIONS = (
-    ". If it marks a gap, list it in missing_values=. If its row holds units or notes, remove that; if it is "
-    "the header, give the number of lines above it in skip_rows="
+    ". If it marks a gap, list it in sp.open's missing_values=. If its row holds units or notes, remove the "
+    "row; if that is the header, give the number of lines above it in skip_rows="
 )
-_SKIP_TITLE = "open it with skip_rows= the number of lines above the header, if it has a title"
+_SKIP_TITLE = "if it has a title, give the number of lines above the header in sp.open's skip_rows="
 
 
 def _filled_end(handle: IO[bytes], end: int) -> int:
@@ -159,8 +159,8 @@ def _read_header(text: PlainText, options: ReadOptions, size: int) -> tuple[int,
     last = rows[-1][0].strip() if rows and len(names) == len(rows[-1]) == 1 else ""
     if re.search(r"\d", last) and not any(_NUMBER.fullmatch(row[0].strip()) for row in rows):
         raise InputError(
-            f"{file.name} has one column, of text such as {last[:40]!r}: open it with its separator in sep=, "
-            f"as in sep=r'{BLANKS}' for spaces; or {_SKIP_TITLE}"
+            f"{file.name} has one column, of text such as {last[:40]!r}: give its separator in sp.open's "
+            f"sep=, as in sep=r'{BLANKS}' for spaces; or, {_SKIP_TITLE}"
         )
     one_more = rows and all(len(row) == len(names) + 1 and row[-1].strip() for row in rows)
     if len(names) > 1 and one_more and file.format() != "excel":
@@ -197,7 +197,7 @@ def _check_names(file: File, names: list[str], rows: list[list[str]]) -> None:
     if names[0] != _INDEX and not counted and (2 * len(numbers) >= len(names) or not words):
         raise InputError(
             f"the first line of {file.name} holds numbers, so it may be data or a header: "
-            f"say which with header=False or header=True; or {_SKIP_TITLE}"
+            f"say which with sp.open's header=False or header=True; or, {_SKIP_TITLE}"
         )
 
 
@@ -218,7 +218,7 @@ def _check_full_lines(file: File, data: bytes, parser_args: dict[str, Any], firs
     if len(short := np.flatnonzero(last == "")):
         raise InputError(
             f"data row {first_row + short[0] + 1} of {file.name} has fewer fields than the header: write "
-            f"each gap as NA; or {_SKIP_TITLE}"
+            f"each gap as NA; or, {_SKIP_TITLE}"
         )
 
 
@@ -303,7 +303,7 @@ def _scan(text: PlainText, options: ReadOptions, order: Sequence[Any] | None) ->
                 continue
             if name in unnamed and len(unnamed) > 1:
                 raise InputError(
-                    f"{file.name} has text in columns with no name: {_SKIP_TITLE}; or else name the columns"
+                    f"{file.name} has text in columns with no name: {_SKIP_TITLE}; or else name them"
                 )
             if wanted is None or name in wanted:
                 column = frame[name]
@@ -367,7 +367,8 @@ def read_text(text: PlainText, options: ReadOptions, order: Sequence[Any] | None
     except (pd.errors.ParserError, pd.errors.ParserWarning, csv.Error) as error:
         raise InputError(
             f"{file.name} has a line that does not fit its header ({' '.join(str(error).split())}): "
-            f"give every line the same fields; or {_SKIP_TITLE}, or with sep= if it has another separator"
+            f"{_SKIP_TITLE}; if it has another separator, give that in sep=; or else give every line the "
+            "same fields"
         ) from None
 
 

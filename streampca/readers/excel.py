@@ -33,7 +33,7 @@ def _choose_sheet(sheets: list[Any], wanted: str | int | None, where: str) -> An
     if len(found) != 1:
         fault = "several sheets" if found else f"no sheet {wanted!r}"
         raise InputError(
-            f"{where} has {fault}: open it with sheet= naming one of "
+            f"{where} has {fault}: set sp.open's sheet= to one of "
             f"{format_names(sheet.title for sheet in sheets)}"
         )
     return found[0]

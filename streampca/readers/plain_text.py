@@ -85,7 +85,7 @@ def encoding_error(file: File, encoding: str | None) -> InputError:
     """The error for bytes that are not text in the encoding that they were read with."""
     return InputError(
         f"{file.name} is not NetCDF or another known format, nor text in {encoding or 'UTF-8'}: if it is "
-        "text, open it with its encoding, such as encoding='cp1252' for Western Windows or "
+        "text, give its encoding, such as sp.open's encoding='cp1252' for Western Windows or "
         "encoding='utf-16' for Excel's Unicode text. Otherwise unpack it, save a workbook as .xlsx, or name "
         "a member of an archive as in zip://a.nc::b.zip"
     )

@@ -50,6 +50,6 @@ def test_a_sheet_whose_name_is_a_number(cli):
     with pd.ExcelWriter("t.xlsx") as book:
         for name, factor in (("2023", 2), ("2024", 1)):
             (factor * FRAME).to_excel(book, sheet_name=name, index=False)
-    assert "--sheet naming one of '2023', '2024'" in cli.error("fit", "t.xlsx", "-k", 3)
+    assert "set --sheet to one of '2023', '2024'" in cli.error("fit", "t.xlsx", "-k", 3)
     cli("fit", "t.xlsx", "-k", 3, "-o", "model.nc", "--sheet", 2024)
     assert_allclose(sp.load("model.nc").explained_variance_, VARIANCES)
