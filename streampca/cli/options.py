@@ -113,8 +113,19 @@ executor = together(
     ),
     clustered,
 )
-READER_OPTIONS = ("group", "duplicates", "valid_range", "absent_chunks", "header", "layer")
-READER_OPTIONS += ("missing_values", "sep", "encoding", "skip_rows", "sheet")
+READER_OPTIONS = (
+    "group",
+    "duplicates",
+    "valid_range",
+    "absent_chunks",
+    "header",
+    "layer",
+    "missing_values",
+    "sep",
+    "encoding",
+    "skip_rows",
+    "sheet",
+)
 reader = together(
     click.option("--group", metavar="NAME", help="The group inside a NetCDF, HDF5 or Zarr input."),
     click.option(
