@@ -98,7 +98,7 @@ def test_wide_data_takes_soft_thresholding(shape):
         return np.sign(images) * np.maximum(np.abs(images) - 0.15, 0)
 
     data = planted(*shape, width=40)
-    model = sp.SparsePCA(3, penalty=0.3, memory="200MB").fit(data)
+    model = sp.SparsePCA(3, penalty=0.3, ridge=np.inf, memory="200MB").fit(data)
     assert_same_modes(model.components_, alternated(data, 3, regress, 800), 2e-6)
     assert model.report_.solver == "thresholding"
     assert model.report_.passes < 12

@@ -36,7 +36,7 @@ class Sparsity:
     by_count : bool
         Whether `amounts` are numbers of loadings, to which the penalties are retuned at each step.
     ridge : float or None
-        None leaves it to the shape and the scale of the data.
+        None leaves it to the shape and the scale of the data, and lets `ascent` improve on the result.
     tol : float
         The error aimed at in each loading.
     max_iter : int
@@ -61,8 +61,19 @@ class Sparsity:
         )
 
 
+def largest(sizes: Array, count: int) -> tuple[Array, float]:
+    """Return the positions of the `count` largest sizes, and the largest of the rest."""
+    n_zeros = len(sizes) - count
+    threshold = np.partition(sizes, n_zeros - 1)[n_zeros - 1] if n_zeros > 0 else 0.0
+    # Copies of a feature may tie for the last place, and the first ones take it.
+    tied = np.flatnonzero(sizes == threshold)
+    return np.concatenate([np.flatnonzero(sizes > threshold), tied])[:count], float(threshold)
+
+
 class Thresholding:
     """The regression step by soft thresholding, which is the elastic net's limit as the ridge grows."""
+
+    name = "thresholding"
 
     def __init__(self, sparsity: Sparsity) -> None:
         self.sparsity = sparsity
@@ -75,11 +86,7 @@ class Thresholding:
             return np.asarray(images - np.clip(images, -self.thresholds[:, None], self.thresholds[:, None]))
         self.signs = np.zeros(images.shape)
         for mode, (image, count) in enumerate(zip(images, self.sparsity.amounts, strict=True)):
-            sizes, n_zeros = np.abs(image), len(image) - count
-            threshold = np.partition(sizes, n_zeros - 1)[n_zeros - 1] if n_zeros > 0 else 0.0
-            # Copies of a feature may tie for the last place, and the first ones take it.
-            tied = np.flatnonzero(sizes == threshold)
-            selected = np.concatenate([np.flatnonzero(sizes > threshold), tied])[:count]
+            selected, threshold = largest(np.abs(image), count)
             self.thresholds[mode] = threshold * (1 - 1e-9)
             self.signs[mode, selected] = np.sign(image[selected])
         return self.with_fixed_support()(images)
@@ -92,6 +99,8 @@ class Thresholding:
 
 class ElasticNet:
     """The regression step as a lasso for each mode. `matrix` is the covariance plus the ridge."""
+
+    name = "elastic net"
 
     def __init__(self, matrix: Array, sparsity: Sparsity) -> None:
         self.matrix, self.sparsity = matrix, sparsity

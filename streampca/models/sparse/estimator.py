@@ -96,18 +96,21 @@ class SparsePCA(StreamingModel[SparseResult]):
     This is the method of Zou, Hastie and Tibshirani. It works from the covariance, so data with more samples
     than features is read once. Give either `penalty` or `n_nonzero`.
 
+    By default the modes hold at least the variance that PCA's do when they are cut down to as many loadings.
+    Where that method's would not, truncated power steps move their loadings until they do.
+
     Parameters
     ----------
     n_components : int
         The number of modes.
     penalty : float or list of float, optional
-        The weight of the lasso penalty, for all the modes or for each, in units of variance. It is the
-        `para` of R's ``elasticnet::spca`` on a covariance matrix.
+        The weight of the lasso penalty, for all the modes or for each, in units of variance. With a `ridge`,
+        it is the `para` of R's ``elasticnet::spca`` on a covariance matrix.
     n_nonzero : int or list of int, optional
         The number of features that all the modes, or each, may load on.
     ridge : float, optional
         The weight of the loadings' squares. By default 1e-6; or, with fewer samples than features, infinity,
-        which gives soft thresholding.
+        which gives soft thresholding. Giving one also turns off the truncated power steps.
     dim : str or list of str, optional
         The sample dimension or dimensions. By default the time axis, or else the first.
     variables : str or list of str, optional

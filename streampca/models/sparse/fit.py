@@ -10,6 +10,8 @@ With n samples of p features, there are three ways.
    exact for the latest modes, and the alternation runs on that. The starting axes are those of an exact PCA
    where min(n, p) is moderate, and otherwise come from subspace iteration.
 
+With the default ridge, modes that hold less variance than simple thresholding then go on to `ascent`.
+
 The problem is not convex, and another approximation or start may lead to another optimum. So only the shape
 and the options choose the way, and never the budget. For the same reason no result depends on an iterative
 PCA's axes or on a truncated state, which do vary with the budget. A stream, which cannot read its data again,
@@ -42,6 +44,7 @@ from streampca.models.sparse.alternation import (
     adjusted_variances,
     alternate,
 )
+from streampca.models.sparse.ascent import ascend, held_variance, outdo, truncated
 from streampca.moments import Accumulator, LowRankFactor, Scatter, ScatterProduct
 from streampca.preprocess import BlockPreprocessor
 from streampca.readers import Source
@@ -52,6 +55,7 @@ from streampca.typing import Array
 
 _State = TypeVar("_State", bound=Accumulator)
 
+_ASCENT = "truncated power"
 _DEFAULT_RIDGE = 1e-6
 _FLOAT64_TOL = 1e-7  # a `tol` that rules out float32 products, whose rounding would exceed the ridge
 _SMALL_VALUES = 1 << 20  # soft thresholding holds the anomalies, or the covariance, up to this size
@@ -67,6 +71,8 @@ _SELECTION_PASSES = 8  # after these, the features that `n_nonzero` has selected
 _FIRST_TOL = 1e-3  # of the alternation on the first approximation
 _MAX_SUBSPACE_PASSES = 8
 _SUBSPACE_TOL = 1e-5  # the relative change in the leading variances at which their axes will do for a start
+_MAX_ASCENT_PASSES = 8
+_ASCENT_GAIN = 1e-3  # a pass must add this share of the variance, for another to follow
 _RANK_TOL = 1e-9  # a unit vector this close to the span of the others is left out of a basis
 
 
@@ -196,8 +202,7 @@ def sparsify(solution: Solution, sparsity: Sparsity, executor: Executor) -> Spar
             return _from_covariance(solution, sparsity, scatter.to_dense(scale), elastic_net)
         _check_rank(system.values, n_modes)
         covariance = _factored(scatter.factor_rows(), scale)
-        modes = alternate(covariance, Thresholding(sparsity), system.vectors)
-    result = _sparse_solution(solution, sparsity, modes, covariance)
+        result = _from_products(solution, covariance, Thresholding(sparsity), system.vectors)
     # Any variance may lack as much as the largest eigenvalue that a stream has discarded.
     variances = np.maximum(result.eigensystem.values, 1e-16 * system.values[0])
     result.eigensystem.errors[:] += scatter.discarded_norm / divisor / variances
@@ -213,8 +218,7 @@ def _from_covariance(
     axes = decomposition.vectors(sparsity.n_modes)
     del decomposition  # it holds a second matrix
     if not elastic_net:
-        modes = alternate(matrix.__rmatmul__, Thresholding(sparsity), axes)
-        return _sparse_solution(solution, sparsity, modes, matrix.__rmatmul__)
+        return _from_products(solution, matrix.__rmatmul__, Thresholding(sparsity), axes)
 
     # In extreme units, the default would swamp the variances or be lost in their rounding.
     total = matrix.trace()
@@ -225,8 +229,18 @@ def _from_covariance(
     def covariance(rows: Array) -> Array:
         return np.asarray(rows @ matrix - ridge * rows)
 
-    modes = alternate(covariance, ElasticNet(matrix, sparsity), axes)
-    return _sparse_solution(solution, sparsity, modes, covariance, "elastic net")
+    return _from_products(solution, covariance, ElasticNet(matrix, sparsity), axes)
+
+
+def _from_products(
+    solution: Solution, covariance: Operator, regress: Thresholding | ElasticNet, axes: Array
+) -> SparseSolution:
+    """Find the modes from the principal `axes`, where products with the covariance need no pass."""
+    sparsity = regress.sparsity
+    modes = found = alternate(covariance, regress, axes)
+    if sparsity.ridge is None:
+        modes = outdo(covariance, found, truncated(axes, found.loadings), sparsity)
+    return _sparse_solution(solution, sparsity, modes, covariance, regress.name if modes is found else _ASCENT)
 
 
 def _factored(factor: list[Array], scale: Array | float = 1.0) -> Operator:
@@ -249,7 +263,7 @@ def _sparse_solution(
     sparsity: Sparsity,
     modes: SparseModes,
     covariance: Operator,
-    solver: str = "thresholding",
+    solver: str,
 ) -> SparseSolution:
     """Put the sparse modes in place of the principal ones."""
     loadings = modes.loadings
@@ -355,22 +369,24 @@ def _threshold_by_passes(
     with executor.partition(source, plan) as partition, executor.dense_algebra(n_modes):
         passes = _AnomalyPasses(executor.following(plan), partition, update, system.n_samples - system.ddof)
         if _is_small(source):
-            covariance = passes.exact_covariance()
-            modes = alternate(covariance, Thresholding(sparsity), system.vectors)
+            result = _from_products(solution, passes.exact_covariance(), Thresholding(sparsity), system.vectors)
         else:
             seed = None if _starts_exactly(source) else problem.seed
-            modes, covariance = _threshold_on_approximations(passes, system, sparsity, seed)
-        solution = replace(solution, passes=solution.passes + passes.count)
-        return _sparse_solution(solution, sparsity, modes, covariance)
+            axes, modes, covariance = _threshold_on_approximations(passes, system, sparsity, seed)
+            result = _sparse_solution(solution, sparsity, modes, covariance, Thresholding.name)
+            del covariance  # the plan has no room for two factors
+            if sparsity.ridge is None and (better := _outdo_by_passes(passes, axes, modes, sparsity)):
+                result = _sparse_solution(solution, sparsity, *better, _ASCENT)
+        return replace(result, passes=solution.passes + passes.count)
 
 
 def _threshold_on_approximations(
     passes: _AnomalyPasses, system: Eigensystem, sparsity: Sparsity, seed: int | None
-) -> tuple[SparseModes, Operator]:
+) -> tuple[Array, SparseModes, Operator]:
     """Alternate on one Nyström approximation after another, until a pass no longer changes the loadings.
 
-    The start is the axes of `system`, or with a `seed` those of subspace iteration. The last approximation is
-    returned with the modes.
+    The start is the axes of `system`, or with a `seed` those of subspace iteration. Return that start, the
+    modes and the last approximation.
     """
     if seed is None:
         axes, factor = system.vectors, system.vectors * np.sqrt(system.values[: sparsity.n_modes, None])
@@ -392,7 +408,33 @@ def _threshold_on_approximations(
         modes = alternate(covariance, regress, axes if select else modes.axes, select=select)
         change = float(np.abs(modes.loadings - recent[-1].loadings).max())
         if change <= sparsity.tol / 4 and regress.sparsity.tol == sparsity.tol:
-            return modes, covariance
+            return axes, modes, covariance
         regress.sparsity = replace(sparsity, tol=max(sparsity.tol, min(change / 100, _FIRST_TOL)))
         recent = [*recent[-2:], modes]
     raise sparsity.not_converged()
+
+
+def _outdo_by_passes(
+    passes: _AnomalyPasses, axes: Array, modes: SparseModes, sparsity: Sparsity
+) -> tuple[SparseModes, Operator] | None:
+    """Do as `outdo` does, on Nyström approximations. Return None if `modes` need no change.
+
+    An approximation is exact for the loadings that it was made from, and understates the variance of any
+    others. So what a step gains on it is a true gain.
+    """
+    thresholded = truncated(axes, modes.loadings)
+    recent = [thresholded, modes.loadings]
+    covariance = _factored([passes.nystroem_factor(np.concatenate([axes, *recent]))])
+    if (better := outdo(covariance, modes, thresholded, sparsity)) is modes:
+        return None
+    for _ in range(_MAX_ASCENT_PASSES):
+        modes, recent = better, [*recent[-3:], better.loadings]
+        vectors = np.concatenate([axes, covariance(modes.loadings), *recent])
+        del covariance
+        covariance = _factored([passes.nystroem_factor(vectors)])
+        del vectors
+        better = ascend(covariance, modes, sparsity)
+        before, after = (held_variance(covariance, each.loadings) for each in (modes, better))
+        if after <= (1 + _ASCENT_GAIN) * before:
+            break
+    return modes, covariance
