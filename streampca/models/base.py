@@ -1,7 +1,8 @@
 """The estimators' base classes. Each adds to the one before it what only some models can do.
 
 - `BaseEstimator`: scikit-learn's protocol, `transform` and `save`.
-- `LinearModel`: modes that are patterns over the features, so `components` and `inverse_transform`.
+- `InvertibleModel`: scores that map back to data, so `inverse_transform`.
+- `LinearModel`: modes that are patterns over the features, so `components` and `anomalies`.
 - `StreamingModel`: modes that follow from sufficient statistics, so `partial_fit` and `fit_covariance`.
 
 A method reads `_fitted` once and works on that result, as another thread may replace it at any moment.
@@ -12,7 +13,7 @@ from __future__ import annotations
 import inspect
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from threading import RLock
@@ -632,8 +633,8 @@ class BaseEstimator(ABC, Generic[Result]):
         return "\n  ".join(lines)
 
 
-class LinearModel(BaseEstimator[Result]):
-    """A model whose modes are patterns over the features, so that scores map back to data."""
+class InvertibleModel(BaseEstimator[Result]):
+    """A model whose scores map back to data."""
 
     def inverse_transform(
         self,
@@ -646,6 +647,7 @@ class LinearModel(BaseEstimator[Result]):
         """Return the data that scores stand for, in its own units and on its own grid.
 
         All the preprocessing is undone, so a model with a climatology or a trend needs the scores' times.
+        `KernelPCA` gives approximate pre-images.
 
         Parameters
         ----------
@@ -685,6 +687,14 @@ class LinearModel(BaseEstimator[Result]):
             return reconstruction
         rows.write(reconstruction, row_maps[0])
         return None
+
+    @abstractmethod
+    def _reconstruction_maps(self, result: Result, modes: Array, rows: RowMapper) -> Sequence[RowMap]:
+        """Return, for each variable, the row map from scores of these modes (from 0) to its values."""
+
+
+class LinearModel(InvertibleModel[Result]):
+    """A model whose modes are patterns over the features."""
 
     def anomalies(
         self,
@@ -764,7 +774,6 @@ class LinearModel(BaseEstimator[Result]):
         return self._fitted.components
 
     def _reconstruction_maps(self, result: Result, modes: Array, rows: RowMapper) -> list[Reconstruct]:
-        """Return, for each variable, the row map from scores of these modes (from 0) to its values."""
         return Reconstruct.for_variables(result, modes, result.samples(rows.source), rows.dtype)
 
 

@@ -157,7 +157,7 @@ def test_save_and_load(tmp_path, suffix, n_landmarks):
     loaded = sp.load(tmp_path / f"model.{suffix}")
     assert loaded.report_ == model.report_ and repr(loaded) == repr(model)
     pd.testing.assert_frame_equal(loaded.transform(table[list("cab")]), model.transform(table))
-    assert not any(hasattr(loaded, name) for name in ("components", "components_", "inverse_transform"))
+    assert not any(hasattr(loaded, name) for name in ("components", "components_"))
     with pytest.raises(AttributeError, match="kernel's space: use `transform`"):
         loaded.components()
 

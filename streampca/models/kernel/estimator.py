@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar, Literal, NoReturn, Self
 
 import numpy as np
@@ -12,10 +13,11 @@ from streampca.engine import RowMap
 from streampca.engine.progress import expect_reading
 from streampca.errors import InputError
 from streampca.model_file.records import Record, RecordField
-from streampca.models.base import BaseEstimator
+from streampca.models.base import InvertibleModel
 from streampca.models.first_data import open_first_data
 from streampca.models.kernel.fit import fit_kernel
 from streampca.models.kernel.kernels import KERNELS, Expansion, Kernel
+from streampca.models.kernel.preimages import PreImageMap, PreImages
 from streampca.models.options import checked_count, executor_for, is_number, one_of, require
 from streampca.models.result import FitResult, Report
 from streampca.models.schema import REPORT_FIELDS, ModelFormat
@@ -50,6 +52,19 @@ class KernelResult(FitResult):
 
     expansion: Expansion
 
+    @cached_property
+    def pre_images(self) -> PreImages:
+        """The map from scores back to preprocessed rows."""
+        expansion, size = self.expansion, len(self.expansion.landmarks)
+        if expansion.mean_weights is None:
+            if self.report.solver != "exact":
+                raise InputError(
+                    "this model was saved without its mean in the kernel's space, which pre-images need: "
+                    "fit it again with the same options, which gives the same scores"
+                )
+            expansion = replace(expansion, mean_weights=np.full(size, 1 / size))
+        return PreImages.of(expansion)
+
     def score_meaning(self) -> str:
         return "not normalised: projections of {} on modes of unit length in the kernel's space"
 
@@ -72,12 +87,13 @@ _FORMAT = ModelFormat("KernelPCA", KernelResult, [
         RecordField("landmark_terms", Array, "What the kernel needs of each landmark alone.", "norm_terms"),
         RecordField("coefficients", Array, "(landmarks, k)"),
         RecordField("offsets", Array, "(k,) which do the centring."),
+        RecordField("mean_weights", Array | None, "(landmarks,) that give the mean in the kernel's space."),
     ], parts={"kernel": Kernel}),
 ])
 # fmt: on
 
 
-class KernelPCA(BaseEstimator[KernelResult]):
+class KernelPCA(InvertibleModel[KernelResult]):
     """Principal component analysis after a nonlinear map, which a kernel defines.
 
     It is exact for few samples. For many it uses Nyström's approximation, in which a random subset of the
@@ -150,8 +166,9 @@ class KernelPCA(BaseEstimator[KernelResult]):
 
     Notes
     -----
-    The modes lie in the kernel's space, so there is no `components` or `inverse_transform`. A saved model
-    holds its landmarks, which are rows of the data.
+    The modes lie in the kernel's space, so there is no `components`. `inverse_transform` gives pre-images:
+    the samples whose images lie near the points that the scores stand for. A saved model holds its
+    landmarks, which are rows of the data.
 
     Examples
     --------
@@ -281,7 +298,19 @@ class KernelPCA(BaseEstimator[KernelResult]):
         return Kernel(name, float(gamma or 0), checked_count("degree", self.degree), float(coef0))
 
     def _score_map(self, result: KernelResult, rows: RowMapper) -> RowMap:
-        executor, width = rows.executor, max(len(result.expansion.landmarks), rows.source.n_features)
-        n_rows = min(max(_BLOCK_VALUES // width, 64), executor.resources.rows_within_budget(24 * width))
-        whole = WholeRows.of(result, rows.order, n_rows)
+        whole = WholeRows.of(result, rows.order, _rows_at_a_time(result, rows, 24))
         return WholeRowScores((result.n_modes,), rows.dtype, whole, result.expansion.scores)
+
+    def _reconstruction_maps(self, result: KernelResult, modes: Array, rows: RowMapper) -> list[PreImageMap]:
+        layout, pre_images, n_rows = result.layout, result.pre_images, _rows_at_a_time(result, rows, 64)
+        return [
+            PreImageMap(grid.shape, rows.dtype, pre_images, modes, result.preprocessor, segment, n_rows)
+            for segment, grid in zip(layout.column_slices, layout.grids, strict=True)
+        ]
+
+
+def _rows_at_a_time(result: KernelResult, rows: RowMapper, value_bytes: int) -> int:
+    """Return how many rows to work on, if each needs so many bytes for each landmark or feature."""
+    width = max(len(result.expansion.landmarks), result.layout.n_features)
+    room = rows.executor.resources.rows_within_budget(value_bytes * width)
+    return max(1, min(max(_BLOCK_VALUES // width, 64), room))

@@ -18,6 +18,7 @@ from streampca.block import Block, positions
 from streampca.eigensystem import Eigensystem, orientation
 from streampca.engine import COPIES, BlockPlan, Cost, Executor, Footprint, Reduction, enough_memory
 from streampca.errors import AccuracyError, InputError
+from streampca.models.hashing import random_keys
 from streampca.models.kernel.kernels import (
     HELD_OUT,
     Expansion,
@@ -133,16 +134,6 @@ def _plan(source: Source, n_modes: int, n_landmarks: int | None, executor: Execu
 # The passes
 
 
-def _random_keys(rows: Array, seed: int) -> Array:
-    """Hash row numbers to distinct random integers, by SplitMix64's output function, which is one to one."""
-    start = np.random.SeedSequence(seed).generate_state(1, np.uint64)
-    keys = rows.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + start
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        keys ^= keys >> np.uint64(shift)
-        keys *= np.uint64(factor)
-    return keys
-
-
 @dataclass(eq=False)
 class RowSample:
     """A uniform random sample of rows: those with the smallest random keys.
@@ -169,7 +160,7 @@ class RowSample:
     def update(self, block: Block) -> None:
         """Add a block of whole rows, in place."""
         rows = positions(block.rows)
-        keys = _random_keys(rows, self.seed)
+        keys = random_keys(rows, self.seed)
         self._trim(keys[keys <= self.max_key])
         if (keep := keys <= self.max_key).any():
             self.candidates.append((keys[keep], rows[keep], block.values[keep]))

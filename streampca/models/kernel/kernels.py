@@ -124,6 +124,8 @@ class Expansion:
         The weight of each landmark in each mode.
     offsets : ndarray of shape (k,)
         What centres the scores of the fitted samples.
+    mean_weights : ndarray of shape (m,), or None
+        The weight of each landmark in the samples' mean in the kernel's space. Older model files lack it.
     """
 
     kernel: Kernel
@@ -131,6 +133,7 @@ class Expansion:
     norm_terms: Array
     coefficients: Array
     offsets: Array
+    mean_weights: Array | None
 
     def scores(self, rows: Array) -> Array:
         """Return the (rows, k) scores."""
@@ -206,7 +209,9 @@ def exact_modes(kernel: Kernel, samples: Array, n_modes: int, sub_block_rows: in
     # Coefficients that sum to zero take off a new sample's own mean over the landmarks.
     vectors = vectors - vectors.mean(axis=0)
     coefficients = vectors * np.divide(1, np.sqrt(values), out=np.zeros(n_modes), where=values > 0)
-    expansion = Expansion(kernel, samples, norm_terms, coefficients, means @ coefficients)
+    expansion = Expansion(
+        kernel, samples, norm_terms, coefficients, means @ coefficients, np.full(size, 1 / size)
+    )
     return KernelModes(values, total, error, error, 0.0, expansion, vectors)
 
 
@@ -342,7 +347,8 @@ class Nystroem:
         # The exact matrix adds the unspanned part, which moves no eigenvalue by more than its norm.
         error = rounding + unspanned * min(1.0, 2 * self.concentration)
         coefficients = whitener.T @ vectors
-        expansion = Expansion(kernel, landmarks, kernel.norm_terms(landmarks), coefficients, mean @ vectors)
+        norm_terms = kernel.norm_terms(landmarks)
+        expansion = Expansion(kernel, landmarks, norm_terms, coefficients, mean @ vectors, mean @ whitener)
         return KernelModes(
             values, total, error, rounding, unspanned / (total or 1), expansion, expansion.scores(landmarks)
         )

@@ -28,6 +28,7 @@ from streampca.models.pca.estimator import PCA
 from streampca.models.probabilistic.fit import closed_form, solve_probabilistic
 from streampca.models.probabilistic.latent import FittedLatentModel, LatentModel, row_bytes, sub_block_rows
 from streampca.models.probabilistic.posterior import Impute, Inference, LogDensity, PosteriorScores
+from streampca.models.probabilistic.rank import cross_validate
 from streampca.models.result import FitResult
 from streampca.models.schema import ModelFormat
 from streampca.models.transforms.mapper import RowMapper, mean_score
@@ -96,8 +97,8 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
     Parameters
     ----------
     n_components : int, float or str
-        The number of modes, below that of the features. Complete data also takes a share of the variance or
-        a rule, as `PCA` does.
+        The number of modes, below that of the features, or "cv" for the number that best predicts held-out
+        values. Complete data also takes a share of the variance or any other rule, as `PCA` does.
     prior : bool, default True
         Whether to put a Gaussian prior on the loadings where there are gaps, which guards features with few
         values against overfitting. False maximises the likelihood.
@@ -135,7 +136,7 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
     memory : int or str, optional
         How much the process may grow by, in bytes or such as "2GB". By default a quarter of the machine's.
     random_state : int, numpy.random.Generator or None, default 0
-        The seed of the randomized solver.
+        The seed of the randomized solver, and of the values that "cv" holds out.
     progress : bool, optional
         Whether to show a progress bar. By default it is shown on a terminal.
 
@@ -277,8 +278,10 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
         >>> round(sp.ProbabilisticPCA(2).fit(data).noise_variance_)
         1
         """
-        if self.n_components is None or self.n_components == "cv":
-            raise InputError(f"n_components={self.n_components!r} is not valid here: give a number of modes")
+        if self.n_components is None:
+            raise InputError(
+                "n_components=None is not valid here: give a number of modes, or n_components='cv' to choose it"
+            )
         prior = one_of("prior", self.prior, (True, False))
         iterate = one_of("algorithm", self.algorithm, ("auto", "em")) == "em"
         max_iter = checked_count("max_iter", self.max_iter)
@@ -289,21 +292,31 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
             )
         options = self._options()
         if isinstance(data, Iterator):
-            self._learned = _fit_complete_batches(options, data, sample_weight, iterate)
+            if iterate or (result := _fit_complete(options, data, sample_weight, storage_options)) is None:
+                raise InputError("gaps need EM, which cannot read an iterator again: give files or an array")
+            self._learned = result
             return self
         with self._job("fit"):
+            choose = isinstance(self.n_components, str) and self.n_components == "cv"
+            if (
+                choose
+                and not iterate
+                and (result := _fit_complete(options, data, sample_weight, storage_options))
+            ):
+                self._learned = result
+                return self
             source, inputs, problem = open_first_data(options, data, storage_options)
             expect_reading(source)
             samples = inputs.time_settings.samples(source, sample_weight)
             executor = executor_for(options, source)
+            given, passes = Data(source, samples), 0
+            if choose:
+                rank, passes = cross_validate(given, problem, executor, prior=prior, max_iter=max_iter)
+                problem = replace(problem, n_components=rank)
             solution, latent_model = solve_probabilistic(
-                Data(source, samples),
-                problem,
-                executor,
-                prior=prior,
-                max_iter=max_iter,
-                always_iterate=iterate,
+                given, problem, executor, prior=prior, max_iter=max_iter, always_iterate=iterate
             )
+            solution = replace(solution, passes=passes + solution.passes)
         self._learned = ProbabilisticResult.from_solution(
             options, inputs, solution, source.n_samples, source.notes, latent_model=latent_model
         )
@@ -511,19 +524,19 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
         return super()._reconstruction_maps(result, modes, rows)
 
 
-def _fit_complete_batches(
-    options: ModelOptions, batches: Iterator[DataLike], weights: SampleWeights | None, iterate: bool
-) -> ProbabilisticResult:
-    """Return the closed form for an iterator, from a PCA of its batches."""
-    refusal = InputError("gaps need EM, which cannot read an iterator again: give files or an array")
-    if iterate:
-        raise refusal
+def _fit_complete(
+    options: ModelOptions,
+    data: DataLike | Iterator[DataLike],
+    weights: SampleWeights | None,
+    storage_options: StorageOptions,
+) -> ProbabilisticResult | None:
+    """Return the closed form from a `PCA`, which takes iterators and cross-validates. None if it has gaps."""
     pca = PCA(**{name: options[name] for name in options.keys() & PCA().get_params().keys()})
     try:
-        result = pca.fit(batches, sample_weight=weights)._fitted
+        result = pca.fit(data, sample_weight=weights, storage_options=storage_options)._fitted
     except InputError as error:
         if isinstance(error.__context__, GapsFound | MaskChanged):
-            raise refusal from None
+            return None
         raise
     latent_model = closed_form(result.eigensystem, result.preprocessor)
     return ProbabilisticResult.from_result(result, latent_model=latent_model)

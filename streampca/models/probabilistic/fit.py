@@ -66,7 +66,7 @@ def solve_probabilistic(
         if not isinstance(problem.n_components, int):
             raise InputError(
                 f"n_components={problem.n_components!r} needs the spectrum of complete data, which EM "
-                "does not find: give a count, and compare `score` on other samples"
+                "does not find: give a count, or n_components='cv'"
             )
         _check_budget(source, problem, executor)
         return _solve_by_em(data, problem, executor, prior, max_iter)
@@ -108,7 +108,7 @@ def _mean_filling(problem: Problem) -> Problem:
     return replace(problem, missing="mean", tol=_START_TOL)
 
 
-def _em_plan(source: Source, problem: Problem, executor: Executor) -> BlockPlan:
+def em_plan(source: Source, problem: Problem, executor: Executor) -> BlockPlan:
     """Plan the passes of EM. Files are read only once, into a copy, where the budget has room for it."""
     n_features, n_modes = source.n_features, problem.expected_modes(source.n_features)
     shared, state = em_bytes(n_features, n_modes)
@@ -125,14 +125,17 @@ def _em_plan(source: Source, problem: Problem, executor: Executor) -> BlockPlan:
     return executor.plan(source, footprint)
 
 
-def _check_budget(source: Source, problem: Problem, executor: Executor) -> None:
-    """Refuse the fit unless all its stages are within the budget."""
-    needed = max(
+def needed_memory(source: Source, problem: Problem, executor: Executor) -> float:
+    """Return the least budget that holds every stage of a fit."""
+    return max(
         least_memory(source, problem, executor),
         least_memory(source, _mean_filling(problem), executor),
-        _em_plan(source, problem, executor).memory,
+        em_plan(source, problem, executor).memory,
     )
-    if needed > executor.memory:
+
+
+def _check_budget(source: Source, problem: Problem, executor: Executor) -> None:
+    if (needed := needed_memory(source, problem, executor)) > executor.memory:
         raise InputError(
             f"n_components={problem.n_components} of {source.n_samples} samples by "
             f"{source.n_features} features does not fit a budget of {format_bytes(executor.memory)}: "
@@ -150,7 +153,7 @@ def _solve_by_em(
     pre, start, totals = _starting_point(problem, filled, counts)
     prior = prior and filled.filled_gaps > 0
 
-    plan = _em_plan(data.source, problem, executor)
+    plan = em_plan(data.source, problem, executor)
     max_rows = plan.sub_block // data.source.n_features
     add_block = partial(_add_block, modelled(pre).for_blocks(data.samples), max_rows)
     # The products between passes are thin, and lose more by waking BLAS threads than they gain.

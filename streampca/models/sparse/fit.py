@@ -240,7 +240,9 @@ def _from_products(
     modes = found = alternate(covariance, regress, axes)
     if sparsity.ridge is None:
         modes = outdo(covariance, found, truncated(axes, found.loadings), sparsity)
-    return _sparse_solution(solution, sparsity, modes, covariance, regress.name if modes is found else _ASCENT)
+    return _sparse_solution(
+        solution, sparsity, modes, covariance, regress.name if modes is found else _ASCENT
+    )
 
 
 def _factored(factor: list[Array], scale: Array | float = 1.0) -> Operator:
@@ -369,7 +371,9 @@ def _threshold_by_passes(
     with executor.partition(source, plan) as partition, executor.dense_algebra(n_modes):
         passes = _AnomalyPasses(executor.following(plan), partition, update, system.n_samples - system.ddof)
         if _is_small(source):
-            result = _from_products(solution, passes.exact_covariance(), Thresholding(sparsity), system.vectors)
+            result = _from_products(
+                solution, passes.exact_covariance(), Thresholding(sparsity), system.vectors
+            )
         else:
             seed = None if _starts_exactly(source) else problem.seed
             axes, modes, covariance = _threshold_on_approximations(passes, system, sparsity, seed)
