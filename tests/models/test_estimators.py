@@ -28,7 +28,7 @@ PUBLIC = {
     sp.ProbabilisticPCA: f"""{LINEAR} impute sample score score_samples loadings_ noise_variance_
         log_likelihoods_ n_iter_""",
     sp.RobustPCA: f"{LINEAR} decompose singular_values_",
-    sp.KernelPCA: f"{SHARED} gamma_",
+    sp.KernelPCA: f"{SHARED} inverse_transform gamma_",
 }
 
 

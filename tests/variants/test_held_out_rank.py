@@ -59,7 +59,9 @@ def test_each_value_is_in_one_fold_however_it_is_stored():
     sources = [read(matrix), read(scipy.sparse.csr_array(matrix))]
     sources += [read(each, dim=["run", "step"]) for each in (dataset, dataset.chunk(step=7, x=4))]
     for source in sources:
-        left = np.concatenate([np.ravel(field.array) for field in folds[3].hidden_in(source).fields])
+        left = np.concatenate(
+            [np.asarray(field.array).ravel() for field in folds[3].hidden_in(source).fields]
+        )
         assert_array_equal(np.sort(left[~np.isnan(left)]), matrix[~masks[3]])
 
 

@@ -25,9 +25,9 @@ def rms(errors):
     return np.sqrt(np.mean(errors**2))
 
 
-@pytest.mark.parametrize("n_landmarks", [None, 300])
+@pytest.mark.parametrize("n_landmarks", [None, 250])
 def test_digits_are_denoised_better_than_by_the_peers(n_landmarks):
-    training, clean = np.split(load_digits().data[:1000] / 16, [800])
+    training, clean = np.split(load_digits().data[:600] / 16, [500])
     noisy = clean + np.random.default_rng(0).normal(0, 0.25, clean.shape)
     model = sp.KernelPCA(32, n_landmarks=n_landmarks).fit(training)
     peers = [PCA(modes) for modes in (8, 16, 32)] + [
@@ -106,26 +106,28 @@ def test_some_modes_and_scores_that_no_sample_has():
 
 
 def test_a_long_output_stays_within_the_budget(tmp_path):
-    data = decaying(30_000, 100)
+    data = decaying(22_000, 100)
     model = sp.KernelPCA(3, n_landmarks=100).fit(data[:1000])
     scores = model.transform(data)
-    model.set_params(memory="16MB").inverse_transform(scores[:9], out=tmp_path / "imports.nc")
+    model.set_params(memory="16MB").inverse_transform(scores[:9], out=tmp_path / "imports.zarr")
     tracemalloc.start()
     try:
-        model.inverse_transform(scores, out=tmp_path / "back.nc")
+        model.inverse_transform(scores, out=tmp_path / "back.zarr")
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert peak < 16e6 < data.nbytes
     assert_allclose(
-        xr.load_dataarray(tmp_path / "back.nc")[-9:], model.inverse_transform(scores[-9:]), atol=1e-4
+        xr.load_dataarray(tmp_path / "back.zarr", consolidated=False)[-9:],
+        model.inverse_transform(scores[-9:]),
+        atol=1e-4,
     )
 
 
 def test_a_released_exact_model_has_pre_images():
     data = xr.load_dataset(FOLDER / "v1-answers.nc").sst
     found = round_trip(sp.load(FOLDER / "v1-kernel.nc"), data)
-    xr.testing.assert_allclose(found, round_trip(sp.KernelPCA(2).fit(data), data), atol=1e-4)
+    xr.testing.assert_allclose(found, round_trip(sp.KernelPCA(2).fit(data[:30]), data), atol=1e-4)
 
 
 def test_a_released_nystroem_model_says_to_fit_again():

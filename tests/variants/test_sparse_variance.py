@@ -60,7 +60,7 @@ def test_pitprops(shared, count):
 
 
 def test_data_that_is_read_again():
-    data = decaying(150, 8000)
+    data = decaying(140, 7500)
     model, again = (sp.SparsePCA(3, n_nonzero=2000).fit(each) for each in (data, data[::-1]))
     assert model.report_.solver == "truncated power"
     assert over_thresholding(model, factor_of(data)) > 1

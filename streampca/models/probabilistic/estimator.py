@@ -280,7 +280,7 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
         """
         if self.n_components is None:
             raise InputError(
-                "n_components=None is not valid here: give a number of modes, or n_components='cv' to choose it"
+                "n_components=None is not valid here: give a number of modes, or n_components='cv'"
             )
         prior = one_of("prior", self.prior, (True, False))
         iterate = one_of("algorithm", self.algorithm, ("auto", "em")) == "em"

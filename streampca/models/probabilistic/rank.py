@@ -129,7 +129,7 @@ class _Trials:
 
         max_rows = plan.sub_block // data.source.n_features
         update = partial(_add_errors, pre.for_blocks(data.samples), max_rows, model.latent, fold)
-        reduction = Reduction("held-out values", update, np.add, partial(np.zeros, _GROUPS))
+        reduction: Reduction[Array] = Reduction("held-out values", update, np.add, partial(np.zeros, _GROUPS))
         with executor.partition(data.source, plan) as partition:
             return np.asarray(executor.following(plan).reduce(reduction, partition))
 

@@ -8,7 +8,6 @@ down to their largest loadings. A step here is kept only if it adds variance, wh
 from __future__ import annotations
 
 import numpy as np
-from scipy.linalg import solve_triangular
 
 from streampca.models.sparse.alternation import Operator, SparseModes, Sparsity, adjusted_variances, largest
 from streampca.typing import Array
@@ -72,5 +71,5 @@ def _power_step(loadings: Array, images: Array) -> Array:
     gram = loadings @ images.T
     lower = np.linalg.cholesky(gram + _JITTER * np.diag(gram.diagonal()))
     # This takes scores to what is left of them once those of the earlier modes are regressed out.
-    residuals = solve_triangular(lower / lower.diagonal(), np.eye(len(gram)), lower=True)
+    residuals = np.linalg.inv(lower / lower.diagonal())
     return np.asarray((residuals.T @ residuals / lower.diagonal()[:, None] ** 2) @ images - loadings)
