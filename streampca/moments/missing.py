@@ -47,7 +47,7 @@ class MissingCounts:
         return 1 + design.width - design.n_groups, design.width
 
     def update(self, block: Block | SparseBlock, design: Design, samples: SampleMetadata) -> None:
-        """Count a block's values, in place. Infinite values are refused, and a sparse block must be finite."""
+        """Count a block's values, in place. Infinite values are refused. A sparse block must be finite."""
         block = samples.drop_zero_weight(block)
         if isinstance(block, SparseBlock):
             count, present = block.n_rows, np.ones((block.n_rows, 1), bool)  # one column stands for all

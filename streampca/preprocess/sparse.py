@@ -85,7 +85,7 @@ def without_missing(
 
 @dataclass(frozen=True, eq=False)
 class SparseAnomalies:
-    """The anomalies of some rows: `dense` in some columns, and `stored.T - regressors @ baseline` in the rest.
+    """Anomalies that are `dense` in some columns, and `stored.T - regressors @ baseline` in the rest.
 
     Attributes
     ----------
@@ -110,7 +110,7 @@ class SparseAnomalies:
     def of(
         cls, preprocessor: BlockPreprocessor, rows: Index, stored: Csr, is_dense: Array, dtype: np.dtype[Any]
     ) -> SparseAnomalies:
-        """Take the finite values of the model's features `by_columns`, and make dense those that are marked."""
+        """Take finite values of the model's features, `by_columns`, and make the marked ones dense."""
         count, dense_columns = stored.shape[1], np.flatnonzero(is_dense)
         data, indices, lengths = stored.data, stored.indices, np.diff(stored.indptr)
         dense = np.empty((len(dense_columns), count), dtype).T

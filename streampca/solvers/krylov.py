@@ -480,7 +480,7 @@ class Iteration:
     def _certified(
         self, first: FirstPass[Any], bounds: Bounds, known: int, count: int, error: float
     ) -> tuple[Decomposition, Subspace] | None:
-        """Return the results if they are within `tol`, or if a projection is the best way to bring them there."""
+        """Return the results if they are within `tol`, or if a projection best brings them there."""
         passes, tol = self.passes, self.problem.tol
         stalled = error > tol and (bounds.rounding > _MOSTLY_ROUNDING * tol * bounds.values)[:count].any()
         if passes.float32 and passes.by_rows and (stalled or self._wants_scores()):

@@ -420,7 +420,7 @@ class ScatterOperator(Operator):
         return Product(unit, sums.energy - column_squares(along[:, :count]), stretch)
 
     def project(self, vectors: Array, *, scored: bool) -> tuple[Array, Array | None]:
-        """Make a pass for `Y.T @ Y`, where Y is the anomalies times these vectors. Return Y too if `scored`."""
+        """Make a pass for `Y.T @ Y`, where Y is the anomalies times the vectors. Add Y if `scored`."""
         sums = self._later_pass(vectors, vectors[:0], len(vectors) * scored)
         along = self.to_basis @ sums.design_left
         scores = np.full((self.passes.shape[0], len(vectors)), np.nan, self.dtype) if scored else None

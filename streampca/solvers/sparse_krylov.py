@@ -27,9 +27,8 @@ from streampca.solvers.sparse_product import SparseScatterOperator
 from streampca.stats.selection import NEED_ALL_MODES
 
 _NARROW = 24  # vectors in a block
-_GUARD = 16  # modes beyond those sought, the last of which bounds what the basis has missed
+_LEAST_GUARD, _GUARD = 2, 16  # settled modes beyond those sought, the last of which bounds all the others
 _VECTORS_A_MODE = 6  # that a narrow iteration typically multiplies
-_LEAST_GUARD = 2  # of those, that must have settled
 _RESOLVED = 10  # times their residuals, by which a block's worth of values must spread
 _MOST_ROWS = 1 << 14  # whose terms SciPy adds one by one
 _SPARSE_FLOPS = 1.5e10  # of one core, in float32
@@ -88,7 +87,7 @@ class _NarrowIteration(Iteration):
         return None
 
     def _progress(self, pairs: RitzPairs) -> tuple[int, float]:
-        """Count the settled modes that best bound the rest. Also return their error, over what `tol` allows."""
+        """Count the settled modes that best bound the rest, and estimate the error as a multiple of `tol`."""
         values, tol, modes = pairs.values[: self.modes + _GUARD], self.problem.tol, self.modes
         rounding = 16 * np.finfo(self.operator.dtype).eps * values[0]
         residuals = np.maximum(np.linalg.norm(pairs.residuals[: len(values)], axis=1) - rounding, 0)
