@@ -20,6 +20,7 @@ from streampca.moments.statistics import runs
 from streampca.preprocess import DecayingSamples, GapTreatment, SampleMetadata, drop_missing
 from streampca.solvers.gaps import count_missing, explaining_faults
 from streampca.solvers.problem import Data, Problem, Solution
+from streampca.solvers.sparse_batch import fitted_statistics
 from streampca.solvers.state import SMALL_BATCH, StatePolicy, Statistics, check_design_fits, in_model_order
 from streampca.typing import Array
 
@@ -272,7 +273,9 @@ class Stream:
 
         own = policy.for_batch(self.statistics)
         squaring = own.tries_covariance(self.statistics, source)
-        statistics = statistics_under(replace(own, covariance=True) if squaring else own)
+        statistics = fitted_statistics(Data(source, samples), order, policy, self.statistics, executor)
+        squaring &= statistics is None
+        statistics = statistics or statistics_under(replace(own, covariance=True) if squaring else own)
         if squaring and statistics is not None:
             assert isinstance(statistics.scatter, ScatterMatrix)
             with executor.dense_algebra(source.n_features):

@@ -37,3 +37,15 @@ def _server():
 def s3(_server):
     yield _server
     _server.behave()
+
+
+@pytest.fixture
+def stopped_at_the_end(monkeypatch):
+    """Leaves the checkpoint of a fit that was killed just before it could be removed."""
+
+    def fit(pca, data, checkpoint, **options):
+        with monkeypatch.context() as patch:
+            patch.setattr("streampca.solvers.checkpoint.Checkpoint.remove", lambda self: None)
+            return pca.fit(data, checkpoint=checkpoint, **options)
+
+    return fit

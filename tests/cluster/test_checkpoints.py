@@ -13,7 +13,6 @@ from cluster.probes import Interrupted, Watched, fit_with_checkpoint
 from reference import assert_within, decaying, eigenvalues, field
 
 import streampca as sp
-from streampca.solvers import checkpoint as checkpoints
 
 TALL, WIDE = decaying(30_000, 40), decaying(120, 8000)
 
@@ -83,18 +82,6 @@ def test_a_fit_on_workers_resumes(client, tmp_path):
     stop(pca, data, kept, len(data.reads) - 1)
     assert_within(pca.fit(data.source, checkpoint=kept), eigenvalues(TALL))
     assert data.passes < 1
-
-
-@pytest.fixture
-def stopped_at_the_end(monkeypatch):
-    """Leaves the checkpoint of a fit that was killed just before it could be removed."""
-
-    def fit(pca, data, checkpoint, **options):
-        with monkeypatch.context() as patch:
-            patch.setattr(checkpoints.Checkpoint, "remove", lambda self: None)
-            return pca.fit(data, checkpoint=checkpoint, **options)
-
-    return fit
 
 
 def test_other_options_are_refused(tmp_path, stopped_at_the_end):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from reference import assert_within, eigenvalues
+from reference import assert_within, eigenvalues, with_singular_values
 
 import streampca as sp
 from streampca.block import Block
@@ -167,3 +167,16 @@ def test_a_sample_of_masked_or_constant_lines_decides_nothing(as_if_large):
     for filler in np.nan, 1:
         padded = np.vstack([np.full((40_000, SIZE), filler, "f4"), values])
         assert_within(sp.PCA(32).fit(padded), variances(padded if filler == 1 else values))
+
+
+@pytest.mark.parametrize("standardize", [False, True])
+def test_a_steep_spectrum_stays_in_float32(monkeypatch, standardize):
+    """Its products are too rough for the last modes, whose values come from one projection instead."""
+    monkeypatch.setattr("streampca.solvers.precision._FLOAT32_FROM", 0)
+    values = (with_singular_values(np.arange(1, 301) ** -1.3, 3000, 400) + 0.01).astype("f4")
+    model = sp.PCA(15, solver="randomized", standardize=standardize)
+    scores = model.fit_transform(values)
+    assert model.report_.precision == "float32"
+    assert_within(model, eigenvalues(values, standardize=standardize))
+    expected = model.transform(values)
+    np.testing.assert_allclose(scores / expected.std(axis=0), expected / expected.std(axis=0), atol=1e-3)

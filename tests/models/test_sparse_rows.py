@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import anndata
 import dask.array as da
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ import scipy.sparse
 import xarray as xr
 from numpy.testing import assert_allclose
 from reference import assert_within, eigenvalues
+from sklearn.decomposition import PCA
 
 import streampca as sp
 from streampca.solvers import fit
@@ -55,7 +57,11 @@ def random_case(seed):
     center = rng.random() < 0.85
     if center and rng.random() < 0.5:
         dense[:, rng.integers(p)] = 1e6 + rng.integers(-3, 4, n)
-    options = {"n_components": rng.choice([3, 12, 0.3]).item(), "center": center, "whiten": rng.random() < 0.3}
+    options = {
+        "n_components": rng.choice([3, 12, 0.3]).item(),
+        "center": center,
+        "whiten": rng.random() < 0.3,
+    }
     options["n_components"] = options["n_components"] % 1 or int(options["n_components"])
     options["standardize"] = center and [False, False, True, "variable"][rng.integers(4)]
     if rng.random() < 0.3:
@@ -108,7 +114,7 @@ def test_every_option_gives_the_dense_result(only_sparse, monkeypatch, seed):
 
 
 def copies(times, spread, rng):
-    """Copies of one small matrix along the diagonal, so that each eigenvalue all but repeats so many times."""
+    """Copies of one small matrix along the diagonal, so that each eigenvalue all but repeats."""
     block = counts(40, 8, rng.integers(100), depth=1.5)
     return scipy.sparse.block_diag([block * (1 + spread * rng.random()) for _ in range(times)], "csr")
 
@@ -118,7 +124,9 @@ def with_spectrum(kind, rng):
     if kind == "flat":
         return scipy.sparse.random_array((n, p), density=0.05, format="csr", rng=rng)
     if kind == "steep":
-        return scipy.sparse.csr_array(counts(n, p, rng.integers(100)) / np.arange(1, p + 1) ** rng.uniform(0.5, 1.5))
+        return scipy.sparse.csr_array(
+            counts(n, p, rng.integers(100)) / np.arange(1, p + 1) ** rng.uniform(0.5, 1.5)
+        )
     if kind == "one-hot":
         return scipy.sparse.csr_array(np.eye(p)[np.arange(3 * p) % p])
     if kind == "low rank":
@@ -138,5 +146,82 @@ def check_spectrum(kind, seed):
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("kind", ["flat", "steep", "one-hot", "low rank", "repeated", "nearly repeated"])
 def test_blocks_narrower_than_the_modes_miss_none(only_sparse, monkeypatch, kind, seed):
-    monkeypatch.setattr(SparseKrylovSolver, "expected_seconds", lambda self, seconds: seconds + (not self.narrow))
+    monkeypatch.setattr(
+        SparseKrylovSolver, "expected_seconds", lambda self, seconds: seconds + (not self.narrow)
+    )
     check_spectrum(kind, seed)
+
+
+@pytest.fixture(scope="module")
+def words():
+    """A matrix that would take 2.4 GB if it were dense, and its eigenvalues by ARPACK."""
+    rng = np.random.default_rng(0)
+    matrix = scipy.sparse.random_array((20_000, 30_000), density=2e-4, format="csr", rng=rng)
+    matrix = (matrix * np.arange(1, 30_001) ** -0.3).tocsr().astype("f4")
+    return matrix, PCA(12, svd_solver="arpack").fit(matrix.astype(float))
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_no_step_makes_the_matrix_dense(words, monkeypatch, lazy):
+    matrix, peer = words
+    data = da.from_array(matrix, (7000, 20_000), asarray=False, name=False) if lazy else matrix
+    monkeypatch.setattr("streampca.readers.sparse.SparseArray.read_into", None)
+    monkeypatch.setattr("streampca.readers.arrays._to_values", lambda _: pytest.fail("made dense"))
+    tracemalloc.start()
+    try:
+        model = sp.PCA(12, memory="160MB", missing="mean")
+        scores, distances = np.asarray(model.fit_transform(data)), model.monitor(data).compute()
+        assert tracemalloc.get_traced_memory()[1] < 160e6
+    finally:
+        tracemalloc.stop()
+    assert_within(model, peer.explained_variance_)
+    assert_allclose(np.abs(scores), np.abs(peer.transform(matrix)), atol=2e-3 * np.abs(scores).max())
+    left_out = (
+        peer.explained_variance_[0] / peer.explained_variance_ratio_[0] - peer.explained_variance_.sum()
+    )
+    assert distances.q.sum() / (matrix.shape[0] - 1) == pytest.approx(left_out, rel=1e-6)
+
+
+def test_a_selection_of_dask_chunks_stays_sparse(only_sparse):
+    dense = counts(300, 80).astype(float)
+    lazy = da.from_array(scipy.sparse.coo_array(dense).tocsc(), (70, 50), asarray=False, name=False)
+    keep = np.arange(80) % 3 > 0
+    model = sp.PCA(4, sel={"gene": keep}).fit(xr.DataArray(lazy, {"gene": np.arange(80)}, ("cell", "gene")))
+    assert_within(model, eigenvalues(dense[:, keep]))
+
+
+@pytest.mark.parametrize(("value", "message"), [(np.nan, "1 gap"), (np.inf, "infinite")])
+@pytest.mark.parametrize("row", [0, 19_000])
+def test_a_stored_gap_or_infinity_is_named(words, value, message, row):
+    matrix = words[0].copy()
+    matrix.data[place := matrix.indptr[row]] = value
+    with pytest.raises(sp.InputError, match=rf"{message}.*\b{matrix.indices[place]}\b"):
+        sp.PCA(3, memory="200MB").fit(matrix)
+
+
+def test_a_column_that_the_climatology_explains_is_left_to_dense_rows(monkeypatch):
+    monkeypatch.setattr(SparseKrylovSolver, "expected_seconds", lambda *_: 0)
+    times, dense = pd.date_range("2000", periods=360, freq="MS"), counts(360, 50).astype(float)
+    dense[:, 7] = 1e6 * (times.month == 3)
+    lazy = da.from_array(scipy.sparse.csr_array(dense), asarray=False, name=False)
+    model = sp.PCA(4, climatology="month", standardize=True, solver="randomized")
+    model.fit(xr.DataArray(lazy, {"time": times}, ("time", "gene")))
+    months = np.eye(12)[times.month - 1]
+    assert_within(model, eigenvalues(np.delete(dense, 7, axis=1), design=months, standardize=True))
+
+
+def test_batches_and_merges_of_sparse_rows():
+    dense = counts(900, 60).astype(float)
+    first, second = (untidy(part.copy(), np.random.default_rng(0)) for part in (dense[:500], dense[500:]))
+    assert_within(sp.PCA(5).partial_fit(first).partial_fit(second), eigenvalues(dense))
+    assert_within(sp.merge([sp.PCA(5).fit(first), sp.PCA(5).fit(second)]), eigenvalues(dense))
+
+
+def test_large_batches_join_a_truncated_stream_without_being_made_dense(monkeypatch):
+    monkeypatch.setattr("streampca.solvers.state.StatePolicy.absorb", None)
+    matrix = scipy.sparse.csr_matrix(counts(2000, 3000, depth=0.3) / np.arange(1, 3001))
+    cells = anndata.AnnData(matrix)
+    model = sp.PCA(4, memory="60MB").partial_fit(cells[:1100].copy()).partial_fit(cells[1100:, ::-1].copy())
+    assert model.n_samples_seen_ == 2000
+    assert_allclose(model.mean_, matrix.mean(axis=0).A1, atol=1e-12)
+    assert_within(model, PCA(4, svd_solver="arpack").fit(matrix).explained_variance_, tol=1e-4)
