@@ -52,6 +52,10 @@ class RowsRead(Read, Protocol):
     def rows(self) -> Index:
         """Where they lie in the whole matrix."""
 
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        """Where they lie in their variable."""
+
 
 @dataclass(frozen=True, eq=False)
 class Partition:

@@ -27,6 +27,10 @@ class SparseRead:
     first_column = 0
 
     @property
+    def slices(self) -> tuple[slice, ...]:
+        return (self.rows,)
+
+    @property
     def place(self) -> object:
         return "sparse", self.rows.start, self.rows.stop
 

@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from streampca.block import Block, Index, positions
+from streampca.block import Block, Index, SparseBlock, positions
 from streampca.engine import Executor, Footprint, Reduction
 from streampca.engine.spill import scratch_folder
 from streampca.linalg.sparse import Csr, with_data
@@ -48,17 +48,19 @@ def reduce_rows(
     source: Source,
     executor: Executor,
     label: str,
-    update: Callable[[State | None, Block], State],
+    update: Callable[[State | None, Block | SparseBlock], State],
 ) -> State | None:
     """Run `update(state, block)` over blocks of whole rows. Every pass of this package goes through here."""
     # A rechunked copy would lack the empty rows, which are among the things to be found.
     footprint = Footprint(
         "rows", 3 << 20, per_value=0, per_block_value=source.item_size, reserve=1 / 4, rechunk=["reread"]
     )
+    if source.sparse is not None:
+        footprint = Footprint(per_value=32, per_line=64, per_thread=16e6, reserve=1 / 4, sparse_rows=1 << 15)
     return executor.reduce(Reduction(label, update, footprint=footprint), source)
 
 
-def discard_block(state: None, block: Block) -> None:
+def discard_block(state: None, block: Block | SparseBlock) -> None:
     """The `update` of a pass that has no result of its own."""
 
 
@@ -286,10 +288,33 @@ def _scan_block(groups: FeatureGroups, vectors: list[Array], indices: Array, blo
     return _PartialScan([(block.rows, table, flags)], last_written, fill_is_data)
 
 
+def _scan_sparse(
+    groups: FeatureGroups, vectors: list[Array], indices: Array, block: SparseBlock
+) -> Iterator[_PartialScan]:
+    """Scan sparse rows. Those that may lack something are scanned as dense ones."""
+    finite, others = (block.take(0, 0), block) if groups.has_numeric_fill else block.summed().split_finite()
+    if finite.n_rows:
+        values = finite.values
+        squares = with_data(values, np.square(values.data, dtype=float)) @ np.ones(finite.width)
+        table = np.column_stack([np.sqrt(squares), *(row_fingerprints(values, vector) for vector in vectors)])
+        last_written = np.full(len(groups.starts), indices[finite.rows].max())
+        yield _PartialScan([(finite.rows, table, np.zeros(finite.n_rows, np.uint8))], last_written, False)
+    for dense in others.dense_blocks(_SCAN_VALUES):
+        yield _scan_block(groups, vectors, indices, dense)
+
+
 def _update_scan(
-    groups: FeatureGroups, vectors: list[Array], indices: Array, state: _PartialScan | None, block: Block
+    groups: FeatureGroups,
+    vectors: list[Array],
+    indices: Array,
+    state: _PartialScan | None,
+    block: Block | SparseBlock,
 ) -> _PartialScan:
-    scans = (_scan_block(groups, vectors, indices, rows) for rows in block.split_rows(_SCAN_VALUES))
+    scans = (
+        _scan_sparse(groups, vectors, indices, block)
+        if isinstance(block, SparseBlock)
+        else (_scan_block(groups, vectors, indices, rows) for rows in block.split_rows(_SCAN_VALUES))
+    )
     result = reduce(_PartialScan.merge, scans)
     return result if state is None else state.merge(result)
 

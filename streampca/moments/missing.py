@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampca.block import Block, SparseBlock
+from streampca.block import AnyBlock, SparseBlock
 from streampca.linalg.sparse import transposed_product
 from streampca.preprocess import Design, GapTreatment, SampleMetadata
 from streampca.preprocess.missing import refuse_infinity
@@ -46,7 +46,7 @@ class MissingCounts:
         """Return the shape of each feature's sums."""
         return 1 + design.width - design.n_groups, design.width
 
-    def update(self, block: Block | SparseBlock, design: Design, samples: SampleMetadata) -> None:
+    def update(self, block: AnyBlock, design: Design, samples: SampleMetadata) -> None:
         """Count a block's values, in place. Infinite values are refused. A sparse block must be finite."""
         block = samples.drop_zero_weight(block)
         if isinstance(block, SparseBlock):
@@ -59,15 +59,15 @@ class MissingCounts:
         self.in_column[block.columns] += np.count_nonzero(present, axis=0)
         if self.sums is not None:
             metadata = samples.take(block.rows)
-            columns = design.columns(metadata, count).T
-            weighted = columns if metadata.weights is None else columns * metadata.weights
+            terms: Array = design.columns(metadata, count).T
+            weighted = terms if metadata.weights is None else terms * metadata.weights
             self.sums[0][:, block.columns] += (
                 transposed_product(block.values, weighted.T).T
                 if isinstance(block, SparseBlock)
                 else weighted @ np.where(present, block.values, 0)
             )
             presence = present.astype(np.float64)
-            for sums, power in zip(self.sums[1:], [columns[0], *columns[1 + design.n_groups :]], strict=True):
+            for sums, power in zip(self.sums[1:], [terms[0], *terms[1 + design.n_groups :]], strict=True):
                 sums[:, block.columns] += (weighted * power) @ presence
 
     def merge(self, other: MissingCounts) -> MissingCounts:

@@ -37,7 +37,7 @@ def anomalies_in_parts(
 ) -> Iterator[tuple[Array, SparseAnomalies | Block]]:
     """Yield positions in the block with the anomalies there, or with dense values where a row has a gap."""
     places, finite = np.arange(block.n_rows), block.finite_rows()
-    start, most_rows = 0, max(_DENSE_VALUES // max(np.count_nonzero(is_dense), 1), 1)
+    start, most_rows = 0, max(_DENSE_VALUES // max(int(is_dense.sum()), 1), 1)
     for part in block.keep_rows(finite).split(2 * _DENSE_VALUES, most_rows) if finite.any() else ():
         gathers = preprocessor.reorders or len(preprocessor.columns) < block.width
         values = by_columns(part.values)[preprocessor.columns] if gathers else by_columns(part.values)

@@ -170,7 +170,7 @@ def with_sparse_chunks(field: Field, data: Any, coding: Coding) -> Field:
         return field
     from dask.array.utils import meta_from_array
 
-    if not is_sparse(blocks := meta_from_array(data)) or getattr(blocks, "fill_value", 0):
+    if not is_sparse(blocks := meta_from_array(data)) or getattr(blocks, "fill_value", None):
         return field
     return replace(field, sparse_chunks=SparseChunks(field.array, data, coding.what))
 

@@ -129,4 +129,6 @@ class SparseScatterOperator(ScatterOperator):
 
     def _product(self, *arguments: Any, **options: Any) -> PanelProduct:
         blocks = self.passes.blocks
-        return SparseProduct(*arguments, **options, limits=(5 * blocks.block // 4, blocks.sparse_rows + 1))
+        # Blocks that were cut to the plan are a little uneven, and only Dask's chunks need cutting again.
+        options["limits"] = 5 * blocks.block // 4, blocks.sparse_rows + 1
+        return SparseProduct(*arguments, **options)

@@ -217,6 +217,7 @@ def test_batches_and_merges_of_sparse_rows():
     assert_within(sp.merge([sp.PCA(5).fit(first), sp.PCA(5).fit(second)]), eigenvalues(dense))
 
 
+@pytest.mark.filterwarnings("ignore::streampca.AccuracyWarning")
 def test_large_batches_join_a_truncated_stream_without_being_made_dense(monkeypatch):
     monkeypatch.setattr("streampca.solvers.state.StatePolicy.absorb", None)
     matrix = scipy.sparse.csr_matrix(counts(2000, 3000, depth=0.3) / np.arange(1, 3001))
@@ -225,3 +226,16 @@ def test_large_batches_join_a_truncated_stream_without_being_made_dense(monkeypa
     assert model.n_samples_seen_ == 2000
     assert_allclose(model.mean_, matrix.mean(axis=0).A1, atol=1e-12)
     assert_within(model, PCA(4, svd_solver="arpack").fit(matrix).explained_variance_, tol=1e-4)
+
+
+def test_an_update_knows_the_rows_that_a_sparse_fit_has_seen(tmp_path, monkeypatch):
+    dense, path = counts(700, 50).astype("f4") / 7, tmp_path / "cells.h5ad"
+    anndata.AnnData(untidy(dense[:500].copy(), np.random.default_rng(0))).write_h5ad(path)
+    first = anndata.read_h5ad(path).X
+    with monkeypatch.context() as patch:
+        patch.setattr(fit, "SOLVERS", [SparseKrylovSolver])
+        model = sp.PCA(4).fit(path)
+    whole = scipy.sparse.csr_array(np.concatenate([first.toarray(), dense[500:]]))
+    anndata.AnnData(whole).write_h5ad(path)
+    assert model.update(path).report_.added_samples == 200
+    assert_within(model, eigenvalues(whole.toarray()))

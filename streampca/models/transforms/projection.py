@@ -217,14 +217,7 @@ class Project:
     def fill(self, block: Block | SparseBlock, out: Array) -> Array:
         """Put the scores of whole rows in `out`, a few at a time so that they are finished in the cache."""
         if isinstance(block, SparseBlock):
-            for places, part in anomalies_in_parts(self.preprocessor, block, self.is_dense):
-                state = (
-                    self.project(part)
-                    if isinstance(part, Block)
-                    else Projections(part.rows, part.times(self.matrix))
-                )
-                out[as_slice(places)] = self.finish(state, out=state.values)
-            return out
+            return self._fill_from_sparse(block, out)
         if out.dtype != self.matrix.dtype:
             out[...] = self.finish(self.project(block))
             return out
@@ -232,6 +225,16 @@ class Project:
             scores = out[part]
             if (finished := self.finish(self.project(sub_block, out=scores), out=scores)) is not scores:
                 scores[...] = finished
+        return out
+
+    def _fill_from_sparse(self, block: SparseBlock, out: Array) -> Array:
+        for places, part in anomalies_in_parts(self.preprocessor, block, self.is_dense):
+            state = (
+                self.project(part)
+                if isinstance(part, Block)
+                else Projections(part.rows, part.times(self.matrix))
+            )
+            out[as_slice(places)] = self.finish(state, out=state.values)
         return out
 
     def project(
