@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
+from math import nan
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -21,8 +22,8 @@ _CAPABILITIES = {
     "impute": ("fill gaps", "probabilistic"),
     "decompose": ("decompose", "robust"),
     "monitor": ("monitor", "pca"),
+    "calibrate": ("be calibrated", "pca"),
     "select": ("apply rules", "pca"),
-    "derivation_": ("be plotted", "pca"),
 }
 
 scoring_options = options.together(
@@ -213,12 +214,20 @@ def monitor(alpha: float, contributions: bool, missing: str | None, **settings: 
 
 
 def _count_alarms(result: xr.Dataset) -> dict[str, float]:
+    """Count the alarms. Where each sample has limits of its own, give those of the most complete one."""
+    gaps = result["n_gaps"].values.ravel() if "n_gaps" in result else None
+    best = gaps.argmin() if gaps is not None and gaps.size else 0
+    limits = {name: result[f"{name}_limit"] for name in ("t2", "q")}
     return {
         "n_samples": int(result["q"].count()),
         "n_alarms": int(result["alarm"].sum()),
-        **{f"{name}_limit": float(result[f"{name}_limit"]) for name in ("t2", "q")},
-        **{f"{name}_alarms": int((result[name] > result[f"{name}_limit"]).sum()) for name in ("t2", "q")},
-        **({"n_samples_with_gaps": int((result["n_gaps"] > 0).sum())} if "n_gaps" in result else {}),
+        "n_unscored": int(result["q"].isnull().sum()),
+        **{
+            f"{name}_limit": float(limit.values.flat[best]) if limit.size else nan
+            for name, limit in limits.items()
+        },
+        **{f"{name}_alarms": int((result[name] > limit).sum()) for name, limit in limits.items()},
+        **({} if gaps is None else {"n_samples_with_gaps": int((gaps > 0).sum())}),
     }
 
 

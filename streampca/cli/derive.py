@@ -11,6 +11,7 @@ import click
 
 import streampca as sp
 from streampca.cli import options, show
+from streampca.cli.apply import load_model, scoring_options
 from streampca.cli.fit import check_model_output
 from streampca.locations import redact
 
@@ -232,4 +233,53 @@ def rotate(
     show.model(pca, out, as_json)
 
 
-COMMANDS: list[click.Command] = [orient, loadings, rotate]
+@click.command()
+@options.model
+@options.inputs
+@options.output(f"{_MODEL_OUT} [default: replace MODEL]", required=False)
+@scoring_options
+def calibrate(
+    model: str,
+    inputs: tuple[str, ...],
+    out: str | None,
+    overwrite: bool,
+    storage_options: dict[str, Any] | None,
+    memory: float | str | None,
+    progress: bool | None,
+    as_json: bool,
+    **reader: Any,
+) -> None:
+    """Take a model's control limits from normal data that it was not fitted to.
+
+    `streampca monitor` then uses them, and updates keep them. Without -o the model is replaced atomically,
+    after any update of it that is running.
+    """
+    from streampca.models.storage import locked
+    from streampca.writers.target import Target
+
+    if out is not None:
+        check_model_output(out, overwrite, [model, *inputs], storage_options)
+    target = Target.of(model, storage_options)
+    waiting = partial(click.echo, f"Waiting for an update of {target.display_name}", err=True)
+    with locked(target, waiting) if out is None else nullcontext():
+        pca = load_model(model, "calibrate", storage_options)
+        saved = {"memory": pca.memory}
+        pca.set_params(progress=progress, **options.given({"memory": memory}))
+        pca._calibrate_in_place(options.open_inputs(pca, inputs, reader, storage_options), storage_options)
+        if out is not None and overwrite:
+            _allow_replacing(pca, out, storage_options)
+        pca.set_params(progress=None, **saved).save(out or model, storage_options=storage_options)
+    calibration = pca._fitted.calibration
+    limits = calibration.limits(0.01)
+    (show.print_json if as_json else show.fields)(
+        {
+            "model": redact(out or model),
+            "n_samples": calibration.n_samples,
+            "alpha": 0.01,
+            "t2_limit": limits.t2,
+            "q_limit": limits.q,
+        }
+    )
+
+
+COMMANDS: list[click.Command] = [orient, loadings, rotate, calibrate]

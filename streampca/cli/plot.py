@@ -80,7 +80,7 @@ def plot(
         subject = _load(model, storage_options, memory, progress)
         if isinstance(variable, list) and not inputs:
             raise sp.InputError("--var chooses one variable to draw: give it once")
-        if not isinstance(subject, sp.PCA):
+        if not hasattr(type(subject), "transform"):
             if inputs:
                 raise sp.InputError("a regression has no scores to draw: leave out INPUT")
             figure = sp.plot.regression(subject, mode, variable=variable, stipple=stipple, **style)
@@ -111,7 +111,7 @@ def _load(
     from streampca.readers import read_attributes, read_stored
 
     try:
-        return load_model(path, "derivation_", storage_options, memory, progress)
+        return load_model(path, "transform", storage_options, memory, progress)
     except sp.InputError as error:
         # An error with a cause is damage, on which HDF5 may crash. `regress` gives its files an `alpha`.
         if error.__cause__ is not None or "alpha" not in read_attributes(path, storage_options):

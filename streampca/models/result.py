@@ -20,6 +20,7 @@ from streampca.models.time_settings import TimeSettings
 from streampca.preprocess import Preprocessor, SampleMetadata
 from streampca.readers import Source
 from streampca.solvers import Solution
+from streampca.stats.calibration import Calibration
 from streampca.typing import Array
 
 T = TypeVar("T")
@@ -136,6 +137,8 @@ class FitResult:
         Those options, as they stood at the fit.
     weighting : str
         The name of the weights; "given" for an array, and "" for none.
+    calibration : Calibration or None
+        The control limits that `calibrate` found.
     """
 
     has_components: ClassVar[bool] = True  # whether the eigenvectors are patterns over the features
@@ -148,6 +151,7 @@ class FitResult:
     whiten: bool = False
     standardize: bool | str = False
     weighting: str = ""
+    calibration: Calibration | None = None
 
     def __post_init__(self) -> None:
         for name in ("preprocessor", "eigensystem"):
@@ -259,6 +263,11 @@ class FitResult:
         if not self.whiten:
             return np.ones(len(values))
         return np.divide(1, np.sqrt(values), out=np.zeros(len(values)), where=values > 0)
+
+    @property
+    def score_variances(self) -> Array:
+        """The variance of each mode's scores."""
+        return np.ones(self.n_modes) if self.whiten else self.variances
 
     def unmask(self, values: Array) -> Array:
         """Spread the last axis from the unmasked features to all of them, with NaN where masked."""

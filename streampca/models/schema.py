@@ -30,6 +30,7 @@ from streampca.models.waiting import Waiting
 from streampca.moments import Counts, Discarded, LowRankFactor, RFactor, ScatterMatrix, SufficientStatistics
 from streampca.preprocess import Design, Preprocessor, Regression, SampleMetadata, Scaling
 from streampca.solvers import Problem, Stream, Window
+from streampca.stats.calibration import Calibration, Tail
 from streampca.typing import Array
 
 
@@ -118,7 +119,20 @@ _RESULT = [
         RecordField("whiten", bool, "The option, as it stood at the fit."),
         RecordField("standardize", bool | str, "The option, as it stood at the fit."),
         RecordField("weighting", str, 'The name of the weights; "given" for an array, and empty for none.'),
+        RecordField("calibration", Calibration | None, "The control limits from normal data."),
     ], parts={"inputs": InputSchema}),
+    Record("calibration", Calibration, "The tails of T² and Q on normal data.", [
+        RecordField("t2", Tail, "That of T²."),
+        RecordField("q", Tail | None, "Null where the modes hold all of the variance."),
+        RecordField("n_samples", int, "The normal samples."),
+        RecordField("n_modes", int, "Of the model then. With another number, the tails do not apply."),
+        RecordField("n_features", int, "Likewise, of its unmasked features."),
+    ]),
+    Record("tail", Tail, "The values of a statistic that fresh samples exceed at given rates.", [
+        RecordField("rates", Array, "(m,) ascending."),
+        RecordField("values", Array, "(m,) descending, and linear between the rates."),
+        RecordField("exponent", float, "Below the first rate, values go as the rate to minus this power."),
+    ]),
     Record("layout", Layout, "Which variable and grid point each feature is.", [
         RecordField("variables", tuple[Grid, ...], "Flattened in C order, and set side by side.", "grids"),
         RecordField("coordinates", list[StoredCoordinate], "Those of the features.", "labels",
@@ -232,7 +246,7 @@ _STATE = [
                     store=lambda keeps: keeps or None, restore=bool),
         RecordField("waiting", Waiting | None, "The steps of unfinished periods."),
     ], transient=("paths", "inputs", "result_type", "result", "options", "known_weights",
-                  "batch_schema", "oriented_by", "signs_from", "warned")),
+                  "batch_schema", "oriented_by", "signs_from", "warned", "calibration")),
     Record("waiting", Waiting, "The means of n runs of steps, whose periods are unfinished.", [
         RecordField("intervals", Array, "(n, 4) the start, end, step and weight, in seconds since 1970."),
         RecordField("series", Array, "(n,) the hash of the labels of each run's series."),

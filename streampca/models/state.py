@@ -49,6 +49,7 @@ from streampca.solvers import Data, MaskChanged, Problem, Solution, Stream, Wind
 from streampca.solvers.spectrum import check_counts, incomplete_base, worst_error
 from streampca.solvers.state import SMALL_BATCH
 from streampca.solvers.stream import rows_dealt_with
+from streampca.stats.calibration import Calibration
 from streampca.stats.selection import MoreModesNeeded
 from streampca.typing import Array, DataLike, SampleWeights, StorageOptions, Weights
 
@@ -102,6 +103,8 @@ class StreamState:
         The last result, if so. It outlasts `result`, which adding samples discards.
     warned : bool
         Whether the user has been told that the statistics are not exact.
+    calibration : Calibration or None
+        The control limits that every result is given.
     """
 
     stream: Stream | Window
@@ -123,6 +126,7 @@ class StreamState:
     keeps_signs: bool = False
     signs_from: FitResult | None = None
     warned: bool = False
+    calibration: Calibration | None = None
 
     def __post_init__(self) -> None:
         self.lock = RLock()  # not a field, so that `replace` gives a new state a lock of its own
@@ -237,7 +241,7 @@ class StreamState:
         A window holds its rows, and so has no use for it.
         """
         recording, stream, solution = start_recording(self.manifest, source, order), self.stream, None
-        waiting = waiting_after(self.waiting, source, order, executor)
+        waiting, columns = waiting_after(self.waiting, source, order, executor), self.stream.columns
         if solve is not None and isinstance(stream, Stream):
             data = Data(source, self.inputs.time_settings.samples(source, weights))
             samples, stream.now = stream.aged(data)
@@ -258,7 +262,20 @@ class StreamState:
         self.add_notes(source.notes)
         if solution is not None:
             self.set_result(solution, self.options)
+        self.warn_of_dropped(columns)
         return recording.keys
+
+    def warn_of_dropped(self, before: Array | None) -> None:
+        """Warn if the model has lost any of the unmasked features that it had `before`."""
+        if before is None or (after := self.stream.columns) is None or len(after) >= len(before):
+            return
+        lost = np.setdiff1d(before, after)
+        warnings.warn(
+            f"missing='drop_features' has removed {len(lost)} feature(s) from the model for good, such as "
+            f"{self.inputs.layout.describe(int(lost[0]))}, as the new samples have gaps there: to skip such "
+            "samples instead, start again with missing='drop_samples'",
+            stacklevel=5,
+        )
 
     def accumulate(
         self, source: Source, order: Array | None, weights: SampleWeights | None, executor: Executor
@@ -294,8 +311,8 @@ class StreamState:
         times = self.inputs.time_settings
         if (
             order is None
+            and self.stream.problem.missing != "mean"
             and self.inputs.selection is None
-            and self.stream.problem.missing == "raise"
             and not (times.climatology or times.purpose)
         ):
             self.batch_schema = BatchSchema.of(batch, keys, executor_for(self.options).memory)
@@ -344,7 +361,9 @@ class StreamState:
     def set_result(self, solution: Solution, options: ModelOptions) -> FitResult:
         """Make the result from a solution for the state's samples."""
         n_offered = max(self.n_offered, solution.statistics.counts.rows)
-        result = self.result_type.from_solution(options, self.inputs, solution, n_offered, self.notes)
+        result = self.result_type.from_solution(
+            options, self.inputs, solution, n_offered, self.notes, calibration=self.calibration
+        )
         if (previous := self.signs_from or self.oriented_by) is not None:
             result = keep_orientation(result, previous)
         self.result, self.oriented_by = result, None
@@ -381,9 +400,10 @@ def mask_error(error: MaskChanged, inputs: InputSchema, new: str) -> InputError:
     fault = (
         f"is missing (NaN) in {new}, but was fitted" if lacking else f"has values in {new}, but was masked"
     )
+    skipping = ", or with missing='drop_samples' to keep the feature and skip those samples" * lacking
     return InputError(
         f"the mask changed: {inputs.layout.describe(feature)} {fault}. "
-        "Mend the data, or start again with missing='drop_features'"
+        f"Mend the data, or start again with missing='drop_features'{skipping}"
     )
 
 

@@ -95,6 +95,7 @@ def restore_model(
         inputs=result.inputs,
         result_type=model_format.result_type,
         result=result,
+        calibration=result.calibration,
         signs_from=result if state.keeps_signs else None,
         known_weights=options.get("weights"),
     )

@@ -57,6 +57,7 @@ def update_state(state: StreamState, source: Source, order: Array | None, how: U
     keep = how.keep_revised or source.options.get("duplicates") == "first"
     with ExitStack() as stack:
         found = _compare(state, source, order, stack, lag=how.lag, timed=how.timed, keep=keep)
+        columns = state.stream.columns
         added = _add_new_samples(state, found, order)
         untaken = np.flatnonzero(~(found.known | found.new))
         state.waiting = keeping_steps_of(untaken, source, state.inputs.selection, state.waiting, waiting)
@@ -78,6 +79,7 @@ def update_state(state: StreamState, source: Source, order: Array | None, how: U
             last_update=_summary(state, added, found),
         )
         state.result = replace(result, report=report)
+        state.warn_of_dropped(columns)
 
 
 def add_completed_periods(state: StreamState) -> None:

@@ -93,7 +93,7 @@ def scree(
     numbers = np.arange(1, len(share) + 1)
     colours = [BLUE if number <= kept else "#b5cde3" for number in numbers]
     ax.bar(numbers, share, color=colours, width=0.75, label="kept mode")
-    if not model.derivation_:
+    if hasattr(model, "uncertainty") and not model.derivation_:
         error = model.uncertainty("north", n_effective=n_effective)["standard_error"].values[: len(share)]
         error = error / total
         ax.errorbar(
@@ -116,6 +116,10 @@ def scree(
 def _choices(model: PCA, rules: Sequence[str] | None) -> dict[int, list[str]]:
     """The rules that choose each number of modes. A default rule that cannot answer is left out."""
     choices: dict[int, list[str]] = {}
+    if not hasattr(model, "select"):
+        if rules:
+            raise InputError(f"a {type(model).__name__} has no rules for its modes: leave out `rules`")
+        return choices
     for rule in _RULES if rules is None else rules:
         try:
             count = model.select(rule)
@@ -137,7 +141,7 @@ def summary(
 ) -> Figure:
     """Plot a model on one page: up to four patterns, the scree plot and, if given, the scores.
 
-    A model from `PCA.from_components` has no scree plot.
+    A model from `PCA.from_components` has no scree plot, and a `KernelPCA` no patterns.
 
     Parameters
     ----------
@@ -163,7 +167,8 @@ def summary(
     """
     k = model.n_components_
     scores = None if scores is None else read_scores(scores, range(1, min(k, 3) + 1))
-    patterns = pattern_grid(model, None, kind, MapOptions(projection, coastlines))
+    options = MapOptions(projection, coastlines)
+    patterns = [pattern_grid(model, None, kind, options)] if model._fitted.has_components else []
     # Each row of panels under the patterns, with its height in inches and its panels' relative widths.
     middle: list[tuple[Callable[..., Figure], int]] = (
         [(partial(scree, model), 3)] if has_shares(model) else []
@@ -174,12 +179,13 @@ def summary(
             middle.append((partial(score_scatter, model, scores), 2))
         rows.append((2.4, [(partial(score_series, scores), 1)]))
     rows = [row for row in rows if row[1]]
-    heights = [patterns.height, *(height for height, _ in rows)]
+    heights = [*(grid.height for grid in patterns), *(height for height, _ in rows)]
     figure = new_figure(10, sum(heights) + 0.4)
     figure.suptitle(_headline(model))
-    top, *parts = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
-    patterns.draw(top)
-    for part, (_, panels) in zip(parts, rows, strict=True):
+    parts = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
+    for grid in patterns:
+        grid.draw(parts[0])
+    for part, (_, panels) in zip(parts[len(patterns) :], rows, strict=True):
         axes = part.subplots(1, len(panels), width_ratios=[width for _, width in panels], squeeze=False)[0]
         for ax, (draw, _) in zip(axes, panels, strict=True):
             draw(ax=ax)
@@ -187,7 +193,7 @@ def summary(
 
 
 def _headline(model: PCA) -> str:
-    k, features = model.n_components_, f"{model.eigensystem_.n_features:,} features"
+    k, features = model.n_components_, f"{len(model._fitted.preprocessor.columns):,} features"
     modes = f"mode{'s' * (k > 1)}"
     text = f"{k} given {modes} of {features}"
     if has_shares(model):
@@ -195,4 +201,4 @@ def _headline(model: PCA) -> str:
         text = (
             f"{model.n_samples_seen_:,.0f} samples of {features}: {share:.1%} of the variance in {k} {modes}"
         )
-    return ", ".join(filter(None, [text, model.derivation_]))
+    return ", ".join(filter(None, [text, getattr(model, "derivation_", "")]))

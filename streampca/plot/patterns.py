@@ -240,6 +240,8 @@ def _fields(model: PCA, kind: str | None) -> dict[str, tuple[xr.DataArray, str]]
     """The patterns of each variable by name, with their scale's label. A table's columns are one variable."""
     if kind is not None and kind not in _KINDS:
         raise InputError(f"cannot draw the kind {kind!r} of a model: choose from {', '.join(_KINDS)}")
+    if not model._fitted.has_components:
+        raise InputError(f"a {type(model).__name__} has no patterns to draw: plot its scores or its summary")
     grids = model._fitted.layout.grids
     units = {str(grid.attrs.get("units", "")).strip() for grid in grids}
     table = len(grids) > 1 and not any(grid.dims for grid in grids)

@@ -23,6 +23,7 @@ from streampca.plot.common import (
     new_figure,
     read_scores,
     safe_text,
+    sample_positions,
 )
 from streampca.typing import Array
 
@@ -87,7 +88,7 @@ def control_chart(monitored: xr.Dataset, statistic: str | None = None, *, ax: Ax
     Parameters
     ----------
     monitored : xarray.Dataset
-        The result of `PCA.monitor`.
+        The result of `monitor`.
     statistic : {"t2", "q"}, optional
         The statistic to draw. The default is both, one above the other.
     ax : matplotlib.axes.Axes, optional
@@ -119,19 +120,32 @@ def control_chart(monitored: xr.Dataset, statistic: str | None = None, *, ax: Ax
         raise InputError("a control chart needs the result of monitor")
     names = [statistic] if statistic else list(_STATISTICS)
     axes = [figure_and_axes(ax, 8, 3)[1]] if statistic else new_figure(8, 5).subplots(2, sharex=True)
-    loaded = monitored[names].compute()
+    loaded = monitored[[*names, *(f"{name}_limit" for name in names)]].compute()
     for name, subplot in zip(names, axes, strict=True):
-        positions, highest = draw_series(subplot, loaded[name], color=BLUE)
-        limit = float(monitored[f"{name}_limit"].max())
-        if np.isfinite(limit):
-            subplot.axhline(limit, color=RED, lw=1, ls="--")
-            subplot.plot(positions[highest > limit], highest[highest > limit], ".", color=RED, ms=5)
-        alarms = f"{int((loaded[name] > limit).sum()):,} of {loaded[name].size:,} above the limit"
-        subplot.set_title(alarms if np.isfinite(limit) else "no limit", loc="right", fontsize="small")
+        values, limit = loaded[name], loaded[f"{name}_limit"]
+        draw_series(subplot, values, color=BLUE)
+        if limit.ndim:  # gaps give each sample a limit of its own
+            draw_series(subplot, limit, color=RED, ls="--")
+        elif np.isfinite(limit):
+            subplot.axhline(float(limit), color=RED, lw=1, ls="--")
+        positions, unscored = sample_positions(subplot, values), values.isnull().values.ravel()
+        above = np.flatnonzero((values > limit).values)
+        if len(marked := _thinned(np.flatnonzero(unscored))):
+            foot = subplot.get_xaxis_transform()
+            subplot.plot(positions[marked], np.full(len(marked), 0.03), "x", color=RED, ms=4, transform=foot)
+        subplot.plot(positions[_thinned(above)], values.values.ravel()[_thinned(above)], ".", color=RED, ms=5)
+        title = f"{len(above):,} of {values.size:,} above the limit" if limit.notnull().any() else "no limit"
+        title += f", {unscored.sum():,} not scored" * bool(unscored.any())
+        subplot.set_title(title, loc="right", fontsize="small")
         subplot.set(ylabel=_STATISTICS[name], ylim=(0, None))
     if len(axes) > 1:
         axes[0].set_xlabel("")
     return figure_and_axes(axes[0])[0]
+
+
+def _thinned(samples: Array) -> Array:
+    """As many of the samples as can be marked, evenly spread."""
+    return samples[:: 1 + len(samples) // _MAX_POINTS]
 
 
 # In the plane of two modes
@@ -184,7 +198,7 @@ def score_scatter(
         raise InputError(f"level must lie between 0 and 1, such as 0.95, not {level}")
     figure, ax = _plane_axes(model, modes, ax)
     _draw_points(ax, _points(scores, modes))
-    correlation = model.score_correlation_[modes[0] - 1, modes[1] - 1]
+    correlation = getattr(model, "score_correlation_", np.eye(max(modes)))[modes[0] - 1, modes[1] - 1]
     shear = np.array([[1, 0], [correlation, np.sqrt(1 - correlation**2)]])
     ellipse = _score_std(model, modes)[:, None] * shear @ _CIRCLE * np.sqrt(-2 * np.log1p(-level))
     ax.plot(*ellipse, color=RED, lw=1.2, label=f"{100 * level:g}% ellipse")
@@ -306,7 +320,7 @@ def _points(scores: Scores, modes: tuple[int, int]) -> Array:
 
 def _score_std(model: PCA, modes: tuple[int, int]) -> Array:
     """The standard deviations of two modes' scores."""
-    return np.ones(2) if model.whiten else np.sqrt(model.explained_variance_[np.subtract(modes, 1)])
+    return np.asarray(np.sqrt(model._fitted.score_variances[np.subtract(modes, 1)]))
 
 
 def _draw_points(ax: Axes, points: Array) -> None:

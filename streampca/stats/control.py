@@ -6,6 +6,7 @@ hold for fresh samples, at any ratio of samples to features.
 Given the eigenvalues of Gaussian data, one sample's coordinates on the eigenvectors are the root
 eigenvalues times a random unit vector. So leave-one-out distances can be drawn without the data:
 draw a sample, remove it from the diagonal scatter matrix, and score it against what is left.
+With several samples for each feature, the moments of those distances can be worked out instead.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from numbers import Real
 
 import numpy as np
 from scipy.special import chdtri, expit, fdtri, logit, ndtri
@@ -26,13 +28,18 @@ _DRAWS = 2**14
 _DRAWS_AT_ONCE = 2**9
 _RAREST_DRAWN = 0.005
 _SPARE_SAMPLES = 5
+# Moments take the place of draws for so many samples a feature, with ten to spare, and so few features.
+_TALL, _MOST_FEATURES = 4, 256
+# The unit circle's upper half, at the angles 2 atan(exp(node)), which are dense near the poles around 1.
+_NODES = np.arange(-14, 14, 0.7)
+_CIRCLE, _CIRCLE_WEIGHTS = np.exp(2j * np.arctan(np.exp(_NODES))), 0.7 / np.pi / np.cosh(_NODES)
 _ZERO = 1e-26  # an eigenvalue below this fraction of the first is rounding error
 
 
 def precisions(system: Eigensystem) -> Array:
     """The weight of each squared score in T², which is zero for a mode with no variance."""
     kept = system.values[: system.n_modes]
-    return np.asarray(1 / np.where(kept > kept[0] * _ZERO, kept, np.inf))
+    return np.asarray(1 / np.where(kept > kept[:1] * _ZERO, kept, np.inf))
 
 
 def contributions(system: Eigensystem, anomalies: Array, scores: Array) -> Array:
@@ -60,10 +67,15 @@ class Limits:
     reason: str = ""
 
 
+def check_alpha(alpha: float) -> None:
+    """Refuse what is not a rate."""
+    if not (isinstance(alpha, Real) and 0 < alpha < 1):
+        raise InputError(f"alpha is a rate of false alarms between 0 and 1, not {alpha!r}")
+
+
 def control_limits(system: Eigensystem, alpha: float) -> Limits:
     """The values of T² and Q that fresh Gaussian samples exceed at rate `alpha`."""
-    if not 0 < alpha < 1:
-        raise InputError(f"alpha is a rate of false alarms between 0 and 1, not {alpha}")
+    check_alpha(alpha)
     dof, k = degrees_of_freedom(system), system.n_modes
     found = numerical_rank(system) if system.complete else sorted_shape(system)[0]
     if not found or dof < min(k, found) + _SPARE_SAMPLES:
@@ -78,6 +90,27 @@ def control_limits(system: Eigensystem, alpha: float) -> Limits:
     if spectrum is None:
         reason = "the spread of the discarded eigenvalues is not known: refine the model to get limits"
         return Limits(np.nan, np.nan, reason)
+    tall = dof >= _TALL * (found + 10) and found <= _MOST_FEATURES
+    t2, q = (limits_by_moments if tall else limits_by_draws)(system, spectrum, alpha)
+    return Limits(inflation * t2, inflation * q)
+
+
+def equal_noise_limits(system: Eigensystem, alpha: float) -> Limits:
+    """The limits of a model that takes its discarded eigenvalues to be equal."""
+    dof, k = degrees_of_freedom(system), system.n_modes
+    if dof < k + _SPARE_SAMPLES:
+        return control_limits(system, alpha)  # which says why there are none
+    inflation, left_out = 1 + system.n_regressors / system.n_effective, system.n_varying - k
+    # Fitting k loadings to each feature makes its own residuals smaller, and those of fresh samples larger.
+    noise = system.discarded(k)[0] / left_out * (dof + k) / (dof - k)
+    return Limits(
+        inflation * _hotelling(system, k, alpha), inflation * noise * float(chdtri(left_out, alpha))
+    )
+
+
+def limits_by_draws(system: Eigensystem, spectrum: Array, alpha: float) -> tuple[float, float]:
+    """The limits of T² and Q about a known mean, from draws of leave-one-out distances."""
+    dof, k = degrees_of_freedom(system), system.n_modes
     t2, q = _leave_one_out(spectrum, k, dof)
     t2 *= _divisor(system) * (dof - 1) / dof
     q *= _divisor(system) * (dof / (dof - 2) if system.standardized else 1)
@@ -86,8 +119,29 @@ def control_limits(system: Eigensystem, alpha: float) -> Limits:
     # For modes inside the noise the draws depend on chance gaps between eigenvalues. No kept mode has much
     # less variance than the mean of the discarded ones, which gives a floor.
     least_variance = 0.9 * system.discarded(k)[0] / (system.n_varying - k) * dof / (dof - k)
-    t2_limit = max(t2_limit, least_variance * np.mean(1 / spectrum[:k]) * chdtri(k, alpha))
-    return Limits(inflation * t2_limit, inflation * q_limit)
+    return max(t2_limit, least_variance * np.mean(1 / spectrum[:k]) * chdtri(k, alpha)), q_limit
+
+
+def limits_by_moments(system: Eigensystem, spectrum: Array, alpha: float) -> tuple[float, float]:
+    """The same limits for tall data, in microseconds, so that a stream can have them after every sample.
+
+    The distances' means are those of an average left-out sample. Their spread follows from the variance of
+    fresh samples along each fitted mode, which is its eigenvalue after nonlinear shrinkage.
+    """
+    dof, k, radius = degrees_of_freedom(system), system.n_modes, float(spectrum[system.n_modes])
+    values, divisor = spectrum / radius, _divisor(system)
+    (t2,), (q,) = downdated_distances(values, values[:, None] / dof)
+    repulsion = values / (values - values[:, None] * (1 + 1j * dof**-0.5))
+    fresh = values / np.abs(1 - (repulsion.sum(axis=1) - repulsion.diagonal()) / dof) ** 2
+    # Fresh scores are also slightly correlated. Among the many discarded modes, noise in `fresh` stands in
+    # for about half of that.
+    q *= divisor * radius * (dof / (dof - 2) if system.standardized else 1)
+    q_limit = q * _pearson(fresh[k:] / fresh[k:].sum(), alpha, 0.5 / dof)
+    # The F distribution has the right far tail, so it is only rescaled, and not at all if it is close.
+    weights, reached = fresh[:k] / values[:k], max(alpha, 0.01)
+    t2 *= divisor * dof / (dof - 2) * _pearson(weights / weights.sum(), reached, 1 / dof)
+    close = _hotelling(system, k, min(1.25 * reached, 1)) < t2 < _hotelling(system, k, 0.75 * reached)
+    return _hotelling(system, k, alpha) * (1 if close else t2 / _hotelling(system, k, reached)), q_limit
 
 
 def _divisor(system: Eigensystem) -> float:
@@ -101,11 +155,17 @@ def _hotelling(system: Eigensystem, k: int, alpha: float) -> float:
     return float(_divisor(system) * k / spare / fdtri(spare, k, alpha))
 
 
-def _pearson(discarded: Array, alpha: float) -> float:
-    """The limit for Q by Pearson's three-moment fit to a sum of squared normals with these variances."""
-    first, second, third = (np.sum((discarded / discarded[0]) ** power) for power in (1, 2, 3))
+def _pearson(variances: Array, alpha: float, coupling: float = 0) -> float:
+    """The limit for a sum of squared normals, by Pearson's three-moment fit.
+
+    `coupling` is the mean of their squared correlations.
+    """
+    unit = float(variances[0])
+    shares = variances / unit
+    first, second, third = float(shares.sum()), float(shares @ shares), float(shares**2 @ shares)
+    second, third = second + coupling * first**2, third + 3 * coupling * first * second
     dof = second**3 / third**2
-    return float(discarded[0] * (first + third / second * (chdtri(dof, alpha) - dof)))
+    return unit * (first + third / second * (float(chdtri(dof, alpha)) - dof))
 
 
 def _limit(draws: Array, formula: Callable[[float], float], alpha: float) -> float:
@@ -199,9 +259,6 @@ def downdated_distances(values: Array, squares: Array) -> tuple[Array, Array]:
     One of `values` is 1, so by interlacing the unit circle separates the kept modes from the rest, and
     both distances are means over it of x' (diag(values) - x x' - z)^-1 x. `squares` holds x**2 in columns.
     """
-    step = 0.7
-    nodes = np.arange(-14, 14, step)  # The angle is 2 atan(exp(node)): dense near the poles around 1.
-    circle, weights = np.exp(2j * np.arctan(np.exp(nodes))), step / np.pi / np.cosh(nodes)
-    resolvent = (squares.T @ (1 / (values[:, None] - circle)).view(float)).view(complex)
+    resolvent = (squares.T @ (1 / (values[:, None] - _CIRCLE)).view(float)).view(complex)
     resolvent /= 1 - resolvent
-    return (resolvent @ weights).real, -(resolvent @ (weights * circle)).real
+    return (resolvent @ _CIRCLE_WEIGHTS).real, -(resolvent @ (_CIRCLE_WEIGHTS * _CIRCLE)).real

@@ -21,14 +21,15 @@ SHARED = """fit fit_transform transform spectrum save get_params set_params set_
 LINEAR = f"{SHARED} anomalies inverse_transform components components_"
 PUBLIC = {
     sp.PCA: f"""{LINEAR} partial_fit fit_covariance plan update refine loadings select uncertainty monitor
+        calibrate
         score score_samples truncate rotate shrink get_covariance get_precision singular_values_
         orient flip from_components
         noise_variance_ derivation_ score_correlation_""",
     sp.SparsePCA: f"{LINEAR} partial_fit fit_covariance n_nonzero_ n_iter_",
     sp.ProbabilisticPCA: f"""{LINEAR} impute sample score score_samples loadings_ noise_variance_
-        log_likelihoods_ n_iter_""",
-    sp.RobustPCA: f"{LINEAR} decompose singular_values_",
-    sp.KernelPCA: f"{SHARED} gamma_",
+        log_likelihoods_ n_iter_ monitor calibrate""",
+    sp.RobustPCA: f"{LINEAR} decompose singular_values_ monitor calibrate",
+    sp.KernelPCA: f"{SHARED} gamma_ monitor calibrate",
 }
 
 

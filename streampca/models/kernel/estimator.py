@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Literal, NoReturn, Self
 
 import numpy as np
@@ -12,15 +13,17 @@ from streampca.engine import RowMap
 from streampca.engine.progress import expect_reading
 from streampca.errors import InputError
 from streampca.model_file.records import Record, RecordField
-from streampca.models.base import BaseEstimator
 from streampca.models.first_data import open_first_data
+from streampca.models.kernel.distances import kernel_distances
 from streampca.models.kernel.fit import fit_kernel
 from streampca.models.kernel.kernels import KERNELS, Expansion, Kernel
+from streampca.models.monitoring import MonitoringModel
 from streampca.models.options import checked_count, executor_for, is_number, one_of, require
 from streampca.models.result import FitResult, Report
 from streampca.models.schema import REPORT_FIELDS, ModelFormat
 from streampca.models.transforms.mapper import RowMapper
 from streampca.models.transforms.rows import WholeRows, WholeRowScores, refuse_iterator
+from streampca.stats.control import precisions
 from streampca.typing import Array, DataLike, Seed, StorageOptions, Weights
 
 _BLOCK_VALUES = 1 << 19  # how many kernel values are computed at a time
@@ -72,12 +75,14 @@ _FORMAT = ModelFormat("KernelPCA", KernelResult, [
         RecordField("landmark_terms", Array, "What the kernel needs of each landmark alone.", "norm_terms"),
         RecordField("coefficients", Array, "(landmarks, k)"),
         RecordField("offsets", Array, "(k,) which do the centring."),
+        RecordField("mean_coefficients", Array | None, "(landmarks,) of the samples' mean.", "mean"),
+        RecordField("mean_square", float | None, "Its squared length in the kernel's space."),
     ], parts={"kernel": Kernel}),
 ])
 # fmt: on
 
 
-class KernelPCA(BaseEstimator[KernelResult]):
+class KernelPCA(MonitoringModel[KernelResult]):
     """Principal component analysis after a nonlinear map, which a kernel defines.
 
     It is exact for few samples. For many it uses Nyström's approximation, in which a random subset of the
@@ -280,8 +285,17 @@ class KernelPCA(BaseEstimator[KernelResult]):
         name = one_of("kernel", "poly" if self.kernel == "polynomial" else self.kernel, KERNELS)
         return Kernel(name, float(gamma or 0), checked_count("degree", self.degree), float(coef0))
 
-    def _score_map(self, result: KernelResult, rows: RowMapper) -> RowMap:
+    def _whole_rows(self, result: KernelResult, rows: RowMapper) -> WholeRows:
         executor, width = rows.executor, max(len(result.expansion.landmarks), rows.source.n_features)
         n_rows = min(max(_BLOCK_VALUES // width, 64), executor.resources.rows_within_budget(24 * width))
-        whole = WholeRows.of(result, rows.order, n_rows)
+        return WholeRows.of(result, rows.order, n_rows)
+
+    def _distance_map(self, result: KernelResult, rows: RowMapper, alpha: float) -> RowMap:
+        if result.expansion.mean is None:
+            raise InputError("this model's file lacks the mean that Q is measured from: fit the model again")
+        distances = partial(kernel_distances, result.expansion, precisions(result.eigensystem))
+        return WholeRowScores((2,), np.dtype(np.float64), self._whole_rows(result, rows), distances)
+
+    def _score_map(self, result: KernelResult, rows: RowMapper) -> RowMap:
+        whole = self._whole_rows(result, rows)
         return WholeRowScores((result.n_modes,), rows.dtype, whole, result.expansion.scores)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -124,6 +124,8 @@ class Expansion:
         The weight of each landmark in each mode.
     offsets : ndarray of shape (k,)
         What centres the scores of the fitted samples.
+    mean, mean_square : ndarray of shape (m,) and float, or None
+        The weight of each landmark in the samples' mean in the kernel's space, and its squared length.
     """
 
     kernel: Kernel
@@ -131,6 +133,8 @@ class Expansion:
     norm_terms: Array
     coefficients: Array
     offsets: Array
+    mean: Array | None = None
+    mean_square: float | None = None
 
     def scores(self, rows: Array) -> Array:
         """Return the (rows, k) scores."""
@@ -207,6 +211,7 @@ def exact_modes(kernel: Kernel, samples: Array, n_modes: int, sub_block_rows: in
     vectors = vectors - vectors.mean(axis=0)
     coefficients = vectors * np.divide(1, np.sqrt(values), out=np.zeros(n_modes), where=values > 0)
     expansion = Expansion(kernel, samples, norm_terms, coefficients, means @ coefficients)
+    expansion = replace(expansion, mean=np.full(size, 1 / size), mean_square=float(means.mean()))
     return KernelModes(values, total, error, error, 0.0, expansion, vectors)
 
 
@@ -343,6 +348,7 @@ class Nystroem:
         error = rounding + unspanned * min(1.0, 2 * self.concentration)
         coefficients = whitener.T @ vectors
         expansion = Expansion(kernel, landmarks, kernel.norm_terms(landmarks), coefficients, mean @ vectors)
+        expansion = replace(expansion, mean=mean @ whitener, mean_square=float(mean @ mean))
         return KernelModes(
             values, total, error, rounding, unspanned / (total or 1), expansion, expansion.scores(landmarks)
         )

@@ -1,8 +1,7 @@
-"""Statistics of a fitted PCA: how many modes to keep, how sure they are, and which samples are abnormal."""
+"""Statistics of a fitted PCA: how many modes to keep, how sure they are, and how likely samples are."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -13,14 +12,12 @@ import xarray as xr
 from streampca.eigensystem import Eigensystem
 from streampca.engine import enough_memory
 from streampca.errors import InputError
-from streampca.layout import label_samples
 from streampca.layout.labels import series_like
 from streampca.layout.timeline import Series
+from streampca.models.monitoring import as_variables
 from streampca.models.options import ModelOptions, executor_for
 from streampca.models.pca.result import PCAResult
-from streampca.models.result import FitResult
-from streampca.models.transforms.distances import Contributions, Distances
-from streampca.models.transforms.gaps import GAP_COUNT_ATTRS, N_GAPS, PROJECT
+from streampca.models.transforms.distances import Distances
 from streampca.models.transforms.mapper import RowMapper
 from streampca.models.transforms.projection import Project
 from streampca.models.transforms.rows import SamplePasses
@@ -136,67 +133,13 @@ def eigenvalue_uncertainty(
     )
     if vectors:
         errors = result.layout.unflatten(result.unmask(uncertainty.vector_errors(system)), result.mode_coords)
-        table.update(_as_variables(errors, "component_error"))
+        table.update(as_variables(errors, "component_error"))
     return table
 
 
-@keeping_warning_filters()
-def monitor(result: PCAResult, open_rows: OpenRows, alpha: float, contributions: bool) -> xr.Dataset | None:
-    """Return or write each sample's T² and Q with their control limits, as `PCA.monitor` describes."""
-    monitored, rows = _with_constant_features(result.principal), open_rows()
-    source, limits = rows.source, _control_limits(result, alpha)
-    row_map = Distances.of(monitored, rows.order, monitored.samples(source), rows.dtype)
-    distances = rows.map(row_map, "monitor")
-    t2, q = _rename_clashing_labels(label_samples(source, distances[..., 0], {}, "t2")), distances[..., 1]
-    columns: dict[str, Any] = {
-        "q": (t2.dims, q),
-        "t2_limit": limits.t2,
-        "q_limit": limits.q,
-        "alarm": (t2.dims, (t2.data > limits.t2) | (q > limits.q)),
-    }
-    if result.missing == PROJECT:
-        columns[N_GAPS] = t2.dims, distances[..., 2].astype(np.int64), GAP_COUNT_ATTRS
-    table: xr.Dataset = t2.to_dataset().assign(columns).assign_attrs(alpha=alpha)
-    if limits.reason:
-        table.attrs["comment"] = limits.reason
-    row_maps = Contributions.for_variables(monitored, row_map, rows.dtype) if contributions else []
-    if row_maps:
-        parts = rows.map_to_fields(result.layout, row_maps, "contributions", as_kind=False)
-        for name, fields in zip(["t2_contribution", "q_contribution"], parts, strict=True):
-            table.update(_as_variables(_rename_clashing_labels(fields), name))
-    if rows.out is None:
-        return table.compute() if source.kind in ("array", "dataframe") else table
-    rows.write(table, row_maps[0] if row_maps else row_map)
-    return None
-
-
-def _control_limits(result: PCAResult, alpha: float) -> control.Limits:
-    if ("limits", alpha) not in result.cache:
-        result.cache["limits", alpha] = control.control_limits(_sample_eigensystem(result), alpha)
-    limits: control.Limits = result.cache["limits", alpha]
-    if limits.reason:
-        warnings.warn(limits.reason, stacklevel=5)
-    return limits
-
-
-def _with_constant_features(result: FitResult) -> FitResult:
-    """Return the result with a scale of 1 for the constant features that `standardize` left out.
-
-    They have no part in any mode, so all of their anomaly is residual.
-    """
-    preprocessor, system = result.preprocessor, result.eigensystem
-    if preprocessor.weights is None:
-        return result
-    if "monitored" not in result.cache:
-        varying = preprocessor.multiplier > 0
-        multiplier = np.where(varying, preprocessor.multiplier, preprocessor.weights)
-        result.cache["monitored"] = replace(
-            result,
-            preprocessor=replace(preprocessor, multiplier=multiplier),
-            eigensystem=replace(system, vectors=system.vectors * varying),
-        )
-    monitored: FitResult = result.cache["monitored"]
-    return monitored
+def gaussian_limits(result: PCAResult, alpha: float) -> control.Limits:
+    """Return the limits of T² and Q for independent Gaussian samples."""
+    return control.control_limits(_sample_eigensystem(result), alpha)
 
 
 @keeping_warning_filters()
@@ -212,18 +155,3 @@ def log_densities(result: PCAResult, open_rows: OpenRows) -> Any:
     distances = rows.map(Distances.of(model, rows.order, model.samples(rows.source), rows.dtype), "score")
     values = peak + np.log(multiplier[counted]).sum() - (distances[..., 0] + weight * distances[..., 1]) / 2
     return series_like(rows.source, values, "log_likelihood")
-
-
-def _rename_clashing_labels(output: Any) -> Any:
-    """Rename the data's own labels, such as a column `alarm`, where a statistic takes their name."""
-    taken = {"t2", "q", "t2_limit", "q_limit", "alarm", N_GAPS} & {*output.coords, *output.dims}
-    return output.rename({name: f"{name}_label" for name in taken}) if taken else output
-
-
-def _as_variables(fields: xr.DataArray | xr.Dataset, name: str) -> dict[str, xr.DataArray]:
-    """Return the fields as variables called `name`, or `name_<variable>` for several, with no units."""
-    variables = {name: fields} if isinstance(fields, xr.DataArray) else dict(fields.data_vars)
-    return {
-        name if len(variables) == 1 else f"{name}_{key}": field.drop_attrs(deep=False)
-        for key, field in variables.items()
-    }

@@ -16,12 +16,13 @@ from streampca.engine import RowMap
 from streampca.errors import InputError, NotFittedError
 from streampca.model_file.records import RecordField
 from streampca.models.base import StreamingModel
+from streampca.models.monitoring import ProjectionMonitor, with_constant_features
 from streampca.models.options import executor_for
 from streampca.models.pca import annotation, given, signs
 from streampca.models.pca.diagnostics import (
     eigenvalue_uncertainty,
+    gaussian_limits,
     log_densities,
-    monitor,
     sample_passes,
     shrunk,
 )
@@ -35,6 +36,7 @@ from streampca.models.updating import UpdateOptions, refine_state, update_state
 from streampca.readers import Source
 from streampca.solvers import Plan
 from streampca.stats import selection
+from streampca.stats.control import Limits
 from streampca.typing import (
     Array,
     Climatology,
@@ -59,7 +61,7 @@ _FORMAT = ModelFormat("PCA", PCAResult, [
 # fmt: on
 
 
-class PCA(StreamingModel[PCAResult]):
+class PCA(StreamingModel[PCAResult], ProjectionMonitor[PCAResult]):
     """Principal component analysis (PCA, or EOF analysis) of data of any size.
 
     It finds the orthogonal patterns, called modes or components, that explain the most variance. The data is
@@ -682,60 +684,6 @@ class PCA(StreamingModel[PCAResult]):
             result, self._options(), method, data, level, n_effective, vectors, storage_options
         )
 
-    def monitor(
-        self,
-        data: DataLike,
-        *,
-        alpha: float = 0.01,
-        contributions: bool = False,
-        missing: Literal["project"] | None = None,
-        out: PathLike | None = None,
-        overwrite: bool = False,
-        storage_options: StorageOptions = None,
-    ) -> xr.Dataset | None:
-        """Find abnormal samples, by Hotelling's T² and the squared reconstruction error Q.
-
-        T² is large for a sample that is extreme along the modes, and Q for one that the modes do not explain.
-
-        Parameters
-        ----------
-        data : path, xarray object, DataFrame or array of shape (n_samples, n_features)
-            Samples of the fitted features, in any form that `fit` takes but an iterator. Labelled data is
-            matched by name and coordinate, and a bare array by position.
-        alpha : float, default 0.01
-            The share of new, normal samples that exceeds each limit, if they are Gaussian and independent.
-        contributions : bool, default False
-            Add `t2_contribution` and `q_contribution`: each feature's part, shaped like the data.
-        missing : {"project"}, optional
-            Score samples with gaps as `transform` does, and count the gaps in `n_gaps`. Q then covers the
-            values that a sample has. By default gaps are treated as the model's own `missing` says.
-        out : str or path-like, optional
-            Write the output there, in bounded memory, instead of returning it. The suffix chooses the format:
-            ".nc", ".zarr", ".csv" or ".parquet".
-        overwrite : bool, default False
-            Whether `out` may replace an earlier output.
-        storage_options : dict, optional
-            Passed to fsspec, for URLs.
-
-        Returns
-        -------
-        xarray.Dataset or None
-            Each sample's `t2` and `q`; the control limits `t2_limit` and `q_limit`; and `alarm`, which is
-            True where either is exceeded. Paths and lazy data give a lazy Dataset. None if `out` is given.
-
-        Examples
-        --------
-        >>> import numpy as np
-        >>> import streampca as sp
-        >>> data = np.random.default_rng(0).normal(size=(200, 5)) * [5, 3, 1, 1, 1]
-        >>> new = np.array([[1.0, 1, 0, 0, 0], [1, 1, 0, 0, 20]])
-        >>> sp.PCA(2).fit(data).monitor(new)["alarm"].values.tolist()
-        [False, True]
-        """
-        result = self._fitted_with(missing).require_fit("`monitor`")
-        open_rows = partial(self._open, result, data, out, overwrite, storage_options)
-        return monitor(result, open_rows, alpha, contributions)
-
     def score_samples(self, data: DataLike, *, storage_options: StorageOptions = None) -> Any:
         """Return each sample's log-density under the Gaussian model of probabilistic PCA.
 
@@ -1078,6 +1026,15 @@ class PCA(StreamingModel[PCAResult]):
 
     def _score_map(self, result: PCAResult, rows: RowMapper) -> RowMap:
         return result.score_map(rows)
+
+    def _monitored(self, missing: str | None) -> PCAResult:
+        return self._fitted_with(missing).require_fit("monitoring")
+
+    def _axes(self, result: PCAResult) -> FitResult:
+        return with_constant_features(result.principal)
+
+    def _gaussian_limits(self, result: PCAResult, alpha: float) -> Limits:
+        return gaussian_limits(result, alpha)
 
     def _repr_html_(self) -> str:
         result = self._result

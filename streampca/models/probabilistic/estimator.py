@@ -17,6 +17,7 @@ from streampca.layout.labels import series_like
 from streampca.model_file.records import Record, RecordField
 from streampca.models.base import LinearModel
 from streampca.models.first_data import open_first_data
+from streampca.models.monitoring import ProjectionMonitor
 from streampca.models.options import (
     ModelOptions,
     checked_count,
@@ -30,11 +31,13 @@ from streampca.models.probabilistic.latent import FittedLatentModel, LatentModel
 from streampca.models.probabilistic.posterior import Impute, Inference, LogDensity, PosteriorScores
 from streampca.models.result import FitResult
 from streampca.models.schema import ModelFormat
+from streampca.models.transforms.gaps import PROJECT, with_missing
 from streampca.models.transforms.mapper import RowMapper, mean_score
 from streampca.models.transforms.projection import Reconstruct
 from streampca.preprocess import GapsFound
 from streampca.readers import read
 from streampca.solvers import Data, MaskChanged
+from streampca.stats.control import Limits, control_limits, equal_noise_limits
 from streampca.typing import Array, DataLike, PathLike, SampleWeights, Seed, StorageOptions, Weights
 
 
@@ -53,6 +56,10 @@ class ProbabilisticResult(FitResult):
         """The loadings along the principal axes, over the unmasked features."""
         lengths = np.sqrt(np.maximum(self.variances - self.noise_variance, 0))
         return np.asarray(self.eigensystem.vectors * lengths[:, None])
+
+    @property
+    def score_variances(self) -> Array:
+        return np.asarray(np.maximum(1 - self.noise_variance / self.variances, 0))
 
     def score_meaning(self) -> str:
         return "posterior means, given {}, of latent variables of unit variance"
@@ -86,7 +93,7 @@ _FORMAT = ModelFormat("ProbabilisticPCA", ProbabilisticResult, [
 # fmt: on
 
 
-class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
+class ProbabilisticPCA(LinearModel[ProbabilisticResult], ProjectionMonitor[ProbabilisticResult]):
     """Principal component analysis as a Gaussian model, which fits data with gaps and fills them.
 
     In Tipping and Bishop's model each sample is the mean, plus standard normal scores times the loadings,
@@ -503,6 +510,13 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
 
     def _score_map(self, result: ProbabilisticResult, rows: RowMapper) -> RowMap:
         return PosteriorScores((result.n_modes,), rows.dtype, self._inference(result, rows))
+
+    def _monitored(self, missing: str | None) -> ProbabilisticResult:
+        return with_missing(self._fitted, missing or PROJECT)
+
+    def _gaussian_limits(self, result: ProbabilisticResult, alpha: float) -> Limits:
+        system = replace(result.eigensystem, standardized=result.standardize is True)
+        return (equal_noise_limits if result.report.solver == "em" else control_limits)(system, alpha)
 
     def _reconstruction_maps(
         self, result: ProbabilisticResult, modes: Array, rows: RowMapper

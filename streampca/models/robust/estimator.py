@@ -17,13 +17,16 @@ from streampca.errors import InputError
 from streampca.model_file.records import Record, RecordField
 from streampca.models.base import LinearModel
 from streampca.models.first_data import open_first_data
+from streampca.models.monitoring import MonitoringModel
 from streampca.models.options import checked_count, executor_for, is_number, require
 from streampca.models.result import FitResult, Report
+from streampca.models.robust.distances import robust_distances
 from streampca.models.robust.fit import fit_robust
 from streampca.models.robust.pursuit import RowSplitter, rows_in_cache
 from streampca.models.schema import REPORT_FIELDS, ModelFormat
 from streampca.models.transforms.mapper import RowMapper
 from streampca.models.transforms.rows import WholeRows, WholeRowScores, refuse_iterator
+from streampca.stats.control import precisions
 from streampca.typing import Array, DataLike, PathLike, Seed, StorageOptions, Weights
 
 
@@ -84,7 +87,7 @@ class Parts(NamedTuple):
     sparse: Any
 
 
-class RobustPCA(LinearModel[RobustResult]):
+class RobustPCA(LinearModel[RobustResult], MonitoringModel[RobustResult]):
     """Split data into a low-rank part and sparse errors of any size.
 
     This is principal component pursuit, of Candès, Li, Ma and Wright. It finds the rank itself, and removes
@@ -143,7 +146,7 @@ class RobustPCA(LinearModel[RobustResult]):
 
     See Also
     --------
-    PCA.monitor : Find whole samples that are abnormal.
+    monitor : Find whole samples that are abnormal.
 
     Notes
     -----
@@ -326,6 +329,11 @@ class RobustPCA(LinearModel[RobustResult]):
     def _score_map(self, result: RobustResult, rows: RowMapper) -> RowMap:
         whole, splitter = self._operands(result, rows)
         return WholeRowScores((result.n_modes,), rows.dtype, whole, splitter.scores)
+
+    def _distance_map(self, result: RobustResult, rows: RowMapper, alpha: float) -> RowMap:
+        whole, splitter = self._operands(result, rows)
+        distances = partial(robust_distances, splitter, precisions(result.eigensystem))
+        return WholeRowScores((2,), np.dtype(np.float64), whole, distances)
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,11 +11,12 @@ from streampca.block import Block
 from streampca.engine import WholeRowMap
 from streampca.linalg.blas import subtract_product
 from streampca.models.result import FitResult
-from streampca.models.transforms.gaps import PROJECT
+from streampca.models.transforms.gaps import gap_gram
 from streampca.models.transforms.projection import Project, Projections
 from streampca.preprocess import BlockPreprocessor, SampleMetadata
 from streampca.preprocess.preprocessor import sub_blocks
 from streampca.stats.control import contributions, precisions
+from streampca.stats.gap_limits import GapLimits
 from streampca.typing import Array
 
 _SUB_BLOCK_VALUES = 1 << 17  # so few stay in the cache over several sweeps
@@ -27,14 +28,19 @@ _MARGIN = 3  # most samples reach that share if the fit left out this many times
 
 @dataclass(eq=False)
 class DistanceSums:
-    """The projections of some rows, and their sums of squares, over the columns seen so far."""
+    """The projections of some rows, and their sums of squares, over the columns seen so far.
+
+    `lacking` holds each row's sums of `GapLimits.terms` over its gaps.
+    """
 
     projections: Projections
     squares: Array
+    lacking: Array | float = 0.0
 
     def merge(self, other: DistanceSums) -> DistanceSums:
         """Add the sums of the same rows over other columns."""
-        return DistanceSums(self.projections.merge(other.projections), self.squares + other.squares)
+        projections = self.projections.merge(other.projections)
+        return DistanceSums(projections, self.squares + other.squares, self.lacking + other.lacking)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +80,10 @@ class _ByDifference:
 
 @dataclass(frozen=True, eq=False)
 class Distances:
-    """The row map that gives T² and Q, and under ``missing="project"`` the number of gaps too.
+    """The row map that gives T² and Q.
+
+    With `gap_limits`, three more columns give the number of gaps, and the shares by which those change the
+    limits of T² and of Q. All three are zero for a complete sample.
 
     Whole rows try `shortcut` first, and otherwise get Q from their residuals in float64. Parts of rows have
     no residuals, so their Q is always a difference, in float64.
@@ -87,18 +96,26 @@ class Distances:
         What T² multiplies the squared scores by.
     shortcut : _ByDifference or None
         None where the modes leave too little variance for a difference.
+    gap_limits : GapLimits or None
+        None unless samples with gaps are scored, and compared with limits.
     """
 
     project: Project
     precisions: Array
     shortcut: _ByDifference | None
+    gap_limits: GapLimits | None = None
     dtype = np.dtype(np.float64)
 
     @classmethod
     def of(
-        cls, fitted: FitResult, order: Array | None, samples: SampleMetadata, dtype: np.dtype[Any]
+        cls,
+        fitted: FitResult,
+        order: Array | None,
+        samples: SampleMetadata,
+        dtype: np.dtype[Any],
+        alpha: float | None = None,
     ) -> Distances:
-        """Make the row map for data of this dtype."""
+        """Make the row map for data of this dtype, and for limits at the rate `alpha` if there are any."""
         system = fitted.eigensystem
         total, k = system.total_variance, system.n_modes
         share = system.discarded(k)[0] / (total or 1)
@@ -114,11 +131,13 @@ class Distances:
             matrix = np.ascontiguousarray(matrix, np.float64)
             if share > _MARGIN * _FLOAT64_SHARE:
                 shortcut = _ByDifference(preprocessor, matrix, factors, _FLOAT64_SHARE)
-        return cls(Project.of_anomalies(fitted, preprocessor, matrix), factors[:, 0], shortcut)
+        project = Project.of_anomalies(fitted, preprocessor, matrix)
+        gap_limits = GapLimits.of(system, alpha) if alpha and project.part_bytes else None
+        return cls(project, factors[:, 0], shortcut, gap_limits)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (3 if self.project.missing == PROJECT else 2,)
+        return (2 if self.gap_limits is None else 5,)
 
     @property
     def additive(self) -> bool:
@@ -156,14 +175,35 @@ class Distances:
                 subtract_product(anomalies, product, matrix.T)
             squares[part] = np.vecdot(anomalies, anomalies)
 
-        return DistanceSums(self.project.project(block, _sub_block_rows(block), add_squares), squares)
+        projections = self.project.project(block, _sub_block_rows(block), add_squares)
+        return DistanceSums(projections, squares, self._lacking(block, projections))
+
+    def _lacking(self, block: Block, projections: Projections) -> Array | float:
+        """Sum the terms of `gap_limits` over each row's gaps."""
+        if self.gap_limits is None or projections.n_gaps is None:
+            return 0.0
+        preprocessor = self.project.preprocessor.select(block.columns)
+        terms, parts = self.gap_limits.terms[preprocessor.features], sub_blocks(block, _sub_block_rows(block))
+        return np.concatenate([np.isnan(preprocessor.apply(part)) @ terms for _, part in parts])
 
     def _distances(self, sums: DistanceSums, *, residuals: bool) -> Array:
         # These two differ only for a sample with gaps, whose scores come from least squares.
         products, scores = sums.projections.values, self.project.finish(sums.projections)
         explained = np.einsum("ij,ij->i", products, scores - products if residuals else scores)
-        columns = scores**2 @ self.precisions, np.maximum(sums.squares - explained, 0)
-        return np.column_stack([*columns, sums.projections.gap_counts][: self.shape[0]])
+        result = np.zeros((len(scores), *self.shape))
+        result[:, 0], result[:, 1] = scores**2 @ self.precisions, np.maximum(sums.squares - explained, 0)
+        if self.gap_limits is not None and isinstance(sums.lacking, np.ndarray):
+            state = sums.projections
+            result[:, 2], gappy = state.gap_counts, np.flatnonzero(state.gap_counts)
+            step = max(1, _SUB_BLOCK_VALUES // max(len(self.project.columns), self.project.part_bytes))
+            for rows in np.split(gappy, range(step, len(gappy), step)):
+                if state.gap_gram is None:
+                    assert state.gaps is not None
+                    gram = gap_gram(self.project.vectors, state.gaps[rows])
+                else:
+                    gram = state.gap_gram[rows]
+                result[rows, 3:] = self.gap_limits.factors(sums.lacking[rows], gram) - 1
+        return result
 
 
 @dataclass(frozen=True, eq=False)
