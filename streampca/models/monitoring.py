@@ -32,7 +32,6 @@ from streampca.typing import Array, DataLike, PathLike, StorageOptions
 _NAMES = frozenset({"t2", "q", "t2_limit", "q_limit", "alarm", N_GAPS})
 _USUAL_ALPHA = 0.01  # at which a calibration allows for the gaps in its own samples
 _CALIBRATED_ROWS, _CALIBRATED_VALUES = 1 << 14, 1 << 18  # the most that are scored at a time
-_ROUNDING = 1e-12  # of the model's variance: a Q that never passes it is rounding error
 
 
 class MonitoringModel(BaseEstimator[Result]):
@@ -392,7 +391,6 @@ def _calibration(result: FitResult, rows: RowMapper, distances: RowMap) -> Calib
             "these are the samples that the model was fitted to, which lie closer to it than new ones will: "
             "fit to one part of the record, and calibrate on another"
         )
-    q = Tail.of(found.q)
-    has_residuals = q.values[0] > _ROUNDING * system.total_variance
     features = len(result.preprocessor.columns)
-    return Calibration(Tail.of(found.t2), q if has_residuals else None, count, result.n_modes, features)
+    q = None if result.has_components and result.n_modes >= features else Tail.of(found.q)
+    return Calibration(Tail.of(found.t2), q, count, result.n_modes, features)

@@ -23,7 +23,7 @@ PUBLIC = {
     sp.PCA: f"""{LINEAR} partial_fit fit_covariance plan update refine loadings select uncertainty monitor
         calibrate
         score score_samples truncate rotate shrink get_covariance get_precision singular_values_
-        orient flip from_components
+        orient flip from_components annotate
         noise_variance_ derivation_ score_correlation_""",
     sp.SparsePCA: f"{LINEAR} partial_fit fit_covariance n_nonzero_ n_iter_",
     sp.ProbabilisticPCA: f"""{LINEAR} impute sample score score_samples loadings_ noise_variance_

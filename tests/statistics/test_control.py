@@ -5,7 +5,7 @@ import pytest
 from known_spectra import distances, eigensystem, truncated
 from scipy.stats import f
 
-from streampca.stats.control import control_limits, downdated_distances
+from streampca.stats.control import control_limits, downdated_distances, limits_by_draws, limits_by_moments
 
 
 def test_contour_integral_matches_an_eigendecomposition():
@@ -32,6 +32,17 @@ def test_false_alarms_on_fresh_data(n, p, k, decay, standardize):
         rates.append([(np.mean(t2 > limit.t2), np.mean(q > limit.q)) for limit in limits])
     assert np.mean(rates, axis=0).min() >= 0.005
     assert np.mean(rates, axis=0).max() <= 0.02
+
+
+@pytest.mark.parametrize(("n", "p", "k"), [(80, 8, 2), (250, 52, 11), (2000, 52, 30)])
+@pytest.mark.parametrize("decay", [0, 1, 3])
+def test_moments_and_draws_give_the_same_limits(n, p, k, decay):
+    system = eigensystem(
+        np.random.default_rng(7).normal(size=(n, p)) * np.arange(1, p + 1) ** (-decay / 2), k
+    )
+    for alpha in 0.05, 0.01:
+        by_draws = limits_by_draws(system, system.values, alpha)
+        assert limits_by_moments(system, system.values, alpha) == pytest.approx(by_draws, rel=0.08)
 
 
 @pytest.mark.parametrize("k", [2, 4])
