@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import warnings
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
-from math import isclose
+from functools import lru_cache, partial
+from math import isclose, isnan
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -294,23 +295,34 @@ def _table(rows: RowMapper, values: Any, limits: Limits, alpha: float, *, own_li
         coords = _rename_clashing_labels(coords.to_dataset()).coords
         dims = tuple(f"{dim}_label" if dim in _NAMES else dim for dim in dims)
     t2, q, gappy = values[..., 0], values[..., 1], values.shape[-1] > 2
-    alarm, shown = np.isnan(t2), {}
+    alarm, columns = np.isnan(t2), {"t2": t2, "q": q}
     for name, statistic, limit, column in ("t2_limit", t2, limits.t2, 3), ("q_limit", q, limits.q, 4):
         own = limit * (1 + values[..., column]) if gappy else limit
-        if not np.isnan(limit):
+        if not isnan(limit):
             alarm = alarm | ~(statistic <= own)  # what cannot be compared has not passed
-        shown[name] = xr.Variable(dims, own) if own_limits else xr.Variable((), np.asarray(limit))
-    columns = {
-        "t2": xr.Variable(dims, t2, mapping_attrs(coords.variables)),
-        "q": xr.Variable(dims, q),
-        **shown,
-        "alarm": xr.Variable(dims, alarm),
-    }
+        columns[name] = own if own_limits else np.asarray(limit)
+    columns["alarm"] = alarm
     if own_limits:
-        columns[N_GAPS] = xr.Variable(dims, values[..., 2].astype(np.int64), GAP_COUNT_ATTRS)
-    return xr.Dataset(
-        columns, coords, {"alpha": alpha} | ({"comment": limits.reason} if limits.reason else {})
-    )
+        columns[N_GAPS] = values[..., 2].astype(np.int64)
+    if coords:
+        table = _dataset(columns, dims, coords)
+    else:  # for one row, building a Dataset takes four times as long as filling a copy of one
+        table = _blank_table(tuple((name, column.shape) for name, column in columns.items()), dims)
+        table = table.copy(data=columns)
+    table.attrs = {"alpha": alpha, "comment": limits.reason} if limits.reason else {"alpha": alpha}
+    return table
+
+
+def _dataset(columns: Mapping[str, Any], dims: tuple[str, ...], coords: xr.Coordinates) -> xr.Dataset:
+    attrs = {"t2": mapping_attrs(coords.variables), N_GAPS: GAP_COUNT_ATTRS}
+    variables = {name: (dims[: column.ndim], column, attrs.get(name)) for name, column in columns.items()}
+    return xr.Dataset(variables, coords)
+
+
+@lru_cache(16)
+def _blank_table(shapes: tuple[tuple[str, tuple[int, ...]], ...], dims: tuple[str, ...]) -> xr.Dataset:
+    """Return a table with no labels whose columns have these names and shapes, and take no memory."""
+    return _dataset({name: np.broadcast_to(0, shape) for name, shape in shapes}, dims, xr.Coordinates())
 
 
 def _rename_clashing_labels(output: Any) -> Any:

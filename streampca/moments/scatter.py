@@ -7,7 +7,7 @@
 from __future__ import annotations
 
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Protocol, Self
 
 import numpy as np
@@ -365,6 +365,8 @@ class RFactor(Scatter):
         return False
 
     def add(self, rows: Array, squares: Array | None = None) -> None:
+        if squares is not None and not squares.any():  # as for one row, less its own mean
+            return
         rows = rows.astype(np.float64, copy=False)
         if not self.ill_conditioned and self.worth_squaring(*rows.shape):
             product = np.zeros(self.factor.shape)
@@ -375,6 +377,9 @@ class RFactor(Scatter):
                 return
             self.ill_conditioned = True
         update_r_factor(self.factor, rows)
+
+    def copy(self) -> Self:
+        return replace(self, factor=self.factor.copy(order="F"))
 
     def merge(self, other: RFactor) -> RFactor:
         factor = self.factor.copy(order="F")

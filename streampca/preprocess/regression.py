@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from math import sqrt
+from math import hypot, sqrt
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -133,9 +133,25 @@ class Regression:
         if len(parts) == 1 or not parts[0].design.size:
             return parts[0], np.empty((0, len(origin)))
         bases = [part.base for part in parts if part.base is not None]
+        if (
+            len(parts) == 2
+            and not bases
+            and all(part.design.size == 1 and part.design.item() for part in parts)
+        ):
+            return parts[0]._pooled_with(parts[1])
         base = Regression._joined(bases)[0] if len(bases) > 1 else bases[0] if bases else None
         joint, residuals, basis = Regression._joined(parts)
         return replace(joint, base=base), independent_rows(residuals, basis)
+
+    def _pooled_with(self, other: Regression) -> tuple[Regression, Array]:
+        """Combine two fits of a mean alone, by Chan's formula, as a stream does for each row."""
+        ours, theirs = self.design.item(), other.design.item()
+        root, offset = hypot(ours, theirs), self.data / ours
+        change = other.origin - self.origin + (other.data / theirs - offset)
+        offset += change * (theirs / root) ** 2
+        mean = self.origin + offset[0]
+        joint = Regression(mean, np.array([[root]]), (offset - (mean - self.origin)) * root)
+        return joint, change * (ours * (theirs / root))
 
     @staticmethod
     def _joined(parts: Sequence[Regression]) -> tuple[Regression, Array, Basis]:

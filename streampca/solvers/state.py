@@ -325,7 +325,7 @@ class StatePolicy:
         )
         if not rank or (isinstance(problem.n_components, int) and rank < problem.n_components):
             problem = replace(problem, n_components=rank)
-        multiplier = problem.factors_of(statistics)[1]
+        _, multiplier = factors = problem.factors_of(statistics)
         system, count, vectors = extract(problem, statistics, multiplier, state.decompose(multiplier))
         if worst_error(system, count) > problem.tol / 1000 and state.is_factor and not state.truncated:
             precise = state.decompose(multiplier, precise=True)
@@ -335,5 +335,5 @@ class StatePolicy:
                 system, statistics.regression.rounding(multiplier) / problem.divisor(counts) ** 0.5
             )
         solver = "incremental" if state.truncated else "tsqr" if state.is_factor else "covariance"
-        preprocessor, (residuals, extra) = problem.preprocessor(statistics), split(statistics)
+        preprocessor, (residuals, extra) = problem.preprocessor(statistics, factors), split(statistics)
         return Solution(finished(system, vectors), preprocessor, residuals, solver, extra_rows=extra)

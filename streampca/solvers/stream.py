@@ -95,8 +95,9 @@ class Stream:
         """Return the policy for the state under the executor's budget."""
         return StatePolicy(self.problem, executor.memory, forgets=self.half_life is not None)
 
-    def _algebra(self, executor: Executor, features: int) -> AbstractContextManager[Any]:
+    def _algebra(self, executor: Executor) -> AbstractContextManager[Any]:
         """Limit the BLAS threads for work on the state, whose side is its rank if it keeps rows."""
+        features = 0 if self.columns is None else len(self.columns)
         rows = features if self.statistics is None else self.statistics.scatter.n_rows
         return executor.dense_algebra(min(features, 4 * rows))
 
@@ -212,8 +213,11 @@ class Stream:
 
     def flush(self, executor: Executor) -> None:
         """Move the buffer into the statistics. It works on a copy, so that an interrupt loses nothing."""
-        if not self.buffer:
-            return
+        if self.buffer:
+            with self._algebra(executor):
+                self._absorb_buffer(self.policy(executor))
+
+    def _absorb_buffer(self, policy: StatePolicy) -> None:
         assert self.columns is not None
         arrays, metadata, times = zip(*self.buffer, strict=True)
         values, samples = arrays[0] if len(arrays) == 1 else np.concatenate(arrays), metadata[0]
@@ -228,8 +232,7 @@ class Stream:
         statistics = self.statistics and self.statistics.copy()
         self._decay_to(now, statistics)
         block = Block(values, slice(0, len(values)), self.columns)
-        with self._algebra(executor, len(self.columns)):
-            statistics = self.policy(executor).absorb(samples, None, None, statistics, block)
+        statistics = policy.absorb(samples, None, None, statistics, block)
         if statistics is not None:
             statistics.row_ranges = []
         self.statistics, self.now, self.buffer, self.buffered = statistics, now, [], 0
@@ -296,7 +299,7 @@ class Stream:
             MaskChanged.check(ours.columns, theirs.columns)
             ours = ours.copy() if self.half_life else ours
             self._decay_to(now, ours)
-            with self._algebra(executor, len(ours.columns)):
+            with self._algebra(executor):
                 theirs = self.policy(executor).combine(ours, theirs)
         self.statistics, self.columns, self.now = theirs, theirs.columns, now
 
@@ -326,13 +329,15 @@ class Stream:
         self.flush(executor)
         if (statistics := self.statistics) is None:
             return self
-        with self._algebra(executor, len(statistics.columns)):
+        with self._algebra(executor):
             return replace(self, statistics=self.policy(executor).for_saving(statistics), buffer=[])
 
     def solution(self, executor: Executor) -> Solution | None:
         """Solve for the samples so far. Return None until one with values has been added."""
-        self.flush(executor)
-        if (statistics := self.statistics) is None:
-            return None
-        with self._algebra(executor, len(statistics.columns)):
-            return self.policy(executor).solve(statistics)
+        policy = self.policy(executor)
+        if self.statistics is None or self.statistics.scatter.keeps_rows:  # its side is yet to grow
+            self.flush(executor)
+        with self._algebra(executor):
+            if self.buffer:
+                self._absorb_buffer(policy)
+            return None if self.statistics is None else policy.solve(self.statistics)

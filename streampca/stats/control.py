@@ -17,7 +17,7 @@ from functools import partial
 from numbers import Real
 
 import numpy as np
-from scipy.special import chdtri, expit, fdtri, logit, ndtri
+from scipy.special import chdtri, expit, fdtrc, fdtri, logit, ndtri
 
 from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
@@ -131,8 +131,8 @@ def limits_by_moments(system: Eigensystem, spectrum: Array, alpha: float) -> tup
     dof, k, radius = degrees_of_freedom(system), system.n_modes, float(spectrum[system.n_modes])
     values, divisor = spectrum / radius, _divisor(system)
     (t2,), (q,) = downdated_distances(values, values[:, None] / dof)
-    repulsion = values / (values - values[:, None] * (1 + 1j * dof**-0.5))
-    fresh = values / np.abs(1 - (repulsion.sum(axis=1) - repulsion.diagonal()) / dof) ** 2
+    pull = 1 / (values - values[:, None] * (1 + 1j * dof**-0.5))
+    fresh = values / np.abs(1 - (pull @ values - pull.diagonal() * values) / dof) ** 2
     # Fresh scores are also slightly correlated. Among the many discarded modes, noise in `fresh` stands in
     # for about half of that.
     q *= divisor * radius * (dof / (dof - 2) if system.standardized else 1)
@@ -140,7 +140,8 @@ def limits_by_moments(system: Eigensystem, spectrum: Array, alpha: float) -> tup
     # The F distribution has the right far tail, so it is only rescaled, and not at all if it is close.
     weights, reached = fresh[:k] / values[:k], max(alpha, 0.01)
     t2 *= divisor * dof / (dof - 2) * _pearson(weights / weights.sum(), reached, 1 / dof)
-    close = _hotelling(system, k, min(1.25 * reached, 1)) < t2 < _hotelling(system, k, 0.75 * reached)
+    spare = dof - k + 1
+    close = 0.75 < fdtrc(k, spare, t2 * spare / (k * divisor)) / reached < 1.25
     return _hotelling(system, k, alpha) * (1 if close else t2 / _hotelling(system, k, reached)), q_limit
 
 

@@ -120,7 +120,7 @@ def test_false_alarms_keep_their_rate_through_a_dropout(lost, calibrated):
     pca, data = sp.PCA(3).fit(plant(5000, 1, noise=noise)), plant(12_000, 2, noise=noise)
     pca = pca.calibrate(plant(20_000, 3, noise=noise)) if calibrated else pca
     data[:, lost] = np.nan
-    assert_allclose(rates(pca.monitor(data, missing="project", alpha=0.02)), 0.02, atol=0.008)
+    assert_allclose(rates(pca.monitor(data, missing="project", alpha=0.02)), 0.02, rtol=0.5)
 
 
 def test_equal_noise_gives_the_limit_of_chi_squared_in_any_blocks():

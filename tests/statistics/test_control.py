@@ -41,8 +41,11 @@ def test_moments_and_draws_give_the_same_limits(n, p, k, decay):
         np.random.default_rng(7).normal(size=(n, p)) * np.arange(1, p + 1) ** (-decay / 2), k
     )
     for alpha in 0.05, 0.01:
+        # In pure noise the draws go by chance gaps between eigenvalues.
         by_draws = limits_by_draws(system, system.values, alpha)
-        assert limits_by_moments(system, system.values, alpha) == pytest.approx(by_draws, rel=0.08)
+        assert limits_by_moments(system, system.values, alpha) == pytest.approx(
+            by_draws, rel=0.08 if decay else 0.15
+        )
 
 
 @pytest.mark.parametrize("k", [2, 4])
