@@ -290,8 +290,9 @@ class _Watching:
 
 def _table(rows: RowMapper, values: Any, limits: Limits, alpha: float, *, own_limits: bool) -> xr.Dataset:
     """Label the output of a map of distances. `own_limits` shows each sample's, and not those for no gaps."""
-    coords, dims = sample_coordinates(rows.source), rows.source.sample_dims
-    if not _NAMES.isdisjoint([*coords, *dims]):
+    source, dims = rows.source, rows.source.sample_dims
+    coords = None if source.labels is None else sample_coordinates(source)
+    if coords is not None and not _NAMES.isdisjoint([*coords, *dims]):
         coords = _rename_clashing_labels(coords.to_dataset()).coords
         dims = tuple(f"{dim}_label" if dim in _NAMES else dim for dim in dims)
     t2, q, gappy = values[..., 0], values[..., 1], values.shape[-1] > 2
@@ -304,7 +305,7 @@ def _table(rows: RowMapper, values: Any, limits: Limits, alpha: float, *, own_li
     columns["alarm"] = alarm
     if own_limits:
         columns[N_GAPS] = values[..., 2].astype(np.int64)
-    if coords:
+    if coords is not None:
         table = _dataset(columns, dims, coords)
     else:  # for one row, building a Dataset takes four times as long as filling a copy of one
         table = _blank_table(tuple((name, column.shape) for name, column in columns.items()), dims)

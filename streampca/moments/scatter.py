@@ -365,8 +365,6 @@ class RFactor(Scatter):
         return False
 
     def add(self, rows: Array, squares: Array | None = None) -> None:
-        if squares is not None and not squares.any():  # as for one row, less its own mean
-            return
         rows = rows.astype(np.float64, copy=False)
         if not self.ill_conditioned and self.worth_squaring(*rows.shape):
             product = np.zeros(self.factor.shape)

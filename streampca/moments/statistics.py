@@ -166,6 +166,17 @@ class SufficientStatistics(Generic[A]):
             statistics._combine_regressions(fits)
         return statistics
 
+    def absorb_row(self, values: Array, samples: SampleMetadata) -> bool:
+        """Do as `absorb` does for one row with no gaps, if only a mean is removed. Return whether it is."""
+        fit, counts = self.regression, Counts.of(1, samples)
+        if fit.design.shape != (1, 1) or fit.base is not None or not (fit.design.item() and counts.weight):
+            return False
+        self.regression, residual = fit.with_sample(values, counts.weight)
+        self.counts += counts
+        self.squares += residual[0] ** 2
+        self.scatter.add(residual)
+        return True
+
     def _combine_regressions(self, fits: list[Regression]) -> Regression:
         self.regression, between = Regression.combine(fits)
         if len(between):

@@ -133,21 +133,15 @@ class Regression:
         if len(parts) == 1 or not parts[0].design.size:
             return parts[0], np.empty((0, len(origin)))
         bases = [part.base for part in parts if part.base is not None]
-        if (
-            len(parts) == 2
-            and not bases
-            and all(part.design.size == 1 and part.design.item() for part in parts)
-        ):
-            return parts[0]._pooled_with(parts[1])
         base = Regression._joined(bases)[0] if len(bases) > 1 else bases[0] if bases else None
         joint, residuals, basis = Regression._joined(parts)
         return replace(joint, base=base), independent_rows(residuals, basis)
 
-    def _pooled_with(self, other: Regression) -> tuple[Regression, Array]:
-        """Combine two fits of a mean alone, by Chan's formula, as a stream does for each row."""
-        ours, theirs = self.design.item(), other.design.item()
+    def with_sample(self, values: Array, weight: float) -> tuple[Regression, Array]:
+        """Do as `combine` does for a fit of the mean alone and one more sample, by Welford's formula."""
+        ours, theirs = self.design.item(), sqrt(weight)
         root, offset = hypot(ours, theirs), self.data / ours
-        change = other.origin - self.origin + (other.data / theirs - offset)
+        change = values - self.origin - offset
         offset += change * (theirs / root) ** 2
         mean = self.origin + offset[0]
         joint = Regression(mean, np.array([[root]]), (offset - (mean - self.origin)) * root)

@@ -276,6 +276,21 @@ class StatePolicy:
                 self.compact(statistics)
         return statistics
 
+    def absorb_buffer(
+        self, samples: SampleMetadata, statistics: Statistics | None, block: Block
+    ) -> Statistics | None:
+        """Add a stream's buffer, which has no gaps. A lone row joins an R factor with no regression."""
+        if (
+            len(block.values) == 1
+            and statistics is not None
+            and isinstance(statistics.scatter, RFactor)
+            and self.problem.design.center
+            and not (self.problem.design.has_base or self.problem.design.degree)
+            and statistics.absorb_row(block.values, samples.take(block.rows))
+        ):
+            return statistics
+        return self.absorb(samples, None, None, statistics, block)
+
     def combine(self, first: Statistics, second: Statistics) -> Statistics:
         """Return the statistics of the samples of both, whatever their forms."""
         first, second = self._ready_for_more(first), self._ready_for_more(second)

@@ -6,7 +6,7 @@ reduced to statistics of its own in a pass, and those are combined with the stre
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -25,6 +25,7 @@ from streampca.typing import Array
 
 _SQUARES = (1e-120, 1e140)  # the range in which a small batch's sum of squares is sure to be usable
 _CLEAN_SQUARES = (1e-120, 1e60)  # and that in which it holds no undecoded fill value
+_UNTHREADED = 64  # BLAS starts no threads for matrices of this side, so limiting them would only take time
 
 
 class MaskChanged(InputError):
@@ -98,6 +99,8 @@ class Stream:
     def _algebra(self, executor: Executor) -> AbstractContextManager[Any]:
         """Limit the BLAS threads for work on the state, whose side is its rank if it keeps rows."""
         features = 0 if self.columns is None else len(self.columns)
+        if features <= _UNTHREADED and self.buffered <= _UNTHREADED**2:
+            return nullcontext()
         rows = features if self.statistics is None else self.statistics.scatter.n_rows
         return executor.dense_algebra(min(features, 4 * rows))
 
@@ -232,7 +235,7 @@ class Stream:
         statistics = self.statistics and self.statistics.copy()
         self._decay_to(now, statistics)
         block = Block(values, slice(0, len(values)), self.columns)
-        statistics = policy.absorb(samples, None, None, statistics, block)
+        statistics = policy.absorb_buffer(samples, statistics, block)
         if statistics is not None:
             statistics.row_ranges = []
         self.statistics, self.now, self.buffer, self.buffered = statistics, now, [], 0

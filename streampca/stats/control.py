@@ -69,7 +69,7 @@ class Limits:
 
 def check_alpha(alpha: float) -> None:
     """Refuse what is not a rate."""
-    if not (isinstance(alpha, Real) and 0 < alpha < 1):
+    if not (isinstance(alpha, float | Real) and 0 < alpha < 1):
         raise InputError(f"alpha is a rate of false alarms between 0 and 1, not {alpha!r}")
 
 

@@ -163,6 +163,21 @@ def test_a_dropped_sensor_is_named(method):
         pca.monitor(table.assign(sensor4=np.nan))
 
 
+@pytest.mark.parametrize("options", [{}, {"standardize": True, "half_life": 40}, {"center": False}])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_model_that_is_solved_after_each_row_equals_the_fit(options, dtype):
+    data, weights = (TRAIN[:150] + 1e4).astype(dtype), np.r_[np.ones(120), np.linspace(0, 3, 30)]
+    pca = sp.PCA(3, solver="tsqr", **options).fit(data[:100])
+    for row in range(100, 150):
+        pca.monitor(data[[row]])
+        pca.partial_fit(data[[row]], sample_weight=weights[[row]] if row >= 120 else None)
+    whole = sp.PCA(3, solver="tsqr", **options).fit(data, sample_weight=weights)
+    assert_allclose(pca.explained_variance_, whole.explained_variance_, rtol=1e-9)
+    xr.testing.assert_allclose(
+        pca.monitor(data), whole.monitor(xr.DataArray(data, dims=("sample", "feature")))
+    )
+
+
 @pytest.mark.parametrize("missing", ["drop_samples", "drop_features"])
 def test_single_rows_give_the_fit_under_a_treatment_of_gaps(missing):
     data = TRAIN[:60].copy()

@@ -60,7 +60,8 @@ def shrunk(
 
 def _sample_eigensystem(result: PCAResult) -> Eigensystem:
     """The eigensystem for sampling theory, in which estimated scales count even if weights followed."""
-    return replace(result.principal.eigensystem, standardized=result.standardize is True)
+    system, standardized = result.principal.eigensystem, result.standardize is True
+    return system if system.standardized == standardized else replace(system, standardized=standardized)
 
 
 def _independent_shares(
