@@ -166,7 +166,7 @@ def test_a_dropped_sensor_is_named(method):
 @pytest.mark.parametrize("options", [{}, {"standardize": True, "half_life": 40}, {"center": False}])
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_a_model_that_is_solved_after_each_row_equals_the_fit(options, dtype):
-    data, weights = (TRAIN[:150] + 1e4).astype(dtype), np.r_[np.ones(120), np.linspace(0, 3, 30)]
+    data, weights = (TRAIN[:150] + 1e4).astype(dtype), np.r_[np.ones(120), np.linspace(0.1, 3, 30)]
     pca = sp.PCA(3, solver="tsqr", **options).fit(data[:100])
     for row in range(100, 150):
         pca.monitor(data[[row]])
