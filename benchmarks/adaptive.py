@@ -1,17 +1,18 @@
 """`monitor` then `partial_fit` of one row, against plain NumPy: `python -m benchmarks.adaptive --help`."""
 
 import time
-from statistics import median
 
 import click
 import numpy as np
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
 import streampca as sp
 
 FIRST = 500  # samples in the first fit
 
 
+@threadpool_limits.wrap(1)  # threads only slow it down
 def plain(values, modes):
     """Return the seconds a row for Welford's update and `eigh` of the correlations, with no monitoring."""
     count, mean = FIRST, values[:FIRST].mean(axis=0)
@@ -42,7 +43,7 @@ def ours(data, modes, normal=None, **options):
 @click.option("--features", default=52, show_default=True)
 @click.option("-k", "modes", default=11, show_default=True, help="Modes.")
 @click.option("--rows", default=500, show_default=True, help="Single rows in each run.")
-@click.option("--runs", default=5, show_default=True, help="Alternating runs, of which the median counts.")
+@click.option("--runs", default=9, show_default=True, help="Alternating runs, of which the quickest counts.")
 def main(features, modes, rows, runs):
     """Time an adaptive monitor, which scores each sample and then learns from it."""
     random, count = np.random.default_rng(0), FIRST + rows
@@ -59,7 +60,7 @@ def main(features, modes, rows, runs):
     }
     trials = [{name: run() for name, run in contenders.items()} for _ in range(runs)]
     np.testing.assert_allclose(trials[0]["array"][1], trials[0]["NumPy"][1])
-    seconds = {name: median(trial[name][0] for trial in trials) for name in contenders}
+    seconds = {name: min(trial[name][0] for trial in trials) for name in contenders}
     for name, taken in seconds.items():
         click.echo(f"{name:22}{1e3 * taken:6.2f} ms a row, {taken / seconds['NumPy']:.1f} times NumPy's")
 

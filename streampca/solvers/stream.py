@@ -25,7 +25,7 @@ from streampca.typing import Array
 
 _SQUARES = (1e-120, 1e140)  # the range in which a small batch's sum of squares is sure to be usable
 _CLEAN_SQUARES = (1e-120, 1e60)  # and that in which it holds no undecoded fill value
-_UNTHREADED = 64  # BLAS starts no threads for matrices of this side, so limiting them would only take time
+_UNTHREADED = 64  # up to this side, limiting the BLAS threads takes more time than it saves
 
 
 class MaskChanged(InputError):
