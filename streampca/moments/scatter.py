@@ -7,7 +7,7 @@
 from __future__ import annotations
 
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Protocol, Self
 
 import numpy as np
@@ -375,6 +375,9 @@ class RFactor(Scatter):
                 return
             self.ill_conditioned = True
         update_r_factor(self.factor, rows)
+
+    def copy(self) -> Self:
+        return replace(self, factor=self.factor.copy(order="F"))
 
     def merge(self, other: RFactor) -> RFactor:
         factor = self.factor.copy(order="F")

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from math import sqrt
+from math import hypot, sqrt
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -136,6 +136,16 @@ class Regression:
         base = Regression._joined(bases)[0] if len(bases) > 1 else bases[0] if bases else None
         joint, residuals, basis = Regression._joined(parts)
         return replace(joint, base=base), independent_rows(residuals, basis)
+
+    def with_sample(self, values: Array, weight: float) -> tuple[Regression, Array]:
+        """Do as `combine` does for a fit of the mean alone and one more sample, by Welford's formula."""
+        ours, theirs = self.design.item(), sqrt(weight)
+        root, offset = hypot(ours, theirs), self.data / ours
+        change = values - self.origin - offset
+        offset += change * (theirs / root) ** 2
+        mean = self.origin + offset[0]
+        joint = Regression(mean, np.array([[root]]), (offset - (mean - self.origin)) * root)
+        return joint, change * (ours * (theirs / root))
 
     @staticmethod
     def _joined(parts: Sequence[Regression]) -> tuple[Regression, Array, Basis]:

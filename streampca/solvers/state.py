@@ -276,6 +276,21 @@ class StatePolicy:
                 self.compact(statistics)
         return statistics
 
+    def absorb_buffer(
+        self, samples: SampleMetadata, statistics: Statistics | None, block: Block
+    ) -> Statistics | None:
+        """Add a stream's buffer, which has no gaps. A lone row joins an R factor with no regression."""
+        if (
+            len(block.values) == 1
+            and statistics is not None
+            and isinstance(statistics.scatter, RFactor)
+            and self.problem.design.center
+            and not (self.problem.design.has_base or self.problem.design.degree)
+            and statistics.absorb_row(block.values, samples.take(block.rows))
+        ):
+            return statistics
+        return self.absorb(samples, None, None, statistics, block)
+
     def combine(self, first: Statistics, second: Statistics) -> Statistics:
         """Return the statistics of the samples of both, whatever their forms."""
         first, second = self._ready_for_more(first), self._ready_for_more(second)
@@ -325,7 +340,7 @@ class StatePolicy:
         )
         if not rank or (isinstance(problem.n_components, int) and rank < problem.n_components):
             problem = replace(problem, n_components=rank)
-        multiplier = problem.factors_of(statistics)[1]
+        _, multiplier = factors = problem.factors_of(statistics)
         system, count, vectors = extract(problem, statistics, multiplier, state.decompose(multiplier))
         if worst_error(system, count) > problem.tol / 1000 and state.is_factor and not state.truncated:
             precise = state.decompose(multiplier, precise=True)
@@ -335,5 +350,5 @@ class StatePolicy:
                 system, statistics.regression.rounding(multiplier) / problem.divisor(counts) ** 0.5
             )
         solver = "incremental" if state.truncated else "tsqr" if state.is_factor else "covariance"
-        preprocessor, (residuals, extra) = problem.preprocessor(statistics), split(statistics)
+        preprocessor, (residuals, extra) = problem.preprocessor(statistics, factors), split(statistics)
         return Solution(finished(system, vectors), preprocessor, residuals, solver, extra_rows=extra)

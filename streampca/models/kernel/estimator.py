@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Literal, NoReturn, Self
 
 import numpy as np
@@ -15,14 +15,17 @@ from streampca.errors import InputError
 from streampca.model_file.records import Record, RecordField
 from streampca.models.base import InvertibleModel
 from streampca.models.first_data import open_first_data
+from streampca.models.kernel.distances import kernel_distances
 from streampca.models.kernel.fit import fit_kernel
 from streampca.models.kernel.kernels import KERNELS, Expansion, Kernel
 from streampca.models.kernel.preimages import PreImageMap, PreImages
+from streampca.models.monitoring import MonitoringModel
 from streampca.models.options import checked_count, executor_for, is_number, one_of, require
 from streampca.models.result import FitResult, Report
 from streampca.models.schema import REPORT_FIELDS, ModelFormat
 from streampca.models.transforms.mapper import RowMapper
 from streampca.models.transforms.rows import WholeRows, WholeRowScores, refuse_iterator
+from streampca.stats.control import precisions
 from streampca.typing import Array, DataLike, Seed, StorageOptions, Weights
 
 _BLOCK_VALUES = 1 << 19  # how many kernel values are computed at a time
@@ -88,12 +91,13 @@ _FORMAT = ModelFormat("KernelPCA", KernelResult, [
         RecordField("coefficients", Array, "(landmarks, k)"),
         RecordField("offsets", Array, "(k,) which do the centring."),
         RecordField("mean_weights", Array | None, "(landmarks,) that give the mean in the kernel's space."),
+        RecordField("mean_square", float | None, "Its squared length."),
     ], parts={"kernel": Kernel}),
 ])
 # fmt: on
 
 
-class KernelPCA(InvertibleModel[KernelResult]):
+class KernelPCA(InvertibleModel[KernelResult], MonitoringModel[KernelResult]):
     """Principal component analysis after a nonlinear map, which a kernel defines.
 
     It is exact for few samples. For many it uses Nyström's approximation, in which a random subset of the
@@ -296,6 +300,13 @@ class KernelPCA(InvertibleModel[KernelResult]):
         require("coef0", coef0, is_number(coef0) and 0 <= coef0 < np.inf, "a number of at least 0")
         name = one_of("kernel", "poly" if self.kernel == "polynomial" else self.kernel, KERNELS)
         return Kernel(name, float(gamma or 0), checked_count("degree", self.degree), float(coef0))
+
+    def _distance_map(self, result: KernelResult, rows: RowMapper, alpha: float) -> RowMap:
+        if result.expansion.mean_weights is None:
+            raise InputError("this model's file lacks the mean that Q is measured from: fit the model again")
+        distances = partial(kernel_distances, result.expansion, precisions(result.eigensystem))
+        whole = WholeRows.of(result, rows.order, _rows_at_a_time(result, rows, 24))
+        return WholeRowScores((2,), np.dtype(np.float64), whole, distances)
 
     def _score_map(self, result: KernelResult, rows: RowMapper) -> RowMap:
         whole = WholeRows.of(result, rows.order, _rows_at_a_time(result, rows, 24))

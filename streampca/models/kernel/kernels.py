@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -124,8 +124,9 @@ class Expansion:
         The weight of each landmark in each mode.
     offsets : ndarray of shape (k,)
         What centres the scores of the fitted samples.
-    mean_weights : ndarray of shape (m,), or None
-        The weight of each landmark in the samples' mean in the kernel's space. Older model files lack it.
+    mean_weights, mean_square : ndarray of shape (m,) and float, or None
+        The weight of each landmark in the samples' mean in the kernel's space, and that mean's squared
+        length. Older model files lack them.
     """
 
     kernel: Kernel
@@ -134,6 +135,7 @@ class Expansion:
     coefficients: Array
     offsets: Array
     mean_weights: Array | None
+    mean_square: float | None
 
     def scores(self, rows: Array) -> Array:
         """Return the (rows, k) scores."""
@@ -209,9 +211,8 @@ def exact_modes(kernel: Kernel, samples: Array, n_modes: int, sub_block_rows: in
     # Coefficients that sum to zero take off a new sample's own mean over the landmarks.
     vectors = vectors - vectors.mean(axis=0)
     coefficients = vectors * np.divide(1, np.sqrt(values), out=np.zeros(n_modes), where=values > 0)
-    expansion = Expansion(
-        kernel, samples, norm_terms, coefficients, means @ coefficients, np.full(size, 1 / size)
-    )
+    mean = np.full(size, 1 / size), float(means.mean())
+    expansion = Expansion(kernel, samples, norm_terms, coefficients, means @ coefficients, *mean)
     return KernelModes(values, total, error, error, 0.0, expansion, vectors)
 
 
@@ -347,8 +348,8 @@ class Nystroem:
         # The exact matrix adds the unspanned part, which moves no eigenvalue by more than its norm.
         error = rounding + unspanned * min(1.0, 2 * self.concentration)
         coefficients = whitener.T @ vectors
-        norm_terms = kernel.norm_terms(landmarks)
-        expansion = Expansion(kernel, landmarks, norm_terms, coefficients, mean @ vectors, mean @ whitener)
+        norm_terms, centre = kernel.norm_terms(landmarks), (mean @ whitener, float(mean @ mean))
+        expansion = Expansion(kernel, landmarks, norm_terms, coefficients, mean @ vectors, *centre)
         return KernelModes(
             values, total, error, rounding, unspanned / (total or 1), expansion, expansion.scores(landmarks)
         )
