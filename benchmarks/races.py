@@ -7,6 +7,7 @@ from functools import partial
 from benchmarks import (
     archive,
     clusters,
+    embeddings,
     floors,
     gaps_and_sparsity,
     grid,
@@ -278,6 +279,7 @@ RACES = [
     *gaps_and_sparsity.RACES,
     *kernel_robust.RACES,
     *nao.RACES,
+    *embeddings.RACES,
     Race(
         "oversized/larger-than-memory",
         oversized.Oversized.for_this_machine(),

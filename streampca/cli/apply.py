@@ -118,17 +118,20 @@ def _append(
 @options.inputs
 @options.output(f"The scores to write: {options.FORMATS}.")
 @click.option("--append", is_flag=True, help="Add only the times that the output lacks, and change no value.")
+@options.column
 @missing_option
 @scoring_options
-def transform(append: bool, missing: str | None, **settings: Any) -> None:
+def transform(append: bool, missing: str | None, column: str | None, **settings: Any) -> None:
     """Project data onto a model's modes.
 
     Each INPUT is a file, a Zarr store, a folder, a quoted glob or a URL.
     """
+    if append and column is not None:
+        raise click.UsageError("give --append or --column, not both.")
     if append:
         _append(missing, **settings)
     else:
-        _apply("transform", {"missing": missing}, **settings)
+        _apply("transform", {"missing": missing, "column": column}, **settings)
 
 
 @click.command()

@@ -60,6 +60,15 @@ _analysis_options = options.together(
         help="Modes to keep: a count, a fraction of the variance (0.9) or a rule (kaiser). [default: all]",
     ),
     preprocessing.selection,
+    click.option(
+        "--label",
+        "--labels",
+        "labels",
+        metavar="NAME",
+        multiple=True,
+        callback=options.names,
+        help="A column to carry along beside the scores, and not analyse. Repeatable.",
+    ),
     click.option("--center/--no-center", default=None, help="Remove each feature's mean. [default: yes]"),
     click.option(
         "--standardize",
@@ -190,6 +199,7 @@ def _write_scores(write: Callable[[], None], model: str | None) -> None:
 @options.inputs
 @options.output("The model to write: NetCDF, or Zarr if it ends in .zarr.", required=False)
 @click.option("--scores", metavar="PATH", help=f"Write the samples' scores too: {options.FORMATS}.")
+@options.column
 @_analysis_options
 @_method_options
 @options.reader
@@ -204,6 +214,7 @@ def fit(
     out: str | None,
     overwrite: bool,
     scores: str | None,
+    column: str | None,
     method: str,
     state: bool,
     checkpoint: str | None,
@@ -222,6 +233,8 @@ def fit(
 
     reader = options.given({name: settings.pop(name) for name in options.READER_OPTIONS})
     pca = _new_model(method, settings, checkpoint=checkpoint is not None, dry_run=dry_run)
+    if column is not None and scores is None:
+        raise click.UsageError("--column needs a file: add --scores PATH.")
     if out is not None and scores is not None:
         _check_apart(out, scores, storage_options)
     with pca._job("plan" if dry_run else "fit"):
@@ -229,6 +242,7 @@ def fit(
             options.one_or_many(inputs),
             settings["variables"],
             dim=settings["dim"],
+            labels=settings["labels"],
             storage_options=storage_options,
             **reader,
         )
@@ -248,7 +262,7 @@ def fit(
             if scores is None:
                 pca.fit(source, storage_options=storage_options, **resume)
             else:
-                write = pca._fit_for_scores(source, scores, overwrite, storage_options, **resume)
+                write = pca._fit_for_scores(source, scores, overwrite, storage_options, column, **resume)
             if out is not None:
                 pca.save(out, state=state, storage_options=storage_options)
             if write is not None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import shlex
+from ast import literal_eval
 from collections.abc import Iterable
 
 import click
@@ -11,9 +13,24 @@ import click
 _VALUE = r"""'[\w.-]+'|"[\w.-]+"|True|False|-?\d(?:[\w.-]*\w)?|(?=[ ,.:;]|$)"""
 _OPTION = re.compile(rf"`(?P<quoted>\w+)`|(?<![\w(/.=-])`?(?P<name>\w+)=(?P<value>{_VALUE})`?|(?<!\w)'[^']*'")
 
+# Advice that names columns, as one string or a list of them. Their names may hold anything.
+_TEXT = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_COLUMNS = re.compile(rf"(?<= )(labels|variables|dim)=({_TEXT}|\[{_TEXT}(?:, {_TEXT})*\])")
+_COLUMN_FLAGS = {"labels": "--label", "variables": "--var", "dim": "--dim"}
+
+
+def _column_flags(match: re.Match[str]) -> str:
+    """The flag once for each column, quoted for the shell."""
+    names = literal_eval(match[2])
+    names = [names] if isinstance(names, str) else names
+    if not all(name.isprintable() for name in names):
+        return match[0]
+    return " ".join(f"{_COLUMN_FLAGS[match[1]]} {shlex.quote(name)}" for name in names)
+
 
 def with_flags(message: str, commands: Iterable[click.Command]) -> str:
     """Replace the options in a message by the flags that any of these commands has for them."""
+    message = _COLUMNS.sub(_column_flags, message)
     options = {
         param.name: param
         for command in commands

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-FORMATS = ".zarr, .nc, .parquet, .csv or .tsv"
+FORMATS = ".zarr, .nc, .parquet, .csv, .tsv or .npy"
 
 
 def together(*decorators: Decorator) -> Decorator:
@@ -90,6 +90,7 @@ def output(help: str, *, required: bool = True) -> Decorator:
 model = click.argument("model")
 inputs = click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+column = click.option("--column", metavar="NAME", help="Write the scores as one list column, in Parquet.")
 state = click.option(
     "--state/--no-state", default=True, help="--no-state writes a smaller model that cannot be updated."
 )

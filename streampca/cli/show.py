@@ -37,6 +37,8 @@ def model(pca: PCA, path: str | None, as_json: bool, scores: str | None = None) 
         "n_features": pca.n_features_in_,
         "n_components": pca.n_components_,
     }
+    if analysed := _analysed(pca, as_json):
+        sizes["analysed"] = analysed
     report = asdict(pca.report_)
     options = {name: _jsonable(value) for name, value in pca.get_params().items()}
     columns = {name: spectrum[name].values.tolist() for name in _COLUMNS}
@@ -51,6 +53,14 @@ def model(pca: PCA, path: str | None, as_json: bool, scores: str | None = None) 
     columns = {name: values for name, values in columns.items() if not all(map(isnan, values))}
     fields(sizes | chosen | {name: value for name, value in report.items() if value})
     _mode_table(columns, pca.n_components_)
+
+
+def _analysed(pca: PCA, in_full: bool) -> list[str] | str:
+    """The names of the columns or variables that a model was fitted to, if they have any."""
+    from streampca.readers.source import format_names
+
+    names = pca._fitted.layout.analysed_names()
+    return names if in_full else format_names(names) if names else ""
 
 
 def plan(planned: Plan, as_json: bool) -> None:

@@ -23,6 +23,7 @@ from streampca.layout.labels import (
     ResultArray,
     describe_point,
     feature_labels,
+    in_library,
     mapping_attrs,
     renamed,
     sample_coordinates,
@@ -125,6 +126,12 @@ class Layout:
         if columns is None or pd.api.types.infer_dtype(columns.values, skipna=False) != "string":
             return None
         return columns.values.astype(object)
+
+    def analysed_names(self) -> list[str]:
+        """The names of the variables, or else of a table's columns; none for a bare array."""
+        if self.variables != ("data",):
+            return list(self.variables)
+        return [] if (names := self.feature_names()) is None else list(names)
 
     def describe(self, column: int) -> str:
         """Name a feature for a message, as in "sst at lat=10.5, lon=200"."""
@@ -240,7 +247,8 @@ class Layout:
         if as_kind and source.kind == "dataframe" and [len(grid.dims) for grid in self.grids] == [1]:
             columns = self._columns()
             header = None if columns is None else without_default_names(columns.to_index(), columns.dims[0])
-            return pd.DataFrame(np.asarray(arrays[0]), sample_index(source), header, copy=False)
+            frame = pd.DataFrame(np.asarray(arrays[0]), sample_index(source), header, copy=False)
+            return in_library(frame, source.library)
         # Scalars such as `member` tell of the samples at hand, so the fitted data's do not carry over.
         labels = {
             name: label

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -11,6 +12,7 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
+from streampca.errors import require
 from streampca.readers.cells import with_cell_names
 from streampca.readers.cf import (
     holds_dates,
@@ -22,6 +24,7 @@ from streampca.readers.cf import (
     unrepeated,
 )
 from streampca.readers.decoding import plain_attrs
+from streampca.readers.label_columns import STREAMED, is_streamed
 from streampca.readers.source import Source
 from streampca.readers.tables import COLUMN_TYPE, exact_values
 from streampca.typing import Array
@@ -121,12 +124,12 @@ def in_radians(attrs: Mapping[Any, Any]) -> bool:
 
 
 def labels_along(labels: xr.Dataset | xr.Coordinates, dims: Collection[str]) -> dict[str, Coordinate]:
-    """The coordinates that span only these dimensions, scalars included."""
+    """The coordinates that span only these dimensions, scalars included, but none too large to load."""
     within = set(dims)
     return {
         str(name): Coordinate.of(variable)
         for name, variable in labels.variables.items()
-        if within.issuperset(variable.dims)
+        if within.issuperset(variable.dims) and not is_streamed(variable)
     }
 
 
@@ -215,7 +218,9 @@ def sample_coordinates(source: Source, without: Collection[str] = ()) -> xr.Coor
         if dims.issuperset(variable.dims) and not unwanted:
             variables[name] = variable.copy(deep=False)
             variables[name].attrs = without_storage(variable.attrs)
-            variables[name].encoding = {k: v for k, v in variable.encoding.items() if k == COLUMN_TYPE}
+            variables[name].encoding = {
+                k: v for k, v in variable.encoding.items() if k in (COLUMN_TYPE, STREAMED)
+            }
     return xr.Coordinates(variables, {name: indexes[name] for name in variables if name in indexes})
 
 
@@ -274,6 +279,35 @@ def series_like(source: Source, values: ResultArray, name: str) -> Any:
     return values if source.kind == "dask" else label_samples(source, values, {}, name)
 
 
+def label_frame(source: Source, names: Iterable[str]) -> pd.DataFrame:
+    """Those of these coordinates that label the rows of a DataFrame, with its index and in its dtypes."""
+    assert source.labels is not None
+    variables, columns = source.labels.variables, {}
+    for name in names:
+        if (
+            name in variables
+            and variables[name].dims == source.sample_dims
+            and name not in source.labels.xindexes
+        ):
+            columns[name] = pd.Series(
+                variables[name].values, dtype=variables[name].encoding.get(COLUMN_TYPE)
+            ).array
+    index = sample_index(source)
+    return pd.DataFrame(columns, pd.RangeIndex(source.n_samples) if index is None else index)
+
+
+def in_library(frame: pd.DataFrame, library: str) -> Any:
+    """Convert a DataFrame of numbers to a table of Polars or pyarrow, which have no index."""
+    if library == "pandas":
+        return frame
+    columns = {str(name): column.to_numpy() for name, column in frame.items()}
+    return (
+        import_module("polars").DataFrame(columns)
+        if library == "polars"
+        else require("pyarrow", "parquet").table(columns)
+    )
+
+
 def scores_like(source: Source, values: ResultArray, columns: ArrayLike | None = None) -> Any:
     """Return scores of shape (*sample shape, k) in the source's type. `columns` asks for a DataFrame."""
     if columns is not None and source.kind in ("array", "dataframe") and values.ndim == 2:
@@ -284,7 +318,12 @@ def scores_like(source: Source, values: ResultArray, columns: ArrayLike | None =
         return values
     modes = np.arange(1, values.shape[-1] + 1)
     if source.kind == "dataframe":
-        return pd.DataFrame(
+        scores = pd.DataFrame(
             np.asarray(values), sample_index(source), pd.Index(modes, name="mode"), copy=False
         )
+        for position, (name, column) in enumerate(
+            label_frame(source, source.carried).items() if source.carried else ()
+        ):
+            scores.insert(position, name, column.array)
+        return scores
     return label_samples(source, values, {"mode": modes}, "scores")

@@ -88,9 +88,14 @@ def _is_printable(value: bytes) -> bool:
     return value.decode(errors="surrogateescape").isprintable()
 
 
-def as_text(values: Array) -> NDArray[np.object_]:
-    """Convert labels to strings, with "" for a missing one. Bytes that are not text become hexadecimal."""
-    binary = not all(_is_printable(value) for value in values.flat if isinstance(value, bytes))
+def is_binary(values: Array) -> bool:
+    """Whether any of these labels are bytes that are not text."""
+    return not all(_is_printable(value) for value in values.flat if isinstance(value, bytes))
+
+
+def as_text(values: Array, binary: bool = False) -> NDArray[np.object_]:
+    """Convert labels to strings, with "" for a missing one. If any are `binary`, bytes become hexadecimal."""
+    binary = binary or is_binary(values)
     text = [
         value.hex() if binary and isinstance(value, bytes) else str(to_json_types(value))
         for value in values.flat

@@ -19,6 +19,7 @@ from threading import RLock
 from typing import Any, ClassVar, Generic, Literal, Self, TypeVar, cast
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
@@ -27,6 +28,7 @@ from streampca.engine import RowMap
 from streampca.engine.progress import progress_bar, progress_job
 from streampca.errors import InputError, NotFittedError
 from streampca.layout import label_samples, scores_like
+from streampca.layout.labels import in_library
 from streampca.models.appending import Appended, append_scores, restart_appends
 from streampca.models.covariance import solve_covariance
 from streampca.models.first_data import open_first_data
@@ -39,6 +41,7 @@ from streampca.models.transforms.anomalies import anomalies
 from streampca.models.transforms.gaps import PROJECT, CountingGaps, with_gap_counts, with_missing
 from streampca.models.transforms.mapper import RowMapper, read_scores, score_modes
 from streampca.models.transforms.projection import Project, Reconstruct
+from streampca.models.transforms.tables import as_table, check_column
 from streampca.readers import Source, read
 from streampca.typing import Array, DataLike, PathLike, SampleWeights, StorageOptions
 from streampca.writers import check_output
@@ -93,6 +96,7 @@ class BaseEstimator(ABC, Generic[Result]):
         *,
         out: PathLike | None = None,
         overwrite: bool = False,
+        column: str | None = None,
         storage_options: StorageOptions = None,
         **options: Any,
     ) -> Any:
@@ -111,6 +115,8 @@ class BaseEstimator(ABC, Generic[Result]):
             the fit. If the writing fails, the model stays fitted.
         overwrite : bool, default False
             Whether `out` may replace an earlier output.
+        column : str, optional
+            Give the scores as one list column of this name, as `transform` does.
         storage_options : dict, optional
             Passed to fsspec, for URLs.
         **options
@@ -132,7 +138,7 @@ class BaseEstimator(ABC, Generic[Result]):
         if isinstance(data, Iterator):
             raise InputError("an iterator can be read only once: give files or an array, or `fit` alone")
         with self._job("fit"):
-            return self._fit_for_scores(data, out, overwrite, storage_options, **options)()
+            return self._fit_for_scores(data, out, overwrite, storage_options, column, **options)()
 
     def transform(
         self,
@@ -142,6 +148,7 @@ class BaseEstimator(ABC, Generic[Result]):
         overwrite: bool = False,
         append: bool = False,
         missing: Literal["project"] | None = None,
+        column: str | None = None,
         storage_options: StorageOptions = None,
     ) -> Any:
         """Return each sample's score on each mode.
@@ -155,7 +162,7 @@ class BaseEstimator(ABC, Generic[Result]):
             matched by name and coordinate, and a bare array by position.
         out : str or path-like, optional
             Write the output there, in bounded memory, instead of returning it. The suffix chooses the format:
-            ".nc", ".zarr", ".csv" or ".parquet".
+            ".nc", ".zarr", ".csv", ".parquet" or ".npy".
         overwrite : bool, default False
             Whether `out` may replace an earlier output.
         append : bool, default False
@@ -165,6 +172,9 @@ class BaseEstimator(ABC, Generic[Result]):
             "project" scores a sample with gaps by least squares on the values that it has, or gives NaN if
             those do not determine the scores. Labelled scores and files then count each sample's gaps in
             `n_gaps`. Only `PCA` takes it. By default gaps are treated as the model's own `missing` says.
+        column : str, optional
+            Give the scores as one list column of this name, beside all the labels: in a Parquet `out`, or in
+            the table that is returned for a table in memory.
         storage_options : dict, optional
             Passed to fsspec, for URLs.
 
@@ -173,7 +183,8 @@ class BaseEstimator(ABC, Generic[Result]):
         ndarray, DataFrame or DataArray of shape (n_samples, n_components), or None
             An array for an array, a DataFrame for a DataFrame, and otherwise a DataArray that has the sample
             dimensions and `mode`. Paths and lazy data give lazy scores, and float32 data gives float32
-            scores. A sample with no values scores NaN. None if `out` is given.
+            scores. A sample with no values scores NaN. None if `out` is given. A table of Polars or pyarrow
+            gives one of the same library. Columns in `labels` come before the scores, or are coordinates.
 
         Raises
         ------
@@ -189,14 +200,16 @@ class BaseEstimator(ABC, Generic[Result]):
         >>> sp.PCA(2).fit(data).transform(data[:3]).shape
         (3, 2)
         """
+        if append and column is not None:
+            raise InputError("append=True adds to a column for each mode: leave out `column`")
         if append:
             self._append(data, out, overwrite, missing, storage_options)
             return None
         result = self._fitted_with(missing)
         if out is None:  # this may take microseconds, and any pass that it makes has a bar of its own
-            return self._scores(result, data, None, overwrite, storage_options)
+            return self._scores(result, data, None, overwrite, storage_options, column=column)
         with self._job("transform"):
-            return self._scores(result, data, out, overwrite, storage_options)
+            return self._scores(result, data, out, overwrite, storage_options, column=column)
 
     def spectrum(self) -> xr.Dataset:
         """Return a table of the variance that each mode explains.
@@ -320,8 +333,8 @@ class BaseEstimator(ABC, Generic[Result]):
 
         Parameters
         ----------
-        transform : {"default", "pandas"}, optional
-            "pandas" gives DataFrames whose columns are `get_feature_names_out()`. None changes nothing.
+        transform : {"default", "pandas", "polars"}, optional
+            The library of DataFrames whose columns are `get_feature_names_out()`. None changes nothing.
 
         Returns
         -------
@@ -336,8 +349,8 @@ class BaseEstimator(ABC, Generic[Result]):
         >>> sp.PCA(2).set_output(transform="pandas").fit_transform(data).columns.tolist()
         ['pca0', 'pca1']
         """
-        if transform not in (None, "default", "pandas"):
-            raise InputError(f"transform={transform!r} is not valid: give 'default' or 'pandas'")
+        if transform not in (None, "default", "pandas", "polars"):
+            raise InputError(f"transform={transform!r} is not valid: give 'default', 'pandas' or 'polars'")
         if transform is not None:
             self._sklearn_output_config = {"transform": transform}  # `clone` copies it by this name
         return self
@@ -458,6 +471,7 @@ class BaseEstimator(ABC, Generic[Result]):
         out: PathLike | None,
         overwrite: bool,
         storage_options: StorageOptions,
+        column: str | None = None,
         **options: Any,
     ) -> Callable[[], Any]:
         """Do the first half of `fit_transform`, and return the second, so that a caller can save between."""
@@ -466,13 +480,23 @@ class BaseEstimator(ABC, Generic[Result]):
         if all(
             getattr(getattr(self, name), "__func__", None) is getattr(own, name) for name in _FIT_TRANSFORM
         ):
-            source = read(data, settings["variables"], dim=settings["dim"], storage_options=storage_options)
+            source = read(
+                data,
+                settings["variables"],
+                dim=settings["dim"],
+                labels=settings.get("labels"),
+                storage_options=storage_options,
+            )
+        check_column(column, source, out)
         if out is not None:
-            check_output(out, overwrite=overwrite, source=source, storage_options=storage_options)
+            check_output(
+                out, overwrite=overwrite, source=source, storage_options=storage_options, column=column
+            )
         if source is not None:
             result, known = self._fit_source(source, storage_options, **options)
-            return partial(self._scores, result, source, out, overwrite, storage_options, known)
+            return partial(self._scores, result, source, out, overwrite, storage_options, known, column)
         output: dict[str, Any] = {} if out is None else {"out": out, "overwrite": overwrite}
+        output |= {} if column is None else {"column": column}
         inspect.signature(self.transform).bind(data, **output)  # it may not take them
         self.fit(data, storage_options=storage_options, **options)
         return partial(self.transform, data, storage_options=storage_options, **output)
@@ -492,9 +516,11 @@ class BaseEstimator(ABC, Generic[Result]):
         overwrite: bool,
         storage_options: StorageOptions,
         known: Array | None = None,
+        column: str | None = None,
     ) -> Any:
         """Return or write the scores of the data, computing them unless a solver has left them `known`."""
         rows = self._open(result, data, out, overwrite, storage_options)
+        check_column(column, rows.source, out)
         row_map, counts = self._score_map(result, rows) if known is None else None, None
         if row_map is None:
             values = rows.adopt(cast(Array, known), result)
@@ -503,13 +529,19 @@ class BaseEstimator(ABC, Generic[Result]):
             values, counts = row_map.split(rows.map(row_map, "transform"))
         else:
             values = rows.map(row_map, "transform")
-        if out is not None:
+        library = self._wants_frames()
+        if out is not None or column is not None or (rows.source.library != "pandas" and not library):
             scores = with_gap_counts(label_samples(rows.source, values, result.mode_coords, "scores"), counts)
-            rows.write(result.with_scaling(scores, "scores"), row_map)
+            scores = result.with_scaling(scores, "scores")
+            if out is None:
+                return as_table(scores, rows.source, column, rows.executor)
+            rows.write(scores, row_map, column)
             restart_appends(result, rows, out, storage_options)
             return None
-        scores = scores_like(rows.source, values, self._mode_names(result) if self._wants_frames() else None)
+        scores = scores_like(rows.source, values, self._mode_names(result) if library else None)
         scores = with_gap_counts(scores, counts)
+        if library == "polars" and isinstance(scores, pd.DataFrame):
+            return in_library(scores, library)
         return result.with_scaling(scores, "scores") if hasattr(scores, "attrs") else scores
 
     def _append(
@@ -607,12 +639,13 @@ class BaseEstimator(ABC, Generic[Result]):
     def _mode_names(self, result: FitResult) -> Array:
         return np.array([f"{type(self).__name__.lower()}{mode}" for mode in range(result.n_modes)], object)
 
-    def _wants_frames(self) -> bool:
-        """Whether `set_output`, or else scikit-learn's global setting, asks for DataFrames."""
+    def _wants_frames(self) -> str | None:
+        """The library whose DataFrames `set_output`, or else scikit-learn's global setting, asks for."""
         if own := vars(self).get("_sklearn_output_config"):
-            return bool(own["transform"] == "pandas")
-        config: dict[str, Any] = getattr(sys.modules.get("sklearn"), "get_config", dict)()
-        return bool(config.get("transform_output") == "pandas")
+            wanted = own["transform"]
+        else:
+            wanted = getattr(sys.modules.get("sklearn"), "get_config", dict)().get("transform_output")
+        return wanted if wanted in ("pandas", "polars") else None
 
     def _describe(self, result: FitResult | None) -> str:
         """Return the options that differ from their defaults, and a summary of the result."""

@@ -12,6 +12,8 @@ from streampca.layout.selection import Selection
 from streampca.models.inputs import InputSchema, TrendSamples
 from streampca.models.options import ModelOptions, resolve
 from streampca.readers import Source, read
+from streampca.readers.keys import check_no_keys, key_columns
+from streampca.readers.source import as_names
 from streampca.solvers import Problem
 from streampca.typing import DataLike, StorageOptions
 
@@ -29,10 +31,14 @@ def open_first_data(
     `streaming` says that more data follows, so this may have none of the times that are selected.
     """
     variables, dim = options["variables"], options["dim"]
-    source = read(data, variables, dim=dim, storage_options=storage_options, **reader)
+    labels = as_names(options.get("labels"), "labels")
+    source = read(data, variables, dim=dim, labels=labels, storage_options=storage_options, **reader)
+    keys = key_columns(source) if variables is None and "labels" in options else []
     if (selection := Selection.of(options)) is not None:
         source, selection = selection.first(source, growing=reader.get("growing", False), streaming=streaming)
     layout = Layout.of(source)
+    if keys and (analysed := layout.feature_names()) is not None:
+        check_no_keys([key for key in keys if key in analysed], labels or ())
     weights = find_weights(options.get("weights"), storage_options)
     problem, time_settings = resolve({**options, "weights": weights}, source, layout, storage_options)
     names = layout.variables if source.kind in ("path", "dataset") else None
@@ -41,6 +47,8 @@ def open_first_data(
     reader = dict(source.options)
     if layout.labelled and dim is not None:
         reader["dim"] = source.sample_dims
+    if labels:
+        reader["labels"] = labels
     trend_by_position = problem.design.degree and time_settings.calendar is None
     trend_samples = TrendSamples.of(source) if trend_by_position else None
     inputs = InputSchema(layout, time_settings, names, reader, trend_samples, selection)

@@ -3,9 +3,10 @@
 `read` chooses by the type of its argument:
 
 - Paths go to `filesystem`, which finds the files, and to `concat`, which joins them. `formats` lists the
-  reader of each format: `contiguous`, `hdf5`, `zarr`, `grib`, `raster`, `engines`, `csv` and `parquet`.
+  reader of each format: `contiguous`, `hdf5`, `zarr`, `grib`, `raster`, `engines`, `csv`, `parquet`, `ipc`.
   `measures` sets apart the files that hold only cell measures. `npz` and `cell_files` stack their own.
 - Objects go to `arrays`, `tables`, `cells` or `xarray_objects`. `provenance` finds any files behind them.
+- Tables in Arrow's types share `arrow`, whether they are files or the objects of `arrow_objects`.
 - Sparse matrices of every kind become a `sparse.SparseArray`, by `sparse_formats`.
 
 All of them build on `lazy` (arrays that are read by region), `decoding` (packing and missing values) and
@@ -27,10 +28,12 @@ from streampca.errors import InputError
 from streampca.locations import redact
 from streampca.netcdf_lock import netcdf_lock
 from streampca.readers.arrays import read_array
+from streampca.readers.arrow_objects import is_arrow_object, read_arrow_object
 from streampca.readers.cells import is_anndata, read_anndata
 from streampca.readers.concat import read_files
 from streampca.readers.contiguous import read_netcdf3_header
 from streampca.readers.filesystem import File, locate, wrap_io_errors
+from streampca.readers.keys import with_labels
 from streampca.readers.source import Field, ReadOptions, Source, SourceFile, as_names, check_selection
 from streampca.readers.tables import read_frame
 from streampca.readers.xarray_objects import read_xarray, to_dataset
@@ -55,6 +58,7 @@ def read(
     variables: Hashable | Iterable[Hashable] = None,
     *,
     dim: Hashable | Iterable[Hashable] = None,
+    labels: Hashable | Iterable[Hashable] = None,
     group: str | None = None,
     duplicates: str = "raise",
     valid_range: bool = True,
@@ -94,6 +98,18 @@ def read(
         growing,
     )
     options.check()
+    if labels is None:
+        return _read(data, options, storage_options)
+    names = as_names(labels, "labels") or ()
+    if both := [name for name in names if name in (options.variables or ())]:
+        raise InputError(f"{both[0]!r} is in both `labels` and `variables`: take it out of one")
+    if isinstance(data, xr.Dataset):
+        data = data.set_coords([name for name in names if name in data.data_vars])
+    source = _read(data, options._replace(labels=names), storage_options)
+    return with_labels(source, names, required=features is None)  # new data need not have them
+
+
+def _read(data: object, options: ReadOptions, storage_options: StorageOptions) -> Source:
     if type(data) is np.ndarray:
         return read_array(data, options)
     if isinstance(data, xr.Variable):
@@ -105,6 +121,8 @@ def read(
         source = read_xarray(data, options)
     elif isinstance(data, pd.DataFrame):
         source = read_frame(data, options)
+    elif is_arrow_object(data):
+        source = read_arrow_object(data, options)
     elif is_anndata(data):
         source = read_anndata(data, options)
     elif is_anndata(items[0]):
@@ -126,6 +144,7 @@ def open(
     variables: Hashable | Iterable[Hashable] = None,
     *,
     dim: Hashable | Iterable[Hashable] = None,
+    labels: Hashable | Iterable[Hashable] = None,
     group: str | None = None,
     duplicates: str = "raise",
     valid_range: bool = True,
@@ -145,12 +164,15 @@ def open(
         A path, URL, glob or folder of NetCDF, HDF5, Zarr, GRIB, GeoTIFF, .npy, sparse .npz, .h5ad, 10x,
         Parquet, CSV or TSV data, or of anything else that an installed xarray engine opens; a list of them;
         or an object that holds the data. An array with no labels has shape (n_samples, ...).
+        Arrow IPC files, and the tables of pyarrow, Polars and Dask, are read as Parquet is.
     variables : str or list of str, optional
         The variables to open, or a table's columns. By default a file's one data variable, every data
         variable of a Dataset, or every numeric column of a table.
     dim : str or list of str, optional
         The sample dimensions, along which files are joined; for a table, the column that labels its rows.
         By default the time axis, the pixels of a raster, or else the first dimension.
+    labels : str or list of str, optional
+        Columns of a table that become coordinates of its rows, even if they hold numbers.
     group : str, optional
         The group to open within each NetCDF4, HDF5 or Zarr file.
     duplicates : {"raise", "first", "last", "keep"}, default "raise"
@@ -214,6 +236,7 @@ def open(
             source,
             variables,
             dim=dim,
+            labels=labels,
             group=group,
             duplicates=duplicates,
             valid_range=valid_range,

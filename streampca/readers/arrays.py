@@ -218,7 +218,7 @@ def _to_numpy(data: Any) -> Array:
     if hasattr(data, "columns"):  # as an array it would be loaded whole, and lose the names that match it
         raise InputError(
             f"cannot read a {type(data).__module__.partition('.')[0]} {type(data).__name__}: "
-            "pass a pandas DataFrame, or the path of its Parquet or CSV files"
+            "pass a table of pandas, pyarrow, Polars or Dask, or the path of its Parquet or CSV files"
         )
     if any(is_instance(data, *kind) for kind in _CONTAINERS):
         raise InputError(f"a {type(data).__name__} holds several arrays: pass one of them, or the path")

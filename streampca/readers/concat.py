@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -22,7 +22,7 @@ import xarray as xr
 from pandas.api.types import infer_dtype
 
 from streampca.errors import InputError
-from streampca.readers import cf
+from streampca.readers import cf, label_columns
 from streampca.readers.arrays import check_bare_shape
 from streampca.readers.cell_files import read_cell_files
 from streampca.readers.file_dataset import (
@@ -35,6 +35,8 @@ from streampca.readers.file_dataset import (
 )
 from streampca.readers.filesystem import File, wrap_io_errors
 from streampca.readers.formats import FORMATS
+from streampca.readers.hive import key_names, with_keys
+from streampca.readers.label_columns import ConstantColumn, LabelColumn
 from streampca.readers.lazy import (
     SCRATCH_BYTES,
     ConcatenatedArray,
@@ -47,7 +49,16 @@ from streampca.readers.lazy import (
 )
 from streampca.readers.measures import measures_in, with_measures
 from streampca.readers.npz import read_npz_files
-from streampca.readers.source import Field, HoldsCells, NoRows, ReadOptions, Source, SourceFile, format_names
+from streampca.readers.source import (
+    Field,
+    HoldsCells,
+    Kind,
+    NoRows,
+    ReadOptions,
+    Source,
+    SourceFile,
+    format_names,
+)
 from streampca.readers.subset import take_along
 from streampca.readers.tables import TableFile, table_source
 from streampca.readers.times import (
@@ -462,30 +473,90 @@ def _open_tables(files: Sequence[File], options: ReadOptions) -> list[tuple[File
     return [(file, table) for file, table in pairs if table is not None]
 
 
-def _read_table_files(files: Sequence[File], options: ReadOptions) -> Source:
-    """Concatenate the rows of table files."""
-    files, tables = zip(*_open_tables(files, options), strict=True)
+def _streamed_columns(tables: Sequence[TableFile], options: ReadOptions) -> dict[Any, list[LabelColumn]]:
+    """The label columns that stay in their files, each with its part in every table."""
+    found, size = {}, 0.0
+    for name in dict.fromkeys(name for table in tables for name in table.unread):
+        parts = [table.unread.get(name) or ConstantColumn(None, table.array.shape[0]) for table in tables]
+        # Times identify samples, and the levels of a MultiIndex cannot stay unread.
+        timed = cf.named_as_time(name, {}, loosely=True) or any(part.holds_times for part in parts)
+        elsewhere = any(name in t.labels or (name in t.index_columns and t.index_columns[1:]) for t in tables)
+        is_axis = name == options.key or name in tables[0].index_columns
+        if not (timed or elsewhere or (is_axis and parts[0].dtype.kind != "O")):
+            found[name] = parts
+            size += sum(part.row_bytes * sum(part.rows) for part in parts)
+    return found if size > label_columns.LOADED_BYTES else {}
+
+
+def _index_name(column: str) -> str | None:
+    return None if column.startswith("__index_level_") else column
+
+
+def _load_labels(table: TableFile, without: Collection[Any]) -> pd.DataFrame:
+    """A table's index and label columns."""
+    loaded = {name: column.load() for name, column in table.unread.items() if name not in without}
+    frame = table.labels.copy(deep=False)
+    for name, column in loaded.items():
+        frame[name] = column.set_axis(frame.index)
+    if index := [name for name in table.index_columns if name in loaded]:
+        frame = frame.set_index(index).rename_axis(list(map(_index_name, index)))
+    return frame
+
+
+def _shared_type(kinds: set[Any]) -> Any:
+    """The type of a column that has these types in the files; None if that is not clear."""
+    if len(kinds) > 1 and all(str(kind).endswith("string[pyarrow]") for kind in kinds):
+        return min(kinds, key=str)  # large_string
+    return next(iter(kinds)) if len(kinds) == 1 else None
+
+
+def join_tables(
+    tables: Sequence[TableFile], names: Sequence[str], options: ReadOptions, kind: Kind
+) -> Source:
+    """Concatenate the rows of tables. `names` are what a message calls them."""
     first = tables[0]
-    for file, table in zip(files, tables, strict=True):
+    for name, table in zip(names, tables, strict=True):
         if odd := set(first.features) ^ set(table.features):
             raise InputError(
-                f"{files[0].name} and {file.name} differ in the numeric columns "
+                f"{names[0]} and {name} differ in the numeric columns "
                 f"{format_names(sorted(odd, key=str))}: name those that they share in variables="
             )
     array = ConcatenatedArray([table.array for table in tables], 0)
-    labels = pd.concat([table.labels for table in tables])
-    index = None if any(_is_row_count(table.labels.index) for table in tables) else labels.index
+    array.in_memory = first.array.in_memory
+    streamed = _streamed_columns(tables, options)
+    frames = thread_map(partial(_load_labels, without=streamed), tables, array.remote)
+    labels = pd.concat(frames)
+    index = None if any(_is_row_count(frame.index) for frame in frames) else labels.index
     if index is not None and index.nlevels == 1:
         index = _with_dates(index)
-    others = {name: _with_dates(column) for name, column in labels.items()}
-    types = {
-        name: kind for name, kind in first.types.items() if all(t.types.get(name) == kind for t in tables)
+    in_order = dict.fromkeys(name for table in tables for name in (*table.labels.columns, *table.unread))
+    others = {
+        name: streamed[name] if name in streamed else _with_dates(labels[name])
+        for name in in_order
+        if name in streamed or name in labels
     }
+    kinds = {name: {t.types.get(name) for t in tables if name in (*t.labels, *t.unread)} for name in in_order}
+    types = {name: shared for name in kinds if (shared := _shared_type(kinds[name])) is not None}
+    for column in streamed.keys() & first.index_columns:
+        name = _index_name(column) or "sample"
+        others, types[name] = {name: others.pop(column), **others}, types.get(column)
+        options = options._replace(dims=options.dims or (name,))
     chunk_sizes = (tuple(rows for table in tables for rows in table.rows if rows) or 1, array.shape[1])
-    spans = zip(files, tables, array.edges, array.edges[1:], strict=False)
+    source = table_source(array, chunk_sizes, pd.Index(first.features), index, others, options, kind, types)
+    read_buffer = max(table.read_buffer for table in tables)
+    return replace(source, fields=(replace(source.fields[0], read_buffer=read_buffer),))
+
+
+def _read_table_files(files: Sequence[File], options: ReadOptions) -> Source:
+    """Concatenate the rows of table files."""
+    options = options.carrying(key_names(files))._replace(total_bytes=sum(file.size for file in files))
+    files, tables = zip(*_open_tables(files, options), strict=True)
+    edges = [0, *accumulate(table.array.shape[0] for table in tables)]
+    spans = zip(files, tables, edges, edges[1:], strict=False)
     return replace(
-        table_source(array, chunk_sizes, pd.Index(first.features), index, others, options, "path", types),
+        join_tables(with_keys(files, tables), [file.name for file in files], options, "path"),
         options={} if options.header is None else {"header": options.header},
+        from_table_files=True,
         paths=tuple(file.name for file in files),
         files=tuple(
             SourceFile.of(file, start, stop, table.has_unterminated_line, table.skipped_unterminated_line)

@@ -10,6 +10,7 @@ import io
 import re
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import IO, Any
 
@@ -29,6 +30,7 @@ from streampca.readers.tables import (
     score_columns,
     wanted_columns,
 )
+from streampca.readers.text_labels import TextColumn, long_labels
 from streampca.typing import Array
 
 BLOCK_BYTES = 4 << 20
@@ -190,6 +192,14 @@ class _CsvArray(LazyArray):
 
         self.file.read_ranges(read_block, edge_overlaps(region[0], self.edges))
 
+    def words(self, name: str, number: int) -> Array:
+        """One column of one block, as text."""
+        parts, args = [], self.parser_args | {"usecols": [name], "dtype": object}
+        self.file.read_ranges(
+            lambda fetch, span: parts.append(_parse(fetch(*span), args)), [self.spans[number]]
+        )
+        return np.asarray(parts[0][name])
+
 
 def _check_no_totals(file: File, last_row: pd.Series[float], totals: pd.Series[float]) -> None:
     """Raise if the last row is the sum of the others. As a sample it would be the leading mode."""
@@ -224,7 +234,7 @@ def _scan(file: File, options: ReadOptions, order: Sequence[Any] | None) -> Tabl
         names = [name for name in parser_args["names"] if name != _INDEX]
         unnamed = {name for name in names if name.startswith("unnamed ")}
         wanted = wanted_columns(names, options, file.name)
-        keys = parser_args["names"] if score_columns(names, options) else [_INDEX, options.key]
+        keys = parser_args["names"] if score_columns(names, options) else [_INDEX, *options.carried]
         keys = [name for name in keys if name in parser_args["names"] and name not in (wanted or ())]
         parser_args["dtype"] = dict.fromkeys(keys, object)
         spans, rows, labels, used = [], list[int](), [], []
@@ -259,7 +269,11 @@ def _scan(file: File, options: ReadOptions, order: Sequence[Any] | None) -> Tabl
                 )
             spans.append((offset, len(data)))
             rows.append(len(frame))
-            labels.append(frame[[name for name in frame if name in textual or name == _INDEX]])
+            own = frame[[name for name in frame if name in textual or name == _INDEX]]
+            if not labels:
+                n_blocks = max(size, options.total_bytes) / len(data)
+                long = long_labels(own.drop(columns=_INDEX, errors="ignore"), n_blocks)
+            labels.append(own.drop(columns=list(long)) if long else own)
     counts = [int(mask.sum()) for mask in used]
     if not sum(counts):
         raise NoRows(f"{file.name} has no rows under its first line: give a header line and rows of numbers")
@@ -277,9 +291,9 @@ def _scan(file: File, options: ReadOptions, order: Sequence[Any] | None) -> Tabl
         _check_no_totals(file, last_row.astype(float).dropna(), totals)
     kept = pd.concat(labels, ignore_index=True)
     # Among labelled rows an empty one is a spacer. Where only their place tells rows apart, it is a sample.
-    if labelled := bool(kept.notna().any(axis=None)):
+    if labelled := bool(long or kept.notna().any(axis=None)):
         kept, rows = kept[np.concatenate(used)].reset_index(drop=True), counts
-    for name in keys:
+    for name in kept.columns.intersection(keys):
         kept[name] = _typed(kept[name], parser_args["decimal"])
     if _INDEX in kept:
         index = kept.pop(_INDEX)
@@ -292,6 +306,7 @@ def _scan(file: File, options: ReadOptions, order: Sequence[Any] | None) -> Tabl
         kept,
         has_unterminated_line=bool(unended) and not cut,
         skipped_unterminated_line=cut,
+        unread={name: TextColumn(partial(lines.words, name), used, length) for name, length in long.items()},
     )
 
 

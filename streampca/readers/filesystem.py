@@ -87,6 +87,8 @@ class File:
         On a local disk, the status change time. It changes even if a writer preserves the modification time.
     archive : File or None
         The zip or tar file that holds it.
+    partition : tuple
+        The name and value of each Hive folder, such as "year=2020", between it and the folder that was given.
     """
 
     path: str
@@ -97,6 +99,7 @@ class File:
     is_folder: bool = False
     ctime: int = 0
     archive: File | None = None
+    partition: tuple[tuple[str, str], ...] = ()
 
     @property
     def remote(self) -> bool:
@@ -299,16 +302,34 @@ def is_store(folder: File) -> bool:
         return any(thread_map(folder.read_child, ZARR_MARKS, folder.remote))
 
 
-def _data_files_in(folder: File) -> list[File]:
-    """The data files and stores directly inside a folder."""
+def _entries(folder: File) -> list[File]:
+    """What a folder holds, with the tables of any Hive folders, such as "year=2020", in their place."""
     fs = folder.fs
     with wrap_io_errors(folder.name):
         paths = fs.ls(folder.path, detail=False) if fs else [e.path for e in os.scandir(folder.path)]
     paths = [p for p in paths if not os.path.basename(p.rstrip("/")).startswith((".", "_"))]
+    entries = []
+    for entry in thread_map(partial(_describe_entry, fs=fs), paths, folder.remote):
+        name, equals, value = os.path.basename(entry.path.rstrip("/")).partition("=")
+        if not (name and equals and entry.is_folder) or entry.name == folder.name or is_store(entry):
+            entries.append(entry)
+            continue
+        inside = _entries(entry)
+        formats = thread_map(File.signed_format, inside, folder.remote)
+        entries += [
+            replace(file, partition=((name, value), *file.partition))
+            for file, kind in zip(inside, formats, strict=True)
+            if FORMATS[kind or "text"].is_table
+        ]
+    return entries
 
-    def ranked(path: str) -> tuple[int, File] | None:
+
+def _data_files_in(folder: File) -> list[File]:
+    """The data files and stores directly inside a folder, or inside its Hive folders."""
+
+    def ranked(file: File) -> tuple[int, File] | None:
         """Beside other data, CSV is likely its index, a zip its copy, GRIB its source, a TIFF its picture."""
-        file = _describe_entry(path, fs)
+        path = file.path
         if file.is_folder:
             return (0, file) if is_store(file) else None
         if path.lower().endswith(".zarr.zip"):
@@ -320,7 +341,7 @@ def _data_files_in(folder: File) -> list[File]:
             return (1, file) if FORMATS[kind].matches_name(path) else None
         return {"grib": 3, "raster": 4, "npz": 5}.get(kind, 0), file
 
-    found = list(filter(None, thread_map(ranked, paths, folder.remote)))
+    found = list(filter(None, thread_map(ranked, _entries(folder), folder.remote)))
     best = min((rank for rank, _ in found), default=0)
     files = [file for rank, file in found if rank == best]
     if not files:

@@ -186,6 +186,12 @@ class Source:
         After averaging, the steps that do not yet make up a period.
     annotations : mapping
         For a dimension and a name, a function that reads a column which `sel` may go by but is no label.
+    carried : tuple of str
+        The coordinates that the option `labels` names.
+    library : {"pandas", "pyarrow", "polars"}
+        Whose table the caller's data is, if its `kind` is "dataframe".
+    from_table_files : bool
+        Whether the features are columns of files, and not of a table that the caller has seen in memory.
     """
 
     fields: tuple[Field, ...]
@@ -203,6 +209,9 @@ class Source:
     cut: Mapping[str, tuple[int, Array]] = field(default_factory=dict)
     unfinished: Unfinished | None = None
     annotations: Annotations = field(default_factory=dict)
+    carried: tuple[str, ...] = ()
+    library: str = "pandas"
+    from_table_files: bool = False
 
     @cached_property
     def lazy_arrays(self) -> list[LazyArray]:
@@ -343,6 +352,8 @@ class ReadOptions(NamedTuple):
     absent_chunks: str | None = None
     header: bool | None = None
     growing: bool = False
+    labels: tuple[Any, ...] = ()
+    total_bytes: int = 0  # of all the table files that are being joined
 
     def check(self) -> None:
         """Raise if an option has an unknown value."""
@@ -354,6 +365,16 @@ class ReadOptions(NamedTuple):
     def key(self) -> Any:
         """The column that labels a table's rows, and so is not a feature; or None."""
         return self.dims[0] if self.dims and len(self.dims) == 1 else None
+
+    @property
+    def carried(self) -> tuple[Any, ...]:
+        """The columns that are labels, whatever they hold."""
+        return self.labels if self.key is None else (self.key, *self.labels)
+
+    def carrying(self, names: Iterable[Any]) -> ReadOptions:
+        """These options with more labels. A name in `variables` stays a feature."""
+        more = (name for name in names if name not in (self.variables or ()))
+        return self._replace(labels=tuple(dict.fromkeys((*self.labels, *more))))
 
     @property
     def non_default(self) -> Mapping[str, Any]:

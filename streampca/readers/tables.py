@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from xarray.indexes import PandasIndex
 
 from streampca.errors import InputError
 from streampca.readers.decoding import Coding, apply_coding, check_real, float_type
+from streampca.readers.label_columns import LabelColumn, streamed_label
 from streampca.readers.lazy import LazyArray, Region
 from streampca.readers.source import (
     ChunkSizes,
@@ -40,7 +41,7 @@ _NUMBER_AND_UNIT = r"^\s*[+-]?\d+(?:[.,]\d*)?([a-zA-Z°µ/]{1,4}|[dD](?=[+-]\d+$
 _DATE_COLUMN = re.compile(
     r"(\b|_)(date|time|datetime|timestamp|day|month|datum|yyyymm\w*)(\b|_)", re.IGNORECASE
 )
-_ROWS_OF_DATES = 1000
+HEAD_ROWS = 1000  # the rows from which a column is judged
 _RESERVED = ("feature", "data", "mode", "scores")
 COLUMN_TYPE = "streampca_column_type"  # in a label's encoding: the pandas or Arrow type that its column had
 
@@ -62,6 +63,12 @@ class TableFile(NamedTuple):
         The dtypes of the label columns, if the format stores them.
     has_unterminated_line, skipped_unterminated_line : bool
         As in `SourceFile`.
+    unread : mapping
+        Further label columns, which are loaded only if they are small in all the files together.
+    index_columns : sequence
+        The names of those among them that make up the index.
+    read_buffer : int
+        As in `Field`.
     """
 
     array: LazyArray
@@ -71,6 +78,9 @@ class TableFile(NamedTuple):
     types: Mapping[Any, Any] = {}
     has_unterminated_line: bool = False
     skipped_unterminated_line: bool = False
+    unread: Mapping[Any, LabelColumn] = {}
+    index_columns: Sequence[Any] = ()
+    read_buffer: int = 0
 
 
 def in_column_order(features: list[Any], order: Sequence[Any] | None) -> list[Any]:
@@ -120,6 +130,8 @@ def check_label(column: pd.Series[Any], where: str, first_row: int = 0, wanted: 
 def score_columns(columns: Iterable[Any], options: ReadOptions) -> list[Any]:
     """The mode columns, if the table is being read as the scores that `transform` wrote."""
     wants_scores = options.feature_dims == ("mode",) and options.variables is None
+    if wants_scores and isinstance(columns, pd.Index) and columns.name == "mode" and columns.dtype == object:
+        return [name for name in columns if isinstance(name, int)]  # a DataFrame's, beside their labels
     return [name for name in columns if re.fullmatch(r"mode_\d+", str(name))] if wants_scores else []
 
 
@@ -138,11 +150,29 @@ def wanted_columns(columns: Sequence[Any], options: ReadOptions, where: str) -> 
     return list(options.variables)
 
 
+def choose_features(
+    numbers: list[Any], whole: Collection[Any], vectors: list[Any], options: ReadOptions, where: str
+) -> list[Any]:
+    """The columns to analyse: plain `numbers`, or one list column, whose keys are the `whole` numbers."""
+    if not vectors:
+        return numbers
+    if options.variables not in (None, ("data",)):
+        whole = ()
+    elif options.feature_dims == ("mode",):  # scores in a list column, with their labels
+        whole = numbers
+    if others := [*vectors[1:], *(name for name in numbers if name not in whole)]:
+        raise InputError(
+            f"{where} has the list column {vectors[0]!r} beside other data, {format_names(others)}: choose "
+            f"one list column, as in variables={vectors[0]!r}, or only plain columns"
+        )
+    return vectors
+
+
 def _check_no_dates(array: LazyArray, names: Sequence[Any]) -> None:
     """Raise if a feature is named as a time and holds dates such as 20000131. It would be mode 1."""
     for column, name in enumerate(names if array.shape[0] else ()):
         if isinstance(name, str) and _DATE_COLUMN.search(name):
-            first = xr.Variable("row", array[:_ROWS_OF_DATES, column])
+            first = xr.Variable("row", array[:HEAD_ROWS, column])
             if as_dates(name, first, digits=True) is not None:
                 raise InputError(
                     f"the column {name!r} holds dates such as {first.values[0]:.0f}, which would be analysed "
@@ -188,7 +218,10 @@ def table_source(
     kind: Kind,
     types: Mapping[Any, Any],
 ) -> Source:
-    """A source with one field of samples by features. `index` and the `others` label the samples."""
+    """A source with one field of samples by features. `index` and the `others` label the samples.
+
+    One of the `others` may be a list of `LabelColumn`s, which stay unread.
+    """
     name = None if index is None else index.name
     dim = "sample" if name is None or name in _RESERVED else str(name)
     if options.key in others and options.key != name:
@@ -196,8 +229,11 @@ def table_source(
     elif options.dims not in (None, (dim,)) and options.feature_dims is None:
         if options.key != "sample":
             raise InputError(
-                f"dim={format_names(options.dims or ())} is not one column of the table: name the one that "
-                "labels its rows, or leave out dim="
+                f"dim={format_names(dims)} is not one column of the table: name the one that labels its "
+                "rows, or leave out dim="
+                if len(dims := options.dims or ()) == 1
+                else f"a table's rows lie along one `dim`: to keep several columns out of the analysis, give "
+                f"labels={list(dims)!r} in its place"
             )
         dim = "sample"
     axes = [_coordinates(features, "feature")]
@@ -214,9 +250,19 @@ def table_source(
     ).to_dataset()
     taken = {*_RESERVED, *labels.coords}
     extra = {
-        f"{n}_label" if n in taken else str(n): (dim, exact_values(values)) for n, values in others.items()
+        f"{n}_label" if n in taken else str(n): streamed_label(dim, values)
+        if isinstance(values, list)
+        else (dim, exact_values(values))
+        for n, values in others.items()
     }
-    labels = labels.assign_coords(extra) if extra else labels
+    unread = {name: label for name, label in extra.items() if isinstance(label, xr.Variable)}
+    if loaded := {name: label for name, label in extra.items() if name not in unread}:
+        labels = labels.assign_coords(loaded)
+    if unread:  # an index would load the one that is named as the dimension
+        labels = labels.assign_coords(xr.Coordinates(unread, indexes={}))
+        labels = xr.Coordinates(
+            {n: labels.variables[n] for n in (*variables, *extra)}, dict(labels.xindexes)
+        ).to_dataset()
     for column, label in ((name, dim), *zip(others, extra, strict=False)):
         if column in types and label in labels.variables:
             labels.variables[label].encoding[COLUMN_TYPE] = types[column]
@@ -224,7 +270,10 @@ def table_source(
         _check_no_dates(array, labels.variables["feature"].values.tolist())
     # A table that was exported from NetCDF may hold that format's default fill value.
     values = apply_coding(array, Coding(array.dtype, "the table"))
-    return Source((Field("data", (dim, "feature"), values, chunk_sizes),), (dim,), labels, kind)
+    renamed = dict(zip(others, extra, strict=False))
+    carried = tuple(renamed[name] for name in options.labels if name in renamed)
+    field = Field("data", (dim, "feature"), values, chunk_sizes)
+    return Source((field,), (dim,), labels, kind, carried=carried)
 
 
 class _FrameArray(LazyArray):
@@ -250,6 +299,60 @@ class _FrameArray(LazyArray):
         return values
 
 
+class _VectorArray(LazyArray):
+    """A DataFrame's column of lists or arrays, stacked one block at a time."""
+
+    in_memory = True
+
+    def __init__(self, column: pd.Series[Any], first: Array) -> None:
+        self.column, self.shape, self.dtype = column, (len(column), len(first)), float_type(first.dtype)
+        if hasattr(column.dtype, "pyarrow_dtype"):  # its single items come as Python's floats
+            self.dtype = float_type(column.iloc[:HEAD_ROWS].dropna().to_numpy()[0].dtype)
+
+    def read_into(self, region: Region, out: Array) -> None:
+        rows = self.column.iloc[region[0]]
+        for number, (vector, missing) in enumerate(zip(rows.to_numpy(), rows.isna(), strict=True)):
+            if not missing and np.shape(vector) != self.shape[1:]:
+                raise InputError(
+                    f"column {self.column.name!r} of the DataFrame has lists of {self.shape[1]} and of "
+                    f"{np.size(vector)} values: give every row the same length"
+                )
+            out[number] = np.nan if missing else vector[region[1]]
+
+
+def _first_vector(column: pd.Series[Any]) -> Array | None:
+    """A column's first value that is not missing, if that is a list or an array of numbers."""
+    present = (
+        (value for value in column if pd.isna(value) is not True) if column.dtype.kind == "O" else iter(())
+    )
+    if not isinstance(first := next(present, None), list | np.ndarray):
+        return None
+    is_flat = len(first) and all(isinstance(item, int | float | np.number) for item in first)
+    return np.asarray(first) if is_flat else None
+
+
+def _read_vectors(
+    frame: pd.DataFrame,
+    vectors: Mapping[Any, _VectorArray],
+    numbers: pd.Index[Any],
+    others: Mapping[Any, Any],
+    wanted: list[Any] | None,
+    options: ReadOptions,
+) -> Source:
+    """A DataFrame with a column of embeddings as a source. All its other columns are labels."""
+    rivals = [name for name in numbers if wanted is None or name in wanted]
+    whole = [name for name in rivals if frame[name].dtype.kind in "iub"]
+    (chosen,) = choose_features(rivals, whole, list(vectors), options, "the DataFrame")
+    labels = {
+        name: column
+        for name, column in frame.items()
+        if name in (*numbers, *options.carried) or (name in others and _first_vector(column) is None)
+    }
+    array, types = vectors[chosen], {name: column.dtype for name, column in labels.items()}
+    features = pd.RangeIndex(array.shape[1])
+    return table_source(array, (1, len(features)), features, frame.index, labels, options, "dataframe", types)
+
+
 def read_frame(frame: pd.DataFrame, options: ReadOptions) -> Source:
     """A DataFrame as a source."""
     where = "the DataFrame"
@@ -257,15 +360,24 @@ def read_frame(frame: pd.DataFrame, options: ReadOptions) -> Source:
     dtypes = list(frame.dtypes)
     numeric = {dtype: is_numeric_dtype(dtype) for dtype in set(dtypes)}
     is_feature = np.array([numeric[d] or holds_numbers(frame.iloc[:, i]) for i, d in enumerate(dtypes)], bool)
-    others = {}
-    if options.key in frame.columns:
-        others[options.key] = frame[options.key]
-        is_feature[frame.columns.get_loc(options.key)] = False
+    others = {name: frame[name] for name in options.carried if name in frame.columns}
+    if others:
+        is_feature[frame.columns.get_indexer(list(others))] = False
+    vectors = {}
     for position in np.flatnonzero(~is_feature):
         column = frame.iloc[:, position]
-        if column.name != options.key and (wanted is None or column.name in wanted):
+        may_be_data = column.name not in others and (wanted is None or column.name in wanted)
+        if may_be_data and (first := _first_vector(column)) is not None:
+            vectors[column.name] = _VectorArray(column, first)
+        else:
+            others[column.name] = column
+    if vectors:
+        return _read_vectors(frame, vectors, frame.columns[is_feature], others, wanted, options)
+    for name, column in others.items():
+        if name not in options.carried and (wanted is None or name in wanted):
             check_label(column, where, wanted=wanted is not None)
-        others[column.name] = column
+    if score_columns(frame.columns, options):
+        others |= {name: frame[name] for name in frame.columns[is_feature] if name not in (wanted or ())}
     positions = np.flatnonzero(is_feature) if wanted is None else frame.columns.get_indexer(wanted)
     check_has_features(positions, len(frame), where)
     used = {dtypes[position] for position in positions}

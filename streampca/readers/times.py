@@ -23,6 +23,7 @@ import xarray as xr
 from streampca.errors import InputError
 from streampca.readers import cf
 from streampca.readers.decoding import coding_of
+from streampca.readers.label_columns import is_streamed
 from streampca.typing import Array
 
 STORED_AS = "streampca_stored_as"  # in the encoding of dates: the dtypes and units that files had
@@ -366,7 +367,11 @@ def _highest_ranked(ranks: Mapping[str, tuple[Any, ...]]) -> tuple[str, str]:
 
 
 def _sample_labels(labels: cf.Variables, sizes: Mapping[str, int]) -> dict[str, xr.Variable]:
-    return {str(name): label for name, label in labels.items() if sizes.keys() >= set(label.dims)}
+    return {
+        str(name): label
+        for name, label in labels.items()
+        if sizes.keys() >= set(label.dims) and not is_streamed(label)
+    }
 
 
 def unadjusted_time(labels: cf.Variables, sizes: Mapping[str, int]) -> SampleTime | None:

@@ -35,6 +35,11 @@ _ZONE = re.compile(r":\d\d(\.\d+)?([+-]\d\d:?\d\d|Z)")
 def appendable_target(out: PathLike, storage_options: StorageOptions) -> tuple[Target, str]:
     """The target and its format, once it is found that it can be replaced in one step."""
     target, file_format = checked_target(out, True, (), None, storage_options, None)
+    if file_format == "npy":
+        raise InputError(
+            f"cannot append to {target.display_name}, as .npy has no times to tell which samples it holds: "
+            "end the output in .nc, .parquet or .csv"
+        )
     if file_format == "zarr" and target.filesystem is not None:
         raise InputError(
             f"cannot append to {target.display_name}, as a Zarr store at a URL cannot be replaced in one "

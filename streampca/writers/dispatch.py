@@ -25,6 +25,7 @@ _FORMATS = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     ".csv": "csv",
     ".tsv": "tsv",
+    ".npy": "npy",
 }
 
 # A text table has no place for OUTPUT_MARKER, so it is recognised by the header of scores or of `monitor`.
@@ -39,13 +40,19 @@ def checked_target(
     source: Source | None,
     storage_options: StorageOptions,
     default_format: str | None,
+    column: str | None = None,
 ) -> tuple[Target, str]:
     """The target and the format in which to write it, once it is found safe to write."""
     target = Target.of(out, storage_options)
     file_format = _FORMATS.get(PurePath(target.display_name).suffix.lower(), default_format)
     if not file_format:
         raise InputError(
-            f"cannot tell the format of {target.display_name}: end it in .zarr, .nc, .parquet, .csv or .tsv"
+            f"cannot tell the format of {target.display_name}: "
+            "end it in .zarr, .nc, .parquet, .csv, .tsv or .npy"
+        )
+    if column is not None and file_format != "parquet":
+        raise InputError(
+            f"{target.display_name} cannot hold a list column: end it in .parquet, or leave out `column`"
         )
     target.check_not_input((*inputs, *(source.all_paths if source else ())))
     target.check_folder()
@@ -65,9 +72,10 @@ def check_output(
     source: Source | None = None,
     storage_options: StorageOptions = None,
     default_format: str | None = None,
+    column: str | None = None,
 ) -> None:
     """Raise the InputError that `write` would raise for this output, and write nothing."""
-    checked_target(out, overwrite, inputs, source, storage_options, default_format)
+    checked_target(out, overwrite, inputs, source, storage_options, default_format, column)
 
 
 def _is_earlier_output(out: PathLike, storage_options: StorageOptions) -> bool:
@@ -129,6 +137,7 @@ def write(
     groups: Groups | None = None,
     finish: Callable[[Path], None] = lambda path: None,
     executor: Executor | None = None,
+    column: str | None = None,
 ) -> None:
     """Write a result whole or not at all.
 
@@ -154,9 +163,13 @@ def write(
         For the formats that make one file, called with its path when it is whole and not yet in place.
     executor : Executor, optional
         Computes a lazy result. The default follows Dask's configuration.
+    column : str, optional
+        For Parquet, the name of one list column that is to hold the values.
     """
     executor = executor or Executor.detect(None, False)
-    target, file_format = checked_target(out, overwrite, inputs, source, storage_options, default_format)
+    target, file_format = checked_target(
+        out, overwrite, inputs, source, storage_options, default_format, column
+    )
     check_unchanged = source.change_guard if source else lambda: None  # takes its snapshot now
     open_before = _open_files(target, source)
 
@@ -180,11 +193,15 @@ def write(
             from streampca.writers.netcdf import write_netcdf
 
             write_netcdf(result, temporary, groups, executor)
+        elif file_format == "npy":
+            from streampca.writers.npy import write_npy
+
+            write_npy(result, temporary, executor)
         else:
             from streampca.writers.tables import write_parquet, write_text
 
             if file_format == "parquet":
-                write_parquet(result, temporary, executor)
+                write_parquet(result, temporary, executor, column)
             else:
                 write_text(result, temporary, executor, separator="," if file_format == "csv" else "\t")
         finish(temporary)

@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from streampca.layout.labels import mapping_attrs, values_of, without_storage
-from streampca.layout.storage import as_nullable, as_text, legal_attrs, legal_names, legal_values
+from streampca.layout.storage import (
+    as_nullable,
+    as_text,
+    is_binary,
+    is_text,
+    legal_attrs,
+    legal_names,
+    legal_values,
+)
 from streampca.readers.cf import holds_dates, is_map
+from streampca.readers.label_columns import STREAMED, is_streamed, label_batches
+from streampca.readers.lazy import LazyArray, Region
+from streampca.readers.lazy_variable import lazy_variable
 from streampca.readers.times import as_array
 from streampca.typing import Array
 
@@ -34,7 +46,7 @@ class EncodedResult:
     metadata : xarray.Dataset
         The coordinates, attributes, scalars and text, all in memory.
     arrays : dict of str to xarray.Variable
-        The arrays of numbers, which may be lazy. One in a group is named "group/name".
+        The arrays of numbers, which may be lazy, and streamed labels. One in a group is named "group/name".
     """
 
     metadata: xr.Dataset
@@ -60,6 +72,12 @@ def data_variables(result: Result) -> dict[Hashable, xr.Variable]:
     return {f"{name}_values" if name in result.coords or name in result.dims else name: result.variable}
 
 
+def _integer_fill(dtype: np.dtype[Any]) -> tuple[np.dtype[Any], Any]:
+    """The dtype that holds integers or booleans with gaps, and the value that marks those."""
+    dtype = np.dtype(np.int8) if dtype.kind == "b" else dtype
+    return dtype, dtype.type(np.iinfo(dtype).min or np.iinfo(dtype).max)
+
+
 def label_values(values: Array) -> tuple[Array, dict[str, Any]]:
     """Labels in a type that the formats have, and the attribute that marks those that are missing."""
     if values.dtype != object or not values.size:
@@ -70,8 +88,7 @@ def label_values(values: Array) -> tuple[Array, dict[str, Any]]:
         if dtype.kind == "f" or not missing.any():
             filled = numbers.to_numpy(dtype, na_value=np.nan if dtype.kind == "f" else 0)
             return filled.reshape(values.shape), {}
-        dtype = np.dtype(np.int8) if dtype.kind == "b" else dtype
-        fill = dtype.type(np.iinfo(dtype).min or np.iinfo(dtype).max)
+        dtype, fill = _integer_fill(dtype)
         return numbers.to_numpy(dtype, na_value=fill).reshape(values.shape), {"_FillValue": fill}
     if pd.api.types.infer_dtype(values.ravel(), skipna=True) in ("date", "datetime"):
         return as_array(values), {}
@@ -82,6 +99,61 @@ def label_values(values: Array) -> tuple[Array, dict[str, Any]]:
         sentinel += "_"
     # Zarr has no _FillValue for text.
     return np.where(missing, sentinel, text), {"missing_value": sentinel}
+
+
+class LabelEncoder(NamedTuple):
+    """Does as `label_values` does, for any part of a streamed label."""
+
+    encode: Callable[[Array], Array]
+    dtype: np.dtype[Any]
+    attrs: dict[str, Any]
+
+
+def _filled(dtype: np.dtype[Any], fill: Any, values: Array) -> Array:
+    return np.asarray(np.where(pd.isna(values), np.array(fill, object), values), dtype)
+
+
+def _spelled(binary: bool, sentinel: str, values: Array) -> Array:
+    return values if is_text(values) else np.where(pd.isna(values), sentinel, as_text(values, binary))
+
+
+def label_encoder(label: xr.Variable) -> LabelEncoder:
+    """Choose how to encode a streamed label. If it holds objects, that takes a pass over it."""
+    if label.dtype != object:
+        return LabelEncoder(legal_values, legal_values(np.empty(0, label.dtype)).dtype, {})
+    dtypes, blanks, binary, has_gaps = set[Any](), set[Any](), False, False
+    for values in label_batches(label):
+        present = values[~pd.isna(values)]
+        has_gaps |= len(present) < len(values)
+        if (numbers := as_nullable(present)) is not None:
+            dtypes.add(numbers.dtype.numpy_dtype)
+        elif len(present):
+            dtypes.add(np.dtype(object))
+            binary = binary or (not is_text(present) and is_binary(present))
+            blanks |= {len(text) for text in _spelled(False, "", present) if not text.strip("_")}
+    if len(dtypes) != 1 or (dtype := dtypes.pop()).kind == "O":
+        sentinel = "_" * min(set(range(len(blanks) + 1)) - blanks)
+        attrs = {"missing_value": sentinel} if has_gaps else {}
+        return LabelEncoder(partial(_spelled, binary, sentinel), np.dtype(object), attrs)
+    if dtype.kind == "f":
+        return LabelEncoder(partial(_filled, dtype, np.nan), dtype, {})
+    dtype, fill = _integer_fill(dtype)
+    return LabelEncoder(partial(_filled, dtype, int(fill)), dtype, {"_FillValue": fill} if has_gaps else {})
+
+
+class _EncodedLabel(LazyArray):
+    def __init__(self, label: xr.Variable, encoder: LabelEncoder) -> None:
+        self.label, self.encode, self.shape, self.dtype = label, encoder.encode, label.shape, encoder.dtype
+
+    def read(self, region: Region) -> Array:
+        return self.encode(self.label[region].values)
+
+
+def _encode_streamed(label: xr.Variable, names: dict[Hashable, str]) -> xr.Variable:
+    """A label that is too large to load, encoded as it is read."""
+    encoder, dims = label_encoder(label), (names[label.dims[0]],)
+    attrs, encoding = _encode_attrs(label, names) | encoder.attrs, {STREAMED: label.encoding[STREAMED]}
+    return lazy_variable(dims, _EncodedLabel(label, encoder), attrs, encoding)
 
 
 def _encode_attrs(variable: xr.Variable, names: dict[Hashable, str]) -> dict[str, Any]:
@@ -139,6 +211,8 @@ def encode(result: Result, groups: Groups | None = None) -> EncodedResult:
     for name, coord in coords.items():
         if arrays and coord.ndim and is_lazy_label(name, coord):
             arrays[names[name]] = _encode_array(coord, names, {}, [])
+        elif is_streamed(coord) and coord.size:
+            arrays[names[name]] = _encode_streamed(coord, names)
         else:
             labels[names[name]] = _encode_label(coord, names)
     for name, label in labels.items():

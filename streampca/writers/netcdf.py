@@ -16,6 +16,7 @@ from xarray.backends import DummyFileManager, NetCDF4DataStore
 from streampca.engine import Executor
 from streampca.engine.ordered import blocks_in_order
 from streampca.netcdf_lock import netcdf_lock
+from streampca.readers.label_columns import is_streamed, label_batches
 from streampca.shared_settings import keeping_warning_filters
 from streampca.writers.encoding import Groups, Result, encode
 
@@ -45,11 +46,24 @@ def _create_variable(file: netCDF4.Dataset, name: str, variable: xr.Variable) ->
             file.createDimension(dim, size)
     is_bool = variable.dtype.kind == "b"  # NetCDF has no such type, so xarray's convention is followed
     dtype = np.dtype(np.int8) if is_bool else variable.dtype.newbyteorder("=")
-    fill = np.nan if dtype.kind == "f" else None
-    stored = file.createVariable(name, dtype, dims, contiguous=True, fill_value=fill)
-    stored.setncatts(variable.attrs | ({"dtype": "bool"} if is_bool else {}))
+    attrs = variable.attrs | ({"dtype": "bool"} if is_bool else {})
+    fill = np.nan if dtype.kind == "f" else attrs.pop("_FillValue", None)
+    stored = file.createVariable(
+        name, str if dtype.kind == "O" else dtype, dims, contiguous=True, fill_value=fill
+    )
+    stored.setncatts(attrs)
     stored.set_auto_maskandscale(False)
     return stored
+
+
+def _write_label(file: netCDF4.Dataset, name: str, label: xr.Variable, path: Path) -> None:
+    """Write a streamed label."""
+    with _writing(path):
+        stored, start = _create_variable(file, name, label), 0
+    for values in label_batches(label):
+        with _writing(path):
+            stored[start : start + len(values)] = values
+        start += len(values)
 
 
 @keeping_warning_filters()
@@ -63,9 +77,15 @@ def write_netcdf(result: Result, path: Path, groups: Groups | None, executor: Ex
             # `to_netcdf` would define the variables with no lock, and wait for ours to write them.
             store = NetCDF4DataStore(DummyFileManager(file), lock=False)  # type: ignore[no-untyped-call]
             encoded.metadata.dump_to_store(store)
+        for name, variable in encoded.arrays.items():
+            if is_streamed(variable):  # the library writes text only while it fills
+                _write_label(file, name, variable, path)
+        with _writing(path):
             file.set_fill_off()  # every value is about to be written
         lazy, destinations = [], []
         for name, variable in encoded.arrays.items():
+            if is_streamed(variable):
+                continue
             values = variable.values if variable.chunks is None else None
             with _writing(path):
                 stored = _create_variable(file, name, variable)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Hashable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from itertools import islice, product
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,8 @@ from streampca.errors import InputError, require
 from streampca.layout.labels import UNNAMED, values_of
 from streampca.layout.storage import as_nullable, as_text, is_text
 from streampca.readers.cf import holds_dates
-from streampca.readers.lazy import Region, chunk_lengths
+from streampca.readers.label_columns import STREAMED, is_streamed
+from streampca.readers.lazy import Region, chunk_lengths, region_shape
 from streampca.readers.tables import COLUMN_TYPE
 from streampca.typing import Array
 from streampca.writers.encoding import (
@@ -31,6 +32,7 @@ from streampca.writers.encoding import (
     date_resolution,
     flat_coords,
     is_lazy_label,
+    label_encoder,
 )
 
 if TYPE_CHECKING:
@@ -41,6 +43,8 @@ _MAX_COLUMNS = 100_000
 _BATCH_CELLS = 2**20  # the cells of one DataFrame, and so of one Parquet row group
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _DATE_FORMATS = {"D": "%Y-%m-%d", "s": "%Y-%m-%d %H:%M:%S", "us": "%Y-%m-%d %H:%M:%S.%f"}
+# A label, flattened and in the dtype to write; or for a streamed one, the function that makes a part so.
+Column: TypeAlias = "pd.Series | Callable[[xr.Variable], pd.Series]"
 
 
 def _row_dims(variables: Sequence[xr.Variable]) -> tuple[Hashable, ...]:
@@ -92,9 +96,8 @@ class ResultTable:
     sizes : dict
         The sizes of the dimensions that are flattened into rows.
     labels : dict
-        The coordinates along those dimensions, which make the first columns. Lazy ones follow them.
-    headers : list of str
-        The name of every column.
+        The coordinates along those dimensions, which make the first columns. Those that are computed with
+        the values follow them.
     """
 
     def __init__(self, result: Result) -> None:
@@ -103,26 +106,34 @@ class ResultTable:
         self.sizes = {dim: result.sizes[dim] for dim in _row_dims(list(variables.values()))}
         self._variables = [self._along_rows(variable) for variable in variables.values()]
         self._width = sum(prod(variable.shape[len(self.sizes) :]) for variable in self._variables)
-        if self._width > _MAX_COLUMNS:
-            raise InputError(
-                f"this result needs {self._width:,} columns, and a table may have {_MAX_COLUMNS:,}: "
-                "write .zarr or .nc"
-            )
         labels = self._row_labels()
         lazy = {
             name: label
             for name, label in labels.items()
             if label.dims == tuple(self.sizes) and is_lazy_label(name, label)
         }
-        self.labels = {name: label.compute() for name, label in labels.items() if name not in lazy}
+        self.labels = {
+            name: label if is_streamed(label) else label.compute()
+            for name, label in labels.items()
+            if name not in lazy
+        }
         self._variables[:0] = lazy.values()
-        headers = [str(name) for name in (*self.labels, *lazy)]
+        self.label_headers = [str(name) for name in (*self.labels, *lazy)]
+
+    def headers(self) -> list[str]:
+        """The name of every column."""
+        if self._width > _MAX_COLUMNS:
+            raise InputError(
+                f"this result needs {self._width:,} columns, and a table may have {_MAX_COLUMNS:,}: "
+                "write .zarr or .nc"
+            )
+        headers, variables = [*self.label_headers], data_variables(self._result)
         for name, variable in variables.items():
             dims = [dim for dim in variable.dims if dim not in self.sizes]
             prefix = () if len(variables) == 1 and dims else (str(name),)
-            parts = [[_header_part(dim, label) for label in result.get_index(dim)] for dim in dims]
+            parts = [[_header_part(dim, label) for label in self._result.get_index(dim)] for dim in dims]
             headers += ["_".join((*prefix, *combination)) for combination in product(*parts)]
-        self.headers = _deduplicate(headers)
+        return _deduplicate(headers)
 
     def _along_rows(self, variable: xr.Variable) -> xr.Variable:
         """The variable, repeated on every row if it is a scalar."""
@@ -135,7 +146,7 @@ class ResultTable:
         labels = {}
         for dim, size in self.sizes.items():
             if dim in coords:
-                unnamed = dim == UNNAMED and len(self.sizes) == 1
+                unnamed = dim == UNNAMED and len(self.sizes) == 1 and not is_streamed(coords[dim])
                 if not (unnamed and coords[dim].to_index().equals(pd.RangeIndex(size))):  # mere row numbers
                     labels[dim] = coords[dim]
             elif len(self.sizes) > 1 and dim not in self._result.coords:
@@ -157,7 +168,7 @@ class ResultTable:
             chunks[axis] = _merge_chunks(lazy[0].chunks[axis], block[axis])
         return tuple(chunks)
 
-    def _row_blocks(self, executor: Executor) -> Iterator[tuple[Region, list[Array]]]:
+    def row_blocks(self, executor: Executor) -> Iterator[tuple[Region, list[Array]]]:
         """Yield, in order, a region of the row dimensions and each variable's values there."""
         variables = list(enumerate(self._variables))
         lazy = {index: variable.data for index, variable in variables if variable.chunks and variable.size}
@@ -177,33 +188,39 @@ class ResultTable:
                     [computed[index] if index in lazy else var.values[region] for index, var in variables],
                 )
 
-    def _frame(self, region: Region, blocks: Sequence[Array], columns: Sequence[pd.Series]) -> pd.DataFrame:
+    def _labels_in(self, region: Region, columns: Sequence[Column]) -> list[pd.Series]:
         positions = {
             dim: np.arange(span.start, span.stop) for dim, span in zip(self.sizes, region, strict=True)
         }
         sizes = {dim: len(along) for dim, along in positions.items()}
-        parts: list[pd.Series | pd.DataFrame] = []
+        parts = []
         for label, column in zip(self.labels.values(), columns, strict=True):
             within = np.ix_(*(positions[dim] for dim in label.dims))
             flat = xr.Variable(label.dims, np.ravel_multi_index(within, label.shape) if label.dims else 0)
             rows = flat.set_dims(sizes).values.ravel()  # type: ignore[no-untyped-call]
-            parts.append(column.take(rows).reset_index(drop=True))
-        for block in blocks:
-            values = block.reshape(prod(sizes.values()), prod(block.shape[len(region) :]))
-            parts.append(pd.DataFrame(values, copy=False))
-        return pd.concat(parts, axis=1).set_axis(self.headers, axis=1)
+            part = column.take(rows) if isinstance(column, pd.Series) else column(label[rows])
+            parts.append(part.reset_index(drop=True))
+        return parts
 
-    def frames(self, columns: Sequence[pd.Series], executor: Executor) -> Iterator[pd.DataFrame]:
-        """Yield the rows in batches. `columns` holds each of `labels` flattened, in the dtype to write."""
-        for region, blocks in self._row_blocks(executor):
+    def batches(
+        self, columns: Sequence[Column], executor: Executor
+    ) -> Iterator[tuple[list[pd.Series], list[Array]]]:
+        """Yield the rows in batches, as their labels and a matrix for each variable."""
+        heights = [label.encoding[STREAMED] for label in self.labels.values() if is_streamed(label)]
+        height = min([_BATCH_CELLS // max(1, self._width), *heights])
+        for region, blocks in self.row_blocks(executor):
             shape = tuple(span.stop - span.start for span in region)
-            batch = contiguous_shape(shape, _BATCH_CELLS // max(1, self._width))
-            for inner in chunk_regions(_chunks(batch, shape) if region else ()):
+            for inner in chunk_regions(_chunks(contiguous_shape(shape, height), shape) if region else ()):
                 absolute = tuple(
                     slice(outer.start + span.start, outer.start + span.stop)
                     for outer, span in zip(region, inner, strict=True)
                 )
-                yield self._frame(absolute, [np.asarray(block[inner]) for block in blocks], columns)
+                n_rows = prod(region_shape(inner))
+                matrices = [
+                    np.asarray(block[inner]).reshape(n_rows, prod(block.shape[len(region) :]))
+                    for block in blocks
+                ]
+                yield self._labels_in(absolute, columns), matrices
 
 
 def _chunks(block: Sequence[int], shape: Sequence[int]) -> tuple[tuple[int, ...], ...]:
@@ -236,6 +253,18 @@ def unescape_formula(text: str) -> str:
     return text[1:] if text.startswith("'") and text.startswith(_FORMULA_STARTS, 1) else text
 
 
+def _text_parts(label: xr.Variable) -> Column:
+    """The function that spells any part of a streamed label as it would the whole."""
+    encode, _, attrs = label_encoder(label)
+
+    def spell(part: xr.Variable) -> pd.Series:
+        values = part.values
+        column = pd.Series(encode(values))
+        return column.convert_dtypes().mask(pd.isna(values)) if attrs else column
+
+    return spell
+
+
 def _date_format(columns: Sequence[pd.Series], resolution: str) -> str | None:
     """The shortest format, from `resolution` on, that keeps every time exact; None leaves it to pandas.
 
@@ -259,11 +288,16 @@ def write_text(
 ) -> None:
     """Write a result as delimited text; or with `append`, add its rows to the file."""
     table = ResultTable(result)
-    header: list[object] | bool = not append and [_escape_formula(name) for name in table.headers]
-    columns = [_column(label) for label in table.labels.values()]
-    date_format = _date_format(columns, resolution)
+    headers = table.headers()
+    header: list[object] | bool = not append and [_escape_formula(name) for name in headers]
+    columns = [
+        _text_parts(label) if is_streamed(label) else _column(label) for label in table.labels.values()
+    ]
+    date_format = _date_format([column for column in columns if isinstance(column, pd.Series)], resolution)
     with open(path, "a" if append else "w", encoding="utf-8", newline="") as file:
-        for frame in table.frames(columns, executor):
+        for labels, matrices in table.batches(columns, executor):
+            parts = [*labels, *(pd.DataFrame(matrix, copy=False) for matrix in matrices)]
+            frame = pd.concat(parts, axis=1).set_axis(headers, axis=1)
             for name in frame.select_dtypes(["string", "object"]):
                 frame[name] = frame[name].map(_escape_formula)
             frame.to_csv(
@@ -281,9 +315,23 @@ def write_text(
 # Parquet
 
 
-def _arrow_column(label: xr.Variable) -> tuple[pd.Series, pyarrow.DataType]:
+def _as_read(label: xr.Variable) -> pd.Series:
+    """A label's values as they are. Integers with nulls get the dtype in which pandas reads them exactly."""
+    numbers = as_nullable(values := label.values.ravel())
+    return pd.Series(values, dtype=values.dtype) if numbers is None else pd.Series(numbers)
+
+
+def _arrow_column(label: xr.Variable) -> tuple[Column, pyarrow.DataType]:
     """Flatten a label and find its Arrow type, which is that of its input column if that still fits."""
     arrow = require("pyarrow", "parquet")
+    stored = getattr(label.encoding.get(COLUMN_TYPE), "pyarrow_dtype", None)
+    if is_streamed(label):
+        if stored is not None:
+            return _as_read, stored
+        dtype = label_encoder(label).dtype
+        return _text_parts(label), arrow.string() if dtype.kind == "O" else arrow.from_numpy_dtype(dtype)
+    if stored is not None and (arrow.types.is_nested(stored) or isinstance(stored, arrow.BaseExtensionType)):
+        return _as_read(label), stored
     conversion_errors = arrow.ArrowException, TypeError, ValueError, OverflowError
     column, values = _column(label), values_of(label).ravel()
     array = arrow.array(column, from_pandas=True)
@@ -312,21 +360,48 @@ def _parquet_metadata(result: Result) -> dict[bytes, bytes]:
     return {key.encode(): value.encode() for key, value in metadata.items()}
 
 
-def write_parquet(result: Result, path: Path, executor: Executor) -> None:
-    """Write a result as Parquet."""
-    arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
-    table = ResultTable(result)
+def arrow_batches(
+    result: Result, executor: Executor, column: str | None = None
+) -> Generator[pyarrow.Table, None, None]:
+    """Yield a result as Arrow tables of a few rows. With `column`, its values are one list column."""
+    arrow, table = require("pyarrow", "parquet"), ResultTable(result)
+    if column is not None:
+        check_column_is_free(column, table.label_headers)
+    headers = table.headers() if column is None else _deduplicate([*table.label_headers, column])
     columns = [_arrow_column(label) for label in table.labels.values()]
-    labels = table.headers[: len(columns)]
+    schema = arrow.schema(zip(headers, (kind for _, kind in columns), strict=False))
+    metadata = None
+    for labels, matrices in table.batches([values for values, _ in columns], executor):
+        # This way the metadata tells pandas which dtypes to read the labels in.
+        keys = arrow.Table.from_pandas(
+            pd.DataFrame(dict(zip(headers, labels, strict=False))), schema, preserve_index=False, nthreads=1
+        )
+        metadata = metadata or (keys.schema.metadata | _parquet_metadata(result))
+        arrays = [
+            arrow.array(values, from_pandas=True)
+            for matrix in (matrices if column is None else matrices[:-1])
+            for values in np.ascontiguousarray(matrix.T)
+        ]
+        if column is not None:
+            arrays.append(arrow.FixedSizeListArray.from_arrays(matrices[-1].ravel(), matrices[-1].shape[1]))
+        yield arrow.Table.from_arrays([*keys.columns, *arrays], headers, metadata=metadata)
+
+
+def check_column_is_free(column: str, labels: Collection[Hashable]) -> None:
+    if column in labels:
+        raise InputError(f"the scores have the label {column!r} already: give another name as `column`")
+
+
+def write_parquet(result: Result, path: Path, executor: Executor, column: str | None = None) -> None:
+    """Write a result as Parquet. With `column`, its values are one list column."""
+    parquet = require("pyarrow.parquet", "parquet")
     with ExitStack() as stack:
-        writer = schema = None
-        for frame in table.frames([column for column, _ in columns], executor):
-            if schema is None:
-                values = arrow.Schema.from_pandas(frame.iloc[:, len(labels) :], preserve_index=False)
-                schema = arrow.schema([*zip(labels, (kind for _, kind in columns), strict=True), *values])
-            batch = arrow.Table.from_pandas(frame, schema, preserve_index=False)
+        writer = None
+        for batch in stack.enter_context(closing(arrow_batches(result, executor, column))):
             if writer is None:
-                batch = batch.replace_schema_metadata(batch.schema.metadata | _parquet_metadata(result))
                 # Dictionary encoding is wasted on measurements.
+                labels = [
+                    name for name in batch.column_names if name in map(str, (*result.coords, *result.dims))
+                ]
                 writer = stack.enter_context(parquet.ParquetWriter(path, batch.schema, use_dictionary=labels))
             writer.write_table(batch)

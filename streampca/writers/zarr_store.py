@@ -21,12 +21,13 @@ import numpy as np
 import xarray as xr
 import zarr
 from dask.array.core import normalize_chunks
-from zarr.codecs import BytesCodec, ZstdCodec
+from zarr.codecs import BytesCodec, VLenUTF8Codec, ZstdCodec
 
 from streampca.engine import Executor
 from streampca.engine.ordered import chunk_regions
 from streampca.errors import InputError
 from streampca.layout.storage import to_json_types
+from streampca.readers.label_columns import STREAMED, is_streamed
 from streampca.typing import Array
 from streampca.writers.encoding import EncodedResult, Groups, Result, contiguous_shape, encode
 from streampca.writers.target import Target, hidden_name, stage
@@ -61,20 +62,27 @@ class _ChunkWriter:
     dtype: np.dtype[Any]
 
     def __call__(self, block: Array, block_id: tuple[int, ...] = ()) -> Array:
-        chunk = np.ascontiguousarray(block, self.dtype.newbyteorder("<"))
+        chunk, is_text = np.ascontiguousarray(block, self.dtype.newbyteorder("<")), self.dtype.kind == "O"
         if chunk.shape != self.shape:
-            chunk = np.pad(chunk, [(0, full - n) for full, n in zip(self.shape, chunk.shape, strict=True)])
+            widths = [(0, full - n) for full, n in zip(self.shape, chunk.shape, strict=True)]
+            chunk = np.pad(chunk, widths, constant_values=np.array("", object) if is_text else 0)
         key = ".".join(map(str, ("c", *block_id)))
         if self.folder.filesystem is None and not os.path.isdir(self.folder.path):
             raise InputError(
                 f"a worker cannot see the folder of {self.folder.display_name}: "
                 "write Zarr to a shared disk or a URL, or write a .nc file"
             )
-        _put(self.folder, key, numcodecs.Zstd(_ZSTD_LEVEL).encode(chunk))
+        _put(
+            self.folder,
+            key,
+            numcodecs.Zstd(_ZSTD_LEVEL).encode(numcodecs.VLenUTF8().encode(chunk) if is_text else chunk),
+        )
         return np.ones((1,) * chunk.ndim, bool)
 
 
 def _chunk_shape(variable: xr.Variable) -> tuple[int, ...]:
+    if is_streamed(variable):
+        return (min(variable.size, variable.encoding[STREAMED]),)
     if variable.chunks is None:
         return contiguous_shape(variable.shape, _CHUNK_BYTES // variable.dtype.itemsize)
     return tuple(max(axis) for axis in variable.chunks)
@@ -86,16 +94,17 @@ def _serialize_metadata(encoded: EncodedResult) -> dict[str, bytes]:
     store = zarr.storage.MemoryStore(keys)
     encoded.metadata.to_zarr(store, zarr_format=3, consolidated=False)
     for name, variable in encoded.arrays.items():
+        is_text = variable.dtype.kind == "O"
         zarr.create_array(
             store,
             name=name,
             shape=variable.shape,
-            dtype=variable.dtype,
+            dtype=str if is_text else variable.dtype,
             chunks=_chunk_shape(variable),
-            serializer=BytesCodec(endian="little"),
+            serializer=VLenUTF8Codec() if is_text else BytesCodec(endian="little"),
             filters=None,
             compressors=ZstdCodec(level=_ZSTD_LEVEL),
-            fill_value=np.nan if variable.dtype.kind == "f" else 0,
+            fill_value=np.nan if variable.dtype.kind == "f" else "" if is_text else 0,
             chunk_key_encoding={"name": "default", "separator": "."},
             dimension_names=[str(dim) for dim in variable.dims],
             attributes=to_json_types(variable.attrs),
@@ -116,7 +125,7 @@ def _write_chunks(encoded: EncodedResult, store: Target, executor: Executor) -> 
         writer, chunks = _ChunkWriter(folder, shape, variable.dtype), normalize_chunks(shape, variable.shape)
         if variable.chunks is None:
             for index, region in zip(np.ndindex(*map(len, chunks)), chunk_regions(chunks), strict=True):
-                writer(variable.data[region], index)
+                writer(variable[region].values, index)
             continue
         writes.append(
             variable.data.rechunk(chunks).map_blocks(

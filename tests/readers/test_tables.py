@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from streampca import InputError
-from streampca.readers import csv, parquet, read
+from streampca.readers import arrow, csv, read
 
 CLEAN = "town,rain,sun\nAyr,1.5,20\nBude,2.25,30\nCork,-3,40\n"
 NUMBERS = [[1.5, 20], [2.25, 30], [-3, 40]]
@@ -158,8 +158,13 @@ def test_parquet_rows_in_any_order(tmp_path_factory, as_list, group, spans):
     path = tmp_path_factory.mktemp("parquet") / "t"
     frame.to_parquet(path, row_group_size=group)
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"BATCH_BYTES": 40, "WHOLE_GROUP_BYTES": 200, "BATCH_COLUMNS": 2}.items():
-            patch.setattr(parquet, name, value)
+        for name, value in {
+            "BATCH_BYTES": 40,
+            "WHOLE_GROUP_BYTES": 200,
+            "BATCH_COLUMNS": 2,
+            "HEAD_ROWS": 3,
+        }.items():
+            patch.setattr(arrow, name, value)
         array = read(path).fields[0].array
         for start, length, column in spans:
             assert_array_equal(

@@ -74,6 +74,8 @@ class PCA(StreamingModel[PCAResult]):
         The sample dimension or dimensions. By default the time axis, or else the first.
     variables : str or list of str, optional
         The variables, or the columns of a table, to analyse.
+    labels : str or list of str, optional
+        Columns of a table that are not analysed, and come back beside the scores.
     sel : dict, optional
         The part of the data to use, by coordinate: a value, a list of values, a slice that includes both its
         ends, or a boolean mask. A slice of longitudes runs eastwards, across any meridian. A range of time
@@ -208,6 +210,7 @@ class PCA(StreamingModel[PCAResult]):
         *,
         dim: str | Sequence[str] | None = None,
         variables: str | Sequence[str] | None = None,
+        labels: str | Sequence[str] | None = None,
         sel: Mapping[str, Any] | None = None,
         months: str | Sequence[int] | None = None,
         average: str | None = None,
@@ -232,6 +235,7 @@ class PCA(StreamingModel[PCAResult]):
         self.n_components = n_components
         self.dim = dim
         self.variables = variables
+        self.labels = labels
         self.sel = sel
         self.months = months
         self.average = average

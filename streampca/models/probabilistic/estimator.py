@@ -107,6 +107,8 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
         The sample dimension or dimensions. By default the time axis, or else the first.
     variables : str or list of str, optional
         The variables, or the columns of a table, to analyse.
+    labels : str or list of str, optional
+        Columns of a table that are not analysed, and come back beside the scores.
     sel : dict, optional
         The part of the data to use, by coordinate, as in `PCA`.
     months : str or list of int, optional
@@ -198,6 +200,7 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
         algorithm: str = "auto",
         dim: str | Sequence[str] | None = None,
         variables: str | Sequence[str] | None = None,
+        labels: str | Sequence[str] | None = None,
         sel: Mapping[str, Any] | None = None,
         months: str | Sequence[int] | None = None,
         average: str | None = None,
@@ -218,6 +221,7 @@ class ProbabilisticPCA(LinearModel[ProbabilisticResult]):
         self.algorithm = algorithm
         self.dim = dim
         self.variables = variables
+        self.labels = labels
         self.sel = sel
         self.months = months
         self.average = average

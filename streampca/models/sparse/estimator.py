@@ -112,6 +112,8 @@ class SparsePCA(StreamingModel[SparseResult]):
         The sample dimension or dimensions. By default the time axis, or else the first.
     variables : str or list of str, optional
         The variables, or the columns of a table, to analyse.
+    labels : str or list of str, optional
+        Columns of a table that are not analysed, and come back beside the scores.
     sel : dict, optional
         The part of the data to use, by coordinate, as in `PCA`.
     months : str or list of int, optional
@@ -206,6 +208,7 @@ class SparsePCA(StreamingModel[SparseResult]):
         ridge: float | None = None,
         dim: str | Sequence[str] | None = None,
         variables: str | Sequence[str] | None = None,
+        labels: str | Sequence[str] | None = None,
         sel: Mapping[str, Any] | None = None,
         months: str | Sequence[int] | None = None,
         average: str | None = None,
@@ -230,6 +233,7 @@ class SparsePCA(StreamingModel[SparseResult]):
         self.ridge = ridge
         self.dim = dim
         self.variables = variables
+        self.labels = labels
         self.sel = sel
         self.months = months
         self.average = average

@@ -100,7 +100,7 @@ class RowMapper:
             for output in range(row_maps[0].shape[0])
         ]
 
-    def write(self, output: Any, row_map: RowMap | None) -> None:
+    def write(self, output: Any, row_map: RowMap | None, column: str | None = None) -> None:
         """Compute a lazy output and write it to `out`, within the memory that `row_map` allows.
 
         With no row map its values are in this process already, so writing them is no pass over the data.
@@ -115,6 +115,7 @@ class RowMapper:
                 source=self.source,
                 storage_options=self.storage_options,
                 executor=executor,
+                column=column,
             )
 
 
