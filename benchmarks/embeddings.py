@@ -109,10 +109,12 @@ def with_faiss(job):
         model.train(sample)
         del sample
         variances = faiss.vector_to_array(model.eigenvalues)[: job.k] / count
+        # faiss whitens by the scatter matrix, which is `count` times the covariance.
+        faiss.copy_array_to_vector(faiss.vector_to_array(model.eigenvalues) / count, model.eigenvalues)
+        model.prepare_Ab()
         schema = schema.set(2, pa.field("emb", pa.list_(pa.float32(), job.k)))
         with pq.ParquetWriter(job.scratch / "0.parquet", schema, use_dictionary=KEYS) as writer:
             for batch in _batches(job.path):
-                # faiss whitens by the scatter matrix, which is `count` times the covariance.
                 scores = model.apply(_as_matrix(batch["emb"]))
                 writer.write_batch(batch.set_column(2, "emb", _as_lists(scores)))
         return _outcome(job, variances)

@@ -302,8 +302,7 @@ class ArrowColumn:
 
     def __init__(self, table: ArrowTable, name: str, head: Any) -> None:
         self.table, self.name, self.rows = table, name, table.rows
-        self.types = types = require("pyarrow.types", "parquet")
-        kind = table.schema.field(name).type
+        types, kind = self.types, table.schema.field(name).type
         self.kind = kind = kind.value_type if types.is_dictionary(kind) else kind
         self.is_text = str(kind) in ("string", "large_string", "string_view")
         self.holds_times = types.is_temporal(kind)
@@ -313,6 +312,10 @@ class ArrowColumn:
             size = max(table.stored_bytes(name), first.nbytes / len(first))
             self.row_bytes = (OBJECT_BYTES + size) * (8 if types.is_nested(kind) else 1)
             self.holds_times |= self.is_text and parse_iso(self._values(first, np.dtype(object))) is not None
+
+    @property
+    def types(self) -> Any:
+        return require("pyarrow.types", "parquet")
 
     def _arrays(self, groups: Iterable[int], height: int) -> Iterator[Any]:
         with wrap_io_errors(self.table.name):

@@ -70,7 +70,11 @@ class _DatasetTable(ArrowTable):
         for fragment in fragments:
             splits = hasattr(fragment, "split_by_row_group")
             self.fragments += fragment.split_by_row_group() if splits else [fragment]
-        self.rows = [fragment.count_rows() for fragment in self.fragments]
+        # `count_rows` of one row group gives those of its whole file.
+        self.rows = [
+            part.row_groups[0].num_rows if hasattr(part, "row_groups") else part.count_rows()
+            for part in self.fragments
+        ]
         self.portable = all(hasattr(fragment, "path") for fragment in fragments)
 
     def batches(self, group: int, columns: list[str], height: int) -> Generator[Any, None, None]:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, suppress
 from itertools import islice, product
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -392,6 +392,19 @@ def check_column_is_free(column: str, labels: Collection[Hashable]) -> None:
         raise InputError(f"the scores have the label {column!r} already: give another name as `column`")
 
 
+def _encodings(schema: pyarrow.Schema, column: str | None) -> dict[str, Any]:
+    """Options of the Parquet writer that spare measurements a dictionary, and vectors all else of no use."""
+    types = require("pyarrow.types", "parquet")
+    others = [field for field in schema if field.name != column]
+    options: dict[str, Any] = {
+        "use_dictionary": [field.name for field in others if not types.is_floating(field.type)]
+    }
+    if column is not None:
+        names = [field.name for field in others]
+        options |= {"compression": dict.fromkeys(names, "snappy"), "write_statistics": names}
+    return options
+
+
 def write_parquet(result: Result, path: Path, executor: Executor, column: str | None = None) -> None:
     """Write a result as Parquet. With `column`, its values are one list column."""
     parquet = require("pyarrow.parquet", "parquet")
@@ -399,9 +412,7 @@ def write_parquet(result: Result, path: Path, executor: Executor, column: str | 
         writer = None
         for batch in stack.enter_context(closing(arrow_batches(result, executor, column))):
             if writer is None:
-                # Dictionary encoding is wasted on measurements.
-                labels = [
-                    name for name in batch.column_names if name in map(str, (*result.coords, *result.dims))
-                ]
-                writer = stack.enter_context(parquet.ParquetWriter(path, batch.schema, use_dictionary=labels))
+                writer = stack.enter_context(
+                    parquet.ParquetWriter(path, batch.schema, **_encodings(batch.schema, column))
+                )
             writer.write_table(batch)

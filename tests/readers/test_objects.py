@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import dask
 import dask.array as da
 import h5py
@@ -223,9 +225,8 @@ def test_xarray_keeps_few_of_many_files_open(tmp_path):
 
 
 def test_tables_and_batches_that_would_be_misread_are_refused():
-    pyarrow = pytest.importorskip("pyarrow")
-    with pytest.raises(sp.InputError, match="pyarrow Table: pass a pandas DataFrame"):
-        read(pyarrow.table({"b": [1.0, 2.0], "a": [3.0, 4.0]}))
+    with pytest.raises(sp.InputError, match="SimpleNamespace: pass a table of pandas"):
+        read(SimpleNamespace(columns=["b", "a"]))
     with pytest.raises(sp.InputError, match=r"iter\(arrays\)"):
         read([MATRIX, MATRIX])
 
