@@ -1,7 +1,7 @@
 """Embeddings in Parquet shards, reduced to whitened vectors in Parquet beside their keys.
 
-faiss trains on 1,000 rows for each dimension at most, so it is given only that many, and is spared reading
-the rest for its fit. Its eigenvalues are those of that sample. Neither side dictionary-encodes the scores.
+faiss trains on at most 1,000 rows for each dimension, so its eigenvalues are those of a sample. No contender
+spends time on a dictionary for the scores.
 """
 
 import tempfile
@@ -92,7 +92,38 @@ def ours(job):
     return run
 
 
-def with_faiss(job):
+def _trained(model, values):
+    """Train faiss's model, and return the variances of its modes."""
+    import faiss
+
+    model.train(values)
+    # It whitens by the scatter matrix of the rows that it used, and not by their covariance.
+    count = min(len(values), model.max_points_per_d * model.d_in)
+    variances = faiss.vector_to_array(model.eigenvalues) / np.float32(count)
+    faiss.copy_array_to_vector(variances, model.eigenvalues)
+    model.prepare_Ab()
+    return variances[: model.d_out]
+
+
+def faiss_loaded(job):
+    """As the two libraries' manuals have it: read the table, train, apply, and write the table."""
+    import faiss
+
+    def run():
+        table = pq.read_table(job.path)
+        values = np.concatenate([_as_matrix(chunk) for chunk in table["emb"].chunks])
+        table = table.select(KEYS)
+        model = faiss.PCAMatrix(values.shape[1], job.k, -0.5)
+        variances = _trained(model, values)
+        table = table.append_column("emb", _as_lists(model.apply(values)))
+        pq.write_table(table, job.scratch / "0.parquet", use_dictionary=KEYS)
+        return _outcome(job, variances)
+
+    return run
+
+
+def faiss_in_batches(job):
+    """Read only the first rows to train on, and then apply and write a batch at a time."""
     import faiss
 
     def run():
@@ -106,12 +137,8 @@ def with_faiss(job):
             sample[filled : filled + len(values)] = values
             if (filled := filled + len(values)) == count:
                 break
-        model.train(sample)
+        variances = _trained(model, sample)
         del sample
-        variances = faiss.vector_to_array(model.eigenvalues)[: job.k] / count
-        # faiss whitens by the scatter matrix, which is `count` times the covariance.
-        faiss.copy_array_to_vector(faiss.vector_to_array(model.eigenvalues) / count, model.eigenvalues)
-        model.prepare_Ab()
         schema = schema.set(2, pa.field("emb", pa.list_(pa.float32(), job.k)))
         with pq.ParquetWriter(job.scratch / "0.parquet", schema, use_dictionary=KEYS) as writer:
             for batch in _batches(job.path):
@@ -126,7 +153,7 @@ RACES = [
     Race(
         "embeddings/whiten",
         Shards((2_000_000, 768), (10_000,), "shards"),
-        {"streampca": ours, "pyarrow and faiss": with_faiss},
+        {"streampca": ours, "faiss": faiss_loaded, "faiss in batches": faiss_in_batches},
         {"n_components": 256},
         reference=eigenvalues,
     )

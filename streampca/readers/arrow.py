@@ -205,6 +205,8 @@ class ArrowArray(LazyArray):
         return bool(self.rows[group] * self.shape[1] * self.dtype.itemsize > WHOLE_GROUP_BYTES)
 
     def _batch_shape(self, group: int) -> tuple[int, int]:
+        if self.is_vector and not self._is_long(group):  # so that what is decoded stays in the cache
+            return -(-self.batch_rows // 4), self.shape[1]
         split = self._is_long(group) and not self.is_vector and not self.table.read_buffer
         return self.batch_rows, BATCH_COLUMNS if split else self.shape[1]
 
@@ -229,7 +231,7 @@ class ArrowArray(LazyArray):
     def _read_group(self, group: int, region: Region, out: Array) -> None:
         height, width = self._batch_shape(group)
         # A look at the first rows leaves the cursor alone, which would take it for a pass out of order.
-        if glance := region[0].stop <= min(HEAD_ROWS, height - 1):
+        if glance := region[0].stop <= min(HEAD_ROWS, self.batch_rows - 1):
             height = region[0].stop
         start = partial(_decode, self.table, group, self.columns, width, height, self.convert, glance)
         last = (self.rows[group] - 1) // height, (self.shape[1] - 1) // width
@@ -270,12 +272,13 @@ def _columns(dtype: np.dtype[Any], batch: Any) -> Array:
 def _vectors(width: int, where: str, dtype: np.dtype[Any], batch: Any) -> Array:
     """A batch of a list column as a matrix. A null row becomes a row of NaN."""
     column = batch[0]
-    sizes = require("pyarrow.compute", "parquet").list_value_length(column).fill_null(width).to_numpy()
-    if (sizes != width).any():
-        raise InputError(
-            f"column {batch.schema.names[0]!r} of {where} has lists of {width} and of "
-            f"{sizes[sizes != width][0]} values: give every row the same length"
-        )
+    if getattr(column.type, "list_size", None) != width:
+        sizes = column.value_lengths().drop_null().to_numpy()
+        if (sizes != width).any():
+            raise InputError(
+                f"column {batch.schema.names[0]!r} of {where} has lists of {width} and of "
+                f"{sizes[sizes != width][0]} values: give every row the same length"
+            )
     values = np.asarray(column.flatten().to_numpy(zero_copy_only=False), dtype).reshape(-1, width)
     if not column.null_count:
         return values

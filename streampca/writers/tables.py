@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+from collections import deque
 from collections.abc import Callable, Collection, Generator, Hashable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
-from itertools import islice, product
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, suppress
+from itertools import chain, islice, product
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
 
 _MAX_COLUMNS = 100_000
 _BATCH_CELLS = 2**20  # the cells of one DataFrame, and so of one Parquet row group
+_WAITING_BYTES, _WAITING_BATCHES = 48 << 20, 16  # that are computed and not yet written
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _DATE_FORMATS = {"D": "%Y-%m-%d", "s": "%Y-%m-%d %H:%M:%S", "us": "%Y-%m-%d %H:%M:%S.%f"}
 # A label, flattened and in the dtype to write; or for a streamed one, the function that makes a part so.
@@ -255,12 +258,13 @@ def unescape_formula(text: str) -> str:
 
 def _text_parts(label: xr.Variable) -> Column:
     """The function that spells any part of a streamed label as it would the whole."""
-    encode, _, attrs = label_encoder(label)
+    encode, dtype, _ = label_encoder(label)
 
     def spell(part: xr.Variable) -> pd.Series:
         values = part.values
-        column = pd.Series(encode(values))
-        return column.convert_dtypes().mask(pd.isna(values)) if attrs else column
+        if dtype.kind != "O":
+            return _as_read(xr.Variable(part.dims, values))
+        return pd.Series(encode(values)).mask(pd.isna(values))
 
     return spell
 
@@ -408,11 +412,19 @@ def _encodings(schema: pyarrow.Schema, column: str | None) -> dict[str, Any]:
 def write_parquet(result: Result, path: Path, executor: Executor, column: str | None = None) -> None:
     """Write a result as Parquet. With `column`, its values are one list column."""
     parquet = require("pyarrow.parquet", "parquet")
-    with ExitStack() as stack:
-        writer = None
-        for batch in stack.enter_context(closing(arrow_batches(result, executor, column))):
-            if writer is None:
-                writer = stack.enter_context(
-                    parquet.ParquetWriter(path, batch.schema, **_encodings(batch.schema, column))
-                )
-            writer.write_table(batch)
+    with closing(arrow_batches(result, executor, column)) as batches:
+        first = next(batches)
+        with (
+            parquet.ParquetWriter(path, first.schema, **_encodings(first.schema, column)) as writer,
+            ThreadPoolExecutor(1) as thread,  # which writes while the next rows are computed
+        ):
+            waiting = deque[Future[None]]()
+            for batch in chain([first], batches):
+                waiting.append(thread.submit(writer.write_table, batch))
+                while (
+                    len(waiting) * batch.nbytes > min(_WAITING_BYTES, executor.memory // 8)
+                    or len(waiting) > _WAITING_BATCHES
+                ):
+                    waiting.popleft().result()
+            for write in waiting:
+                write.result()

@@ -290,7 +290,7 @@ class Project:
         if state.n_gaps is not None:
             scores = self._score_gappy_rows(scores.astype(np.float64), state)
         if self.score_scale is not None:
-            scores = scores * self.score_scale
+            return np.multiply(scores, self.score_scale, out=np.empty(scores.shape, self.dtype))
         return scores.astype(self.dtype, copy=False)
 
     def _score_gappy_rows(self, scores: Array, state: Projections) -> Array:
