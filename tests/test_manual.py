@@ -50,6 +50,10 @@ def test_python_snippets(page, workspace):
         values, genes = decaying(200, 13), {"highly_variable": np.arange(13) > 3}
         cells = pytest.importorskip("anndata").AnnData(values, var=genes, layers={"counts": values.round()})
         cells.write_h5ad("cells.h5ad")
+    if page.name == "tables.md":
+        workspace["batch"].assign(id=range(200), year=2020).to_csv("plots.csv", index=False)
+        Path("shards").mkdir()
+        pd.DataFrame({"emb": list(decaying(400, 300))}).to_parquet("shards/0.parquet")
     ran = 0
     for snippet in snippets(page, "python"):
         code = compile(snippet, page.name, "exec")

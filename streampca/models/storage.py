@@ -172,8 +172,9 @@ def _visible_results(result: FitResult) -> tuple[xr.Dataset, list[RootArray]]:
 def check_model_path(path: PathLike, storage_options: StorageOptions) -> None:
     """Refuse a path that names a table, or that holds anything but a model."""
     target = Target.of(path, storage_options)
-    if target.display_name.lower().endswith(TABLE_SUFFIXES):
-        raise InputError(f"{target.display_name} names a table: end a model in .nc or .zarr")
+    if target.display_name.lower().endswith((*TABLE_SUFFIXES, ".npy")):
+        kind = "an array" if target.display_name.lower().endswith(".npy") else "a table"
+        raise InputError(f"{target.display_name} names {kind}: end a model in .nc or .zarr")
     if not target.exists() or target.is_empty_file():
         return
     try:

@@ -5,7 +5,6 @@ import tracemalloc
 import uuid
 from decimal import Decimal
 
-import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
@@ -19,6 +18,7 @@ import streampca as sp
 from streampca.readers import arrow, label_columns, read
 
 pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+dd = pytest.importorskip("dask.dataframe")
 ds, feather = pytest.importorskip("pyarrow.dataset"), pytest.importorskip("pyarrow.feather")
 N = 60
 VALUES = np.random.default_rng(0).normal(size=(N, 4)) * [4, 3, 2, 1] + 10
