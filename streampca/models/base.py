@@ -644,7 +644,8 @@ class BaseEstimator(ABC, Generic[Result]):
         if own := vars(self).get("_sklearn_output_config"):
             wanted = own["transform"]
         else:
-            wanted = getattr(sys.modules.get("sklearn"), "get_config", dict)().get("transform_output")
+            config: dict[str, Any] = getattr(sys.modules.get("sklearn"), "get_config", dict)()
+            wanted = config.get("transform_output")
         return wanted if wanted in ("pandas", "polars") else None
 
     def _describe(self, result: FitResult | None) -> str:

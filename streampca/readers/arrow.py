@@ -333,7 +333,8 @@ class ArrowColumn:
         whole = self.types.is_integer(self.kind) or self.types.is_boolean(self.kind)
         # As floats, long keys with a null among them would lose digits.
         if self.types.is_floating(self.kind) or (whole and not any(a.null_count for a in self._all_arrays())):
-            return np.dtype(self.kind.to_pandas_dtype())
+            plain: np.dtype[Any] = np.dtype(self.kind.to_pandas_dtype())
+            return plain
         return np.dtype(object)
 
     def _values(self, array: Any, dtype: np.dtype[Any]) -> Array:

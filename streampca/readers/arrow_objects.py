@@ -66,7 +66,7 @@ class _DatasetTable(ArrowTable):
     name = "the dataset"
 
     def __init__(self, dataset: Any, fragments: list[Any]) -> None:
-        self.schema, self.fragments = dataset.schema, []
+        self.schema, self.fragments = dataset.schema, list[Any]()
         for fragment in fragments:
             splits = hasattr(fragment, "split_by_row_group")
             self.fragments += fragment.split_by_row_group() if splits else [fragment]

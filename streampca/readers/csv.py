@@ -270,7 +270,7 @@ def _scan(file: File, options: ReadOptions, order: Sequence[Any] | None) -> Tabl
             spans.append((offset, len(data)))
             rows.append(len(frame))
             own = frame[[name for name in frame if name in textual or name == _INDEX]]
-            if not labels:
+            if len(spans) == 1:
                 n_blocks = max(size, options.total_bytes) / len(data)
                 long = long_labels(own.drop(columns=_INDEX, errors="ignore"), n_blocks)
             labels.append(own.drop(columns=list(long)) if long else own)
