@@ -300,19 +300,29 @@ def _is_vector(kind: Any) -> bool:
     )
 
 
+def _without_views(kind: Any) -> Any:
+    """The type with plain text and bytes in place of Polars' views, which few functions of pyarrow take."""
+    pa = require("pyarrow", "parquet")
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _without_views(kind.value_type), kind.ordered)
+    return {"string_view": pa.large_string(), "binary_view": pa.large_binary()}.get(str(kind), kind)
+
+
 class ArrowColumn:
     """A label column of a table, which is a `LabelColumn`. `head` is a batch of the table's first rows."""
 
     def __init__(self, table: ArrowTable, name: str, head: Any) -> None:
         self.table, self.name, self.rows = table, name, table.rows
-        types, kind = self.types, table.schema.field(name).type
+        self.stored = _without_views(table.schema.field(name).type)
+        types, kind = self.types, self.stored
         self.kind = kind = kind.value_type if types.is_dictionary(kind) else kind
-        self.is_text = str(kind) in ("string", "large_string", "string_view")
+        self.is_text = str(kind) in ("string", "large_string")
         self.holds_times = types.is_temporal(kind)
         self.row_bytes = 8.0
         if head is not None and not (types.is_integer(kind) or types.is_floating(kind)):
-            first = head[name].take(np.arange(len(head)))  # a slice may count all of its parent's bytes
-            size = max(table.stored_bytes(name), first.nbytes / len(first))
+            first = head[name].cast(self.stored)
+            # `nbytes` would count a shared buffer or a dictionary, and not what the values expand to.
+            size = max(table.stored_bytes(name), len(str(first.to_pylist())) / len(first))
             self.row_bytes = (OBJECT_BYTES + size) * (8 if types.is_nested(kind) else 1)
             self.holds_times |= self.is_text and parse_iso(self._values(first, np.dtype(object))) is not None
 
@@ -323,7 +333,9 @@ class ArrowColumn:
     def _arrays(self, groups: Iterable[int], height: int) -> Iterator[Any]:
         with wrap_io_errors(self.table.name):
             for group in groups:
-                yield from (batch[0] for batch in self.table.batches(group, [self.name], height))
+                yield from (
+                    batch[0].cast(self.stored) for batch in self.table.batches(group, [self.name], height)
+                )
 
     def _all_arrays(self) -> Iterator[Any]:
         return self._arrays(range(len(self.rows)), batch_rows(self.row_bytes))
@@ -349,20 +361,15 @@ class ArrowColumn:
 
     def load(self) -> pd.Series[Any]:
         if not self.types.is_temporal(self.kind):
-            parts = [
-                self._values(array, np.dtype(object) if self.is_text else self.dtype)
-                for array in self._all_arrays()
-            ]
+            parts = [self._values(array, self.dtype) for array in self._all_arrays()]
             return pd.Series(np.concatenate([np.empty(0, self.dtype), *parts]), dtype=self.dtype)
-        whole = require("pyarrow", "parquet").chunked_array(
-            self._all_arrays(), self.table.schema.field(self.name).type
-        )
+        whole = require("pyarrow", "parquet").chunked_array(self._all_arrays(), self.stored)
         column: pd.Series[Any] = whole.cast(self.kind).to_pandas(date_as_object=False)
         return column
 
     def check(self) -> None:
         """Raise if it is text that seems meant to hold numbers."""
-        if not self.is_text or self.types.is_dictionary(self.table.schema.field(self.name).type):
+        if not self.is_text or self.types.is_dictionary(self.stored):
             return
         row = 0
         for array in self._all_arrays():
@@ -434,7 +441,7 @@ def open_arrow(table: ArrowTable, options: ReadOptions, order: Sequence[Any] | N
             and len(span := range(entry["start"], entry["stop"], entry["step"])) == n_rows
         ):
             rows = pd.RangeIndex.from_range(span, name=entry["name"])
-    stored = {name: pd.ArrowDtype(schema.field(name).type) for name in unread}
+    stored = {name: pd.ArrowDtype(column.stored) for name, column in unread.items()}
     return TableFile(
         array,
         array.chunk_sizes,

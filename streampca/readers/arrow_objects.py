@@ -20,7 +20,7 @@ from streampca.readers.arrow import ArrowTable, as_batch, open_arrow, rebatched
 from streampca.readers.concat import join_tables
 from streampca.readers.filesystem import describe
 from streampca.readers.lazy import is_instance
-from streampca.readers.parquet import ParquetTable
+from streampca.readers.parquet import ParquetTable, parquet_reader
 from streampca.readers.source import ReadOptions, Source
 
 _IN_MEMORY = (("pyarrow", "Table"), ("pyarrow", "RecordBatch"), ("polars", "DataFrame"))
@@ -60,6 +60,10 @@ class _MemoryTable(ArrowTable):
         return as_batch(self._as_table(part))
 
 
+def _partition_keys(fragment: Any) -> dict[str, Any]:
+    return dict(require("pyarrow.dataset", "parquet").get_partition_keys(fragment.partition_expression))
+
+
 class _DatasetTable(ArrowTable):
     """A pyarrow dataset, whose groups are its fragments, or the row groups of those in Parquet."""
 
@@ -78,15 +82,28 @@ class _DatasetTable(ArrowTable):
         self.portable = all(hasattr(fragment, "path") for fragment in fragments)
 
     def batches(self, group: int, columns: list[str], height: int) -> Generator[Any, None, None]:
-        fragment, scan = self.fragments[group], None
-        if hasattr(fragment, "row_groups"):  # or else a column of a row group is read whole
-            scan = require("pyarrow.dataset", "parquet").ParquetFragmentScanOptions(
-                use_buffered_stream=True, buffer_size=1 << 18, pre_buffer=False
+        fragment = self.fragments[group]
+        if not hasattr(fragment, "row_groups"):
+            yield from rebatched(
+                fragment.to_batches(self.schema, columns, batch_size=height, **_ONE_AT_A_TIME), height
             )
-        batches = fragment.to_batches(
-            self.schema, columns, batch_size=height, fragment_scan_options=scan, **_ONE_AT_A_TIME
-        )
-        yield from rebatched(batches, height)
+            return
+        # A scanner would decode all of a row group at once, however long it is.
+        pa, keys = require("pyarrow", "parquet"), _partition_keys(fragment)
+        with fragment.open() as source:
+            parquet = parquet_reader(source, fragment.metadata)
+            stored = set(parquet.schema_arrow.names).intersection(columns)
+            for batch in parquet.iter_batches(
+                height, [fragment.row_groups[0].id], list(stored), use_threads=False
+            ):
+                arrays = [
+                    batch[name] if name in stored else pa.repeat(keys.get(name), len(batch))
+                    for name in columns
+                ]
+                kinds = [self.schema.field(name).type for name in columns]
+                yield pa.record_batch(
+                    [array.cast(kind) for array, kind in zip(arrays, kinds, strict=True)], columns
+                )
 
 
 class _ScratchTable(ParquetTable):
@@ -161,8 +178,7 @@ def read_arrow_object(data: Any, options: ReadOptions) -> Source:
     if (fragments := _fragments(data)) is None:
         tables = _run_query(data)
     else:
-        keys = require("pyarrow.dataset", "parquet").get_partition_keys
-        options = options.carrying(key for part in fragments for key in keys(part.partition_expression))
+        options = options.carrying(key for part in fragments for key in _partition_keys(part))
         tables = [_DatasetTable(data, fragments)]
     first = open_arrow(tables[0], options, None)
     opened = [first, *(open_arrow(table, options, first.features) for table in tables[1:])]

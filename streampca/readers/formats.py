@@ -74,7 +74,7 @@ FORMATS = {
     "npz": FileFormat("npz.open_npz", ".npz", ZIP_SIGNATURE + rb".{26}(indices|row|coords|offsets)\.npy"),
     "parquet": FileFormat("parquet.open_parquet", ".parquet .pq", b"PAR1", is_table=True),
     "ipc": FileFormat(
-        "ipc.open_ipc", ".arrow .arrows .feather .ipc", b"ARROW1|\xff{4}...\0\x10\0{3}", is_table=True
+        "ipc.open_ipc", ".arrow .arrows .feather .ipc", b"ARROW1|\xff{4}...\0.\0{3}", is_table=True
     ),
     "grib": FileFormat(
         "grib.open_grib", ".grib .grib2 .grb .grb2", b"GRIB...[\x01\x02]", needs=("GRIB", "cfgrib", "grib")

@@ -32,29 +32,21 @@ class _IpcFile(_IpcTable):
 
     def __init__(self, file: File) -> None:
         self.file, self.name = file, file.name
-        with self._reader("open_file") as reader:
+        with self._reader("open_file", mapped=True) as reader:
             self.schema, count = reader.schema, reader.num_record_batches
-        narrowest = min(self.schema, key=lambda field: field.type.num_buffers + 9 * field.type.num_fields)
-        self.rows = []
-        self.seekable = not file.remote
-        for group in range(count):
-            with self._reader("open_file", [narrowest.name], mapped=True) as reader:
-                batch = reader.get_batch(group)
-            self.rows.append(len(batch))
-            # Views of the read-only map cannot be changed, and decompressed buffers can.
-            self.seekable &= not any(buffer and buffer.is_mutable for buffer in batch[0].buffers())
-        if not self.seekable:
-            self.read_buffer = int(max(self.rows, default=0) * self._row_bytes())
-
-    def _row_bytes(self) -> float:
-        if not any(self.rows):
-            return 0
-        with self._reader("open_file") as reader:
-            batch = reader.get_batch(self.rows.index(min(filter(None, self.rows))))
-        return float(batch.nbytes / len(batch))
+            first = next(filter(len, map(reader.get_batch, range(count))), None)
+        buffers = [] if first is None else [buffer for column in first.columns for buffer in column.buffers()]
+        # Views of the read-only map cannot be changed, and decompressed buffers can.
+        self.seekable = not file.remote and not any(buffer and buffer.is_mutable for buffer in buffers)
+        row_bytes = 0 if first is None or self.seekable else first.nbytes / len(first)
+        del first, buffers
+        narrowest = min(self.schema, key=lambda field: (field.type.num_fields, field.type.num_buffers))
+        self.rows = [len(self._batch(group, [narrowest.name])) for group in range(count)]
+        self.read_buffer = int(max(self.rows, default=0) * row_bytes)
 
     def _batch(self, group: int, columns: list[str]) -> Any:
-        with self._reader("open_file", columns, mapped=self.seekable) as reader:
+        # Asked for only some columns, the reader would copy them out of the map.
+        with self._reader("open_file", () if self.seekable else columns, mapped=self.seekable) as reader:
             return reader.get_batch(group).select(columns)
 
     def take(self, group: int, columns: list[str], rows: slice) -> Any:

@@ -13,14 +13,19 @@ from streampca.readers.source import ReadOptions
 from streampca.readers.tables import TableFile
 
 
+def parquet_reader(source: Any, metadata: Any = None) -> Any:
+    """A `pyarrow.parquet.ParquetFile` that reads an open file a page at a time."""
+    return require("pyarrow.parquet", "parquet").ParquetFile(
+        source, metadata=metadata, buffer_size=1 << 18, pre_buffer=False, page_checksum_verification=True
+    )
+
+
 @contextmanager
 def open_parquet_file(file: File, metadata: Any = None) -> Iterator[Any]:
     """Open a file as a `pyarrow.parquet.ParquetFile`."""
-    pq, pa = require("pyarrow.parquet", "parquet"), require("pyarrow", "parquet")
+    pa = require("pyarrow", "parquet")
     with file.open() as handle, closing(handle if file.remote else pa.OSFile(file.path)) as source:
-        yield pq.ParquetFile(
-            source, metadata=metadata, buffer_size=1 << 18, pre_buffer=False, page_checksum_verification=True
-        )
+        yield parquet_reader(source, metadata)
 
 
 class ParquetTable(ArrowTable):

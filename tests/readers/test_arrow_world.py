@@ -67,6 +67,11 @@ def ipc_stream(table):
     return "in.arrow"
 
 
+def written_by_polars(table, method):
+    getattr(polars(table), method)("in.arrow")
+    return "in.arrow"
+
+
 DOORS = {
     "table": lambda table: pa.concat_tables([table[:7], table[7:]]),
     "batch": lambda table: table.to_batches()[0],
@@ -82,6 +87,8 @@ DOORS = {
     "ipc": lambda table: ipc_file(table, "uncompressed"),
     "feather": lambda table: ipc_file(table, "lz4"),
     "stream": ipc_stream,
+    "polars ipc": lambda table: written_by_polars(table, "write_ipc"),
+    "polars stream": lambda table: written_by_polars(table, "write_ipc_stream"),
 }
 
 
@@ -149,6 +156,14 @@ def test_hive_folders(format, either_route):
         assert [None if pd.isna(zone) else zone for zone in written["zone"]] == keys["zone"]
         assert_scores(written[["mode_1", "mode_2"]].to_numpy())
     assert sp.PCA(2, sel={"year": [2020]}).fit("hive").n_samples_seen_ == 30
+
+
+def test_one_long_batch_of_an_ipc_file_is_not_read_whole():
+    table = pa.table({**KEYS, "emb": pa.FixedSizeListArray.from_arrays(np.ones(N * 1000), 1000)})
+    feather.write_feather(table, "in.arrow", "uncompressed")
+    assert read("in.arrow").read_buffer == 0
+    feather.write_feather(table, "in.arrow", "lz4")
+    assert read("in.arrow").read_buffer >= 8 * N * 1000
 
 
 def test_a_dataset_is_not_overwritten():
