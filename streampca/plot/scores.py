@@ -150,7 +150,7 @@ def control_chart(monitored: xr.Dataset, statistic: str | None = None, *, ax: Ax
 
 def _thinned(samples: Array) -> Array:
     """As many of the samples as can be marked, evenly spread."""
-    return samples[:: 1 + len(samples) // _MAX_POINTS]
+    return samples[:: 1 + len(samples) // _MAX_MARKS]
 
 
 # In the plane of two modes

@@ -83,6 +83,9 @@ FORMATS = {
         is_table=True,
         needs=("an Excel workbook", "openpyxl", "excel"),
     ),
+    "ipc": FileFormat(
+        "ipc.open_ipc", ".arrow .arrows .feather .ipc", b"ARROW1|\xff{4}...\0.\0{3}", is_table=True
+    ),
     "grib": FileFormat(
         "grib.open_grib", ".grib .grib2 .grb .grb2", b"GRIB...[\x01\x02]", needs=("GRIB", "cfgrib", "grib")
     ),

@@ -16,5 +16,7 @@ def kernel_distances(expansion: Expansion, precisions: Array, rows: Array) -> Ar
     """
     values = expansion.kernel.matrix(rows, expansion.landmarks, expansion.norm_terms)
     squares = (values @ expansion.coefficients - expansion.offsets) ** 2
-    from_mean = expansion.kernel.diagonal(rows) - 2 * (values @ expansion.mean_weights) + expansion.mean_square
+    from_mean = (
+        expansion.kernel.diagonal(rows) - 2 * (values @ expansion.mean_weights) + expansion.mean_square
+    )
     return np.column_stack([squares @ precisions, np.maximum(from_mean - squares.sum(axis=1), 0)])
