@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from streampca.models import PCA
 
 _STATISTICS = {"t2": "Hotelling's T²", "q": "Q"}
+_MAX_MARKS = 10_000
 _FEW_ARROWS, _MAX_ARROWS = 8, 15
 _LONGEST_ARROW, _LETTER = 2.5, 0.11  # in a biplot's units
 _BACKING = {"facecolor": "white", "alpha": 0.7, "lw": 0, "pad": 0.5}
