@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from math import ceil, log
 from typing import Any, NamedTuple
 
@@ -524,17 +524,22 @@ class Iteration:
         trace = float(first.statistics.squares @ first.multiplier**2)
         return bounds_from(self.basis, pairs, held, trace, self.noise, float32=self.passes.float32)
 
+    def _has_cost_enough(self) -> bool:
+        """Return whether to give way to another solver, which would by now have taken less time."""
+        spent = self.passes.made / self.typical_passes
+        return spent >= 1.5 and spent >= min(1.5 * self._patience, _MOST_PASSES / _TYPICAL_PASSES)
+
+    @cached_property
+    def _patience(self) -> float:
+        return self.passes.patience()  # which plans every solver again
+
     def run(self) -> tuple[FirstPass[Any], Decomposition, Subspace]:
         """Iterate. Return the first pass, the certified modes, and the rest."""
         passes, basis, tol = self.passes, self.basis, self.problem.tol
-        # It gives way to another solver once it has cost as much.
-        limit = int(
-            self.typical_passes * min(1.5 * max(1, passes.patience()), _MOST_PASSES / _TYPICAL_PASSES)
-        )
         self._start()
         error = before = np.inf
         block, stuck, steps = basis.pending, 0, 0
-        while passes.made < limit:
+        while not self._has_cost_enough():
             if block and not self._extend(block):
                 passes.expect(self.typical_passes)
                 continue
@@ -563,7 +568,7 @@ class Iteration:
                     return first, found, self._results(first, bounds, known, known)[1]
             left, before, steps = _passes_left(error, before, tol), error, steps + 1
             block = self._next_block(bounds, self._next_width(steps, left))
-        raise NotConverged(error, too_slow=passes.made >= limit)
+        raise NotConverged(error, too_slow=self._has_cost_enough())
 
 
 def _passes_left(error: float, before: float, tol: float) -> int | None:

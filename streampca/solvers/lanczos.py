@@ -166,11 +166,13 @@ class LanczosBasis:
 
     def extend(self, count: int, mixing: Array) -> None:
         """Take in the first `count` free rows, where `mixing @ rows` are the products of the next vectors."""
-        products = mixing @ self._append(count)
+        # By symmetry, the products lie along only those used vectors whose own products lie along these.
+        coupled = self.relation[:, self.used : self.used + count].any(axis=1)
+        products = mixing @ self._append(count, int(coupled.argmax()) if coupled.any() else 0)
         self.relation = np.concatenate([self.relation, products])
         self.condition = max(self.condition, float(np.linalg.cond(mixing)))
 
-    def _append(self, count: int) -> Array:
+    def _append(self, count: int, skipped: int = 0) -> Array:
         """Turn the first `count` free rows into pending vectors. Return those rows' coordinates in W."""
         total = self.total
         if total + count > self.size:
@@ -178,15 +180,19 @@ class LanczosBasis:
             self.rows[total : self.size] = null_space(self.rows[:total].astype(np.float64)).T
             coordinates = given @ self.rows[: self.size].T
         else:
-            coordinates = self._orthonormalize(total, count)
+            coordinates = self._orthonormalize(total, count, skipped)
         self.relation = np.pad(self.relation, ((0, 0), (0, coordinates.shape[1] - total)))
         return np.asarray(coordinates)
 
-    def _orthonormalize(self, total: int, count: int) -> Array:
-        """Repeat block Gram-Schmidt and a whitening by the Gram matrix, until nothing is left to cancel."""
+    def _orthonormalize(self, total: int, count: int, skipped: int) -> Array:
+        """Repeat block Gram-Schmidt and a whitening by the Gram matrix, until nothing is left to cancel.
+
+        The first round leaves out the first `skipped` vectors, along which the rows hold only rounding.
+        """
         rows, precision = self.rows[: total + count], float(np.finfo(self.rows.dtype).eps)
         new, tiles = rows[total:], self.team.tiles(self.rows.shape)
-        coordinates, gram = np.eye(count, total + count, total), self.products(new, rows)
+        coordinates = np.eye(count, total + count, total)
+        gram = np.pad(self.products(new, rows[skipped:]), ((0, 0), (skipped, 0)))
         lengths = np.sqrt(gram[:, total:].diagonal())
         coordinates[lengths == 0] = 0  # or a row of zeros would lay claim to the rounding of the others
         for rounds in range(_MOST_ROUNDS):
@@ -195,7 +201,8 @@ class LanczosBasis:
             strengths, directions = np.linalg.eigh(
                 (gram[:, total:] - along @ along.T) / np.outer(divisors, divisors)
             )
-            roots, done = np.sqrt(np.maximum(strengths, _UNRESOLVED * precision)), strengths[0] > _KEPT
+            roots = np.sqrt(np.maximum(strengths, _UNRESOLVED * precision))
+            done = strengths[0] > _KEPT and not skipped
             whitening = (directions / roots).T / divisors
             # The coordinates follow the step as it is really taken, with its factors rounded.
             step = np.concatenate([-whitening @ along, whitening], axis=1).astype(self._arithmetic)
@@ -204,11 +211,11 @@ class LanczosBasis:
             ).T
             coordinates[:, :total] -= coordinates[:, total:] @ step[:, :total]
 
-            def take_step(tile: slice, step: Array = step, measure: bool = not done) -> Array:
-                new[:, tile] = self._multiply(step, rows[:, tile])
+            def take_step(tile: slice, step: Array = step[:, skipped:], measure: bool = not done) -> Array:
+                new[:, tile] = self._multiply(step, rows[-step.shape[1] :, tile])
                 return self._multiply(new[:, tile], rows[:, tile].T) if measure else np.zeros(())
 
-            gram = self.team.sum(take_step, tiles)
+            gram, skipped = self.team.sum(take_step, tiles), 0
             if done:
                 return coordinates
             # A direction that holds only rounding may never leave the span of the rest, as where features are
