@@ -23,6 +23,7 @@ from streampca.preprocess.regression import column_squares
 from streampca.typing import Array
 
 _DENSE_VALUES = 1 << 20  # that are made dense at a time
+_TINY = np.finfo(np.float64).tiny
 _LARGE_MEAN = 2  # standard deviations, which only a column that is four fifths full can reach
 
 
@@ -179,6 +180,10 @@ class SparseAnomalies:
         cross = regressors.T @ regressors @ baseline - 2 * (self.stored @ regressors).T
         squares = stored + np.einsum("qp,qp->p", cross, baseline)
         squares[self.dense_columns] = column_squares(self.dense.astype(np.float64, copy=False))
+        # Only a column of zeros has no squares, so that the caller can tell an underflow.
+        empty = np.flatnonzero(squares == 0)
+        squares[empty[self.stored[empty].count_nonzero(axis=1) > 0]] = _TINY
+        squares[self.dense_columns] += _TINY * self.dense.any(axis=0)
         return squares, stored
 
     def row_squares(self) -> tuple[Array, Array]:
