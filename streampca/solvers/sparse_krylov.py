@@ -73,7 +73,7 @@ class _NarrowIteration(Iteration):
     def _bounds(self, first: FirstPass[Any]) -> Bounds | None:
         basis, most, room = self.basis, self.modes + _GUARD, self._room(self.widths.usual)
         self.passes.expect(max(self.typical_passes - self.passes.made, 1))
-        if basis.pending and basis.used <= min(self.next_look or 2.5 * most, room):
+        if basis.pending and basis.used <= max(min(self.next_look or 2.5 * most, room), self.modes - 1):
             return None
         held, excess = self._progress(pairs := basis.ritz_pairs())
         if excess <= 1:
