@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from streampca.engine import Executor
-from streampca.errors import AccuracyError
+from streampca.errors import InputError
 from streampca.moments import LowRankFactor
 from streampca.solvers.conclude import kept_rank
 from streampca.solvers.fit import least_memory, solve
@@ -54,7 +54,7 @@ def fitted_statistics(
     executor = replace(executor, memory=executor.memory - held)
     if least_memory(source, problem, executor) > executor.memory:
         return None
-    with suppress(AccuracyError):
+    with suppress(InputError):  # a batch may be too few samples, or too light, to be fitted alone
         statistics = solve(data, problem, executor).statistics
         if order is None:
             return statistics

@@ -239,3 +239,26 @@ def test_an_update_knows_the_rows_that_a_sparse_fit_has_seen(tmp_path, monkeypat
     anndata.AnnData(whole).write_h5ad(path)
     assert model.update(path).report_.added_samples == 200
     assert_within(model, eigenvalues(whole.toarray()))
+
+
+@pytest.mark.parametrize("depth", [0.02, 20])
+def test_values_whose_squares_underflow_are_refused(only_sparse, depth):
+    with pytest.raises(sp.InputError, match="change their units"):
+        sp.PCA(3).fit(scipy.sparse.csr_array(counts(150, 70, depth=depth) * 1e-170))
+
+
+def test_narrow_blocks_give_as_many_modes_as_there_are_features(only_sparse, monkeypatch):
+    monkeypatch.setattr(
+        SparseKrylovSolver, "expected_seconds", lambda self, seconds: seconds + (not self.narrow)
+    )
+    model = sp.PCA(50).fit(scipy.sparse.csr_array(([2.0], ([3], [4])), (60, 50)))
+    assert_allclose(model.explained_variance_, np.r_[4 / 60, np.zeros(49)])
+
+
+@pytest.mark.filterwarnings("ignore::streampca.AccuracyWarning")
+@pytest.mark.parametrize("weights", [np.full(300, 1e-4), 1.0 * (np.arange(300) < 3)], ids=["light", "few"])
+def test_a_batch_that_cannot_be_fitted_alone_still_joins_a_stream(weights):
+    dense = counts(900, 2500, depth=0.3) / np.arange(1, 2501)
+    model = sp.PCA(4, memory="30MB").partial_fit(scipy.sparse.csr_array(dense[:600]))
+    model.partial_fit(scipy.sparse.csr_array(dense[600:]), sample_weight=weights)
+    assert_within(model, eigenvalues(dense, weights=np.r_[np.ones(600), weights]), tol=1e-4)
