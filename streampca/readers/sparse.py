@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from math import ceil
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from streampca.readers.lazy import LazyArray, Region, edge_overlaps
 from streampca.typing import Array
 
 _MOST_RUNS = 1 << 16  # of rows whose stored values are counted, so that the counts take little memory
+_READ_AT_ONCE = 1 << 18  # stored values, where few of them are wanted
 
 
 class RowRuns(NamedTuple):
@@ -77,8 +78,15 @@ class SparseArray(LazyArray):
         raise NotImplementedError
 
     def read_into(self, region: Region, out: Array) -> None:
-        rows, columns = region
-        part = self.rows(rows.start, rows.stop)
+        (rows, columns), (edges, before) = region, self.runs
+        # The rows may store far more values than the region has, as they are read whole.
+        inside = slice(np.searchsorted(edges, rows.start, "right") - 1, np.searchsorted(edges, rows.stop))
+        cuts = edges[inside][1:][np.diff(before[inside] // max(out.size // 2, _READ_AT_ONCE)) > 0]
+        for start, stop in pairwise([rows.start, *cuts.tolist(), rows.stop]):
+            self._fill(out[start - rows.start : stop - rows.start], self.rows(start, stop), columns)
+
+    @staticmethod
+    def _fill(out: Array, part: Csr, columns: slice) -> None:
         part = part if part.shape == out.shape else part[:, columns]
         if out.flags.c_contiguous and out.dtype == part.dtype:
             part.toarray(out=out)
@@ -176,9 +184,11 @@ class SparseSubset(SparseArray):
             return self._read(start, stop)
         wanted, (edges, before) = self.kept_rows[start:stop], self.array.runs
         # A read skips no rows, so a new one starts wherever those between would be many.
-        stored = before[np.searchsorted(edges, wanted, "right") - 1]
-        pieces = np.split(wanted, np.flatnonzero(np.diff(stored // (16 * _MOST_RUNS))) + 1)
-        parts = [self._read(int(piece[0]), int(piece[-1]) + 1) for piece in pieces]
+        runs = np.searchsorted(edges, wanted, "right") - 1
+        used = np.unique(runs)
+        most = max(int((before[used + 1] - before[used]).sum()), _READ_AT_ONCE)
+        pieces = np.split(wanted, np.flatnonzero(np.diff(before[runs] // most)) + 1)
+        parts = (self._read(int(piece[0]), int(piece[-1]) + 1) for piece in pieces)
         return _stacked(
             [
                 part if part.shape[0] == len(piece) else part[piece - piece[0]]

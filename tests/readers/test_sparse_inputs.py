@@ -1,6 +1,7 @@
 """Sparse matrices of every format stay sparse on their way to a source, and have the right values."""
 
 import pickle
+import tracemalloc
 
 import dask
 import numpy as np
@@ -14,7 +15,7 @@ from reference import assert_within, eigenvalues
 
 import streampca as sp
 from streampca.readers import read, sparse_formats
-from streampca.readers.sparse import SparseArray
+from streampca.readers.sparse import CsrArray, SparseArray, SparseSubset
 from streampca.readers.subset import take
 
 
@@ -141,3 +142,23 @@ def test_faulty_npz_files(tmp_path, monkeypatch):
             sp.PCA(2).fit(data)
     with dask.config.set({"temporary-directory": "dense.npy"}), pytest.raises(sp.InputError, match="scratch"):
         values_of(read("a.npz"))
+
+
+@pytest.mark.parametrize("wanted", ["a strip", "columns", "rows"])
+def test_a_small_part_is_read_without_holding_the_rest(wanted):
+    dense = np.random.default_rng(0).integers(1, 100, (4000, 1000), np.int8)  # 32 MB as floats
+    matrix = scipy.sparse.csr_array(dense)
+    array = CsrArray(matrix.data, matrix.indices, matrix.indptr, matrix.shape, "the matrix")
+    tracemalloc.start()
+    try:
+        if wanted == "a strip":
+            found, expected = array[3:3990, 5:9], dense[3:3990, 5:9]
+        elif wanted == "columns":
+            found, expected = SparseSubset(array, None, np.array([7, 2]))[:], dense[:, [7, 2]]
+        else:
+            found = SparseSubset(array, np.arange(0, 4000, 100), None).rows(0, 40).toarray()
+            expected = dense[::100]
+        assert tracemalloc.get_traced_memory()[1] < 8e6
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_array_equal(found, expected)
