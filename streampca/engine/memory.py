@@ -436,7 +436,9 @@ class _SparseModel(_Model):
     def _largest(self, threads: int) -> BlockPlan:
         """Take the largest blocks that fit, or else the smallest."""
         footprint, count = self.footprint, self.source.n_samples
-        block, rows = min(footprint.sub_block, self.values), min(footprint.sparse_rows, count)
+        # Dask's values are guessed from one chunk, which may be all but empty.
+        most = count * self.source.n_features if self.source.from_dask else self.values
+        block, rows = min(footprint.sub_block, most), min(footprint.sparse_rows, count)
         while (memory := self._peak(threads, block, rows)) > self.resources.memory and block > _FEW_STORED:
             block, rows = block * 2 // 3, ceil(rows * 2 / 3)
         readers = int(bool(footprint.panel))

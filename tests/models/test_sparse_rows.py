@@ -262,3 +262,12 @@ def test_a_batch_that_cannot_be_fitted_alone_still_joins_a_stream(weights):
     model = sp.PCA(4, memory="30MB").partial_fit(scipy.sparse.csr_array(dense[:600]))
     model.partial_fit(scipy.sparse.csr_array(dense[600:]), sample_weight=weights)
     assert_within(model, eigenvalues(dense, weights=np.r_[np.ones(600), weights]), tol=1e-4)
+
+
+def test_an_empty_first_chunk_does_not_cut_the_others_into_single_rows(only_sparse):
+    dense = counts(600, 2000).astype(float)
+    dense[:100] = 0
+    lazy = da.from_array(scipy.sparse.csr_array(dense), (100, -1), asarray=False, name=False)
+    model = sp.PCA(3, memory="200MB")
+    assert model.plan(lazy).blocks.block >= np.count_nonzero(dense[-100:])
+    assert_within(model.fit(lazy), eigenvalues(dense))
