@@ -21,7 +21,7 @@ from streampca.readers.lazy import LazyArray, Region, edge_overlaps
 from streampca.typing import Array
 
 _MOST_RUNS = 1 << 16  # of rows whose stored values are counted, so that the counts take little memory
-_READ_AT_ONCE = 1 << 18  # stored values, where few of them are wanted
+READ_AT_ONCE = 1 << 18  # stored values, where few of them are wanted
 
 
 class RowRuns(NamedTuple):
@@ -81,7 +81,7 @@ class SparseArray(LazyArray):
         (rows, columns), (edges, before) = region, self.runs
         # The rows may store far more values than the region has, as they are read whole.
         inside = slice(np.searchsorted(edges, rows.start, "right") - 1, np.searchsorted(edges, rows.stop))
-        cuts = edges[inside][1:][np.diff(before[inside] // max(out.size // 2, _READ_AT_ONCE)) > 0]
+        cuts = edges[inside][1:][np.diff(before[inside] // max(out.size // 2, READ_AT_ONCE)) > 0]
         for start, stop in pairwise([rows.start, *cuts.tolist(), rows.stop]):
             self._fill(out[start - rows.start : stop - rows.start], self.rows(start, stop), columns)
 
@@ -186,7 +186,7 @@ class SparseSubset(SparseArray):
         # A read skips no rows, so a new one starts wherever those between would be many.
         runs = np.searchsorted(edges, wanted, "right") - 1
         used = np.unique(runs)
-        most = max(int((before[used + 1] - before[used]).sum()), _READ_AT_ONCE)
+        most = max(int((before[used + 1] - before[used]).sum()), READ_AT_ONCE)
         pieces = np.split(wanted, np.flatnonzero(np.diff(before[runs] // most)) + 1)
         parts = (self._read(int(piece[0]), int(piece[-1]) + 1) for piece in pieces)
         return _stacked(

@@ -24,7 +24,7 @@ from streampca.readers.lazy import (
     thread_map,
 )
 from streampca.readers.source import ChunkSizes, Field, Source
-from streampca.readers.sparse import SparseArray, SparseSubset
+from streampca.readers.sparse import READ_AT_ONCE, SparseArray, SparseSubset
 from streampca.typing import Array
 
 # Ascending positions along one axis.
@@ -148,7 +148,10 @@ def _take_sparse(field: Field, array: SparseArray, by_axis: Mapping[int, Positio
         np.arange(size)[by_axis[axis]] if axis in by_axis else None for axis, size in enumerate(array.shape)
     )
     subset = SparseSubset(array, *kept) if by_axis else array
-    return replace(field, array=subset, chunk_sizes=(1, max(1, subset.shape[1])))
+    skipped = min(READ_AT_ONCE, prod(array.shape) - prod(subset.shape)) * (array.dtype.itemsize + 4)
+    return replace(
+        field, array=subset, chunk_sizes=(1, max(1, subset.shape[1])), read_buffer=field.read_buffer + skipped
+    )
 
 
 def _taken_column(read: Callable[[], Array], index: Positions) -> Array:

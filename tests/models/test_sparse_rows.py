@@ -256,9 +256,9 @@ def test_narrow_blocks_give_as_many_modes_as_there_are_features(only_sparse, mon
 
 
 @pytest.mark.filterwarnings("ignore::streampca.AccuracyWarning")
-@pytest.mark.parametrize("weights", [np.full(300, 1e-4), 1.0 * (np.arange(300) < 3)], ids=["light", "few"])
+@pytest.mark.parametrize("weights", [np.full(600, 1e-4), 1.0 * (np.arange(600) < 3)], ids=["light", "few"])
 def test_a_batch_that_cannot_be_fitted_alone_still_joins_a_stream(weights):
-    dense = counts(900, 2500, depth=0.3) / np.arange(1, 2501)
+    dense = counts(1200, 2500, depth=0.3) / np.arange(1, 2501)
     model = sp.PCA(4, memory="30MB").partial_fit(scipy.sparse.csr_array(dense[:600]))
     model.partial_fit(scipy.sparse.csr_array(dense[600:]), sample_weight=weights)
     assert_within(model, eigenvalues(dense, weights=np.r_[np.ones(600), weights]), tol=1e-4)
