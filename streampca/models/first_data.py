@@ -47,8 +47,8 @@ def open_first_data(
     reader = dict(source.options)
     if layout.labelled and dim is not None:
         reader["dim"] = source.sample_dims
-    if labels:
-        reader["labels"] = labels
+    if labels or source.carried:  # `open` may have been given some
+        reader["labels"] = tuple(dict.fromkeys((*(labels or ()), *source.carried)))
     trend_by_position = problem.design.degree and time_settings.calendar is None
     trend_samples = TrendSamples.of(source) if trend_by_position else None
     inputs = InputSchema(layout, time_settings, names, reader, trend_samples, selection)

@@ -81,6 +81,8 @@ def with_labels(source: Source, names: Collection[Any], *, required: bool) -> So
             known = [] if labels is None else [label for label in labels.variables if label != "feature"]
             known += [other for along, other in source.annotations if along == dim]
             known += [] if labels is None or "feature" not in labels else labels["feature"].values.tolist()
+            if name in known:  # as floats, its keys may have lost digits
+                raise InputError(f"the column {name!r} was opened as data: give `labels` to sp.open too")
             raise InputError(
                 f"the data has no column {name!r} to carry, only {format_names(known)}: correct `labels`"
             )

@@ -388,6 +388,7 @@ def read_xarray(data: xr.Dataset | xr.DataArray, options: ReadOptions) -> Source
         tuple(dict.fromkeys(paths)),
         {**inherited, **options.non_default},
         codings=tuple(filter(None, codings)),
+        carried=opened.carried if opened else (),
     )
     source = with_provenance(source, found, sources)
     if opened and len(as_opened) == len(fields) and all(origin is opened for origin in as_opened):

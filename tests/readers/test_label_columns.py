@@ -143,3 +143,15 @@ def test_the_shell_writes_a_list_column():
     for written in map(pd.read_parquet, ("a.parquet", "b.parquet")):
         assert list(written.columns) == ["id", "year", "kind", "z"]
         assert_allclose(np.stack(written["z"]).var(axis=0, ddof=1), eigenvalues(VALUES)[:2])
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(30)])
+def test_a_model_remembers_the_labels_that_were_opened(rows):
+    TABLE.to_csv("in.csv.gz", index=False)
+    with pytest.raises(sp.InputError, match=r"give `labels` to sp\.open"):
+        sp.PCA(2, labels="id").fit(sp.open("in.csv.gz"))
+    sp.PCA(2).fit(sp.open("in.csv.gz", labels=["id", "year"]).isel(sample=rows)).save("m.nc")
+    pca = sp.load("m.nc")
+    assert_allclose(pca.explained_variance_, eigenvalues(VALUES[rows])[:2])
+    assert list(pca.transform(TABLE).columns) == ["id", "year", 1, 2]
+    assert pca.transform("in.csv.gz")["id"].values.tolist() == TABLE["id"].tolist()
