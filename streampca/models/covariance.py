@@ -68,7 +68,8 @@ def solve_covariance(
     )
     picked = source.kind in ("path", "dataframe") and layout.feature_dims == ("feature",)
     names = as_names(options["variables"], "variables") if picked else None
-    return InputSchema(layout, time_settings, names), solution
+    labels = as_names(options.get("labels"), "labels")
+    return InputSchema(layout, time_settings, names, {"labels": labels} if labels else {}), solution
 
 
 def rows_named_as_columns(source: Source) -> Array | None:

@@ -155,3 +155,10 @@ def test_a_model_remembers_the_labels_that_were_opened(rows):
     assert_allclose(pca.explained_variance_, eigenvalues(VALUES[rows])[:2])
     assert list(pca.transform(TABLE).columns) == ["id", "year", 1, 2]
     assert pca.transform("in.csv.gz")["id"].values.tolist() == TABLE["id"].tolist()
+
+
+def test_a_model_of_a_covariance_carries_labels():
+    pca = sp.PCA(2, labels=["id", "year"]).fit_covariance(DATA.cov(), N, mean=DATA.mean())
+    scores = pca.transform(TABLE)
+    assert list(scores.columns) == ["id", "year", 1, 2]
+    assert_allclose(scores[[1, 2]].var(), eigenvalues(VALUES)[:2])
