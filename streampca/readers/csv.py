@@ -269,14 +269,20 @@ def _check_no_totals(file: File, last_row: pd.Series[float], totals: pd.Series[f
         )
 
 
-def _typed(keys: pd.Series[Any], decimal: str) -> pd.Series[Any]:
-    """A column of keys as numbers, unless that would change them, as it would change 007."""
+def _typed(keys: pd.Series[Any], decimal: str, is_label: bool) -> pd.Series[Any]:
+    """A column of keys as numbers, unless that would change them, as it would change 007.
+
+    A column in `labels` also stays text if two keys would become one, as 1.1 and 1.10 would, or if all are
+    like the telephone number +4420.
+    """
     text = keys.dropna().astype(str)
     if text.str.match(r"0\d").any():
         return keys
     try:
         numbers = pd.to_numeric(text.str.replace(decimal, "."))
     except ValueError:
+        return keys
+    if is_label and len(text) and (numbers.nunique() < text.nunique() or text.str.fullmatch(r"\+\d+").all()):
         return keys
     if numbers.dtype.kind in "iu" and len(numbers) < len(keys):
         numbers = numbers.convert_dtypes()  # as floats, long keys would lose digits
@@ -354,7 +360,7 @@ def _scan(text: PlainText, options: ReadOptions, order: Sequence[Any] | None) ->
     if labelled := bool(long or kept.notna().any(axis=None)):
         kept, rows = kept[np.concatenate(used)].reset_index(drop=True), counts
     for name in kept.columns.intersection(keys):
-        kept[name] = _typed(kept[name], parser_args["decimal"])
+        kept[name] = _typed(kept[name], parser_args["decimal"], name in options.labels)
     if _INDEX in kept:
         index = kept.pop(_INDEX)
         kept = kept.set_axis(pd.Index(index).rename(None)) if index.notna().any() else kept

@@ -162,3 +162,10 @@ def test_a_model_of_a_covariance_carries_labels():
     scores = pca.transform(TABLE)
     assert list(scores.columns) == ["id", "year", 1, 2]
     assert_allclose(scores[[1, 2]].var(), eigenvalues(VALUES)[:2])
+
+
+@pytest.mark.parametrize("spelling", ["1.{}", "+4420{}"])
+def test_keys_that_numbers_would_change_stay_text(spelling):
+    keys = [spelling.format(1 + row) for row in range(N)]
+    DATA.assign(key=keys).to_csv("in.csv", index=False)
+    assert sp.PCA(2, labels="key").fit_transform("in.csv")["key"].values.tolist() == keys
