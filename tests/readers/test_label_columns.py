@@ -169,3 +169,15 @@ def test_keys_that_numbers_would_change_stay_text(spelling):
     keys = [spelling.format(1 + row) for row in range(N)]
     DATA.assign(key=keys).to_csv("in.csv", index=False)
     assert sp.PCA(2, labels="key").fit_transform("in.csv")["key"].values.tolist() == keys
+
+
+@pytest.mark.parametrize("library", ["polars", "pyarrow"])
+def test_cos2_comes_in_the_library_of_the_table(library):
+    module, columns = pytest.importorskip(library), TABLE.to_dict("list")
+    table = module.DataFrame(columns) if library == "polars" else module.table(columns)
+    pca = sp.PCA(2, labels=["id", "year"]).fit(table)
+    shares, scores = pca.cos2(table), pca.transform(table)
+    assert type(shares) is type(scores)
+    assert shares.schema == scores.schema
+    lengths = ((VALUES - VALUES.mean(axis=0)) ** 2).sum(axis=1)
+    assert_allclose(np.asarray(shares["mode_1"]), np.asarray(scores["mode_1"]) ** 2 / lengths)

@@ -16,6 +16,7 @@ from streampca.models.pca.result import PCAResult
 from streampca.models.transforms.gaps import PROJECT, CountingGaps, with_gap_counts
 from streampca.models.transforms.mapper import RowMapper
 from streampca.models.transforms.projection import Project, Projections
+from streampca.models.transforms.tables import as_table
 from streampca.typing import Array
 
 CONTRIBUTIONS, COS2 = "contributions", "cos2"
@@ -47,7 +48,8 @@ def of_samples(result: PCAResult, name: str, rows: RowMapper) -> Any:
         values, counts = counting.split(rows.map(counting, name))
     else:
         values, counts = rows.map(row_map, name), None
-    if rows.out is None:
+    is_arrow = rows.source.library != "pandas"
+    if rows.out is None and not is_arrow:
         shares = scores_like(rows.source, values)
     else:
         shares = label_samples(rows.source, values, result.mode_coords, name)
@@ -55,7 +57,7 @@ def of_samples(result: PCAResult, name: str, rows: RowMapper) -> Any:
         shares = shares.rename(name).assign_attrs(_ATTRS[name])
     shares = with_gap_counts(shares, counts)
     if rows.out is None:
-        return shares
+        return as_table(shares, rows.source, None, rows.executor) if is_arrow else shares
     rows.write(shares, row_map)
     return None
 
