@@ -143,3 +143,41 @@ def test_the_shell_writes_a_list_column():
     for written in map(pd.read_parquet, ("a.parquet", "b.parquet")):
         assert list(written.columns) == ["id", "year", "kind", "z"]
         assert_allclose(np.stack(written["z"]).var(axis=0, ddof=1), eigenvalues(VALUES)[:2])
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(30)])
+def test_a_model_remembers_the_labels_that_were_opened(rows):
+    TABLE.to_csv("in.csv.gz", index=False)
+    with pytest.raises(sp.InputError, match=r"give `labels` to sp\.open"):
+        sp.PCA(2, labels="id").fit(sp.open("in.csv.gz"))
+    sp.PCA(2).fit(sp.open("in.csv.gz", labels=["id", "year"]).isel(sample=rows)).save("m.nc")
+    pca = sp.load("m.nc")
+    assert_allclose(pca.explained_variance_, eigenvalues(VALUES[rows])[:2])
+    assert list(pca.transform(TABLE).columns) == ["id", "year", 1, 2]
+    assert pca.transform("in.csv.gz")["id"].values.tolist() == TABLE["id"].tolist()
+
+
+def test_a_model_of_a_covariance_carries_labels():
+    pca = sp.PCA(2, labels=["id", "year"]).fit_covariance(DATA.cov(), N, mean=DATA.mean())
+    scores = pca.transform(TABLE)
+    assert list(scores.columns) == ["id", "year", 1, 2]
+    assert_allclose(scores[[1, 2]].var(), eigenvalues(VALUES)[:2])
+
+
+@pytest.mark.parametrize("spelling", ["1.{}", "+4420{}"])
+def test_keys_that_numbers_would_change_stay_text(spelling):
+    keys = [spelling.format(1 + row) for row in range(N)]
+    DATA.assign(key=keys).to_csv("in.csv", index=False)
+    assert sp.PCA(2, labels="key").fit_transform("in.csv")["key"].values.tolist() == keys
+
+
+@pytest.mark.parametrize("library", ["polars", "pyarrow"])
+def test_cos2_comes_in_the_library_of_the_table(library):
+    module, columns = pytest.importorskip(library), TABLE.to_dict("list")
+    table = module.DataFrame(columns) if library == "polars" else module.table(columns)
+    pca = sp.PCA(2, labels=["id", "year"]).fit(table)
+    shares, scores = pca.cos2(table), pca.transform(table)
+    assert type(shares) is type(scores)
+    assert shares.schema == scores.schema
+    lengths = ((VALUES - VALUES.mean(axis=0)) ** 2).sum(axis=1)
+    assert_allclose(np.asarray(shares["mode_1"]), np.asarray(scores["mode_1"]) ** 2 / lengths)
