@@ -22,7 +22,7 @@ _FAR = 1 << 20  # steps, over which no correlation lasts
 _HOUR = 3600
 
 
-def _usual(steps: Array) -> float:
+def usual_step(steps: Array) -> float:
     """The step of a record that may have more gaps than not."""
     return float(np.quantile(steps, 0.25, method="lower")) if steps.size else np.inf
 
@@ -81,7 +81,7 @@ class Timeline:
     @cached_property
     def spacing(self) -> float:
         """The usual step between two times."""
-        return _usual(np.diff(self.distinct))
+        return usual_step(np.diff(self.distinct))
 
     @cached_property
     def monthly(self) -> bool:
@@ -98,7 +98,7 @@ class Timeline:
     @cached_property
     def step(self) -> float:
         """The usual step between two `positions`."""
-        return _usual(np.diff(np.unique(self.positions)))
+        return usual_step(np.diff(np.unique(self.positions)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,14 +128,14 @@ class Series:
         if line is not None and len(line.distinct) > 1:
             grid = line.positions.reshape(shape)
             # A forecast's time changes with its start and with its lead. The finer one makes the series.
-            axis = int(np.argmin([_usual(np.abs(np.diff(grid, axis=n))) or np.inf for n in range(len(dims))]))
+            axis = int(np.argmin([usual_step(np.abs(np.diff(grid, axis=n))) or np.inf for n in range(len(dims))]))
             steps = np.diff(np.moveaxis(grid, axis, -1))
             if not ((steps > 0).all() or (steps < 0).all()):
                 _refuse_disorder(source, line, dims[axis])
                 steps = None
         series = np.ones((*shape[:axis], *shape[axis + 1 :], shape[axis]), np.int64)
         if steps is not None:
-            series[..., 1:] = _counted(np.abs(steps), _usual(np.abs(steps)))
+            series[..., 1:] = _counted(np.abs(steps), usual_step(np.abs(steps)))
         series[..., 0] = _FAR
         ticks = np.moveaxis(np.cumsum(series).reshape(series.shape), -1, axis).ravel()
         return cls(dims[axis], None if steps is None else line, ticks)
@@ -144,7 +144,7 @@ class Series:
         """The ticks of some samples, in their own usual step. Januaries alone follow each other."""
         order = np.argsort(ticks := self.ticks[rows], kind="stable")
         steps = np.diff(ticks[order], prepend=0)
-        if 1 < (usual := _usual(steps[steps < _FAR])) < np.inf:
+        if 1 < (usual := usual_step(steps[steps < _FAR])) < np.inf:
             ticks[order] = np.cumsum(np.where(steps < _FAR, _counted(steps, usual), _FAR))
         return np.asarray(ticks)
 

@@ -33,6 +33,7 @@ from streampca.layout.labels import in_library
 from streampca.models.appending import Appended, append_scores, restart_appends
 from streampca.models.covariance import solve_covariance
 from streampca.models.first_data import open_first_data
+from streampca.models.lags.lagging import checked_lags, refuse_with_lags
 from streampca.models.options import ModelOptions, executor_for
 from streampca.models.result import FitResult, Report, read_only
 from streampca.models.schema import ModelFormat
@@ -41,6 +42,7 @@ from streampca.models.storage import write_model
 from streampca.models.transforms.anomalies import anomalies
 from streampca.models.transforms.gaps import PROJECT, CountingGaps, with_gap_counts, with_missing
 from streampca.models.transforms.mapper import RowMapper, read_scores, score_modes
+from streampca.models.transforms.overlaps import overlap_maps
 from streampca.models.transforms.projection import Project, Reconstruct
 from streampca.models.transforms.tables import as_table, check_column
 from streampca.readers import Source, read
@@ -378,9 +380,9 @@ class BaseEstimator(ABC, Generic[Result]):
         ['pca0', 'pca1']
         """
         result = self._fitted
-        if input_features is not None and len(cast(Array, input_features)) != result.layout.n_features:
+        if input_features is not None and len(cast(Array, input_features)) != result.inputs.layout.n_features:
             raise InputError(
-                f"input_features should have length equal to {result.layout.n_features}, the number fitted"
+                f"input_features should have length equal to {result.inputs.layout.n_features}, as fitted"
             )
         return self._mode_names(result)
 
@@ -397,13 +399,13 @@ class BaseEstimator(ABC, Generic[Result]):
     @property
     def mean_(self) -> Array:
         """Each feature's mean, of shape (n_features,): NaN where masked, and 0 if no mean is removed."""
-        result = self._fitted
+        result = self._fitted.unlagged
         return read_only(result.unmask(result.preprocessor.mean))
 
     @property
     def scale_(self) -> Array:
         """What `standardize` divides each feature by, of shape (n_features,), with NaN where masked."""
-        result = self._fitted
+        result = self._fitted.unlagged
         return read_only(result.unmask(result.preprocessor.scale))
 
     @property
@@ -414,12 +416,12 @@ class BaseEstimator(ABC, Generic[Result]):
     @property
     def n_features_in_(self) -> int:
         """The number of features, masked ones included."""
-        return self._fitted.layout.n_features
+        return self._fitted.inputs.layout.n_features
 
     @property
     def feature_names_in_(self) -> Array:
         """The features' names, of shape (n_features,). Only defined if they have any, as a table's do."""
-        if (names := self._fitted.layout.feature_names()) is None:
+        if (names := self._fitted.inputs.layout.feature_names()) is None:
             raise AttributeError("the fitted features have no names")
         return names
 
@@ -559,6 +561,7 @@ class BaseEstimator(ABC, Generic[Result]):
         if overwrite:
             raise InputError("append=True keeps what overwrite=True replaces: give only one")
         result = self._fitted_with(missing)
+        refuse_with_lags(result.lagging, "append=True", "write all the scores again, with overwrite=True")
         score_map = partial(self._score_map, result)
         with self._job("transform"):
             return append_scores(
@@ -632,9 +635,9 @@ class BaseEstimator(ABC, Generic[Result]):
         storage_options: StorageOptions = None,
     ) -> RowMapper:
         """Open new data, and match it to the result's features."""
-        source, order = result.inputs.open(data, storage_options)
+        source, order, complete = result.open(data, storage_options)
         return RowMapper(
-            source, order, executor_for(self._options(), source), out, overwrite, storage_options
+            source, order, executor_for(self._options(), source), out, overwrite, storage_options, complete
         )
 
     def _mode_names(self, result: FitResult) -> Array:
@@ -714,9 +717,13 @@ class InvertibleModel(BaseEstimator[Result]):
         source = read_scores(result, scores, storage_options)
         modes = score_modes(source, self._mode_names(result))
         rows = RowMapper(source, None, executor_for(self._options(), source), out, overwrite, storage_options)
-        row_maps = self._reconstruction_maps(result, modes, rows)
+        row_maps: Sequence[RowMap]
+        if result.lagging is None:
+            row_maps = self._reconstruction_maps(result, modes, rows)
+        else:
+            rows, row_maps = overlap_maps(result, modes, rows)
         arrays = [rows.map(row_map, "reconstruct") for row_map in row_maps]
-        reconstruction = result.layout.fields_like(source, arrays, as_kind=out is None)
+        reconstruction = result.inputs.layout.fields_like(source, arrays, as_kind=out is None)
         if out is None:
             return reconstruction
         rows.write(reconstruction, row_maps[0])
@@ -770,7 +777,7 @@ class LinearModel(InvertibleModel[Result]):
         >>> np.allclose(pca.anomalies(data), data - data.mean(axis=0))
         True
         """
-        result = self._fitted
+        result = self._fitted.unlagged
         with nullcontext() if out is None else self._job("anomalies"):
             return anomalies(result, self._open(result, data, out, overwrite, storage_options))
 
@@ -871,6 +878,8 @@ class StreamingModel(LinearModel[Result]):
         >>> np.allclose(pca.components_, sp.PCA(2).fit(data).components_)
         True
         """
+        if sample_weight is not None:
+            refuse_with_lags(checked_lags(self._options().get("lags")), "`sample_weight`")
         state = self._state
         if state is not None and sample_weight is None and state.add_like_last(batch, self._options()):
             return self
@@ -917,6 +926,7 @@ class StreamingModel(LinearModel[Result]):
         """
         options = self._options()
         self._check_own_options(options)
+        refuse_with_lags(checked_lags(options.get("lags")), "`fit_covariance`", "fit the samples")
         inputs, solution = solve_covariance(options, matrix, n_samples, mean, storage_options)
         n_rows = solution.statistics.counts.rows
         self._learned = self._format.result_type.from_solution(options, inputs, solution, n_rows, {})
@@ -962,9 +972,10 @@ class StreamingModel(LinearModel[Result]):
         """Open a stream's first data, and return an empty state for its features."""
         reader = {"growing": True} if growing else {}
         source, inputs, problem = open_first_data(options, data, storage_options, streaming=True, **reader)
-        if isinstance(problem.n_components, int) and problem.n_components > source.n_features:
+        n_features = source.n_features * len(checked_lags(options.get("lags")) or [0])
+        if isinstance(problem.n_components, int) and problem.n_components > n_features:
             raise InputError(
-                f"n_components={problem.n_components} is too many for n_features={source.n_features}"
+                f"n_components={problem.n_components} is too many for n_features={n_features}"
             )
         self._check_own_options(options)
         return StreamState.empty(options, inputs, problem, self._format.result_type), source

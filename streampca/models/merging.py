@@ -13,6 +13,7 @@ from streampca.layout.align import check_identity
 from streampca.layout.selection import Selection, differing_option
 from streampca.manifest.merging import merge_manifests, same_samples_error, times_may_meet
 from streampca.models.base import BaseEstimator, StreamingModel
+from streampca.models.lags.stream import LaggedStream
 from streampca.models.options import ModelOptions, executor_for, same_means
 from streampca.models.result import FitResult
 from streampca.models.state import StreamState, mask_error
@@ -21,7 +22,7 @@ from streampca.models.updating import add_completed_periods
 from streampca.models.waiting import Waiting, count_periods, joined
 from streampca.moments import SufficientStatistics
 from streampca.readers.cf import VALID_TIME_NAMES
-from streampca.solvers import MaskChanged, Stream
+from streampca.solvers import MaskChanged, Stream, Window
 from streampca.solvers.refine import AGREEMENT, same_samples
 from streampca.typing import Array
 
@@ -98,10 +99,10 @@ def _state_of(model: object) -> StreamState:
     return state
 
 
-def _stream_of(state: StreamState) -> Stream:
+def _stream_of(state: StreamState) -> Any:
     """Return the state's stream, unless it is of a kind that cannot be merged."""
     stream = state.stream
-    if not isinstance(stream, Stream) or (stream.half_life is not None and not stream.timed):
+    if isinstance(stream, Window) or (stream.half_life is not None and not stream.timed):
         raise InputError(
             "models with a `window`, or a `half_life` in samples, depend on the order of their samples: "
             "add the data to one model with `partial_fit` instead"
@@ -224,6 +225,7 @@ def _preprocessing(state: StreamState) -> dict[str, Any]:
         "calendar": time_settings.calendar,
         "missing": problem.missing,
         "ddof": problem.ddof,
+        "lags": state.fixed["lags"],
         "half_life": _stream_of(state).half_life,
     }
 
@@ -270,9 +272,13 @@ def _is_distinctive(statistics: SufficientStatistics[Any]) -> bool:
     return statistics.counts.weight > 2 and bool(np.ptp(moments, axis=1).max() > AGREEMENT * moments[1].max())
 
 
+def _moments_of(stream: Stream | LaggedStream) -> SufficientStatistics[Any] | None:
+    return stream.moments if isinstance(stream, LaggedStream) else stream.statistics
+
+
 def _check_moments_differ(states: Sequence[StreamState]) -> None:
     """Refuse two models of the same samples whose fingerprints differ, as with reordered features."""
-    found = ((_stream_of(state).statistics, state.manifest) for state in states)
+    found = ((_moments_of(_stream_of(state)), state.manifest) for state in states)
     known = [
         (moments, manifest) for moments, manifest in found if moments is not None and _is_distinctive(moments)
     ]

@@ -302,7 +302,7 @@ def _table(rows: RowMapper, values: Any, limits: Limits, alpha: float, *, own_li
         if not isnan(limit):
             alarm = alarm | ~(statistic <= own)  # what cannot be compared has not passed
         columns[name] = own if own_limits else np.asarray(limit)
-    columns["alarm"] = alarm
+    columns["alarm"] = alarm if rows.complete is None else alarm & rows.complete
     if own_limits:
         columns[N_GAPS] = values[..., 2].astype(np.int64)
     if coords is not None:

@@ -19,6 +19,7 @@ from streampca.layout.labels import to_coordinates
 from streampca.layout.measures import is_named
 from streampca.layout.times import lack_of_dates
 from streampca.layout.weights import deferred_weights
+from streampca.models.lags.lagging import checked_lags
 from streampca.models.time_settings import TimeSettings
 from streampca.preprocess import Design, Scaling
 from streampca.preprocess.preprocessor import DeferredVector
@@ -260,6 +261,7 @@ def fixed_options(options: ModelOptions) -> dict[str, Any]:
     return fixed | {
         "harmonics": fixed["harmonics"] or None,
         "base_period": checked_period(fixed["base_period"]),
+        "lags": checked_lags(options.get("lags")),
     }
 
 

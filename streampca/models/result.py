@@ -15,13 +15,14 @@ from streampca.errors import InputError
 from streampca.layout import Layout
 from streampca.layout.measures import is_named
 from streampca.models.inputs import InputSchema
+from streampca.models.lags.lagging import LaggedSolution, Lagging, lagged_layout
 from streampca.models.options import ModelOptions
-from streampca.models.time_settings import TimeSettings
+from streampca.models.time_settings import NO_METADATA, TimeSettings
 from streampca.preprocess import Preprocessor, SampleMetadata
 from streampca.readers import Source
 from streampca.solvers import Solution
 from streampca.stats.calibration import Calibration
-from streampca.typing import Array
+from streampca.typing import Array, DataLike, StorageOptions
 
 T = TypeVar("T")
 Frozen = TypeVar("Frozen", Preprocessor, Eigensystem)
@@ -139,6 +140,9 @@ class FitResult:
         The name of the weights; "given" for an array, and "" for none.
     calibration : Calibration or None
         The control limits that `calibrate` found.
+    lagging : Lagging or None
+        With `lags`, how samples become windows. `layout`, `preprocessor` and `eigensystem` are then those of
+        the windows, and `inputs` stays that of the samples.
     """
 
     has_components: ClassVar[bool] = True  # whether the eigenvectors are patterns over the features
@@ -152,6 +156,7 @@ class FitResult:
     standardize: bool | str = False
     weighting: str = ""
     calibration: Calibration | None = None
+    lagging: Lagging | None = None
 
     def __post_init__(self) -> None:
         for name in ("preprocessor", "eigensystem"):
@@ -199,15 +204,17 @@ class FitResult:
         **own_fields: Any,
     ) -> Self:
         """Make the result from a solver's solution for `n_offered` samples, skipped ones included."""
-        system = solution.eigensystem
+        system, n_lags = solution.eigensystem, 1
+        if isinstance(solution, LaggedSolution):
+            own_fields["lagging"], n_lags = solution.lagging, len(solution.lagging.lags)
         report = Report(
             solution.solver,
             solution.precision,
             solution.passes,
-            masked_features=inputs.layout.n_features - system.n_features,
+            masked_features=inputs.layout.n_features - system.n_features // n_lags,
             skipped_samples=n_offered - solution.statistics.counts.rows,
             filled_gaps=solution.filled_gaps,
-            constant_features=system.n_features - system.n_varying,
+            constant_features=(system.n_features - system.n_varying) // n_lags,
             notes=dict(notes),
             awaits_base_period=solution.preprocessor.provisional,
         )
@@ -223,9 +230,28 @@ class FitResult:
         """Values derived from the result that are worth keeping between calls on small data."""
         return {}
 
-    @property
+    @cached_property
     def layout(self) -> Layout:
-        return self.inputs.layout
+        layout = self.inputs.layout
+        return layout if self.lagging is None else lagged_layout(layout, self.lagging.lags)
+
+    @property
+    def unlagged(self) -> FitResult:
+        """The result that preprocesses single samples. If this one has lags, that has no modes."""
+        if (lagging := self.lagging) is None:
+            return self
+        variance = self.eigensystem.feature_variance[lagging.places()[0]]
+        system = replace(self.eigensystem, vectors=np.empty((0, len(variance))), feature_variance=variance)
+        return replace(self, preprocessor=lagging.preprocessor, eigensystem=system, lagging=None)
+
+    def open(
+        self, data: DataLike, storage_options: StorageOptions, *, fitted: bool = False
+    ) -> tuple[Source, Array | None, Array | None]:
+        """Do as `InputSchema.open` does, and lag the data. Also return which windows are complete, or None."""
+        source, order = self.inputs.open(data, storage_options, fitted=fitted)
+        if self.lagging is None:
+            return source, order, None
+        return self.lagging.open(source, order, self.unlagged.samples(source))
 
     @property
     def n_modes(self) -> int:
@@ -318,6 +344,8 @@ class FitResult:
 
     def samples(self, source: Source) -> SampleMetadata:
         """Return the climatology groups and times of new data. Groups that the fit never saw are refused."""
+        if self.lagging is not None:  # the windows have lost their climatology and trend already
+            return NO_METADATA
         time_settings, seen = self._scoring_time_settings, self.preprocessor.groups_seen
         if self.preprocessor.provisional:
             raise InputError(

@@ -23,6 +23,9 @@ from streampca.manifest.manifest import Manifest
 from streampca.manifest.schema import MANIFEST_RECORDS
 from streampca.model_file.records import Record, RecordField, Schema
 from streampca.models.inputs import InputSchema, TrendSamples
+from streampca.models.lags.edges import Edges
+from streampca.models.lags.lagging import Lagging
+from streampca.models.lags.stream import LaggedStream, NoScatter
 from streampca.models.result import FitResult, Report
 from streampca.models.state import StreamState
 from streampca.models.time_settings import TimeSettings
@@ -120,7 +123,17 @@ _RESULT = [
         RecordField("standardize", bool | str, "The option, as it stood at the fit."),
         RecordField("weighting", str, 'The name of the weights; "given" for an array, and empty for none.'),
         RecordField("calibration", Calibration | None, "The control limits from normal data."),
+        RecordField("lagging", Lagging | None, "With it, `preprocessing` and `eigensystem` are of windows."),
     ], parts={"inputs": InputSchema}),
+    Record("lagging", Lagging, "How samples become windows, in which each variable has `lag` first.", [
+        RecordField("lags", tuple[int, ...], "Ascending from 0, in steps."),
+        RecordField("step", float, "Between samples: in seconds, or in the unit of the times."),
+        RecordField("calendar", str | None, "Empty for plain numbers; null where samples are only counted."),
+        RecordField("preprocessing", Preprocessor, "Of the samples.", "preprocessor"),
+        RecordField("variable_ends", Array, "The column after each variable's last, before lagging.", "ends"),
+        RecordField("holds_anomalies", bool, "Whether the samples' baseline is subtracted before lagging.",
+                    "subtracts"),
+    ]),
     Record("calibration", Calibration, "The tails of T² and Q on normal data.", [
         RecordField("t2", Tail, "That of T²."),
         RecordField("q", Tail | None, "Null where the modes hold all of the variance."),
@@ -233,7 +246,7 @@ _RESULT = [
 
 _STATE = [
     Record("state", StreamState, "What updates go on from.", [
-        RecordField("accumulator", Stream | Window, "The statistics of the samples.", "stream"),
+        RecordField("accumulator", Stream | Window | LaggedStream, "The statistics of the samples.", "stream"),
         RecordField("manifest", Manifest, "Which samples those are."),
         RecordField("fixed_options", dict[str, Any], "The options that shaped them, and cannot change.",
                     "fixed"),
@@ -263,6 +276,22 @@ _STATE = [
         RecordField("latest", float | None, "The time or position at which weights are undecayed.", "now"),
         RecordField("unmasked_features", Array | None, "(p,)", "columns"),
     ], transient=("buffer", "buffered")),
+    Record("lagged_stream", LaggedStream, "The state of a model with lags.", [
+        RecordField("settings", Problem, "The options, resolved.", "problem"),
+        RecordField("lags", tuple[int, ...], "Ascending from 0, in steps."),
+        RecordField("moments", SufficientStatistics | None, "Of the samples so far."),
+        RecordField("windows", Stream | None, "Of their complete windows."),
+        RecordField("edges", Edges | None, "Null if the model can take no more samples."),
+        RecordField("step", float, "Between samples; 0 if unknown."),
+        RecordField("calendar", str | None, "Empty for plain numbers; null where samples are only counted."),
+        RecordField("n_offered", int, "The samples given, empty ones included.", "offered"),
+    ]),
+    Record("edges", Edges, "The first and last samples of each series, as many as the longest lag.", [
+        RecordField("series", Array, "(n,) the hash of the labels of each sample's series, ascending."),
+        RecordField("times", Array, "(n,) ascending within a series."),
+        RecordField("values", Array, "(n, P)"),
+    ]),
+    Record("no_scatter", NoScatter, "In place of a cross-product that is not needed.", []),
     Record("window", Window, "The state of a model of the latest samples. It holds them.", [
         RecordField("settings", Problem, "The options, resolved.", "problem"),
         RecordField("length", float, "In samples, or in time."),
@@ -311,7 +340,8 @@ _STATE = [
                     "regression.centred"),
         RecordField("base_regression", Regression | None, "Of the base period alone.", "regression.base"),
         RecordField("residual_squares", Array, "(p,) each feature's exact sum.", "squares"),
-        RecordField("scatter", ScatterMatrix | RFactor | LowRankFactor, "The residuals' cross-product."),
+        RecordField("scatter", ScatterMatrix | RFactor | LowRankFactor | NoScatter,
+                    "The residuals' cross-product."),
     ], parts={"counts": Counts, "regression": Regression}, transient=("row_ranges",)),
     Record("regression", Regression, "A regression of some of the samples on the design.", [
         RecordField("shift", Array, "(p,) subtracted from the values.", "origin"),

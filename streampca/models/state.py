@@ -28,6 +28,8 @@ from streampca.manifest.manifest import BatchKind
 from streampca.manifest.recording import start_recording
 from streampca.manifest.scan import fingerprint_vector, row_fingerprints, value_type
 from streampca.models.inputs import InputSchema
+from streampca.models.lags.lagging import checked_lags, lagged_layout, refuse_with_lags
+from streampca.models.lags.stream import LaggedStream
 from streampca.models.options import (
     ModelOptions,
     checked_modes,
@@ -67,7 +69,7 @@ class StreamState:
 
     Attributes
     ----------
-    stream : Stream or Window
+    stream : Stream, Window or LaggedStream
         The sufficient statistics, or a window's rows.
     manifest : Manifest
         Which samples they cover.
@@ -107,7 +109,7 @@ class StreamState:
         The control limits that every result is given.
     """
 
-    stream: Stream | Window
+    stream: Stream | Window | LaggedStream
     manifest: Manifest
     fixed: dict[str, Any]
     notes: dict[str, int] = field(default_factory=dict)
@@ -151,8 +153,15 @@ class StreamState:
                 "n_components='cv' reads all the samples again, which a stream, `window` or `half_life` "
                 "does not allow: give a count, or a rule such as 'parallel'"
             )
+        stream: Stream | Window | LaggedStream
+        stream = Stream(problem, *half_life) if window is None else Window(problem, window, timed)
+        if (lags := checked_lags(options.get("lags"))) is not None:
+            lagged_layout(inputs.layout, lags)  # which refuses a clash of names
+            if forgets or problem.missing == "mean":
+                refuse_with_lags(lags, "`window` or `half_life`" if forgets else "missing='mean'")
+            stream = LaggedStream(problem, lags)
         return cls(
-            Stream(problem, *half_life) if window is None else Window(problem, window, timed),
+            stream,
             Manifest(inputs.layout.n_features),
             fixed_options(options),
             inputs=inputs,
@@ -251,6 +260,11 @@ class StreamState:
             statistics = stream.statistics = solution.statistics
             stream.columns, stream.offered = statistics.columns, source.n_samples
             seen, statistics.row_ranges = rows_dealt_with(statistics.row_ranges or None, data), []
+        elif solve is not None and isinstance(stream, LaggedStream):
+            data = Data(source, self.inputs.time_settings.samples(source))
+            expect_reading(source)
+            solution, taken = stream.fit(data, recording.attach_to(executor))
+            seen = rows_dealt_with(taken, data)
         else:
             if stream.problem.missing == "raise":
                 recording.read_if_small(executor)
@@ -354,7 +368,8 @@ class StreamState:
 
     def _solve(self, options: ModelOptions) -> FitResult:
         if (solution := self.stream.solution(executor_for(options))) is None:
-            raise NotFittedError("the model has seen no sample with values yet: add some first")
+            lagged = " and with the steps before it" * isinstance(self.stream, LaggedStream)
+            raise NotFittedError(f"the model has seen no sample with values{lagged} yet: add some first")
         # A change of options applies from the next batch, except to those that cannot affect the result.
         resources = {name: options[name] for name in ("memory", "progress")}
         return self.set_result(solution, {**self.options, **resources})
@@ -378,7 +393,7 @@ class StreamState:
     def warn_if_inexact(self, result: FitResult, allowed: float, remedy: str) -> None:
         """Warn, once, if an eigenvalue's relative error may be more than `allowed`."""
         if (error := worst_error(result.eigensystem, result.n_modes)) > allowed and not self.warned:
-            self.warned = True
+            self.warned, remedy = True, "fit" if result.lagging else remedy
             warnings.warn(
                 f"the eigenvalues may be off by up to {error:.1g} of their size (see solver_error), as "
                 f"no exact state could be kept: `{remedy}(data)` reads the data again and reaches `tol`",
@@ -391,7 +406,7 @@ class StreamState:
         system, stream = result.eigensystem, self.stream
         if result.preprocessor.provisional:
             raise incomplete_base()
-        rows = stream.offered - result.report.skipped_samples if isinstance(stream, Stream) else stream.held
+        rows = stream.held if isinstance(stream, Window) else stream.offered - result.report.skipped_samples
         check_counts(stream.problem, rows, system.n_samples, system.n_features, system.n_regressors)
 
 

@@ -59,7 +59,7 @@ def write_model(
         check_model_path(path, storage_options)
         contents = {
             "estimator": model_format.name,
-            "options": _plain_options(options, result, state),
+            "options": _plain_options(options, result.unlagged, state),
             "result": FitResult.from_result(result),
             **{field.path: getattr(result, field.path) for field in model_format.fields},
         }
@@ -82,16 +82,16 @@ def restore_model(
     own_fields = {field.path: contents[field.path] for field in model_format.fields}
     result = model_format.result_type.from_result(contents["result"], **own_fields)
     if isinstance(options.get("weights"), np.ndarray) and result.layout.labelled:
-        options["weights"] = result.layout.unflatten(options["weights"], {})
+        options["weights"] = result.inputs.layout.unflatten(options["weights"], {})
     if options.get("sel") is not None:
         options["sel"] = criteria_as_option(options["sel"])
     if options.get("climatology") == GIVEN:
-        options["climatology"] = _given_climatology(result)
+        options["climatology"] = _given_climatology(result.unlagged)
     if state is None:
         return options, result
     return options, replace(
         state,
-        fixed={"harmonics": None, "base_period": None, **state.fixed},
+        fixed={"harmonics": None, "base_period": None, "lags": None, **state.fixed},
         inputs=result.inputs,
         result_type=model_format.result_type,
         result=result,
@@ -133,6 +133,8 @@ def _plain_options(options: ModelOptions, result: FitResult, state: StreamState 
             plain[name] = list(checked_months(value))
         elif name == "climatology" and is_given(value):
             plain[name] = GIVEN
+        elif name == "lags" and not np.isscalar(value) and value is not None:
+            plain[name] = [int(lag) for lag in value]
         elif name == "base_period":
             plain[name] = checked_period(value)
         elif hasattr(value, "tolist"):

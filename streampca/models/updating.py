@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from streampca.errors import InputError
-from streampca.layout.times import time_units
+from streampca.layout.times import time_of, time_units
 from streampca.manifest import SampleKeys
 from streampca.manifest.comparison import COPY, Comparison, UpdateSettings, compare
 from streampca.manifest.keys import growth_axis_mask, take_on_growth_axis, time_text
 from streampca.manifest.recording import manifest_after
 from streampca.manifest.scan import FeatureMoments
+from streampca.models.lags.lagging import refuse_with_lags
+from streampca.models.lags.stream import LaggedStream
 from streampca.models.options import ModelOptions, checked_span, executor_for, require
 from streampca.models.result import FitResult
 from streampca.models.state import StreamState
@@ -54,6 +56,8 @@ def update_state(state: StreamState, source: Source, order: Array | None, how: U
         state.waiting = waiting
         return
     state.inputs.time_settings.check_units(time_units(source))
+    if source.n_samples and isinstance(state.stream, LaggedStream) and time_of(source) is None:
+        refuse_with_lags(state.stream.lags, "`update` of samples that have no times", "use `partial_fit`")
     keep = how.keep_revised or source.options.get("duplicates") == "first"
     with ExitStack() as stack:
         found = _compare(state, source, order, stack, lag=how.lag, timed=how.timed, keep=keep)
@@ -111,6 +115,7 @@ def refine_state(
     """Solve again from `data`, which holds the state's samples and perhaps some that are waiting."""
     with state.lock, ExitStack() as stack:
         state.set_options(options)
+        refuse_with_lags(state.fixed["lags"], "`refine`", "`fit` all the samples instead")
         waiting = "waiting_samples" in state.notes
         source, order = state.open(data, storage_options, growing=waiting)
         if isinstance(state.stream, Window):
@@ -129,12 +134,13 @@ def _compare(
     """Compare a source with the manifest, to tell its known, new, revised and unfinished samples apart."""
     moments = None
     if (result := state.solve_if_possible()) is not None:
+        result = result.unlagged
         moments = FeatureMoments(
             result.unmask(result.preprocessor.mean), result.unmask(result.eigensystem.feature_variance)
         )
     missing, verify = state.stream.problem.missing, partial(_has_same_moments, state, order)
     # Samples that weigh nothing, or are too old for a window, were never checked for gaps.
-    checked = isinstance(state.stream, Stream) and not state.weighted and moments is not None
+    checked = not isinstance(state.stream, Window) and not state.weighted and moments is not None
     settings = UpdateSettings(
         moments, missing == "drop_samples", checked and missing != "mean", verify, **options
     )
@@ -182,6 +188,8 @@ def _keep_accurate(
 ) -> FitResult:
     """If the error has passed `limit`, refine where the source holds all the samples, and otherwise warn."""
     stream, limit = state.stream, max(limit, state.stream.problem.tol)
+    if isinstance(stream, LaggedStream):
+        state.warn_if_inexact(result, limit, "fit")
     if not isinstance(stream, Stream) or stream.statistics is None:
         return result
     if worst_error(result.eigensystem, result.n_modes) <= limit:
@@ -228,7 +236,7 @@ def _select(keys: SampleKeys, wanted: Array) -> tuple[Source, Array | None, Arra
     return source, None if source.n_samples == np.count_nonzero(wanted) else wanted[rows].astype(float), rows
 
 
-def _forgets_by_count(stream: Stream | Window) -> bool:
+def _forgets_by_count(stream: Stream | Window | LaggedStream) -> bool:
     return not stream.timed and (isinstance(stream, Window) or stream.half_life is not None)
 
 

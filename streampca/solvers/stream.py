@@ -241,7 +241,7 @@ class Stream:
             statistics.row_ranges = []
         self.statistics, self.now, self.buffer, self.buffered = statistics, now, [], 0
 
-    def _gap_treatment(self, data: Data, order: Array | None, executor: Executor) -> GapTreatment | None:
+    def gap_treatment(self, data: Data, order: Array | None, executor: Executor) -> GapTreatment | None:
         """Apply the option `missing` to a batch, whose mask may not add to the stream's features."""
         if self.problem.missing == "raise":
             return None
@@ -266,7 +266,7 @@ class Stream:
     def _add_large(self, data: Data, order: Array | None, executor: Executor) -> list[Array]:
         source, policy = data.source, self.policy(executor)
         self.flush(executor)
-        treatment = self._gap_treatment(data, order, executor)
+        treatment = self.gap_treatment(data, order, executor)
         samples, now = self.aged(data)
         if self.statistics is not None and source.n_samples > 64:
             policy.compact(self.statistics, slack=1)  # makes room for the batch's own state

@@ -38,7 +38,7 @@ def sample_passes(
     if data is None:
         return None
     principal = result.principal
-    source, order = principal.inputs.open(data, storage_options, fitted=True)
+    source, order, _ = principal.open(data, storage_options, fitted=True)
     anomalies = principal.preprocessor.centred().for_blocks(principal.samples(source), order=order)
     return SamplePasses(source, anomalies, principal, executor_for(options, source))
 
@@ -69,7 +69,7 @@ def _independent_shares(
 ) -> Array:
     """Each mode's share of samples that count as independent, by the serial correlation of its scores."""
     principal = result.principal
-    source, order = principal.inputs.open(data, storage_options, fitted=True)
+    source, order, _ = principal.open(data, storage_options, fitted=True)
     executor, samples = executor_for(options, source), principal.samples(source)
     series, n_modes = Series.of(source), principal.eigensystem.n_modes
     if (needed := source.n_samples * (_BYTES_PER_SAMPLE + 16 * n_modes)) > executor.memory:

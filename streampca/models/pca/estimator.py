@@ -17,6 +17,7 @@ from streampca.engine import RowMap
 from streampca.errors import InputError, NotFittedError
 from streampca.model_file.records import RecordField
 from streampca.models.base import StreamingModel
+from streampca.models.lags.lagging import refuse_with_lags
 from streampca.models.monitoring import ProjectionMonitor, with_constant_features
 from streampca.models.options import executor_for
 from streampca.models.pca import annotation, given, signs
@@ -109,6 +110,10 @@ class PCA(StreamingModel[PCAResult], ProjectionMonitor[PCAResult]):
         harmonics come from. Anomalies and scores average zero over it.
     detrend : int, default 0
         The degree, up to 6, of the polynomial in time to remove.
+    lags : int or list of int, optional
+        Join each preprocessed sample with those up to this many steps before it, or at these lags, which
+        include 0. That gives extended EOFs, multichannel SSA and dynamic PCA. The modes gain a dimension
+        `lag`. A sample that lacks those steps, at a member's start or after a hole in time, scores NaN.
     missing : {"raise", "drop_features", "drop_samples", "mean"}, default "raise"
         What to do about scattered gaps (NaN). Features and samples that are wholly missing are always
         left out.
@@ -225,6 +230,7 @@ class PCA(StreamingModel[PCAResult], ProjectionMonitor[PCAResult]):
         harmonics: int = 0,
         base_period: Period | None = None,
         detrend: int = 0,
+        lags: int | Sequence[int] | None = None,
         missing: str = "raise",
         whiten: bool = False,
         ddof: float = 1,
@@ -250,6 +256,7 @@ class PCA(StreamingModel[PCAResult], ProjectionMonitor[PCAResult]):
         self.harmonics = harmonics
         self.base_period = base_period
         self.detrend = detrend
+        self.lags = lags
         self.missing = missing
         self.whiten = whiten
         self.ddof = ddof
@@ -559,6 +566,7 @@ class PCA(StreamingModel[PCAResult], ProjectionMonitor[PCAResult]):
         """
         result = self._fitted
         annotation.check_annotatable(adata)
+        refuse_with_lags(result.lagging, "`annotate`")
         with self._job("annotate"):
             rows = self._open(result, adata)
             scores = rows.compute(self._score_map(result, rows), "transform")

@@ -17,6 +17,8 @@ from streampca.errors import InputError
 from streampca.layout import describe_sample
 from streampca.models.first_data import open_first_data
 from streampca.models.inputs import InputSchema
+from streampca.models.lags.lagging import checked_lags, refuse_with_lags
+from streampca.models.lags.stream import LaggedStream
 from streampca.models.options import ModelOptions, executor_for
 from streampca.models.pca.result import PCAResult
 from streampca.models.result import FitResult
@@ -43,6 +45,8 @@ class Fitted(NamedTuple):
 def plan_fit(options: ModelOptions, data: DataLike, storage_options: StorageOptions) -> Plan:
     """Return the plan that `fit_pca` would start with."""
     source, inputs, problem = open_first_data(options, data, storage_options)
+    if (lags := checked_lags(options["lags"])) is not None:
+        return LaggedStream(problem, lags).plan(source, executor_for(options, source))
     check_before_reading(Data(source, inputs.time_settings.samples(source)), problem)
     return first_plan(source, problem, executor_for(options, source))
 
@@ -58,6 +62,9 @@ def fit_pca(
 ) -> Fitted:
     """Fit the data, and ask the solver for its `scores` if they are wanted."""
     source, inputs, problem = open_first_data(options, data, storage_options)
+    if weights is not None or checkpoint is not None or problem.n_components == "cv":
+        what = "`sample_weight`" if weights is not None else "`checkpoint`" if checkpoint else "n_components='cv'"
+        refuse_with_lags(checked_lags(options["lags"]), what)
     if scores and inputs.selection is not None:  # the solver has none for the samples that it leaves out
         scores = not inputs.selection.limits_fit(inputs.read(data, inputs.variables, storage_options))
     if source.labels is not None:

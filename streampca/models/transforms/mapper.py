@@ -47,6 +47,8 @@ class RowMapper:
         What runs the row maps.
     out : path or None
         The file to write; None to return the output.
+    complete : ndarray of bool or None
+        With `lags`, which samples have the steps before them.
     """
 
     source: Source
@@ -55,6 +57,7 @@ class RowMapper:
     out: PathLike | None = None
     overwrite: bool = False
     storage_options: StorageOptions = None
+    complete: Array | None = None
 
     @property
     def dtype(self) -> np.dtype[Any]:

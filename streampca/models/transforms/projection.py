@@ -111,6 +111,8 @@ class Project:
         Whether `preprocessor` changes no value, so that blocks can be multiplied as they are.
     residual_ratios : ndarray of shape (k,) or None
         Under ``missing="project"``, what tells whether a sample has enough values to determine its scores.
+    n_lags : int
+        How many samples each row joins.
     """
 
     preprocessor: BlockPreprocessor
@@ -127,6 +129,7 @@ class Project:
     least_squares: bool = True
     unshifted: bool = False
     residual_ratios: Array | None = None
+    n_lags: int = 1
     additive = takes_sparse = True
 
     @classmethod
@@ -174,6 +177,7 @@ class Project:
             is_dense=has_large_mean(pre, system.feature_variance),
             unshifted=unshifted,
             residual_ratios=residual_ratios(system) if fitted.missing == PROJECT else None,
+            n_lags=len(fitted.lagging.lags) if fitted.lagging else 1,
         )
 
     @classmethod
@@ -192,6 +196,7 @@ class Project:
             dtype=preprocessor.dtype,
             is_dense=has_large_mean(fitted.preprocessor, fitted.eigensystem.feature_variance),
             residual_ratios=residual_ratios(fitted.eigensystem) if fitted.missing == PROJECT else None,
+            n_lags=len(fitted.lagging.lags) if fitted.lagging else 1,
         )
 
     @property
@@ -320,6 +325,8 @@ class Project:
         """Treat the rows with gaps as `missing` says, in place. A row with no values gets NaN."""
         assert state.n_gaps is not None and state.example is not None
         empty = state.n_gaps == len(self.columns)
+        if self.n_lags > 1 and self.missing != PROJECT:  # an empty sample leaves its windows incomplete
+            empty = (state.n_gaps > 0) & (state.n_gaps % (len(self.columns) // self.n_lags) == 0)
         rows = np.flatnonzero((state.n_gaps > 0) & ~empty)
         if self.part_bytes:
             step = max(1, min(_sub_block_rows(len(self.columns)), _SUB_BLOCK_VALUES // self.part_bytes))

@@ -1,0 +1,83 @@
+"""The samples at both ends of each series, which complete the windows that span two batches or models."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from streampca.block import Block, positions
+from streampca.engine import Executor, Footprint, Reduction
+from streampca.errors import InputError
+from streampca.models.lags.steps import Steps, follows, unbroken
+from streampca.readers import Source
+from streampca.typing import Array
+
+_BUDGET_SHARE = 1 / 8  # which leaves room for the copies that reading and joining make
+
+
+def _at_the_ends(series: Array, span: int) -> Array:
+    """Mark the first and the last `span` samples of each run of one series."""
+    inner = np.zeros(len(series), bool)
+    inner[span:-span] = series[: -2 * span] == series[2 * span :]
+    return ~inner
+
+
+def _gather(wanted: Array, found: list[Block], block: Block) -> list[Block]:
+    keep = wanted[block.rows]
+    return [*found, Block(block.values[keep], positions(block.rows)[keep], block.columns)]
+
+
+@dataclass(frozen=True, eq=False)
+class Edges:
+    """As many of the first and last samples of each series as the longest lag, by series and then by time.
+
+    Attributes
+    ----------
+    series, times : ndarray of shape (n,)
+        As in `Steps`.
+    values : ndarray of shape (n, n_features)
+    """
+
+    series: Array
+    times: Array
+    values: Array
+
+    @classmethod
+    def of(
+        cls, source: Source, order: Array | None, steps: Steps, present: Array, span: int, executor: Executor
+    ) -> Edges | None:
+        """Read those among the samples that are `present`. Return None if they would crowd the budget."""
+        rows = np.flatnonzero(present)
+        series, times = (steps.by_sample(grid).ravel()[rows] for grid in (steps.series, steps.times))
+        ranks = np.lexsort((times, series))
+        ranks = ranks[_at_the_ends(series[ranks], span)]
+        if 8 * len(ranks) * source.n_features > _BUDGET_SHARE * executor.memory:
+            return None
+        rows, wanted = rows[ranks], np.zeros(len(present), bool)
+        wanted[rows] = True
+        values, sorter = np.empty((len(rows), source.n_features)), np.argsort(rows)
+        reduction = Reduction("ends", partial(_gather, wanted), operator.add, list, Footprint(None, reserve=3 / 4))
+        for block in executor.reduce(reduction, source, wanted) or ():
+            columns = positions(block.columns) if order is None else order[block.columns]
+            values[np.ix_(sorter[np.searchsorted(rows, block.rows, sorter=sorter)], columns)] = block.values
+        return cls(series[ranks], times[ranks], values)
+
+    def join(self, other: Edges, lags: tuple[int, ...], step: float) -> tuple[Edges, Array, float]:
+        """Return the edges of both, the (n, lags, n_features) windows that have samples of both, and the step."""
+        series, times = np.append(self.series, other.series), np.append(self.times, other.times)
+        ranks, span = np.lexsort((times, series)), lags[-1]
+        series, times, theirs = series[ranks], times[ranks], ranks >= len(self.times)
+        meets = (series[1:] == series[:-1]) & (theirs[1:] != theirs[:-1])
+        if len(np.unique(series[1:][meets])) < meets.sum() or not np.diff(times)[meets].all():
+            raise InputError(
+                "with `lags`, samples can only be added before or after those of their member, and these "
+                "lie among them: leave them out, or fit all the data again"
+            )
+        linked, step = follows(times, series, step)
+        last = np.flatnonzero(unbroken(linked, span))
+        last = last[theirs[last] != theirs[last - span]]
+        values, kept = np.concatenate([self.values, other.values]), _at_the_ends(series, span)
+        return Edges(series[kept], times[kept], values[ranks[kept]]), values[ranks[last[:, None] - lags]], step

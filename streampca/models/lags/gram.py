@@ -1,0 +1,2 @@
+def plan(*a): return None
+def solve_by_gram(*a): return None

@@ -1,0 +1,121 @@
+"""Which samples follow each other: those of one member that are one step apart."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from streampca.errors import InputError
+from streampca.layout import sample_times
+from streampca.layout.labels import Coordinate, sample_sizes
+from streampca.layout.timeline import usual_step
+from streampca.layout.times import time_of
+from streampca.manifest.keys import is_member, label_hash
+from streampca.readers import Source
+from streampca.typing import Array
+
+
+def follows(times: Array, series: Array, step: float) -> tuple[Array, float]:
+    """Mark along the last axis the samples that are one step after the one before. Return the step too.
+
+    A `step` of 0 is taken from the times. Intervals are rounded to whole steps, as months are unequal.
+    """
+    intervals, same = np.diff(times), series[..., 1:] == series[..., :-1]
+    if (within := intervals[same]).size:
+        if within.min() <= 0:
+            raise InputError(
+                "`lags` needs times in ascending order, and these repeat or go back: sort the data by time, "
+                "and give ensemble members a dimension of their own"
+            )
+        step = step or usual_step(within)
+        if within.min() <= step / 2:
+            raise InputError(
+                f"`lags` counts even steps, but some samples are only {within.min() / step:.2g} of the "
+                "model's step apart: resample the data to one step, or use `average`"
+            )
+    linked = np.zeros(times.shape, bool)
+    linked[..., 1:] = same & (intervals < 1.5 * step)
+    return linked, step
+
+
+def unbroken(linked: Array, span: int) -> Array:
+    """Mark along the last axis the samples that end a run of `span` links."""
+    if not span:
+        return np.ones(linked.shape, bool)
+    breaks, found = np.cumsum(~linked, axis=-1), np.zeros(linked.shape, bool)
+    found[..., span:] = breaks[..., span:] == breaks[..., :-span]
+    return found
+
+
+def _series(source: Source, dim: str | None) -> Array:
+    """Hash each sample's member, and its place along the other sample dimensions."""
+    sizes = sample_sizes(source)
+    labels = {name: Coordinate((name,), np.arange(size)) for name, size in sizes.items() if name != dim}
+    for name, label in () if source.labels is None else source.labels.variables.items():
+        if name != dim and sizes.keys() >= set(label.dims) and (name in sizes or is_member(name, label)):
+            labels[str(name)] = Coordinate.of(label)
+    total = np.zeros([1] * len(sizes), np.int64)
+    for name, member in labels.items():
+        codes, distinct = pd.factorize(member.values.ravel(), use_na_sentinel=False)
+        hashes = np.array([label_hash(f"{name}={value}") for value in distinct])
+        total = total + Coordinate(member.dims, hashes[codes].reshape(member.values.shape)).expand_dims(sizes)
+    return total
+
+
+@dataclass(frozen=True, eq=False)
+class Steps:
+    """A source's samples as series. The arrays have the samples' shape, with the axis of time moved last.
+
+    Attributes
+    ----------
+    dim : str or None
+        The dimension of time; None if the samples have one time.
+    calendar : str or None
+        Of the times; "" for plain numbers, and None where they are the samples' positions.
+    series : ndarray of int
+        A hash of each sample's member.
+    """
+
+    shape: tuple[int, ...]
+    dim: str | None
+    axis: int
+    calendar: str | None
+    times: Array
+    series: Array
+
+    @classmethod
+    def of(cls, source: Source, first: int = 0) -> Steps:
+        """Read the labels. Samples with no times are numbered from `first`."""
+        dims, shape = source.sample_dims, source.sample_shape
+        time, found = time_of(source), sample_times(source, months_as_dates=True)
+        along = list(dims) if time is None else [dim for dim in dims if dim in time.valid.dims]
+        along = [dim for dim in along if shape[dims.index(dim)] > 1] or along[:1]
+        if len(along) > 1:
+            raise InputError(
+                f"`lags` needs a time coordinate along just one of {tuple(along)}: add one, or select from "
+                "the others"
+            )
+        dim, axis = (along[0], dims.index(along[0])) if along else (None, len(shape))
+        times = first + np.arange(source.n_samples, dtype=float) if found is None else found.values
+        series = np.broadcast_to(_series(source, dim), shape)
+        shape = shape if along else (*shape, 1)
+        grids = (np.moveaxis(values.reshape(shape), axis, -1) for values in (times, series))
+        return cls(shape, dim, axis, None if found is None else found.calendar, *grids)
+
+    def by_time(self, values: Array) -> Array:
+        """Arrange a value for each sample as `times` is."""
+        return np.moveaxis(values.reshape(self.shape), self.axis, -1)
+
+    def by_sample(self, values: Array) -> Array:
+        """Undo `by_time`, but keep the samples' shape."""
+        return np.moveaxis(values, -1, self.axis)
+
+    def windows(self, span: int, step: float, present: Array | None = None) -> tuple[Array, float]:
+        """Mark the samples that have the `span` steps before them, all `present`. Return the step too."""
+        linked, step = follows(self.times, self.series, 1.0 if self.calendar is None else step)
+        if present is not None:
+            held = self.by_time(present)
+            linked[..., 1:] &= held[..., 1:] & held[..., :-1]
+        return self.by_sample(unbroken(linked, span)), step
