@@ -13,6 +13,7 @@ from benchmarks import (
     gaps_and_sparsity,
     grid,
     kernel_robust,
+    lags,
     loading,
     nao,
     operations,
@@ -281,6 +282,7 @@ RACES = [
     *kernel_robust.RACES,
     *nao.RACES,
     *counts.RACES,
+    *lags.RACES,
     *embeddings.RACES,
     Race(
         "oversized/larger-than-memory",

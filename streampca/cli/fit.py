@@ -82,6 +82,7 @@ _analysis_options = options.together(
         help="Multiply the anomalies by these weights. A file of a cell measure gives its square root.",
     ),
     preprocessing.baseline,
+    preprocessing.lags,
     click.option(
         "--missing",
         type=click.Choice(["raise", "drop_features", "drop_samples", "mean"]),

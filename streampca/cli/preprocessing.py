@@ -46,6 +46,14 @@ def _months(ctx: click.Context, param: click.Parameter, text: str | None) -> obj
     return [number_or_word(word) for word in text.split(",")] if text and text[0].isdigit() else text
 
 
+def _lags(ctx: click.Context, param: click.Parameter, text: str | None) -> object:
+    return (
+        [number_or_word(word) for word in text.split(",")]
+        if text and "," in text
+        else text and number_or_word(text)
+    )
+
+
 def _period(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[str | None, ...] | None:
     if text is None:
         return None
@@ -100,4 +108,10 @@ baseline = options.together(
         help="Take the mean, climatology and harmonics from these dates, such as 1991:2020.",
     ),
     click.option("--detrend", type=int, metavar="DEGREE", help="Remove a polynomial trend."),
+)
+lags = click.option(
+    "--lags",
+    metavar="N|0,N...",
+    callback=_lags,
+    help="Join each sample with the N steps before it, or with those at these lags.",
 )

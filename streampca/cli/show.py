@@ -103,7 +103,7 @@ def _analysed(pca: PCA, in_full: bool) -> list[str] | str:
     """The names of the columns or variables that a model was fitted to, if they have any."""
     from streampca.readers.source import format_names
 
-    names = pca._fitted.layout.analysed_names()
+    names = pca._fitted.inputs.layout.analysed_names()
     return names if in_full else format_names(names) if names else ""
 
 

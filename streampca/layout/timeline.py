@@ -128,7 +128,9 @@ class Series:
         if line is not None and len(line.distinct) > 1:
             grid = line.positions.reshape(shape)
             # A forecast's time changes with its start and with its lead. The finer one makes the series.
-            axis = int(np.argmin([usual_step(np.abs(np.diff(grid, axis=n))) or np.inf for n in range(len(dims))]))
+            axis = int(
+                np.argmin([usual_step(np.abs(np.diff(grid, axis=n))) or np.inf for n in range(len(dims))])
+            )
             steps = np.diff(np.moveaxis(grid, axis, -1))
             if not ((steps > 0).all() or (steps < 0).all()):
                 _refuse_disorder(source, line, dims[axis])

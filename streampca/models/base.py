@@ -974,9 +974,7 @@ class StreamingModel(LinearModel[Result]):
         source, inputs, problem = open_first_data(options, data, storage_options, streaming=True, **reader)
         n_features = source.n_features * len(checked_lags(options.get("lags")) or [0])
         if isinstance(problem.n_components, int) and problem.n_components > n_features:
-            raise InputError(
-                f"n_components={problem.n_components} is too many for n_features={n_features}"
-            )
+            raise InputError(f"n_components={problem.n_components} is too many for n_features={n_features}")
         self._check_own_options(options)
         return StreamState.empty(options, inputs, problem, self._format.result_type), source
 

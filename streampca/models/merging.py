@@ -147,6 +147,8 @@ def _merge_states(states: Sequence[StreamState], options: ModelOptions) -> Strea
         warned=False,
     )
     _check_moments_differ(copies)
+    if isinstance(lagged := copies[0].stream, LaggedStream):  # each must join at an end of those so far
+        copies[1:] = sorted(copies[1:], key=lambda state: lagged.distance(_stream_of(state)))
     for other in copies[1:]:
         try:
             _stream_of(merged).merge(_stream_of(other), executor)

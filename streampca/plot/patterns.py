@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -232,6 +233,21 @@ def pattern_grid(model: PCA, modes: Sequence[int] | None, kind: str | None, opti
         panels_of(field.sel(mode=modes), titles, label, options, name if several else "")
         for name, (field, label) in fields
     ]
+    if (lagging := model._fitted.lagging) and not several and (only := fields[0][1])[0].ndim > 3:
+        # Maps get a column for each of a few lags, with time running to the right.
+        chosen = np.unique(np.linspace(0, len(lagging.lags) - 1, _MAX_VARIABLES).round().astype(int))[::-1]
+        columns = [
+            panels_of(
+                only[0].sel(mode=modes, lag=lag),
+                [f"{title}, lag {lag}" for title in titles],
+                only[1],
+                options,
+            )
+            for lag in np.array(lagging.lags)[chosen]
+        ]
+        return PanelGrid(
+            [panel for row in zip(*columns, strict=True) for panel in row], options, len(columns)
+        )
     panels = [panel for row in zip(*columns, strict=True) for panel in row]
     return PanelGrid(panels, options, len(fields) if several else None)
 

@@ -67,10 +67,14 @@ class LaggedArray(LazyArray):
             for first, last in [(start, low), (high, stop)] if low < high else [(start, stop)]:
                 if first < last:
                     _read_as(
-                        self.array, replace_at(plain, axis, slice(first, last)), part(values, lag, first, last)
+                        self.array,
+                        replace_at(plain, axis, slice(first, last)),
+                        part(values, lag, first, last),
                     )
             held = lag, start, stop, values
-        spans = (span if size > 1 else slice(None) for span, size in zip(region, self.outside.shape, strict=True))
+        spans = (
+            span if size > 1 else slice(None) for span, size in zip(region, self.outside.shape, strict=True)
+        )
         if (outside := self.outside[tuple(spans)]).any():
             np.copyto(out, np.nan, where=outside)
 
@@ -91,7 +95,9 @@ def lag_field(field: Field, sample_dims: Sequence[str], dim: str, lags: Sequence
 
         delayed = [da.roll(array, lag, axis).rechunk(array.chunks) for lag in lags]
         stacked = da.stack(delayed, place).rechunk({place: -1})
-        chunks = tuple(lengths if size > 1 else 1 for lengths, size in zip(stacked.chunks, outside.shape, strict=True))
+        chunks = tuple(
+            lengths if size > 1 else 1 for lengths, size in zip(stacked.chunks, outside.shape, strict=True)
+        )
         stacked = da.where(da.from_array(outside, chunks), np.array(np.nan, float_type(array.dtype)), stacked)
         return replace(field, array=stacked, chunk_sizes=stacked.chunks)
     return replace(

@@ -166,7 +166,7 @@ def _components_by_columns(
     return modes, orthonormalize(leading), state
 
 
-def _inherit_errors(state: LowRankFactor, first: FirstPass[Any], values: Array, errors: Array) -> None:
+def inherit_errors(state: LowRankFactor, first: FirstPass[Any], values: Array, errors: Array) -> None:
     """Record that the leading rows are off by the fit's `errors`, and by how far they miss its `values`."""
     if state.discarded is not None and (state.discarded_norm or state.rounding):
         if split(first.statistics)[1] is None:  # otherwise the rows are not the modes, and are in float64
@@ -252,7 +252,7 @@ def conclude(
             if has_room_for_scores(passes, 8 * count):
                 left = np.full((passes.shape[0], count), np.nan)
                 left[first.index] = modes.T
-        _inherit_errors(state, first, found.values[:count], errors)
+        inherit_errors(state, first, found.values[:count], errors)
         residuals.scatter = state
     if problem.n_components is None:
         system, vectors = _with_repeats(system, vectors, passes.executor.resources.own_memory)

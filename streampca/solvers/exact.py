@@ -70,14 +70,19 @@ class CovarianceSolver(Solver):
             ),
         )
 
-    def solve(self, passes: Passes) -> Solution:
+    def first_pass(self, passes: Passes) -> tuple[FirstPass[ScatterMatrix], float]:
+        """Sum the matrix. Also return the relative error that scaling brings to every eigenvalue."""
         scaling = _scaling_error(passes)
         error, room = forecast_error(passes) if passes.float32 else 0.0, passes.problem.tol - scaling
         if error > _CAREFUL_GAIN * room:
             raise NotConverged(error + scaling)
         first = passes.first(partial(_empty_scatter_matrix, careful=error > _PLAIN_SHARE * room))
+        return first, scaling + _variable_scale_error(passes, first)
+
+    def solve(self, passes: Passes) -> Solution:
+        first, scaling = self.first_pass(passes)
         found = first.statistics.scatter.decompose(first.pending)
-        shared = (scaling + _variable_scale_error(passes, first)) * found.values
+        shared = scaling * found.values
         return conclude(passes, first, found._replace(errors=lambda vectors: found.errors(vectors) + shared))
 
 

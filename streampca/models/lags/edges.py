@@ -59,7 +59,9 @@ class Edges:
         rows, wanted = rows[ranks], np.zeros(len(present), bool)
         wanted[rows] = True
         values, sorter = np.empty((len(rows), source.n_features)), np.argsort(rows)
-        reduction = Reduction("ends", partial(_gather, wanted), operator.add, list, Footprint(None, reserve=3 / 4))
+        reduction = Reduction(
+            "ends", partial(_gather, wanted), operator.add, list, Footprint(None, reserve=3 / 4)
+        )
         for block in executor.reduce(reduction, source, wanted) or ():
             columns = positions(block.columns) if order is None else order[block.columns]
             values[np.ix_(sorter[np.searchsorted(rows, block.rows, sorter=sorter)], columns)] = block.values
@@ -73,11 +75,15 @@ class Edges:
         meets = (series[1:] == series[:-1]) & (theirs[1:] != theirs[:-1])
         if len(np.unique(series[1:][meets])) < meets.sum() or not np.diff(times)[meets].all():
             raise InputError(
-                "with `lags`, samples can only be added before or after those of their member, and these "
-                "lie among them: leave them out, or fit all the data again"
+                "with `lags`, a member's new samples must all come after those that the model has, or all "
+                "before: add the earlier and the later ones apart, or fit all the data again"
             )
         linked, step = follows(times, series, step)
         last = np.flatnonzero(unbroken(linked, span))
         last = last[theirs[last] != theirs[last - span]]
         values, kept = np.concatenate([self.values, other.values]), _at_the_ends(series, span)
-        return Edges(series[kept], times[kept], values[ranks[kept]]), values[ranks[last[:, None] - lags]], step
+        return (
+            Edges(series[kept], times[kept], values[ranks[kept]]),
+            values[ranks[last[:, None] - lags]],
+            step,
+        )

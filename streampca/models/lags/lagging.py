@@ -30,7 +30,9 @@ def checked_lags(value: Any) -> tuple[int, ...] | None:
         return None
     listed = isinstance(value, list | tuple | range) or (isinstance(value, np.ndarray) and value.ndim == 1)
     given = list(value) if listed else [value]
-    whole = all(isinstance(n, Integral) and not isinstance(n, bool) and 0 <= int(n) <= _MOST_LAGS for n in given)
+    whole = all(
+        isinstance(n, Integral) and not isinstance(n, bool) and 0 <= int(n) <= _MOST_LAGS for n in given
+    )
     if not whole or (listed and (0 not in given or len(set(given)) < len(given))):
         raise InputError(
             f"lags={value!r} is not valid: give the longest lag in steps, up to {_MOST_LAGS:,}, or a list of "
@@ -58,7 +60,9 @@ def lagged_layout(layout: Layout, lags: Sequence[int]) -> Layout:
 def lagged_features(ends: Sequence[int] | Array, n_lags: int) -> Array:
     """Number the lagged features, by lag and plain feature. `ends` has the column after each variable's."""
     starts = [0, *ends[:-1]]
-    blocks = (np.arange(n_lags * a, n_lags * b).reshape(n_lags, -1) for a, b in zip(starts, ends, strict=True))
+    blocks = (
+        np.arange(n_lags * a, n_lags * b).reshape(n_lags, -1) for a, b in zip(starts, ends, strict=True)
+    )
     return np.concatenate(list(blocks), axis=1)
 
 
@@ -138,7 +142,9 @@ class Lagging:
     def _anomalies(self, source: Source, order: Array | None, samples: SampleMetadata) -> Source:
         """Subtract the baseline, which is NaN for the masked features and so masks them."""
         plain, fields, start = self.preprocessor, [], 0
-        origin, coefficients = (plain.unmask(part, source.n_features) for part in (plain.origin, plain.coefficients))
+        origin, coefficients = (
+            plain.unmask(part, source.n_features) for part in (plain.origin, plain.coefficients)
+        )
         for field, width in zip(source.fields, _widths(source), strict=True):
             sizes = source.feature_sizes(field)
             own = slice(start, start + width) if order is None else order[start : start + width]

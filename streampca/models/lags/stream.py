@@ -122,9 +122,13 @@ class LaggedStream:
         problem, scaling, weights = self.problem, self.problem.scaling, None
         if moments is not None and (scaling.standardize or scaling.weights is not None):
             weights = np.zeros(len(self.lags) * scaling.ends[-1])
-            weights[lagged_features(scaling.ends, len(self.lags))[:, moments.columns]] = problem.factors_of(moments)[1]
+            weights[lagged_features(scaling.ends, len(self.lags))[:, moments.columns]] = problem.factors_of(
+                moments
+            )[1]
         scaling = Scaling(False, weights, scaling.ends * len(self.lags), scaling.epsilons)
-        return replace(problem, design=Design(problem.design.center), scaling=scaling, missing="raise", given=None)
+        return replace(
+            problem, design=Design(problem.design.center), scaling=scaling, missing="raise", given=None
+        )
 
     def _stream_of_windows(self, moments: Moments) -> Stream:
         """Return a stream that goes on from the model's, and leaves that as it is if samples are refused."""
@@ -178,7 +182,9 @@ class LaggedStream:
         if not complete.any():
             raise too_short(self.lags)
         found = gram.solve_by_gram(data, problem, self.lags, steps, self._subtracts, executor)
-        moments = self._measure(data, None, executor) if found is None else replace(found[0], scatter=NoScatter())
+        moments = (
+            self._measure(data, None, executor) if found is None else replace(found[0], scatter=NoScatter())
+        )
         if moments is None:
             raise too_short(self.lags)
         counts, lagging = moments.counts, self._lagging(moments)
@@ -198,7 +204,9 @@ class LaggedStream:
         taken, moments.row_ranges, solution.statistics.row_ranges = moments.row_ranges, [], []
         self.moments, statistics = moments, solution.statistics
         if not self._subtracts:
-            self.windows = Stream(inner, statistics=statistics, offered=self.offered, columns=statistics.columns)
+            self.windows = Stream(
+                inner, statistics=statistics, offered=self.offered, columns=statistics.columns
+            )
             self.edges = Edges.of(source, None, steps, present, span, executor)
         return self._finished(solution, lagging), taken
 
@@ -213,8 +221,12 @@ class LaggedStream:
         if self.problem.has_reference:  # then scores are measured from the reference, as without lags
             zero = np.zeros_like(found.mean)
             found = replace(found, origin=zero, coefficients=zero[None], mean=zero, offset=found.mean)
-        system = replace(solution.eigensystem, standardized=scaling.standardize is True and scaling.weights is None)
-        return LaggedSolution(**vars(solution) | {"preprocessor": found, "eigensystem": system}, lagging=lagging)
+        system = replace(
+            solution.eigensystem, standardized=scaling.standardize is True and scaling.weights is None
+        )
+        return LaggedSolution(
+            **vars(solution) | {"preprocessor": found, "eigensystem": system}, lagging=lagging
+        )
 
     def check_open(self) -> None:
         """Refuse if the model can take no more samples."""
@@ -262,7 +274,9 @@ class LaggedStream:
     def _joined(self, edges: Edges, step: float) -> tuple[Edges, Array, float]:
         return (edges, np.empty(0), step) if self.edges is None else self.edges.join(edges, self.lags, step)
 
-    def _take(self, moments: Moments, windows: Stream, edges: Edges, spanning: Array, executor: Executor) -> None:
+    def _take(
+        self, moments: Moments, windows: Stream, edges: Edges, spanning: Array, executor: Executor
+    ) -> None:
         """Add the windows that span the old samples and the new, and keep the new state."""
         if len(spanning):
             rows = np.empty((len(spanning), spanning[0].size))
@@ -274,7 +288,9 @@ class LaggedStream:
         """Return a stream with its own state, for a merge."""
         self.check_open()
         if order is not None:
-            refuse_with_lags(self.lags, "merging models whose features are in different orders", "fit them alike")
+            refuse_with_lags(
+                self.lags, "merging models whose features are in different orders", "fit them alike"
+            )
         return replace(self, windows=self.windows and self.windows.copy(executor))
 
     def merge(self, other: LaggedStream, executor: Executor) -> None:
@@ -283,7 +299,9 @@ class LaggedStream:
             self._check_calendar(other.calendar)
             MaskChanged.check(self.columns, other.moments.columns)
             if self.step and other.step and not 2 / 3 < self.step / other.step < 3 / 2:
-                raise InputError("the models' samples have different steps, and so their `lags` differ: fit them alike")
+                raise InputError(
+                    "the models' samples have different steps, and so their `lags` differ: fit them alike"
+                )
             if other.calendar is None:  # nothing says that one record follows the other, so a step parts them
                 self.edges = self.edges and replace(self.edges, times=self.edges.times - 1)
                 edges = replace(edges, times=edges.times + self.offered)
@@ -293,6 +311,12 @@ class LaggedStream:
             windows.merge(other.windows, executor)
             self._take(moments, windows, edges, spanning, executor)
         self.offered += other.offered
+
+    def distance(self, other: LaggedStream) -> float:
+        """Return the time between the first samples of two streams, or 0 if they have no times."""
+        if self.calendar is None or self.edges is None or other.edges is None:
+            return 0.0
+        return float(abs(self.edges.times.min() - other.edges.times.min()))
 
     def for_saving(self, executor: Executor) -> LaggedStream:
         """Return an equivalent stream whose only samples are its edges."""

@@ -63,7 +63,13 @@ def fit_pca(
     """Fit the data, and ask the solver for its `scores` if they are wanted."""
     source, inputs, problem = open_first_data(options, data, storage_options)
     if weights is not None or checkpoint is not None or problem.n_components == "cv":
-        what = "`sample_weight`" if weights is not None else "`checkpoint`" if checkpoint else "n_components='cv'"
+        what = (
+            "`sample_weight`"
+            if weights is not None
+            else "`checkpoint`"
+            if checkpoint
+            else "n_components='cv'"
+        )
         refuse_with_lags(checked_lags(options["lags"]), what)
     if scores and inputs.selection is not None:  # the solver has none for the samples that it leaves out
         scores = not inputs.selection.limits_fit(inputs.read(data, inputs.variables, storage_options))

@@ -53,7 +53,9 @@ def overlap_maps(result: FitResult, modes: Array, rows: RowMapper) -> tuple[RowM
     means = result.preprocessor.mean[places] - (0 if lagging.subtracts else plain.preprocessor.mean)
     patterns = np.empty((len(places), len(modes) + 1, places.shape[1]), rows.dtype)
     for number, mode in enumerate(modes):
-        patterns[:, number] = system.vectors[mode, places] * (system.values[mode] ** 0.5 if result.whiten else 1)
+        patterns[:, number] = system.vectors[mode, places] * (
+            system.values[mode] ** 0.5 if result.whiten else 1
+        )
     patterns[:, -1] = means * plain.preprocessor.multiplier
     layout, patterns = plain.layout, patterns.reshape(-1, places.shape[1])
     inverse = plain.preprocessor.inverse(patterns, plain.samples(source), rows.dtype, layout.n_features)
