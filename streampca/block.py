@@ -64,13 +64,13 @@ class Block:
         kept = np.flatnonzero(keep)
         return Block(self.values.take(kept, axis=1, mode="wrap"), self.rows, positions(self.columns)[kept])
 
-    def split_rows(self, elements: int) -> Iterator[Block]:
+    def split_rows(self, elements: int, multiple: int = 1) -> Iterator[Block]:
         """Yield views of consecutive rows, of nearly equal sizes and at most about `elements` values."""
         if self.values.size <= elements:
             yield self
             return
         count, n_blocks = len(self.values), -(-self.values.size // elements)
-        step = -(-count // n_blocks)
+        step = -(-count // (n_blocks * multiple)) * multiple
         for start in range(0, count, step):
             stop = min(start + step, count)
             rows: Index
@@ -80,9 +80,9 @@ class Block:
                 rows = self.rows[start:stop]
             yield Block(self.values[start:stop], rows, self.columns)
 
-    def split_columns(self, elements: int) -> Iterator[Block]:
+    def split_columns(self, elements: int, multiple: int = 1) -> Iterator[Block]:
         """Yield views of consecutive columns, as `split_rows` does of rows."""
-        for transposed in Block(self.values.T, self.columns, self.rows).split_rows(elements):
+        for transposed in Block(self.values.T, self.columns, self.rows).split_rows(elements, multiple):
             yield Block(transposed.values.T, transposed.columns, transposed.rows)
 
 

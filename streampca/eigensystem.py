@@ -127,7 +127,10 @@ class Eigensystem:
 
 
 def orientation(vectors: Array) -> Array:
-    """Return the sign for each row that makes its largest entry positive (the first, among near-ties)."""
+    """Return the sign for each row that makes its largest entry positive (the first, among near-ties).
+
+    For complex rows it is the factor of unit size that makes that entry real and positive.
+    """
     if not vectors.size:
         return np.ones(len(vectors))
     signs, step = [], max(1, _BLOCK_VALUES // vectors.shape[1])
@@ -135,5 +138,6 @@ def orientation(vectors: Array) -> Array:
         block = vectors[start : start + step]
         sizes = np.abs(block)
         first = (sizes >= (1 - _NEAR_TIE) * sizes.max(axis=1, keepdims=True)).argmax(axis=1)
-        signs.append(np.copysign(1, block[np.arange(len(block)), first]))
+        largest = block[np.arange(len(block)), first]
+        signs.append(np.exp(-1j * np.angle(largest)) if np.iscomplexobj(block) else np.copysign(1, largest))
     return np.concatenate(signs)

@@ -5,13 +5,26 @@ samples keeps that result inside a `StreamState` (`state`). Each kind of model h
 line in `registry`.
 """
 
+from streampca.models.hilbert.estimator import HilbertPCA
 from streampca.models.kernel.estimator import KernelPCA
 from streampca.models.merging import merge
 from streampca.models.pca.estimator import PCA
+from streampca.models.pop.estimator import POP
 from streampca.models.probabilistic.estimator import ProbabilisticPCA
 from streampca.models.registry import load
 from streampca.models.regression.maps import regress
 from streampca.models.robust.estimator import RobustPCA
 from streampca.models.sparse.estimator import SparsePCA
 
-__all__ = ["PCA", "KernelPCA", "ProbabilisticPCA", "RobustPCA", "SparsePCA", "load", "merge", "regress"]
+__all__ = [
+    "PCA",
+    "POP",
+    "HilbertPCA",
+    "KernelPCA",
+    "ProbabilisticPCA",
+    "RobustPCA",
+    "SparsePCA",
+    "load",
+    "merge",
+    "regress",
+]

@@ -8,8 +8,10 @@ from typing import Any
 from streampca.model_file.container import read_tree, reporting_damage
 from streampca.model_file.records import UnknownName
 from streampca.models.base import BaseEstimator
+from streampca.models.hilbert.estimator import HilbertPCA
 from streampca.models.kernel.estimator import KernelPCA
 from streampca.models.pca.estimator import PCA
+from streampca.models.pop.estimator import POP
 from streampca.models.probabilistic.estimator import ProbabilisticPCA
 from streampca.models.robust.estimator import RobustPCA
 from streampca.models.schema import schema_for
@@ -25,6 +27,8 @@ ESTIMATORS: list[type[BaseEstimator[Any]]] = [
     ProbabilisticPCA,
     KernelPCA,
     RobustPCA,
+    HilbertPCA,
+    POP,
 ]
 
 _BY_NAME = {estimator._format.name: estimator for estimator in ESTIMATORS}

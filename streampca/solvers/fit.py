@@ -134,7 +134,7 @@ def _candidate_plans(source: Source, problem: Problem, resources: Resources) -> 
     shape = FitShape.of(source, problem, sketch=sketch_fits(source.n_features, problem, resources.memory))
     kinds = [
         kind
-        for kind in SOLVERS
+        for kind in problem.solvers or SOLVERS
         if problem.solver == kind.name or (problem.solver == "auto" and kind.automatic)
     ]
     groups = [solvers for kind in kinds if (solvers := list(kind.candidates(shape)))]

@@ -84,7 +84,8 @@ class _FirstPassStep:
     def by_columns(
         self, start: Callable[[Array], A], state: ColumnStatistics[A] | None, block: Block
     ) -> ColumnStatistics[A] | None:
-        parts, problem = map(self._drop_missing, block.split_columns(self.sub_block)), self.problem
+        problem = self.problem
+        parts = map(self._drop_missing, block.split_columns(self.sub_block, problem.tied_columns))
         extra = problem.extra_rows if problem.has_extra_rows else None
         return ColumnStatistics.absorb(
             state, parts, problem.design, self.samples, start, self._multiplier, extra, float32=self.float32
@@ -108,6 +109,7 @@ class _LaterPassStep:
     by_rows: bool
     sub_block: int
     find_empty_rows: bool
+    tied_columns: int = 1
 
     def _cleaned(self, block: Block) -> Block:
         block = self.treatment.apply(block, self.preprocessor.samples)
@@ -118,7 +120,8 @@ class _LaterPassStep:
 
     def accumulate(self, start: Callable[[], A], state: A | None, block: Block) -> A | None:
         size = self.sub_block
-        for part in map(self._cleaned, block.split_rows(size) if self.by_rows else block.split_columns(size)):
+        parts = block.split_rows(size) if self.by_rows else block.split_columns(size, self.tied_columns)
+        for part in map(self._cleaned, parts):
             if part.values.size:
                 state = start() if state is None else state
                 state.add(self._residuals(part) if self.by_rows else self._residuals(part).T)
@@ -323,7 +326,14 @@ class Passes:
             self.treatment or GapTreatment(rows, columns, preprocessor.design), rows=rows, columns=columns
         )
         find_empty_rows = self.by_rows and statistics.counts.rows < n
-        return _LaterPassStep(treatment, preprocessor, self.by_rows, self.blocks.sub_block, find_empty_rows)
+        return _LaterPassStep(
+            treatment,
+            preprocessor,
+            self.by_rows,
+            self.blocks.sub_block,
+            find_empty_rows,
+            problem.tied_columns,
+        )
 
     def again(self, first: FirstPass[Any], start: Callable[[], A], *, float32: bool = False) -> A:
         """Make another pass like the first, into the accumulator that `start()` makes."""
@@ -349,14 +359,28 @@ class Passes:
             "baseline" if vectors is None else "shift",
             residuals=True,
         )
-        columns, executor, dtype = first.statistics.columns, self.executor, step.preprocessor.dtype
+        dtype = step.preprocessor.dtype
         if vectors is not None:
             # Vectors that are orthogonal to the design regress it out as they multiply.
             own = self.data.samples.take(first.index)
             basis = weighted_basis(step.preprocessor.design, own, len(first.index)).vectors
             vectors = vectors - vectors @ basis @ basis.T
             vectors = (vectors if own.weights is None else vectors * np.sqrt(own.weights)).astype(dtype)
-        result = np.empty((len(first.index if vectors is None else vectors), len(columns)), dtype)
+        return self._collect(step, vectors, len(first.index), first.statistics.columns)
+
+    def project_anomalies(self, first: FirstPass[Any], vectors: Array | None, features: slice) -> Array:
+        """Do as `project_back` with the scaled, centred anomalies of some of the unmasked features."""
+        self.made += 1
+        step, columns = self._later_step(first, self.float32), first.statistics.columns[features]
+        wanted = np.zeros(self.shape[1], bool)
+        wanted[columns] = True
+        step = replace(step, treatment=replace(step.treatment, columns=wanted))
+        vectors = None if vectors is None else vectors.astype(step.preprocessor.dtype, copy=False)
+        return self._collect(step, vectors, len(first.index), columns)
+
+    def _collect(self, step: _LaterPassStep, vectors: Array | None, n_rows: int, columns: Array) -> Array:
+        executor, dtype = self.executor, step.preprocessor.dtype
+        result = np.empty((n_rows if vectors is None else len(vectors), len(columns)), dtype)
         project = partial(step.project, vectors)
 
         def project_in_place(pieces: list[tuple[Array, Array]], block: Block) -> list[tuple[Array, Array]]:

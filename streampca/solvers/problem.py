@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -39,7 +39,12 @@ class Problem:
     `design` says what is regressed out, and `scaling` how the residuals are standardised and weighted.
     `given` is a climatology that is not to be fitted, of shape (groups, features).
     The other attributes are the options of `PCA`.
+
+    A model's subclass may name its own `solvers`, and a number of `tied_columns` that no sub-block parts.
     """
+
+    solvers: ClassVar[tuple[type[Any], ...]] = ()
+    tied_columns: ClassVar[int] = 1
 
     n_components: int | float | str | None
     design: Design

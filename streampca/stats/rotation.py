@@ -1,6 +1,7 @@
 """Rotations of loadings towards simple structure.
 
 Each takes (k, p) loadings and returns the (k, k) matrix T for which `T @ loadings` are the rotated ones.
+The loadings may be complex.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ def rotation(loadings: Array, method: str, power: float = 4) -> Array:
     loadings = loadings / np.abs(loadings).max()
     matrix = varimax(loadings) if method == "varimax" else promax(loadings, power)
     rotated = matrix @ loadings
-    order = np.argsort(-np.vecdot(rotated, rotated), kind="stable")
+    order = np.argsort(-np.vecdot(rotated, rotated).real, kind="stable")
     return np.asarray((matrix * orientation(rotated)[:, None])[order])
 
 
@@ -31,15 +32,16 @@ def varimax(loadings: Array) -> Array:
     loaded = lengths > lengths.max() * 1e-12
     unit = loadings[:, loaded] / lengths[loaded]
     # Undamped steps can alternate between two rotations, so damping grows whenever the criterion falls.
-    matrix, damping, previous = _pair_sweep(unit), 0.0, -np.inf
+    matrix = np.eye(len(unit)) if np.iscomplexobj(unit) else _pair_sweep(unit)
+    damping, previous = 0.0, -np.inf
     for _ in range(_MAX_STEPS):
         rotated = matrix @ unit
-        deviations = rotated * rotated
+        deviations = (rotated * rotated.conj()).real
         deviations -= deviations.mean(1, keepdims=True)
         criterion = np.vdot(deviations, deviations)
-        deviations *= rotated
-        gradient = deviations @ rotated.T
-        if np.abs(gradient - gradient.T).max() <= 1e-10 * max(np.abs(gradient).max(), 1e-3):
+        deviations = deviations * rotated
+        gradient = deviations @ rotated.conj().T
+        if np.abs(gradient - gradient.conj().T).max() <= 1e-10 * max(np.abs(gradient).max(), 1e-3):
             return matrix
         if criterion < previous * (1 - 1e-13):
             damping = max(2 * damping, criterion / len(matrix) / 4)

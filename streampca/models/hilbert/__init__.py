@@ -1,0 +1,1 @@
+"""Hilbert PCA, and the PCA of complex data."""

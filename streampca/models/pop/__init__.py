@@ -1,0 +1,1 @@
+"""Principal oscillation patterns."""

@@ -1,0 +1,139 @@
+"""Principal oscillation patterns, against a dense propagator and against xeofs."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from numpy.testing import assert_allclose, assert_array_equal
+from waves import driven, ocean, oscillations, prepared, unmasked, waves
+
+import streampca as sp
+
+SEASONAL = {"weights": "coslat", "climatology": "month"}
+
+
+def assert_modes(model, anomalies, follows=None):
+    values, patterns = oscillations(anomalies, model.n_pca, follows)
+    order = np.argsort(model.eigenvalues_)
+    assert_allclose(model.eigenvalues_[order], values, atol=1e-6)
+    assert_allclose(unmasked(model)[order], patterns, atol=1e-6)
+
+
+@pytest.mark.parametrize("solver", ["covariance", "gram", "tsqr", "randomized"])
+@pytest.mark.parametrize(
+    ("shape", "chunks"), [((240, 3, 5), {"time": 70}), ((61, 12, 20), {"lat": 5}), ((300, 15, 20), None)]
+)
+def test_every_solver_with_masks_weights_and_a_climatology(shape, chunks, solver):
+    data = ocean(*shape)
+    model = sp.POP(n_pca=9, solver=solver, **SEASONAL).fit(data if chunks is None else data.chunk(chunks))
+    assert model.report_.solver == solver
+    assert_modes(model, prepared(data))
+
+
+@pytest.mark.parametrize("solver", ["covariance", "gram"])
+def test_a_base_period_and_standardizing(solver):
+    data, base = ocean(120, 5, 8), ("2001", "2005")
+    model = sp.POP(n_pca=6, solver=solver, base_period=base, standardize=True, **SEASONAL).fit(data)
+    assert_modes(model, prepared(data, slice(*base), standardize=True))
+
+
+@pytest.mark.parametrize("solver", ["covariance", "gram"])
+def test_no_step_crosses_a_hole_a_member_or_an_empty_sample(solver):
+    members = xr.concat([ocean(60, 3, 4, seed) for seed in range(2)], "member").drop_isel(time=[20, 21])
+    members[1, 40] = np.nan
+    model = sp.POP(n_pca=5, dim=["member", "time"], solver=solver).fit(members.chunk(time=7))
+    values = np.delete(members.values.reshape(116, -1), 98, axis=0)
+    values = values[:, ~np.isnan(values[0])]
+    assert_modes(model, values - values.mean(axis=0), ~np.isin(np.arange(114), [19, 57, 77, 97]))
+
+
+def test_scores_follow_the_dynamics_and_rebuild_the_data():
+    values = waves(300, 12)
+    model, pca = sp.POP(n_pca=7), sp.PCA(7).fit(values)
+    scores, smooth = model.fit_transform(values), pca.inverse_transform(pca.transform(values))
+    assert_allclose(model.inverse_transform(scores), smooth, atol=1e-10)
+    for score, value, variance in zip(scores.T, model.eigenvalues_, model.explained_variance_, strict=True):
+        assert np.vdot(score[:-1], score[1:]) / np.vdot(score[:-1], score[:-1]) == pytest.approx(value)
+        parts = np.column_stack([score.real, score.imag])
+        fitted = parts @ np.linalg.lstsq(parts, smooth - smooth.mean(axis=0), rcond=1e-10)[0]
+        assert fitted.var(axis=0, ddof=1).sum() == pytest.approx(variance)
+    assert (np.diff(model.explained_variance_) <= 0).all()
+    assert_array_equal(sp.POP(2, n_pca=7).fit(values).eigenvalues_, model.eigenvalues_[:2])
+
+
+def test_a_damped_wave_is_one_mode():
+    random, x = np.random.default_rng(0), np.arange(0, 360, 5.0)
+    series = driven(20_000, np.exp(-1 / 30 + 2j * np.pi / 45), random)
+    values = np.outer(series, np.exp(-2j * np.pi * x / 120)).real + random.normal(size=(20_000, 72)) / 2
+    model = sp.POP(n_pca=8).fit(values)
+    assert model.explained_variance_[0] > 100 * model.explained_variance_[1]
+    assert model.periods()[0] == pytest.approx(45, rel=0.03)
+    assert model.damping_times()[0] == pytest.approx(30, rel=0.1)
+    assert 2 * np.pi / np.polyfit(x, np.unwrap(model.phase()[0]), 1)[0] == pytest.approx(-120, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("times", "step", "units"),
+    [
+        (pd.date_range("2000", periods=60, freq="6h"), 0.25, "days"),
+        (pd.date_range("2000", periods=60, freq="MS"), 1, "months"),
+        (pd.date_range("2000", periods=60, freq="YS"), 12, "months"),
+        (xr.date_range("2000", periods=60, freq="5D", calendar="noleap"), 5, "days"),
+        (pd.to_timedelta(np.arange(60) * 12, "h"), 0.5, "days"),
+        (xr.Variable("time", np.arange(60, dtype="f4") / 10, {"units": "s"}), 0.1, "s"),
+        (None, 1, "steps"),
+    ],
+)
+def test_times_are_in_the_units_of_the_axis(times, step, units):
+    steps = np.arange(60)[:, None]
+    values = np.exp(-steps / 20) * np.cos(np.arange(5) - 2 * np.pi * steps / 8)
+    data = xr.DataArray(values, {} if times is None else {"time": times}, ("time", "x"))
+    model = sp.POP(n_pca=2, center=False).fit(data)
+    assert_allclose([model.periods(), model.damping_times()], [[8 * step], [20 * step]], rtol=1e-6)
+    assert model.periods().units == model.damping_times().units == units
+
+
+def test_xeofs_agrees():
+    data = ocean(200, 5, 6)
+    peer = pytest.importorskip("xeofs").single.POP(6, n_pca_modes=6, use_coslat=True, solver="full")
+    peer.pca.solver_kwargs = {"n_iter": 30}
+    peer.fit(data, "time")
+    model = sp.POP(n_pca=6, weights="coslat").fit(data)
+    for index, value in enumerate(model.eigenvalues_):
+        mode = {"mode": int(np.abs(peer.eigenvalues().values - value).argmin())}
+        assert_allclose(model.periods()[index], peer.periods()[mode], rtol=1e-6)
+        assert_allclose(model.damping_times()[index], peer.damping_times()[mode], rtol=1e-6)
+        theirs = peer.components()[mode]
+        overlap = (model.components()[index] * theirs.conj()).sum() / np.sqrt((abs(theirs) ** 2).sum())
+        assert_allclose(abs(overlap), 1, atol=1e-9)
+
+
+def test_a_model_comes_back_from_its_file(tmp_path):
+    (data := ocean(60, 4, 5)).to_netcdf(tmp_path / "data.nc")
+    model = sp.POP(3, n_pca=0.99, **SEASONAL).fit(tmp_path / "data.nc")
+    model.save(tmp_path / "model.nc")
+    same = sp.load(tmp_path / "model.nc")
+    xr.testing.assert_identical(same.spectrum(), model.spectrum())
+    same.transform(tmp_path / "data.nc", out=tmp_path / "scores.zarr")
+    whole = model.inverse_transform(model.transform(data))
+    assert_allclose(same.inverse_transform(tmp_path / "scores.zarr"), whole, atol=1e-10)
+
+
+DATA = ocean(48, 3, 4)
+REFUSED = {
+    "needs even steps": (DATA.assign_coords(time=np.r_[:47, 47.5]), {}),
+    "to increase": (DATA[::-1], {}),
+    "n_pca=20 is too many": (DATA, {"n_pca": 20}),
+    "n_pca=11 is too many": (DATA, {"n_pca": 11}),
+    "n_pca=1.5": (DATA, {"n_pca": 1.5}),
+    "set n_pca=2": (np.cos(np.arange(30) / 2 - np.arange(100)[:, None] / 3), {}),
+    "too few samples follow": (DATA[[0, 1, 2, 4, 6, 8, 10, 11]], {"n_pca": 5}),
+    "Complex data": (DATA + 0j, {}),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_refusals(message):
+    data, options = REFUSED[message]
+    with pytest.raises(sp.InputError, match=message):
+        sp.POP(**options).fit(data)
