@@ -20,6 +20,7 @@ from benchmarks import (
     peer_operations,
     peers,
     reference,
+    waves,
 )
 from benchmarks.clusters import on_cluster
 from benchmarks.interfaces import PATHS
@@ -278,6 +279,7 @@ RACES = [
     ),
     *gaps_and_sparsity.RACES,
     *kernel_robust.RACES,
+    *waves.RACES,
     *nao.RACES,
     *counts.RACES,
     Race(

@@ -53,6 +53,7 @@ SLOW = {
     "test_solver_error_covers_what_truncation_costs",
     "test_the_budget_does_not_change_thresholded_modes",
     "test_the_budget_that_a_refusal_names_is_kept",
+    "test_tall_data_in_several_groups_of_columns",
     "test_the_summary_suits_any_layout",
     "test_transform_stays_inside_the_budget",
     "test_truncated_state_owns_up_to_its_error_and_refines",

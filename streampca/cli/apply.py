@@ -22,6 +22,8 @@ _CAPABILITIES = {
     "decompose": ("decompose", "robust"),
     "monitor": ("monitor", "pca"),
     "components": ("give components", "pca"),
+    "amplitude": ("give amplitudes", "hilbert"),
+    "phase": ("give phases", "hilbert"),
     "loadings": ("give loadings", "pca"),
     "contributions": ("give contributions", "pca"),
     "cos2": ("give cos2", "pca"),

@@ -61,8 +61,8 @@ def _speaking_of_flags() -> Iterator[None]:
 
 
 def _load_pca(path: str, command: str, storage_options: dict[str, Any] | None) -> sp.PCA:
-    pca = sp.load(path, storage_options=storage_options)
-    if not isinstance(pca, sp.PCA):
+    pca: sp.PCA = sp.load(path, storage_options=storage_options)
+    if not hasattr(pca, command):
         raise sp.InputError(
             f"`{command}` does not take a {type(pca).__name__}: fit a model with --method pca"
         )

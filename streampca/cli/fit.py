@@ -20,6 +20,8 @@ _MODELS = {
     "sparse": "SparsePCA",
     "kernel": "KernelPCA",
     "robust": "RobustPCA",
+    "hilbert": "HilbertPCA",
+    "pop": "POP",
 }
 
 
@@ -130,6 +132,15 @@ _method_options = options.together(
     click.option("--degree", type=int, help="kernel: the polynomial's degree. [default: 3]"),
     click.option("--coef0", type=float, help="kernel: the polynomial's constant. [default: 1]"),
     click.option("--n-landmarks", type=int, metavar="N", help="kernel: the samples that approximate it."),
+    click.option(
+        "--padding", type=click.Choice(["exp", "none"]), help="hilbert: against edge effects. [default: exp]"
+    ),
+    click.option(
+        "--n-pca",
+        type=number_or_word,
+        metavar="N",
+        help="pop: the principal components to use. [default: 10]",
+    ),
     click.option(
         "--max-iter", type=int, metavar="N", help="probabilistic, sparse, robust: the most iterations."
     ),
@@ -253,6 +264,8 @@ def fit(
         if scores is not None:
             check_output(scores, overwrite=overwrite, inputs=paths, storage_options=storage_options)
         pca.set_params(**options.given(settings))
+        if settings["padding"] == "none":
+            pca.set_params(padding=None)
         if dry_run:
             report = partial(show.plan, pca.plan(source))
         else:

@@ -29,7 +29,7 @@ _OF_SAMPLES = ("biplot", "scores")
 )
 @click.option(
     "--kind",
-    type=click.Choice(["covariance", "correlation", "components", "slope", *_CHARTS]),
+    type=click.Choice(["covariance", "correlation", "components", "amplitude", "phase", "slope", *_CHARTS]),
     help="What the patterns show, or one chart to draw alone. [default: covariance if the data has units, "
     "else components; slope for a regression]",
 )
@@ -110,7 +110,7 @@ def plot(
         subject = _load(model, storage_options, memory, progress)
         if isinstance(variable, list) and not inputs:
             raise sp.InputError("--var chooses one variable to draw: give it once")
-        if not isinstance(subject, sp.PCA):
+        if not hasattr(type(subject), "derivation_"):
             if inputs:
                 raise sp.InputError("a regression has no scores to draw: leave out INPUT")
             figure = sp.plot.regression(subject, mode, variable=variable, stipple=stipple, **style)

@@ -22,6 +22,8 @@ _REPORT_ROWS, _REPORT_SAMPLES, _REPORT_MODES = 50, 10, 5
 # Each table's title, and the format of its numbers.
 _TABLES = {
     "components": ("Components (eigenvectors)", "z.4f"),
+    "amplitude": ("Amplitudes of the components", ".4f"),
+    "phase": ("Phases of the components (radians)", "z.4f"),
     "correlation": ("Loadings (correlations with the scores)", "z.4f"),
     "covariance": ("Loadings (covariances with scores of unit variance)", "z#.5g"),
     "contributions": ("Contributions of the features (%)", ".2f"),
@@ -59,10 +61,10 @@ def spectrum(
 @options.model
 @click.option(
     "--kind",
-    type=click.Choice(["correlation", "covariance", "components"]),
+    type=click.Choice(["correlation", "covariance", "components", "amplitude", "phase"]),
     default="correlation",
     help="covariance is in the data's units, for one standard deviation of the score. components are the "
-    "eigenvectors. [default: correlation]",
+    "eigenvectors, and if complex have an amplitude and a phase. [default: correlation]",
 )
 @_output
 @options.storage
@@ -77,8 +79,10 @@ def loadings(
 ) -> None:
     """Print or write how strongly each feature goes with each mode's scores."""
     _check_output(out, overwrite, model, storage_options)
-    if kind == "components":
-        values = load_model(model, "components", storage_options).components()
+    if kind in ("components", "amplitude", "phase"):
+        from streampca.readers.complex_parts import split_parts
+
+        values = split_parts(getattr(load_model(model, kind, storage_options), kind)())
     else:
         values = load_model(model, "loadings", storage_options).loadings(kind)
     if out is None:

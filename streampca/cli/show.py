@@ -28,6 +28,8 @@ _COLUMNS = {
     "explained_variance_ratio": ("fraction", "{:.6f}"),
     "cumulative_ratio": ("cumulative", "{:.6f}"),
     "solver_error": ("solver error", "{:.0e}"),
+    "period": ("period", "{:.4g}"),
+    "damping_time": ("damping", "{:.4g}"),
 }
 
 
@@ -42,7 +44,9 @@ def model(pca: PCA, path: str | None, as_json: bool, scores: str | None = None, 
     }
     report = asdict(pca.report_)
     options = {name: _jsonable(value) for name, value in pca.get_params().items()}
-    columns = {name: variances[name].values.tolist() for name in _COLUMNS}
+    columns = {str(name): item.values.tolist() for name, item in variances.items()}
+    if "period" in variances:
+        report["time_units"] = variances["period"].attrs.get("units", "")
     if as_json:
         print_json({**sizes, **report, "options": options, **columns, **more})
         return
@@ -59,7 +63,7 @@ def spectrum(pca: PCA) -> xr.Dataset:
     """The model's `spectrum`, after the standard deviation of each mode."""
     table = pca.spectrum()
     deviations = table["explained_variance"].drop_attrs() ** 0.5
-    return table.assign(standard_deviation=deviations)[list(_COLUMNS)]
+    return table.assign(standard_deviation=deviations)[["standard_deviation", *table]]
 
 
 def modes(pca: PCA) -> None:

@@ -263,7 +263,9 @@ def _real_scores(scores: Any, names: Array, storage_options: StorageOptions) -> 
         modes = _checked_modes([numbers.get(name, name) for name in scores.columns], len(names))
         values = np.ascontiguousarray(scores, complex).view(np.float64)
         return pd.DataFrame(values, scores.index, (2 * modes[:, None] - [1, 0]).ravel())
-    if isinstance(scores, np.ndarray) or is_dask(scores):
+    if isinstance(scores, np.ndarray) or (
+        is_dask(scores) and not isinstance(scores, xr.DataArray | xr.Dataset)
+    ):
         if scores.ndim != 2 or scores.shape[1] != len(names):
             raise InputError(
                 f"scores of shape {scores.shape} are not those of {len(names)} modes: label them"

@@ -78,6 +78,8 @@ def check_modes(modes: int | Iterable[int], count: int) -> list[int]:
 def mode_title(model: PCA, mode: int) -> str:
     """A mode's number, with its share of the variance if that is known."""
     share = f" ({model.explained_variance_ratio_[mode - 1]:.1%})" if has_shares(model) else ""
+    if hasattr(model, "periods") and np.isfinite(period := model.periods()[mode - 1]):
+        return f"Mode {mode}{share}, period {float(period):.3g} {safe_text(period.attrs.get('units', ''))}"
     return f"Mode {mode}{share}"
 
 
@@ -87,7 +89,10 @@ def has_shares(model: PCA) -> bool:
 
 
 def read_scores(scores: Scores, modes: Sequence[int] | None = None) -> xr.DataArray:
-    """Load these modes, by default the first three, from any result of `transform` as (*samples, mode)."""
+    """Load these modes, by default the first three, from any result of `transform` as (*samples, mode).
+
+    Of complex scores, that is the real part.
+    """
     if isinstance(scores, xr.Dataset) and "scores" in scores:
         scores = scores["scores"]
     if hasattr(scores, "columns") and hasattr(scores, "to_pandas"):  # Polars and Arrow
@@ -105,7 +110,7 @@ def read_scores(scores: Scores, modes: Sequence[int] | None = None) -> xr.DataAr
     if modes is not None and not set(modes) <= set(known):
         raise InputError(f"cannot draw modes {list(modes)}: the scores have {known[0]} to {known[-1]}")
     chosen: xr.DataArray = scores.sel(mode=known[:3] if modes is None else list(modes))
-    return chosen.transpose(..., "mode").compute()
+    return (chosen.real if chosen.dtype.kind == "c" else chosen).transpose(..., "mode").compute()
 
 
 def _table_of_scores(table: pd.DataFrame) -> xr.DataArray:

@@ -95,7 +95,7 @@ def scree(
     numbers = np.arange(1, len(share) + 1)
     colours = [BLUE if number <= kept else "#b5cde3" for number in numbers]
     ax.bar(numbers, share, color=colours, width=0.75, label="kept mode")
-    if not model.derivation_:
+    if not model.derivation_ and hasattr(model, "uncertainty"):
         error = model.uncertainty("north", n_effective=n_effective)["standard_error"].values[: len(share)]
         error = error / total
         ax.errorbar(
@@ -118,6 +118,10 @@ def scree(
 def _choices(model: PCA, rules: Sequence[str] | None) -> dict[int, list[str]]:
     """The rules that choose each number of modes. A default rule that cannot answer is left out."""
     choices: dict[int, list[str]] = {}
+    if not hasattr(model, "select"):
+        if rules:
+            raise InputError(f"a {type(model).__name__} has no selection rules: leave out `rules`")
+        return choices
     for rule in _RULES if rules is None else rules:
         try:
             count = model.select(rule)
@@ -149,7 +153,7 @@ def summary(
         A fitted model.
     scores : xarray.DataArray, pandas.DataFrame or array-like of shape (n_samples, n_components), optional
         The result of `transform`. The first two modes are drawn as a scatter plot, and three as series unless
-        the samples are known by names.
+        the samples are known by names. Of complex scores, only the real parts' series are drawn.
     color, labels : optional
         For the scatter plot, as in `score_scatter`. It has no names by default.
     kind, projection, coastlines : optional
@@ -169,7 +173,8 @@ def summary(
     >>> sp.plot.summary(pca, pca.transform(data)).savefig("summary.pdf")
     """
     k = model.n_components_
-    if (color is not None or labels is not False) and (scores is None or k < 2):
+    scatters = k > 1 and not hasattr(model, "phase")
+    if (color is not None or labels is not False) and (scores is None or not scatters):
         raise InputError("`color` and `labels` are for the scatter plot, which needs the scores of two modes")
     scores = None if scores is None else read_scores(scores, range(1, min(k, 3) + 1))
     patterns = pattern_grid(model, None, kind, MapOptions(projection, coastlines))
@@ -179,11 +184,11 @@ def summary(
     )
     rows = [(3.2, middle)]
     if scores is not None:
-        if k > 1:
+        if scatters:
             middle.append(
                 (partial(score_scatter, model, scores, color=color, labels=labels), 2 + (color is not None))
             )
-        if k == 1 or not _are_named(scores):
+        if not scatters or not _are_named(scores):
             rows.append((2.4, [(partial(score_series, scores), 1)]))
     rows = [row for row in rows if row[1]]
     heights = [patterns.height, *(height for height, _ in rows)]

@@ -47,6 +47,11 @@ SIGNIFICANT = "streampca_significant"  # the boolean coordinate that marks the c
 _MAX_BARS = 40
 _DOTS_PER_INCH = 12
 _COLORMAP = colormaps["RdBu_r"].with_extremes(bad=MASKED)
+# The colour scales of complex patterns, by the label of the panel.
+SCALES: dict[str, dict[str, Any]] = {
+    "amplitude": {"cmap": colormaps["viridis"].with_extremes(bad=MASKED), "vmin": 0},
+    "phase": {"cmap": colormaps["twilight_shifted"].with_extremes(bad=MASKED), "vmin": -np.pi, "vmax": np.pi},
+}
 
 
 @dataclass(frozen=True)
@@ -93,7 +98,8 @@ class Panel:
             ax.set_ylabel(self.label)
             return
         limit = float(np.abs(values[np.isfinite(values)]).max(initial=0)) or 1
-        artist = self.view.draw(ax, values, {"cmap": _COLORMAP, "vmin": -limit, "vmax": limit})
+        scale = {"cmap": _COLORMAP, "vmin": -limit, "vmax": limit} | SCALES.get(self.label, {})
+        artist = self.view.draw(ax, values, scale)
         _add_colour_bar(ax, artist, self.label)
         if significant is not None:
             marked = significant.transpose(*self.field.dims).values
@@ -194,7 +200,7 @@ def _add_colour_bar(ax: Axes, artist: ScalarMappable, label: str) -> None:
     ax.apply_aspect()
     inches = ax.bbox.height / ax.figure.dpi
     # Ticks that changed with the bar's height would push the label out of the room that the layout gave it.
-    ticks = MaxNLocator(8 if inches > 2.5 else 4, steps=[1, 2, 5, 10], symmetric=True)
+    ticks = MaxNLocator(8 if inches > 2.5 else 4, steps=[1, 2, 5, 10], symmetric=label != "amplitude")
     aspect = np.clip(inches / 0.12, 8, 25)
     bar = ax.figure.colorbar(artist, ax=ax, pad=0.025, fraction=0.06, aspect=aspect, label=label, ticks=ticks)
     bar.ax.set_axes_locator(partial(_beside, ax))

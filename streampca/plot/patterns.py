@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from streampca.errors import InputError
 from streampca.plot.common import check_modes, mode_title, safe_text
-from streampca.plot.panels import SIGNIFICANT, MapOptions, PanelGrid, panels_of
+from streampca.plot.panels import SCALES, SIGNIFICANT, MapOptions, PanelGrid, panels_of
 from streampca.readers.cf import is_grid_mapping
 
 if TYPE_CHECKING:
@@ -46,9 +46,10 @@ def component(
         The mode to draw, counted from 1.
     variable : str, optional
         The variable to draw, for a model of several. The default is the first.
-    kind : {"covariance", "correlation", "components"}, optional
+    kind : {"covariance", "correlation", "components", "amplitude", "phase"}, optional
         The `loadings` of that kind, or the `components`, which have unit length. The default is
-        "covariance", in the data's units, if the data has units and the model has loadings.
+        "covariance", in the data's units, if the data has units and the model has loadings. Complex modes
+        have only an "amplitude", the default, and a "phase".
     projection : str or cartopy.crs.Projection, optional
         The map projection, which needs the extra ``streampca[maps]``. "auto" suits it to the region. The
         other names are "plate-carree", "robinson", "mollweide", "equal-earth", "mercator", "orthographic",
@@ -105,6 +106,7 @@ def components(
     """Plot the patterns of several modes in a grid.
 
     Each is drawn as by `component`. A model of several variables gets a column for each of the first four.
+    Complex modes get two: their amplitude and their phase.
 
     Parameters
     ----------
@@ -226,10 +228,12 @@ def pattern_grid(model: PCA, modes: Sequence[int] | None, kind: str | None, opti
     """A panel for each of these modes, by default the first few, and for each of the first few variables."""
     count = model.n_components_
     modes = check_modes(range(1, min(_MAX_MODES, count) + 1) if modes is None else modes, count)
-    fields = list(_fields(model, kind).items())[:_MAX_VARIABLES]
+    kinds = list(SCALES) if kind is None and hasattr(model, "phase") else [kind]
+    of_kinds = [_fields(model, kind) for kind in kinds]
+    fields = [(name, found[name]) for name in of_kinds[0] for found in of_kinds][:_MAX_VARIABLES]
     titles, several = [mode_title(model, mode) for mode in modes], len(fields) > 1
     columns = [
-        panels_of(field.sel(mode=modes), titles, label, options, name if several else "")
+        panels_of(field.sel(mode=modes), titles, label, options, name if len(of_kinds[0]) > 1 else "")
         for name, (field, label) in fields
     ]
     panels = [panel for row in zip(*columns, strict=True) for panel in row]
@@ -238,17 +242,19 @@ def pattern_grid(model: PCA, modes: Sequence[int] | None, kind: str | None, opti
 
 def _fields(model: PCA, kind: str | None) -> dict[str, tuple[xr.DataArray, str]]:
     """The patterns of each variable by name, with their scale's label. A table's columns are one variable."""
-    if kind is not None and kind not in _KINDS:
-        raise InputError(f"cannot draw the kind {kind!r} of a model: choose from {', '.join(_KINDS)}")
-    grids = model._fitted.layout.grids
+    kinds = tuple(SCALES) if (is_complex := hasattr(model, "phase")) else _KINDS
+    if kind is not None and kind not in kinds:
+        raise InputError(f"cannot draw the kind {kind!r} of a model: choose from {', '.join(kinds)}")
+    kind = kind or (kinds[0] if is_complex else None)
+    grids = getattr(model._fitted, "pattern_layout", model._fitted.layout).grids
     units = {str(grid.attrs.get("units", "")).strip() for grid in grids}
     table = len(grids) > 1 and not any(grid.dims for grid in grids)
     mixed = table and len(units) > 1  # One axis cannot show several units.
-    if not hasattr(model, "loadings") and kind not in (None, "components"):
+    if not hasattr(model, "loadings") and kind not in (None, "components", *SCALES):
         raise InputError(f"a {type(model).__name__} has no loadings: draw the kind 'components'")
     if kind is None:
         kind = "covariance" if any(units) and not mixed and hasattr(model, "loadings") else "components"
-    patterns = model.components() if kind == "components" else model.loadings(kind)
+    patterns = getattr(model, kind)() if kind in ("components", *SCALES) else model.loadings(kind)
     if isinstance(patterns, xr.DataArray):
         fields = {grids[0].name: patterns}
     elif table:
@@ -256,7 +262,7 @@ def _fields(model: PCA, kind: str | None) -> dict[str, tuple[xr.DataArray, str]]
         fields = {"components": columns.assign_attrs(units="" if mixed else units.pop())}
     else:
         fields = {str(name): field for name, field in patterns.items()}
-    labels = {"components": "component", "correlation": kind}
+    labels = {"components": "component", "correlation": kind, **dict.fromkeys(SCALES, kind)}
     return {name: (field, labels.get(kind, _units(field))) for name, field in fields.items()}
 
 

@@ -354,6 +354,8 @@ def _plane_axes(
 def _samples(
     model: PCA, scores: Scores, modes: tuple[int, int], color: Column | None, labels: Column | bool | None
 ) -> Samples:
+    if hasattr(model, "phase"):
+        raise InputError(f"the scores of a {type(model).__name__} are complex: draw them as series")
     _check_plane(model, modes)
     return Samples.of(read_scores(scores, modes), color, labels)
 

@@ -21,7 +21,8 @@ PART, PARTS = "part", ["real", "imag"]
 
 def is_complex(data: Any) -> bool:
     """Whether this is a NumPy, Dask or xarray array of complex numbers."""
-    return (isinstance(data, np.ndarray | xr.DataArray) or is_dask(data)) and data.dtype.kind == "c"
+    is_array = isinstance(data, np.ndarray | xr.DataArray) or is_dask(data)
+    return is_array and not isinstance(data, xr.Dataset) and data.dtype.kind == "c"
 
 
 def _view(values: Any) -> Any:

@@ -27,6 +27,8 @@ PUBLIC = {
     sp.SparsePCA: f"{LINEAR} partial_fit fit_covariance n_nonzero_ n_iter_",
     sp.ProbabilisticPCA: f"""{LINEAR} impute sample score score_samples loadings_ noise_variance_
         log_likelihoods_ n_iter_""",
+    sp.HilbertPCA: f"{LINEAR} amplitude phase rotate truncate derivation_",
+    sp.POP: f"{LINEAR} amplitude phase periods damping_times eigenvalues_ derivation_",
     sp.RobustPCA: f"{LINEAR} decompose singular_values_",
     sp.KernelPCA: f"{SHARED} inverse_transform gamma_",
 }

@@ -96,7 +96,6 @@ def test_times_are_in_the_units_of_the_axis(times, step, units):
 def test_xeofs_agrees():
     data = ocean(200, 5, 6)
     peer = pytest.importorskip("xeofs").single.POP(6, n_pca_modes=6, use_coslat=True, solver="full")
-    peer.pca.solver_kwargs = {"n_iter": 30}
     peer.fit(data, "time")
     model = sp.POP(n_pca=6, weights="coslat").fit(data)
     for index, value in enumerate(model.eigenvalues_):

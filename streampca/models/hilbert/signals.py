@@ -20,7 +20,7 @@ from streampca.typing import Array
 
 _DECAY = 0.2  # of the record's length, over which the padding falls by a factor of e
 _VALUES_AT_ONCE = 1 << 17
-_WORK_BYTES = 192  # for each of those values, with the transform's own arrays
+_WORK_BYTES = 320  # for each of those values, with the padding and the FFT's own tables
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,6 +15,7 @@ from streampca.engine import Executor
 from streampca.engine.progress import expect_reading
 from streampca.errors import InputError
 from streampca.layout.steps import TimeSteps
+from streampca.linalg.blas import COLUMNS_AT_ONCE
 from streampca.models.complex_modes import ComplexResult
 from streampca.models.first_data import open_first_data
 from streampca.models.options import ModelOptions, checked_count, executor_for, is_number, one_of, require
@@ -32,7 +33,6 @@ from streampca.typing import Array, DataLike, StorageOptions
 _TIGHTEST = 1e-10  # the relative error that float64 products reach on all but very weak components
 _WEAKEST = 1e-12  # of the first component's variance: a weaker one is rounding
 _DEPENDENT = 1e-8  # the reciprocal of a condition number that would leave too few digits
-_SCORES_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,8 +164,8 @@ def _eigenmodes(variances: Array, lag0: Array, lag1: Array) -> tuple[Array, Arra
 def _over_features(rows: Array, vectors: Array) -> Array:
     """Return ``rows @ vectors``, with no complex copy of the real vectors."""
     result = np.empty((len(rows), vectors.shape[1]), complex)
-    for start in range(0, vectors.shape[1], _SCORES_AT_ONCE // 8):
-        columns = slice(start, start + _SCORES_AT_ONCE // 8)
+    for start in range(0, vectors.shape[1], COLUMNS_AT_ONCE):
+        columns = slice(start, start + COLUMNS_AT_ONCE)
         result[:, columns] = rows @ vectors[:, columns]
     return result
 
@@ -186,7 +186,11 @@ def fit_pop(options: ModelOptions, data: DataLike, storage_options: StorageOptio
             f"give at most {limit}"
         )
     samples = inputs.time_settings.samples(source)
-    solution = solve(Data(source, samples, scores=True), _POPProblem(**vars(problem)), executor)
+    try:
+        solution = solve(Data(source, samples, scores=True), _POPProblem(**vars(problem)), executor)
+    except InputError as error:  # the solvers know the option by PCA's name
+        error.args = (str(error).replace("n_components=", "n_pca="),)
+        raise
     principal = FitResult.from_solution(options, inputs, solution, source.n_samples, source.notes)
     system, variances = principal.eigensystem, principal.variances
     if (rank := np.count_nonzero(variances > _WEAKEST * variances[0])) < len(variances):
