@@ -32,4 +32,4 @@ pop = sp.POP(2, n_pca=6, weights="coslat").fit(data)
 print(pop.spectrum()[["explained_variance_ratio", "period", "damping_time"]].to_dataframe().to_string())
 print(f"The true period is {PERIOD} days, and the damping time {DAMPING}, which noise in the data shortens.")
 
-sp.plot.summary(hilbert, scores.sel(time="2010")).savefig("wave.png", dpi=80)
+sp.plot.components(hilbert, [1]).savefig("wave.png", dpi=90)

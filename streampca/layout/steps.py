@@ -15,6 +15,7 @@ from streampca.readers.source import Source
 from streampca.typing import Array
 
 _SLACK = 0.01  # of a step, by which times that are stored in float32 may be off
+_SAMPLE_BYTES = 96  # held while the steps are measured
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,14 +40,21 @@ class TimeSteps:
     units: str = "steps"
     follows: Array | None = None
 
+    @staticmethod
+    def bytes_for(source: Source) -> int:
+        """The memory that `of` needs."""
+        return _SAMPLE_BYTES * source.n_samples * _has_labels(source)
+
     @classmethod
     def of(cls, source: Source, method: str, *, holes: bool) -> TimeSteps:
         """Measure the steps. Refuse uneven ones, and unless there may be `holes`, any that are skipped."""
-        series = Series.of(source)
-        axis = source.sample_dims.index(series.dim)
+        series = Series.of(source) if _has_labels(source) else None
+        axis = len(source.sample_dims) - 1 if series is None else source.sample_dims.index(series.dim)
+        if source.n_samples < 3 or source.sample_shape[axis] < 3:
+            raise InputError(f"{method} needs a series of at least 3 samples: give more, or check `dim`")
+        if series is None:
+            return cls(axis)
         positions, units = _positions(source, series)
-        if source.sample_shape[axis] < 3:
-            raise InputError(f"{method} needs a series of at least 3 samples along {series.dim!r}: give more")
         if positions is None:
             return cls(axis)
         steps = np.diff(np.moveaxis(positions, axis, -1))
@@ -64,6 +72,11 @@ class TimeSteps:
                 "the usual length: select an unbroken stretch, or resample the data to even steps"
             )
         return cls(axis, float(steps[follows].mean()), units, None if follows.all() else follows)
+
+
+def _has_labels(source: Source) -> bool:
+    labels = () if source.labels is None else source.labels.variables.values()
+    return any(set(label.dims) & set(source.sample_dims) for label in labels)
 
 
 def _positions(source: Source, series: Series) -> tuple[Array | None, str]:

@@ -97,7 +97,7 @@ def test_complex_arrays_with_weights_come_back_whole(wrap):
 
 def test_tall_data_in_several_groups_of_columns():
     values = waves(20_000, 40)
-    model = sp.HilbertPCA(3, memory="50MB").fit(values)
+    model = sp.HilbertPCA(3, memory="30MB").fit(values)
     assert (model.report_.solver, model.report_.passes > 3) == ("covariance", True)
     assert_modes(model, analytic(values - values.mean(axis=0)))
 

@@ -30,6 +30,11 @@ def test_every_solver_with_masks_weights_and_a_climatology(shape, chunks, solver
     assert_modes(model, prepared(data))
 
 
+def test_iteration_settles_components_that_are_noise():
+    values = waves(900, 900)
+    assert_modes(sp.POP(n_pca=12, solver="randomized").fit(values), values - values.mean(axis=0))
+
+
 @pytest.mark.parametrize("solver", ["covariance", "gram"])
 def test_a_base_period_and_standardizing(solver):
     data, base = ocean(120, 5, 8), ("2001", "2005")

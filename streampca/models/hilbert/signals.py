@@ -19,8 +19,9 @@ from scipy import fft
 from streampca.typing import Array
 
 _DECAY = 0.2  # of the record's length, over which the padding falls by a factor of e
-_VALUES_AT_ONCE = 1 << 17
-_WORK_BYTES = 320  # for each of those values, with the padding and the FFT's own tables
+_VALUES_AT_ONCE = 1 << 16
+_VALUE_BYTES = 128  # of temporaries, for each of those
+_STEP_BYTES = 256  # for each step of a series: the kernel, the padding and the FFT's own tables
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +54,7 @@ class AnalyticSignal:
     @property
     def work_bytes(self) -> int:
         """The memory that a thread needs to apply the map."""
-        return _WORK_BYTES * max(_VALUES_AT_ONCE, prod(self.shape))
+        return _VALUE_BYTES * max(_VALUES_AT_ONCE, prod(self.shape)) + _STEP_BYTES * self.shape[self.axis]
 
     def apply(self, rows: Array) -> Array:
         """Multiply by B."""

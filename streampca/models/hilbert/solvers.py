@@ -39,6 +39,7 @@ _FFT_SECONDS = 5e-8  # of one core, for the Hilbert transform of a value
 
 
 def _known(passes: Passes) -> int:
+    """Count the eigenvalues that a direct solver finds."""
     return passes.problem.expected_modes(min(passes.shape)) + _EXTRA_VALUES
 
 

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
 import scipy.linalg
 import xarray as xr
 
 from streampca.eigensystem import orientation
-from streampca.engine import Executor
+from streampca.engine import Executor, Team, enough_memory
 from streampca.engine.progress import expect_reading
 from streampca.errors import InputError
 from streampca.layout.steps import TimeSteps
 from streampca.linalg.blas import COLUMNS_AT_ONCE
+from streampca.linalg.eigen import Decomposition
 from streampca.models.complex_modes import ComplexResult
 from streampca.models.first_data import open_first_data
 from streampca.models.options import ModelOptions, checked_count, executor_for, is_number, one_of, require
@@ -24,13 +26,15 @@ from streampca.models.transforms.projection import Project
 from streampca.readers import Source
 from streampca.readers.source import check_selection
 from streampca.solvers import Data, Problem, Solution, solve
+from streampca.solvers.bounds import Bounds
+from streampca.solvers.conclude import Subspace
 from streampca.solvers.exact import CovarianceSolver, GramSolver, QRSolver
-from streampca.solvers.krylov import KrylovSolver
-from streampca.solvers.passes import Passes
+from streampca.solvers.krylov import Iteration, KrylovSolver
+from streampca.solvers.operators import GramOperator, ScatterOperator
+from streampca.solvers.passes import FirstPass, Passes
 from streampca.solvers.solver import FitShape, Solver
 from streampca.typing import Array, DataLike, StorageOptions
 
-_TIGHTEST = 1e-10  # the relative error that float64 products reach on all but very weak components
 _WEAKEST = 1e-12  # of the first component's variance: a weaker one is rounding
 _DEPENDENT = 1e-8  # the reciprocal of a condition number that would leave too few digits
 
@@ -71,8 +75,22 @@ class POPResult(ComplexResult):
         )
 
 
+class _PreciseIteration(Iteration):
+    """Goes on until the vectors are as accurate as `tol` asks. Their error is the root of the values'."""
+
+    settled = 0
+
+    def _certified(
+        self, first: FirstPass[Any], bounds: Bounds, known: int, count: int, error: float
+    ) -> tuple[Decomposition, Subspace] | None:
+        # The bounds stop falling at the rounding of the values, a pass or two before the vectors do.
+        self.settled += bounds.only_rounding_is_left(count, self.problem.tol**2)
+        done = self.settled > 2 or self.basis.used == self.basis.size
+        return super()._certified(first, bounds, known, count, error) if done else None
+
+
 class _PreciseKrylovSolver(KrylovSolver):
-    """Iterates until the vectors are about as accurate as `tol` asks of the values, which converge faster."""
+    """The randomized solver for a model that depends on the eigenvectors."""
 
     @classmethod
     def candidates(cls, shape: FitShape) -> Iterator[Solver]:
@@ -81,10 +99,9 @@ class _PreciseKrylovSolver(KrylovSolver):
     def expected_seconds(self, seconds: float) -> float:
         return 1.5 * super().expected_seconds(seconds)
 
-    def solve(self, passes: Passes) -> Solution:
-        tol = passes.problem.tol
-        passes.problem = replace(passes.problem, tol=min(tol, max(tol**2, _TIGHTEST)))
-        return super().solve(passes)
+    def iteration(self, passes: Passes, team: Team) -> Iteration:
+        operator = ScatterOperator(passes, team) if passes.by_rows else GramOperator(passes)
+        return _PreciseIteration(operator, team, self.basis_blocks)
 
 
 class _POPProblem(Problem):
@@ -112,22 +129,25 @@ def _lag_products(
     else:
         scores = dask.array.from_array(solution.scores.reshape(*source.sample_shape, count), name=False)
         executor = executor.local()
-    series = np.moveaxis(scores, steps.axis, -2) - offset
-    pairs = np.concatenate([series[..., :-1, :], series[..., 1:, :]], axis=-1).rechunk({-1: -1})
+    series = np.moveaxis(scores, steps.axis, -2).rechunk({-1: -1})
+    before = series[..., :-1, :]
+    # Each block takes one row from the next, and makes its own products.
+    pairs = [before, series[..., 1:, :].rechunk(before.chunks)]
     if steps.follows is not None:
-        pairs = np.where(steps.follows[..., None], pairs, np.nan)
-    chunks = (*(1,) * (pairs.ndim - 1), 2 * count * count)
-    sums = pairs.map_blocks(_products_in_block, chunks=chunks, dtype=float).sum(
-        axis=tuple(range(pairs.ndim - 1))
-    )
-    products = executor.compute([sums], "lag covariance")[0].reshape(count, 2 * count)
-    return products[:, :count], products[:, count:], solution.scores is None
+        pairs.append(dask.array.from_array(steps.follows[..., None], (*before.chunks[:-1], 1), name=False))
+    chunks, axes = (*(1,) * (series.ndim - 1), 2 * count * count), tuple(range(series.ndim - 1))
+    sums = dask.array.map_blocks(partial(_block_products, offset), *pairs, chunks=chunks, dtype=float)
+    lag0, lag1 = executor.compute([sums.sum(axis=axes)], "lag covariance")[0].reshape(2, count, count)
+    return lag0, lag1, solution.scores is None
 
 
-def _products_in_block(pairs: Array) -> Array:
-    rows = pairs.reshape(-1, pairs.shape[-1])
-    rows = rows[~np.isnan(rows).any(axis=1)]
-    return np.asarray(rows[:, : rows.shape[1] // 2].T @ rows).reshape(*(1,) * (pairs.ndim - 1), -1)
+def _block_products(offset: Array, before: Array, after: Array, follows: Array | bool = True) -> Array:
+    shape = (*(1,) * (before.ndim - 1), -1)
+    counted = (follows & ~np.isnan(before[..., :1] + after[..., :1]))[..., 0]
+    before, after = before[counted], after[counted]
+    before -= offset
+    after -= offset
+    return np.stack([before.T @ before, before.T @ after]).reshape(shape)
 
 
 def _eigenmodes(variances: Array, lag0: Array, lag1: Array) -> tuple[Array, Array, Array, Array]:
@@ -179,7 +199,12 @@ def fit_pop(options: ModelOptions, data: DataLike, storage_options: StorageOptio
     one_of("solver", options["solver"], ("auto", *(kind.name for kind in _POPProblem.solvers)))
     source, inputs, problem = open_first_data({**options, "n_components": n_pca}, data, storage_options)
     check_selection(source, samples=True)
-    steps, executor = TimeSteps.of(source, "POP", holes=True), executor_for(options, source)
+    executor = executor_for(options, source)
+    if (needed := TimeSteps.bytes_for(source)) > executor.resources.own_memory:
+        raise InputError(
+            f"the times of {source.n_samples} samples do not fit the budget: set memory={enough_memory(needed)}"
+        )
+    steps = TimeSteps.of(source, "POP", holes=True)
     if n_pca > (limit := min(source.n_samples - 1, source.n_features)):
         raise InputError(
             f"n_pca={n_pca} is too many for n_samples={source.n_samples} and n_features={source.n_features}: "
