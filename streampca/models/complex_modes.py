@@ -194,7 +194,9 @@ class ComplexModel(LinearModel[Result]):
         """How `rotate` made the model, such as "varimax rotation". Otherwise empty."""
         return self._fitted.derivation
 
-    def _patterns(self, name: str, function: Callable[[Array], Array], **attrs: str) -> Any:
+    def _patterns(
+        self, name: str, function: Callable[[Array], Array], **attrs: str
+    ) -> xr.DataArray | xr.Dataset:
         result = self._fitted
         patterns = result.pattern_layout.unflatten(function(result.components), result.mode_coords, name=name)
         for part in patterns.values() if isinstance(patterns, xr.Dataset) else [patterns]:

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from growth import growth_of
 from numpy.testing import assert_allclose, assert_array_equal
 from waves import driven, ocean, oscillations, prepared, unmasked, waves
 
@@ -43,10 +44,13 @@ def test_a_base_period_and_standardizing(solver):
 
 
 @pytest.mark.parametrize("solver", ["covariance", "gram"])
-def test_no_step_crosses_a_hole_a_member_or_an_empty_sample(solver):
+@pytest.mark.parametrize("lazy", [False, True])
+def test_no_step_crosses_a_hole_a_member_or_an_empty_sample(lazy, solver):
     members = xr.concat([ocean(60, 3, 4, seed) for seed in range(2)], "member").drop_isel(time=[20, 21])
     members[1, 40] = np.nan
-    model = sp.POP(n_pca=5, dim=["member", "time"], solver=solver).fit(members.chunk(time=7))
+    model = sp.POP(n_pca=5, dim=["member", "time"], solver=solver).fit(
+        members.chunk(time=7) if lazy else members
+    )
     values = np.delete(members.values.reshape(116, -1), 98, axis=0)
     values = values[:, ~np.isnan(values[0])]
     assert_modes(model, values - values.mean(axis=0), ~np.isin(np.arange(114), [19, 57, 77, 97]))
@@ -121,6 +125,14 @@ def test_a_model_comes_back_from_its_file(tmp_path):
     same.transform(tmp_path / "data.nc", out=tmp_path / "scores.zarr")
     whole = model.inverse_transform(model.transform(data))
     assert_allclose(same.inverse_transform(tmp_path / "scores.zarr"), whole, atol=1e-10)
+
+
+def test_scores_that_outgrow_the_budget_are_never_held(tmp_path):
+    values = np.random.default_rng(0).standard_normal((600_000, 20), np.float32)
+    xr.DataArray(values, name="x").chunk(dim_0=10_000).to_zarr(
+        path := tmp_path / "x.zarr", consolidated=False
+    )
+    assert growth_of("sp.POP(n_pca=20, memory=memory).fit(path)", path, 70e6) <= 70e6
 
 
 DATA = ocean(48, 3, 4)

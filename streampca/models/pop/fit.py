@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -12,7 +12,7 @@ import scipy.linalg
 import xarray as xr
 
 from streampca.eigensystem import orientation
-from streampca.engine import Executor, Team, enough_memory
+from streampca.engine import SMALL, Executor, Team, enough_memory
 from streampca.engine.progress import expect_reading
 from streampca.errors import InputError
 from streampca.layout.steps import TimeSteps
@@ -115,30 +115,43 @@ def _lag_products(
 
     Also count the reads of the data that this took.
     """
-    import dask.array
-
-    preprocessor, count = result.preprocessor, result.n_modes
+    preprocessor, count, scores = result.preprocessor, result.n_modes, solution.scores
     offset = np.zeros(count)
     if preprocessor.offset is not None:
         offset = result.eigensystem.vectors @ (preprocessor.offset * preprocessor.multiplier)
-    if solution.scores is None:
+    products = partial(_block_products, offset)
+    if scores is None:
         row_map = Project.of(result, None, result.samples(source), np.dtype(float), least_squares=False)
-        expect_reading(source, 1)
-        scores = executor.map(row_map, source, "lag covariance", lazy=True)
-        executor = executor.for_map(source, row_map)
+        scores = None if solution.map_rows is None else solution.map_rows(row_map)
+    if scores is not None:
+        sums = _sum_in_memory(products, scores.reshape(*source.sample_shape, count), steps)
     else:
-        scores = dask.array.from_array(solution.scores.reshape(*source.sample_shape, count), name=False)
-        executor = executor.local()
+        expect_reading(source, 1)
+        executor = replace(executor, memory=executor.memory // 2)  # each block waits for its neighbour
+        lazy = _sum_lazily(products, executor.map(row_map, source, "lag covariance", lazy=True), steps)
+        (sums,) = executor.for_map(source, row_map).compute([lazy], "lag covariance")
+    lag0, lag1 = sums.reshape(2, count, count)
+    return lag0, lag1, scores is None
+
+
+def _sum_in_memory(products: Callable[..., Array], scores: Array, steps: TimeSteps) -> Array:
+    series = np.moveaxis(scores, steps.axis, -2)
+    follows = np.broadcast_to(True if steps.follows is None else steps.follows, series[..., 1:, 0].shape)
+    arrays = series[..., :-1, :], series[..., 1:, :], follows[..., None]
+    pieces = (np.array_split(array, 1 + scores.size // SMALL, axis=-2) for array in arrays)
+    return np.asarray(sum(map(products, *pieces)))
+
+
+def _sum_lazily(products: Callable[..., Array], scores: Any, steps: TimeSteps) -> Any:
+    import dask.array
+
     series = np.moveaxis(scores, steps.axis, -2).rechunk({-1: -1})
     before = series[..., :-1, :]
-    # Each block takes one row from the next, and makes its own products.
-    pairs = [before, series[..., 1:, :].rechunk(before.chunks)]
+    arrays = [before, series[..., 1:, :].rechunk(before.chunks)]
     if steps.follows is not None:
-        pairs.append(dask.array.from_array(steps.follows[..., None], (*before.chunks[:-1], 1), name=False))
-    chunks, axes = (*(1,) * (series.ndim - 1), 2 * count * count), tuple(range(series.ndim - 1))
-    sums = dask.array.map_blocks(partial(_block_products, offset), *pairs, chunks=chunks, dtype=float)
-    lag0, lag1 = executor.compute([sums.sum(axis=axes)], "lag covariance")[0].reshape(2, count, count)
-    return lag0, lag1, solution.scores is None
+        arrays.append(dask.array.from_array(steps.follows[..., None], (*before.chunks[:-1], 1), name=False))
+    chunks, axes = (*(1,) * (series.ndim - 1), 2 * series.shape[-1] ** 2), tuple(range(series.ndim - 1))
+    return dask.array.map_blocks(products, *arrays, chunks=chunks, dtype=float).sum(axis=axes)
 
 
 def _block_products(offset: Array, before: Array, after: Array, follows: Array | bool = True) -> Array:
@@ -195,14 +208,14 @@ def fit_pop(options: ModelOptions, data: DataLike, storage_options: StorageOptio
     most, n_pca = options["n_components"], options["n_pca"]
     most = None if most is None else checked_count("n_components", most)
     valid = is_number(n_pca) and (n_pca >= 1 if isinstance(n_pca, int | np.integer) else 0 < n_pca < 1)
-    require("n_pca", n_pca, valid, "a count of at least 1, or a fraction between 0 and 1")
+    require("n_pca", n_pca, bool(valid), "a count of at least 1, or a fraction between 0 and 1")
     one_of("solver", options["solver"], ("auto", *(kind.name for kind in _POPProblem.solvers)))
     source, inputs, problem = open_first_data({**options, "n_components": n_pca}, data, storage_options)
     check_selection(source, samples=True)
     executor = executor_for(options, source)
     if (needed := TimeSteps.bytes_for(source)) > executor.resources.own_memory:
         raise InputError(
-            f"the times of {source.n_samples} samples do not fit the budget: set memory={enough_memory(needed)}"
+            f"{source.n_samples} samples' times do not fit the budget: set memory={enough_memory(needed)}"
         )
     steps = TimeSteps.of(source, "POP", holes=True)
     if n_pca > (limit := min(source.n_samples - 1, source.n_features)):
