@@ -22,6 +22,7 @@ from benchmarks import (
     peer_operations,
     peers,
     reference,
+    waves,
 )
 from benchmarks.clusters import on_cluster
 from benchmarks.interfaces import PATHS
@@ -280,6 +281,7 @@ RACES = [
     ),
     *gaps_and_sparsity.RACES,
     *kernel_robust.RACES,
+    *waves.RACES,
     *nao.RACES,
     *counts.RACES,
     *lags.RACES,

@@ -29,7 +29,7 @@ _OF_SAMPLES = ("biplot", "scores")
 )
 @click.option(
     "--kind",
-    type=click.Choice(["covariance", "correlation", "components", "slope", *_CHARTS]),
+    type=click.Choice(["covariance", "correlation", "components", "amplitude", "phase", "slope", *_CHARTS]),
     help="What the patterns show, or one chart to draw alone. [default: covariance if the data has units, "
     "else components; slope for a regression]",
 )

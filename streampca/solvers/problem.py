@@ -40,10 +40,11 @@ class Problem:
     `given` is a climatology that is not to be fitted, of shape (groups, features).
     The other attributes are the options of `PCA`.
 
-    A model's subclass may name its own `solvers`.
+    A model's subclass may name its own `solvers`, and a number of `tied_columns` that no sub-block parts.
     """
 
     solvers: ClassVar[tuple[type[Any], ...]] = ()
+    tied_columns: ClassVar[int] = 1
 
     n_components: int | float | str | None
     design: Design
