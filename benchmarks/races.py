@@ -8,6 +8,7 @@ from benchmarks import (
     archive,
     clusters,
     counts,
+    coupled,
     floors,
     gaps_and_sparsity,
     grid,
@@ -280,6 +281,7 @@ RACES = [
     *kernel_robust.RACES,
     *nao.RACES,
     *counts.RACES,
+    *coupled.RACES,
     Race(
         "oversized/larger-than-memory",
         oversized.Oversized.for_this_machine(),

@@ -20,11 +20,24 @@ from streampca.errors import AccuracyError, AccuracyWarning, InputError, NotFitt
 if TYPE_CHECKING:
     from streampca import plot
     from streampca.eigensystem import Eigensystem
-    from streampca.models import PCA, KernelPCA, ProbabilisticPCA, RobustPCA, SparsePCA, load, merge, regress
+    from streampca.models import (
+        CCA,
+        MCA,
+        PCA,
+        KernelPCA,
+        ProbabilisticPCA,
+        RobustPCA,
+        SparsePCA,
+        load,
+        merge,
+        regress,
+    )
     from streampca.readers import open
 
 __version__ = "0.1.0"
 __all__ = [
+    "CCA",
+    "MCA",
     "PCA",
     "AccuracyError",
     "AccuracyWarning",

@@ -15,6 +15,7 @@ import click
 from streampca import __version__
 from streampca.cli import derive, regress, report
 from streampca.cli.apply import anomalies, decompose, impute, info, monitor, reconstruct, transform
+from streampca.cli.coupled import coupled
 from streampca.cli.fit import fit, merge, refine, update
 from streampca.cli.flags import with_flags
 from streampca.cli.plot import plot
@@ -106,6 +107,7 @@ def _raising_on_signals() -> Iterator[None]:
         monitor,
         info,
         plot,
+        coupled,
         *report.COMMANDS,
         *derive.COMMANDS,
         *regress.COMMANDS,

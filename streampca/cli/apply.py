@@ -52,6 +52,8 @@ def load_model(
 ) -> Any:
     """Load a model that must have `attribute`, and give it this command's resources."""
     pca = sp.load(path, storage_options=storage_options)
+    if isinstance(pca, sp.MCA | sp.CCA):
+        raise sp.InputError(f"{type(pca).__name__} has two fields: use the commands of streampca coupled")
     pca.set_params(progress=progress, **options.given({"memory": memory}))
     if not hasattr(type(pca), attribute):
         action, method = _CAPABILITIES[attribute]

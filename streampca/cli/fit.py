@@ -23,14 +23,14 @@ _MODELS = {
 }
 
 
-class _FitCommand(click.Command):
+class FitCommand(click.Command):
     """A command in which the value of `--standardize` may be left out."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         # click would take the input in `--standardize data.nc` for the option's value.
         explicit = [
-            "--standardize=feature"
-            if word == "--standardize" and after not in ("feature", "variable")
+            f"{word}=feature"
+            if word in ("--standardize", "--y-standardize") and after not in ("feature", "variable")
             else word
             for word, after in zip(args, [*args[1:], ""], strict=False)
         ]
@@ -51,7 +51,7 @@ def _numbers(ctx: click.Context, param: click.Parameter, text: str | None) -> ob
     return numbers if len(numbers) > 1 else numbers[0]
 
 
-_analysis_options = options.together(
+analysis_options = options.together(
     click.option(
         "-k",
         "--n-components",
@@ -186,7 +186,7 @@ def _write_scores(write: Callable[[], None], model: str | None) -> None:
         raise
 
 
-@click.command(cls=_FitCommand)
+@click.command(cls=FitCommand)
 @options.inputs
 @options.output("The model to write: NetCDF, or Zarr if it ends in .zarr.", required=False)
 @click.option("--scores", metavar="PATH", help=f"Write the samples' scores too: {options.FORMATS}.")
@@ -199,7 +199,7 @@ def _write_scores(write: Callable[[], None], model: str | None) -> None:
 @click.option(
     "--mean", metavar="FILE|X,X...", help="With --covariance: the samples' mean, for scoring. [default: 0]"
 )
-@_analysis_options
+@analysis_options
 @_method_options
 @options.reader
 @options.storage

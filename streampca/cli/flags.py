@@ -16,7 +16,8 @@ def with_flags(message: str, commands: Iterable[click.Command]) -> str:
     """Replace the options in a message by the flags that any of these commands has for them."""
     options = {
         param.name: param
-        for command in commands
+        for group in commands
+        for command in (*getattr(group, "commands", {}).values(), group)
         for param in command.params
         if isinstance(param, click.Option)
     }

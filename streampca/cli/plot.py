@@ -92,18 +92,14 @@ def plot(
 
     MODEL may also be a file that `streampca regress` wrote, which is drawn as a stippled map.
     """
-    from streampca.writers.target import Target, stage
+    from streampca.writers.target import stage
 
     columns = options.given({"color": color, "labels": labels})
     marks = {"labels": False} if no_labels else {}
     if labels is not None and no_labels:
         raise click.UsageError("Give --label or --no-labels, not both.")
     _check_chart(kind, modes, bool(inputs), bool(columns), mode is not None or bool(projection or coastlines))
-    target = Target.of(out, storage_options)
-    if (file_format := PurePath(target.display_name).suffix.lower()[1:]) not in _PICTURE_FORMATS:
-        raise sp.InputError(f"cannot tell the format of {target.display_name}: end it in .png, .pdf or .svg")
-    target.check_not_input([model, *inputs])
-    target.check_replaceable(overwrite, as_store=False)
+    target, file_format = picture_target(out, overwrite, [model, *inputs], storage_options)
     style = options.given({"kind": kind, "projection": projection, "coastlines": coastlines})
     variable = reader["variables"]
     with stage(target) as temporary:
@@ -135,6 +131,20 @@ def plot(
             figure = sp.plot.component(subject, mode, variable=variable, **style)
         figure.savefig(temporary, format=file_format, dpi=dpi)
     show.written(target.display_name, as_json)
+
+
+def picture_target(
+    out: str, overwrite: bool, inputs: list[str], storage_options: dict[str, Any] | None
+) -> tuple[Any, str]:
+    """Check where a picture is to go. Return that target, and the picture's format."""
+    from streampca.writers.target import Target
+
+    target = Target.of(out, storage_options)
+    if (file_format := PurePath(target.display_name).suffix.lower()[1:]) not in _PICTURE_FORMATS:
+        raise sp.InputError(f"cannot tell the format of {target.display_name}: end it in .png, .pdf or .svg")
+    target.check_not_input(inputs)
+    target.check_replaceable(overwrite, as_store=False)
+    return target, file_format
 
 
 def _check_chart(

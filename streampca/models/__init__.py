@@ -5,6 +5,7 @@ samples keeps that result inside a `StreamState` (`state`). Each kind of model h
 line in `registry`.
 """
 
+from streampca.models.coupled.estimator import CCA, MCA
 from streampca.models.kernel.estimator import KernelPCA
 from streampca.models.merging import merge
 from streampca.models.pca.estimator import PCA
@@ -14,4 +15,15 @@ from streampca.models.regression.maps import regress
 from streampca.models.robust.estimator import RobustPCA
 from streampca.models.sparse.estimator import SparsePCA
 
-__all__ = ["PCA", "KernelPCA", "ProbabilisticPCA", "RobustPCA", "SparsePCA", "load", "merge", "regress"]
+__all__ = [
+    "CCA",
+    "MCA",
+    "PCA",
+    "KernelPCA",
+    "ProbabilisticPCA",
+    "RobustPCA",
+    "SparsePCA",
+    "load",
+    "merge",
+    "regress",
+]

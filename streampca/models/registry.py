@@ -8,6 +8,7 @@ from typing import Any
 from streampca.model_file.container import read_tree, reporting_damage
 from streampca.model_file.records import UnknownName
 from streampca.models.base import BaseEstimator
+from streampca.models.coupled.estimator import CCA, MCA
 from streampca.models.kernel.estimator import KernelPCA
 from streampca.models.pca.estimator import PCA
 from streampca.models.probabilistic.estimator import ProbabilisticPCA
@@ -25,6 +26,8 @@ ESTIMATORS: list[type[BaseEstimator[Any]]] = [
     ProbabilisticPCA,
     KernelPCA,
     RobustPCA,
+    MCA,
+    CCA,
 ]
 
 _BY_NAME = {estimator._format.name: estimator for estimator in ESTIMATORS}

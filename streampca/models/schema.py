@@ -8,7 +8,7 @@ freely, as earlier files simply lack it. Each model declares its own additions i
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,21 +45,25 @@ class ModelFormat:
         Its kind of result.
     fields : sequence of Field
         A field at the file's root for each attribute that `result_type` adds to `FitResult`. They must be
-        allowed to be null, and differ in name and attribute from those of other models.
+        allowed to be null, and differ in name and attribute from those of other models, unless shared.
     records : sequence of Record
         The records of the model's own classes, such as a subclass of `Report`.
+    store_options, restore_options : callable, optional
+        Given the options and the result, convert options that are not those of one field.
     """
 
     name: str
     result_type: type[FitResult]
     fields: Sequence[RecordField] = ()
     records: Sequence[Record] = ()
+    store_options: Callable[..., dict[str, Any]] | None = None
+    restore_options: Callable[..., dict[str, Any]] | None = None
 
 
 def schema_for(formats: Sequence[ModelFormat]) -> tuple[Schema, list[RecordField]]:
     """Return the records and the root's fields of a file that holds any one of these models."""
     own_records = [record for model in formats for record in model.records]
-    own_fields = [field for model in formats for field in model.fields]
+    own_fields = dict.fromkeys(field for model in formats for field in model.fields)
     return Schema([*SCHEMA.by_name.values(), *own_records]), [*_ROOT, *own_fields]
 
 

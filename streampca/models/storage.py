@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,7 @@ def write_model(
         check_model_path(path, storage_options)
         contents = {
             "estimator": model_format.name,
-            "options": _plain_options(options, result, state),
+            "options": (model_format.store_options or partial(plain_options, state=state))(options, result),
             "result": FitResult.from_result(result),
             **{field.path: getattr(result, field.path) for field in model_format.fields},
         }
@@ -81,12 +82,7 @@ def restore_model(
     options, state = contents["options"], contents["state"]
     own_fields = {field.path: contents[field.path] for field in model_format.fields}
     result = model_format.result_type.from_result(contents["result"], **own_fields)
-    if isinstance(options.get("weights"), np.ndarray) and result.layout.labelled:
-        options["weights"] = result.layout.unflatten(options["weights"], {})
-    if options.get("sel") is not None:
-        options["sel"] = criteria_as_option(options["sel"])
-    if options.get("climatology") == GIVEN:
-        options["climatology"] = _given_climatology(result)
+    options = (model_format.restore_options or restored_options)(options, result)
     if state is None:
         return options, result
     return options, replace(
@@ -98,6 +94,17 @@ def restore_model(
         signs_from=result if state.keeps_signs else None,
         known_weights=options.get("weights"),
     )
+
+
+def restored_options(options: dict[str, Any], result: FitResult) -> dict[str, Any]:
+    """Undo `plain_options`, in place."""
+    if isinstance(options.get("weights"), np.ndarray) and result.layout.labelled:
+        options["weights"] = result.layout.unflatten(options["weights"], {})
+    if options.get("sel") is not None:
+        options["sel"] = criteria_as_option(options["sel"])
+    if options.get("climatology") == GIVEN:
+        options["climatology"] = _given_climatology(result)
+    return options
 
 
 def _given_climatology(result: FitResult) -> xr.DataArray | xr.Dataset | None:
@@ -113,7 +120,7 @@ def _given_climatology(result: FitResult) -> xr.DataArray | xr.Dataset | None:
     return as_labelled(result.unmask(means), result.layout, *groups)
 
 
-def _plain_options(options: ModelOptions, result: FitResult, state: StreamState | None) -> dict[str, Any]:
+def plain_options(options: ModelOptions, result: FitResult, state: StreamState | None) -> dict[str, Any]:
     """Return the options as values that a file can hold. An array of weights is flattened."""
     plain = dict(options)
     for name, value in options.items():

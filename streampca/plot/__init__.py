@@ -7,6 +7,7 @@ from streampca.errors import require
 
 require("matplotlib", "plot")
 
+from streampca.plot.coupled import coupled  # noqa: E402
 from streampca.plot.overview import scree, summary  # noqa: E402
 from streampca.plot.patterns import component, components, regression  # noqa: E402
 from streampca.plot.scores import biplot, control_chart, correlation_circle, score_scatter, score_series  # noqa: E402
@@ -17,6 +18,7 @@ __all__ = [
     "components",
     "control_chart",
     "correlation_circle",
+    "coupled",
     "regression",
     "score_scatter",
     "score_series",

@@ -211,7 +211,7 @@ def regression(
     numbered = "mode" in result.coords or "mode" in result.dims
     titles = [_regression_title(kind, name if numbered else "the index", result.attrs) for name in modes]
     chosen = field.isel(mode=[known.index(name) for name in modes])
-    label = _units(field) if kind == "slope" else kind
+    label = units_label(field) if kind == "slope" else kind
     return PanelGrid(panels_of(chosen, titles, label, options, suffix[1:]), options).figure()
 
 
@@ -240,6 +240,8 @@ def _fields(model: PCA, kind: str | None) -> dict[str, tuple[xr.DataArray, str]]
     """The patterns of each variable by name, with their scale's label. A table's columns are one variable."""
     if kind is not None and kind not in _KINDS:
         raise InputError(f"cannot draw the kind {kind!r} of a model: choose from {', '.join(_KINDS)}")
+    if hasattr(type(model), "correlations_"):
+        raise InputError(f"{type(model).__name__} has two fields: draw it with `coupled`")
     grids = model._fitted.layout.grids
     units = {str(grid.attrs.get("units", "")).strip() for grid in grids}
     table = len(grids) > 1 and not any(grid.dims for grid in grids)
@@ -257,10 +259,10 @@ def _fields(model: PCA, kind: str | None) -> dict[str, tuple[xr.DataArray, str]]
     else:
         fields = {str(name): field for name, field in patterns.items()}
     labels = {"components": "component", "correlation": kind}
-    return {name: (field, labels.get(kind, _units(field))) for name, field in fields.items()}
+    return {name: (field, labels.get(kind, units_label(field))) for name, field in fields.items()}
 
 
-def _units(field: xr.DataArray) -> str:
+def units_label(field: xr.DataArray) -> str:
     """The units as a label. CF writes "1" for none."""
     units = safe_text(field.attrs.get("units", ""))
     return "" if units == "1" else units

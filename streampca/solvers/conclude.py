@@ -113,7 +113,7 @@ def _scores_from(passes: Passes, left: Array, lengths: Array) -> Array:
     return left
 
 
-def _design_basis(passes: Passes, first: FirstPass[Any]) -> Array:
+def design_basis(passes: Passes, first: FirstPass[Any]) -> Array:
     """Return the (n, rank) orthonormal basis of the design in which the first pass has its regression."""
     samples, statistics = passes.data.samples.take(first.index), first.statistics
     columns = passes.problem.design_of(statistics).columns(samples, len(first.index))
@@ -127,7 +127,7 @@ def _components_by_columns(
     """Project vectors over the samples back to the features. Return those, the components and the state."""
     statistics, values, float32 = first.statistics, found.values, passes.float32
     n, p, extra = len(first.index), len(statistics.columns), split(statistics)[1]
-    design = None if extra is None else _design_basis(passes, first)
+    design = None if extra is None else design_basis(passes, first)
     if keeps_residuals(passes, n, p):
         residuals = passes.project_back(first, None)
         if float32:

@@ -72,7 +72,7 @@ def test_a_model_stores_all_that_its_result_adds(estimator):
 def test_no_two_models_use_one_name():
     assert len({field.name for field in ROOT_FIELDS}) == len(ROOT_FIELDS)
     assert len({field.path for field in ROOT_FIELDS}) == len(ROOT_FIELDS)
-    own = [record for estimator in ESTIMATORS for record in estimator._format.records]
+    own = {id(record) for estimator in ESTIMATORS for record in estimator._format.records}
     assert len(FULL_SCHEMA.by_name) == len(SCHEMA.by_name) + len(own)
 
 

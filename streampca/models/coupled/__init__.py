@@ -1,0 +1,1 @@
+"""Coupled modes of two fields: maximum covariance analysis and canonical correlation analysis."""
