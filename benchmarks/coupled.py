@@ -15,7 +15,7 @@ N_PCA = 30
 
 
 class Pair(Workload):
-    """The workload as x, and beside it y: x with its last axis reversed, plus noise twice as large as its own."""
+    """The workload as x, and beside it y, which is x with its last axis reversed and more noise."""
 
     def make(self, folder):
         path = super().make(folder)

@@ -23,8 +23,8 @@ def field(name, units, lat, lon, centres, noise):
     return values.drop_vars("signal", errors="ignore").rename(name).assign_attrs(units=units)
 
 
-sst = field("sst", "K", np.arange(-24, 25, 2), np.arange(130, 281, 2), [(0, 240, 1.5), (5, 170, 0.9)], 0.5)
-slp = field("slp", "hPa", np.arange(20, 71, 2.5), np.arange(130, 261, 2.5), [(48, 205, -5), (35, 155, 3)], 3)
+sst = field("sst", "K", np.arange(-40, 41, 2), np.arange(120, 291, 2), [(0, 240, 1.5), (5, 170, 0.9)], 0.5)
+slp = field("slp", "hPa", np.arange(20, 71, 2.5), np.arange(120, 261, 2.5), [(48, 205, -5), (35, 155, 3)], 3)
 
 # The pressure's record starts ten years later, and the last ten years are kept for a test.
 mca = sp.MCA(2, weights="coslat", climatology="month").fit(sst[:600], slp[120:600])
@@ -33,7 +33,7 @@ print(mca.spectrum()[["squared_covariance_fraction", "correlation"]].to_datafram
 low = {"lat": 47.5, "lon": 205}
 predicted, observed = mca.predict(sst[600:]).sel(low), slp[600:].sel(low)
 print(
-    f"At the centre of the low, the predicted pressure has a correlation of {xr.corr(predicted, observed):.2f}."
+    f"In the low, predicted and observed pressure have a correlation of {xr.corr(predicted, observed):.2f}."
 )
 
 sp.plot.coupled(mca, which="heterogeneous", kind="covariance").savefig("coupled.png", dpi=100)

@@ -113,8 +113,8 @@ def fit(
 ) -> None:
     """Fit two fields, which are joined by time.
 
-    X and Y are each a file, a Zarr store, a folder, a quoted glob or a URL. A flag applies to both, unless its
-    twin, such as --y-var for --var, gives Y another value.
+    X and Y are each a file, a Zarr store, a folder, a quoted glob or a URL. A flag applies to both, unless
+    its twin, such as --y-var for --var, gives Y another value.
     """
     from streampca.models.coupled.pairs import merge_options, naming
     from streampca.readers import read

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from streampca.errors import InputError
 from streampca.locations import redact
 
 if TYPE_CHECKING:
@@ -57,7 +58,8 @@ def model(pca: PCA, path: str | None, as_json: bool, scores: str | None = None, 
 
 def spectrum(pca: PCA) -> xr.Dataset:
     """The model's `spectrum`, after the standard deviation of each mode."""
-    table = pca.spectrum()
+    if "explained_variance" not in (table := pca.spectrum()):
+        raise InputError(f"{type(pca).__name__} has two fields: use streampca coupled info")
     deviations = table["explained_variance"].drop_attrs() ** 0.5
     return table.assign(standard_deviation=deviations)[list(_COLUMNS)]
 

@@ -9,7 +9,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from streampca.errors import InputError
-from streampca.plot.common import check_modes
+from streampca.plot.common import check_modes, new_figure
 from streampca.plot.panels import MapOptions, PanelGrid, panels_of
 from streampca.plot.patterns import units_label
 
@@ -76,4 +76,7 @@ def coupled(
             note = side if name in ("data", side) else f"{side}: {name}"
             columns.append(panels_of(field.sel(mode=modes), titles, label, options, note))
     panels = [panel for row in zip(*columns, strict=True) for panel in row]
-    return PanelGrid(panels, options, len(columns)).figure()
+    grid = PanelGrid(panels, options, len(columns))
+    # The layout that closes up a grid of like maps leaves wide margins around maps of two shapes.
+    grid.draw(figure := new_figure(grid.width, grid.height))
+    return figure

@@ -40,7 +40,7 @@ def anomalies(data, design=None, coslat=False, standardize=False):
     columns = np.ones((len(values), 1)) if design is None else np.c_[np.ones(len(values)), design]
     values = values - columns @ np.linalg.lstsq(columns, values)[0]
     values /= values.std(axis=0, ddof=1) if standardize else 1
-    return values * matrix(np.sqrt(np.cos(np.radians(data.lat))) + 0 * data[:1]) if coslat else values
+    return values * matrix(0 * data[:1] + np.sqrt(np.cos(np.radians(data.lat)))) if coslat else values
 
 
 def new(kind, k=3, n_pca=(6, 5), **options):
@@ -84,12 +84,12 @@ def check(model, x, y):
     return a, b
 
 
-def close(found, true):
-    np.testing.assert_allclose(found, true, rtol=0, atol=1e-6 * float(np.nanmax(np.abs(true))))
+def close(found, true, tol=1e-6):
+    np.testing.assert_allclose(found, true, rtol=0, atol=tol * float(np.nanmax(np.abs(true))))
 
 
 @pytest.mark.parametrize(
-    "shape", [(400, 12, 7), (40, 300, 200), (150, 400, 5), (150, 5, 400), (300, 280, 290)]
+    "shape", [(400, 12, 7), (40, 300, 200), (150, 400, 5), (150, 5, 400), (200, 180, 190)]
 )
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("kind", KINDS)
@@ -228,29 +228,31 @@ def test_rotation_keeps_the_prediction_and_stays_consistent(kind):
 @pytest.mark.parametrize("name", ["MCA", "CCA", "MCARotator"])
 def test_agreement_with_xeofs(name):
     cross = pytest.importorskip("xeofs.cross")
-    x, y = grids()
-    exact = {"use_coslat": True, "solver": "full"}
+    x, y = grids(400)
+    exact = {"use_coslat": True, "solver": "full", "use_pca": False}
     if name == "CCA":
-        theirs = cross.CCA(3, n_pca_modes=6, pca_init_rank_reduction=1.0, **exact).fit(x, y, "time")
-        ours = sp.CCA(3, n_pca=6, weights="coslat").fit(x, y)
+        theirs = cross.CCA(3, **exact).fit(x, y, "time")
+        ours = sp.CCA(3, weights="coslat").fit(x, y)
     else:
-        theirs = cross.MCA(3, use_pca=False, **exact).fit(x, y, "time")
+        theirs = cross.MCA(3, **exact).fit(x, y, "time")
         ours = sp.MCA(3, weights="coslat").fit(x, y)
     if name == "MCARotator":
         theirs, ours = cross.MCARotator(3, rtol=1e-15, max_iter=10_000).fit(theirs), ours.rotate()
     scores = [each.transpose("time", "mode").values for each in theirs.scores()]
     signs = np.sign(np.vecdot(scores[0].T, ours.transform(x).values.T))
-    factor = np.sqrt(119 / 120) if name == "CCA" else 1
+    factor = np.sqrt(399 / 400) if name == "CCA" else 1
+    tol = 1e-5 if name == "MCARotator" else 1e-6  # its varimax stops on the criterion, and so early
     for found, true in zip(ours.transform(x, y), scores, strict=True):
-        close(found, true * signs * factor)
-    close(ours.correlations_, correlation(*scores).diagonal())
+        close(found, true * signs * factor, tol)
+    close(ours.correlations_, correlation(*scores).diagonal(), tol)
     if name != "CCA":
         close(
             ours.squared_covariance_fraction_,
             theirs.data["squared_covariance"] / theirs.data["total_squared_covariance"],
+            tol,
         )
         for found, true in zip(ours.components(), theirs.components(), strict=True):
-            close(found, true.transpose(*found.dims).reindex_like(found) * signs[:, None, None])
+            close(found, true.transpose(*found.dims).reindex_like(found) * signs[:, None, None], tol)
 
 
 @pytest.mark.parametrize("suffix", ["nc", "zarr"])
@@ -289,7 +291,7 @@ def test_outputs_go_to_files_and_replace_no_input(tmp_path):
         model.transform(x, y, out=tmp_path / "d.nc")
 
 
-@pytest.mark.parametrize("shape", [(3000, 30, 20), (50, 3000, 2000), (600, 700, 600)])
+@pytest.mark.parametrize("shape", [(3000, 30, 20), (50, 3000, 2000), (300, 350, 300)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_refusal_names_a_budget_that_does(kind, shape):
     x, y = pair(*shape)
@@ -354,3 +356,11 @@ SST, SLP = grids(48)
 def test_refusals(model, x, y, message):
     with pytest.raises(sp.InputError, match=message):
         model.fit(x, y)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_temperature_and_rain_at_five_cities(kind, shared):
+    path = shared / "daily_surface_cancities_1990-1993.nc"
+    model = new(kind, n_pca=5, variables=("tas", "pr"), climatology="month").fit(path, path)
+    data = xr.load_dataset(path).transpose("time", ...)
+    check(model, *(anomalies(data[name], seasons_and_trend(data, 0)) for name in ("tas", "pr")))

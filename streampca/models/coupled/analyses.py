@@ -107,7 +107,7 @@ class MaximumCovariance:
         return float(32 * EPSILON * x * y)
 
     def from_gram_matrices(self, fields: Sequence[Measured]) -> Modes:
-        """With `X @ X.T = F.T @ F`, the squared singular values are the eigenvalues of `F @ Y @ Y.T @ F.T`."""
+        """With `X @ X.T = F.T @ F`, the squared values are the eigenvalues of `F @ Y @ Y.T @ F.T`."""
         x, y = (field.take_matrix() for field in fields)
         # Units are taken out, as these products are of fourth order in the data.
         units = [float(gram.trace()) or 1.0 for gram in (x, y)]
@@ -169,7 +169,7 @@ class CanonicalCorrelation:
         return max(self.kept(sizes))
 
     def kept(self, sizes: Sequence[int], freedom: float = np.inf) -> list[int]:
-        """Count the principal components of fields with so many features, or refuse what makes no sense."""
+        """Count the principal components to keep of so many features, or refuse what makes no sense."""
         counts = [min(wanted or size, size) for wanted, size in zip(self.n_pca, sizes, strict=True)]
         if self.k > min(counts):
             raise InputError(
@@ -178,8 +178,8 @@ class CanonicalCorrelation:
             )
         if sum(counts) > freedom:
             raise InputError(
-                f"{counts[0]} principal components of x and {counts[1]} of y would correlate perfectly in any "
-                f"data with {freedom} degrees of freedom: set `n_pca` to far fewer than {freedom / 2:g}"
+                f"{counts[0]} principal components of x and {counts[1]} of y would correlate perfectly in "
+                f"any data with {freedom} degrees of freedom: set `n_pca` to far fewer than {freedom / 2:g}"
             )
         return counts
 
@@ -199,9 +199,9 @@ class CanonicalCorrelation:
         if angle <= self.tol / 2:
             return angle
         raise Inaccurate(
-            f"principal component {count} of {NAMES[field]} has too little variance, or too nearly that of the "
-            f"next (the error may be {min(angle, 1):.1g}): lower `n_pca`, set standardize=True if the features "
-            "differ in scale"
+            f"principal component {count} of {NAMES[field]} has too little variance, or too nearly that of "
+            f"the next (the error may be {min(angle, 1):.1g}): lower `n_pca`, set standardize=True if the "
+            "features differ in scale"
         )
 
     def _principal(self, fields: Sequence[Measured]) -> tuple[list[Array], list[Array], float]:

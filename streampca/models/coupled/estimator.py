@@ -231,9 +231,10 @@ class CoupledModel(BaseEstimator[Any]):
         Returns
         -------
         xarray.Dataset
-            Along `mode`: `singular_value`, `squared_covariance_fraction` and `correlation`; `x_variance_ratio`
-            and `y_variance_ratio`, as in `explained_variance_ratio_`; `solver_error`, which `tol` bounds; and
-            `fraction_error`, the fractions' relative standard error where their total is an estimate.
+            Along `mode`: `singular_value`, `squared_covariance_fraction` and `correlation`;
+            `x_variance_ratio` and `y_variance_ratio`, as in `explained_variance_ratio_`; `solver_error`,
+            which `tol` bounds; and `fraction_error`, the fractions' relative standard error where their
+            total is an estimate.
         """
         return self._coupled.spectrum()
 

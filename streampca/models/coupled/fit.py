@@ -41,6 +41,7 @@ SOLVERS = ("gram", "covariance", "randomized")
 _TYPICAL_PASSES = 12  # of the iteration
 _EXACT_SECONDS = 1.0  # worth spending on a solver that gives the total squared covariance exactly
 _BASIS_BLOCKS = (8, 5, 3)
+_ROOMY = 1.3  # times the least budget, in which blocks would be so thin as to be slow
 
 
 @dataclass(frozen=True, eq=False)
@@ -212,7 +213,7 @@ class _Fit:
             # Gram matrices square the singular values of MCA, and an iteration may be only too slow.
             hope = plan.basis_blocks or (plan.solver == "gram" and not self._keeps_matrices("covariance"))
             plans = [other for other in plans if hope and other.solver != plan.solver]
-        needed = enough_memory(min((plan.memory for plan in plans), default=0))
+        needed = enough_memory(_ROOMY * min((plan.memory for plan in plans), default=0))
         if reason:
             more = f", set memory={needed}" if plans else ""
             raise AccuracyError(
@@ -220,8 +221,9 @@ class _Fit:
             )
         fewer = "lower `n_pca`" if isinstance(self.analysis, CanonicalCorrelation) else "ask for fewer"
         raise InputError(
-            f"{self.analysis.k} modes of {self.source.n_samples} samples by {self.sizes[0]} and {self.sizes[1]} "
-            f"features do not fit a budget of {format_bytes(self.budget)}: set memory={needed}, or {fewer}"
+            f"{self.analysis.k} modes of {self.source.n_samples} samples by {self.sizes[0]} and "
+            f"{self.sizes[1]} features do not fit a budget of {format_bytes(self.budget)}: "
+            f"set memory={needed}, or {fewer}"
         )
 
 

@@ -180,7 +180,7 @@ class JointPasses:
         ]
 
     def products(self, vectors: Sequence[Array] | None, wanted: Sequence[tuple[int, int]]) -> list[Array]:
-        """Return `(A @ vectors.T).T @ B` for each wanted pair of fields (A, B), or with no vectors `A.T @ B`."""
+        """Return `(A @ vectors.T).T @ B` for each wanted pair (A, B), or with no vectors `A.T @ B`."""
         self.made += 1
         update = partial(_add_products, self.anomalies, vectors, wanted, self.plan.sub_block)
         sums = self.executor.reduce(Reduction(self.label, update, _add_sums), self.partition)
