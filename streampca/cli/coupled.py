@@ -162,12 +162,7 @@ def _apply(
 ) -> None:
     from streampca.writers import check_output
 
-    check_output(
-        inputs=[model],
-        path=output["out"],
-        overwrite=output["overwrite"],
-        storage_options=output["storage_options"],
-    )
+    check_output(inputs=[model], **output)
     loaded = _load(model, output["storage_options"])
     loaded.set_params(progress=progress, **options.given({"memory": memory}))
     getattr(loaded, method)(**{field: options.one_or_many(inputs)}, **output)

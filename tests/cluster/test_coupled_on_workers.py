@@ -9,7 +9,7 @@ import streampca as sp
 
 @pytest.mark.parametrize("solver", ["gram", "covariance", "randomized"])
 def test_workers_give_the_modes_of_one_process(client, tmp_path, solver):
-    values = xr.DataArray(decaying(600, 700, rank=8), dims=("time", "x"), name="t")
+    values = xr.DataArray(decaying(300, 700, rank=8, noise=1e-4), dims=("time", "x"), name="t")
     x, y = values[:, :500], values[:, 500:]
     x.to_netcdf(path := tmp_path / "x.nc", encoding={"t": {"chunksizes": (100, 250)}})
     for model in sp.MCA(2, solver=solver), sp.CCA(2, n_pca=4, solver=solver):

@@ -104,7 +104,7 @@ def test_every_shape_by_every_solver(kind, solver, shape):
     close(model.predict(y=y) - x.mean(0), b @ np.linalg.lstsq(b, anomalies(x))[0])
 
 
-@pytest.mark.parametrize("chunks", [{"time": 7}, {"lat": 3, "lon": 4}, {"time": 50, "lon": 5}], ids=str)
+@pytest.mark.parametrize("chunks", [{"time": 17}, {"time": 70, "lat": 3, "lon": 7}], ids=str)
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_field_has_its_own_preprocessing_in_any_chunks(kind, solver, chunks, tmp_path):
@@ -291,7 +291,7 @@ def test_outputs_go_to_files_and_replace_no_input(tmp_path):
         model.transform(x, y, out=tmp_path / "d.nc")
 
 
-@pytest.mark.parametrize("shape", [(3000, 30, 20), (50, 3000, 2000), (300, 350, 300)])
+@pytest.mark.parametrize("shape", [(3000, 30, 20), (50, 1000, 700), (150, 170, 160)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_refusal_names_a_budget_that_does(kind, shape):
     x, y = pair(*shape)

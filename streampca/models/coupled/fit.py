@@ -219,7 +219,7 @@ class _Fit:
             raise AccuracyError(
                 f"tol={self.analysis.tol:g} cannot be reached, as {reason}{more}, or raise `tol`"
             )
-        fewer = "lower `n_pca`" if isinstance(self.analysis, CanonicalCorrelation) else "ask for fewer"
+        fewer = "set a small `n_pca`" if isinstance(self.analysis, CanonicalCorrelation) else "ask for fewer"
         raise InputError(
             f"{self.analysis.k} modes of {self.source.n_samples} samples by {self.sizes[0]} and "
             f"{self.sizes[1]} features do not fit a budget of {format_bytes(self.budget)}: "
