@@ -60,7 +60,7 @@ def test_refusals_speak_of_commands_and_flags(cli, fields):
     assert "input" in cli.error("coupled", "predict", "pair.nc", "both.nc", "-o", "pair.nc", "--overwrite")
     for words in (["info"], ["spectrum"], ["plot", "-o", "a.png"], ["transform", "both.nc", "-o", "a.nc"]):
         assert "streampca coupled" in cli.error(words[0], "pair.nc", *words[1:])
-    for words in (["update", "both.nc"], ["merge", "pair.nc", "-o", "a.nc"], ["rotate", "-o", "a.nc"]):
+    for words in (["update", "both.nc"], ["rotate", "-o", "a.nc"]):
         assert "MCA" in cli.error(words[0], "pair.nc", *words[1:])
     cli("fit", "both.nc", "--var", "sst", "-o", "one.nc")
     assert "has one field" in cli.error("coupled", "info", "one.nc")

@@ -364,3 +364,13 @@ def test_temperature_and_rain_at_five_cities(kind, shared):
     model = new(kind, n_pca=5, variables=("tas", "pr"), climatology="month").fit(path, path)
     data = xr.load_dataset(path).transpose("time", ...)
     check(model, *(anomalies(data[name], seasons_and_trend(data, 0)) for name in ("tas", "pr")))
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_narrow_field_in_one_chunk_leaves_the_other_s_blocks_thin(lazy, tmp_path):
+    x, y = pair(1500, 2500, 4)
+    for name, values, rows in (("x", x, 50), ("y", y, 1500)):
+        data = xr.DataArray(values, dims=("time", "cell"), name=name).chunk(time=rows)
+        data.to_zarr(tmp_path / f"{name}.zarr", consolidated=False)
+    model = sp.MCA(2, memory="20MB").fit(tmp_path / "x.zarr", data if lazy else tmp_path / "y.zarr")
+    close(model.singular_values_, np.linalg.svd(anomalies(x).T @ anomalies(y) / 1499, compute_uv=False)[:2])

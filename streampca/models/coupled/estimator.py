@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, Self, TypeAlias, TypeVar
 
+import numpy as np
 import xarray as xr
 
 from streampca.engine import RowMap
@@ -263,7 +264,7 @@ class CoupledModel(BaseEstimator[Any]):
     def squared_covariance_fraction_(self) -> Array:
         """Each squared singular value over the sum of all, kept or not, of shape (n_components,)."""
         result = self._coupled
-        return result.singular_values**2 / result.coupling.total
+        return np.asarray(result.singular_values**2 / result.coupling.total)
 
     @property
     def correlations_(self) -> Array:

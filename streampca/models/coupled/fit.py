@@ -13,6 +13,7 @@ from dask.utils import format_bytes
 
 from streampca.eigensystem import Eigensystem
 from streampca.engine import BlockPlan, Cost, Executor, Footprint, enough_memory
+from streampca.engine.partition import smallest_block
 from streampca.engine.progress import expect_reading
 from streampca.errors import AccuracyError, InputError
 from streampca.models.coupled.analyses import Analysis, CanonicalCorrelation, Inaccurate, Modes
@@ -41,7 +42,7 @@ SOLVERS = ("gram", "covariance", "randomized")
 _TYPICAL_PASSES = 12  # of the iteration
 _EXACT_SECONDS = 1.0  # worth spending on a solver that gives the total squared covariance exactly
 _BASIS_BLOCKS = (8, 5, 3)
-_ROOMY = 1.3  # times the least budget, in which blocks would be so thin as to be slow
+_ROOMY = 1.5  # times the least budget, in which blocks would be so thin as to be slow
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,11 +126,17 @@ class _Fit:
             cost = Cost(
                 2, 1, per_value=4 * p * q / total / FLOAT32_FLOPS, final=10 * p * q * min(p, q) / EIGEN_FLOPS
             )
+        # Rows are read as thick as the thickest chunks, and so as many chunks at once of the other field.
+        thickest, widest = (
+            smallest_block(self.source, "rows") // total,
+            smallest_block(self.source, "columns") // n,
+        )
+        reading = 2 * self.source.item_size * (thickest * widest - smallest_block(self.source, None))
         return Footprint(
             sub_block=min(max(256 * total, 1 << 20), 1 << 23),
             per_value=16 + 16 * any(field.problem.missing != "raise" for field in self.fields),
             per_line=16 * self.width + 32 * max(field.problem.design.width for field in self.fields),
-            per_thread=state,
+            per_thread=state + reading,
             state=state,
             shared=baselines + held + 32 * n * any(f.problem.design.width > 1 for f in self.fields) + 4 * n,
             final=final + state,

@@ -8,7 +8,8 @@ from math import prod
 
 import numpy as np
 
-from streampca.engine import enough_memory
+from streampca.engine import SMALL, enough_memory
+from streampca.engine.partition import smallest_block
 from streampca.errors import InputError
 from streampca.layout.labels import labels_along, sample_sizes
 from streampca.layout.timeline import Series
@@ -45,7 +46,8 @@ def _same_labels(x: Source, y: Source) -> bool:
         for labels in (x.labels, y.labels)
     )
     return ours.keys() == theirs.keys() and all(
-        x.labels[name].variable.equals(y.labels[name].variable) for name in ours
+        x.labels.variables[name].equals(y.labels.variables[name])  # type: ignore[no-untyped-call]
+        for name in ours
     )
 
 
@@ -133,10 +135,27 @@ def joined(x: Source, y: Source, memory: int) -> tuple[Source, Source, int]:
     return sources[0], sources[1], size
 
 
+def _cut_like(narrow: Source, wide: Source) -> Source:
+    """Let small chunks be read again for each block of the other field, so that those can stay thin."""
+    thickness = [smallest_block(source, "rows") // source.n_features for source in (narrow, wide)]
+    cheap = max(smallest_block(wide, "rows"), SMALL)
+    if thickness[0] <= thickness[1] or smallest_block(narrow, "rows") > cheap:
+        return narrow
+    fields = []
+    for field in narrow.fields:
+        sizes = (
+            1 if dim in narrow.sample_dims else own
+            for dim, own in zip(field.dims, field.chunk_sizes, strict=True)
+        )
+        buffer = field.read_buffer + smallest_block(narrow, None) * narrow.item_size
+        fields.append(replace(field, chunk_sizes=tuple(sizes), read_buffer=buffer))
+    return replace(narrow, fields=tuple(fields))
+
+
 def side_by_side(x: Source, y: Source) -> Source:
     """Return one unlabelled source that has the columns of x and then those of y, which are `joined`."""
     fields = []
-    for name, source in (("x", x), ("y", y)):
+    for name, source in (("x", _cut_like(x, y)), ("y", _cut_like(y, x))):
         shared = {dim: f"sample {number}" for number, dim in enumerate(source.sample_dims)}
         fields += [
             replace(
