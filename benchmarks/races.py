@@ -8,6 +8,7 @@ from benchmarks import (
     archive,
     clusters,
     counts,
+    coupled,
     embeddings,
     floors,
     gaps_and_sparsity,
@@ -286,6 +287,7 @@ RACES = [
     *counts.RACES,
     *lags.RACES,
     *embeddings.RACES,
+    *coupled.RACES,
     Race(
         "oversized/larger-than-memory",
         oversized.Oversized.for_this_machine(),

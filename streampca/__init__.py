@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from streampca import plot
     from streampca.eigensystem import Eigensystem
     from streampca.models import (
+        CCA,
+        MCA,
         PCA,
         POP,
         HilbertPCA,
@@ -36,6 +38,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "CCA",
+    "MCA",
     "PCA",
     "POP",
     "AccuracyError",

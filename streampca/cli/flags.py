@@ -33,7 +33,8 @@ def with_flags(message: str, commands: Iterable[click.Command]) -> str:
     message = _COLUMNS.sub(_column_flags, message)
     options = {
         param.name: param
-        for command in commands
+        for group in commands
+        for command in (*getattr(group, "commands", {}).values(), group)
         for param in command.params
         if isinstance(param, click.Option)
     }

@@ -5,6 +5,7 @@ samples keeps that result inside a `StreamState` (`state`). Each kind of model h
 line in `registry`.
 """
 
+from streampca.models.coupled.estimator import CCA, MCA
 from streampca.models.hilbert.estimator import HilbertPCA
 from streampca.models.kernel.estimator import KernelPCA
 from streampca.models.merging import merge
@@ -17,6 +18,8 @@ from streampca.models.robust.estimator import RobustPCA
 from streampca.models.sparse.estimator import SparsePCA
 
 __all__ = [
+    "CCA",
+    "MCA",
     "PCA",
     "POP",
     "HilbertPCA",

@@ -8,6 +8,7 @@ from typing import Any
 from streampca.model_file.container import read_tree, reporting_damage
 from streampca.model_file.records import UnknownName
 from streampca.models.base import BaseEstimator
+from streampca.models.coupled.estimator import CCA, MCA
 from streampca.models.hilbert.estimator import HilbertPCA
 from streampca.models.kernel.estimator import KernelPCA
 from streampca.models.pca.estimator import PCA
@@ -29,6 +30,8 @@ ESTIMATORS: list[type[BaseEstimator[Any]]] = [
     RobustPCA,
     HilbertPCA,
     POP,
+    MCA,
+    CCA,
 ]
 
 _BY_NAME = {estimator._format.name: estimator for estimator in ESTIMATORS}

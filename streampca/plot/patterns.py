@@ -214,7 +214,7 @@ def regression(
     numbered = "mode" in result.coords or "mode" in result.dims
     titles = [_regression_title(kind, name if numbered else "the index", result.attrs) for name in modes]
     chosen = field.isel(mode=[known.index(name) for name in modes])
-    label = _units(field) if kind == "slope" else kind
+    label = units_label(field) if kind == "slope" else kind
     return PanelGrid(panels_of(chosen, titles, label, options, suffix[1:]), options).figure()
 
 
@@ -261,6 +261,8 @@ def _fields(model: PCA, kind: str | None) -> dict[str, tuple[xr.DataArray, str]]
     kinds = tuple(SCALES) if (is_complex := hasattr(model, "phase")) else _KINDS
     if kind is not None and kind not in kinds:
         raise InputError(f"cannot draw the kind {kind!r} of a model: choose from {', '.join(kinds)}")
+    if hasattr(type(model), "correlations_"):
+        raise InputError(f"{type(model).__name__} has two fields: draw it with `coupled`")
     if not model._fitted.has_components:
         raise InputError(f"a {type(model).__name__} has no patterns to draw: plot its scores or its summary")
     kind = kind or (kinds[0] if is_complex else None)
@@ -281,10 +283,10 @@ def _fields(model: PCA, kind: str | None) -> dict[str, tuple[xr.DataArray, str]]
     else:
         fields = {str(name): field for name, field in patterns.items()}
     labels = {"components": "component", "correlation": kind, **dict.fromkeys(SCALES, kind)}
-    return {name: (field, labels.get(kind, _units(field))) for name, field in fields.items()}
+    return {name: (field, labels.get(kind, units_label(field))) for name, field in fields.items()}
 
 
-def _units(field: xr.DataArray) -> str:
+def units_label(field: xr.DataArray) -> str:
     """The units as a label. CF writes "1" for none."""
     units = safe_text(field.attrs.get("units", ""))
     return "" if units == "1" else units
