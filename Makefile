@@ -1,6 +1,8 @@
 # Each target makes its own virtual environment, and remakes it when pyproject.toml changes.
 PYTHON ?= python3
 ARGS ?=
+# Tests and benchmarks start many interpreters, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test quick lint demo benchmark
 

@@ -54,6 +54,9 @@ def test_python_snippets(page, workspace):
         workspace["batch"].assign(id=range(200), year=2020).to_csv("plots.csv", index=False)
         Path("shards").mkdir()
         pd.DataFrame({"emb": list(decaying(400, 300))}).to_parquet("shards/0.parquet")
+    if page.name == "kernel.md":
+        for name in "clean", "noisy":
+            xr.DataArray(decaying(300, 8), dims=("time", "x"), name="v").to_zarr(f"{name}.zarr")
     ran = 0
     for snippet in snippets(page, "python"):
         code = compile(snippet, page.name, "exec")

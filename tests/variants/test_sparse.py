@@ -319,8 +319,9 @@ def test_the_command_line_fits_each_method(tmp_path, monkeypatch, flags, model):
         json.loads(result.stdout)["explained_variance"], model().fit(field()).explained_variance_, 1e-5
     )
     assert CliRunner().invoke(main, "info model.nc", catch_exceptions=False).exit_code == 0
-    for words in ("monitor model.nc in.nc", "info model.nc --rules"):
-        assert "--method pca" in CliRunner().invoke(main, words, catch_exceptions=False).stderr
+    assert "--method pca" in CliRunner().invoke(main, "info model.nc --rules").stderr
+    advice = "--method pca" if flags.startswith("sparse") else "`calibrate`"
+    assert advice in CliRunner().invoke(main, "monitor model.nc in.nc").stderr
 
 
 @pytest.mark.filterwarnings("ignore")
