@@ -57,11 +57,11 @@ def show(rows, console):
             console.print(f"  {row['contender']}: {row['failure']}\n", soft_wrap=True)
 
 
-def show_table(races, rows, style):
+def show_table(races, rows, markdown):
     from benchmarks import table
 
     lines = table.lines(races, rows)
-    if style == "markdown":
+    if markdown:
         click.echo(table.markdown(lines))
         return
     shown = Table(*(heading.replace(" ", "\n", 1) for heading in table.HEADINGS), box=box.SIMPLE_HEAD)
@@ -89,8 +89,7 @@ def show_table(races, rows, style):
 @click.option("--prepare", is_flag=True, help="Make the data and references, and run nothing.")
 @click.option("--list", "list_only", is_flag=True, help="Name the races and their contenders.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line in place of tables.")
-@click.option("--table", "style", flag_value="text", help="Print one table of all the races, worst first.")
-@click.option("--markdown", "style", flag_value="markdown", help="Print that table as Markdown.")
+@click.option("--markdown", is_flag=True, help="Print the closing table as Markdown.")
 @click.option(
     "--from",
     "saved",
@@ -98,10 +97,11 @@ def show_table(races, rows, style):
     multiple=True,
     help="Run nothing: make the table from saved --json lines, of which later ones win. Repeatable.",
 )
-def main(names, prepare, list_only, as_json, style, saved, **options):
+def main(names, prepare, list_only, as_json, markdown, saved, **options):
     """Race streampca against its peers, on Linux.
 
-    NAMES are races (tall), groups (sweep) or patterns ('solvers/wide*'); the default is the group headline.
+    NAMES are races (tall), groups (sweep) or patterns ('grid/fit.*'); the default is all but archive.
+    Each race is shown as it ends, on standard error. One table of them all follows, worst first.
 
     Each contender runs in a fresh process, with the data in the page cache. Seconds include opening the
     files and exclude imports. Ratio is to the first contender. Memory is the peak growth of the resident set
@@ -111,14 +111,14 @@ def main(names, prepare, list_only, as_json, style, saved, **options):
     from benchmarks import runner
     from benchmarks.races import RACES
 
-    if as_json and (style or saved):
+    if as_json and (markdown or saved):
         raise click.UsageError("save the --json lines first, then make the table with --from")
-    races = select(RACES, names or ["*" if list_only or saved else "headline"])
+    races = select(RACES, names) if names else [race for race in RACES if list_only or saved or not race.cold]
     if saved:
-        show_table(races, [json.loads(line) for file in saved for line in file if line.strip()], style)
+        show_table(races, [json.loads(line) for file in saved for line in file if line.strip()], markdown)
         return
     settings, gathered = runner.Settings(**options), []
-    console = Console(markup=False, highlight=False, stderr=bool(style))
+    console = Console(markup=False, highlight=False, stderr=True)
     for race in races:
         if list_only:
             click.echo(f"{race.name}: {'; '.join(race.contenders)}")
@@ -133,8 +133,8 @@ def main(names, prepare, list_only, as_json, style, saved, **options):
                 click.echo("\n".join(map(json.dumps, rows)))
             else:
                 show(rows, console)
-    if style:
-        show_table(races, gathered, style)
+    if gathered and not as_json:
+        show_table(races, gathered, markdown)
 
 
 if __name__ == "__main__":

@@ -149,6 +149,7 @@ RACES = [
         ("cells", CELLS, 50, IN_MEMORY | COVARIANCE),
         ("genes", Counts((30_000, 20_000), 0.05, 40), 50, IN_MEMORY),
         ("words", Counts((100_000, 50_000), 0.002, 80, zipf=True), 100, IN_MEMORY),
+        ("ratings", Counts((400_000, 8000), 0.004, 30, zipf=True), 16, IN_MEMORY),
         ("cells-h5ad", replace(CELLS, format="h5ad"), 50, FROM_FILE),
         ("million-h5ad", replace(MILLION, format="h5ad"), 50, FROM_FILE),
         ("million-zarr", replace(MILLION, format="zarr"), 50, FROM_FILE),

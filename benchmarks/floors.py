@@ -8,14 +8,14 @@ TILE_ROWS = 4096
 
 
 def read(job, source=loading.labelled, quarters=(0, 4)):
-    """One ordinary read that keeps nothing: through xarray and Dask, or NumPy's or Arrow's own reader."""
+    """One ordinary read that keeps nothing: through xarray and Dask, or the format's own reader."""
 
     def run():
         if job.path.suffix == ".parquet":
             for _ in loading.batches(job.path):
                 pass
-        elif job.path.suffix == ".npy":
-            np.load(job.path)
+        elif job.path.suffix in (".npy", ".csv"):
+            loading.matrix(job.path)
         else:
             data = source(job.path).data
             data = data[loading.quarters(data, *quarters)]
@@ -84,14 +84,3 @@ def kernel(job, source=loading.matrix):
     values = source(job.path)
     landmarks = values[: job.options["n_landmarks"]].T.copy()
     return _each(_tiles(values), lambda tile: (near := tile @ landmarks).T @ near)
-
-
-def read_and_write(job):
-    """Read the input, and write as many of its columns as there are modes."""
-
-    def run():
-        data = loading.labelled(job.path).data
-        scores = data.map_blocks(lambda block: block[:, : job.k].copy(), chunks=(data.chunks[0], job.k))
-        scores.to_zarr(job.scratch / "scores.zarr")
-
-    return run

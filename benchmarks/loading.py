@@ -61,6 +61,8 @@ def matrix(path):
     """Samples by sea cells, all in memory."""
     if path.suffix == ".npy":
         return np.load(path)
+    if path.suffix == ".csv":
+        return pd.read_csv(path, engine="pyarrow").to_numpy()
     if path.suffix == ".parquet":
         return np.concatenate(list(batches(path)))
     if path.suffix == ".zarr" and (array := zarr.open_array(path / VARIABLE, mode="r")).ndim == 2:

@@ -173,14 +173,13 @@ RACES = [
     Race(
         f"nao/{name}",
         PRESSURE,
-        {
-            "streampca": ours(regress),
-            "xeofs": xeofs(regress),
-            "CDO": cdo(regress),
-            "commands": shell(regress),
-        },
+        {"streampca": contender(regress), "xeofs": xeofs(regress), "CDO": cdo(regress)},
         {"n_components": 3},
         reference=eigenvalues,
     )
-    for name, regress in (("index", False), ("index-and-map", True))
+    for name, contender, regress in (
+        ("index", ours, False),
+        ("index-and-map", ours, True),
+        ("index-from-the-shell", shell, False),
+    )
 ]

@@ -102,27 +102,6 @@ def dask_ml_rescaled(job, source=loading.lazy_matrix, scores=False):
     return run
 
 
-def dask_ml_transform(job):
-    # The time to transform does not depend on how much data the model saw.
-    from dask_ml.decomposition import PCA
-
-    pca = PCA(job.k, svd_solver="full").fit(loading.lazy_matrix(job.path)[:2000])
-    return lambda: pca.transform(loading.lazy_matrix(job.path)).to_zarr(job.scratch / "scores.zarr")
-
-
-def xeofs(job):
-    from xeofs.single import EOF
-
-    def run():
-        data = loading.labelled(job.path)
-        data = data.assign_coords({dim: data[dim] for dim in data.dims})  # It needs an index on every axis.
-        model = EOF(job.k, random_state=0).fit(data, dim=data.dims[0])
-        variances = SimpleNamespace(explained_variance_=model.explained_variance())
-        return with_scores(variances, model.scores().transpose(..., "mode"))  # Its fit has computed them.
-
-    return run
-
-
 def scikit_learn_rows(count):
     def contender(job):
         from sklearn.decomposition import PCA

@@ -5,7 +5,17 @@ from dask.utils import parse_bytes
 from benchmarks.race import is_floor
 
 ACCURACY = 1e-6
-PEERS = ("scikit-learn", "IncrementalPCA", "oneDAL", "dask-ml", "xeofs", "scanpy", "statsmodels", "import ")
+PEERS = (
+    "scikit-learn",
+    "IncrementalPCA",
+    "oneDAL",
+    "dask-ml",
+    "xeofs",
+    "scanpy",
+    "statsmodels",
+    "faiss",
+    "CDO",
+)
 HEADINGS = (
     "race",
     "seconds",

@@ -10,6 +10,7 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 import xarray as xr
 from zarr.codecs import BloscCodec, ZstdCodec
@@ -208,6 +209,10 @@ def _write_parquet(data, path, workload):
             )
 
 
+def _write_csv(data, path, workload):
+    pyarrow.csv.write_csv(pa.table(data.to_pandas().add_prefix("c").round(4)), path)
+
+
 WRITERS = {
     "zarr": _write_zarr,
     "blosc.zarr": _write_blosc,
@@ -215,6 +220,7 @@ WRITERS = {
     "nc": _write_netcdf,
     "files": _write_files,
     "npy": _write_npy,
+    "csv": _write_csv,
     "parquet": _write_parquet,
 }
 

@@ -26,7 +26,7 @@ def client(_two_workers):
 @pytest.fixture(scope="session")
 def _server():
     pytest.importorskip("s3fs"), pytest.importorskip("moto.server")
-    from benchmarks.s3 import Server
+    from s3_server import Server
 
     server = Server()
     yield server

@@ -1,4 +1,4 @@
-"""An S3 server on the loopback interface, in a process of its own, that can be slow or faulty on demand."""
+"""An S3 server on the loopback interface, in a process of its own, that can be faulty on demand."""
 
 import json
 import logging
@@ -7,9 +7,7 @@ import re
 import subprocess
 import sys
 import threading
-import time
 from collections import Counter
-from pathlib import Path
 
 BUCKET = "data"
 _SLOW_DOWN = b"<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>"
@@ -26,8 +24,7 @@ class Server:
 
         os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.s3"],
-            cwd=Path(__file__).parents[1],
+            [sys.executable, "-P", __file__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -41,15 +38,14 @@ class Server:
         self.fs.put(str(path), f"{BUCKET}/{path.name}", recursive=True)
         return f"s3://{BUCKET}/{path.name}"
 
-    def behave(self, *, delay=0.0, busy=0, denied=None):
+    def behave(self, *, busy=0, denied=None):
         """Returns the requests since the last call, as (method, path, fault).
 
         Args:
-            delay: seconds added to each request.
             busy: answer 503 to the first request for one in this many objects.
             denied: answer 403 for paths that match this pattern.
         """
-        print(json.dumps([delay, busy, denied]), file=self.process.stdin, flush=True)
+        print(json.dumps([busy, denied]), file=self.process.stdin, flush=True)
         return json.loads(self.process.stdout.readline())
 
     def close(self):
@@ -62,7 +58,7 @@ def serve():
     from werkzeug.serving import make_server
 
     moto, lock = create_backend_app("s3"), threading.Lock()
-    delay, busy, denied, requests, seen = 0.0, 0, None, [], Counter()
+    busy, denied, requests, seen = 0, None, [], Counter()
 
     def application(environ, start_response):
         request, fault = (environ["REQUEST_METHOD"], environ["PATH_INFO"]), None
@@ -73,7 +69,6 @@ def serve():
             elif busy and seen[request] == 1 and len(seen) % busy == 0:
                 fault = "503 Slow Down", _SLOW_DOWN
             requests.append([*request, fault and int(fault[0][:3])])
-        time.sleep(delay)
         if fault is None:
             return moto(environ, start_response)
         start_response(fault[0], [("Content-Type", "application/xml")])
@@ -86,7 +81,7 @@ def serve():
     for line in sys.stdin:
         with lock:
             print(json.dumps(requests), flush=True)
-            (delay, busy, denied), requests, seen = json.loads(line), [], Counter()
+            (busy, denied), requests, seen = json.loads(line), [], Counter()
 
 
 if __name__ == "__main__":
