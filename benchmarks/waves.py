@@ -20,7 +20,7 @@ def _from_gram(solve, path, k):
     cache = path.with_name(f"{path.name}.{solve.__name__}-{k}.json")
     if not cache.exists():
         gram = reference.gram(loading.matrix(path), wide=True)
-        cache.write_text(json.dumps((np.sort(solve(gram))[::-1][:k] / (len(gram) - 1)).tolist()))
+        cache.write_text(json.dumps((solve(gram)[:k] / (len(gram) - 1)).tolist()))
     return np.array(json.loads(cache.read_text()))
 
 
@@ -29,20 +29,25 @@ def analytic(gram):
     identity = np.eye(n := len(gram))
     line = np.vander(np.arange(-n, 2 * n), 2) @ np.polyfit(np.arange(n), identity, 1)
     rest, decay = identity - line[n : 2 * n], np.exp(-np.arange(n) / (0.2 * n))[:, None]
-    matrix = hilbert(line + np.concatenate([rest[0] * decay[::-1], rest, rest[-1] * decay]), axis=0)[
-        n : 2 * n
-    ]
+    padded = line + np.concatenate([rest[0] * decay[::-1], rest, rest[-1] * decay])
+    matrix = hilbert(padded, axis=0)[n : 2 * n]
     matrix -= matrix.mean(axis=0)
-    return np.linalg.eigvalsh(matrix @ gram @ matrix.conj().T)
+    return np.linalg.eigvalsh(matrix @ gram @ matrix.conj().T)[::-1]
 
 
 def oscillating(gram):
-    """The sums of squares that each oscillation's scores explain."""
+    """The sums of squares that each oscillation's scores add to a regression, in forward selection."""
     squares, vectors = np.linalg.eigh(gram)
     scores = vectors[:, -N_PCA:] * np.sqrt(squares[-N_PCA:])
     values, adjoints = np.linalg.eig(np.linalg.lstsq(scores[:-1], scores[1:])[0])
-    series = (np.column_stack([z.real, z.imag]) for z in (scores @ adjoints).T[values.imag >= 0])
-    return [np.square(parts @ np.linalg.lstsq(parts, scores)[0]).sum() for parts in series]
+    series = [np.column_stack([z.real, z.imag]) for z in (scores @ adjoints).T[values.imag >= 0]]
+    chosen, totals = [], [0.0]
+    while series:
+        trials = (np.hstack([*chosen, parts]) for parts in series)
+        sums = [np.square(parts @ np.linalg.lstsq(parts, scores, 1e-10)[0]).sum() for parts in trials]
+        chosen.append(series.pop(np.argmax(sums)))
+        totals.append(max(sums))
+    return np.diff(totals)
 
 
 def fit(model, **options):

@@ -88,7 +88,11 @@ class Timeline:
         """Whether the steps are months or several of them, and so are not all equally long."""
         if self.calendar is None or self.least < 27 * DAY:
             return False
-        return bool(np.diff(self.calendar.months(self.distinct)).all())
+        months, steps = self.calendar.months(self.distinct), np.diff(self.distinct)
+        # Steps of a fixed length, such as 45 days, drift through the months. Their ends differ by 3 days.
+        fixed = len(steps) > 2 and not (steps % self.least).any()
+        drifts = fixed and np.ptp(self.distinct - self.calendar.month_starts(months)) > 4 * DAY
+        return bool(np.diff(months).all() and not drifts)
 
     @cached_property
     def positions(self) -> Array:

@@ -380,10 +380,8 @@ class BaseEstimator(ABC, Generic[Result]):
         ['pca0', 'pca1']
         """
         result = self._fitted
-        if input_features is not None and len(cast(Array, input_features)) != result.inputs.layout.n_features:
-            raise InputError(
-                f"input_features should have length equal to {result.inputs.layout.n_features}, as fitted"
-            )
+        if input_features is not None and len(cast(Array, input_features)) != self.n_features_in_:
+            raise InputError(f"input_features should have length equal to {self.n_features_in_}, as fitted")
         return self._mode_names(result)
 
     @property

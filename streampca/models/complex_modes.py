@@ -19,6 +19,7 @@ from streampca.engine import RowMap
 from streampca.errors import InputError
 from streampca.layout import Layout, label_samples, scores_like
 from streampca.layout.labels import Grid
+from streampca.models.appending import forget_appends
 from streampca.models.base import LinearModel
 from streampca.models.result import FitResult, read_only
 from streampca.models.transforms.mapper import RowMapper
@@ -35,7 +36,7 @@ from streampca.writers import check_output
 class ComplexResult(FitResult):
     """A result whose eigenvectors are complex. Its layout and preprocessor are those of the real matrix."""
 
-    has_components: ClassVar[bool] = False  # NetCDF has no complex type for other tools to read
+    shows_components: ClassVar[bool] = False  # NetCDF has no complex type for other tools to read
 
     @property
     def paired(self) -> bool:
@@ -223,17 +224,22 @@ class ComplexModel(LinearModel[Result]):
         overwrite: bool,
         storage_options: StorageOptions,
         known: Array | None = None,
+        column: str | None = None,
     ) -> Any:
+        _refuse_column(column)
         rows = self._open(result, data, out, overwrite, storage_options)
         if out is not None:
             check_output(out, overwrite=overwrite, source=rows.source, storage_options=storage_options)
         values, row_map = self._complex_scores(result, rows)
         if out is None:
-            names = self._mode_names(result) if self._wants_frames() else None
+            if (library := self._wants_frames()) == "polars":
+                raise InputError("Polars has no complex numbers: use set_output(transform='pandas')")
+            names = self._mode_names(result) if library else None
             scores = scores_like(rows.source, values, names)
             return result.with_scaling(scores, "scores") if hasattr(scores, "attrs") else scores
         scores = label_samples(rows.source, values, result.mode_coords, "scores")
         rows.write(split_parts(result.with_scaling(scores, "scores")), row_map)
+        forget_appends(out, storage_options)
         return None
 
     def _fit_for_scores(
@@ -242,8 +248,10 @@ class ComplexModel(LinearModel[Result]):
         out: PathLike | None,
         overwrite: bool,
         storage_options: StorageOptions,
+        column: str | None = None,
         **options: Any,
     ) -> Callable[[], Any]:
+        _refuse_column(column)
         if not is_complex(data):
             return super()._fit_for_scores(split_parts(data), out, overwrite, storage_options, **options)
         if out is not None:
@@ -256,6 +264,11 @@ class ComplexModel(LinearModel[Result]):
             f"the complex scores of a {type(self).__name__} cannot be appended to: score the whole record "
             "with overwrite=True"
         )
+
+
+def _refuse_column(column: str | None) -> None:
+    if column is not None:
+        raise InputError("a list column cannot hold complex scores: leave out `column`")
 
 
 def _real_scores(scores: Any, names: Array, storage_options: StorageOptions) -> Any:

@@ -146,6 +146,7 @@ class FitResult:
     """
 
     has_components: ClassVar[bool] = True  # whether the eigenvectors are patterns over the features
+    shows_components: ClassVar[bool] = True  # whether a model file has those at its root, for other tools
 
     inputs: InputSchema
     preprocessor: Preprocessor

@@ -171,7 +171,7 @@ def _visible_results(result: FitResult) -> tuple[xr.Dataset, list[RootArray]]:
     layout = result.layout
     dataset = layout.to_dataset().assign(result.spectrum().data_vars)
     shown = [RootArray(values, [name]) for name, values in layout.unaltered_labels().items()]
-    if result.has_components:
+    if result.has_components and result.shows_components:
         components = layout.store("components", list(_components_on_grids(result)), "mode")
         dataset = dataset.assign(
             {name: result.with_scaling(variable, "components") for name, variable in components.items()}

@@ -42,7 +42,10 @@ def declares_missing(attrs: Mapping[Any, Any]) -> bool:
 def check_real(dtype: np.dtype[Any], what: str) -> None:
     """Raise unless a dtype holds real numbers or booleans."""
     if dtype.kind == "c":
-        raise InputError(f"Complex data not supported: pass the real and imaginary parts of {what} apart")
+        raise InputError(
+            f"Complex data not supported: pass the real and imaginary parts of {what} apart, or give it to "
+            "HilbertPCA as a NumPy, Dask or xarray array"
+        )
     if dtype.kind not in "fiub":
         found = "text (bytes/strings)" if dtype.kind in "SUTO" else dtype
         raise InputError(f"{what} holds {found}, not numbers: convert it to numbers or leave it out")

@@ -132,12 +132,17 @@ class Companion:
             np.savez(file, **stored)
 
 
+def forget_appends(out: PathLike, storage_options: StorageOptions) -> None:
+    """Remove any companion of an output that has been written afresh."""
+    if (target := _beside(Target.of(out, storage_options))).exists():
+        (target.filesystem.rm if target.filesystem else os.remove)(target.path)
+
+
 def restart_appends(
     result: FitResult, rows: RowMapper, out: PathLike, storage_options: StorageOptions
 ) -> None:
     """Give an output that has been written afresh a companion with its unfinished periods, or else none."""
+    forget_appends(out, storage_options)
     output = Target.of(out, storage_options)
-    if (target := _beside(output)).exists():
-        (target.filesystem.rm if target.filesystem else os.remove)(target.path)
     if (waiting := waiting_after(None, rows.source, rows.order, rows.executor)) is not None:
         Companion(output, _features_digest(result)).save(result, waiting, added=True)

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from streampca.engine import USABLE, RowMap, enough_memory
 from streampca.errors import InputError
-from streampca.layout.steps import TimeSteps
+from streampca.models.even_steps import TimeSteps
 from streampca.models.first_data import open_first_data
 from streampca.models.hilbert.problem import PairedScaling, SignalProblem, empty_sample
 from streampca.models.hilbert.result import HilbertResult, HilbertSettings
@@ -34,7 +35,10 @@ def _for_parts(options: ModelOptions, source: Source) -> dict[str, Any]:
     weights = options["weights"]
     if isinstance(weights, np.ndarray | list | tuple) and 2 * np.size(weights) == source.n_features:
         weights = np.repeat(np.ravel(weights), 2)
-    return {**options, "weights": weights, "climatology": split_parts(options["climatology"])}
+    climatology = options["climatology"]
+    if isinstance(climatology, xr.DataArray | xr.Dataset) and PART not in climatology.dims:
+        climatology = split_parts(climatology + 0j)  # a real one would be taken from both parts
+    return {**options, "weights": weights, "climatology": climatology}
 
 
 def fit_hilbert(options: ModelOptions, data: DataLike, storage_options: StorageOptions) -> HilbertResult:
@@ -42,12 +46,7 @@ def fit_hilbert(options: ModelOptions, data: DataLike, storage_options: StorageO
     checked_count("n_components", options["n_components"])
     one_of("solver", options["solver"], ("auto", "covariance", "gram", "randomized"))
     padding = options["padding"]
-    require(
-        "padding",
-        padding,
-        padding is None or (isinstance(padding, str) and padding == "exp"),
-        "'exp' or None",
-    )
+    require("padding", padding, isinstance(padding, str | None) and padding in ("exp", None), "'exp' or None")
     source = read(
         split_parts(data), options["variables"], dim=options["dim"], storage_options=storage_options
     )
@@ -59,6 +58,8 @@ def fit_hilbert(options: ModelOptions, data: DataLike, storage_options: StorageO
     if paired:
         if PART in (options["sel"] or ()) or any(grid.shape[-1:] != (2,) for grid in inputs.layout.grids):
             raise InputError(f"complex data needs both entries of {PART!r}: leave it out of `sel` and `dim`")
+        if (weights := plain.scaling.weights) is not None and (weights[::2] != weights[1::2]).any():
+            raise InputError(f"both parts of a complex feature have one weight: give `weights` no {PART!r}")
         plain = replace(plain, scaling=PairedScaling(**vars(plain.scaling)))
         problem = ComplexProblem(**vars(plain), signal=ComplexSignal())
     else:

@@ -91,8 +91,8 @@ class POP(ComplexModel[POPResult]):
     eigenvalues_ : complex ndarray of shape (n_components,)
         What one step multiplies each mode's score by. None has a negative imaginary part.
     explained_variance_ : ndarray of shape (n_components,)
-        The variance that a regression on each mode's scores explains, within the principal components. The
-        scores of different modes may correlate, so these can overlap.
+        What each mode's scores add to the variance that a regression on those before them explains, within
+        the principal components. With all the modes, these add up to the components' variance.
     explained_variance_ratio_ : ndarray of shape (n_components,)
         The same as shares of the total variance.
     mean_, scale_ : ndarray of shape (n_features,)

@@ -12,10 +12,10 @@ import scipy.linalg
 import xarray as xr
 
 from streampca.eigensystem import orientation
-from streampca.engine import SMALL, Executor, Team, enough_memory
+from streampca.engine import SMALL, USABLE, Executor, Team, enough_memory
 from streampca.engine.progress import expect_reading
 from streampca.errors import InputError
-from streampca.layout.steps import TimeSteps
+from streampca.models.even_steps import TimeSteps
 from streampca.linalg.blas import COLUMNS_AT_ONCE
 from streampca.linalg.eigen import Decomposition
 from streampca.models.complex_modes import ComplexResult
@@ -29,6 +29,7 @@ from streampca.solvers import Data, Problem, Solution, solve
 from streampca.solvers.bounds import Bounds
 from streampca.solvers.conclude import Subspace
 from streampca.solvers.exact import CovarianceSolver, GramSolver, QRSolver
+from streampca.solvers.fit import least_memory
 from streampca.solvers.krylov import Iteration, KrylovSolver
 from streampca.solvers.operators import GramOperator, ScatterOperator
 from streampca.solvers.passes import FirstPass, Passes
@@ -37,6 +38,7 @@ from streampca.typing import Array, DataLike, StorageOptions
 
 _WEAKEST = 1e-12  # of the first component's variance: a weaker one is rounding
 _DEPENDENT = 1e-8  # the reciprocal of a condition number that would leave too few digits
+_FEATURE_BYTES = 128  # of the mean, scale, variance and their like
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +53,7 @@ class Dynamics:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class POPResult(ComplexResult):
-    """Principal oscillation patterns, in descending order of the variance that their scores explain."""
+    """Principal oscillation patterns, each of which adds the most variance to those before it."""
 
     dynamics: Dynamics
 
@@ -89,13 +91,23 @@ class _PreciseIteration(Iteration):
         return super()._certified(first, bounds, known, count, error) if done else None
 
 
-class _PreciseKrylovSolver(KrylovSolver):
-    """The randomized solver for a model that depends on the eigenvectors."""
+class _InFloat64(Solver):
+    """Rounding turns eigenvectors by its size over the gaps between eigenvalues, so float32 is too coarse."""
 
     @classmethod
     def candidates(cls, shape: FitShape) -> Iterator[Solver]:
         return super().candidates(shape._replace(float32=False))
 
+
+class _PreciseCovarianceSolver(_InFloat64, CovarianceSolver):
+    pass
+
+
+class _PreciseGramSolver(_InFloat64, GramSolver):
+    pass
+
+
+class _PreciseKrylovSolver(_InFloat64, KrylovSolver):
     def expected_seconds(self, seconds: float) -> float:
         return 1.5 * super().expected_seconds(seconds)
 
@@ -105,7 +117,7 @@ class _PreciseKrylovSolver(KrylovSolver):
 
 
 class _POPProblem(Problem):
-    solvers: ClassVar = (CovarianceSolver, GramSolver, QRSolver, _PreciseKrylovSolver)
+    solvers: ClassVar = (_PreciseCovarianceSolver, _PreciseGramSolver, QRSolver, _PreciseKrylovSolver)
 
 
 def _lag_products(
@@ -164,7 +176,7 @@ def _block_products(offset: Array, before: Array, after: Array, follows: Array |
 
 
 def _eigenmodes(variances: Array, lag0: Array, lag1: Array) -> tuple[Array, Array, Array, Array]:
-    """Return each mode's eigenvalue, pattern, adjoint pattern and explained variance, largest first.
+    """Return each mode's eigenvalue, pattern, adjoint pattern and explained variance.
 
     The patterns are rows over the principal components. Of a conjugate pair, one mode stands for both.
     """
@@ -185,13 +197,27 @@ def _eigenmodes(variances: Array, lag0: Array, lag1: Array) -> tuple[Array, Arra
     values, patterns, left = values[kept], right.T[kept].astype(complex), np.linalg.inv(right)[kept]
     oscillates = values.imag > 0
     left = np.where(oscillates[:, None], 2 * left, left.real)
-    planes = (
-        np.linalg.qr(np.stack([row.real, row.imag][: 1 + both], axis=1)).Q
-        for row, both in zip(left, oscillates, strict=True)
-    )
-    explained = np.array([variances @ np.vecdot(plane, plane) for plane in planes])
-    order = np.argsort(-explained, kind="stable")
-    return values[order], patterns[order] * roots, left[order].conj() / roots, explained[order]
+    order, explained = _by_added_variance(left, oscillates, variances)
+    return values[order], patterns[order] * roots, left[order].conj() / roots, explained
+
+
+def _by_added_variance(left: Array, oscillates: Array, variances: Array) -> tuple[Array, Array]:
+    """Order the modes by forward selection, and give the variance that each adds to a regression on scores.
+
+    Scores may correlate, so the variances that they explain alone would add up to more than the total.
+    """
+    planes, waiting = np.stack([left.real, left.imag], axis=2), np.ones(len(left), bool)
+    order, added = [], []
+    while waiting.any():
+        bases = np.linalg.qr(planes).Q
+        bases[~oscillates, :, 1] = 0
+        gains = np.where(waiting, np.square(bases).sum(axis=2) @ variances, -1)
+        best = gains.argmax()
+        planes -= bases[best] @ (bases[best].T @ planes)
+        waiting[best] = False
+        order.append(best)
+        added.append(gains[best])
+    return np.array(order), np.array(added)
 
 
 def _over_features(rows: Array, vectors: Array) -> Array:
@@ -201,6 +227,17 @@ def _over_features(rows: Array, vectors: Array) -> Array:
         columns = slice(start, start + COLUMNS_AT_ONCE)
         result[:, columns] = rows @ vectors[:, columns]
     return result
+
+
+def _check_budget(source: Source, problem: Problem, executor: Executor, n_pca: int, most: int | None) -> None:
+    """Refuse a fit that has no room to measure its steps, or to make its patterns and their adjoints."""
+    patterns = source.n_features * (_FEATURE_BYTES + 8 * n_pca + 32 * min(n_pca, most or n_pca))
+    if (needed := max(TimeSteps.bytes_for(source), patterns / USABLE)) > executor.resources.own_memory:
+        needed = max(needed, least_memory(source, problem, executor))
+        raise InputError(
+            f"the oscillations of {source.n_samples} samples by {source.n_features} features do not fit the "
+            f"budget: set memory={enough_memory(needed)}, or ask for fewer modes or a shorter record"
+        )
 
 
 def fit_pop(options: ModelOptions, data: DataLike, storage_options: StorageOptions) -> POPResult:
@@ -213,10 +250,8 @@ def fit_pop(options: ModelOptions, data: DataLike, storage_options: StorageOptio
     source, inputs, problem = open_first_data({**options, "n_components": n_pca}, data, storage_options)
     check_selection(source, samples=True)
     executor = executor_for(options, source)
-    if (needed := TimeSteps.bytes_for(source)) > executor.resources.own_memory:
-        raise InputError(
-            f"{source.n_samples} samples' times do not fit the budget: set memory={enough_memory(needed)}"
-        )
+    problem = _POPProblem(**vars(problem))
+    _check_budget(source, problem, executor, problem.expected_modes(min(source.n_samples, source.n_features)), most)
     steps = TimeSteps.of(source, "POP", holes=True)
     if n_pca > (limit := min(source.n_samples - 1, source.n_features)):
         raise InputError(
@@ -225,7 +260,7 @@ def fit_pop(options: ModelOptions, data: DataLike, storage_options: StorageOptio
         )
     samples = inputs.time_settings.samples(source)
     try:
-        solution = solve(Data(source, samples, scores=True), _POPProblem(**vars(problem)), executor)
+        solution = solve(Data(source, samples, scores=True), problem, executor)
     except InputError as error:  # the solvers know the option by PCA's name
         error.args = (str(error).replace("n_components=", "n_pca="),)
         raise
@@ -234,6 +269,7 @@ def fit_pop(options: ModelOptions, data: DataLike, storage_options: StorageOptio
     if (rank := np.count_nonzero(variances > _WEAKEST * variances[0])) < len(variances):
         advice = f"set n_pca={rank}" if rank else "give data that varies"
         raise InputError(f"only {rank} of {len(variances)} principal components have any variance: {advice}")
+    _check_budget(source, problem, executor, len(variances), most)  # a fraction has given a count only now
     lag0, lag1, reads = _lag_products(source, principal, solution, steps, executor)
     del solution
     values, patterns, adjoints, explained = (part[:most] for part in _eigenmodes(variances, lag0, lag1))
