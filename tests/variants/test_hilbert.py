@@ -128,6 +128,21 @@ def test_each_member_is_transformed_by_itself(solver):
     assert_allclose(model.transform(members).values.reshape(144, 3), complex_modes(signal, 3)[3], atol=1e-5)
 
 
+@pytest.mark.parametrize("dims", [("time", "model"), ("depth", "member")])
+def test_series_with_no_times_do_not_run_along_the_members(dims):
+    values = np.stack([waves(30, 5, seed) for seed in range(4)], axis=1)
+    anomalies = values - values.mean(axis=(0, 1))
+    signal = np.stack([analytic(anomalies[:, member]) for member in range(4)], axis=1).reshape(120, -1)
+    assert_modes(sp.HilbertPCA(dim=dims).fit(xr.DataArray(values, dims=(*dims, "x"))), signal)
+
+
+def test_a_given_climatology_of_complex_data():
+    data = wind(48, 3, 4)
+    model = sp.HilbertPCA(weights="coslat", climatology=data.groupby("time.month").mean()).fit(data)
+    assert_modes(model, prepared(data), data)
+    assert len(model.get_feature_names_out(range(12))) == 2
+
+
 def test_a_travelling_wave_is_one_mode():
     x, t = np.arange(0, 360, 5.0), np.arange(600)
     values = np.cos(2 * np.pi * (x / 120 - t[:, None] / 45)) + np.random.default_rng(0).normal(size=(600, 72))
@@ -199,6 +214,7 @@ def test_a_table_gives_a_table(tmp_path):
 
 
 DATA = ocean(48, 3, 4)
+GRID = xr.DataArray(waves(12, 5).reshape(3, 4, 5), dims=("a", "b", "x"))
 REFUSED = {
     "after time=2000-10-01 is 2 times": (DATA.drop_isel(time=10), {}),
     "needs even steps": (DATA, {"months": "DJF"}),
@@ -210,6 +226,11 @@ REFUSED = {
     "n_components=0.9": (DATA, {"n_components": 0.9}),
     "at most 10 modes": (DATA + 0j, {"n_components": 11}),
     "every variable must be": (xr.Dataset({"a": DATA, "b": DATA + 0j}), {}),
+    "`climatology` is real": (DATA + 0j, {"climatology": DATA.groupby("time.month").mean()}),
+    "have one weight": (np.ones((9, 2), complex), {"weights": [1, 2, 3, 4]}),
+    "'member' changes along": (DATA.assign_coords(member=("time", np.arange(48) // 24)), {}),
+    "stacked": (GRID.stack(sample=("a", "b")), {"dim": "sample"}),
+    "cannot tell along which": (GRID, {"dim": ["a", "b"]}),
     "iterator": (iter([DATA]), {}),
 }
 
@@ -228,6 +249,9 @@ def test_scoring_refuses_a_broken_series(tmp_path):
             model.transform(DATA.drop_isel(time=5) if "even" in message else REFUSED[message][0])
     with pytest.raises(sp.InputError, match="cannot be appended"):
         model.transform(DATA, out=tmp_path / "scores.nc", append=True)
+    for score in model.transform, model.fit_transform:
+        with pytest.raises(sp.InputError, match="list column"):
+            score(DATA, out=tmp_path / "scores.parquet", column="scores")
 
 
 @pytest.mark.parametrize("solver", SOLVERS)

@@ -61,13 +61,30 @@ def test_scores_follow_the_dynamics_and_rebuild_the_data():
     model, pca = sp.POP(n_pca=7), sp.PCA(7).fit(values)
     scores, smooth = model.fit_transform(values), pca.inverse_transform(pca.transform(values))
     assert_allclose(model.inverse_transform(scores), smooth, atol=1e-10)
-    for score, value, variance in zip(scores.T, model.eigenvalues_, model.explained_variance_, strict=True):
+    for score, value in zip(scores.T, model.eigenvalues_, strict=True):
         assert np.vdot(score[:-1], score[1:]) / np.vdot(score[:-1], score[:-1]) == pytest.approx(value)
-        parts = np.column_stack([score.real, score.imag])
-        fitted = parts @ np.linalg.lstsq(parts, smooth - smooth.mean(axis=0), rcond=1e-10)[0]
-        assert fitted.var(axis=0, ddof=1).sum() == pytest.approx(variance)
-    assert (np.diff(model.explained_variance_) <= 0).all()
     assert_array_equal(sp.POP(2, n_pca=7).fit(values).eigenvalues_, model.eigenvalues_[:2])
+
+
+def test_each_mode_adds_the_most_variance_to_those_before_it():
+    values = waves(200, 12).cumsum(axis=0)  # whose scores correlate
+    model = sp.POP(n_pca=12)
+    scores, anomalies = model.fit_transform(values), values - values.mean(axis=0)
+
+    def explained(modes):
+        parts = np.hstack([scores[:, modes].real, scores[:, modes].imag])
+        return np.square(parts @ np.linalg.lstsq(parts, anomalies, rcond=1e-10)[0]).sum() / 199
+
+    for mode, total in enumerate(np.cumsum(model.explained_variance_)):
+        totals = [explained([*range(mode), other]) for other in range(mode, model.n_components_)]
+        assert total == pytest.approx(totals[0]) == max(totals)
+    assert model.explained_variance_ratio_.sum() == pytest.approx(1)
+
+
+def test_float32_data_is_multiplied_in_float64():
+    values = (280 + np.random.default_rng(0).normal(size=(400, 13_000))).astype(np.float32)
+    assert sp.PCA(12).plan(values).precision == "float32"
+    assert sp.POP(n_pca=12).fit(values).report_.precision == "float64"
 
 
 def test_a_damped_wave_is_one_mode():
@@ -87,6 +104,10 @@ def test_a_damped_wave_is_one_mode():
         (pd.date_range("2000", periods=60, freq="6h"), 0.25, "days"),
         (pd.date_range("2000", periods=60, freq="MS"), 1, "months"),
         (pd.date_range("2000", periods=60, freq="YS"), 12, "months"),
+        (pd.date_range("2000", periods=60, freq="ME"), 1, "months"),
+        (pd.date_range("2000", periods=60, freq="31D"), 31, "days"),
+        (pd.date_range("2000", periods=60, freq="45D"), 45, "days"),
+        (xr.date_range("2000", periods=60, freq="30D", calendar="360_day"), 1, "months"),
         (xr.date_range("2000", periods=60, freq="5D", calendar="noleap"), 5, "days"),
         (pd.to_timedelta(np.arange(60) * 12, "h"), 0.5, "days"),
         (xr.Variable("time", np.arange(60, dtype="f4") / 10, {"units": "s"}), 0.1, "s"),
@@ -144,6 +165,7 @@ REFUSED = {
     "n_pca=1.5": (DATA, {"n_pca": 1.5}),
     "set n_pca=2": (np.cos(np.arange(30) / 2 - np.arange(100)[:, None] / 3), {}),
     "too few samples follow": (DATA[[0, 1, 2, 4, 6, 8, 10, 11]], {"n_pca": 5}),
+    "oscillations of 20 samples": (np.zeros((20, 50_000)), {"memory": "20MB"}),
     "Complex data": (DATA + 0j, {}),
 }
 

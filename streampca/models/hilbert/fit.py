@@ -10,6 +10,7 @@ import xarray as xr
 
 from streampca.engine import USABLE, RowMap, enough_memory
 from streampca.errors import InputError
+from streampca.layout.given import is_given
 from streampca.models.even_steps import TimeSteps
 from streampca.models.first_data import open_first_data
 from streampca.models.hilbert.problem import PairedScaling, SignalProblem, empty_sample
@@ -18,7 +19,7 @@ from streampca.models.hilbert.signals import AnalyticSignal, ComplexSignal
 from streampca.models.hilbert.solvers import ComplexProblem, HilbertProblem
 from streampca.models.options import ModelOptions, checked_count, executor_for, one_of, require
 from streampca.models.transforms.mapper import RowMapper
-from streampca.readers import Source, read
+from streampca.readers import Source, read, read_stored
 from streampca.readers.complex_parts import PART, has_parts, in_pairs, is_complex, split_parts
 from streampca.readers.source import check_selection
 from streampca.solvers import Data, solve
@@ -30,14 +31,16 @@ def _analytic_signal(source: Source, padded: bool) -> AnalyticSignal:
     return AnalyticSignal(source.sample_shape, steps.axis, padded)
 
 
-def _for_parts(options: ModelOptions, source: Source) -> dict[str, Any]:
+def _for_parts(options: ModelOptions, source: Source, storage_options: StorageOptions) -> dict[str, Any]:
     """Return the options with their arrays over both parts of each feature."""
     weights = options["weights"]
     if isinstance(weights, np.ndarray | list | tuple) and 2 * np.size(weights) == source.n_features:
         weights = np.repeat(np.ravel(weights), 2)
-    climatology = options["climatology"]
-    if isinstance(climatology, xr.DataArray | xr.Dataset) and PART not in climatology.dims:
-        climatology = split_parts(climatology + 0j)  # a real one would be taken from both parts
+    if is_given(climatology := split_parts(options["climatology"])):
+        in_memory = isinstance(climatology, xr.DataArray | xr.Dataset)
+        # A real one would be taken from both parts.
+        if PART not in (climatology if in_memory else read_stored(climatology, storage_options)).dims:
+            raise InputError("the data is complex, and `climatology` is real: give a complex DataArray")
     return {**options, "weights": weights, "climatology": climatology}
 
 
@@ -51,7 +54,7 @@ def fit_hilbert(options: ModelOptions, data: DataLike, storage_options: StorageO
         split_parts(data), options["variables"], dim=options["dim"], storage_options=storage_options
     )
     if paired := is_complex(data) or has_parts(source):
-        source, options = in_pairs(source), _for_parts(options, source)
+        source, options = in_pairs(source), _for_parts(options, source, storage_options)
     source, inputs, plain = open_first_data(options, source, storage_options)
     check_selection(source, samples=True)
     problem: SignalProblem
