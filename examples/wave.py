@@ -22,7 +22,7 @@ hilbert = sp.HilbertPCA(2, weights="coslat")
 scores = hilbert.fit_transform(data)
 slope = np.polyfit(lon, np.unwrap(hilbert.phase().sel(mode=1, lat=0)), 1)[0]
 first = scores.sel(mode=1).values
-turn = np.angle(np.vdot(first[:-1], first[1:]))
+turn = np.angle(np.vdot(first[:-10], first[10:])) / 10  # over one day, quick noise would count for too much
 print(f"Hilbert mode 1 holds {hilbert.explained_variance_ratio_[0]:.1%} of the variance.")
 direction = "east" if slope < 0 else "west"
 print(f"It travels {direction}, with a wavelength of {2 * np.pi / abs(slope):.0f} degrees,")
