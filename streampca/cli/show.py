@@ -66,6 +66,8 @@ def spectrum(pca: PCA) -> xr.Dataset:
     """The model's `spectrum`, after the standard deviation of each mode."""
     if "explained_variance" not in (table := pca.spectrum()):
         raise InputError(f"{type(pca).__name__} has two fields: use streampca coupled info")
+    if "period" in table:  # one more column would not fit a terminal
+        return table
     deviations = table["explained_variance"].drop_attrs() ** 0.5
     return table.assign(standard_deviation=deviations)[["standard_deviation", *table]]
 
