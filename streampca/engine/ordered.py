@@ -32,7 +32,7 @@ def chunk_regions(chunks: Sequence[Sequence[int]]) -> Iterator[tuple[slice, ...]
     return product(*([slice(*ends) for ends in pairwise(accumulate(axis, initial=0))] for axis in chunks))
 
 
-def _waves(arrays: Sequence[dask.array.Array], slots: int) -> list[list[_Chunk]]:
+def _waves(arrays: Sequence[dask.array.Array], slots: int, size: int) -> list[list[_Chunk]]:
     """Group the chunks into waves that keep the threads busy, and in which the arrays advance together."""
     chunks = [
         _Chunk(number, region, key)
@@ -43,7 +43,7 @@ def _waves(arrays: Sequence[dask.array.Array], slots: int) -> list[list[_Chunk]]
     waves: list[list[_Chunk]] = [[]]
     held = 0
     for chunk in chunks:
-        if held >= _WAVE_BYTES and len(waves[-1]) >= slots * len(arrays):
+        if held >= size and len(waves[-1]) >= slots * len(arrays):
             waves.append([])
             held = 0
         waves[-1].append(chunk)
@@ -62,7 +62,8 @@ def blocks_in_order(
         return
     # Left unfused, as fusing each array's graph would copy the tasks that the arrays share.
     graph = {key: task for array in arrays for key, task in array.__dask_graph__().items()}
-    waves = _waves(arrays, executor.scheduler.slots(executor.threads))
+    size = min(_WAVE_BYTES, executor.memory // 32)
+    waves = _waves(arrays, executor.scheduler.slots(executor.threads), size)
     results = executor.in_waves(graph, [[chunk.key for chunk in wave] for wave in waves])
     with executor.progress_bar(label, sum(map(len, waves))) as advance, closing(results):
         for wave in waves:

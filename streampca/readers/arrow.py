@@ -67,6 +67,8 @@ class ArrowTable:
         The file that holds it.
     seekable : bool
         Whether `take` reads any rows of a group without those before them.
+    columnar : bool
+        Whether a few columns are read at no more than their share of the cost of all.
     read_buffer : int
         The bytes that a read decodes at once, if they can be many.
     in_memory, portable : bool
@@ -78,6 +80,7 @@ class ArrowTable:
     rows: Sequence[int]
     file: File | None = None
     seekable = False
+    columnar = False
     read_buffer = 0
     in_memory = False
     portable = True
@@ -207,8 +210,17 @@ class ArrowArray(LazyArray):
     def _batch_shape(self, group: int) -> tuple[int, int]:
         if self.is_vector and not self._is_long(group):  # so that what is decoded stays in the cache
             return -(-self.batch_rows // 4), self.shape[1]
-        split = self._is_long(group) and not self.is_vector and not self.table.read_buffer
-        return self.batch_rows, BATCH_COLUMNS if split else self.shape[1]
+        if self.is_vector or self.table.read_buffer or not (self._is_long(group) or self.table.columnar):
+            return self.batch_rows, self.shape[1]
+        columns = BATCH_BYTES // (max(1, self.rows[group]) * self.dtype.itemsize)
+        return self.batch_rows, BATCH_COLUMNS if self._is_long(group) else max(columns, 1)
+
+    @property
+    def read_buffer(self) -> int:
+        """What a read holds besides its result: some columns as they are stored, unpacked and decoded."""
+        if self.is_vector or not self.table.columnar:
+            return self.table.read_buffer
+        return 3 * min(BATCH_BYTES, max(self.rows, default=0) * self.shape[1] * self.dtype.itemsize)
 
     def read_into(self, region: Region, out: Array) -> None:
         with wrap_io_errors(self.table.name):
@@ -450,5 +462,5 @@ def open_arrow(table: ArrowTable, options: ReadOptions, order: Sequence[Any] | N
         stored,
         unread=unread,
         index_columns=index,
-        read_buffer=table.read_buffer,
+        read_buffer=array.read_buffer,
     )

@@ -32,7 +32,7 @@ from streampca.readers.tables import (
     score_columns,
     wanted_columns,
 )
-from streampca.readers.text_labels import TextColumn, long_labels
+from streampca.readers.text_labels import TextColumn, holds_words, long_labels
 from streampca.typing import Array
 
 BLOCK_BYTES = 4 << 20
@@ -250,9 +250,11 @@ class _CsvArray(LazyArray):
 
         self.text.file.read_ranges(read_block, edge_overlaps(region[0], self.edges))
 
-    def words(self, name: str, number: int) -> Array:
-        """One column of one block, as text."""
+    def words(self, name: str, number: int, *, verbatim: bool) -> Array:
+        """One column of one block, as text. If `verbatim`, words such as NA and None are no gaps."""
         parts, args = [], self.parser_args | {"usecols": [name], "dtype": object}
+        if verbatim:
+            args |= {"keep_default_na": False, "na_values": ["", *(args["na_values"] or ())]}
         self.text.file.read_ranges(
             lambda fetch, span: parts.append(_parse(fetch(*span), args)), [self.spans[number]]
         )
@@ -359,12 +361,20 @@ def _scan(text: PlainText, options: ReadOptions, order: Sequence[Any] | None) ->
     # Among labelled rows an empty one is a spacer. Where only their place tells rows apart, it is a sample.
     if labelled := bool(long or kept.notna().any(axis=None)):
         kept, rows = kept[np.concatenate(used)].reset_index(drop=True), counts
+    lines, cut = _CsvArray(text, parser_args, features, spans, rows, labelled), size < plain.size
+    named = keys if score_columns(names, options) else options.labels
+
+    def text_column(name: str, row_bytes: float = 0) -> TextColumn:
+        return TextColumn(partial(lines.words, name, verbatim=name in named), used, row_bytes)
+
     for name in kept.columns.intersection(keys):
-        kept[name] = _typed(kept[name], parser_args["decimal"], name in options.labels)
+        if name in named and kept[name].hasnans and holds_words(kept[name]):  # NA may be Namibia
+            kept[name] = text_column(name).load()
+        else:
+            kept[name] = _typed(kept[name], parser_args["decimal"], name in named)
     if _INDEX in kept:
         index = kept.pop(_INDEX)
         kept = kept.set_axis(pd.Index(index).rename(None)) if index.notna().any() else kept
-    lines, cut = _CsvArray(text, parser_args, features, spans, rows, labelled), size < plain.size
     return TableFile(
         lines,
         rows,
@@ -372,7 +382,7 @@ def _scan(text: PlainText, options: ReadOptions, order: Sequence[Any] | None) ->
         kept,
         has_unterminated_line=bool(unended) and not cut,
         skipped_unterminated_line=cut,
-        unread={name: TextColumn(partial(lines.words, name), used, length) for name, length in long.items()},
+        unread={name: text_column(name, length) for name, length in long.items()},
     )
 
 

@@ -34,7 +34,7 @@ class ParquetTable(ArrowTable):
     file: File
 
     def __init__(self, file: File) -> None:
-        self.file, self.name = file, file.name
+        self.file, self.name, self.columnar = file, file.name, not file.remote
         with open_parquet_file(file) as parquet:
             self.metadata, self.schema = parquet.metadata, parquet.schema_arrow
         self.rows = [self.metadata.row_group(i).num_rows for i in range(self.metadata.num_row_groups)]

@@ -13,17 +13,18 @@ from streampca.readers.times import parse_iso
 from streampca.typing import Array
 
 
+def holds_words(column: pd.Series[Any]) -> bool:
+    """Whether a column of text holds something other than numbers or dates."""
+    numbers = pd.to_numeric(column.dropna().astype(str).str.replace(",", "."), errors="coerce")
+    return bool(numbers.isna().any()) and parse_iso(column.to_numpy()) is None
+
+
 def long_labels(labels: pd.DataFrame, n_blocks: float) -> dict[Any, float]:
     """The columns of words to leave in the file, with their bytes a row, judged by its first block."""
     sizes = labels.memory_usage(index=False, deep=True)
     if sizes.sum() * n_blocks <= label_columns.LOADED_BYTES:
         return {}
-    return {
-        name: sizes[name] / len(labels)
-        for name, column in labels.items()
-        if pd.to_numeric(column.dropna().astype(str).str.replace(",", "."), errors="coerce").isna().any()
-        and parse_iso(column.to_numpy()) is None
-    }
+    return {name: sizes[name] / len(labels) for name, column in labels.items() if holds_words(column)}
 
 
 class TextColumn:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Generator, Hashable, Iterator,
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from itertools import chain, islice, product
-from math import prod
+from math import ceil, isqrt, prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -43,6 +43,8 @@ if TYPE_CHECKING:
 
 _MAX_COLUMNS = 100_000
 _BATCH_CELLS = 2**20  # the cells of one DataFrame, and so of one Parquet row group
+_FOOTER_BYTES = 1000  # that a Parquet writer keeps to the end, for each column of each row group
+_CELL_BYTES = 64  # of all the copies of a value, between its computation and the file
 _WAITING_BYTES, _WAITING_BATCHES = 48 << 20, 16  # that are computed and not yet written
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _DATE_FORMATS = {"D": "%Y-%m-%d", "s": "%Y-%m-%d %H:%M:%S", "us": "%Y-%m-%d %H:%M:%S.%f"}
@@ -138,6 +140,12 @@ class ResultTable:
             headers += ["_".join((*prefix, *combination)) for combination in product(*parts)]
         return _deduplicate(headers)
 
+    def _batch_cells(self, memory: int, footer_columns: int) -> int:
+        """The values to write at a time: a share of the budget, or more to keep a Parquet footer small."""
+        footer = prod(self.sizes.values()) * self._width * footer_columns * _FOOTER_BYTES
+        # The footer shrinks as the batches grow, and their sum is least where the two are equal.
+        return max(min(_BATCH_CELLS, memory // (4 * _CELL_BYTES)), isqrt(footer // _CELL_BYTES), 1)
+
     def _along_rows(self, variable: xr.Variable) -> xr.Variable:
         """The variable, repeated on every row if it is a scalar."""
         if variable.ndim:
@@ -160,23 +168,26 @@ class ResultTable:
                 labels[name] = coord
         return labels
 
-    def _row_chunks(self, lazy: Sequence[DaskArray]) -> tuple[tuple[int, ...], ...]:
+    def _row_chunks(self, lazy: Sequence[DaskArray], cells: int) -> tuple[tuple[int, ...], ...]:
         """Chunks of consecutive rows, aligned with the arrays' own chunks where those are small."""
         shape = tuple(self.sizes.values())
-        cells = max(_BATCH_CELLS, *(prod(map(max, array.chunks)) for array in lazy))
+        cells = max(cells, *(prod(map(max, array.chunks)) for array in lazy))
         block = contiguous_shape(shape, cells // self._width)
         chunks = list(_chunks(block, shape))
         axis = next((axis for axis in range(len(shape)) if block[axis + 1 :] == shape[axis + 1 :]), None)
-        if axis is not None and max(lazy[0].chunks[axis]) <= 2 * len(lazy) * block[axis]:
-            chunks[axis] = _merge_chunks(lazy[0].chunks[axis], block[axis])
+        largest = max(lazy, key=lambda array: array.nbytes)
+        if axis is not None and max(largest.chunks[axis]) <= 2 * len(lazy) * block[axis]:
+            chunks[axis] = _merge_chunks(largest.chunks[axis], block[axis])
         return tuple(chunks)
 
-    def row_blocks(self, executor: Executor) -> Iterator[tuple[Region, list[Array]]]:
+    def row_blocks(self, executor: Executor, cells: int = 0) -> Iterator[tuple[Region, list[Array]]]:
         """Yield, in order, a region of the row dimensions and each variable's values there."""
-        variables = list(enumerate(self._variables))
+        variables, cells = list(enumerate(self._variables)), cells or self._batch_cells(executor.memory, 0)
         lazy = {index: variable.data for index, variable in variables if variable.chunks and variable.size}
         rows = (
-            self._row_chunks(list(lazy.values())) if lazy else tuple((size,) for size in self.sizes.values())
+            self._row_chunks(list(lazy.values()), cells)
+            if lazy
+            else tuple((size,) for size in self.sizes.values())
         )
         arrays, indices = (
             [array.rechunk(rows + (-1,) * (array.ndim - len(rows))) for array in lazy.values()],
@@ -206,13 +217,15 @@ class ResultTable:
         return parts
 
     def batches(
-        self, columns: Sequence[Column], executor: Executor
+        self, columns: Sequence[Column], executor: Executor, footer_columns: int = 0
     ) -> Iterator[tuple[list[pd.Series], list[Array]]]:
         """Yield the rows in batches, as their labels and a matrix for each variable."""
         heights = [label.encoding[STREAMED] for label in self.labels.values() if is_streamed(label)]
-        height = min([_BATCH_CELLS // max(1, self._width), *heights])
-        for region, blocks in self.row_blocks(executor):
-            shape = tuple(span.stop - span.start for span in region)
+        cells = self._batch_cells(executor.memory, footer_columns)
+        for region, blocks in self.row_blocks(executor, cells):
+            shape = region_shape(region)
+            pieces = max(1, prod(shape) * self._width // cells)  # equal, so that none is a small rest
+            height = min([ceil(prod(shape) / pieces), *heights])
             for inner in chunk_regions(_chunks(contiguous_shape(shape, height), shape) if region else ()):
                 absolute = tuple(
                     slice(outer.start + span.start, outer.start + span.stop)
@@ -375,7 +388,7 @@ def arrow_batches(
     columns = [_arrow_column(label) for label in table.labels.values()]
     schema = arrow.schema(zip(headers, (kind for _, kind in columns), strict=False))
     metadata = None
-    for labels, matrices in table.batches([values for values, _ in columns], executor):
+    for labels, matrices in table.batches([values for values, _ in columns], executor, len(headers)):
         # This way the metadata tells pandas which dtypes to read the labels in.
         keys = arrow.Table.from_pandas(
             pd.DataFrame(dict(zip(headers, labels, strict=False))), schema, preserve_index=False, nthreads=1
@@ -422,7 +435,7 @@ def write_parquet(result: Result, path: Path, executor: Executor, column: str | 
             for batch in chain([first], batches):
                 waiting.append(thread.submit(writer.write_table, batch))
                 while (
-                    len(waiting) * batch.nbytes > min(_WAITING_BYTES, executor.memory // 8)
+                    len(waiting) * batch.nbytes > min(_WAITING_BYTES, executor.memory // 16)
                     or len(waiting) > _WAITING_BATCHES
                 ):
                     waiting.popleft().result()

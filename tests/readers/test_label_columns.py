@@ -181,3 +181,15 @@ def test_cos2_comes_in_the_library_of_the_table(library):
     assert shares.schema == scores.schema
     lengths = ((VALUES - VALUES.mean(axis=0)) ** 2).sum(axis=1)
     assert_allclose(np.asarray(shares["mode_1"]), np.asarray(scores["mode_1"]) ** 2 / lengths)
+
+
+def test_named_labels_keep_words_that_look_like_gaps(tmp_path):
+    rows = ["NA,2001,1.1,1,2", "ZA,NA,1.10,3,1", "None,2003,2,4,4", ",2004,3,0,7"]
+    (tmp_path / "in.csv").write_text("\n".join(["country,year,code,a,b", *rows, ""]))
+    pca = sp.PCA(2, labels=["country", "year", "code"])
+    pca.fit_transform(tmp_path / "in.csv", out=tmp_path / "scores.csv")
+    for result in (pca.transform(tmp_path / "in.csv"), pca.inverse_transform(tmp_path / "scores.csv")):
+        assert result["country"].values[:3].tolist() == ["NA", "ZA", "None"]
+        assert pd.isna(result["country"].values[3])
+        assert pd.isna(result["year"].values).tolist() == [False, True, False, False]
+        assert result["code"].values.tolist() == ["1.1", "1.10", "2", "3"]

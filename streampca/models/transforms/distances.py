@@ -244,7 +244,9 @@ class Contributions(WholeRowMap):
 
     def step(self, state: None, block: Block) -> Array:
         result = np.empty((len(block.values), 2, self.segment.stop - self.segment.start), self.dtype)
-        for part, sub_block in sub_blocks(block, max(1, 4 * _SUB_BLOCK_VALUES // block.values.shape[1])):
+        width = block.values.shape[1]
+        n_rows = max(_SUB_BLOCK_VALUES // width, min(32, 4 * _SUB_BLOCK_VALUES // width), 1)
+        for part, sub_block in sub_blocks(block, n_rows):
             scores = self.project.finish(self.project.project(sub_block))
             parts = contributions(self.fitted.eigensystem, self.project.preprocessor.apply(sub_block), scores)
             result[part] = self.fitted.unmask(parts)[..., self.segment]
