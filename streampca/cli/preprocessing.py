@@ -47,11 +47,9 @@ def _months(ctx: click.Context, param: click.Parameter, text: str | None) -> obj
 
 
 def _lags(ctx: click.Context, param: click.Parameter, text: str | None) -> object:
-    return (
-        [number_or_word(word) for word in text.split(",")]
-        if text and "," in text
-        else text and number_or_word(text)
-    )
+    if not text:
+        return None
+    return [number_or_word(word) for word in text.split(",")] if "," in text else number_or_word(text)
 
 
 def _period(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[str | None, ...] | None:

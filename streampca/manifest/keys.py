@@ -208,6 +208,11 @@ def series_hashes(source: Source) -> Array:
     }
     labelled = {dim for name in (*labels, *time_names) for dim in variables[name].dims}
     labels |= {dim: Coordinate((dim,), np.arange(size)) for dim, size in sizes.items() if dim not in labelled}
+    return hash_labels(labels, sizes)
+
+
+def hash_labels(labels: Mapping[str, Coordinate], sizes: Mapping[str, int]) -> Array:
+    """Hash these labels of each sample. The result broadcasts to `sizes`."""
     total = np.zeros([1] * len(sizes), np.int64)
     for name, label in labels.items():
         codes, distinct = pd.factorize(label.values.ravel(), use_na_sentinel=False)

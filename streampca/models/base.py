@@ -539,7 +539,7 @@ class BaseEstimator(ABC, Generic[Result]):
             if out is None:
                 return as_table(scores, rows.source, column, rows.executor)
             rows.write(scores, row_map, column)
-            restart_appends(result, rows, out, storage_options)
+            restart_appends(result, rows.plain or rows, out, storage_options)
             return None
         scores = scores_like(rows.source, values, self._mode_names(result) if library else None)
         scores = with_gap_counts(scores, counts)
@@ -561,7 +561,6 @@ class BaseEstimator(ABC, Generic[Result]):
         if overwrite:
             raise InputError("append=True keeps what overwrite=True replaces: give only one")
         result = self._fitted_with(missing)
-        refuse_with_lags(result.lagging, "append=True", "write all the scores again, with overwrite=True")
         score_map = partial(self._score_map, result)
         with self._job("transform"):
             return append_scores(
@@ -635,10 +634,9 @@ class BaseEstimator(ABC, Generic[Result]):
         storage_options: StorageOptions = None,
     ) -> RowMapper:
         """Open new data, and match it to the result's features."""
-        source, order, complete = result.open(data, storage_options)
-        return RowMapper(
-            source, order, executor_for(self._options(), source), out, overwrite, storage_options, complete
-        )
+        source, order = result.inputs.open(data, storage_options)
+        executor = executor_for(self._options(), source)
+        return RowMapper(source, order, executor, out, overwrite, storage_options).lagged(result)
 
     def _mode_names(self, result: FitResult) -> Array:
         return np.array([f"{type(self).__name__.lower()}{mode}" for mode in range(result.n_modes)], object)

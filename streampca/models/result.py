@@ -22,7 +22,7 @@ from streampca.preprocess import Preprocessor, SampleMetadata
 from streampca.readers import Source
 from streampca.solvers import Solution
 from streampca.stats.calibration import Calibration
-from streampca.typing import Array, DataLike, StorageOptions
+from streampca.typing import Array
 
 T = TypeVar("T")
 Frozen = TypeVar("Frozen", Preprocessor, Eigensystem)
@@ -243,15 +243,6 @@ class FitResult:
         variance = self.eigensystem.feature_variance[lagging.places()[0]]
         system = replace(self.eigensystem, vectors=np.empty((0, len(variance))), feature_variance=variance)
         return replace(self, preprocessor=lagging.preprocessor, eigensystem=system, lagging=None)
-
-    def open(
-        self, data: DataLike, storage_options: StorageOptions, *, fitted: bool = False
-    ) -> tuple[Source, Array | None, Array | None]:
-        """Do as `InputSchema.open` does, and lag the data. Also return which windows are complete, or None."""
-        source, order = self.inputs.open(data, storage_options, fitted=fitted)
-        if self.lagging is None:
-            return source, order, None
-        return self.lagging.open(source, order, self.unlagged.samples(source))
 
     @property
     def n_modes(self) -> int:

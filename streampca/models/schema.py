@@ -250,7 +250,8 @@ _RESULT = [
 
 _STATE = [
     Record("state", StreamState, "What updates go on from.", [
-        RecordField("accumulator", Stream | Window | LaggedStream, "The statistics of the samples.", "stream"),
+        RecordField("accumulator", Stream | Window | LaggedStream, "The statistics of the samples.",
+                    "stream"),
         RecordField("manifest", Manifest, "Which samples those are."),
         RecordField("fixed_options", dict[str, Any], "The options that shaped them, and cannot change.",
                     "fixed"),
@@ -283,6 +284,7 @@ _STATE = [
     Record("lagged_stream", LaggedStream, "The state of a model with lags.", [
         RecordField("settings", Problem, "The options, resolved.", "problem"),
         RecordField("lags", tuple[int, ...], "Ascending from 0, in steps."),
+        RecordField("sample_dims", tuple[str, ...], "Those of the first data."),
         RecordField("moments", SufficientStatistics | None, "Of the samples so far."),
         RecordField("windows", Stream | None, "Of their complete windows."),
         RecordField("edges", Edges | None, "Null if the model can take no more samples."),

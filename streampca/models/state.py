@@ -159,7 +159,7 @@ class StreamState:
             lagged_layout(inputs.layout, lags)  # which refuses a clash of names
             if forgets or problem.missing == "mean":
                 refuse_with_lags(lags, "`window` or `half_life`" if forgets else "missing='mean'")
-            stream = LaggedStream(problem, lags)
+            stream = LaggedStream(problem, lags, inputs.layout.sample_dims)
         return cls(
             stream,
             Manifest(inputs.layout.n_features),

@@ -383,7 +383,7 @@ def _score_std(model: PCA, modes: tuple[int, int]) -> Array:
 def _draw_arrows(ax: Axes, model: PCA, arrows: Array, names: Names) -> None:
     """Draw the longest of the features' (p, 2) arrows, with their names."""
     lengths = np.nan_to_num(np.hypot(*arrows.T))
-    columns = getattr(model, "feature_names_in_", None)
+    columns = model._fitted.layout.feature_names()
     for feature in np.argsort(-lengths)[: min(_MAX_ARROWS, np.count_nonzero(lengths))]:
         tip = arrows[feature]
         style = {"arrowstyle": "->", "color": RED, "shrinkA": 0, "shrinkB": 0}

@@ -80,6 +80,14 @@ def holed(data):
     return data.where(data.time != data.time[50]).drop_isel(time=[20, 21])
 
 
+def every(data, step):
+    return data.assign_coords(time=pd.date_range("2000", periods=len(data), freq=step))
+
+
+def no_times(data):
+    return xr.DataArray(data.values, dims=("run", "t", "x"))
+
+
 OPTIONS = [
     {},
     {"standardize": True, "weights": "coslat"},
@@ -130,6 +138,76 @@ def test_a_truncated_state_bounds_its_error(monkeypatch):
     exact = sp.PCA(3, solver="tsqr", **options).fit(data).explained_variance_
     assert (abs(found.explained_variance / exact - 1) <= found.solver_error).all()
     assert_allclose(found.explained_variance, exact, rtol=0.02)
+
+
+def test_a_far_sample_in_no_window_costs_no_accuracy(monkeypatch):
+    monkeypatch.setattr(gram, "exact_rows_fit", lambda *_: False)
+    data = field(shape=(20, 30)).drop_isel(time=1)
+    data[0] *= 1e7
+    assert_allclose(*(sp.PCA(3, lags=2).fit(part).explained_variance_ for part in (data, data[1:])), 1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [("f4", "f4"), ("i2", "f8")])
+def test_scores_have_the_dtype_that_they_have_without_lags(dtype, expected):
+    data = field().fillna(0).astype(dtype)
+    for options in {}, {"detrend": 1}:
+        assert sp.PCA(2, lags=1, **options).fit_transform(data).dtype == expected
+
+
+def test_a_member_may_come_as_a_scalar_label():
+    data = field(members=2).rename(member="model")
+    pca = sp.PCA(3, dim=["model", "time"], lags=2).fit(data[:, :30])
+    check(
+        pca.partial_fit(data[1, 30:]).partial_fit(data[0, 30:]),
+        data.rename(model="member"),
+        [0, 1, 2],
+        scores=False,
+    )
+
+
+def test_months_and_averages_come_before_the_lags(tmp_path):
+    means = field(n=60, shape=(2, 3))
+    daily = means.reindex(time=pd.date_range("2000", "2004-12-31"), method="ffill")
+    pca = sp.PCA(3, lags=2, average="month").fit(daily[:400]).update(daily[:777]).update(daily[777:])
+    check(pca, means, [0, 1, 2], scores=False)
+    winters = means.where(means.time.dt.month.isin([12, 1, 2]))
+    check(sp.PCA(2, lags=1, months="DJF").fit(means), winters, [0, 1], scores=False)
+
+    # An output keeps the days of an unfinished month, whatever the order of the features.
+    both = xr.Dataset({"a": daily, "b": daily**2})
+    pca, turned = pca.fit(both), both.isel(lat=[1, 0])
+    pca.transform(turned.isel(time=slice(0, 400)), out=tmp_path / "scores.nc")
+    pca.transform(turned, out=tmp_path / "scores.nc", append=True)
+    assert_allclose(xr.load_dataarray(tmp_path / "scores.nc"), pca.transform(both), atol=1e-8)
+
+
+def test_appending_waits_for_the_steps_before(tmp_path):
+    data, out = field(), tmp_path / "scores.nc"
+    pca = sp.PCA(2, lags=2, climatology="month").fit(data)
+    pca.transform(data[:30], out=out, append=True)
+    pca.transform(data[30:40], out=out, append=True)
+    assert xr.load_dataarray(out).sizes["time"] == 28 + 8
+    pca.transform(data, out=out, append=True)
+    assert_allclose(xr.load_dataarray(out).sortby("time"), pca.transform(data)[2:], atol=1e-10)
+
+
+def test_resampling_skips_the_windows_of_an_empty_sample():
+    data = field()
+    data[30] = np.nan
+    pca = sp.PCA(2, lags=2).fit(data)
+    plain = sp.PCA(2).fit(lagged := windows(data, [0, 1, 2])[0].dropna("time", how="all"))
+    shrunk = pca.shrink("ledoit_wolf", data), plain.shrink("ledoit_wolf", lagged)
+    assert_allclose(*(model.explained_variance_ for model in shrunk))
+
+
+def test_a_column_is_oriented_at_lag_zero_and_drawn_at_each():
+    table = field()[:, 1].to_pandas().set_axis(list("abcde"), axis=1)
+    pca = sp.PCA(2, lags=1).fit(table)
+    for model in pca, pca.flip(1):
+        assert model.orient(1, positive="a").components().sel(mode=1, lag=0, feature="a") > 0
+    pytest.importorskip("matplotlib")
+    names = [text.get_text() for text in sp.plot.biplot(pca, pca.transform(table)).axes[0].texts]
+    assert any("lag=1" in name for name in names)
 
 
 def test_xeofs_agrees():
@@ -292,7 +370,10 @@ def test_two_lags_detect_fault_19_of_the_tennessee_eastman_plant(shared):
         (lambda x: sp.PCA(2, lags=2).fit(x, sample_weight=np.ones(72)), "does not go"),
         (lambda x: sp.PCA(2, lags=2).partial_fit(x, sample_weight=np.ones(72)), "does not go"),
         (lambda x: sp.PCA(2, lags=2).fit(x).refine(x), "does not go"),
-        (lambda x: sp.PCA(2, lags=2).fit(x).transform(x, out="no.nc", append=True), "does not go"),
+        (lambda x: sp.PCA(2, lags=2).fit(every(x, "6h")).transform(every(x, "4h")), "even steps"),
+        (lambda x: sp.PCA(2, lags=2).fit(x[:, 1].to_pandas().reset_index(drop=True).drop(5)), "index skips"),
+        (lambda x: sp.PCA(2, dim=["run", "t"], lags=1).fit(no_times(x[:, 1:2])), "time coordinate"),
+        (lambda x: sp.PCA(1, lags=1).fit(x[:, 1, :2]).transform(x[:, 1, :2] * [1, np.nan]), "2 gap"),
         (lambda x: sp.PCA(2, lags=2).fit_covariance(np.eye(3), 9), "does not go"),
         (lambda x: sp.PCA(2, lags=2, detrend=1).fit(x[:50]).update(x), "in batches"),
         (lambda x: sp.PCA(2, lags=2).fit(x[:50]).partial_fit(x[50:].values), "one kind"),

@@ -111,7 +111,7 @@ def _add_lacking(
     if not wanted.any():
         return absent, none, ""
     _check_budget(len(lacking) + file.n_loaded(), result, rows)
-    written = ~unwritten_tail(result, rows, wanted)
+    written = ~unwritten_tail(result.unlagged, rows, wanted)
     if (repeats := pd.Index(own[written[dated]]).duplicated()).any():
         raise InputError(
             f"several samples have {samples.describe(dated[written[dated]][repeats.argmax()])}, so "
@@ -122,7 +122,7 @@ def _add_lacking(
         return absent, none, ""
 
     lacking = lacking[np.argsort(plain_values(samples.at(lacking, samples.time)), kind="stable")]
-    new = _scores(rows, lacking, score_map, result.missing == PROJECT or N_GAPS in file.names)
+    new = _scores(rows.lagged(result), lacking, score_map, result.missing == PROJECT or N_GAPS in file.names)
     if not len(new.rows):
         return absent, none, ""
     if new.counts is not None and file.exists and N_GAPS not in file.names:

@@ -68,7 +68,7 @@ class Edges:
         return cls(series[ranks], times[ranks], values)
 
     def join(self, other: Edges, lags: tuple[int, ...], step: float) -> tuple[Edges, Array, float]:
-        """Return the edges of both, the (n, lags, n_features) windows that have samples of both, and the step."""
+        """Return the joint edges, the (n, lags, n_features) windows with samples of both, and the step."""
         series, times = np.append(self.series, other.series), np.append(self.times, other.times)
         ranks, span = np.lexsort((times, series)), lags[-1]
         series, times, theirs = series[ranks], times[ranks], ranks >= len(self.times)

@@ -9,14 +9,14 @@ from __future__ import annotations
 import operator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
 from streampca.block import Block, positions
 from streampca.engine import Executor, Footprint, Reduction, Resources
 from streampca.errors import AccuracyError, InputError
-from streampca.linalg.eigen import FLOAT32_EPSILON, orthonormalize
+from streampca.linalg.eigen import FLOAT32_EPSILON, Decomposition, orthonormalize, symmetric_rounding
 from streampca.models.lags.lagging import lagged_features, too_short
 from streampca.models.lags.steps import Steps
 from streampca.moments import Counts, LowRankFactor, ScatterMatrix, SufficientStatistics
@@ -39,19 +39,26 @@ Piece = tuple[Array, Array, Array, Array]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _GramSolution(Solution):
-    moments: SufficientStatistics[Any]  # of the samples, where `statistics` are of the windows
+class GramSolution(Solution):
+    """A solution for the windows, with the `moments` of the samples."""
+
+    moments: SufficientStatistics[Any]
 
 
-def _gram_of_windows(gram: ScatterMatrix, members: Array) -> ScatterMatrix:
-    """Sum the blocks of a Gram matrix at each lag's `members`, and centre the sum."""
-    summed = gram.select(members[0])
+def _decompose_windows(gram: ScatterMatrix, members: Array) -> Decomposition:
+    """Sum the blocks of a Gram matrix at each lag's `members`, centre the sum, and decompose it."""
+    summed, ones = gram.select(members[0]), np.ones(members.shape[1])
     for rows in members[1:]:
         summed = summed.merge(gram.select(rows))
-    matrix = summed.to_dense(np.ones(members.shape[1]))
+    matrix = summed.to_dense(ones)
+    # A far sample that is in no window moves the samples' mean, and then centring cancels digits.
+    cancelled = symmetric_rounding(len(ones)) * abs(matrix.sum()) / len(ones)
     matrix -= matrix.mean(axis=0)
     matrix -= matrix.mean(axis=1, keepdims=True)
-    return replace(summed, total=np.tril(matrix))
+    summed.total = np.tril(matrix)
+    del matrix
+    found = summed.decompose(ones)
+    return found._replace(errors=lambda vectors: found.errors(vectors) + cancelled)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,15 +98,17 @@ class _LaggedGramSolver(GramSolver):
     """Decomposes the Gram matrix of the windows, and projects its vectors back to each lag's features."""
 
     def estimate(self, shape: FitShape, resources: Resources) -> Footprint:
-        assert isinstance(problem := shape.problem, _LaggedProblem)
+        problem = cast(_LaggedProblem, shape.problem)
         n, lagged, rank = shape.n_samples, shape.n_features * len(problem.lags), shape.modes + _SPARE_MODES
         rows = lagged * (rank * self.itemsize + 16)
         plain = super().estimate(shape._replace(modes=0, sketch=False), resources)
         results = rows + max(rows, 8 * lagged * (shape.modes + 12))
+        results += 8 * n * len(problem.lags) * (rank + 3)  # the vectors at each lag
         return plain._replace(final=plain.final + max(32 * n * n, results), collected=rows)
 
     def solve(self, passes: Passes) -> Solution:
-        assert isinstance(problem := passes.problem, _LaggedProblem) and problem.steps is not None
+        problem = cast(_LaggedProblem, passes.problem)
+        assert problem.steps is not None
         first, shared = self.first_pass(passes)
         moments, steps, span = first.statistics, problem.steps, problem.lags[-1]
         present = np.zeros(passes.shape[0], bool)
@@ -113,15 +122,14 @@ class _LaggedGramSolver(GramSolver):
         check_counts(problem, count, count, size, 1)
         assert isinstance(wanted, int)
 
-        found = _gram_of_windows(moments.scatter, members).decompose(np.ones(count))
+        found = _decompose_windows(moments.scatter, members)
         moments.scatter = LowRankFactor([])  # which frees the matrix
         vectors = found.vectors(rank := min(wanted + _SPARE_MODES, count - 1))
         if wanted > rank:
             raise NotConverged(np.inf)
         values, errors = found.values, found.errors(vectors[:wanted]) + shared * found.values
-        if (
-            error := (errors[:wanted] / np.maximum(values[:wanted], np.finfo(float).tiny)).max()
-        ) > problem.tol:
+        error = (errors[:wanted] / np.maximum(values[:wanted], np.finfo(float).tiny)).max()
+        if error > problem.tol:
             raise NotConverged(error)
         found = found._replace(vectors=lambda k: vectors[:k], errors=lambda _: errors)
 
@@ -138,29 +146,22 @@ class _LaggedGramSolver(GramSolver):
         inner = replace(inner, scaling=replace(inner.scaling, standardize=False))
         preprocessor = inner.preprocessor(statistics, (of_windows.scale, multiplier))
         precision = "float32" if passes.float32 else "float64"
-        return _GramSolution(system, preprocessor, statistics, passes.label, precision, moments=moments)
+        plain = split(moments)[0]
+        return GramSolution(system, preprocessor, statistics, passes.label, precision, moments=plain)
 
     def _project(
         self, passes: Passes, first: FirstPass[Any], members: Array, places: Array, vectors: Array
     ) -> tuple[Array, SufficientStatistics[Any], Array]:
         """Make the second pass. Return `vectors` times the unscaled windows, their moments and multiplier."""
-        assert isinstance(problem := passes.problem, _LaggedProblem)
+        problem = cast(_LaggedProblem, passes.problem)
         moments, (n, p), (n_lags, count) = first.statistics, passes.shape, members.shape
         plain = problem.preprocessor(moments, (first.scale, first.multiplier))
-        dtype = (
-            np.float32
-            if passes.float32 and float32_holds_residuals(moments, first.multiplier)
-            else np.float64
-        )
-        shifted, taken = (
-            np.zeros((n_lags, len(vectors), len(first.index)), dtype),
-            np.zeros((n_lags, len(first.index))),
-        )
+        float32 = passes.float32 and float32_holds_residuals(moments, first.multiplier)
+        dtype = np.float32 if float32 else np.float64
+        shifted = np.zeros((n_lags, len(vectors), len(first.index)), dtype)
+        taken, centred = np.zeros((n_lags, len(first.index))), vectors - vectors.mean(axis=1, keepdims=True)
         for number, samples in enumerate(members):
-            shifted[number][:, samples], taken[number, samples] = (
-                vectors - vectors.mean(axis=1, keepdims=True),
-                1,
-            )
+            shifted[number][:, samples], taken[number, samples] = centred, 1
         kept = GapTreatment(
             np.isin(np.arange(n), first.index), np.isin(np.arange(p), moments.columns), problem.design
         )
@@ -173,18 +174,11 @@ class _LaggedGramSolver(GramSolver):
             Reduction("components", step.add, operator.add, list), passes.partition
         )
 
-        rows, mean, squares = (
-            np.empty((len(vectors), places.size), dtype),
-            np.empty(places.size),
-            np.empty(places.size),
-        )
-        level = (
-            plain.mean
-            if not problem.subtracts
-            else np.zeros_like(plain.mean)
-            if plain.offset is None
-            else plain.offset
-        )
+        rows = np.empty((len(vectors), places.size), dtype)
+        mean, squares = np.empty(places.size), np.empty(places.size)
+        level = plain.mean  # of what the windows hold, over all the samples
+        if problem.subtracts:
+            level = np.zeros_like(level) if plain.offset is None else plain.offset
         while pieces:
             columns, products, sums, lacking = pieces.pop()
             own = np.searchsorted(moments.columns, columns)
@@ -193,10 +187,8 @@ class _LaggedGramSolver(GramSolver):
             mean[where] = level[own] - sums / count
             squares[where] = np.maximum(moments.squares[own] - lacking - sums**2 / count, 0)
         multiplier, columns = np.empty(places.size), np.empty(places.size, int)
-        multiplier[places], columns[places] = (
-            first.multiplier,
-            lagged_features(problem.scaling.ends, n_lags)[:, moments.columns],
-        )
+        multiplier[places] = first.multiplier
+        columns[places] = lagged_features(problem.scaling.ends, n_lags)[:, moments.columns]
         regression = Regression(mean, np.full((1, 1), count**0.5), np.zeros((1, places.size)))
         counts = Counts(count, float(count), float(count))
         return rows, SufficientStatistics(columns, counts, regression, squares, LowRankFactor([])), multiplier
@@ -226,8 +218,8 @@ def plan(source: Source, problem: Problem, lags: tuple[int, ...], executor: Exec
 
 def solve_by_gram(
     data: Data, problem: Problem, lags: tuple[int, ...], steps: Steps, subtracts: bool, executor: Executor
-) -> tuple[SufficientStatistics[Any], Solution] | None:
-    """Return the samples' moments and the windows' solution; or None if the lagged view must be solved."""
+) -> GramSolution | None:
+    """Solve by this route. Return None if the lagged view must be solved instead."""
     if plan(data.source, problem, lags, executor) is None:
         return None
     try:
@@ -236,6 +228,5 @@ def solve_by_gram(
         )
     except AccuracyError:
         return None
-    assert isinstance(found, _GramSolution)
-    parts = {name: part for name, part in vars(found).items() if name != "moments"}
-    return split(found.moments)[0], Solution(**parts)
+    assert isinstance(found, GramSolution)
+    return found

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from math import prod
 from numbers import Integral
@@ -109,23 +110,17 @@ class Lagging:
         result[places] = values
         return result
 
+    @cached_property
+    def numbers(self) -> Array:
+        """For each unmasked lagged feature, the position of its lag in `lags`."""
+        return self.spread(np.arange(len(self.lags), dtype=np.int32)[:, None])
+
     def windows(self, steps: Steps, span: int) -> Array:
         """Mark the samples of new data that have the `span` steps before them."""
         if None not in (self.calendar, steps.calendar) and bool(self.calendar) != bool(steps.calendar):
             wanted = "dates" if self.calendar else "plain numbers"
             raise InputError(f"the model's lags were fitted on times that are {wanted}: give such times")
         return steps.windows(span, 0.0 if self.calendar is None else self.step)[0]
-
-    def open(
-        self, source: Source, order: Array | None, samples: SampleMetadata
-    ) -> tuple[Source, Array | None, Array]:
-        """Return the windows of data that is to be scored, their features' order, and which are complete."""
-        if not source.n_samples:
-            raise too_short(self.lags)
-        steps = Steps.of(source)
-        if not (complete := self.windows(steps, self.lags[-1])).any():
-            raise too_short(self.lags)
-        return *self.view(source, order, samples, steps, complete), complete
 
     def view(
         self, source: Source, order: Array | None, samples: SampleMetadata, steps: Steps, complete: Array

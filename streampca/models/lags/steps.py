@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
+from dask.utils import format_bytes
 
+from streampca.engine import enough_memory
 from streampca.errors import InputError
 from streampca.layout import sample_times
 from streampca.layout.labels import Coordinate, sample_sizes
 from streampca.layout.timeline import usual_step
 from streampca.layout.times import time_of
-from streampca.manifest.keys import is_member, label_hash
+from streampca.manifest.keys import hash_labels, is_member
 from streampca.readers import Source
+from streampca.solvers.state import SMALL_BATCH
 from streampca.typing import Array
+
+SLACK = 1 / 4  # of a step, which allows for unequal months and for a logger's jitter
+_BYTES_PER_SAMPLE = 64
 
 
 def follows(times: Array, series: Array, step: float) -> tuple[Array, float]:
     """Mark along the last axis the samples that are one step after the one before. Return the step too.
 
-    A `step` of 0 is taken from the times. Intervals are rounded to whole steps, as months are unequal.
+    A `step` of 0 is taken from the times. A longer interval than one step is a hole.
     """
     intervals, same = np.diff(times), series[..., 1:] == series[..., :-1]
     if (within := intervals[same]).size:
@@ -30,13 +36,13 @@ def follows(times: Array, series: Array, step: float) -> tuple[Array, float]:
                 "and give ensemble members a dimension of their own"
             )
         step = step or usual_step(within)
-        if within.min() <= step / 2:
+        if within.min() <= (1 - SLACK) * step:
             raise InputError(
                 f"`lags` counts even steps, but some samples are only {within.min() / step:.2g} of the "
                 "model's step apart: resample the data to one step, or use `average`"
             )
     linked = np.zeros(times.shape, bool)
-    linked[..., 1:] = same & (intervals < 1.5 * step)
+    linked[..., 1:] = same & (intervals < (1 + SLACK) * step)
     return linked, step
 
 
@@ -49,19 +55,28 @@ def unbroken(linked: Array, span: int) -> Array:
     return found
 
 
-def _series(source: Source, dim: str | None) -> Array:
-    """Hash each sample's member, and its place along the other sample dimensions."""
+def _series(source: Source, dim: str | None, sample_dims: Collection[str]) -> Array:
+    """Hash each sample's member, and its place along the other sample dimensions, which may be scalars."""
     sizes = sample_sizes(source)
     labels = {name: Coordinate((name,), np.arange(size)) for name, size in sizes.items() if name != dim}
+    named = {*sizes, *(sample_dims if len(sample_dims) > 1 else ())}
+    time = dim or getattr(time_of(source), "name", None)
     for name, label in () if source.labels is None else source.labels.variables.items():
-        if name != dim and sizes.keys() >= set(label.dims) and (name in sizes or is_member(name, label)):
+        if name != time and sizes.keys() >= set(label.dims) and (name in named or is_member(name, label)):
             labels[str(name)] = Coordinate.of(label)
-    total = np.zeros([1] * len(sizes), np.int64)
-    for name, member in labels.items():
-        codes, distinct = pd.factorize(member.values.ravel(), use_na_sentinel=False)
-        hashes = np.array([label_hash(f"{name}={value}") for value in distinct])
-        total = total + Coordinate(member.dims, hashes[codes].reshape(member.values.shape)).expand_dims(sizes)
-    return total
+    return hash_labels(labels, sizes)
+
+
+def _check_row_numbers(source: Source, dim: str | None, series: Array) -> None:
+    """Refuse a table with no times whose index shows that rows were dropped, shuffled or stacked."""
+    label = None if source.labels is None else source.labels.variables.get(dim)
+    if label is not None and label.dtype.kind in "iu":
+        steps = np.diff(label.values.astype(np.int64))[series[1:] == series[:-1]]
+        if steps.size and not 0 < steps.min() == steps.max():
+            raise InputError(
+                "`lags` cannot tell which rows follow each other, as their index skips or goes back: name it "
+                "'time' if it counts the steps; or if each row follows the one before, reset it"
+            )
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,12 +101,19 @@ class Steps:
     series: Array
 
     @classmethod
-    def of(cls, source: Source, first: int = 0) -> Steps:
-        """Read the labels. Samples with no times are numbered from `first`."""
+    def of(cls, source: Source, sample_dims: Collection[str], memory: int, first: int = 0) -> Steps:
+        """Read the labels. `sample_dims` are the model's. Samples with no times count from `first`."""
+        if (needed := _BYTES_PER_SAMPLE * source.n_samples) > max(memory, SMALL_BATCH):
+            raise InputError(
+                f"`lags` takes {format_bytes(needed)} to order {source.n_samples:,} samples: set "
+                f"memory={enough_memory(needed)}, or give them in parts"
+            )
         dims, shape = source.sample_dims, source.sample_shape
         time, found = time_of(source), sample_times(source, months_as_dates=True)
-        along = list(dims) if time is None else [dim for dim in dims if dim in time.valid.dims]
-        along = [dim for dim in along if shape[dims.index(dim)] > 1] or along[:1]
+        along = list(dims)
+        if time is not None:
+            along = [dim for dim in dims if dim in time.valid.dims]
+            along = [dim for dim in along if shape[dims.index(dim)] > 1] or along[:1]
         if len(along) > 1:
             raise InputError(
                 f"`lags` needs a time coordinate along just one of {tuple(along)}: add one, or select from "
@@ -99,7 +121,9 @@ class Steps:
             )
         dim, axis = (along[0], dims.index(along[0])) if along else (None, len(shape))
         times = first + np.arange(source.n_samples, dtype=float) if found is None else found.values
-        series = np.broadcast_to(_series(source, dim), shape)
+        series = np.broadcast_to(_series(source, dim, sample_dims), shape)
+        if found is None and along:
+            _check_row_numbers(source, dim, series)
         shape = shape if along else (*shape, 1)
         grids = (np.moveaxis(values.reshape(shape), axis, -1) for values in (times, series))
         return cls(shape, dim, axis, None if found is None else found.calendar, *grids)

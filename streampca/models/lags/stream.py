@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-from dask.utils import format_bytes
 
 from streampca.block import Block
-from streampca.engine import Executor, Footprint, Reduction, enough_memory
+from streampca.engine import Executor, Footprint, Reduction
 from streampca.errors import InputError
 from streampca.models.lags import gram
 from streampca.models.lags.edges import Edges
@@ -22,7 +21,8 @@ from streampca.models.lags.lagging import (
     refuse_with_lags,
     too_short,
 )
-from streampca.models.lags.steps import Steps
+from streampca.models.lags.steps import SLACK, Steps
+from streampca.models.time_settings import NO_METADATA
 from streampca.moments import SufficientStatistics
 from streampca.preprocess import Design, GapTreatment, SampleMetadata, Scaling, drop_missing
 from streampca.readers import Source, read
@@ -32,9 +32,6 @@ from streampca.solvers.spectrum import check_before_reading, check_counts, incom
 from streampca.solvers.state import SMALL_BATCH, check_design_fits, in_model_order
 from streampca.solvers.stream import rows_dealt_with
 from streampca.typing import Array
-
-_BYTES_PER_SAMPLE = 64  # to tell which samples follow each other
-_NO_METADATA = SampleMetadata()
 
 
 @dataclass(frozen=True)
@@ -80,6 +77,8 @@ class LaggedStream:
     ----------
     problem : Problem
         The options, for the samples before they are lagged.
+    sample_dims : tuple of str
+        Those of the first data. A later batch may have one as a scalar label.
     moments : SufficientStatistics or None
         Of the samples so far.
     windows : Stream or None
@@ -94,6 +93,7 @@ class LaggedStream:
 
     problem: Problem
     lags: tuple[int, ...]
+    sample_dims: tuple[str, ...]
     moments: Moments | None = None
     windows: Stream | None = None
     edges: Edges | None = None
@@ -114,6 +114,10 @@ class LaggedStream:
         problem = self.problem
         return problem.design.width > 1 or problem.has_reference or problem.missing == "drop_features"
 
+    @property
+    def _passes_to_measure(self) -> int:
+        return 1 + (self.problem.missing != "raise")
+
     def _lagging(self, moments: Moments) -> Lagging:
         preprocessor, ends = self.problem.preprocessor(moments), self.problem.scaling.ends
         return Lagging(self.lags, self.step, self.calendar, preprocessor, ends, self._subtracts)
@@ -122,9 +126,8 @@ class LaggedStream:
         problem, scaling, weights = self.problem, self.problem.scaling, None
         if moments is not None and (scaling.standardize or scaling.weights is not None):
             weights = np.zeros(len(self.lags) * scaling.ends[-1])
-            weights[lagged_features(scaling.ends, len(self.lags))[:, moments.columns]] = problem.factors_of(
-                moments
-            )[1]
+            features = lagged_features(scaling.ends, len(self.lags))[:, moments.columns]
+            weights[features] = problem.factors_of(moments)[1]
         scaling = Scaling(False, weights, scaling.ends * len(self.lags), scaling.epsilons)
         return replace(
             problem, design=Design(problem.design.center), scaling=scaling, missing="raise", given=None
@@ -138,12 +141,7 @@ class LaggedStream:
         return replace(self.windows, problem=problem, buffer=list(self.windows.buffer))
 
     def _steps(self, source: Source, executor: Executor) -> Steps:
-        if (needed := _BYTES_PER_SAMPLE * source.n_samples) > max(executor.memory, SMALL_BATCH):
-            raise InputError(
-                f"`lags` takes {format_bytes(needed)} to order {source.n_samples:,} samples: set "
-                f"memory={enough_memory(needed)}, or add them in batches with `partial_fit`"
-            )
-        return Steps.of(source, self.offered)
+        return Steps.of(source, self.sample_dims, executor.memory, self.offered)
 
     def _measure(self, data: Data, order: Array | None, executor: Executor) -> Moments | None:
         """Make the pass that finds the samples' mask, baseline and variances."""
@@ -170,7 +168,7 @@ class LaggedStream:
             raise too_short(self.lags)
         view = lagged_source(source, dim, self.lags, np.ones((*source.sample_shape, 1), bool))
         plan = first_plan(view, self._problem_of_windows(None), executor)
-        return replace(plan, passes=plan.passes + 1 + (self.problem.missing != "raise"))
+        return replace(plan, passes=plan.passes + self._passes_to_measure)
 
     def fit(self, data: Data, executor: Executor) -> tuple[LaggedSolution, list[Array]]:
         """Solve for the first samples, which may be read several times. Return their runs with values too."""
@@ -181,10 +179,8 @@ class LaggedStream:
         self.calendar, self.offered = steps.calendar, source.n_samples
         if not complete.any():
             raise too_short(self.lags)
-        found = gram.solve_by_gram(data, problem, self.lags, steps, self._subtracts, executor)
-        moments = (
-            self._measure(data, None, executor) if found is None else replace(found[0], scatter=NoScatter())
-        )
+        by_gram = gram.solve_by_gram(data, problem, self.lags, steps, self._subtracts, executor)
+        moments = self._measure(data, None, executor) if by_gram is None else by_gram.moments
         if moments is None:
             raise too_short(self.lags)
         counts, lagging = moments.counts, self._lagging(moments)
@@ -193,14 +189,15 @@ class LaggedStream:
         regressors = problem.n_regressors(moments.regression)
         check_counts(replace(problem, n_components=None), counts.rows, counts.weight, 1, regressors)
         present, inner = _present(moments, data), self._problem_of_windows(moments)
-        if found is None:
+        solution: Solution
+        if by_gram is None:
             if not (complete := steps.windows(span, self.step, present)[0]).any():
                 raise too_short(self.lags)
             view = lagging.view(source, None, data.samples, steps, complete)[0]
-            solution = solve(Data(view, _NO_METADATA), inner, executor)
-            solution = replace(solution, passes=solution.passes + 1 + (problem.missing != "raise"))
+            solution = solve(Data(view, NO_METADATA), inner, executor)
+            solution = replace(solution, passes=solution.passes + self._passes_to_measure)
         else:
-            solution = found[1]
+            solution, moments = by_gram, replace(moments, scatter=NoScatter())
         taken, moments.row_ranges, solution.statistics.row_ranges = moments.row_ranges, [], []
         self.moments, statistics = moments, solution.statistics
         if not self._subtracts:
@@ -224,17 +221,16 @@ class LaggedStream:
         system = replace(
             solution.eigensystem, standardized=scaling.standardize is True and scaling.weights is None
         )
-        return LaggedSolution(
-            **vars(solution) | {"preprocessor": found, "eigensystem": system}, lagging=lagging
-        )
+        parts = {part.name: getattr(solution, part.name) for part in fields(Solution)}
+        return LaggedSolution(**parts | {"preprocessor": found, "eigensystem": system}, lagging=lagging)
 
     def check_open(self) -> None:
         """Refuse if the model can take no more samples."""
         if self._subtracts:
             raise InputError(
-                "a model with `lags` cannot take samples in batches if it also has `climatology`, `harmonics`, "
-                "`base_period`, `detrend` or missing='drop_features', as they would change its earlier "
-                "windows: `fit` all the data at once, or give it anomalies"
+                "a model with `lags` cannot take samples in batches if it also has `climatology`, "
+                "`harmonics`, `base_period`, `detrend` or missing='drop_features', as they would change its "
+                "earlier windows: `fit` all the data at once, or give it anomalies"
             )
         if self.moments is not None and self.edges is None:
             raise _no_room_for_edges()
@@ -242,7 +238,7 @@ class LaggedStream:
     def _check_calendar(self, calendar: str | None) -> None:
         if self.moments is not None and calendar != self.calendar:
             raise InputError(
-                "with `lags`, all the samples need times of one kind and calendar, or else none: label them alike"
+                "with `lags`, all samples need times of one kind and calendar, or none: label them alike"
             )
 
     def add(self, data: Data, order: Array | None, executor: Executor) -> list[Array] | None:
@@ -265,8 +261,8 @@ class LaggedStream:
         moments = new if self.moments is None else self.moments.merge(new)
         windows = self._stream_of_windows(moments)
         if complete.any():
-            view, order = self._lagging(moments).view(source, order, _NO_METADATA, steps, complete)
-            windows.add(Data(view, _NO_METADATA), order, executor)
+            view, order = self._lagging(moments).view(source, order, NO_METADATA, steps, complete)
+            windows.add(Data(view, NO_METADATA), order, executor)
         self._take(moments, windows, edges, spanning, executor)
         self.step, self.calendar, self.offered = step, steps.calendar, self.offered + source.n_samples
         return taken
@@ -281,7 +277,7 @@ class LaggedStream:
         if len(spanning):
             rows = np.empty((len(spanning), spanning[0].size))
             rows[:, lagged_features(self.problem.scaling.ends, len(self.lags))] = spanning
-            windows.add(Data(read(rows), _NO_METADATA), None, executor.local())
+            windows.add(Data(read(rows), NO_METADATA), None, executor.local())
         self.moments, self.windows, self.edges = moments, windows, edges
 
     def copy(self, executor: Executor, order: Array | None = None) -> LaggedStream:
@@ -298,7 +294,7 @@ class LaggedStream:
         if other.moments is not None and other.windows is not None and (edges := other.edges) is not None:
             self._check_calendar(other.calendar)
             MaskChanged.check(self.columns, other.moments.columns)
-            if self.step and other.step and not 2 / 3 < self.step / other.step < 3 / 2:
+            if self.step and other.step and abs(self.step - other.step) >= SLACK * self.step:
                 raise InputError(
                     "the models' samples have different steps, and so their `lags` differ: fit them alike"
                 )
@@ -333,7 +329,7 @@ class LaggedStream:
 
 def _present(moments: Moments, data: Data) -> Array:
     """Mark the samples that a pass has found values in."""
-    found = rows_dealt_with(moments.row_ranges, Data(data.source, _NO_METADATA))
+    found = rows_dealt_with(moments.row_ranges, Data(data.source, NO_METADATA))
     return np.ones(data.source.n_samples, bool) if found is None else found
 
 

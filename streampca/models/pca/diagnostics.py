@@ -17,6 +17,7 @@ from streampca.layout.timeline import Series
 from streampca.models.monitoring import as_variables
 from streampca.models.options import ModelOptions, executor_for
 from streampca.models.pca.result import PCAResult
+from streampca.models.result import FitResult
 from streampca.models.transforms.distances import Distances
 from streampca.models.transforms.mapper import RowMapper
 from streampca.models.transforms.projection import Project
@@ -38,9 +39,16 @@ def sample_passes(
     if data is None:
         return None
     principal = result.principal
-    source, order, _ = principal.open(data, storage_options, fitted=True)
-    anomalies = principal.preprocessor.centred().for_blocks(principal.samples(source), order=order)
-    return SamplePasses(source, anomalies, principal, executor_for(options, source))
+    rows = _fitted_rows(principal, options, data, storage_options)
+    anomalies = principal.preprocessor.centred().for_blocks(principal.samples(rows.source), order=rows.order)
+    return SamplePasses(rows.source, anomalies, principal, rows.executor)
+
+
+def _fitted_rows(
+    result: FitResult, options: ModelOptions, data: DataLike, storage_options: StorageOptions
+) -> RowMapper:
+    source, order = result.inputs.open(data, storage_options, fitted=True)
+    return RowMapper(source, order, executor_for(options, source)).lagged(result)
 
 
 def shrunk(
@@ -69,15 +77,14 @@ def _independent_shares(
 ) -> Array:
     """Each mode's share of samples that count as independent, by the serial correlation of its scores."""
     principal = result.principal
-    source, order, _ = principal.open(data, storage_options, fitted=True)
-    executor, samples = executor_for(options, source), principal.samples(source)
+    rows = _fitted_rows(principal, options, data, storage_options)
+    source, executor, samples = rows.source, rows.executor, principal.samples(rows.source)
     series, n_modes = Series.of(source), principal.eigensystem.n_modes
     if (needed := source.n_samples * (_BYTES_PER_SAMPLE + 16 * n_modes)) > executor.memory:
         raise InputError(
             f"the scores do not fit the budget: give memory={enough_memory(needed)}, or a part of the record"
         )
-    rows = RowMapper(source, order, executor)
-    scores = rows.map(Project.of(principal, order, samples, rows.dtype), "scores")
+    scores = rows.map(Project.of(principal, rows.order, samples, rows.dtype), "scores")
     if rows.lazy:
         (scores,) = executor.compute([scores], "scores")
     scores = scores.reshape(-1, n_modes)

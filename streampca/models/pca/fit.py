@@ -46,7 +46,7 @@ def plan_fit(options: ModelOptions, data: DataLike, storage_options: StorageOpti
     """Return the plan that `fit_pca` would start with."""
     source, inputs, problem = open_first_data(options, data, storage_options)
     if (lags := checked_lags(options["lags"])) is not None:
-        return LaggedStream(problem, lags).plan(source, executor_for(options, source))
+        return LaggedStream(problem, lags, source.sample_dims).plan(source, executor_for(options, source))
     check_before_reading(Data(source, inputs.time_settings.samples(source)), problem)
     return first_plan(source, problem, executor_for(options, source))
 
@@ -62,15 +62,13 @@ def fit_pca(
 ) -> Fitted:
     """Fit the data, and ask the solver for its `scores` if they are wanted."""
     source, inputs, problem = open_first_data(options, data, storage_options)
-    if weights is not None or checkpoint is not None or problem.n_components == "cv":
-        what = (
-            "`sample_weight`"
-            if weights is not None
-            else "`checkpoint`"
-            if checkpoint
-            else "n_components='cv'"
-        )
-        refuse_with_lags(checked_lags(options["lags"]), what)
+    for what, given in (
+        ("`sample_weight`", weights is not None),
+        ("`checkpoint`", checkpoint is not None),
+        ("n_components='cv'", problem.n_components == "cv"),
+    ):
+        if given:
+            refuse_with_lags(checked_lags(options["lags"]), what)
     if scores and inputs.selection is not None:  # the solver has none for the samples that it leaves out
         scores = not inputs.selection.limits_fit(inputs.read(data, inputs.variables, storage_options))
     if source.labels is not None:

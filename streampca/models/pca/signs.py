@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -13,7 +13,9 @@ from streampca.errors import InputError
 from streampca.layout.patterns import on_features
 from streampca.layout.points import Point, describe_nearest, features_at
 from streampca.models.base import BaseEstimator, LinearModel
+from streampca.models.lags.lagging import lagged_features
 from streampca.models.pca.result import PCAResult
+from streampca.readers.lagged import LAG
 from streampca.typing import Array
 
 Modes: TypeAlias = int | Iterable[int]
@@ -59,7 +61,11 @@ def _positions(result: PCAResult, modes: Modes) -> Array:
 def _negative_at(result: PCAResult, modes: Array, point: Point) -> Array:
     """Those of the modes whose scores fall as the anomaly at the point rises."""
     layout = result.layout
-    features = features_at(layout, point)
+    if result.lagging is None or (isinstance(point, Mapping) and LAG in point):
+        features = features_at(layout, point)
+    else:  # a point with no lag is at lag 0
+        features = lagged_features(result.lagging.ends, len(result.lagging.lags))[0]
+        features = features[features_at(result.inputs.layout, point)]
     # Correlations do not depend on a feature's units or weight.
     loadings = result.loading_values("covariance" if result.given else "correlation")
     negative = []

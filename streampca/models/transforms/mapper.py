@@ -20,6 +20,8 @@ from streampca.engine.progress import expect_reading
 from streampca.errors import InputError
 from streampca.layout import Layout
 from streampca.layout.times import in_calendar
+from streampca.models.lags.lagging import too_short
+from streampca.models.lags.steps import Steps
 from streampca.models.options import ModelOptions
 from streampca.models.result import FitResult
 from streampca.models.transforms.gaps import N_GAPS
@@ -47,6 +49,8 @@ class RowMapper:
         What runs the row maps.
     out : path or None
         The file to write; None to return the output.
+    plain : RowMapper or None
+        With `lags`, that of the samples, as `source` then has their windows.
     complete : ndarray of bool or None
         With `lags`, which samples have the steps before them.
     """
@@ -57,12 +61,31 @@ class RowMapper:
     out: PathLike | None = None
     overwrite: bool = False
     storage_options: StorageOptions = None
+    plain: RowMapper | None = None
     complete: Array | None = None
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """The dtype of the output: float32 for float32 data, and otherwise float64."""
-        return result_dtype([field.array.dtype for field in self.source.fields])
+        return result_dtype([field.array.dtype for field in (self.plain or self).source.fields])
+
+    def lagged(self, result: FitResult) -> RowMapper:
+        """Return the mapper of the samples' windows if the model has lags, and otherwise this one."""
+        if (lagging := result.lagging) is None:
+            return self
+        steps = self.steps(result)
+        if not (complete := lagging.windows(steps, lagging.lags[-1])).any():
+            raise too_short(lagging.lags)
+        samples = result.unlagged.samples(self.source)
+        source, order = lagging.view(self.source, self.order, samples, steps, complete)
+        return replace(self, source=source, order=order, plain=self, complete=complete)
+
+    def steps(self, result: FitResult) -> Steps:
+        """Tell which samples follow each other, for a model with lags."""
+        assert result.lagging is not None
+        if self.source.n_samples < 2:
+            raise too_short(result.lagging.lags)
+        return Steps.of(self.source, result.layout.sample_dims, self.executor.memory)
 
     @property
     def lazy(self) -> bool:

@@ -10,7 +10,6 @@ import numpy as np
 from streampca.block import Block
 from streampca.engine import WholeRowMap
 from streampca.models.lags.lagging import lagged_source, too_short
-from streampca.models.lags.steps import Steps
 from streampca.models.result import FitResult
 from streampca.models.transforms.mapper import RowMapper
 from streampca.preprocess import InversePreprocessor
@@ -44,7 +43,7 @@ def overlap_maps(result: FitResult, modes: Array, rows: RowMapper) -> tuple[RowM
     """Return a view that gives each sample the scores of its windows, and a row map for each variable."""
     lagging, plain, source = result.lagging, result.unlagged, rows.source
     assert lagging is not None
-    if not source.n_samples or (steps := Steps.of(source)).dim is None:
+    if (steps := rows.steps(result)).dim is None:
         raise too_short(lagging.lags)
     known = [np.roll(lagging.windows(steps, lag), -lag, steps.axis) for lag in lagging.lags]
     view = lagged_source(source, steps.dim, [-lag for lag in lagging.lags], np.stack(known, axis=-1))

@@ -41,7 +41,7 @@ def result_dtype(dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
 class Projections:
     """The products of some rows with the modes, summed over the columns seen so far.
 
-    The last four attributes are None until a gap is found.
+    The last five attributes are None until a gap is found.
 
     Attributes
     ----------
@@ -54,6 +54,8 @@ class Projections:
         For least squares on whole rows: where their gaps are, in the model's order.
     gap_gram : ndarray of shape (rows, k, k)
         For least squares on parts of rows: the `gap_gram`, which adds up over the parts.
+    lag_gaps : ndarray of shape (rows, lags)
+        With `lags`, `n_gaps` for each sample of the window.
     """
 
     rows: Index
@@ -62,6 +64,7 @@ class Projections:
     example: Array | None = None
     gaps: Array | None = None
     gap_gram: Array | None = None
+    lag_gaps: Array | None = None
 
     @property
     def gap_counts(self) -> Array:
@@ -76,6 +79,7 @@ class Projections:
             _combine(np.maximum, self.example, other.example),
             _combine(np.logical_or, self.gaps, other.gaps),
             _combine(np.add, self.gap_gram, other.gap_gram),
+            _combine(np.add, self.lag_gaps, other.lag_gaps),
         )
 
 
@@ -111,8 +115,8 @@ class Project:
         Whether `preprocessor` changes no value, so that blocks can be multiplied as they are.
     residual_ratios : ndarray of shape (k,) or None
         Under ``missing="project"``, what tells whether a sample has enough values to determine its scores.
-    n_lags : int
-        How many samples each row joins.
+    lag_numbers : ndarray of shape (p,) or None
+        With `lags`, which sample of the window each feature is of.
     """
 
     preprocessor: BlockPreprocessor
@@ -129,7 +133,7 @@ class Project:
     least_squares: bool = True
     unshifted: bool = False
     residual_ratios: Array | None = None
-    n_lags: int = 1
+    lag_numbers: Array | None = None
     additive = takes_sparse = True
 
     @classmethod
@@ -177,7 +181,7 @@ class Project:
             is_dense=has_large_mean(pre, system.feature_variance),
             unshifted=unshifted,
             residual_ratios=residual_ratios(system) if fitted.missing == PROJECT else None,
-            n_lags=len(fitted.lagging.lags) if fitted.lagging else 1,
+            lag_numbers=fitted.lagging.numbers if fitted.lagging else None,
         )
 
     @classmethod
@@ -196,7 +200,7 @@ class Project:
             dtype=preprocessor.dtype,
             is_dense=has_large_mean(fitted.preprocessor, fitted.eigensystem.feature_variance),
             residual_ratios=residual_ratios(fitted.eigensystem) if fitted.missing == PROJECT else None,
-            n_lags=len(fitted.lagging.lags) if fitted.lagging else 1,
+            lag_numbers=fitted.lagging.numbers if fitted.lagging else None,
         )
 
     @property
@@ -292,6 +296,12 @@ class Project:
             result.n_gaps, result.example = np.zeros(count, int), np.zeros(count, int)
         result.n_gaps[part] = gaps.sum(axis=1)
         result.example[part] = features[gaps.argmax(axis=1)] * gaps.any(axis=1)
+        if (numbers := self.lag_numbers) is not None and self.missing != PROJECT:
+            if result.lag_gaps is None:
+                result.lag_gaps = np.zeros((count, numbers[-1] + 1), np.int32)
+            for row in np.flatnonzero(result.n_gaps[part]):
+                found = np.bincount(numbers[features[gaps[row]]], minlength=numbers[-1] + 1)
+                result.lag_gaps[part][row] = found
         if not self._fits_gaps:
             return
         if len(features) == len(self.columns):
@@ -325,8 +335,8 @@ class Project:
         """Treat the rows with gaps as `missing` says, in place. A row with no values gets NaN."""
         assert state.n_gaps is not None and state.example is not None
         empty = state.n_gaps == len(self.columns)
-        if self.n_lags > 1 and self.missing != PROJECT:  # an empty sample leaves its windows incomplete
-            empty = (state.n_gaps > 0) & (state.n_gaps % (len(self.columns) // self.n_lags) == 0)
+        if state.lag_gaps is not None:  # an empty sample leaves its windows incomplete
+            empty = (state.lag_gaps == len(self.columns) // state.lag_gaps.shape[1]).any(axis=1)
         rows = np.flatnonzero((state.n_gaps > 0) & ~empty)
         if self.part_bytes:
             step = max(1, min(_sub_block_rows(len(self.columns)), _SUB_BLOCK_VALUES // self.part_bytes))

@@ -101,7 +101,9 @@ class SamplePasses:
         footprint = Footprint("rows", size, per_value=0, per_block_value=_BYTES_PER_VALUE, state=empty.nbytes)
         if (needed := self.executor.plan(self.source, footprint).memory) > self.executor.memory:
             raise InputError(f"this statistic does not fit the budget: give memory={enough_memory(needed)}")
-        update = partial(_add_block, self.preprocessor, self.fitted.missing)
+        # An empty sample leaves gaps in the windows that it lies in, and the fit skipped those.
+        missing = self.fitted.missing if self.fitted.lagging is None else "drop_samples"
+        update = partial(_add_block, self.preprocessor, missing)
         state = self.executor.reduce(
             Reduction("read samples", update, init=new_state, footprint=footprint), self.source
         )
