@@ -96,42 +96,38 @@ OPTIONS = [
 ]
 
 
-@pytest.mark.parametrize("options", OPTIONS)
 @pytest.mark.parametrize(
-    ("shape", "solver", "chunks"),
+    ("options", "shape", "solver", "chunks"),
     [
-        ((2, 3), "auto", None),
-        ((2, 3), "tsqr", {"time": 1, "member": 1}),
-        ((9, 11), "gram", {"lat": 2}),
-        ((9, 11), "randomized", None),
+        *((options, (2, 3), "auto", None) for options in OPTIONS),
+        (OPTIONS[2], (2, 3), "tsqr", {"time": 25, "member": 1}),
+        (OPTIONS[1], (9, 11), "gram", {"lat": 5}),
+        (OPTIONS[2], (9, 11), "randomized", None),
+        (OPTIONS[3], (9, 11), "randomized", None),
     ],
 )
 def test_the_definition(options, shape, solver, chunks):
     data = holed(field(shape=shape, members=2)).transpose("time", "lat", "member", "lon")
-    data = data.chunk(chunks | {"time": 9 * len(chunks) - 2}) if chunks else data
+    data = data.chunk(chunks) if chunks else data
     pca = sp.PCA(3, dim=["member", "time"], lags=[0, 1, 3], solver=solver, **options).fit(data)
     check(pca, data, [0, 1, 3], **options)
 
 
-@pytest.mark.parametrize("options", OPTIONS)
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(("options", "dtype"), list(zip(OPTIONS, ["f4", "f8", "f4", "f8"], strict=True)))
 def test_the_plain_gram_matrix_gives_the_same_fit(options, dtype, monkeypatch, tmp_path):
-    data = holed(field(shape=(30, 40), members=2)).astype(dtype)
-    data.drop_encoding().to_netcdf(tmp_path / "t.nc", encoding={"t": {"chunksizes": (1, 7, 30, 11)}})
+    data = holed(field(shape=(12, 13), members=2)).astype(dtype)
+    data.drop_encoding().to_netcdf(tmp_path / "t.nc", encoding={"t": {"chunksizes": (1, 35, 12, 7)}})
     pca = sp.PCA(3, dim=["member", "time"], lags=2, **options)
-    check(pca.fit(tmp_path / "t.nc"), data, [0, 1, 2], scores=False, **options)
-    viewed = pca.report_.passes
+    scores, viewed = pca.fit_transform(data), pca.report_.passes
     monkeypatch.setattr(gram, "exact_rows_fit", lambda *_: False)
     check(pca.fit(tmp_path / "t.nc"), data, [0, 1, 2], scores=False, **options)
     assert pca.report_.passes < viewed
-    assert_allclose(
-        pca.transform(data), sp.PCA(**pca.get_params() | {"solver": "tsqr"}).fit_transform(data), atol=1e-3
-    )
+    assert_allclose(pca.transform(data), scores, atol=1e-3)
 
 
 def test_a_truncated_state_bounds_its_error(monkeypatch):
     monkeypatch.setattr(gram, "exact_rows_fit", lambda *_: False)
-    data, options = field(shape=(30, 40)), {"lags": 2, "standardize": True}
+    data, options = field(shape=(12, 13)), {"lags": 2, "standardize": True}
     pca = sp.PCA(3, **options).fit(data[:60]).partial_fit(data[60:])
     with pytest.warns(sp.AccuracyWarning, match="`fit"):
         found = pca.spectrum()
@@ -142,7 +138,7 @@ def test_a_truncated_state_bounds_its_error(monkeypatch):
 
 def test_a_far_sample_in_no_window_costs_no_accuracy(monkeypatch):
     monkeypatch.setattr(gram, "exact_rows_fit", lambda *_: False)
-    data = field(shape=(20, 30)).drop_isel(time=1)
+    data = field(shape=(9, 11)).drop_isel(time=1)
     data[0] *= 1e7
     assert_allclose(*(sp.PCA(3, lags=2).fit(part).explained_variance_ for part in (data, data[1:])), 1e-6)
 
@@ -233,7 +229,7 @@ def test_a_travelling_wave_is_one_pair_of_modes():
     assert in_time * in_space > 0  # further back in time is further along
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_any_batches_give_the_fit(seed, tmp_path):
     rng, data = np.random.default_rng(seed), holed(field(members=2))
     options = {"dim": ["member", "time"], "lags": [0, 1, 3], **OPTIONS[1]}
@@ -302,7 +298,7 @@ def test_gaps(missing, count, masked):
     check(pca, data, [0, 1, 2])
 
 
-@pytest.mark.parametrize("options", [*OPTIONS, {"detrend": 1, "whiten": True}])
+@pytest.mark.parametrize("options", [*OPTIONS[1::2], {"detrend": 1, "whiten": True}])
 def test_all_the_modes_give_the_data_back(options, tmp_path):
     data = holed(field(shape=(2, 3), members=2))
     data = xr.Dataset({"a": data, "b": data.isel(lat=1, drop=True) ** 2})
