@@ -287,9 +287,15 @@ class Project:
         if self.baseline is None:
             values[gaps] = 0
         else:
-            gappy = np.flatnonzero(gaps.any(axis=0))
-            baseline = self.preprocessor.regressors(rows, len(values)) @ self.baseline[:, features[gappy]]
-            values[:, gappy] = np.where(gaps[:, gappy], baseline, values[:, gappy])
+            gappy, lacking = np.flatnonzero(gaps.any(axis=0)), np.flatnonzero(gaps.any(axis=1))
+            regressors = self.preprocessor.regressors(rows, len(values))
+            baseline, step = (
+                self.baseline[:, features[gappy]],
+                max(1, _SUB_BLOCK_VALUES // max(len(gappy), 1)),
+            )
+            for start in range(0, len(lacking), step):  # a few rows at a time, as an empty one is all gaps
+                cells = np.ix_(some := lacking[start : start + step], gappy)
+                values[cells] = np.where(gaps[cells], regressors[some] @ baseline, values[cells])
 
         count, modes = result.values.shape
         if result.n_gaps is None or result.example is None:
