@@ -56,7 +56,8 @@ class LaggedArray(LazyArray):
         wanted, held = plain[axis], (0, 0, 0, out)
 
         def part(values: Array, lag: int, start: int, stop: int) -> Array:
-            return values[index_along(axis, slice(start + lag - wanted.start, stop + lag - wanted.start))]
+            shift = lag - wanted.start
+            return np.asarray(values[index_along(axis, slice(start + shift, stop + shift))])
 
         for values, lag in zip(np.moveaxis(out, self.place, 0), self.lags[region[self.place]], strict=True):
             start, stop = max(wanted.start - lag, 0), min(wanted.stop - lag, self.array.shape[axis])

@@ -110,7 +110,8 @@ class _LaggedGramSolver(GramSolver):
         problem = cast(_LaggedProblem, passes.problem)
         assert problem.steps is not None
         first, shared = self.first_pass(passes)
-        moments, steps, span = first.statistics, problem.steps, problem.lags[-1]
+        moments: SufficientStatistics[Any] = first.statistics
+        steps, span = problem.steps, problem.lags[-1]
         present = np.zeros(passes.shape[0], bool)
         present[first.index] = True
         if not (complete := steps.by_time(steps.windows(span, 0.0, present)[0])).any():

@@ -222,7 +222,7 @@ class LaggedStream:
             solution.eigensystem, standardized=scaling.standardize is True and scaling.weights is None
         )
         parts = {part.name: getattr(solution, part.name) for part in fields(Solution)}
-        return LaggedSolution(**parts | {"preprocessor": found, "eigensystem": system}, lagging=lagging)
+        return replace(LaggedSolution(**parts, lagging=lagging), preprocessor=found, eigensystem=system)
 
     def check_open(self) -> None:
         """Refuse if the model can take no more samples."""
