@@ -2,7 +2,7 @@
 PYTHON ?= python3
 ARGS ?=
 
-.PHONY: test quick lint demo benchmark
+.PHONY: test quick lint docs demo benchmark
 
 test: .venv-dev/installed
 	.venv-dev/bin/python -m pytest -n 2 $(ARGS)
@@ -17,10 +17,14 @@ lint: .venv-dev/installed
 	.venv-dev/bin/lint-imports
 	.venv-dev/bin/numpydoc lint $$(find streampca -name '*.py')
 
+# From scratch, so that every tutorial runs and every warning shows.
+docs: .venv-dev/installed
+	rm -rf build/site build/doctrees docs/api docs/tutorials
+	.venv-dev/bin/sphinx-build --fail-on-warning --quiet --doctree-dir build/doctrees docs build/site
+	@echo "Open build/site/index.html"
+
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
-	.venv-demo/bin/streampca plot demo-output/model.nc -o demo-output/summary.png --overwrite \
-		"$$(.venv-demo/bin/python -c 'import iris_sample_data as data; print(data.path)')/ostia_monthly.nc"
 
 benchmark: .venv-benchmark/installed
 	.venv-benchmark/bin/python -m benchmarks $(ARGS)

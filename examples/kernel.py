@@ -1,5 +1,24 @@
-"""Separate two rings, which no straight line can, without forming their 320 GB kernel matrix."""
+"""
+Curved structure: kernel PCA
+============================
 
+Separate two rings, which no straight line can.
+
+The data is simulated: 200,000 points on two noisy circles.
+
+Install streampca with its ``plot`` extra.
+"""
+
+# %%
+# Fit with landmarks
+# ------------------
+# Kernel PCA works on how alike each pair of samples is. ``gamma`` sets how fast likeness falls with
+# distance. The matrix of all pairs would take 320 GB here, so each point is compared with only 200
+# *landmarks*. If they miss much of the variance, ask for more.
+
+from pathlib import Path
+
+import matplotlib.pyplot as plt
 import numpy as np
 
 import streampca as sp
@@ -10,9 +29,25 @@ angles, radii = random.uniform(0, 2 * np.pi, len(outer)), random.normal(1 + 2 * 
 points = np.column_stack([radii * np.cos(angles), radii * np.sin(angles)])
 
 model = sp.KernelPCA(3, gamma=0.5, n_landmarks=200).fit(points)
-print(model.spectrum().to_dataframe().to_string())
-print(f"\n{model.report_.landmarks} landmarks miss {model.report_.approximation_error:.1e} of the variance.")
+print(f"{model.report_.landmarks} landmarks miss {model.report_.approximation_error:.1e} of the variance.")
 
-for name, scores in [("PCA", sp.PCA(2).fit_transform(points)), ("Kernel PCA", model.transform(points))]:
-    agreement = ((scores > 0) == outer[:, None]).mean(axis=0)
-    print(f"{name}: the sign of its best mode tells the ring of {0.5 + np.abs(agreement - 0.5).max():.1%}.")
+# %%
+# Compare with PCA
+# ----------------
+# Colour some of the points by their score on the first mode of each model.
+
+shown = points[:3000]
+figure, axes = plt.subplots(1, 2, figsize=(8, 4), layout="constrained")
+for ax, (name, fitted) in zip(axes, {"PCA": sp.PCA(2).fit(points), "Kernel PCA": model}.items(), strict=True):
+    first = fitted.transform(shown)[:, 0]
+    ax.scatter(*shown.T, c=first, s=4, cmap="coolwarm")
+    ax.set(title=name, aspect="equal")
+    right = np.mean((first > 0) == outer[: len(shown)])
+    print(f"{name}: the sign of the first score tells the ring of {max(right, 1 - right):.0%} of the points.")
+
+output = Path("kernel-output")
+output.mkdir(exist_ok=True)
+figure.savefig(output / "rings.png")
+
+# %%
+# PCA's score changes along a straight line, across both rings. The kernel's has one value on each ring.

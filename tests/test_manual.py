@@ -1,9 +1,10 @@
-"""The manual's snippets and the examples run as they are written."""
+"""The manual's snippets run as they are written. `make docs` runs the examples."""
 
 import os
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -43,7 +44,7 @@ def workspace(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if snippets(page, "python")], ids=lambda page: page.name
+    "page", [page for page in PAGES[1:] if snippets(page, "python")], ids=lambda page: page.name
 )
 def test_python_snippets(page, workspace):
     if page.name == "single-cell.md":
@@ -63,6 +64,31 @@ def test_python_snippets(page, workspace):
     assert ran or page.name == "clusters.md"
 
 
+def start(number):
+    """Run one of the README's starts with no names defined, and return those that it defines."""
+    exec(snippets(PAGES[0], "python")[number], names := {})
+    return names
+
+
+def test_the_readme_s_starts_need_no_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    grid = start(0)
+    sst = xr.load_dataset(grid["files"].replace("*", "monthly"))["surface_temperature"].astype(float)
+    anomalies = sst.groupby("time.month") - sst.groupby("time.month").mean()
+    index = grid["scores"].sel(mode=1)
+    expected = xr.cov(anomalies, index / index.std(ddof=1), "time")
+    np.testing.assert_allclose(grid["patterns"].sel(mode=1), expected, atol=1e-4)
+
+    table = start(1)
+    reduced, exact = pd.read_parquet("reduced.parquet"), eigenvalues(table["vectors"])
+    kept = np.searchsorted(exact.cumsum() / exact.sum(), 0.95) + 1
+    assert reduced["id"].tolist() == list(range(5000))
+    np.testing.assert_allclose(np.stack(reduced["emb"]).var(axis=0, ddof=1), exact[:kept], rtol=1e-6)
+
+    start(2)
+    assert sp.load("stream.nc").explained_variance_.round().tolist() == [25, 9]
+
+
 def test_the_readme_s_commands(workspace):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     subprocess.run(["sh", "-ec", snippets(PAGES[0], "sh")[1]], check=True, env=environment)
@@ -76,11 +102,13 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda script: script.name)
-def test_examples(script, tmp_path):
-    result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert result.stdout
+def test_the_site_lists_every_public_name():
+    listed = re.findall(r"^   ([\w.]+)$", (ROOT / "docs" / "api.rst").read_text(), re.MULTILINE)
+    assert set(listed) == {*sp.__all__, *(f"plot.{name}" for name in sp.plot.__all__)} - {"plot"}
+
+
+def test_the_package_and_its_metadata_have_one_version():
+    assert tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"] == sp.__version__
 
 
 def test_the_architecture_s_solver_and_model_work(tmp_path, monkeypatch):
