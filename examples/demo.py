@@ -35,8 +35,8 @@ print(pca.spectrum().to_dataframe().to_string())
 
 # %%
 # ``explained_variance_ratio`` is each mode's share of the variance. The first has far more than the others.
-# ``solver_error`` bounds the relative error of the arithmetic. It does not say how much another four years
-# would differ: the error bars in the next picture do.
+# ``solver_error`` bounds the relative error of the arithmetic. It says nothing of how much another four years
+# of data would differ.
 #
 # Look at the modes
 # -----------------

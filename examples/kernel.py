@@ -13,7 +13,7 @@ Install streampca with its ``plot`` extra.
 # Fit with landmarks
 # ------------------
 # Kernel PCA works on how alike each pair of samples is. ``gamma`` sets how fast likeness falls with
-# distance. The matrix of all pairs would take 320 GB here, so each point is compared with only 200
+# distance. The matrix of all pairs would take 320 GB here, so each point is compared with at most 200
 # *landmarks*. If they miss much of the variance, ask for more.
 
 from pathlib import Path
@@ -50,4 +50,4 @@ output.mkdir(exist_ok=True)
 figure.savefig(output / "rings.png")
 
 # %%
-# PCA's score changes along a straight line, across both rings. The kernel's has one value on each ring.
+# PCA's score changes along a straight line, across both rings. The kernel's has one sign on each ring.

@@ -49,12 +49,13 @@ week.loc["2024-09-06":, "sensor 17"] += np.linspace(0, 4, 48)
 
 result = plant.monitor(week, alpha=0.001, contributions=True)
 alarms = result.isel(time=result["alarm"])
-print(f"{alarms.sizes['time']} alarms, from {alarms.indexes['time'][0]}.")
+print(f"{alarms.sizes['time']} of the 168 hours raise an alarm.")
 sp.plot.control_chart(result).savefig(output / "chart.png")
 
 # %%
 # **T²** is high when the sensors move together as usual, but too far. **Q** is high when they stop moving
 # together. Here T² stays calm while Q climbs, which points to a broken sensor and not to an extreme load.
+# The lone alarm on 3 September is false. At this ``alpha``, expect one in about three weeks.
 #
 # Name the sensor
 # ---------------

@@ -60,8 +60,8 @@ sp.plot.score_series(scores, [1]).savefig(output / "index.png")
 figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3), layout="constrained")
 sp.plot.component(nao, 1, kind="covariance", ax=left)
 sp.plot.component(nao, 1, kind="components", ax=right)
-left.set_title("Covariance pattern")
-right.set_title("Eigenvector")
+left.set_title("Covariance pattern", loc="left")
+right.set_title("Eigenvector", loc="left")
 figure.savefig(output / "pattern.png")
 
 pattern = nao.loadings("covariance").sel(mode=1)
@@ -74,9 +74,10 @@ print(f"An index of +1 means anomalies from {pattern.min().item():.0f} m to {pat
 # Regress a field on the index
 # ----------------------------
 # ``regress`` makes the same kind of map for any field, such as temperature or rain, and tests each cell.
-# Here the field is the height again, up to the pole. With the ``maps`` extra and a network,
-# ``coastlines=True`` adds a projection and the coasts.
+# Here the field is the height again, up to the pole. With the ``maps`` extra and a network, any of these
+# maps takes ``coastlines=True``, which adds a projection and the coasts.
 
+# sphinx_gallery_thumbnail_number = 3
 regression = sp.regress(height, index)
 sp.plot.regression(regression).savefig(output / "regression.png")
 

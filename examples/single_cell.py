@@ -15,8 +15,8 @@ Install streampca with its ``plot`` and ``anndata`` extras, and ``pip install sc
 # Cells are the samples, and genes the features. streampca does not normalise counts, so give it values that
 # are ready for PCA. Here those are the log-normalised ones in ``raw``, which are sparse.
 #
-# ``sel`` picks genes by a column of ``var``. ``standardize`` does the work of ``scanpy.pp.scale``, but the
-# matrix stays sparse, and is read a block at a time.
+# ``sel`` picks genes by a column of ``var``. ``standardize`` gives each gene unit variance, as
+# ``scanpy.pp.scale`` does, while the file stays sparse and is read a block at a time.
 
 from pathlib import Path
 
@@ -41,12 +41,13 @@ sp.plot.scree(pca).savefig(output / "scree.png")
 # See the cells
 # -------------
 
+# sphinx_gallery_thumbnail_number = 2
 scores = pca.transform(source)
 sp.plot.score_scatter(pca, scores, color=sample.obs["bulk_labels"]).savefig(output / "cells.png")
 
 # %%
-# Each point is a cell, coloured by a type that the fit did not use. The first mode parts monocytes and
-# dendritic cells from lymphocytes, and the second parts the killer cells from the B cells.
+# Each point is a cell, coloured by a type that the fit did not use. The first mode separates monocytes and
+# dendritic cells from lymphocytes, and the second sets the B cells apart.
 #
 # Find the genes
 # --------------

@@ -52,6 +52,7 @@ print(pca.loadings().to_pandas().T.round(2))
 # -------------
 # A *biplot* shows the wines as points, at their scores, and the columns as arrows, at their loadings.
 
+# sphinx_gallery_thumbnail_number = 2
 scores = pca.transform(wines)
 scores.to_csv(output / "scores.csv")
 sp.plot.biplot(pca, scores, color="cultivar").savefig(output / "biplot.png")
