@@ -18,9 +18,10 @@ lint: .venv-dev/installed
 	.venv-dev/bin/numpydoc lint $$(find streampca -name '*.py')
 
 # From scratch, so that every tutorial runs and every warning shows.
+# ARGS="-D plot_gallery=0" skips the tutorials.
 docs: .venv-dev/installed
 	rm -rf build/site build/doctrees docs/api docs/tutorials
-	.venv-dev/bin/sphinx-build --fail-on-warning --quiet --doctree-dir build/doctrees docs build/site
+	.venv-dev/bin/sphinx-build --fail-on-warning --quiet --doctree-dir build/doctrees $(ARGS) docs build/site
 	@echo "Open build/site/index.html"
 
 demo: .venv-demo/installed

@@ -785,7 +785,7 @@ class LinearModel(InvertibleModel[Result]):
         Returns
         -------
         xarray.DataArray or xarray.Dataset
-            The patterns, with the dimensions (mode, *feature dimensions) and NaN where features are masked.
+            The patterns, with the dimensions ``(mode, *feature dimensions)`` and NaN at masked features.
             `mode` counts from 1. Each has unit length, after scaling and weighting. A model of several
             variables gives a Dataset.
 

@@ -96,7 +96,7 @@ class ComplexModel(LinearModel[Result]):
         Returns
         -------
         xarray.DataArray or xarray.Dataset
-            The patterns, with the dimensions (mode, *feature dimensions) and NaN where features are masked.
+            The patterns, with the dimensions ``(mode, *feature dimensions)`` and NaN at masked features.
             Each has unit length, after scaling and weighting, and its largest entry is real and positive.
 
         Examples

@@ -105,7 +105,12 @@ def _positions(source: Source, dim: str, method: str) -> tuple[Array | None, str
     """Return each sample's place along the series, in the shape of the samples, and the units of that."""
     labels, time = _labels(source), time_of(source)
     for name, label in labels.items():
-        if name != dim and label.dims == (dim,) and is_member(name, label) and len(pd.unique(label.values)) > 1:
+        if (
+            name != dim
+            and label.dims == (dim,)
+            and is_member(name, label)
+            and len(pd.unique(label.values)) > 1
+        ):
             raise InputError(
                 f"{method} needs one series along {dim!r}, but {name!r} changes along it: give ensemble "
                 "members a dimension of their own"

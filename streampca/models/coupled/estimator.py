@@ -216,7 +216,7 @@ class CoupledModel(BaseEstimator[Any]):
         Returns
         -------
         tuple of xarray.DataArray or xarray.Dataset
-            The maps of x and of y, with the dimensions (mode, *feature dimensions).
+            The maps of x and of y, with the dimensions ``(mode, *feature dimensions)``.
 
         See Also
         --------

@@ -15,10 +15,10 @@ from streampca.eigensystem import orientation
 from streampca.engine import SMALL, USABLE, Executor, Team, enough_memory
 from streampca.engine.progress import expect_reading
 from streampca.errors import InputError
-from streampca.models.even_steps import TimeSteps
 from streampca.linalg.blas import COLUMNS_AT_ONCE
 from streampca.linalg.eigen import Decomposition
 from streampca.models.complex_modes import ComplexResult
+from streampca.models.even_steps import TimeSteps
 from streampca.models.first_data import open_first_data
 from streampca.models.options import ModelOptions, checked_count, executor_for, is_number, one_of, require
 from streampca.models.result import FitResult
@@ -251,7 +251,9 @@ def fit_pop(options: ModelOptions, data: DataLike, storage_options: StorageOptio
     check_selection(source, samples=True)
     executor = executor_for(options, source)
     problem = _POPProblem(**vars(problem))
-    _check_budget(source, problem, executor, problem.expected_modes(min(source.n_samples, source.n_features)), most)
+    _check_budget(
+        source, problem, executor, problem.expected_modes(min(source.n_samples, source.n_features)), most
+    )
     steps = TimeSteps.of(source, "POP", holes=True)
     if n_pca > (limit := min(source.n_samples - 1, source.n_features)):
         raise InputError(
