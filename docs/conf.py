@@ -1,5 +1,6 @@
 """Sphinx's settings. `make docs` builds the site in build/site, with no network."""
 
+import logging
 import re
 import shutil
 from pathlib import Path
@@ -9,10 +10,16 @@ from sphinx_gallery.sorting import ExplicitOrder
 import streampca
 
 ROOT = Path(__file__).parents[1]
+# The order of the tutorials. Any other script in examples/ comes after them.
 TUTORIALS = [
     *("demo", "table", "nao", "bulletin", "wave", "coupled", "single_cell", "stream", "monitor"),
     *("fill_gaps", "cluster", "sparse_loadings", "kernel", "robust"),
 ]
+
+# Otherwise one of the theme's dependencies sets up logging, and Dask's routine messages fill the terminal.
+handler = logging.StreamHandler()
+handler.setLevel(logging.WARNING)
+logging.basicConfig(handlers=[handler])
 
 project = "streampca"
 release = streampca.__version__
