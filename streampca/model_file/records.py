@@ -169,7 +169,13 @@ def attributes_of(kind: Any) -> list[str]:
 def alternatives(annotation: Any) -> tuple[tuple[Any, tuple[Any, ...]], ...]:
     """The class and the arguments of each member of a union, or of the one type."""
     members = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
-    return tuple((get_origin(member) or member, get_args(member)) for member in members)
+    return tuple((_class_of(member), get_args(member)) for member in members)
+
+
+def _class_of(annotation: Any) -> Any:
+    """The class that an annotation names, through any `type` alias, as `NDArray` is from NumPy 2.5."""
+    origin = get_origin(annotation) or annotation
+    return _class_of(origin.__value__) if hasattr(origin, "__value__") else origin
 
 
 def _convert_items(value: Any, arguments: tuple[Any, ...], convert: Callable[[Any, Any], Any]) -> Any:

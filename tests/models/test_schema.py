@@ -5,12 +5,13 @@ Run this module to copy the schema into that page.
 
 from pathlib import Path
 from types import NoneType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pytest
+from typing_extensions import TypeAliasType
 
-from streampca.model_file.records import alternatives, attributes_of
+from streampca.model_file.records import Schema, alternatives, attributes_of
 from streampca.models.registry import ESTIMATORS, FULL_SCHEMA, ROOT_FIELDS
 from streampca.models.result import FitResult
 from streampca.models.schema import SCHEMA
@@ -74,6 +75,16 @@ def test_no_two_models_use_one_name():
     assert len({field.path for field in ROOT_FIELDS}) == len(ROOT_FIELDS)
     own = {id(record) for estimator in ESTIMATORS for record in estimator._format.records}
     assert len(FULL_SCHEMA.by_name) == len(SCHEMA.by_name) + len(own)
+
+
+def test_an_array_s_type_may_be_an_alias():
+    """From NumPy 2.5, which needs Python 3.12, `NDArray` is made by a `type` statement."""
+    scalar = TypeVar("scalar")
+    alias = TypeAliasType("NDArray", np.ndarray[Any, np.dtype[scalar]], type_params=(scalar,))
+    values, schema = np.arange(3), Schema([])
+    assert schema.decode(schema.encode(values, alias[Any] | None), alias[Any]) is values
+    with pytest.raises(TypeError, match="a str is not a"):
+        schema.encode("text", alias[Any])
 
 
 if __name__ == "__main__":
