@@ -17,7 +17,7 @@ from streampca.locations import redact
 _SHARED = ("ddof", "tol", "random_state")
 # The flags of `streampca fit` that get a twin for y.
 _PAIRED = (
-    *("variables", "dim", "sel", "months", "average", "center", "standardize", "weights"),
+    *("variables", "dim", "labels", "sel", "months", "average", "center", "standardize", "weights"),
     *("climatology", "harmonics", "base_period", "detrend", "missing"),
 )
 _MODEL_OUT = "The model to write: NetCDF, or Zarr if it ends in .zarr."
@@ -127,9 +127,8 @@ def fit(
     shared, sources = kind().get_params() | options.given(settings), []
     for field, (path, chosen) in enumerate(((x, shared), (y, shared | own))):
         with naming(field):
-            sources.append(
-                read(path, chosen["variables"], dim=chosen["dim"], storage_options=storage_options, **reader)
-            )
+            names = {name: chosen[name] for name in ("variables", "dim", "labels")}
+            sources.append(read(path, **names, storage_options=storage_options, **reader))
     check_model_output(
         out, overwrite, [path for source in sources for path in source.all_paths], storage_options
     )

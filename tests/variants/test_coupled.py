@@ -2,6 +2,7 @@
 
 import pickle
 import re
+from datetime import timedelta
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from reference import decaying, field, seasons_and_trend
 
 import streampca as sp
 from streampca.models.coupled.pairs import merge_options, split_options
+from streampca.readers import label_columns, read
 
 SOLVERS = ["gram", "covariance", "randomized"]
 KINDS = [sp.MCA, sp.CCA]
@@ -174,6 +176,100 @@ def test_tables_are_joined_by_label_in_any_order(widths):
         pd.DataFrame(x, names)[:190], pd.DataFrame(y, names)[5:].sample(frac=1, random_state=0)
     )
     check(model, anomalies(x[5:190]), anomalies(y[5:190]))
+
+
+@pytest.mark.parametrize("long", [False, True], ids=["loaded keys", "streamed keys"])
+def test_tables_are_joined_by_a_key_and_never_against_it(long, tmp_path, monkeypatch):
+    if long:
+        monkeypatch.setattr(label_columns, "LOADED_BYTES", 0)
+    x, y = pair(60, 5, 4)
+    keys = [f"plot {number}" for number in range(60)]
+    first, second = (pd.DataFrame(values).add_prefix("v").assign(id=keys) for values in (x, y))
+    paths = tmp_path / "x.parquet", tmp_path / "y.parquet"
+    first.to_parquet(paths[0], index=False)
+    second.sample(frac=1, random_state=0).to_parquet(paths[1], index=False)
+    assert label_columns.is_streamed(read(paths[0], dim="id").labels.variables["id"]) == long
+    check(sp.MCA(3, dim="id").fit(*paths), anomalies(x), anomalies(y))
+    for model in sp.MCA(3), sp.MCA(3, labels="id"):
+        with pytest.raises(sp.InputError, match="with dim='id'"):
+            model.fit(*paths)
+    second.assign(id=[f"parcelle {number}" for number in range(60)]).to_parquet(paths[1], index=False)
+    check(sp.MCA(3).fit(*paths), anomalies(x), anomalies(y))
+
+
+def test_label_columns_are_carried_and_keys_are_not_analysed(tmp_path):
+    x, y = pair(60, 5, 4)
+    first, second = (pd.DataFrame(values).add_prefix("v").assign(id=range(60)) for values in (x, y))
+    sp.MCA(3, labels=(["id"], ["id", "v3"])).fit(first, second).save(tmp_path / "model.nc")
+    check(model := sp.load(tmp_path / "model.nc"), anomalies(x), anomalies(y[:, :3]))
+    assert list(model.transform(y=second)) == ["id", "v3", 1, 2, 3]
+    assert list(model.predict(first)) == ["v0", "v1", "v2"]
+    first.to_csv(path := tmp_path / "x.csv", index=False)
+    with pytest.raises(sp.InputError, match="in x, the column 'id' looks like a key"):
+        sp.MCA().fit(path, y)
+
+
+def series(values, times, **attrs):
+    return xr.DataArray(values, {"time": ("time", times, attrs)}, ("time", "cell"))
+
+
+def test_equal_stamps_with_other_units_or_leads_are_other_times():
+    x, y = pair(60, 5, 4)
+    days = pd.date_range("2000-01-01", periods=60)
+    counted = [series(v, range(60), units=f"days since 2000-01-{day}") for v, day in ((x, "01"), (y, "11"))]
+    forecast = series(x, days), series(y, days).assign_coords(step=np.timedelta64(10, "D"))
+    for fields in counted, forecast:
+        check(sp.MCA(3).fit(*fields), anomalies(x[10:]), anomalies(y[:50]))
+
+
+def dates(freq, days=0, calendar="standard", start="2000-01-01"):
+    return xr.date_range(start, periods=72, freq=freq, calendar=calendar) + timedelta(days)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "options"),
+    [
+        (dates("MS"), dates("MS", 14), {"harmonics": 1}),
+        (dates("MS"), dates("ME"), {"harmonics": 2}),
+        (dates("ME"), dates("MS", 15, "360_day"), {"climatology": "month"}),
+        (dates("QS"), dates("QE"), {"climatology": "season"}),
+        (dates("D", start="2001-01-01"), dates("D", 0.5, "noleap", "2001-01-01"), {"climatology": "month"}),
+    ],
+)
+def test_a_prediction_has_the_baseline_of_its_own_field_s_dates(ours, theirs, options, tmp_path):
+    x, y = pair(72, 5, 4)
+    x, y = series(x, ours), series(y + 9 * np.sin(np.arange(72) * np.pi / 6)[:, None], theirs)
+    sp.MCA(2, detrend=1, **options).fit(x, y).save(tmp_path / "model.nc")
+    model = sp.load(tmp_path / "model.nc")
+    for name, given, other in (("x", x, y), ("y", y, x)):
+        scores = model.transform(**{name: given}).values
+        own = sp.PCA(1, detrend=1, **options).fit(other).anomalies(other).values
+        expected = other.values - own + scores @ np.linalg.lstsq(scores, own)[0]
+        close(model.predict(**{name: given}), expected)
+        close(model.predict(**{name: given[7:8]}), expected[7:8])
+
+
+def test_a_prediction_has_its_own_level_and_no_trend_that_it_cannot_place():
+    x, y = (data.expand_dims(level=[500, 850]).assign_coords(member=1) for data in grids(40))
+    model = sp.MCA(sel=({"level": 500}, {"level": 850})).fit(x, y)
+    prediction = model.predict(x.assign_coords(member=2))
+    assert (prediction.level, prediction.member) == (850, 2)
+    x, y = pair(40, 5, 4)
+    with pytest.raises(sp.InputError, match="trend of y was fitted to the positions"):
+        sp.MCA(detrend=(0, 1)).fit(x, y).predict(x[::-1])
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_samples_that_do_not_count_neither_fill_gaps_nor_drop_features(solver):
+    x, y = pair(60, 8, 6)
+    x[30:] += 50
+    y[30:], x[40, 1] = np.nan, np.nan
+    check(sp.MCA(3, missing="drop_features", solver=solver).fit(x, y), anomalies(x[:30]), anomalies(y[:30]))
+    x[7, 1] = np.nan
+    model = sp.MCA(3, missing="mean", solver=solver).fit(x, y)
+    x[7, 1] = np.nanmean(x[:30, 1])
+    check(model, anomalies(x[:30]), anomalies(y[:30]))
+    assert model.report_.filled_gaps == 1
 
 
 @pytest.mark.parametrize("solver", SOLVERS[:2])
@@ -347,7 +443,10 @@ SST, SLP = grids(48)
         (sp.MCA(climatology=("month", "hour")), SST, SLP, "may be for both fields"),
         (sp.MCA(), SST[:24], SLP[24:], "cannot be joined: y, from 2002-01-01"),
         (sp.MCA(average=(None, "year")), SST, SLP, "y has a step of 36"),
+        (sp.MCA(), pd.DataFrame(X), pd.DataFrame(Y[5:]), "must be as many"),
+        (sp.MCA(center=[True, False]), X, Y, "or a tuple of two"),
         (sp.CCA(), X, Y, "would correlate perfectly"),
+        (sp.CCA(memory="50kB"), X, Y, "would correlate perfectly"),
         (sp.CCA(3, n_pca=2), X, Y, "raise `n_pca`"),
         (sp.CCA(n_pca=(3, 0)), X, Y, "n_pca=0"),
         (sp.CCA(n_pca=3), X, Y[:, [0, 1, 1]], "principal component 3 of y"),

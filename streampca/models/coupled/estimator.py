@@ -186,7 +186,9 @@ class CoupledModel(BaseEstimator[Any]):
             rows = self._open(result.fields[given], (x, y)[given], out, overwrite, storage_options)
             row_maps = result.prediction_maps(given, rows)
             arrays = [rows.map(row_map, "predict") for row_map in row_maps]
-            prediction = result.fields[1 - given].layout.fields_like(rows.source, arrays, as_kind=out is None)
+            prediction = result.fields[1 - given].layout.fields_like(
+                result.relabelled(given, rows.source), arrays, as_kind=out is None
+            )
             if out is None:
                 return prediction
             rows.write(prediction, row_maps[0])
@@ -332,8 +334,9 @@ class MCA(CoupledModel):
     ----------
     n_components : int, default 2
         The number of modes.
-    dim, variables, sel, months, average : optional
+    dim, variables, labels, sel, months, average : optional
         What is read, selected and averaged, as in `PCA`. A tuple of two holds a value for x and one for y.
+        Two tables are joined by the column that `dim` names.
     center, standardize, weights, climatology, harmonics, base_period, detrend, missing : optional
         The preprocessing, as in `PCA`, over the samples that both fields have. Each may be such a pair too.
     ddof : float, default 1
@@ -375,6 +378,7 @@ class MCA(CoupledModel):
         *,
         dim: Names = None,
         variables: Names = None,
+        labels: Names = None,
         sel: Paired[Mapping[str, Any] | None] = None,
         months: Paired[str | Sequence[int] | None] = None,
         average: Paired[str | None] = None,
@@ -396,6 +400,7 @@ class MCA(CoupledModel):
         self.n_components = n_components
         self.dim = dim
         self.variables = variables
+        self.labels = labels
         self.sel = sel
         self.months = months
         self.average = average
@@ -430,8 +435,9 @@ class CCA(CoupledModel):
     n_pca : int, None or a pair of them, optional
         The principal components to keep of each field. None keeps all, which needs many more samples than
         features.
-    dim, variables, sel, months, average : optional
+    dim, variables, labels, sel, months, average : optional
         What is read, selected and averaged, as in `PCA`. A tuple of two holds a value for x and one for y.
+        Two tables are joined by the column that `dim` names.
     center, standardize, weights, climatology, harmonics, base_period, detrend, missing : optional
         The preprocessing, as in `PCA`, over the samples that both fields have. Each may be such a pair too.
     ddof : float, default 1
@@ -472,6 +478,7 @@ class CCA(CoupledModel):
         n_pca: Paired[int | None] = None,
         dim: Names = None,
         variables: Names = None,
+        labels: Names = None,
         sel: Paired[Mapping[str, Any] | None] = None,
         months: Paired[str | Sequence[int] | None] = None,
         average: Paired[str | None] = None,
@@ -494,6 +501,7 @@ class CCA(CoupledModel):
         self.n_pca = n_pca
         self.dim = dim
         self.variables = variables
+        self.labels = labels
         self.sel = sel
         self.months = months
         self.average = average

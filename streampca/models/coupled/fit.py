@@ -22,6 +22,7 @@ from streampca.models.coupled.join import joined, side_by_side
 from streampca.models.coupled.pairs import naming, split_options
 from streampca.models.coupled.passes import JointPasses, Measured, NoScatter, first_passes
 from streampca.models.coupled.result import CoupledResult
+from streampca.models.coupled.stamps import Stamping
 from streampca.models.first_data import open_first_data
 from streampca.models.inputs import InputSchema, TrendSamples
 from streampca.models.options import ModelOptions, executor_for, one_of
@@ -85,7 +86,7 @@ class _Fit:
         self.sizes = [field.data.source.n_features for field in fields]
         self.vectors = analysis.vectors(self.sizes)
         self.width = Widths.of(self.vectors, max(self.sizes)).usual
-        self.reads = 0
+        self.filled, self.own_reads, self.joint_reads = [0, 0], [0, 0], 0
 
     def _keeps_matrices(self, solver: str) -> bool:
         """Whether the first passes sum each field's own matrix."""
@@ -159,17 +160,22 @@ class _Fit:
             time = seconds + (joint.seconds * (1 + 4 / blocks) + _EXACT_SECONDS if blocks else joint.seconds)
             yield _Plan(solver, own, joint, max(memory, joint.memory) + self.loaded, time, blocks)
 
+    def _treatment(self, number: int, rows: Array | None = None) -> GapTreatment | None:
+        """Plan a field's treatment of gaps, in some rows or in all. Any but the default takes a pass."""
+        field = self.fields[number]
+        if field.problem.missing == "raise":
+            return None
+        weights = None if rows is None else rows.astype(float)
+        data = replace(field.data, samples=replace(field.data.samples, weights=weights))
+        with naming(number), explaining_faults(data, field.executor):
+            treatment, counts = plan_gap_treatment(data, field.problem, field.executor)
+        self.filled[number] = counts.gaps * (field.problem.missing == "mean")
+        self.own_reads[number] += 1
+        return treatment
+
     @cached_property
-    def gaps(self) -> list[tuple[GapTreatment | None, int]]:
-        """Each field's treatment of gaps and the values that it fills. Any but the default takes a pass."""
-        found: list[tuple[GapTreatment | None, int]] = [(None, 0), (None, 0)]
-        for number, field in enumerate(self.fields):
-            if field.problem.missing != "raise":
-                with naming(number), explaining_faults(field.data, field.executor):
-                    treatment, counts = plan_gap_treatment(field.data, field.problem, field.executor)
-                found[number] = treatment, counts.gaps * (field.problem.missing == "mean")
-        self.reads += any(treatment is not None for treatment, _ in found)
-        return found
+    def treatments(self) -> list[GapTreatment | None]:
+        return [self._treatment(0), self._treatment(1)]
 
     def run(self, plan: _Plan) -> tuple[list[Measured], Modes]:
         expect_reading(
@@ -186,10 +192,11 @@ class _Fit:
                     stack.enter_context(field.executor.partition(field.data.source, blocks)),
                     plan.solver,
                 )
-                for field, blocks, (treatment, _) in zip(self.fields, plan.own, self.gaps, strict=True)
+                for field, blocks, treatment in zip(self.fields, plan.own, self.treatments, strict=True)
             ]
             stack.callback(self._count_reads, both)
-            fields = first_passes(both, _empty_matrix if self._keeps_matrices(plan.solver) else NoScatter)
+            start = _empty_matrix if self._keeps_matrices(plan.solver) else NoScatter
+            fields = first_passes(both, start, self._treatment)
             if plan.joint is None:
                 return fields, self.analysis.from_gram_matrices(fields)
         with self.executor.partition(self.source, plan.joint) as partition:
@@ -203,10 +210,11 @@ class _Fit:
                 )
                 return fields, self.analysis.from_iteration(fields, iteration)
             finally:
-                self.reads += 1 if plan.joint.copies else passes.made
+                self.joint_reads += 1 if plan.joint.copies else passes.made
 
     def _count_reads(self, both: Sequence[Passes]) -> None:
-        self.reads += max(1 if passes.blocks.copies else passes.made for passes in both)
+        for number, passes in enumerate(both):
+            self.own_reads[number] += 1 if passes.blocks.copies else passes.made
 
     def solve(self, solvers: Sequence[str]) -> tuple[str, list[Measured], Modes]:
         """Run the quickest plan, and then any other that may reach `tol` where it has not."""
@@ -226,7 +234,10 @@ class _Fit:
             raise AccuracyError(
                 f"tol={self.analysis.tol:g} cannot be reached, as {reason}{more}, or raise `tol`"
             )
-        fewer = "set a small `n_pca`" if isinstance(self.analysis, CanonicalCorrelation) else "ask for fewer"
+        fewer = "ask for fewer"
+        if isinstance(self.analysis, CanonicalCorrelation):
+            self.analysis.kept(self.sizes, self.source.n_samples)  # it refuses what no budget would help
+            fewer = "set a small `n_pca`"
         raise InputError(
             f"{self.analysis.k} modes of {self.source.n_samples} samples by {self.sizes[0]} and "
             f"{self.sizes[1]} features do not fit a budget of {format_bytes(self.budget)}: "
@@ -271,10 +282,10 @@ def fit_coupled(
     divisor, results = fields[0].problem.divisor(counts), []
     report = Report(
         solver,
-        passes=fit.reads,
+        passes=max(fit.own_reads) + fit.joint_reads,
         masked_features=sum(fit.sizes) - sum(len(own.squares) for own in measured),
         skipped_samples=sum(field.n_offered for field in fields) - fit.source.n_samples - counts.rows,
-        filled_gaps=sum(filled for _, filled in fit.gaps),
+        filled_gaps=sum(fit.filled),
         constant_features=sum(int((own.squares == 0).sum()) for own in measured),
         notes=dict(sum((Counter(field.data.source.notes) for field in fields), Counter[str]())),
     )
@@ -300,4 +311,10 @@ def fit_coupled(
             part /= divisor**0.5 if canonical else divisor
         maps.weights[...] *= divisor**0.5 if canonical else 1
     total = modes.total if canonical else modes.total / divisor**2
-    return CoupledResult.of_modes(results, modes._replace(total=total))
+    stampings = tuple(
+        Stamping.between(given.data.source, other.data.source)
+        if other.inputs.time_settings.needs_dates or other.inputs.time_settings.calendar
+        else None
+        for given, other in (fields, fields[::-1])
+    )
+    return CoupledResult.of_modes(results, modes._replace(total=total), stampings)

@@ -3,57 +3,118 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from math import prod
 
 import numpy as np
+import pandas as pd
+import xarray as xr
 
 from streampca.engine import SMALL, enough_memory
 from streampca.engine.partition import smallest_block
 from streampca.errors import InputError
-from streampca.layout.labels import labels_along, sample_sizes
+from streampca.layout.labels import UNNAMED, describe_sample, sample_sizes, values_of
 from streampca.layout.timeline import Series
-from streampca.layout.times import find_time
+from streampca.layout.times import find_time, time_units
 from streampca.models.regression.index import IndexTable
 from streampca.models.regression.lag import Lag
 from streampca.models.regression.matching import Samples, matched
 from streampca.readers import Source
+from streampca.readers.label_columns import STREAMED, is_streamed
 from streampca.readers.subset import take
 from streampca.typing import Array
 
 _MATCHING_BYTES = 272  # for each sample
+_KEYS_TRIED = 1000  # which stand for all those of a table
 _LOADED_SHARE = 1 / 8  # of the budget, which a field may take to be put in the other's order
 # The matching is that of `regress`, whose messages speak of an index and of its options.
 _REWORDED = {
     r",? or pair other seasons with a `lag`.*": "",
     r"average the index to the data's steps.*": "bring both to the same steps with `months` and `average`",
     r",? so serial correlation cannot be measured": "",
+    r"name the data's dimension for those in `dim`": "give their dimension one name in x and in y",
     r"\bthe index\b": "y",
     r"\bthe (data|field)\b": "x",
 }
 
 
+def _row_labels(source: Source) -> dict[Hashable, xr.Variable]:
+    """The coordinates that run along the samples, loaded or not."""
+    variables = {} if source.labels is None else source.labels.variables
+    return {
+        name: label
+        for name, label in variables.items()
+        if label.dims and set(label.dims) <= set(source.sample_dims)
+    }
+
+
+def _batches(*labels: xr.Variable) -> Iterator[list[Array]]:
+    """Yield the same part of equally long labels, as some may be too large to load."""
+    height = min(label.encoding.get(STREAMED, SMALL) for label in labels)
+    for start in range(0, len(labels[0]), height):
+        yield [values_of(label[start : start + height]) for label in labels]
+
+
+def _equal(ours: xr.Variable, theirs: xr.Variable) -> bool:
+    if ours.shape == theirs.shape and (is_streamed(ours) or is_streamed(theirs)):
+        return all(pd.Index(own).equals(pd.Index(other)) for own, other in _batches(ours, theirs))
+    return bool(ours.equals(theirs))  # type: ignore[no-untyped-call]
+
+
 def _same_labels(x: Source, y: Source) -> bool:
     """Whether the samples are labelled alike, which saves matching them one by one."""
-    assert x.labels is not None and y.labels is not None
-    if (x.sample_dims, x.sample_shape) != (y.sample_dims, y.sample_shape):
+    if (x.sample_dims, x.sample_shape) != (y.sample_dims, y.sample_shape) or time_units(x) != time_units(y):
         return False
-    # The same stamp may be the start of one field's step, and the end of the other's.
-    if len({time and time.position for time in map(find_time, (x, y))}) > 1:
+    # Bounds and lead times give the same stamp another meaning.
+    first, second = find_time(x), find_time(y)
+    if (first or second) and not (first and second and _equal(first.valid, second.valid)):
         return False
-    ours, theirs = (
-        {name: label for name, label in labels_along(labels, x.sample_dims).items() if label.dims}
-        for labels in (x.labels, y.labels)
-    )
-    return ours.keys() == theirs.keys() and all(
-        x.labels.variables[name].equals(y.labels.variables[name])  # type: ignore[no-untyped-call]
-        for name in ours
-    )
+    ours, theirs = _row_labels(x), _row_labels(y)
+    return ours.keys() == theirs.keys() and all(_equal(ours[name], theirs[name]) for name in ours)
+
+
+def _only_numbered(source: Source) -> bool:
+    """Whether the samples have no times, and no index but that which pandas gives by default."""
+    labels = _row_labels(source)
+    index = labels.get(UNNAMED)
+    if index is not None and index.dtype.kind == "i" and np.array_equal(index, np.arange(index.size)):
+        del labels[UNNAMED]
+    return find_time(source) is None and not labels.keys() & set(source.sample_dims)
+
+
+def _refuse_moved_keys(x: Source, y: Source) -> None:
+    """Refuse to pair rows by position if a label that both have shows that they are in other orders."""
+    theirs = _row_labels(y)
+    for name, own in _row_labels(x).items():
+        if (
+            name in x.sample_dims
+            or name not in theirs
+            or not own.shape == theirs[name].shape == (x.n_samples,)
+        ):
+            continue
+        text = ([pd.Index(part).astype(str) for part in parts] for parts in _batches(own, theirs[name]))
+        keys = next((a[a != b][:_KEYS_TRIED] for a, b in text if not a.equals(b)), None)
+        if keys is None:
+            continue
+        # Translations of a text are not found in other rows, and a flag is found in many.
+        found = sum(int(pd.Index(part).astype(str).isin(keys).sum()) for (part,) in _batches(theirs[name]))
+        if keys.is_unique and len(keys) / 2 < found <= len(keys):
+            raise InputError(
+                f"x and y have the same values of {name!r} in different rows, such as {keys[0]!r}: join them "
+                f"by it with dim={name!r}, and leave it out of `labels`"
+            )
 
 
 def _matching_rows(x: Source, y: Source, memory: int) -> tuple[Array, Array]:
     """Return the rows of x that y has too, and the row of y for each."""
-    if (needed := _MATCHING_BYTES * max(x.n_samples, y.n_samples)) > memory:
+    needed = _MATCHING_BYTES * max(x.n_samples, y.n_samples)
+    for source in x, y:
+        for name, keys in _row_labels(source).items():
+            if name in source.sample_dims and is_streamed(keys):  # they are loaded for this
+                head = pd.Index(keys[:_KEYS_TRIED].values)
+                needed += keys.size * head.memory_usage(deep=True) // len(head)
+    if needed > memory:
         raise InputError(
             f"matching so many samples by label does not fit the budget: set memory={enough_memory(needed)}, "
             "or give x and y the same labels"
@@ -66,7 +127,8 @@ def _matching_rows(x: Source, y: Source, memory: int) -> tuple[Array, Array]:
         for pattern, words in _REWORDED.items():
             message = re.sub(pattern, words, message)
         raise InputError(f"x and y cannot be joined: {message}") from None
-    rows = np.flatnonzero(~np.isnan(found))
+    if not len(rows := np.flatnonzero(~np.isnan(found))):
+        raise InputError(f"y has none of the samples of x, such as {describe_sample(x, 0)}: label both alike")
     return rows, found[rows].astype(np.int64)
 
 
@@ -98,15 +160,19 @@ def _reordered(source: Source, orders: dict[str, Array]) -> Source:
 def joined(x: Source, y: Source, memory: int) -> tuple[Source, Source, int]:
     """Return both with the same samples in the same rows, and the bytes that had to be loaded for that."""
     y = _in_order_of(x, y)
-    if x.labels is None or y.labels is None:
+    if not (_row_labels(x) and _row_labels(y)) or (_only_numbered(x) and _only_numbered(y)):
         if x.sample_shape != y.sample_shape:
             raise InputError(
                 f"x has {x.n_samples} samples and y {y.n_samples}, which with no labels to join them by must "
-                "be as many: give both a time coordinate, or the same samples"
+                "be as many: give both a time coordinate, name a table's key in `dim`, or give the same "
+                "samples"
             )
+        _refuse_moved_keys(x, y)
         return x, y, 0
     if _same_labels(x, y):
         return x, y, 0
+    if _only_numbered(x) or _only_numbered(y):
+        _refuse_moved_keys(x, y)
     rows = _matching_rows(x, y, memory)
     places = [np.unravel_index(own, source.sample_shape) for own, source in zip(rows, (x, y), strict=True)]
     # For each dimension, the (2, m) positions in x and in y that go together.

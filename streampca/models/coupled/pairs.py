@@ -15,6 +15,7 @@ PAIRED = (
     "n_pca",
     "dim",
     "variables",
+    "labels",
     "sel",
     "months",
     "average",
@@ -27,6 +28,7 @@ PAIRED = (
     "detrend",
     "missing",
 )
+_NEVER_LISTS = ("n_pca", "sel", "average", "center", "standardize", "harmonics", "detrend", "missing")
 
 
 @contextmanager
@@ -41,15 +43,17 @@ def naming(field: int) -> Iterator[None]:
 
 def _is_ambiguous(name: str, first: Any, second: Any) -> bool:
     """Whether a model of one field would take the two as one value."""
-    names = name in ("dim", "climatology") and isinstance(first, str) and isinstance(second, str)
+    names = name in ("dim", "labels", "climatology") and isinstance(first, str) and isinstance(second, str)
     return (names or (name == "months" and is_number(first) and is_number(second))) and first != second
 
 
 def _is_pair(name: str, value: Any) -> bool:
+    if name in _NEVER_LISTS and isinstance(value, list):
+        raise InputError(f"{name}={value!r} is a list: give one value for both fields, or a tuple of two")
     if name not in PAIRED or not isinstance(value, tuple) or len(value) != 2:
         return False
     if name == "base_period":  # one period is itself a tuple of two
-        return any(isinstance(part, tuple | list) for part in value)
+        return any(isinstance(part, tuple | list | slice) for part in value)
     first, second = value
     if _is_ambiguous(name, first, second):
         raise InputError(

@@ -94,8 +94,13 @@ def _keeping(passes: Passes, rows: Array) -> GapTreatment:
     return replace(passes.treatment or everything, rows=rows)
 
 
-def first_passes(both: Sequence[Passes], start: Callable[[Array], Any]) -> list[Measured]:
-    """Make each field's first pass. Make it again if it has values for samples that the other lacks."""
+def first_passes(
+    both: Sequence[Passes], start: Callable[[Array], Any], treat: Callable[[int, Array], GapTreatment | None]
+) -> list[Measured]:
+    """Make each field's first pass. Make it again if it has values for samples that the other lacks.
+
+    `treat` plans a field's treatment of gaps in the remaining rows, as the others must not affect it.
+    """
 
     def measure(field: int) -> Measured:
         passes = both[field]
@@ -109,6 +114,7 @@ def first_passes(both: Sequence[Passes], start: Callable[[Array], Any]) -> list[
     for field, passes in enumerate(both):
         if not np.array_equal(rows[field], common):
             del fields[field]  # to make room for the next accumulator
+            passes.treatment = treat(field, common)
             passes.treatment = _keeping(passes, common)
             fields.insert(field, measure(field))
     return fields

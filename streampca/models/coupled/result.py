@@ -13,10 +13,16 @@ import xarray as xr
 from streampca.block import Block
 from streampca.eigensystem import orientation
 from streampca.errors import InputError
+from streampca.layout.labels import to_coordinates
+from streampca.layout.times import find_time
 from streampca.models.coupled.analyses import Maps, Modes
+from streampca.models.coupled.pairs import NAMES
+from streampca.models.coupled.stamps import Stamping
 from streampca.models.result import FitResult, read_only
 from streampca.models.transforms.mapper import RowMapper
 from streampca.models.transforms.projection import Project, Projections, Reconstruct
+from streampca.preprocess import SampleMetadata
+from streampca.readers import Source
 from streampca.stats.rotation import rotation
 from streampca.typing import Array
 
@@ -35,6 +41,8 @@ class Coupling:
         The sum of all the squared singular values, and its relative standard error if it is an estimate.
     rotated : bool
         Whether the modes have been rotated.
+    stampings : pair of Stamping or None
+        What turns the dates of x into those of y, and those of y into those of x, where that matters.
     """
 
     y: FitResult
@@ -43,6 +51,7 @@ class Coupling:
     total: float
     total_error: float
     rotated: bool
+    stampings: tuple[Stamping | None, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +79,14 @@ class CoupledResult(FitResult):
     coupling: Coupling
 
     @classmethod
-    def of_modes(cls, fields: Sequence[FitResult], modes: Modes, *, rotated: bool = False) -> CoupledResult:
+    def of_modes(
+        cls,
+        fields: Sequence[FitResult],
+        modes: Modes,
+        stampings: tuple[Stamping | None, ...],
+        *,
+        rotated: bool = False,
+    ) -> CoupledResult:
         """Give two results these modes, whose maps are covariances. The maps are changed in place."""
         x = modes.maps[0]
         signs = orientation(x.homogeneous if fields[0].whiten else x.heterogeneous)[:, None]
@@ -85,7 +101,9 @@ class CoupledResult(FitResult):
             system = replace(field.eigensystem, values=variances, errors=modes.errors, vectors=weights)
             results.append(replace(FitResult.from_result(field), eigensystem=system))
         _, homogeneous, heterogeneous = zip(*modes.maps, strict=True)
-        coupling = Coupling(results[1], homogeneous, heterogeneous, modes.total, modes.total_error, rotated)
+        coupling = Coupling(
+            results[1], homogeneous, heterogeneous, modes.total, modes.total_error, rotated, stampings
+        )
         return cls.from_result(results[0], coupling=coupling)
 
     @cached_property
@@ -196,8 +214,45 @@ class CoupledResult(FitResult):
         ]
         errors = np.full(self.n_modes, self.eigensystem.errors.max())
         return self.of_modes(
-            self.fields, Modes(maps, errors, coupling.total, coupling.total_error), rotated=True
+            self.fields,
+            Modes(maps, errors, coupling.total, coupling.total_error),
+            coupling.stampings,
+            rotated=True,
         )
+
+    def _other_samples(self, given: int, source: Source) -> SampleMetadata:
+        """Place samples of the given field in the other's climatology and trend."""
+        own, other = self.fields[given].inputs, self.fields[1 - given].inputs
+        if other.trend_samples is not None and own.trend_samples is None:
+            raise InputError(
+                f"the trend of {NAMES[1 - given]} was fitted to the positions of samples with no times, so "
+                "it cannot be put back: fit with a time coordinate on both fields"
+            )
+        ours, stamping, time = own.time_settings, self.coupling.stampings[given], find_time(source)
+        settings = replace(
+            other.time_settings, valid=ours.valid, position=ours.position, unbounded=ours.unbounded
+        )
+        # Dates that have lost the bounds which the fit had are left for `samples` to judge.
+        if stamping is not None and not (time and time.lost_bounds and ours.position is not None):
+            source = stamping.applied(source, settings.member_names)
+            settings = replace(settings, unbounded=False)
+        return replace(self.fields[1 - given], inputs=replace(other, time_settings=settings)).samples(source)
+
+    def relabelled(self, given: int, source: Source) -> Source:
+        """Swap the scalar labels that describe the given field, such as its level, for the other's."""
+        if source.labels is None:
+            return source
+        ours, theirs = (
+            {name: label for name, label in self.fields[field].layout.labels.items() if not label.dims}
+            for field in (given, 1 - given)
+        )
+        # One that differs from the fitted one, such as another member's, tells of these samples.
+        known = source.labels.variables
+        labels = source.labels.drop_vars(
+            [name for name in ours if name in known and np.array_equal(known[name], ours[name].values)]
+        )
+        added = {name: label for name, label in theirs.items() if name not in labels.variables}
+        return replace(source, labels=labels.assign_coords(to_coordinates(added)))
 
     def prediction_maps(self, given: int, rows: RowMapper) -> list[Predict]:
         """Return, for each variable of the other field, the row map that predicts it from the `given` one."""
@@ -205,12 +260,7 @@ class CoupledResult(FitResult):
         # The regression is between centred anomalies, whatever the base period.
         centred = replace(own, preprocessor=own.preprocessor.centred())
         project = Project.of(centred, rows.order, own.samples(rows.source), rows.dtype, least_squares=False)
-        # The other field's baseline is wanted at these times, which are stamped in the given field's way.
-        ours = own.inputs.time_settings
-        settings = replace(
-            other.inputs.time_settings, valid=ours.valid, position=ours.position, unbounded=ours.unbounded
-        )
-        samples = replace(other, inputs=replace(other.inputs, time_settings=settings)).samples(rows.source)
+        samples = self._other_samples(given, rows.source)
         slopes = np.linalg.solve(self.score_covariance(given), self.coupling.heterogeneous[1 - given])
         inverse = other.preprocessor.centred().inverse(slopes, samples, rows.dtype, other.layout.n_features)
         return [

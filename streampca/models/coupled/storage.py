@@ -7,6 +7,7 @@ from typing import Any
 from streampca.model_file.records import Record, RecordField
 from streampca.models.coupled.pairs import PAIRED, merge_options, split_options
 from streampca.models.coupled.result import CoupledResult, Coupling
+from streampca.models.coupled.stamps import Stamping
 from streampca.models.options import ModelOptions
 from streampca.models.result import FitResult
 from streampca.models.schema import ModelFormat
@@ -23,6 +24,13 @@ _RECORDS = [
         RecordField("total_squares", float, "Of all the singular values.", "total"),
         RecordField("total_error", float, "Its relative standard error; 0 if it is exact."),
         RecordField("rotated", bool, "Whether the modes have been rotated."),
+        RecordField("stampings", tuple[Stamping | None, ...], "From the dates of x to those of y, and back."),
+    ]),
+    Record("stamping", Stamping, "How one field dates the other's samples, where that matters.", [
+        RecordField("calendar", str | None, "Its calendar; null for NumPy's."),
+        RecordField("months", int, "By how many its months are later."),
+        RecordField("anchor", float | None, "The share of the month to count from; null keeps day and hour."),
+        RecordField("seconds", float, "What is added to that."),
     ]),
 ]
 # fmt: on

@@ -51,6 +51,8 @@ def row_labels(source: Source, name: str) -> Array | None:
     labels = {} if source.labels is None else labels_along(source.labels, sizes)
     if name in labels and labels[name].dims:
         return labels[name].broadcast_flat(sizes)
+    if name in sizes and source.labels is not None and name in source.labels.variables:
+        return source.labels.variables[name].values  # keys that were too long to load on opening
     return row_positions(source, name) if name in sizes else None
 
 
