@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -17,11 +17,11 @@ from numpy.typing import ArrayLike
 from pandas.api.types import is_numeric_dtype
 
 from streampca.errors import InputError
+from streampca.models import POP
+from streampca.models.base import BaseEstimator
+from streampca.models.coupled.estimator import CoupledModel
 from streampca.models.transforms.gaps import N_GAPS
 from streampca.typing import Array
-
-if TYPE_CHECKING:
-    from streampca.models import PCA
 
 BLUE, RED, ORANGE, GREY, MASKED = "#2166ac", "#b2182b", "#c9700a", "#555555", "#bdbdbd"
 _BINS = 2000  # of a series that has too many points to draw
@@ -59,6 +59,17 @@ def axis_label(coordinate: xr.DataArray) -> str:
     return safe_text(coordinate.name) + (f" ({safe_text(units)})" if units else "")
 
 
+def check_model(model: object, fields: int = 1) -> None:
+    """Refuse a first argument that is not a model of so many fields."""
+    name = type(model).__name__
+    if not isinstance(model, BaseEstimator):
+        raise InputError(f"this plot takes a fitted model as its first argument, not a {name}")
+    if isinstance(model, CoupledModel) and fields == 1:
+        raise InputError(f"{name} has two fields: draw it with `coupled`")
+    if not isinstance(model, CoupledModel) and fields == 2:
+        raise InputError(f"a {name} has one field: draw it with `components`")
+
+
 def _mode_numbers(modes: int | Iterable[int]) -> list[int]:
     """One mode or several, as a list."""
     numbers = list(modes) if isinstance(modes, Iterable) else [modes]
@@ -75,15 +86,15 @@ def check_modes(modes: int | Iterable[int], count: int) -> list[int]:
     return numbers
 
 
-def mode_title(model: PCA, mode: int) -> str:
+def mode_title(model: BaseEstimator[Any], mode: int) -> str:
     """A mode's number, with its share of the variance if that is known."""
     share = f" ({model.explained_variance_ratio_[mode - 1]:.1%})" if has_shares(model) else ""
-    if hasattr(model, "periods") and np.isfinite(period := model.periods()[mode - 1]):
+    if isinstance(model, POP) and np.isfinite(period := model.periods()[mode - 1]):
         return f"Mode {mode}{share}, period {float(period):.3g} {safe_text(period.attrs.get('units', ''))}"
     return f"Mode {mode}{share}"
 
 
-def has_shares(model: PCA) -> bool:
+def has_shares(model: BaseEstimator[Any]) -> bool:
     """Whether the total variance is known, as it is unless the modes were given."""
     return not np.isnan(model.n_samples_seen_)
 

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 import xarray as xr
 from matplotlib.figure import Figure
 
-from streampca.errors import InputError
-from streampca.plot.common import check_modes, new_figure
+from streampca.plot.common import check_model, check_modes, new_figure
 from streampca.plot.panels import MapOptions, PanelGrid, panels_of
 from streampca.plot.patterns import units_label
 
@@ -59,8 +58,7 @@ def coupled(
     >>> len(figure.axes)
     4
     """
-    if not hasattr(type(model), "correlations_"):
-        raise InputError(f"a {type(model).__name__} has one field: draw it with `components`")
+    check_model(model, fields=2)
     count, options = model.n_components_, MapOptions(projection, coastlines)
     modes = check_modes(range(1, min(_MAX_MODES, count) + 1) if modes is None else modes, count)
     both = model.components() if kind == "components" else model.patterns(which, kind)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -13,12 +13,16 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from streampca.errors import InputError
+from streampca.models import PCA
+from streampca.models.base import BaseEstimator
+from streampca.models.complex_modes import ComplexModel
 from streampca.models.options import checked_count
 from streampca.plot.common import (
     BLUE,
     GREY,
     ORANGE,
     Scores,
+    check_model,
     figure_and_axes,
     has_shares,
     new_figure,
@@ -29,14 +33,11 @@ from streampca.plot.patterns import pattern_grid
 from streampca.plot.samples import Column
 from streampca.plot.scores import score_scatter, score_series
 
-if TYPE_CHECKING:
-    from streampca.models import PCA
-
 _RULES = ("kaiser", "elbow", "broken_stick", "parallel", "bic")
 
 
 def scree(
-    model: PCA,
+    model: BaseEstimator[Any],
     *,
     modes: int | None = None,
     rules: Sequence[str] | None = None,
@@ -80,6 +81,7 @@ def scree(
     >>> pca = sp.PCA(3).fit(data)
     >>> figure = sp.plot.scree(pca, rules=["parallel", "bic"])
     """
+    check_model(model)
     if not has_shares(model):
         raise InputError(
             "a scree plot needs the total variance, which a model from `from_components` lacks: fit a model "
@@ -95,7 +97,7 @@ def scree(
     numbers = np.arange(1, len(share) + 1)
     colours = [BLUE if number <= kept else "#b5cde3" for number in numbers]
     ax.bar(numbers, share, color=colours, width=0.75, label="kept mode")
-    if hasattr(model, "uncertainty") and not model.derivation_:
+    if isinstance(model, PCA) and not model.derivation_:
         error = model.uncertainty("north", n_effective=n_effective)["standard_error"].values[: len(share)]
         error = error / total
         ax.errorbar(
@@ -115,10 +117,10 @@ def scree(
     return figure
 
 
-def _choices(model: PCA, rules: Sequence[str] | None) -> dict[int, list[str]]:
+def _choices(model: BaseEstimator[Any], rules: Sequence[str] | None) -> dict[int, list[str]]:
     """The rules that choose each number of modes. A default rule that cannot answer is left out."""
     choices: dict[int, list[str]] = {}
-    if not hasattr(model, "select"):
+    if not isinstance(model, PCA):
         if rules:
             raise InputError(f"a {type(model).__name__} has no selection rules: leave out `rules`")
         return choices
@@ -134,7 +136,7 @@ def _choices(model: PCA, rules: Sequence[str] | None) -> dict[int, list[str]]:
 
 
 def summary(
-    model: PCA,
+    model: BaseEstimator[Any],
     scores: Scores | None = None,
     *,
     color: Column | None = None,
@@ -172,8 +174,9 @@ def summary(
     >>> pca = sp.PCA(3).fit(data)
     >>> sp.plot.summary(pca, pca.transform(data)).savefig("summary.pdf")
     """
+    check_model(model)
     k = model.n_components_
-    scatters = k > 1 and not hasattr(model, "phase")
+    scatters = k > 1 and not isinstance(model, ComplexModel)
     if (color is not None or labels is not False) and (scores is None or not scatters):
         raise InputError("`color` and `labels` are for the scatter plot, which needs the scores of two modes")
     scores = None if scores is None else read_scores(scores, range(1, min(k, 3) + 1))
@@ -211,7 +214,7 @@ def _are_named(scores: xr.DataArray) -> bool:
     return index is not None and index.inferred_type == "string" and not index.str.contains(r"\d").any()
 
 
-def _headline(model: PCA) -> str:
+def _headline(model: BaseEstimator[Any]) -> str:
     k, features = model.n_components_, f"{len(model._fitted.preprocessor.columns):,} features"
     modes = f"mode{'s' * (k > 1)}"
     text = f"{k} given {modes} of {features}"
@@ -220,4 +223,5 @@ def _headline(model: PCA) -> str:
         text = (
             f"{model.n_samples_seen_:,.0f} samples of {features}: {share:.1%} of the variance in {k} {modes}"
         )
-    return ", ".join(filter(None, [text, getattr(model, "derivation_", "")]))
+    derivation = model.derivation_ if isinstance(model, PCA | ComplexModel) else ""
+    return f"{text}, {derivation}" if derivation else text

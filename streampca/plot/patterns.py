@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -11,12 +11,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from streampca.errors import InputError
-from streampca.plot.common import check_modes, mode_title, safe_text
+from streampca.models import PCA
+from streampca.models.base import BaseEstimator
+from streampca.models.complex_modes import ComplexModel
+from streampca.plot.common import check_model, check_modes, mode_title, safe_text
 from streampca.plot.panels import SCALES, SIGNIFICANT, MapOptions, PanelGrid, panels_of
 from streampca.readers.cf import is_grid_mapping
-
-if TYPE_CHECKING:
-    from streampca.models import PCA
 
 _MAX_VARIABLES = 4
 _MAX_MODES = 4
@@ -24,7 +24,7 @@ _KINDS = ("covariance", "correlation", "components")
 
 
 def component(
-    model: PCA,
+    model: BaseEstimator[Any],
     mode: int = 1,
     *,
     variable: str | None = None,
@@ -83,6 +83,7 @@ def component(
     >>> figure = sp.plot.component(pca, mode=2)
     >>> figure.savefig("mode2.png")
     """
+    check_model(model)
     check_modes([mode], model.n_components_)
     options = MapOptions(projection, coastlines, ax)
     fields = _fields(model, kind)
@@ -97,7 +98,7 @@ def component(
 
 
 def components(
-    model: PCA,
+    model: BaseEstimator[Any],
     modes: Sequence[int] | None = None,
     *,
     kind: str | None = None,
@@ -138,6 +139,7 @@ def components(
     >>> pca = sp.PCA(3).fit(xr.DataArray(values, coords, ("time", "lat", "lon")))
     >>> figure = sp.plot.components(pca, modes=[1, 3])
     """
+    check_model(model)
     return pattern_grid(model, modes, kind, MapOptions(projection, coastlines)).figure()
 
 
@@ -225,19 +227,22 @@ def _regression_title(kind: str, index: object, attrs: dict[Any, Any]) -> str:
     return f"{verb} {name}" + ("" if lag == "0" else f", lag {lag}")
 
 
-def pattern_grid(model: PCA, modes: Sequence[int] | None, kind: str | None, options: MapOptions) -> PanelGrid:
+def pattern_grid(
+    model: BaseEstimator[Any], modes: Sequence[int] | None, kind: str | None, options: MapOptions
+) -> PanelGrid:
     """A panel for each of these modes, by default the first few, and for each of the first few variables."""
     count = model.n_components_
     modes = check_modes(range(1, min(_MAX_MODES, count) + 1) if modes is None else modes, count)
-    kinds = list(SCALES) if kind is None and hasattr(model, "phase") else [kind]
+    kinds = list(SCALES) if kind is None and isinstance(model, ComplexModel) else [kind]
     of_kinds = [_fields(model, kind) for kind in kinds]
     fields = [(name, found[name]) for name in of_kinds[0] for found in of_kinds][:_MAX_VARIABLES]
-    titles, several = [mode_title(model, mode) for mode in modes], len(fields) > 1
+    titles = [mode_title(model, mode) for mode in modes]
+    n_columns = len(fields) if len(fields) > 1 else None
     columns = [
         panels_of(field.sel(mode=modes), titles, label, options, name if len(of_kinds[0]) > 1 else "")
         for name, (field, label) in fields
     ]
-    if (lagging := model._fitted.lagging) and not several and (only := fields[0][1])[0].ndim > 3:
+    if (lagging := model._fitted.lagging) and n_columns is None and (only := fields[0][1])[0].ndim > 3:
         # Maps get a column for each of a few lags, with time running to the right.
         chosen = np.unique(np.linspace(0, len(lagging.lags) - 1, _MAX_VARIABLES).round().astype(int))[::-1]
         columns = [
@@ -249,32 +254,30 @@ def pattern_grid(model: PCA, modes: Sequence[int] | None, kind: str | None, opti
             )
             for lag in np.array(lagging.lags)[chosen]
         ]
-        return PanelGrid(
-            [panel for row in zip(*columns, strict=True) for panel in row], options, len(columns)
-        )
+        n_columns = len(columns)
     panels = [panel for row in zip(*columns, strict=True) for panel in row]
-    return PanelGrid(panels, options, len(fields) if several else None)
+    return PanelGrid(panels, options, n_columns)
 
 
-def _fields(model: PCA, kind: str | None) -> dict[str, tuple[xr.DataArray, str]]:
+def _fields(model: BaseEstimator[Any], kind: str | None) -> dict[str, tuple[xr.DataArray, str]]:
     """The patterns of each variable by name, with their scale's label. A table's columns are one variable."""
-    kinds = tuple(SCALES) if (is_complex := hasattr(model, "phase")) else _KINDS
+    kinds = tuple(SCALES) if (is_complex := isinstance(model, ComplexModel)) else _KINDS
     if kind is not None and kind not in kinds:
         raise InputError(f"cannot draw the kind {kind!r} of a model: choose from {', '.join(kinds)}")
-    if hasattr(type(model), "correlations_"):
-        raise InputError(f"{type(model).__name__} has two fields: draw it with `coupled`")
     if not model._fitted.has_components:
         raise InputError(f"a {type(model).__name__} has no patterns to draw: plot its scores or its summary")
     kind = kind or (kinds[0] if is_complex else None)
-    grids = getattr(model._fitted, "pattern_layout", model._fitted.layout).grids
+    grids = (model._fitted.pattern_layout if isinstance(model, ComplexModel) else model._fitted.layout).grids
     units = {str(grid.attrs.get("units", "")).strip() for grid in grids}
     table = len(grids) > 1 and not any(grid.dims for grid in grids)
     mixed = table and len(units) > 1  # One axis cannot show several units.
-    if not hasattr(model, "loadings") and kind not in (None, "components", *SCALES):
+    if not isinstance(model, PCA) and kind not in (None, "components", *SCALES):
         raise InputError(f"a {type(model).__name__} has no loadings: draw the kind 'components'")
     if kind is None:
-        kind = "covariance" if any(units) and not mixed and hasattr(model, "loadings") else "components"
-    patterns = getattr(model, kind)() if kind in ("components", *SCALES) else model.loadings(kind)
+        kind = "covariance" if any(units) and not mixed and isinstance(model, PCA) else "components"
+    patterns = (
+        model.loadings(kind) if isinstance(model, PCA) and kind != "components" else getattr(model, kind)()
+    )
     if isinstance(patterns, xr.DataArray):
         fields = {grids[0].name: patterns}
     elif table:

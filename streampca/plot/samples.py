@@ -75,7 +75,7 @@ class Samples:
         points = self.points / np.where((spread := self.points.std(axis=0)) > 0, spread, 1)
         rows = np.argsort(-np.hypot(*points.T), kind="stable")
         rows = rows[(self.names.notna() & (self.names != "")).to_numpy(bool)[rows]][:_MAX_NAMES]
-        if few := len(rows) <= _NAMED_BY_DEFAULT:  # all should fit, so the most hemmed in choose first
+        if few := len(rows) <= _NAMED_BY_DEFAULT:  # all should fit, so the most crowded choose first
             closeness = np.exp(-4 * np.linalg.norm(points[rows, None] - points[rows], axis=2)).sum(axis=1)
             rows = rows[np.argsort(-closeness, kind="stable")]
         for row in rows:

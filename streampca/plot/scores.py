@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -13,11 +13,15 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from streampca.errors import InputError
+from streampca.models import PCA
+from streampca.models.base import BaseEstimator, LinearModel
+from streampca.models.complex_modes import ComplexModel
 from streampca.plot.common import (
     BLUE,
     GREY,
     RED,
     Scores,
+    check_model,
     check_modes,
     draw_series,
     figure_and_axes,
@@ -30,9 +34,6 @@ from streampca.plot.common import (
 from streampca.plot.names import Names
 from streampca.plot.samples import Column, Samples
 from streampca.typing import Array
-
-if TYPE_CHECKING:
-    from streampca.models import PCA
 
 _STATISTICS = {"t2": "Hotelling's T²", "q": "Q"}
 _MAX_MARKS = 10_000
@@ -158,7 +159,7 @@ def _thinned(samples: Array) -> Array:
 
 
 def score_scatter(
-    model: PCA,
+    model: BaseEstimator[Any],
     scores: Scores,
     modes: tuple[int, int] = (1, 2),
     *,
@@ -208,12 +209,13 @@ def score_scatter(
     >>> pca = sp.PCA(3).fit(data)
     >>> figure = sp.plot.score_scatter(pca, pca.transform(data), modes=(1, 3), level=0.99)
     """
+    check_model(model)
     if not 0 < level < 1:
         raise InputError(f"level must lie between 0 and 1, such as 0.95, not {level}")
     samples = _samples(model, scores, modes, color, labels)
     figure, ax = _plane_axes(model, modes, ax, large=samples.names is not None, key=color is not None)
     samples.draw(ax, names := Names(ax))
-    correlation = getattr(model, "score_correlation_", np.eye(max(modes)))[modes[0] - 1, modes[1] - 1]
+    correlation = model.score_correlation_[modes[0] - 1, modes[1] - 1] if isinstance(model, PCA) else 0.0
     shear = np.array([[1, 0], [correlation, np.sqrt(1 - correlation**2)]])
     ellipse = _score_std(model, modes)[:, None] * shear @ _CIRCLE * np.sqrt(-2 * np.log1p(-level))
     names.avoid(ellipse.T)
@@ -225,7 +227,7 @@ def score_scatter(
 
 
 def biplot(
-    model: PCA,
+    model: BaseEstimator[Any],
     scores: Scores,
     modes: tuple[int, int] = (1, 2),
     *,
@@ -275,7 +277,8 @@ def biplot(
     >>> pca = sp.PCA(2, standardize=True).fit(table)
     >>> figure = sp.plot.biplot(pca, pca.transform(table))
     """
-    if not model._fitted.has_components:
+    check_model(model)
+    if not isinstance(model, LinearModel):
         raise InputError(f"a {type(model).__name__} has no loadings for a biplot: plot its scores alone")
     samples = _samples(model, scores, modes, color, labels)
     deviations, chosen = _score_std(model, modes), np.subtract(modes, 1)
@@ -296,7 +299,9 @@ def biplot(
     return figure
 
 
-def correlation_circle(model: PCA, modes: tuple[int, int] = (1, 2), *, ax: Axes | None = None) -> Figure:
+def correlation_circle(
+    model: BaseEstimator[Any], modes: tuple[int, int] = (1, 2), *, ax: Axes | None = None
+) -> Figure:
     """Plot each feature's correlation with the scores of two modes, inside the unit circle.
 
     Up to 15 features are drawn as arrows. More are drawn as points, with arrows for the 15 longest if the
@@ -331,7 +336,8 @@ def correlation_circle(model: PCA, modes: tuple[int, int] = (1, 2), *, ax: Axes 
     >>> pca = sp.PCA(2, standardize=True).fit(table)
     >>> figure = sp.plot.correlation_circle(pca)
     """
-    if not hasattr(model, "loadings"):
+    check_model(model)
+    if not isinstance(model, PCA):
         raise InputError(f"a {type(model).__name__} has no correlations to draw: fit a PCA")
     _check_plane(model, modes)
     figure, ax = _plane_axes(model, modes, ax, large=model.n_features_in_ > _FEW_ARROWS)
@@ -348,14 +354,14 @@ def correlation_circle(model: PCA, modes: tuple[int, int] = (1, 2), *, ax: Axes 
     return figure
 
 
-def _check_plane(model: PCA, modes: tuple[int, int]) -> None:
+def _check_plane(model: BaseEstimator[Any], modes: tuple[int, int]) -> None:
     numbers = check_modes(modes, model.n_components_)
     if len(numbers) != 2 or numbers[0] == numbers[1]:
         raise InputError(f"a plane needs two different modes, not {numbers}")
 
 
 def _plane_axes(
-    model: PCA, modes: tuple[int, int], ax: Axes | None, *, large: bool, key: bool = False
+    model: BaseEstimator[Any], modes: tuple[int, int], ax: Axes | None, *, large: bool, key: bool = False
 ) -> tuple[Figure, Axes]:
     """Axes for the plane of two modes, labelled and with lines through the origin."""
     figure, ax = figure_and_axes(ax, 5.6 + 1.8 * large + 1.2 * key, 5.2 + 1.8 * large)
@@ -367,20 +373,24 @@ def _plane_axes(
 
 
 def _samples(
-    model: PCA, scores: Scores, modes: tuple[int, int], color: Column | None, labels: Column | bool | None
+    model: BaseEstimator[Any],
+    scores: Scores,
+    modes: tuple[int, int],
+    color: Column | None,
+    labels: Column | bool | None,
 ) -> Samples:
-    if hasattr(model, "phase"):
+    if isinstance(model, ComplexModel):
         raise InputError(f"the scores of a {type(model).__name__} are complex: draw them as series")
     _check_plane(model, modes)
     return Samples.of(read_scores(scores, modes), color, labels)
 
 
-def _score_std(model: PCA, modes: tuple[int, int]) -> Array:
+def _score_std(model: BaseEstimator[Any], modes: tuple[int, int]) -> Array:
     """The standard deviations of two modes' scores."""
     return np.asarray(np.sqrt(model._fitted.score_variances[np.subtract(modes, 1)]))
 
 
-def _draw_arrows(ax: Axes, model: PCA, arrows: Array, names: Names) -> None:
+def _draw_arrows(ax: Axes, model: BaseEstimator[Any], arrows: Array, names: Names) -> None:
     """Draw the longest of the features' (p, 2) arrows, with their names."""
     lengths = np.nan_to_num(np.hypot(*arrows.T))
     columns = model._fitted.layout.feature_names()

@@ -144,3 +144,18 @@ def test_a_model_with_no_loadings_has_no_arrows():
         sp.plot.biplot(kernel, kernel.transform(TABLE))
     with pytest.raises(sp.InputError, match="no correlations"):
         sp.plot.correlation_circle(kernel)
+
+
+@pytest.mark.parametrize("name", sp.plot.__all__)
+def test_a_wrong_first_argument_is_explained(name):
+    values = np.random.default_rng(0).normal(size=(20, 6))
+    pca, pair = sp.PCA(2).fit(values), sp.MCA(2).fit(values[:, :3], values[:, 3:])
+    draw, scores = getattr(sp.plot, name), pca.transform(values)
+    if name in ("control_chart", "regression", "score_series"):
+        cases = [(pca, "the result of"), ("model.nc", "the result of")]
+    else:
+        other = (pca, "one field") if name == "coupled" else (pair, "two fields")
+        cases = [(scores, "model as its first"), ("model.nc", "model as its first"), other]
+    for first, message in cases:
+        with pytest.raises(sp.InputError, match=message):
+            draw(first, *[pca] * (name in ("biplot", "score_scatter")))
