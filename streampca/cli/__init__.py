@@ -13,12 +13,14 @@ from typing import Any, NoReturn
 import click
 
 from streampca import __version__
-from streampca.cli import derive, regress, report
 from streampca.cli.apply import anomalies, decompose, impute, info, monitor, reconstruct, transform
 from streampca.cli.coupled import coupled
+from streampca.cli.derive import calibrate, orient, rotate
 from streampca.cli.fit import fit, merge, refine, update
 from streampca.cli.flags import with_flags
 from streampca.cli.plot import plot
+from streampca.cli.regress import regress
+from streampca.cli.report import contributions, cos2, loadings, report, spectrum
 from streampca.errors import InputError
 
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -108,9 +110,15 @@ def _raising_on_signals() -> Iterator[None]:
         info,
         plot,
         coupled,
-        *report.COMMANDS,
-        *derive.COMMANDS,
-        *regress.COMMANDS,
+        report,
+        spectrum,
+        loadings,
+        contributions,
+        cos2,
+        orient,
+        rotate,
+        calibrate,
+        regress,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )

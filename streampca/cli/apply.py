@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 
-# For each attribute that only some models have: what it does, and a `--method` whose model has it.
+# For each method that only some models have: what it does, and a `--method` whose model has it.
 _CAPABILITIES = {
     "inverse_transform": ("reconstruct", "pca"),
     "anomalies": ("give anomalies", "pca"),
@@ -29,6 +29,8 @@ _CAPABILITIES = {
     "contributions": ("give contributions", "pca"),
     "cos2": ("give cos2", "pca"),
     "calibrate": ("be calibrated", "pca"),
+    "orient": ("be oriented", "pca"),
+    "rotate": ("be rotated", "pca"),
     "select": ("apply rules", "pca"),
 }
 
@@ -46,22 +48,27 @@ missing_option = click.option(
 )
 
 
+def load_capable(path: str, method: str, storage_options: dict[str, Any] | None) -> Any:
+    """Load a model of one field that has the method which a command calls."""
+    pca = sp.load(path, storage_options=storage_options)
+    if isinstance(pca, sp.MCA | sp.CCA):
+        raise sp.InputError(f"{type(pca).__name__} has two fields: use the commands of streampca coupled")
+    if not hasattr(type(pca), method):
+        action, kind = _CAPABILITIES[method]
+        raise sp.InputError(f"a {type(pca).__name__} cannot {action}: fit a model with --method {kind}")
+    return pca
+
+
 def load_model(
     path: str,
-    attribute: str,
+    method: str,
     storage_options: dict[str, Any] | None,
     memory: float | str | None = None,
     progress: bool | None = None,
 ) -> Any:
-    """Load a model that must have `attribute`, and give it this command's resources."""
-    pca = sp.load(path, storage_options=storage_options)
-    if isinstance(pca, sp.MCA | sp.CCA):
-        raise sp.InputError(f"{type(pca).__name__} has two fields: use the commands of streampca coupled")
-    pca.set_params(progress=progress, **options.given({"memory": memory}))
-    if not hasattr(type(pca), attribute):
-        action, method = _CAPABILITIES[attribute]
-        raise sp.InputError(f"a {type(pca).__name__} cannot {action}: fit a model with --method {method}")
-    return pca
+    """Load a model that has this method, and give it this command's resources."""
+    pca = load_capable(path, method, storage_options)
+    return pca.set_params(progress=progress, **options.given({"memory": memory}))
 
 
 def _apply(
@@ -79,10 +86,7 @@ def _apply(
     **reader: Any,
 ) -> Any:
     """Call a saved model's method on the inputs. The result is written to `out`, or else returned."""
-    from streampca.writers import check_output
-
-    if out is not None:
-        check_output(out, overwrite=overwrite, inputs=[model], storage_options=storage_options)
+    options.check_output(out, overwrite, [model], storage_options)
     pca = load_model(model, method, storage_options, memory, progress)
     with pca._job(method) if out is not None else nullcontext():  # a lazy result is computed later
         data = options.open_inputs(pca, inputs, reader, storage_options)
@@ -170,9 +174,7 @@ def reconstruct(
     **resources: Any,
 ) -> None:
     """Turn scores back into data, in its own units."""
-    from streampca.writers import check_output
-
-    check_output(out, overwrite=overwrite, inputs=[model, scores], storage_options=storage_options)
+    options.check_output(out, overwrite, [model, scores], storage_options)
     pca = load_model(model, "inverse_transform", storage_options, **resources)
     pca.inverse_transform(scores, out=out, overwrite=overwrite, storage_options=storage_options)
     show.written(out, as_json)

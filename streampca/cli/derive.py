@@ -2,26 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import click
 
 import streampca as sp
 from streampca.cli import options, show
-from streampca.cli.apply import load_model, scoring_options
-from streampca.cli.fit import check_model_output
+from streampca.cli.apply import load_capable, scoring_options
+from streampca.cli.fit import check_model_output, model_lock
 from streampca.locations import redact
-
-_MODEL_OUT = "The model to write: NetCDF, or Zarr if it ends in .zarr."
-# The library's advice that is not just the name of an option, and the shell's.
-_FLAGS = {
-    "give it first, as in orient(1, positive=...)": "add --mode N",
-    "its name as 'variable'": "its name as variable=NAME",
-    "truncate to fewer modes": "keep fewer modes with -k",
-}
 
 
 def mode_numbers(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> list[int] | None:
@@ -49,25 +40,6 @@ def _point(ctx: click.Context, param: click.Parameter, text: str | None) -> dict
         else:
             return text
     return point
-
-
-@contextmanager
-def _speaking_of_flags() -> Iterator[None]:
-    try:
-        yield
-    except sp.InputError as error:
-        for argument, flag in _FLAGS.items():
-            error.args = (str(error).replace(argument, flag),)
-        raise
-
-
-def _load_pca(path: str, command: str, storage_options: dict[str, Any] | None) -> sp.PCA:
-    pca: sp.PCA = sp.load(path, storage_options=storage_options)
-    if not hasattr(pca, command):
-        raise sp.InputError(
-            f"`{command}` does not take a {type(pca).__name__}: fit a model with --method pca"
-        )
-    return pca
 
 
 def _read_like(path: str, storage_options: dict[str, Any] | None) -> Any:
@@ -117,7 +89,7 @@ def _change_signs(pca: sp.PCA, change: Callable[[sp.PCA], sp.PCA]) -> sp.PCA:
 )
 @click.option("--like", metavar="PATH", help="Take the signs of this model, or of the patterns in this file.")
 @click.option("--flip", metavar="N[,N...]", multiple=True, callback=mode_numbers, help="Reverse these modes.")
-@options.output(f"{_MODEL_OUT} [default: replace MODEL]", required=False)
+@options.output(f"{options.MODEL_OUT} [default: replace MODEL]", required=False)
 @options.storage
 @options.as_json
 def orient(
@@ -139,15 +111,10 @@ def orient(
         raise click.UsageError("Give one of --positive, --like and --flip.")
     if flip and mode:
         raise click.UsageError("--flip names its modes itself: leave out --mode.")
-    from streampca.models.storage import locked
-    from streampca.writers.target import Target
-
     if out is not None:
         check_model_output(out, overwrite, [model] if like is None else [model, like], storage_options)
-    target = Target.of(model, storage_options)
-    waiting = partial(click.echo, f"Waiting for an update of {target.display_name}", err=True)
-    with locked(target, waiting) if out is None else nullcontext(), _speaking_of_flags():
-        pca = _load_pca(model, "orient", storage_options)
+    with model_lock(model, storage_options) if out is None else nullcontext():
+        pca = load_capable(model, "orient", storage_options)
         other = None if like is None else _read_like(like, storage_options)
         before = pca.eigensystem_.vectors
         pca = _change_signs(
@@ -177,7 +144,7 @@ def orient(
 @click.option(
     "-k", "--n-components", type=int, metavar="K", help="Rotate only the first K modes. [default: all]"
 )
-@options.output(_MODEL_OUT)
+@options.output(options.MODEL_OUT)
 @options.storage
 @options.as_json
 def rotate(
@@ -197,11 +164,10 @@ def rotate(
     if power is not None and method != "promax":
         raise click.UsageError("--power needs --method promax.")
     check_model_output(out, overwrite, [model], storage_options)
-    pca = _load_pca(model, "rotate", storage_options)
-    with _speaking_of_flags():
-        if n_components is not None:
-            pca = pca.truncate(n_components)
-        pca = pca.rotate(method, **options.given({"power": power}))
+    pca = load_capable(model, "rotate", storage_options)
+    if n_components is not None:
+        pca = pca.truncate(n_components)
+    pca = pca.rotate(method, **options.given({"power": power}))
     pca.save(out, storage_options=storage_options)
     show.model(pca, out, as_json)
 
@@ -209,7 +175,7 @@ def rotate(
 @click.command()
 @options.model
 @options.inputs
-@options.output(f"{_MODEL_OUT} [default: replace MODEL]", required=False)
+@options.output(f"{options.MODEL_OUT} [default: replace MODEL]", required=False)
 @scoring_options
 def calibrate(
     model: str,
@@ -227,15 +193,10 @@ def calibrate(
     `streampca monitor` then uses them, and updates keep them. Without -o the model is replaced atomically,
     after any update of it that is running.
     """
-    from streampca.models.storage import locked
-    from streampca.writers.target import Target
-
     if out is not None:
         check_model_output(out, overwrite, [model, *inputs], storage_options)
-    target = Target.of(model, storage_options)
-    waiting = partial(click.echo, f"Waiting for an update of {target.display_name}", err=True)
-    with locked(target, waiting) if out is None else nullcontext():
-        pca = load_model(model, "calibrate", storage_options)
+    with model_lock(model, storage_options) if out is None else nullcontext():
+        pca = load_capable(model, "calibrate", storage_options)
         saved = {"memory": pca.memory}
         pca.set_params(progress=progress, **options.given({"memory": memory}))
         pca._calibrate_in_place(options.open_inputs(pca, inputs, reader, storage_options), storage_options)
@@ -253,6 +214,3 @@ def calibrate(
             "q_limit": limits.q,
         }
     )
-
-
-COMMANDS: list[click.Command] = [orient, rotate, calibrate]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -184,6 +185,17 @@ def check_model_output(
     check_model_path(out, storage_options)
 
 
+@contextmanager
+def model_lock(path: str, storage_options: dict[str, Any] | None, holder: str = "an update") -> Iterator[Any]:
+    """Hold a model's lock, and yield its target. A message says if it must wait for the `holder`."""
+    from streampca.models.storage import locked
+    from streampca.writers.target import Target
+
+    target = Target.of(path, storage_options)
+    with locked(target, lambda: click.echo(f"Waiting for {holder} of {target.display_name}", err=True)):
+        yield target
+
+
 def _check_apart(model: str, scores: str, storage_options: dict[str, Any] | None) -> None:
     from streampca.writers.target import Target
 
@@ -209,7 +221,7 @@ def _write_scores(write: Callable[[], None], model: str | None) -> None:
 
 @click.command(cls=FitCommand)
 @options.inputs
-@options.output("The model to write: NetCDF, or Zarr if it ends in .zarr.", required=False)
+@options.output(options.MODEL_OUT, required=False)
 @click.option("--scores", metavar="PATH", help=f"Write the samples' scores too: {options.FORMATS}.")
 @click.option(
     "--covariance",
@@ -252,7 +264,6 @@ def fit(
     """
     from streampca.layout.measures import WeightsFile, find_weights
     from streampca.readers import read
-    from streampca.writers import check_output
 
     reader = options.given({name: settings.pop(name) for name in options.READER_OPTIONS})
     pca = _new_model(method, settings, checkpoint=checkpoint is not None, dry_run=dry_run)
@@ -276,8 +287,7 @@ def fit(
             paths += (settings["weights"].file.name,)
         if out is not None:
             check_model_output(out, overwrite, paths, storage_options)
-        if scores is not None:
-            check_output(scores, overwrite=overwrite, inputs=paths, storage_options=storage_options)
+        options.check_output(scores, overwrite, paths, storage_options)
         pca.set_params(**options.given(settings))
         if settings["padding"] == "none":
             pca.set_params(padding=None)
@@ -363,11 +373,9 @@ def _change_in_place(
     **reader: Any,
 ) -> None:
     """Call a saved model's method on the inputs and save the result, holding the model's lock throughout."""
-    from streampca.models.storage import locked
-    from streampca.writers.target import Target, remove_leftovers
+    from streampca.writers.target import remove_leftovers
 
-    target = Target.of(model, storage_options)
-    with locked(target, lambda: click.echo(f"Waiting for another update of {target.display_name}", err=True)):
+    with model_lock(model, storage_options, "another update") as target:
         pca = sp.load(model, storage_options=storage_options)
         remove_leftovers(target)  # only after loading: if the model is absent, one may be its only copy
         if not isinstance(pca, sp.PCA):
@@ -389,7 +397,7 @@ def _saved_state(pca: sp.PCA) -> object:
 
 @click.command()
 @click.argument("models", nargs=-1, required=True, metavar="MODEL...")
-@options.output("The model to write: NetCDF, or Zarr if it ends in .zarr.")
+@options.output(options.MODEL_OUT)
 @options.state
 @options.storage
 @options.as_json

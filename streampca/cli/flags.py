@@ -16,6 +16,13 @@ _OPTION = re.compile(rf"`(?P<quoted>\w+)`|(?<![\w(/.=-])`?(?P<name>\w+)=(?P<valu
 # Advice that names columns, as one string or a list of them. Their names may hold anything.
 _TEXT = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _COLUMNS = re.compile(rf"(?<= )(labels|variables|dim)=({_TEXT}|\[{_TEXT}(?:, {_TEXT})*\])")
+# The library's advice that is not just the name of an option, and what it is on the command line.
+_PHRASES = {
+    "sp.open's ": "",
+    "give it first, as in orient(1, positive=...)": "add --mode N",
+    "its name as 'variable'": "its name as variable=NAME",
+    "truncate to fewer modes": "keep fewer modes with -k",
+}
 _COLUMN_FLAGS = {"labels": "--label", "variables": "--var", "dim": "--dim"}
 
 
@@ -30,6 +37,8 @@ def _column_flags(match: re.Match[str]) -> str:
 
 def with_flags(message: str, commands: Iterable[click.Command]) -> str:
     """Replace the options in a message by the flags that any of these commands has for them."""
+    for phrase, replacement in _PHRASES.items():
+        message = message.replace(phrase, replacement)
     message = _COLUMNS.sub(_column_flags, message)
     options = {
         param.name: param
@@ -49,4 +58,4 @@ def with_flags(message: str, commands: Iterable[click.Command]) -> str:
             return option.secondary_opts[0] if option.secondary_opts else f"no {flag}"
         return flag + " " + value.strip("'\"") if value and value != "True" else flag
 
-    return _OPTION.sub(reworded, message.replace("sp.open's ", ""))
+    return _OPTION.sub(reworded, message)

@@ -11,13 +11,13 @@ import click
 from streampca.cli.cluster import clustered
 
 if TYPE_CHECKING:
-    from streampca import PCA, KernelPCA, ProbabilisticPCA, RobustPCA, SparsePCA
+    from streampca.models.base import BaseEstimator
+    from streampca.models.result import FitResult
     from streampca.readers import Source
-
-    AnyModel: TypeAlias = PCA | KernelPCA | ProbabilisticPCA | RobustPCA | SparsePCA
 
 Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
+MODEL_OUT = "The model to write: NetCDF, or Zarr if it ends in .zarr."
 FORMATS = ".zarr, .nc, .parquet, .csv, .tsv or .npy"
 
 
@@ -85,6 +85,16 @@ def output(help: str, *, required: bool = True) -> Decorator:
         click.option("-o", "--out", "--output", "out", metavar="PATH", required=required, help=help),
         click.option("--overwrite", is_flag=True, help="Replace an existing output, unless it is an input."),
     )
+
+
+def check_output(
+    out: str | None, overwrite: bool, inputs: Sequence[str], storage_options: dict[str, Any] | None
+) -> None:
+    """Refuse, before the long work, any output that could not be written."""
+    from streampca import writers
+
+    if out is not None:
+        writers.check_output(out, overwrite=overwrite, inputs=inputs, storage_options=storage_options)
 
 
 model = click.argument("model")
@@ -157,7 +167,9 @@ reader = together(
         callback=names,
         help="A number or word that marks a gap, such as -999. Repeatable.",
     ),
-    click.option("--sep", metavar="CHAR", help="What parts a text file's fields; '\\s+' for runs of spaces."),
+    click.option(
+        "--sep", metavar="CHAR", help="What separates a text file's fields; '\\s+' for runs of spaces."
+    ),
     click.option("--encoding", metavar="NAME", help="That of a text file, such as cp1252. [default: utf-8]"),
     click.option("--skip-rows", type=int, metavar="N", help="The lines above a table's header. [default: 0]"),
     click.option("--sheet", metavar="NAME", help="The sheet of an .xlsx file that has several."),
@@ -172,7 +184,7 @@ def variables(help: str) -> Decorator:
 
 
 def open_inputs(
-    pca: AnyModel,
+    pca: BaseEstimator[Any],
     inputs: Sequence[str],
     flags: Mapping[str, Any],
     storage_options: dict[str, Any] | None,
@@ -189,7 +201,8 @@ def open_inputs(
     if not overrides:
         return paths
     names = overrides.pop("variables", None)
-    schema = pca._fitted.inputs.reading(**overrides, growing=adding)
+    fitted: FitResult = pca._fitted
+    schema = fitted.inputs.reading(**overrides, growing=adding)
     if names is None and "layer" not in overrides:
         return schema.read_checked(paths, storage_options, adding=adding)
     return schema.read(paths, names, storage_options)

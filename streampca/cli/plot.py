@@ -92,6 +92,8 @@ def plot(
 
     MODEL may also be a file that `streampca regress` wrote, which is drawn as a stippled map.
     """
+    import xarray as xr
+
     from streampca.writers.target import stage
 
     columns = options.given({"color": color, "labels": labels})
@@ -106,7 +108,7 @@ def plot(
         subject = _load(model, storage_options, memory, progress)
         if isinstance(variable, list) and not inputs:
             raise sp.InputError("--var chooses one variable to draw: give it once")
-        if not hasattr(type(subject), "transform"):
+        if isinstance(subject, xr.Dataset):
             if inputs:
                 raise sp.InputError("a regression has no scores to draw: leave out INPUT")
             figure = sp.plot.regression(subject, mode, variable=variable, stipple=stipple, **style)

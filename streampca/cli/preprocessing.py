@@ -20,7 +20,7 @@ def _value(word: str) -> Any:
 
 
 def _ends(text: str) -> list[str | None] | None:
-    """The two ends of a range, None if open. A time of day has colons of its own, so ".." parts them too."""
+    """The two ends of a range, None if open. As a time of day has colons, ".." may separate them."""
     ends = text.split(".." if ".." in text else ":")
     if len(ends) != 2 or _TIME_OF_DAY.fullmatch(text.strip()):
         return None

@@ -53,6 +53,3 @@ def regress(
         source = read(options.one_or_many(inputs), **reader)
         regress_on(source, index, index_variables, out=out, **options.given(settings))
     show.written(out, as_json)
-
-
-COMMANDS: list[click.Command] = [regress]

@@ -46,7 +46,7 @@ def spectrum(
     model: str, out: str | None, overwrite: bool, storage_options: dict[str, Any] | None, as_json: bool
 ) -> None:
     """Print or write each mode's standard deviation, variance and share."""
-    _check_output(out, overwrite, model, storage_options)
+    options.check_output(out, overwrite, [model], storage_options)
     pca: Any = sp.load(model, storage_options=storage_options)
     table = show.spectrum(pca)
     if out is not None:
@@ -78,7 +78,7 @@ def loadings(
     as_json: bool,
 ) -> None:
     """Print or write how strongly each feature goes with each mode's scores."""
-    _check_output(out, overwrite, model, storage_options)
+    options.check_output(out, overwrite, [model], storage_options)
     if kind in ("components", "amplitude", "phase"):
         from streampca.readers.complex_parts import split_parts
 
@@ -176,7 +176,7 @@ def _shares(
     **reader: Any,
 ) -> None:
     """Print or write what the model's method of this name gives."""
-    _check_output(out, overwrite, model, storage_options)
+    options.check_output(out, overwrite, [model], storage_options)
     pca = load_model(model, name, storage_options, memory, progress)
     method = getattr(pca, name)
     if inputs:
@@ -190,15 +190,6 @@ def _shares(
         _print(name, method(), as_json)
     else:
         _write(method(), out, overwrite, model, storage_options, as_json)
-
-
-def _check_output(
-    out: str | None, overwrite: bool, model: str, storage_options: dict[str, Any] | None
-) -> None:
-    from streampca.writers import check_output
-
-    if out is not None:
-        check_output(out, overwrite=overwrite, inputs=[model], storage_options=storage_options)
 
 
 def _write(
@@ -291,6 +282,3 @@ def _head(field: xr.DataArray, rows: int) -> pd.DataFrame:
     labels = {name: own.astype(str) if own.dtype.kind in "Mm" else own for name, own in labels.items()}
     index = pd.MultiIndex.from_arrays(list(labels.values()), names=list(labels)) if labels else None
     return pd.DataFrame(field.values.reshape(-1, field.shape[-1]), index, field["mode"].values)[:rows]
-
-
-COMMANDS: list[click.Command] = [report, spectrum, loadings, contributions, cos2]

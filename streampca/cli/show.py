@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+import streampca as sp
 from streampca.errors import InputError
 from streampca.locations import redact
 
@@ -64,8 +65,9 @@ def model(pca: PCA, path: str | None, as_json: bool, scores: str | None = None, 
 
 def spectrum(pca: PCA) -> xr.Dataset:
     """The model's `spectrum`, after the standard deviation of each mode."""
-    if "explained_variance" not in (table := pca.spectrum()):
+    if isinstance(pca, sp.MCA | sp.CCA):
         raise InputError(f"{type(pca).__name__} has two fields: use streampca coupled info")
+    table = pca.spectrum()
     if "period" in table:  # one more column would not fit a terminal
         return table
     deviations = table["explained_variance"].drop_attrs() ** 0.5

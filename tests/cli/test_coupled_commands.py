@@ -62,5 +62,6 @@ def test_refusals_speak_of_commands_and_flags(cli, fields):
         assert "streampca coupled" in cli.error(words[0], "pair.nc", *words[1:])
     for words in (["update", "both.nc"], ["rotate", "-o", "a.nc"]):
         assert "MCA" in cli.error(words[0], "pair.nc", *words[1:])
+    assert not Path("a.nc").exists()
     cli("fit", "both.nc", "--var", "sst", "-o", "one.nc")
     assert "has one field" in cli.error("coupled", "info", "one.nc")

@@ -57,7 +57,7 @@ def test_pop_shows_its_periods(cli):
     assert_allclose(found["damping_time"], model.damping_times())
     assert found["time_units"] == "months"
     assert "damping" in cli("spectrum", "m.nc")
-    assert "does not take a POP" in cli.error("rotate", "m.nc", "-o", "r.nc")
+    assert "a POP cannot be rotated" in cli.error("rotate", "m.nc", "-o", "r.nc")
     assert "--n-pca 30" in cli.error("fit", "sst.nc", "--method", "pop", "--n-pca", 30)
 
 
