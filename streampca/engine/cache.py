@@ -47,7 +47,7 @@ class BlockCache:
 
     Nothing is ever evicted, as each pass visits every block once. Whatever it lacks is read again.
 
-    Its entries never travel. In another process it stands for that process's own cache of the same name,
+    Its entries are never pickled. In another process it stands for that process's own cache of the same name,
     which lasts for as long as anything there refers to it.
     """
 

@@ -28,7 +28,16 @@ from streampca.engine.cluster import Cluster, active_scheduler
 from streampca.engine.mapping import MapPlan, fill_rows
 from streampca.engine.memory import SMALL, BlockPlan, Footprint, best_plan
 from streampca.engine.panels import CACHE, fed_panels, thin_panels
-from streampca.engine.partition import Graph, Partition, Read, Tiling, inlined, tiling, whole_block
+from streampca.engine.partition import (
+    Graph,
+    Partition,
+    Read,
+    Tiling,
+    inlined,
+    merged_graph,
+    tiling,
+    whole_block,
+)
 from streampca.engine.progress import expect, progress_bar
 from streampca.engine.rechunk import lazily_rechunked, shuffled, spilled
 from streampca.engine.reduction import FusedSum, Reduction, RowMap, State
@@ -512,9 +521,8 @@ class Executor:
         return out
 
     def compute(self, arrays: Sequence[Any], label: str) -> list[Array]:
-        """Compute Dask arrays whose results are small, such as sums or the receipts of a write."""
-        # Left unfused, as fusing each array's graph would copy the tasks that the arrays share.
-        graph = {key: task for array in arrays for key, task in array.__dask_graph__().items()}
+        """Compute Dask arrays whose results are small, such as sums or the flags that a write returns."""
+        graph = merged_graph(arrays)
         keys = [key for array in arrays for key in flatten(array.__dask_keys__())]
         # Given one last task, Dask works through neighbouring chunks together. Given many, it jumps about,
         # and holds each chunk that a rechunk has used in part until it comes back for the rest.

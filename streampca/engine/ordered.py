@@ -13,6 +13,7 @@ from dask.core import flatten
 from dask.typing import Key
 
 from streampca.engine.executor import Executor
+from streampca.engine.partition import merged_graph
 from streampca.typing import Array
 
 if TYPE_CHECKING:
@@ -60,8 +61,7 @@ def blocks_in_order(
     """
     if not arrays:
         return
-    # Left unfused, as fusing each array's graph would copy the tasks that the arrays share.
-    graph = {key: task for array in arrays for key, task in array.__dask_graph__().items()}
+    graph = merged_graph(arrays)
     size = min(_WAVE_BYTES, executor.memory // 32)
     waves = _waves(arrays, executor.scheduler.slots(executor.threads), size)
     results = executor.in_waves(graph, [[chunk.key for chunk in wave] for wave in waves])

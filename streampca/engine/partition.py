@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise, product
@@ -17,6 +16,7 @@ from dask.typing import Key
 
 from streampca.block import Block, Index, positions
 from streampca.readers import Field, Source
+from streampca.readers.lazy import edge_overlaps
 from streampca.typing import Array
 
 Axis: TypeAlias = Literal["rows", "columns"]
@@ -93,6 +93,11 @@ def optimized_graph(array: Any) -> tuple[Any, Graph]:
     return optimized, {**optimized.__dask_graph__(), **futures}
 
 
+def merged_graph(arrays: Iterable[Any]) -> Graph:
+    """The tasks of several Dask arrays. They are left unfused, as fusing would copy those that they share."""
+    return {key: task for array in arrays for key, task in array.__dask_graph__().items()}
+
+
 class _Variable:
     """A field, and its place among the columns of the matrix."""
 
@@ -138,15 +143,7 @@ class RegionRead:
             self._find_chunks(variable)
 
     def _find_chunks(self, variable: _Variable) -> None:
-        overlaps = []
-        for edges, wanted in zip(variable.edges, self.slices, strict=True):
-            along = []
-            for number in range(bisect_right(edges, wanted.start) - 1, bisect_left(edges, wanted.stop)):
-                low, high = max(edges[number], wanted.start), min(edges[number + 1], wanted.stop)
-                inside = slice(low - edges[number], high - edges[number])
-                along.append((number, inside, slice(low - wanted.start, high - wanted.start)))
-            overlaps.append(along)
-        for overlap in product(*overlaps):
+        for overlap in product(*map(edge_overlaps, self.slices, variable.edges)):
             numbers, insides, targets = zip(*overlap, strict=True)
             key = variable.keys
             for number in numbers:

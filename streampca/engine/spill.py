@@ -12,7 +12,6 @@ import secrets
 import shutil
 import socket
 import sys
-import tempfile
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -21,11 +20,11 @@ from itertools import groupby
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
-import dask
 import numpy as np
 import psutil
 
 from streampca.readers.lazy import thread_map
+from streampca.readers.scratch import temporary_directory
 from streampca.typing import Array
 
 _PREFIX = "streampca-"
@@ -78,7 +77,7 @@ def clear_abandoned(root: Path) -> None:
 
 def scratch_root() -> Path:
     """Return the folder in which scratch folders are made."""
-    return Path(dask.config.get("temporary-directory", None) or tempfile.gettempdir()).resolve()
+    return Path(temporary_directory()).resolve()
 
 
 @contextmanager

@@ -242,8 +242,8 @@ def _files(source: Source, dim: str, positions: Array, edges: Array) -> tuple[So
             names = dict.fromkeys(
                 ["earlier data"] * (used[0] < 0) + [file.path for file in files[:1] + files[-1:]]
             )
-            signed = used[0] >= 0 and all(file.version for file in files)
-            version = digest([(file.size, file.version, file.ctime) for file in files]) if signed else ""
+            versioned = used[0] >= 0 and all(file.version for file in files)
+            version = digest([(file.size, file.version, file.ctime) for file in files]) if versioned else ""
             parts.append(SourceFile(" to ".join(names), 0, version, start, stop))
         start = stop
     return tuple(parts) if len({part.path for part in parts}) == len(parts) else ()

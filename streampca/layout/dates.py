@@ -19,7 +19,7 @@ from streampca.typing import Array
 DateIndex: TypeAlias = "pd.DatetimeIndex | xr.CFTimeIndex"
 
 DAY = 86400
-_EPOCH = "seconds since 1970-01-01"
+EPOCH = "seconds since 1970-01-01"
 _FIELDS = {"month": (1, 12), "day": (1, 31), "hour": (0, 23), "minute": (0, 59), "second": (0, 59)}
 _CLOCK = r"[ T](\d\d?)(?::(\d\d)(?::(\d\d)(?:\.\d*)?)?)?(?:Z|[+-]\d\d:\d\d)?"
 _ZONED = re.compile(r":\d\d(\.\d*)?(Z|[+-]\d\d:\d\d)$")
@@ -110,14 +110,14 @@ class Calendar:
     def seconds(self, dates: Any) -> NDArray[np.float64]:
         """Whole seconds, so that times which went through floats are equal again."""
         if self.name:
-            return np.rint(np.asarray(cftime.date2num(np.ravel(dates), _EPOCH, self.name), np.float64))
+            return np.rint(np.asarray(cftime.date2num(np.ravel(dates), EPOCH, self.name), np.float64))
         index = pd.DatetimeIndex(dates)
         stamps = np.asarray(index.tz_convert(None) if index.tz else index)
         return np.asarray(np.rint((stamps - np.datetime64(0, "s")) / np.timedelta64(1, "s")))
 
     def dates(self, seconds: Array) -> DateIndex:
         if self.name:
-            return xr.CFTimeIndex(list(cftime.num2date(seconds, _EPOCH, self.name)))  # type: ignore[no-untyped-call]
+            return xr.CFTimeIndex(list(cftime.num2date(seconds, EPOCH, self.name)))  # type: ignore[no-untyped-call]
         index = pd.DatetimeIndex(np.rint(seconds).astype(np.int64).astype("M8[s]").astype("M8[us]"))
         return index.tz_localize("UTC").tz_convert(self.zone) if self.zone else index
 

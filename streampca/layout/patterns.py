@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from streampca.errors import InputError
 from streampca.layout.features import Layout
 from streampca.layout.labels import Coordinate, Grid
 from streampca.layout.subsetting import cut_to_model
+from streampca.layout.weights import as_reals
 from streampca.readers import Source, read
 from streampca.readers.cf import axis_names
 from streampca.readers.source import format_names
@@ -60,14 +62,10 @@ def as_floats(values: Any, name: str) -> Array:
     """Return a new float64 array, with NaN where the values are masked."""
     if isinstance(values, str | os.PathLike):
         raise InputError(f"{name} is a path: open it first, as with xarray.open_dataset or streampca.load")
-    try:
-        array: np.ma.MaskedArray = np.ma.masked_array(values.values if hasattr(values, "dims") else values)
-        if array.dtype.kind in "biufO":
-            floats = np.asarray(np.ma.filled(array.astype(np.float64), np.nan))
-            if not np.isinf(floats).any():
-                return floats
-    except (TypeError, ValueError):
-        pass
+    with suppress(InputError):
+        floats = np.array(as_reals(values.values if hasattr(values, "dims") else values, name), np.float64)
+        if not np.isinf(floats).any():
+            return floats
     raise InputError(f"{name} must be finite real numbers, but this {type(values).__name__} holds others")
 
 

@@ -80,7 +80,7 @@ class Selection:
             for before, after in zip(source.fields, selected.fields, strict=True)
             for dim in selected.sample_dims
         )
-        return _with_stores_unsigned(selected) if moved else selected
+        return _without_store_signatures(selected) if moved else selected
 
     def samples(
         self,
@@ -111,11 +111,11 @@ class Selection:
         keep = axis.in_months(self.months) & (True if wanted is None else wanted.values.ravel())
         if self.average:
             periods = Periods(axis.calendar, self.average, self.months)
-            source = _with_stores_unsigned(source)
+            source = _without_store_signatures(source)
             return average(source, axis, keep, periods, self.step, growing=growing, carry=carry)
         if not (may_be_empty or keep.any()):
             raise InputError("none of the data's times lies in `months`: choose others")
-        return _with_stores_unsigned(take(source, {axis.dim: np.flatnonzero(keep)}))
+        return _without_store_signatures(take(source, {axis.dim: np.flatnonzero(keep)}))
 
     def limits_fit(self, source: Source) -> bool:
         """Whether a fit takes fewer of this data's samples than are scored."""
@@ -149,10 +149,10 @@ def _take_wanted(source: Source, wanted: Coordinate) -> Source:
     if wanted.values.all():
         return source
     dim = (wanted.dims or source.sample_dims)[0]
-    return _with_stores_unsigned(take(source, {dim: np.flatnonzero(wanted.values)}))
+    return _without_store_signatures(take(source, {dim: np.flatnonzero(wanted.values)}))
 
 
-def _with_stores_unsigned(source: Source) -> Source:
+def _without_store_signatures(source: Source) -> Source:
     """Have `update` compare all of each Zarr store, whose chunks no longer line up with the samples."""
     stores = {array.store_name for array in source.lazy_arrays if isinstance(array, ChunkStoreArray)}
     files = (

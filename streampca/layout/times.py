@@ -21,6 +21,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from streampca.block import Index, positions
 from streampca.errors import InputError
+from streampca.layout.dates import DAY, EPOCH, Calendar, DateIndex
 from streampca.layout.labels import Coordinate, sample_sizes, values_of
 from streampca.readers.cf import VALID_TIME_NAMES, holds_dates, time_dim
 from streampca.readers.source import Source
@@ -46,10 +47,9 @@ _MONTH_STARTS = np.cumsum((0, *_MONTH_LENGTHS))
 _DAYS = tuple(
     f"{day + 1} {month}" for month, days in zip(_MONTHS, _MONTH_LENGTHS, strict=True) for day in range(days)
 )
-_CALENDARS = {"gregorian": "standard", "proleptic_gregorian": "standard"}
 _ISO_DATE = re.compile(r"(\d{4,})-(\d\d)-(\d\d)(?:[ T](\d\d):(\d\d):(\d\d))?")
-_HOUR, _DAY = 3600, 86400
-_MONTH, _SEASON = 28 * _DAY, 89 * _DAY  # at their shortest
+_HOUR = 3600
+_MONTH, _SEASON = 28 * DAY, 89 * DAY  # at their shortest
 # Attributes of a source's labels, set by `read_as`.
 _UNADJUSTED, _POSITION, MEMBER_NAMES = "unadjusted", "position", "member_names"
 # A fit asks several times, and finding the middles of cftime bounds takes seconds for a long record.
@@ -76,20 +76,20 @@ _CLIMATOLOGIES = {
     "month": _Climatology(_MONTHS, lambda dates: dates.month - 1, _MONTH),
     "season": _Climatology(("DJF", "MAM", "JJA", "SON"), lambda dates: dates.month % 12 // 3, _SEASON),
     "quarter": _Climatology(("Q1", "Q2", "Q3", "Q4"), lambda dates: (dates.month - 1) // 3, _SEASON),
-    "dayofyear": _Climatology(_DAYS, lambda dates: _MONTH_STARTS[dates.month - 1] + dates.day - 1, _DAY),
+    "dayofyear": _Climatology(_DAYS, lambda dates: _MONTH_STARTS[dates.month - 1] + dates.day - 1, DAY),
     ORDINAL_DAY: _Climatology(
-        tuple(f"day {day} of the year" for day in range(1, 367)), lambda dates: day_of_year(dates) - 1, _DAY
+        tuple(f"day {day} of the year" for day in range(1, 367)), lambda dates: day_of_year(dates) - 1, DAY
     ),
     "dayofweek": _Climatology(
         ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"),
         lambda dates: dates.dayofweek if isinstance(dates, xr.CFTimeIndex) else dates.day_of_week,
-        _DAY,
+        DAY,
     ),
     "hour": _Climatology(tuple(f"hour {hour}" for hour in range(24)), lambda dates: dates.hour, _HOUR),
 }
 
 
-def day_of_year(dates: pd.DatetimeIndex | xr.CFTimeIndex) -> Array:
+def day_of_year(dates: DateIndex) -> Array:
     return np.asarray(dates.dayofyear if isinstance(dates, xr.CFTimeIndex) else dates.day_of_year)
 
 
@@ -200,7 +200,7 @@ def _dates(source: Source, times: xr.Variable) -> xr.Variable | None:
     return None if _UNADJUSTED in source.labels.attrs and not holds_dates(times) else dates_of(times)
 
 
-def as_index(dates: xr.Variable) -> pd.DatetimeIndex | xr.CFTimeIndex:
+def as_index(dates: xr.Variable) -> DateIndex:
     """Flatten dates into an index, which must have a single calendar and time zone."""
     if isinstance(dates.dtype, pd.DatetimeTZDtype):
         return pd.DatetimeIndex(dates.to_index())
@@ -218,17 +218,12 @@ def as_index(dates: xr.Variable) -> pd.DatetimeIndex | xr.CFTimeIndex:
         ) from None
 
 
-def calendar_of(index: pd.DatetimeIndex | xr.CFTimeIndex) -> str:
-    calendar = index[0].calendar if isinstance(index, xr.CFTimeIndex) else "standard"
-    return str(_CALENDARS.get(calendar, calendar))
-
-
 def _stamps_of(dates: xr.Variable) -> tuple[Array, str]:
     """Flatten dates to NumPy's in UTC, or else to seconds since 1970, and give their calendar."""
     index = as_index(dates)
     if isinstance(index, xr.CFTimeIndex):
-        seconds = cftime.date2num(dates.values.ravel(), "seconds since 1970-01-01", index[0].calendar)
-        return np.asarray(seconds, np.float64), calendar_of(index)
+        seconds = cftime.date2num(dates.values.ravel(), EPOCH, index[0].calendar)
+        return np.asarray(seconds, np.float64), Calendar.of(index).kind
     return np.asarray(index.tz_convert(None) if index.tz else index), "standard"
 
 
@@ -329,7 +324,7 @@ def group_type(count: int) -> type[np.signedinteger]:
     return np.int16 if count < np.iinfo(np.int16).max else np.int32
 
 
-def _groups_of(dates: pd.DatetimeIndex | xr.CFTimeIndex, climatology: DateGroups) -> Array:
+def _groups_of(dates: DateIndex, climatology: DateGroups) -> Array:
     scheme = _climatology(climatology)
     return in_blocks(lambda block: np.asarray(scheme.group(block), group_type(len(scheme.labels))), dates)
 
@@ -434,7 +429,7 @@ def spacing(time: SampleTime | None) -> float:
     return float(least) if least < np.inf else 0.0
 
 
-def time_of_day(dates: pd.DatetimeIndex | xr.CFTimeIndex) -> Array:
+def time_of_day(dates: DateIndex) -> Array:
     hour, minute, second = (np.asarray(getattr(dates, name)) for name in ("hour", "minute", "second"))
     return np.asarray(_HOUR * hour + 60 * minute + second)
 
@@ -445,12 +440,12 @@ def possible_shifts(time: SampleTime, step: float) -> Sequence[float]:
         return ()
     index, step = as_index(dates), step or _HOUR
     if step < _MONTH:
-        between = in_blocks(lambda block: time_of_day(block) % min(step, _DAY) != 0, index)
+        between = in_blocks(lambda block: time_of_day(block) % min(step, DAY) != 0, index)
         return () if between.any() else (-step / 2, step / 2)
     day, of_day = np.asarray(index.day), time_of_day(index)
     if (day == np.asarray(index.days_in_month)).all():
         return (-step / 2,)
-    midyear = step >= 360 * _DAY and np.isin(index.month, (6, 7)).all()
+    midyear = step >= 360 * DAY and np.isin(index.month, (6, 7)).all()
     return (-step / 2, step / 2) if (day == 1).all() and not of_day.any() and not midyear else ()
 
 
@@ -476,7 +471,7 @@ def only_renames_groups(time: SampleTime, step: float, climatology: DateGroups) 
     leap_days = (
         ("dayofyear" in climatology or ORDINAL_DAY in climatology)
         and step < _MONTH
-        and calendar_of(as_index(dates)) in ("standard", "julian")
+        and Calendar.of(as_index(dates)).kind in ("standard", "julian")
     )
     return step >= _climatology(climatology).span and not leap_days
 

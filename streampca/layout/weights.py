@@ -55,7 +55,7 @@ class _Weights(NamedTuple):
 
     @classmethod
     def of(cls, label: Coordinate, sizes: Mapping[str, int], name: str) -> _Weights:
-        return cls(_as_reals(label.expand_dims(sizes), name), tuple(sizes.values()))
+        return cls(as_reals(label.expand_dims(sizes), name), tuple(sizes.values()))
 
 
 def _pages(*arrays: Array) -> Iterator[Any]:
@@ -79,7 +79,7 @@ def _joined(parts: Sequence[_Weights]) -> Vector:
     return result
 
 
-def _as_reals(values: Weights, option: str) -> Array:
+def as_reals(values: Weights, option: str) -> Array:
     """Convert to an array of real numbers, with NaN where values are masked. One that is so is not copied."""
     try:
         array: np.ma.MaskedArray = np.ma.masked_array(values)
@@ -149,7 +149,7 @@ def _aligned(
         if len(sizes) != 1:
             raise InputError(f"a Series cannot give {option} along {tuple(sizes)}: pass a DataArray")
         (dim,) = sizes
-        weights = Coordinate((dim,), _as_reals(given.to_numpy(), option))
+        weights = Coordinate((dim,), as_reals(given.to_numpy(), option))
         known = {dim: Coordinate((dim,), given.index.to_numpy())}
     else:
         given = _cut_like_data(given, sizes, labels, cut)
@@ -159,7 +159,7 @@ def _aligned(
                 f"{option} has the dimension {stray[0]!r}, but may only vary along {tuple(sizes)}: "
                 "select or rename it"
             )
-        weights = Coordinate(tuple(map(str, given.dims)), _as_reals(given.values, option))
+        weights = Coordinate(tuple(map(str, given.dims)), as_reals(given.values, option))
         known = labels_along(given.coords, weights.dims)
     known_sizes = dict(zip(weights.dims, weights.values.shape, strict=True))
     indexers = find_indexers(sizes, labels, known_sizes, known, option, _EVERY_LABEL)
@@ -194,7 +194,7 @@ def _cut_by_position(values: Array, sizes: Mapping[str, int], source: Source) ->
 
 def _positional(given: Weights, sizes: Mapping[str, int], option: str) -> _Weights:
     """Broadcast unlabelled weights over a grid."""
-    values, shape = _as_reals(given, option), tuple(sizes.values())
+    values, shape = as_reals(given, option), tuple(sizes.values())
     if values.shape == (prod(shape),):
         return _Weights(values.reshape(shape), shape)
     # Fewer axes are refused: on a square grid NumPy would lay weights for latitude along longitude.
@@ -355,7 +355,7 @@ def _field_weights(spec: Weights, field: Field, source: Source) -> _Weights:
     if source.labels is not None and isinstance(spec, xr.DataArray | pd.Series):
         weights = _aligned(spec, sizes, labels, option, source.cut)
     else:
-        values = _as_reals(1.0 if spec is None else spec, option)
+        values = as_reals(1.0 if spec is None else spec, option)
         weights = _positional(
             _cut_by_position(values, sizes, source) if source.cut else values, sizes, option
         )
@@ -401,7 +401,7 @@ def _feature_parts(spec: Weights, source: Source) -> list[_Weights]:
     if isinstance(spec, Mapping):
         specs = _per_variable(spec, source)
     elif len(source.fields) > 1 and not isinstance(spec, str | WeightsFile | xr.DataArray | pd.Series):
-        values = _as_reals(spec, "weights")
+        values = as_reals(spec, "weights")
         if values.shape == (source.n_features,):
             return [_Weights(values, values.shape)]
         specs = [values] * len(source.fields)

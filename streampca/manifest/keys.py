@@ -17,8 +17,9 @@ import pandas as pd
 import xarray as xr
 
 from streampca.errors import InputError
+from streampca.layout.dates import EPOCH, Calendar
 from streampca.layout.labels import Coordinate, sample_sizes
-from streampca.layout.times import MEMBER_NAMES, as_index, calendar_of, find_time, identifying_times
+from streampca.layout.times import MEMBER_NAMES, as_index, find_time, identifying_times
 from streampca.locations import digest
 from streampca.model_file.records import PAGE
 from streampca.readers import Source
@@ -32,7 +33,6 @@ from streampca.typing import Array
 
 _MEMBER_NAMES = {"member", "member_id", "realization", "number", "ensemble", "ens", "run", "variant_label"}
 _EXPONENTS = {"s": 0, "ms": -3, "us": -6, "ns": -9}
-_EPOCH = "seconds since 1970-01-01"
 _DATE_ROUNDING = 1e-6  # seconds; dates may once have been float64 days, whatever their encoding says
 _SECONDS_TO_1900 = 2.2e9
 _INT64_MAX = np.iinfo(np.int64).max
@@ -94,7 +94,7 @@ def time_text(time: float, calendar: str) -> str:
     if not calendar:
         return f"{time:.12g}"
     calendar = "proleptic_gregorian" if calendar == "standard" else calendar
-    return str(cftime.num2date(round(time), _EPOCH, calendar)).removesuffix(" 00:00:00")
+    return str(cftime.num2date(round(time), EPOCH, calendar)).removesuffix(" 00:00:00")
 
 
 def _date_precision(encoding: Mapping[Hashable, Any], seconds: float) -> float:
@@ -104,7 +104,7 @@ def _date_precision(encoding: Mapping[Hashable, Any], seconds: float) -> float:
         if (dtype := np.dtype(stored.get("dtype", int))).kind == "f" and "units" in stored:
             calendar = stored.get("calendar", "standard")
             with suppress(ValueError):  # cftime knows no nanoseconds
-                origin = cftime.date2num(cftime.num2date(0, stored["units"], calendar), _EPOCH, calendar)
+                origin = cftime.date2num(cftime.num2date(0, stored["units"], calendar), EPOCH, calendar)
                 precision = max(precision, abs(seconds - origin) * float(np.finfo(dtype).eps))
     return precision
 
@@ -113,9 +113,9 @@ def to_ticks(times: xr.Variable, encoding: Mapping[Hashable, Any]) -> tuple[Arra
     """Convert dates, durations or numbers to flat ticks."""
     values, calendar = times.values.reshape(-1), ""
     if holds_dates(times):
-        calendar = calendar_of(index := as_index(times))
+        calendar = Calendar.of(index := as_index(times)).kind
         if isinstance(index, xr.CFTimeIndex):
-            values = np.asarray(cftime.date2num(values, f"micro{_EPOCH}", index[0].calendar), "m8[us]")
+            values = np.asarray(cftime.date2num(values, f"micro{EPOCH}", index[0].calendar), "m8[us]")
         else:
             values = np.asarray(index.tz_convert(None) if index.tz else index)
     if values.dtype.kind in "Mm":

@@ -112,7 +112,7 @@ class _FingerprintSums:
 class Recording:
     """Enters a whole source in a manifest, with one segment for each part. See `start_recording`.
 
-    The fingerprints usually cost no pass of their own: they are a side sum of the pass that absorbs the data.
+    The fingerprints usually cost no pass of their own: they are summed in the pass that absorbs the data.
     """
 
     manifest: Manifest
@@ -143,7 +143,7 @@ class Recording:
         return fused_sum.total
 
     def _totals(self, absorbed: Array | None, executor: Executor) -> Array:
-        """The side sum; or a new sum if that missed rows, as a window reads only those that it keeps."""
+        """The fused sum; or a new sum if that missed rows, as a window reads only those that it keeps."""
         total, kept = self.fused_sum.total, self.fused_sum.kept
         lacks_rows = absorbed is not None and kept is not None and (absorbed & ~kept).any()
         if total is None or not self.fused_sum.complete or lacks_rows:

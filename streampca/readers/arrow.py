@@ -30,6 +30,7 @@ from streampca.readers.lazy import (
     chunk_overlaps,
     edge_overlaps,
 )
+from streampca.readers.scratch import made_temporary_directory
 from streampca.readers.source import ReadOptions
 from streampca.readers.tables import (
     HEAD_ROWS,
@@ -168,7 +169,7 @@ class _RowGroupCursor:
 
     def _save(self, key: tuple[int, int], values: Array) -> None:
         if self.scratch is None:
-            self.scratch = tempfile.TemporaryFile()  # noqa: SIM115
+            self.scratch = tempfile.TemporaryFile(dir=made_temporary_directory())  # noqa: SIM115
             weakref.finalize(self, self.scratch.close)
         offset = self.scratch.seek(0, os.SEEK_END)
         np.lib.format.write_array(self.scratch, values)
@@ -243,12 +244,12 @@ class ArrowArray(LazyArray):
     def _read_group(self, group: int, region: Region, out: Array) -> None:
         height, width = self._batch_shape(group)
         # A look at the first rows leaves the cursor alone, which would take it for a pass out of order.
-        if glance := region[0].stop <= min(HEAD_ROWS, self.batch_rows - 1):
+        if head_only := region[0].stop <= min(HEAD_ROWS, self.batch_rows - 1):
             height = region[0].stop
-        start = partial(_decode, self.table, group, self.columns, width, height, self.convert, glance)
+        start = partial(_decode, self.table, group, self.columns, width, height, self.convert, head_only)
         last = (self.rows[group] - 1) // height, (self.shape[1] - 1) // width
         overlaps = sorted(chunk_overlaps(region, (height, width)), key=lambda overlap: overlap[0][::-1])
-        if self._is_long(group) and not glance:
+        if self._is_long(group) and not head_only:
             cursor = self.cursors.setdefault(group, _RowGroupCursor())
             for (row, column_block), inside, target in overlaps:
                 out[target] = cursor.get((row, column_block), last, start)[inside]

@@ -12,7 +12,6 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 from typing import Any
 
-import dask
 import pandas as pd
 
 from streampca.errors import InputError, require
@@ -21,6 +20,7 @@ from streampca.readers.concat import join_tables
 from streampca.readers.filesystem import describe
 from streampca.readers.lazy import is_instance
 from streampca.readers.parquet import ParquetTable, parquet_reader
+from streampca.readers.scratch import made_temporary_directory
 from streampca.readers.source import ReadOptions, Source
 
 _IN_MEMORY = (("pyarrow", "Table"), ("pyarrow", "RecordBatch"), ("polars", "DataFrame"))
@@ -146,12 +146,8 @@ def _write_query(query: Any, folder: str) -> Iterator[str]:
 
 
 def _run_query(query: Any) -> list[ArrowTable]:
-    if parent := dask.config.get("temporary-directory", None):
-        os.makedirs(parent, exist_ok=True)
-    folder, name = (
-        tempfile.TemporaryDirectory(prefix="streampca-", dir=parent or None),
-        f"the {type(query).__name__}",
-    )
+    folder = tempfile.TemporaryDirectory(prefix="streampca-", dir=made_temporary_directory())
+    name = f"the {type(query).__name__}"
     tables: list[ArrowTable] = [
         _ScratchTable(path, folder, name) for path in _write_query(query, folder.name)
     ]

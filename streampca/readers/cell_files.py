@@ -65,9 +65,17 @@ def _as_text(values: Array) -> Array:
     return np.array([v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values], object)
 
 
+def _stored_names(node: Any) -> Any:
+    """The array that has an item for each name. Categoricals, and text that may be missing, are groups."""
+    return node if _is_array(node) else node["codes" if "codes" in node else "values"]
+
+
 def _read_names(node: Any, span: slice = slice(None)) -> Array:
-    """Text from an array, or from the first field of records, as anndata stored tables before 0.7."""
-    values = node[span]
+    """Text from an array or a categorical, or from the first field of records, as before anndata 0.7."""
+    values = _stored_names(node)[span]
+    if not _is_array(node) and "categories" in node:
+        categories = np.append(_read_names(node["categories"]), "")  # the code of a missing name is -1
+        return np.asarray(categories[values])
     return _as_text(values[values.dtype.names[0]] if values.dtype.names else values)
 
 
@@ -91,10 +99,7 @@ def _is_array(node: Any) -> bool:
 
 def _index_path(root: Any, table: str) -> str:
     """Where the names of a table's rows are."""
-    if _is_array(root[table]):
-        return table
-    path = f"{table}/{root[table].attrs['_index']}"
-    return path if _is_array(root[path]) else f"{path}/values"  # text that may be missing is a group
+    return table if _is_array(root[table]) else f"{table}/{root[table].attrs['_index']}"
 
 
 def _column_names(table: Any) -> Collection[str]:
@@ -193,7 +198,7 @@ def _open_anndata(place: _Place, group: CellGroup, options: ReadOptions, scratch
     return _CellFile(
         place.file,
         replace(field, name=name),
-        _Names(place, names[OBS], root[names[OBS]].shape[0]) if OBS in names else None,
+        _Names(place, names[OBS], _stored_names(root[names[OBS]]).shape[0]) if OBS in names else None,
         gene_labels(_read_names(root[names[VAR]]), annotations) if VAR in names else {},
         annotations,
     )

@@ -18,7 +18,7 @@ from streampca.errors import InputError
 from streampca.readers.decoding import check_real
 from streampca.readers.filesystem import Fetch, File
 from streampca.readers.lazy import SCRATCH_BYTES, LazyArray, Region, index_along
-from streampca.readers.variables import DictGroup, Group, StoredVariable, bare_dims
+from streampca.readers.variables import DictGroup, Group, StoredVariable, bare_dims, refuse_group
 from streampca.typing import Array
 
 # Reading through a gap this short costs less than another request.
@@ -198,6 +198,5 @@ def read_netcdf3_header(file: File) -> Group:
 @contextmanager
 def open_netcdf3(file: File, group: str | None) -> Iterator[Group]:
     """Open a classic NetCDF file."""
-    if group and group != "/":
-        raise InputError(f"{file.name} is NetCDF3, which has no groups: leave out group={group!r}")
+    refuse_group(file, "NetCDF3", group)
     yield read_netcdf3_header(file)

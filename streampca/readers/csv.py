@@ -121,7 +121,7 @@ def _first_records(text: PlainText, skip_rows: int, size: int) -> Iterator[tuple
 
 
 def _cells(records: list[str], separator: str) -> list[list[str]]:
-    """The fields of some records, parted as pandas will part them."""
+    """The fields of some records, split as pandas will split them."""
     if separator == BLANKS:
         records = [record.replace("\t", " ").strip() for record in records]
     delimiter = " " if separator == BLANKS else separator
@@ -250,15 +250,23 @@ class _CsvArray(LazyArray):
 
         self.text.file.read_ranges(read_block, edge_overlaps(region[0], self.edges))
 
-    def words(self, name: str, number: int, *, verbatim: bool) -> Array:
-        """One column of one block, as text. If `verbatim`, words such as NA and None are no gaps."""
-        parts, args = [], self.parser_args | {"usecols": [name], "dtype": object}
-        if verbatim:
-            args |= {"keep_default_na": False, "na_values": ["", *(args["na_values"] or ())]}
+    def words(self, names: list[str], number: int) -> pd.DataFrame:
+        """Some columns of one block, as text. Words such as NA and None are no gaps: NA may be Namibia."""
+        parts, gaps = [], ["", *(self.parser_args["na_values"] or ())]
+        args = self.parser_args | {
+            "usecols": names,
+            "dtype": object,
+            "keep_default_na": False,
+            "na_values": gaps,
+        }
         self.text.file.read_ranges(
             lambda fetch, span: parts.append(_parse(fetch(*span), args)), [self.spans[number]]
         )
-        return np.asarray(parts[0][name])
+        return parts[0]
+
+    def column(self, name: str, number: int) -> Array:
+        """The `words` of one column."""
+        return np.asarray(self.words([name], number)[name])
 
 
 def _check_no_totals(file: File, last_row: pd.Series[float], totals: pd.Series[float]) -> None:
@@ -363,15 +371,11 @@ def _scan(text: PlainText, options: ReadOptions, order: Sequence[Any] | None) ->
         kept, rows = kept[np.concatenate(used)].reset_index(drop=True), counts
     lines, cut = _CsvArray(text, parser_args, features, spans, rows, labelled), size < plain.size
     named = keys if score_columns(names, options) else options.labels
-
-    def text_column(name: str, row_bytes: float = 0) -> TextColumn:
-        return TextColumn(partial(lines.words, name, verbatim=name in named), used, row_bytes)
-
-    for name in kept.columns.intersection(keys):
-        if name in named and kept[name].hasnans and holds_words(kept[name]):  # NA may be Namibia
-            kept[name] = text_column(name).load()
-        else:
-            kept[name] = _typed(kept[name], parser_args["decimal"], name in named)
+    if reread := [name for name, column in kept.items() if column.hasnans and holds_words(column)]:
+        words = pd.concat(lines.words(reread, number)[mask] for number, mask in enumerate(used))
+        kept[reread] = words[reread].reset_index(drop=True).infer_objects()
+    for name in kept.columns.intersection(keys).difference(reread):
+        kept[name] = _typed(kept[name], parser_args["decimal"], name in named)
     if _INDEX in kept:
         index = kept.pop(_INDEX)
         kept = kept.set_axis(pd.Index(index).rename(None)) if index.notna().any() else kept
@@ -382,7 +386,7 @@ def _scan(text: PlainText, options: ReadOptions, order: Sequence[Any] | None) ->
         kept,
         has_unterminated_line=bool(unended) and not cut,
         skipped_unterminated_line=cut,
-        unread={name: text_column(name, length) for name, length in long.items()},
+        unread={name: TextColumn(partial(lines.column, name), used, length) for name, length in long.items()},
     )
 
 

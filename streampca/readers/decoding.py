@@ -15,7 +15,8 @@ from streampca.readers.lazy import LazyArray, Region, as_lazy, block_keys, is_da
 from streampca.typing import Array
 
 CODING_ATTRS = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
-_STORAGE_ATTRS = {*CODING_ATTRS, "valid_range", "valid_min", "valid_max", "coordinates", "_Encoding"}
+RANGE_ATTRS = ("valid_range", "valid_min", "valid_max")
+_STORAGE_ATTRS = {*CODING_ATTRS, *RANGE_ATTRS, "coordinates", "_Encoding"}
 _DEFAULT_FLOAT_FILL = 9.969209968386869e36
 _HUGE, _HUGE_LIMIT = 1e30, 1e45  # the range in which that may lie after a change of units
 _DEFAULT_INTEGER_FILLS = {

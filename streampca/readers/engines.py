@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from streampca.errors import InputError
 from streampca.readers.filesystem import File, wrap_io_errors
 from streampca.readers.formats import engine_for
 from streampca.readers.lazy import LazyArray, Region, as_lazy
@@ -40,11 +39,6 @@ class LibraryVariable(StoredVariable):
 
     def load(self) -> Array:
         return np.asarray(self.array)
-
-
-def refuse_group(file: File, kind: str, group: str | None) -> None:
-    if group and group != "/":
-        raise InputError(f"{file.name} is {kind}, which has no groups: leave out group={group!r}")
 
 
 def as_group(dataset: xr.Dataset, file: File, arrays: Mapping[Any, LazyArray]) -> DictGroup:

@@ -16,10 +16,10 @@ import numpy as np
 from cfgrib.xarray_plugin import ECCODES_LOCK  # indexing switches a process-wide mode of ecCodes
 
 from streampca.errors import InputError
-from streampca.readers.engines import LibraryVariable, refuse_group
+from streampca.readers.engines import LibraryVariable
 from streampca.readers.filesystem import File, wrap_io_errors
 from streampca.readers.lazy import SCRATCH_BYTES, ExpandedArray, LazyArray, Region, as_lazy, block_keys
-from streampca.readers.variables import DictGroup, Group
+from streampca.readers.variables import DictGroup, Group, refuse_group
 from streampca.typing import Array
 
 Variables = dict[str, LibraryVariable]

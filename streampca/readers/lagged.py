@@ -32,13 +32,6 @@ def _inserted(items: tuple[T, ...], place: int, item: T) -> tuple[T, ...]:
     return (*items[:place], item, *items[place:])
 
 
-def _read_as(array: LazyArray, region: Region, out: Array) -> None:
-    if array.dtype == out.dtype:
-        array.read_into(region, out)
-    else:
-        out[...] = array.read(region)
-
-
 class LaggedArray(LazyArray):
     """An array with a new axis at `place`, along which it is delayed by each of `lags` steps of `axis`.
 
@@ -67,8 +60,7 @@ class LaggedArray(LazyArray):
                 part(values, lag, low, high)[...] = part(held[3], held[0], low, high)
             for first, last in [(start, low), (high, stop)] if low < high else [(start, stop)]:
                 if first < last:
-                    _read_as(
-                        self.array,
+                    self.array.read_converted(
                         replace_at(plain, axis, slice(first, last)),
                         part(values, lag, first, last),
                     )
@@ -158,7 +150,7 @@ class AnomalyArray(LazyArray):
         self.shape, self.remote, self.in_memory = array.shape, array.remote, array.in_memory
 
     def read_into(self, region: Region, out: Array) -> None:
-        _read_as(self.array, region, out)
+        self.array.read_converted(region, out)
         self.baseline.subtract(out, region)
 
 

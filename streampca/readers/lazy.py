@@ -90,6 +90,13 @@ class LazyArray:
             self.read_into(region, out)
         return out
 
+    def read_converted(self, region: Region, out: Array) -> None:
+        """Do as `read_into`, where `out` may have another dtype."""
+        if self.dtype == out.dtype:
+            self.read_into(region, out)
+        else:
+            out[...] = self.read(region)
+
     @property
     def inputs(self) -> Sequence[StoredInput]:
         """The files and Zarr arrays that this array reads directly, not through its children."""
@@ -168,11 +175,8 @@ class ConcatenatedArray(LazyArray):
     def read_into(self, region: Region, out: Array) -> None:
         def read_piece(overlap: tuple[int, slice, slice]) -> None:
             number, inside, target = overlap
-            piece, view = self.pieces[number], out[index_along(self.axis, target)]
-            if piece.dtype == out.dtype:
-                piece.read_into(replace_at(region, self.axis, inside), view)
-            else:
-                view[...] = piece.read(replace_at(region, self.axis, inside))
+            view = out[index_along(self.axis, target)]
+            self.pieces[number].read_converted(replace_at(region, self.axis, inside), view)
 
         thread_map(read_piece, edge_overlaps(region[self.axis], self.edges), self.remote)
 
@@ -192,7 +196,7 @@ class SqueezedArray(LazyArray):
     """An array with one axis of length one removed."""
 
     def __init__(self, array: LazyArray, axis: int) -> None:
-        self.array, self.axis, self.dtype = array, axis, array.dtype
+        self.array, self.axis, self.dtype, self.remote = array, axis, array.dtype, array.remote
         self.shape = array.shape[:axis] + array.shape[axis + 1 :]
 
     def read_into(self, region: Region, out: Array) -> None:

@@ -73,10 +73,7 @@ class _XarrayDecodedArray(LazyArray):
         self.fills, self.scales, self.offsets = {fill for fill in fills if fill == fill}, scales, offsets
 
     def read_into(self, region: Region, out: Array) -> None:
-        if self.array.dtype == out.dtype:
-            self.array.read_into(region, out)
-        else:
-            out[...] = self.array.read(region)
+        self.array.read_converted(region, out)
         for key in block_keys(out.shape, _CACHED_VALUES):
             values = out[key]
             for fill in self.fills:

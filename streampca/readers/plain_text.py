@@ -17,13 +17,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import IO, TypeAlias
 
-import dask
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
 from streampca.errors import InputError
 from streampca.readers.filesystem import File, describe, wrap_io_errors
-from streampca.readers.scratch import Once
+from streampca.readers.scratch import Once, made_temporary_directory
 
 Pieces: TypeAlias = Callable[[], Iterator[str]]
 _PIECE_LENGTH = 1 << 20
@@ -37,9 +36,7 @@ class _ScratchCopy:
 
     def __init__(self, original: File, pieces: Pieces) -> None:
         with _writing(original):
-            if folder := dask.config.get("temporary-directory", None):
-                os.makedirs(folder, exist_ok=True)
-            descriptor, path = tempfile.mkstemp(".csv", "streampca-", folder or None)
+            descriptor, path = tempfile.mkstemp(".csv", "streampca-", made_temporary_directory())
         remove = weakref.finalize(self, _remove, path, os.getpid())
         try:
             with _writing(original), open(descriptor, "w", encoding="utf-8", newline="") as handle:

@@ -16,10 +16,10 @@ from rasterio.enums import MaskFlags
 from rasterio.windows import Window
 
 from streampca.readers.decoding import check_real, float_type, plain_attrs
-from streampca.readers.engines import as_group, refuse_group
+from streampca.readers.engines import as_group
 from streampca.readers.filesystem import File, describe, wrap_io_errors
 from streampca.readers.lazy import LazyArray, Region
-from streampca.readers.variables import Group
+from streampca.readers.variables import Group, refuse_group
 from streampca.typing import Array
 
 

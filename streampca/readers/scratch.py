@@ -20,6 +20,17 @@ from streampca.typing import Array
 T = TypeVar("T")
 
 
+def temporary_directory() -> str:
+    """The folder for scratch files: Dask's `temporary-directory`, or else the system's. It may be absent."""
+    return str(dask.config.get("temporary-directory", None) or tempfile.gettempdir())
+
+
+def made_temporary_directory() -> str:
+    """The `temporary_directory`, which is created if need be."""
+    os.makedirs(folder := temporary_directory(), exist_ok=True)
+    return folder
+
+
 class Once(Generic[T]):
     """A function whose result is kept. It runs once however many threads call it, and anew in a copy."""
 
@@ -58,9 +69,7 @@ class ScratchFile:
         with self.lock:
             try:
                 if self.handle is None:
-                    if folder := dask.config.get("temporary-directory", None):
-                        os.makedirs(folder, exist_ok=True)
-                    self.handle = tempfile.TemporaryFile(dir=folder or None)  # noqa: SIM115
+                    self.handle = tempfile.TemporaryFile(dir=made_temporary_directory())  # noqa: SIM115
                     weakref.finalize(self, self.handle.close)
                 self.handle.seek(offset)
                 yield self.handle

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from streampca.errors import InputError
 from streampca.readers import cf
 from streampca.readers.decoding import Coding, DecodedArray, coding_of, plain_attrs
-from streampca.readers.filesystem import wrap_io_errors
+from streampca.readers.filesystem import File, wrap_io_errors
 from streampca.readers.lazy import ExpandedArray, LazyArray, Region, WrappedArray
 from streampca.readers.source import Field, ReadOptions, Source
 from streampca.readers.sparse import SparseArray
@@ -142,6 +143,12 @@ class DictGroup(Group):
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.variables)
+
+
+def refuse_group(file: File, kind: str, group: str | None) -> None:
+    """Refuse the option `group` for a format that has none."""
+    if group and group != "/":
+        raise InputError(f"{file.name} is {kind}, which has no groups: leave out group={group!r}")
 
 
 class LibraryArray(WrappedArray):

@@ -24,7 +24,15 @@ from streampca.locations import redact
 from streampca.readers import cf
 from streampca.readers.arrays import as_values, with_sparse_chunks
 from streampca.readers.cells import with_cell_names
-from streampca.readers.decoding import CODING_ATTRS, Coding, apply_coding, check_real, coding_of, plain_attrs
+from streampca.readers.decoding import (
+    CODING_ATTRS,
+    RANGE_ATTRS,
+    Coding,
+    apply_coding,
+    check_real,
+    coding_of,
+    plain_attrs,
+)
 from streampca.readers.file_dataset import open_group
 from streampca.readers.filesystem import File, describe, wrap_io_errors
 from streampca.readers.lazy import LazyArray, Region, as_lazy, chunk_lengths, is_dask
@@ -37,7 +45,6 @@ _CHUNK_BYTES = 32 << 20
 _OPENED_ARRAYS: WeakValueDictionary[str, _OpenedArray] = WeakValueDictionary()
 DECODED = "sources"  # the key of the encoding by which streampca marks what it has decoded
 _PACKING = ("scale_factor", "add_offset")
-_RANGE = ("valid_range", "valid_min", "valid_max")
 _NOT_NETCDF = ("compressors", "rasterio_dtype", "filter_by_keys")  # encoding keys that other engines set
 _PROBED_VALUES, _PROBED_FILES = 1 << 16, 32
 _FLAGS = 8  # different values that may mark invalid data
@@ -45,7 +52,7 @@ _OUTLIER_IQRS = 50  # interquartile ranges from the median, within which no valu
 _OPEN_DECODED = "open the files with sp.open or engine='streampca'"
 _MARKERS = "streampca_missing_values"  # in the encoding, which selection keeps and arithmetic drops
 _LINK_ENCODINGS = ("grid_mapping", "cell_measures")
-_READ_AGAIN = (*CODING_ATTRS, "valid_range", "valid_min", "valid_max")
+_READ_AGAIN = (*CODING_ATTRS, *RANGE_ATTRS)
 
 
 class _OpenedArray(LazyArray):
@@ -143,7 +150,7 @@ def _remaining_coding(
     packing = _select(encoding, (*_PACKING, "_Unsigned"))
     if "dtype" in encoding and not still_packed and stored.kind in "fiu" and (packing or stored.kind != "f"):
         original = coding_of(
-            stored, _select(attrs, _RANGE) | packing, what, valid_range=valid_range, netcdf=netcdf
+            stored, _select(attrs, RANGE_ATTRS) | packing, what, valid_range=valid_range, netcdf=netcdf
         )
         if array.dtype.kind == "f":
             if original.stored.kind != stored.kind and "_Unsigned" not in packing:

@@ -208,10 +208,6 @@ class ZarrSnapshot:
     with_chunks: bool
     state: int
 
-    @property
-    def remote(self) -> bool:
-        return self.files.remote
-
     def check_unchanged(self) -> None:
         if self.files.state(self.with_chunks) != self.state:
             raise changed_error(self.files.name)

@@ -23,7 +23,7 @@ from streampca.writers.encoding import Groups, Result, encode
 
 @contextmanager
 def _writing(path: Path) -> Iterator[None]:
-    """Take the library's lock, and explain its errors, index give no cause when the disk is full."""
+    """Take the library's lock, and explain its errors, which give no cause when the disk is full."""
     try:
         with netcdf_lock():
             yield

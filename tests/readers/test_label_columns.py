@@ -193,3 +193,17 @@ def test_named_labels_keep_words_that_look_like_gaps(tmp_path):
         assert pd.isna(result["country"].values[3])
         assert pd.isna(result["year"].values).tolist() == [False, True, False, False]
         assert result["code"].values.tolist() == ["1.1", "1.10", "2", "3"]
+
+
+@pytest.mark.parametrize(
+    ("header", "options", "label"),
+    [("country", {}, "country"), ("country", {"dim": "country"}, "country"), ("", {}, "sample")],
+)
+def test_na_is_a_word_in_any_column_of_words(tmp_path, header, options, label):
+    path = tmp_path / "t.csv"
+    path.write_text(f"{header},note,a,b\nNA,None,1,2\n,,,\nZA,,NA,1\nBW,dry,4,4\n")
+    opened = sp.open(path, **options)
+    assert opened[label].values.tolist() == ["NA", "ZA", "BW"]
+    assert opened["note"].isnull().values.tolist() == [False, True, False]
+    assert_allclose(opened["data"], [[1, 2], [np.nan, 1], [4, 4]])
+    assert sp.open(path, missing_values="None", **options)["note"].isnull().sum() == 2

@@ -302,3 +302,14 @@ def test_scanpy_agrees_and_goes_on_from_there(shared):
     assert_within(model, eigenvalues(dense(adata.X).astype(float)))
     assert list(model.feature_names_in_) == list(adata.var_names)
     assert list(model.transform(path).indexes["obs"]) == list(adata.obs_names)
+
+
+@pytest.mark.filterwarnings("ignore")  # anndata advises against such names, but writes them
+@pytest.mark.parametrize("name", ["a.h5ad", "a.zarr"])
+def test_names_that_are_stored_as_categories(tmp_path, name):
+    cells, genes = ["c", "a", "d", "b"], ["z", "x", "y"]
+    adata = anndata.AnnData(scipy.sparse.csr_matrix(np.arange(12.0).reshape(4, 3)))
+    adata.obs.index, adata.var.index = pd.CategoricalIndex(cells), pd.CategoricalIndex(genes)
+    (adata.write_zarr if name.endswith("zarr") else adata.write_h5ad)(tmp_path / name)
+    opened = sp.open(tmp_path / name)
+    assert (opened["obs"].values.tolist(), opened["var"].values.tolist()) == (cells, genes)

@@ -1,5 +1,6 @@
 import pickle
 
+import dask
 import numpy as np
 import pandas as pd
 import pytest
@@ -188,3 +189,14 @@ def test_a_first_line_of_data_is_noticed_among_text_columns(table):
         with pytest.raises(InputError, match="header=False"):
             read(table(first + rows))
     assert read(table("day,side,kind,rain,2020\n" + rows)).n_features == 2
+
+
+def test_parquet_rows_that_are_passed_over_spill_to_dasks_folder(tmp_path, monkeypatch):
+    pytest.importorskip("pyarrow")
+    values = np.arange(6000.0).reshape(-1, 2)
+    pd.DataFrame(values, columns=["a", "b"]).to_parquet(tmp_path / "t.parquet")
+    monkeypatch.setattr(arrow, "WHOLE_GROUP_BYTES", 1)
+    monkeypatch.setattr(arrow, "BATCH_BYTES", 1000)
+    with dask.config.set({"temporary-directory": str(tmp_path / "scratch")}):
+        assert_array_equal(read(tmp_path / "t.parquet").fields[0].array[2900:], values[2900:])
+    assert (tmp_path / "scratch").is_dir()
