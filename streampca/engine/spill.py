@@ -24,7 +24,7 @@ import numpy as np
 import psutil
 
 from streampca.readers.lazy import thread_map
-from streampca.readers.scratch import temporary_directory
+from streampca.readers.scratch import free_scratch, temporary_directory
 from streampca.typing import Array
 
 _PREFIX = "streampca-"
@@ -101,17 +101,9 @@ def scratch_folder(root: Path | None = None) -> Iterator[Path]:
 
 
 def scratch_space() -> int:
-    """Return the free bytes for scratch files, once those of dead processes are gone.
-
-    A RAM disk has none, as it would spend memory outside the budget.
-    """
-    root = scratch_root()
-    clear_abandoned(root)
-    folder = next(path for path in (root, *root.parents) if path.exists())
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
-    if mounts and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in ("tmpfs", "ramfs"):
-        return 0
-    return shutil.disk_usage(folder).free
+    """Return the free bytes for scratch files, once those of dead processes are gone."""
+    clear_abandoned(scratch_root())
+    return free_scratch()
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """CSV and TSV files, parsed by pandas one block of lines at a time.
 
-Opening parses the whole file once, to check it, count its rows and load its labels.
+Opening parses the whole file once, to check it, count its rows and load its labels. It keeps the numbers of a
+large file on disk, where there is room.
 """
 
 from __future__ import annotations
@@ -9,7 +10,9 @@ import csv
 import io
 import re
 import warnings
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate, islice
@@ -21,6 +24,7 @@ import pandas as pd
 from streampca.errors import InputError
 from streampca.readers.filesystem import Fetch, File
 from streampca.readers.lazy import LazyArray, Region, edge_overlaps
+from streampca.readers.parsed_blocks import ParsedBlocks
 from streampca.readers.plain_text import PlainText, encoding_error, plain_text
 from streampca.readers.source import BLANKS, NoRows, ReadOptions
 from streampca.readers.tables import (
@@ -36,6 +40,8 @@ from streampca.readers.text_labels import TextColumn, holds_words, long_labels
 from streampca.typing import Array
 
 BLOCK_BYTES = 4 << 20
+_FEW_BLOCKS = 4  # that are quick to parse again
+_PARSERS = 2  # threads while opening, each of which holds about six times its block
 _LONGEST_RECORD = 64 << 20
 _TAIL_BYTES = 1 << 14
 _FIRST_RECORDS = 21
@@ -214,6 +220,21 @@ def _parse(data: bytes | memoryview, parser_args: dict[str, Any]) -> pd.DataFram
     )
 
 
+def _parse_ahead(
+    blocks: Iterator[tuple[int, bytes]], parser_args: dict[str, Any]
+) -> Iterator[tuple[int, bytes, pd.DataFrame]]:
+    """Yield each block with its table, in order, while threads parse the next ones."""
+    waiting = deque[tuple[int, bytes, Future[pd.DataFrame]]]()
+    with ThreadPoolExecutor(_PARSERS) as pool:
+        while True:
+            for offset, data in islice(blocks, _PARSERS + 1 - len(waiting)):
+                waiting.append((offset, data, pool.submit(_parse, data, parser_args)))
+            if not waiting:
+                return
+            offset, data, table = waiting.popleft()
+            yield offset, data, table.result()
+
+
 def _check_full_lines(file: File, data: bytes, parser_args: dict[str, Any], first_row: int) -> None:
     """Raise if a line is short of fields. Between runs of blanks, nothing shows which one is missing."""
     last = _parse(data, parser_args | {"na_filter": False}).iloc[:, -1]
@@ -235,15 +256,19 @@ class _CsvArray(LazyArray):
         spans: list[tuple[int, int]],
         rows: list[int],
         skip_empty: bool,
+        parsed: ParsedBlocks,
     ) -> None:
         self.text, self.parser_args, self.features, self.spans = text, parser_args, features, spans
-        self.edges, self.skip_empty = [0, *accumulate(rows)], skip_empty
+        self.edges, self.skip_empty, self.parsed = [0, *accumulate(rows)], skip_empty, parsed
         self.shape, self.dtype = (self.edges[-1], len(features)), np.dtype(np.float64)
         self.file, self.remote, self.portable = text.original, text.file.remote, text.copy is None
 
     def read_into(self, region: Region, out: Array) -> None:
         def read_block(fetch: Fetch, overlap: tuple[int, slice, slice]) -> None:
             number, inside, target = overlap
+            if number in self.parsed:
+                out[target] = self.parsed.get(number, self.features[region[1]])[inside]
+                return
             frame = _parse(fetch(*self.spans[number]), self.parser_args)
             frame = frame.dropna(how="all") if self.skip_empty else frame
             out[target] = frame[self.features[region[1]]].iloc[inside].to_numpy(np.float64)
@@ -316,8 +341,9 @@ def _scan(text: PlainText, options: ReadOptions, order: Sequence[Any] | None) ->
     numeric: set[str] = set()
     totals = last_row = pd.Series(dtype=float)
     textual: dict[str, None] = dict.fromkeys(name for name in (*keys, options.key) if name in names)
-    for offset, data in _blocks(text, start, size):
-        frame = _parse(data, parser_args)
+    worth_keeping = size > _FEW_BLOCKS * BLOCK_BYTES and not plain.remote
+    parsed = ParsedBlocks(max(size, options.total_bytes) * worth_keeping)
+    for offset, data, frame in _parse_ahead(_blocks(text, start, size), parser_args):
         present = frame.notna()
         if parser_args["sep"] == BLANKS and not present.iloc[:, -1].all():
             _check_full_lines(file, data, parser_args, sum(rows))
@@ -343,6 +369,8 @@ def _scan(text: PlainText, options: ReadOptions, order: Sequence[Any] | None) ->
                 totals.add(numbers.sum().astype(float), fill_value=0),
                 numbers.iloc[np.flatnonzero(used[-1])[-1]],
             )
+            if used[-1].all():  # whether empty rows are samples is not known yet
+                parsed.put(len(spans), numbers)
         spans.append((offset, len(data)))
         rows.append(len(frame))
         own = frame[[name for name in frame if name in textual or name == _INDEX]]
@@ -369,7 +397,8 @@ def _scan(text: PlainText, options: ReadOptions, order: Sequence[Any] | None) ->
     # Among labelled rows an empty one is a spacer. Where only their place tells rows apart, it is a sample.
     if labelled := bool(long or kept.notna().any(axis=None)):
         kept, rows = kept[np.concatenate(used)].reset_index(drop=True), counts
-    lines, cut = _CsvArray(text, parser_args, features, spans, rows, labelled), size < plain.size
+    parsed = parsed if textual.keys().isdisjoint(features) else ParsedBlocks()
+    lines, cut = _CsvArray(text, parser_args, features, spans, rows, labelled, parsed), size < plain.size
     named = keys if score_columns(names, options) else options.labels
     if reread := [name for name, column in kept.items() if column.hasnans and holds_words(column)]:
         words = pd.concat(lines.words(reread, number)[mask] for number, mask in enumerate(used))

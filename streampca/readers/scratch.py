@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
+import shutil
 import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import dask
 import numpy as np
+import psutil
 
 from streampca.errors import InputError
 from streampca.readers.lazy import LazyArray, Region
@@ -29,6 +32,16 @@ def made_temporary_directory() -> str:
     """The `temporary_directory`, which is created if need be."""
     os.makedirs(folder := temporary_directory(), exist_ok=True)
     return folder
+
+
+def free_scratch() -> int:
+    """The free bytes in that folder. A RAM disk has none, as it would spend memory outside the budget."""
+    root = Path(temporary_directory()).resolve()
+    folder = next(path for path in (root, *root.parents) if path.exists())
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
+    if mounts and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in ("tmpfs", "ramfs"):
+        return 0
+    return shutil.disk_usage(folder).free
 
 
 class Once(Generic[T]):
