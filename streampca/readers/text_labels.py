@@ -15,7 +15,9 @@ from streampca.typing import Array
 
 def holds_words(column: pd.Series[Any]) -> bool:
     """Whether a column of text holds something other than numbers or dates."""
-    numbers = pd.to_numeric(column.dropna().astype(str).str.replace(",", "."), errors="coerce")
+    numbers = pd.to_numeric(
+        column.dropna().drop_duplicates().astype(str).str.replace(",", "."), errors="coerce"
+    )
     return bool(numbers.isna().any()) and parse_iso(column.to_numpy()) is None
 
 
