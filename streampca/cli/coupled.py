@@ -20,7 +20,6 @@ _PAIRED = (
     *("variables", "dim", "labels", "sel", "months", "average", "center", "standardize", "weights"),
     *("climatology", "harmonics", "base_period", "detrend", "missing"),
 )
-_MODEL_OUT = "The model to write: NetCDF, or Zarr if it ends in .zarr."
 _field = click.option(
     "--field", type=click.Choice(["x", "y"]), default="x", help="Which of the two fields. [default: x]"
 )
@@ -91,7 +90,7 @@ def _paired_flags() -> list[click.Parameter]:
 @coupled.command(cls=FitCommand)
 @click.argument("x")
 @click.argument("y")
-@options.output(_MODEL_OUT)
+@options.output(options.MODEL_OUT)
 @click.option("--method", type=click.Choice(["mca", "cca"]), default="mca", help="The model. [default: mca]")
 @click.option("-k", "--n-components", type=int, metavar="K", help="Modes to keep. [default: 2]")
 @click.option("--n-pca", type=int, metavar="N", help="cca: the principal components to keep. [default: all]")
@@ -213,7 +212,7 @@ def patterns(model: str, out: str, field: str, which: str, kind: str, as_json: b
 
 @coupled.command()
 @options.model
-@options.output(_MODEL_OUT)
+@options.output(options.MODEL_OUT)
 @options.storage
 @options.as_json
 def rotate(
