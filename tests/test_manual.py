@@ -51,9 +51,6 @@ def test_python_snippets(page, workspace):
         values, genes = decaying(200, 13), {"highly_variable": np.arange(13) > 3}
         cells = pytest.importorskip("anndata").AnnData(values, var=genes, layers={"counts": values.round()})
         cells.write_h5ad("cells.h5ad")
-    if page.name == "kernel.md":
-        for name in ("clean", "noisy"):
-            xr.DataArray(decaying(300, 13), name="x").to_zarr(f"{name}.zarr", consolidated=False)
     if page.name == "tables.md":
         workspace["batch"].assign(id=range(200), year=2020).to_csv("plots.csv", index=False)
         Path("shards").mkdir()
