@@ -67,7 +67,8 @@ def _release_keys(source: Source) -> Array:
     times = identifying_sample_times(source)
     assert times is not None
     keys = np.asarray(np.fmod(np.rint(times.values * 1e6), 2.0**62), np.int64)
-    keys += np.broadcast_to(series_hashes(source), source.sample_shape).ravel()
+    hashes = series_hashes(source, format)  # its files tell the member 1.0 from the member 1
+    keys += np.broadcast_to(hashes, source.sample_shape).ravel()
     order = np.argsort(keys, kind="stable")
     ranked = keys[order]
     keys[order] += (np.arange(len(keys)) - np.searchsorted(ranked, ranked)) * _REPEAT_OFFSET

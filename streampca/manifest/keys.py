@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,6 +17,7 @@ import pandas as pd
 import xarray as xr
 
 from streampca.errors import InputError
+from streampca.layout.climatology import label_text
 from streampca.layout.labels import Coordinate, sample_sizes
 from streampca.layout.times import MEMBER_NAMES, as_index, calendar_of, find_time, identifying_times
 from streampca.locations import digest
@@ -191,7 +192,13 @@ def is_member(name: Hashable, label: xr.Variable) -> bool:
     return name in _MEMBER_NAMES or label.attrs.get("standard_name") == "realization"
 
 
-def series_hashes(source: Source) -> Array:
+def _member_text(value: object) -> str:
+    """Write a label so that 1 and 1.0 are one member, as they are for a climatology."""
+    whole = isinstance(value, float | np.floating) and float(value).is_integer()
+    return label_text(value) if whole or isinstance(value, bytes) else format(value)
+
+
+def series_hashes(source: Source, text: Callable[[object], str] = _member_text) -> Array:
     """Hash what tells apart samples of one time: the member, and the position on other sample dimensions.
 
     The result broadcasts to the sample shape.
@@ -208,16 +215,18 @@ def series_hashes(source: Source) -> Array:
     }
     labelled = {dim for name in (*labels, *time_names) for dim in variables[name].dims}
     labels |= {dim: Coordinate((dim,), np.arange(size)) for dim, size in sizes.items() if dim not in labelled}
-    return hash_labels(labels, sizes)
+    return hash_labels(labels, sizes, text)
 
 
-def hash_labels(labels: Mapping[str, Coordinate], sizes: Mapping[str, int]) -> Array:
-    """Hash these labels of each sample. The result broadcasts to `sizes`."""
+def hash_labels(
+    labels: Mapping[str, Coordinate], sizes: Mapping[str, int], text: Callable[[object], str] = _member_text
+) -> Array:
+    """Hash the `text` of these labels of each sample. The result broadcasts to `sizes`."""
     total = np.zeros([1] * len(sizes), np.int64)
     for name, label in labels.items():
         codes, distinct = pd.factorize(label.values.ravel(), use_na_sentinel=False)
         hashes = np.array(
-            [label_hash(f"{name}={value}") for value in pd.Index(distinct, tupleize_cols=False)]
+            [label_hash(f"{name}={text(value)}") for value in pd.Index(distinct, tupleize_cols=False)]
         )
         total = total + Coordinate(label.dims, hashes[codes].reshape(label.values.shape)).expand_dims(sizes)
     return total

@@ -368,3 +368,18 @@ def test_large_batches_keep_small_eigenvalues_whichever_is_ill_conditioned(order
         model.partial_fit(da.from_array(batch, 25_000).map_blocks(counted, meta=batch[:0]) if lazy else batch)
     reference.assert_within(model, reference.eigenvalues(np.concatenate(batches)), 1e-7)
     assert sum(reads) == lazy * 100_000
+
+
+@pytest.mark.parametrize("labels", [([1, 2], [1.0, 2.0]), ([b"a", b"b"], ["a", "b"])])
+@pytest.mark.parametrize("options", [{}, {"lags": 2}, {"average": "month"}])
+@pytest.mark.parametrize(("method", "start"), [("partial_fit", 45), ("update", 0)])
+def test_a_member_is_the_same_in_another_dtype(labels, options, method, start):
+    values = np.random.default_rng(0).normal(size=(2, 121, 4))
+    coords = {"member": labels[0], "time": pd.date_range("2000", periods=121)}
+    data = xr.DataArray(values, coords, ("member", "time", "x"))
+    whole = sp.PCA(2, dim=["member", "time"], **options).fit(data)
+    pca = sp.PCA(2, dim=["member", "time"], **options)
+    for batch in data[:, :45], data[:, start:].assign_coords(member=labels[1]):
+        getattr(pca, method)(batch)
+    assert pca.n_samples_seen_ == whole.n_samples_seen_
+    assert_allclose(pca.explained_variance_, whole.explained_variance_)
