@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 
 import numpy as np
 import pandas as pd
@@ -27,9 +29,23 @@ def usual_step(steps: Array) -> float:
     return float(np.quantile(steps, 0.25, method="lower")) if steps.size else np.inf
 
 
-def _counted(steps: Array, usual: float) -> Array:
-    """Steps as whole numbers of the usual one."""
-    return np.asarray(np.clip(np.rint(steps / usual), 1, _FAR), np.int64)
+def count_steps(times: Array, members: Array | None = None, step: float = 0.0) -> tuple[Array, float]:
+    """Count the steps to each time from the one before it on the last axis. Return the step too.
+
+    The count is infinite at the start of each of the `members`. A `step` of 0 stands for the usual one.
+    """
+    counts = np.full(times.shape, np.inf)
+    same = True if members is None else members[..., 1:] == members[..., :-1]
+    np.subtract(times[..., 1:], times[..., :-1], out=counts[..., 1:], where=same)
+    if not step and (intervals := counts[np.isfinite(counts)]).size:
+        step = usual_step(np.abs(intervals, out=intervals))
+    counts /= step or 1
+    return counts, step
+
+
+def _whole(counts: Array) -> Array:
+    """Round counts of steps to whole numbers from 1 to `_FAR`."""
+    return np.asarray(np.clip(np.rint(counts), 1, _FAR), np.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,49 +125,86 @@ class Timeline:
 class Series:
     """The samples as series in time: one for each ensemble member.
 
+    `of` takes any spacing. A method that needs even steps chooses its own `axis` and `times`, and checks what
+    `steps` finds.
+
     Attributes
     ----------
-    dim : str
-        The sample dimension along which they run.
+    sizes : mapping
+        Of the sample dimensions.
+    axis : int
+        The one along which the series run. It is past the last if the samples have one time.
+    times : ndarray of shape (n_samples,) or None
+        In any unit. None where the samples have only their order.
+    members : ndarray of shape (n_samples,) or None
+        A number for each sample's member, where that may change along `axis` too.
     timeline : Timeline or None
-        None where the samples have only their order.
-    ticks : ndarray of int, of shape (n_samples,)
-        Each sample's place, in steps. Those of consecutive samples differ by 1, and members lie far apart.
+        What `of` took the times from.
     """
 
-    dim: str
-    timeline: Timeline | None
-    ticks: Array
+    sizes: Mapping[str, int]
+    axis: int
+    times: Array | None = None
+    members: Array | None = None
+    timeline: Timeline | None = None
 
     @classmethod
     def of(cls, source: Source) -> Series:
-        dims, shape, line = source.sample_dims, source.sample_shape, Timeline.of(source)
+        """Arrange the samples by their times, which may rise or fall, or else by their order."""
+        sizes, line = sample_sizes(source), Timeline.of(source)
         if source.n_samples < 3:
             raise InputError(f"a series needs 3 samples, and the data has {source.n_samples}: give more")
-        axis, steps = len(dims) - 1, None
-        if line is not None and len(line.distinct) > 1:
-            grid = line.positions.reshape(shape)
-            # A forecast's time changes with its start and with its lead. The finer one makes the series.
-            axis = int(
-                np.argmin([usual_step(np.abs(np.diff(grid, axis=n))) or np.inf for n in range(len(dims))])
-            )
-            steps = np.diff(np.moveaxis(grid, axis, -1))
-            if not ((steps > 0).all() or (steps < 0).all()):
-                _refuse_disorder(source, line, dims[axis])
-                steps = None
-        series = np.ones((*shape[:axis], *shape[axis + 1 :], shape[axis]), np.int64)
-        if steps is not None:
-            series[..., 1:] = _counted(np.abs(steps), usual_step(np.abs(steps)))
-        series[..., 0] = _FAR
-        ticks = np.moveaxis(np.cumsum(series).reshape(series.shape), -1, axis).ravel()
-        return cls(dims[axis], None if steps is None else line, ticks)
+        if line is None or len(line.distinct) < 2:
+            return cls(sizes, len(sizes) - 1)
+        grid = line.positions.reshape(source.sample_shape)
+        # A forecast's time changes with its start and with its lead. The finer one makes the series.
+        axis = int(np.argmin([usual_step(np.abs(np.diff(grid, axis=n))) or np.inf for n in range(grid.ndim)]))
+        series = cls(sizes, axis, line.positions, timeline=line)
+        counts = series.steps()[0][..., 1:]
+        if (counts > 0).all() or (counts < 0).all():
+            return series
+        _refuse_disorder(source, line, series.dim)
+        return cls(sizes, axis)
+
+    @property
+    def dim(self) -> str:
+        """The name of `axis`."""
+        return list(self.sizes)[self.axis]
+
+    @property
+    def has_dim(self) -> bool:
+        """Whether time is a dimension of the samples, and not a scalar."""
+        return self.axis < len(self.sizes)
+
+    def by_time(self, values: Array) -> Array:
+        """Give a value for each sample the samples' shape, with `axis` moved last."""
+        shape = (*self.sizes.values(), *[1] * (not self.has_dim))
+        return np.moveaxis(values.reshape(shape), self.axis, -1)
+
+    def by_sample(self, values: Array) -> Array:
+        """Move the last axis back to its place."""
+        return np.moveaxis(values, -1, self.axis)
+
+    def steps(self, step: float = 0.0) -> tuple[Array, float]:
+        """Do as `count_steps` does, for the samples `by_time`. With no times, each is one step on."""
+        members = None if self.members is None else self.by_time(self.members)
+        if self.times is not None:
+            return count_steps(self.by_time(self.times), members, step)
+        order = np.arange(prod(self.sizes.values()), dtype=float)
+        return count_steps(order.reshape(self.by_time(order).shape), members, 1.0)
+
+    @cached_property
+    def ticks(self) -> Array:
+        """Each sample's place, in whole steps. Consecutive samples differ by 1, and members lie far apart."""
+        counts = _whole(np.abs(self.steps()[0]))
+        return self.by_sample(np.cumsum(counts).reshape(counts.shape)).ravel()
 
     def ticks_of(self, rows: Array) -> Array:
         """The ticks of some samples, in their own usual step. Januaries alone follow each other."""
         order = np.argsort(ticks := self.ticks[rows], kind="stable")
         steps = np.diff(ticks[order], prepend=0)
         if 1 < (usual := usual_step(steps[steps < _FAR])) < np.inf:
-            ticks[order] = np.cumsum(np.where(steps < _FAR, _counted(steps, usual), _FAR))
+            ticks[order] = np.cumsum(np.where(steps < _FAR, _whole(steps / usual), _FAR))
         return np.asarray(ticks)
 
 

@@ -1,4 +1,4 @@
-"""The time step of samples that a method needs evenly spaced, and where their record has holes."""
+"""The rule of Hilbert PCA and POP for a `Series`: each interval is a whole number of steps."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import xarray as xr
 from streampca.errors import InputError
 from streampca.layout.dates import DAY
 from streampca.layout.labels import Coordinate, describe_sample, sample_sizes
-from streampca.layout.timeline import Timeline, usual_step
+from streampca.layout.timeline import Series, Timeline
 from streampca.layout.times import time_of, time_units
 from streampca.manifest.keys import is_member
 from streampca.readers.cf import named_as_time
@@ -56,27 +56,27 @@ class TimeSteps:
         dim = _series_dim(source, method)
         if dim is None or source.sample_shape[axis := source.sample_dims.index(dim)] < 3:
             raise InputError(f"{method} needs a series of at least 3 samples: give more, or check `dim`")
-        positions, units = _positions(source, dim, method)
-        if positions is None:
+        times, units = _times(source, dim, method)
+        if times is None:
             return cls(axis)
-        steps = np.diff(np.moveaxis(positions, axis, -1))
-        if not (steps > 0).all():
+        series = Series(sample_sizes(source), axis, times)
+        counts, step = series.steps()
+        if not (counts > 0).all():
             raise InputError(
                 f"{method} needs the labels along {dim!r} to increase: sort the data by them, and give "
                 "ensemble members a dimension of their own"
             )
-        counts = steps / usual_step(steps)
+        counts = counts[..., 1:]
         follows = np.abs(counts - 1) <= _SLACK
         whole = np.abs(counts - np.rint(counts)) <= _SLACK * np.rint(counts)
         if not (allowed := whole if holes else follows).all():
-            place = [int(index) for index in np.unravel_index(allowed.argmin(), allowed.shape)]
-            place.insert(axis, place.pop())
-            sample = describe_sample(source, int(np.ravel_multi_index(place, source.sample_shape)))
+            row = series.by_time(np.arange(source.n_samples))[..., :-1][~allowed][0]
             raise InputError(
-                f"{method} needs even steps, but the one after {sample} is {counts[~allowed][0]:.3g} times "
-                "the usual length: select an unbroken stretch, or resample the data to even steps"
+                f"{method} needs even steps, but the one after {describe_sample(source, int(row))} is "
+                f"{counts[~allowed][0]:.3g} times the usual length: select an unbroken stretch, or resample "
+                "the data to even steps"
             )
-        return cls(axis, float(steps[follows].mean()), units, None if follows.all() else follows)
+        return cls(axis, step * float(counts[follows].mean()), units, None if follows.all() else follows)
 
 
 def _labels(source: Source) -> Mapping[Hashable, xr.Variable]:
@@ -101,8 +101,8 @@ def _series_dim(source: Source, method: str) -> str | None:
     return dims[0] if dims else None
 
 
-def _positions(source: Source, dim: str, method: str) -> tuple[Array | None, str]:
-    """Return each sample's place along the series, in the shape of the samples, and the units of that."""
+def _times(source: Source, dim: str, method: str) -> tuple[Array | None, str]:
+    """Return each sample's time in a unit that makes even steps equal, and the name of that unit."""
     labels, time = _labels(source), time_of(source)
     for name, label in labels.items():
         if (
@@ -122,7 +122,7 @@ def _positions(source: Source, dim: str, method: str) -> tuple[Array | None, str
         if (own := labels.get(dim)) is None or own.dtype.kind not in "iuf":
             return None, "steps"
         places = Coordinate.of(own).expand_dims(sample_sizes(source)).astype(float)
-        return np.broadcast_to(places, source.sample_shape), str(own.attrs.get("units", ""))
+        return np.broadcast_to(places, source.sample_shape).ravel(), str(own.attrs.get("units", ""))
     if line.calendar is not None:
         places, units = (line.positions, "months") if line.monthly else (line.times / DAY, "days")
     elif time.valid.dtype.kind == "m":
@@ -130,4 +130,4 @@ def _positions(source: Source, dim: str, method: str) -> tuple[Array | None, str
         places, units = line.times * tick, "days"
     else:
         places, units = line.times, time_units(source).partition(" since ")[0]
-    return places.reshape(source.sample_shape), units
+    return places, units

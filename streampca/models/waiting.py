@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -10,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from streampca.block import Block, positions
-from streampca.engine import Executor, Footprint, Reduction
+from streampca.engine import Executor
 from streampca.errors import InputError
 from streampca.layout import Layout
 from streampca.layout.averaging import Carried, TimeAxis
@@ -21,6 +19,7 @@ from streampca.layout.periods import Periods, Steps
 from streampca.layout.selection import Selection
 from streampca.layout.times import sample_times, time_zone
 from streampca.manifest.keys import series_hashes
+from streampca.models.read_rows import read_rows
 from streampca.readers import Field, Source, read
 from streampca.typing import Array
 
@@ -36,10 +35,6 @@ def _series(source: Source, dim: str) -> Array:
     return np.broadcast_to(
         series_hashes(Source((step,), step.dims, labels, "dataset")), step.array.shape
     ).ravel()
-
-
-def _collect(blocks: list[Block], block: Block) -> list[Block]:
-    return [*blocks, Block(block.values.copy(), block.rows, block.columns)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,11 +126,7 @@ def waiting_after(
     if waiting is not None:
         others = waiting.take(np.setdiff1d(np.arange(len(waiting.series)), waiting.rows_of(series)))
     if runs.n_samples:
-        means = np.empty((runs.n_samples, runs.n_features))
-        features = np.arange(runs.n_features) if order is None else order
-        collect = Reduction("average", _collect, operator.add, list, Footprint(None))
-        for block in executor.reduce(collect, runs) or []:
-            means[np.ix_(positions(block.rows), features[block.columns])] = block.values
+        means = read_rows(runs, np.arange(runs.n_samples), order, executor, "average")
         by_run = np.moveaxis(means.reshape(*runs.sample_shape, -1), runs.sample_dims.index(dim), 0)
         rows = intervals.repeat(len(series), 0), np.tile(series, len(intervals)), by_run.reshape(means.shape)
         new = Waiting(*rows, calendar, time_zone(runs))

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import operator
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
-from streampca.block import Block, positions
-from streampca.engine import Executor, Footprint, Reduction
+from streampca.engine import Executor
 from streampca.errors import InputError
-from streampca.models.lags.steps import Steps, follows, unbroken
+from streampca.layout.timeline import count_steps
+from streampca.models.lags.steps import LagSeries, follows, unbroken
+from streampca.models.read_rows import read_rows
 from streampca.readers import Source
 from streampca.typing import Array
 
@@ -25,11 +24,6 @@ def _at_the_ends(series: Array, span: int) -> Array:
     return ~inner
 
 
-def _gather(wanted: Array, found: list[Block], block: Block) -> list[Block]:
-    keep = wanted[block.rows]
-    return [*found, Block(block.values[keep], positions(block.rows)[keep], block.columns)]
-
-
 @dataclass(frozen=True, eq=False)
 class Edges:
     """As many of the first and last samples of each series as the longest lag, by series and then by time.
@@ -37,7 +31,7 @@ class Edges:
     Attributes
     ----------
     series, times : ndarray of shape (n,)
-        As in `Steps`.
+        The `members` and `times` of a `LagSeries`.
     values : ndarray of shape (n, n_features)
     """
 
@@ -47,24 +41,23 @@ class Edges:
 
     @classmethod
     def of(
-        cls, source: Source, order: Array | None, steps: Steps, present: Array, span: int, executor: Executor
+        cls,
+        source: Source,
+        order: Array | None,
+        steps: LagSeries,
+        present: Array,
+        span: int,
+        executor: Executor,
     ) -> Edges | None:
         """Read those among the samples that are `present`. Return None if they would crowd the budget."""
+        assert steps.members is not None and steps.times is not None
         rows = np.flatnonzero(present)
-        series, times = (steps.by_sample(grid).ravel()[rows] for grid in (steps.series, steps.times))
+        series, times = steps.members[rows], steps.times[rows]
         ranks = np.lexsort((times, series))
         ranks = ranks[_at_the_ends(series[ranks], span)]
         if 8 * len(ranks) * source.n_features > _BUDGET_SHARE * executor.memory:
             return None
-        rows, wanted = rows[ranks], np.zeros(len(present), bool)
-        wanted[rows] = True
-        values, sorter = np.empty((len(rows), source.n_features)), np.argsort(rows)
-        reduction = Reduction(
-            "ends", partial(_gather, wanted), operator.add, list, Footprint(None, reserve=3 / 4)
-        )
-        for block in executor.reduce(reduction, source, wanted) or ():
-            columns = positions(block.columns) if order is None else order[block.columns]
-            values[np.ix_(sorter[np.searchsorted(rows, block.rows, sorter=sorter)], columns)] = block.values
+        values = read_rows(source, rows[ranks], order, executor, "ends")
         return cls(series[ranks], times[ranks], values)
 
     def join(self, other: Edges, lags: tuple[int, ...], step: float) -> tuple[Edges, Array, float]:
@@ -78,8 +71,8 @@ class Edges:
                 "with `lags`, a member's new samples must all come after those that the model has, or all "
                 "before: add the earlier and the later ones apart, or fit all the data again"
             )
-        linked, step = follows(times, series, step)
-        last = np.flatnonzero(unbroken(linked, span))
+        counts, step = count_steps(times, series, step)
+        last = np.flatnonzero(unbroken(follows(counts), span))
         last = last[theirs[last] != theirs[last - span]]
         values, kept = np.concatenate([self.values, other.values]), _at_the_ends(series, span)
         return (

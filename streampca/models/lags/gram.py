@@ -18,7 +18,7 @@ from streampca.engine import Executor, Footprint, Reduction, Resources
 from streampca.errors import AccuracyError, InputError
 from streampca.linalg.eigen import FLOAT32_EPSILON, Decomposition, orthonormalize, symmetric_rounding
 from streampca.models.lags.lagging import lagged_features, too_short
-from streampca.models.lags.steps import Steps
+from streampca.models.lags.steps import LagSeries
 from streampca.moments import Counts, LowRankFactor, ScatterMatrix, SufficientStatistics
 from streampca.preprocess import BlockPreprocessor, Design, GapTreatment, Regression
 from streampca.readers import Source
@@ -200,7 +200,7 @@ class _LaggedProblem(Problem):
     solvers: ClassVar[tuple[type[Any], ...]] = (_LaggedGramSolver,)
 
     lags: tuple[int, ...]
-    steps: Steps | None = None
+    steps: LagSeries | None = None
     subtracts: bool = False
 
 
@@ -218,7 +218,7 @@ def plan(source: Source, problem: Problem, lags: tuple[int, ...], executor: Exec
 
 
 def solve_by_gram(
-    data: Data, problem: Problem, lags: tuple[int, ...], steps: Steps, subtracts: bool, executor: Executor
+    data: Data, problem: Problem, lags: tuple[int, ...], steps: LagSeries, subtracts: bool, executor: Executor
 ) -> GramSolution | None:
     """Solve by this route. Return None if the lagged view must be solved instead."""
     if plan(data.source, problem, lags, executor) is None:

@@ -15,7 +15,7 @@ import numpy as np
 from streampca.errors import InputError
 from streampca.layout import Layout
 from streampca.layout.labels import Coordinate
-from streampca.models.lags.steps import Steps
+from streampca.models.lags.steps import LagSeries
 from streampca.preprocess import Preprocessor, SampleMetadata
 from streampca.readers import Source
 from streampca.readers.lagged import LAG, Baseline, anomaly_field, lag_field
@@ -115,7 +115,7 @@ class Lagging:
         """For each unmasked lagged feature, the position of its lag in `lags`."""
         return self.spread(np.arange(len(self.lags), dtype=np.int32)[:, None])
 
-    def windows(self, steps: Steps, span: int) -> Array:
+    def windows(self, steps: LagSeries, span: int) -> Array:
         """Mark the samples of new data that have the `span` steps before them."""
         if None not in (self.calendar, steps.calendar) and bool(self.calendar) != bool(steps.calendar):
             wanted = "dates" if self.calendar else "plain numbers"
@@ -123,7 +123,7 @@ class Lagging:
         return steps.windows(span, 0.0 if self.calendar is None else self.step)[0]
 
     def view(
-        self, source: Source, order: Array | None, samples: SampleMetadata, steps: Steps, complete: Array
+        self, source: Source, order: Array | None, samples: SampleMetadata, steps: LagSeries, complete: Array
     ) -> tuple[Source, Array | None]:
         """Return the lagged source, in which only `complete` samples have values, and its features' order."""
         if self.subtracts:
@@ -131,7 +131,6 @@ class Lagging:
         if order is not None:
             own = lagged_features(list(accumulate(_widths(source))), len(self.lags))
             order = lagged_features(self.ends, len(self.lags))[:, order].ravel()[own.argsort(axis=None)]
-        assert steps.dim is not None
         return lagged_source(source, steps.dim, self.lags, complete[..., None]), order
 
     def _anomalies(self, source: Source, order: Array | None, samples: SampleMetadata) -> Source:

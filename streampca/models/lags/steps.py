@@ -1,4 +1,4 @@
-"""Which samples follow each other: those of one member that are one step apart."""
+"""The rule of `lags` for a `Series`: samples of one member follow each other if about one step apart."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from streampca.engine import enough_memory
 from streampca.errors import InputError
 from streampca.layout import sample_times
 from streampca.layout.labels import Coordinate, sample_sizes
-from streampca.layout.timeline import usual_step
+from streampca.layout.timeline import Series
 from streampca.layout.times import time_of
 from streampca.manifest.keys import hash_labels, is_member
 from streampca.readers import Source
@@ -23,27 +23,19 @@ SLACK = 1 / 4  # of a step, which allows for unequal months and for a logger's j
 _BYTES_PER_SAMPLE = 64
 
 
-def follows(times: Array, series: Array, step: float) -> tuple[Array, float]:
-    """Mark along the last axis the samples that are one step after the one before. Return the step too.
-
-    A `step` of 0 is taken from the times. A longer interval than one step is a hole.
-    """
-    intervals, same = np.diff(times), series[..., 1:] == series[..., :-1]
-    if (within := intervals[same]).size:
-        if within.min() <= 0:
-            raise InputError(
-                "`lags` needs times in ascending order, and these repeat or go back: sort the data by time, "
-                "and give ensemble members a dimension of their own"
-            )
-        step = step or usual_step(within)
-        if within.min() <= (1 - SLACK) * step:
-            raise InputError(
-                f"`lags` counts even steps, but some samples are only {within.min() / step:.2g} of the "
-                "model's step apart: resample the data to one step, or use `average`"
-            )
-    linked = np.zeros(times.shape, bool)
-    linked[..., 1:] = same & (intervals < (1 + SLACK) * step)
-    return linked, step
+def follows(counts: Array) -> Array:
+    """Mark the samples that `count_steps` finds one step after the one before. A longer one is a hole."""
+    if (least := counts.min(initial=np.inf)) <= 0:
+        raise InputError(
+            "`lags` needs times in ascending order, and these repeat or go back: sort the data by time, "
+            "and give ensemble members a dimension of their own"
+        )
+    if least <= 1 - SLACK:
+        raise InputError(
+            f"`lags` counts even steps, but some samples are only {least:.2g} of the "
+            "model's step apart: resample the data to one step, or use `average`"
+        )
+    return counts < 1 + SLACK
 
 
 def unbroken(linked: Array, span: int) -> Array:
@@ -55,23 +47,23 @@ def unbroken(linked: Array, span: int) -> Array:
     return found
 
 
-def _series(source: Source, dim: str | None, sample_dims: Collection[str]) -> Array:
+def _members(source: Source, dim: str | None, sample_dims: Collection[str]) -> Array:
     """Hash each sample's member, and its place along the other sample dimensions, which may be scalars."""
     sizes = sample_sizes(source)
     labels = {name: Coordinate((name,), np.arange(size)) for name, size in sizes.items() if name != dim}
     named = {*sizes, *(sample_dims if len(sample_dims) > 1 else ())}
-    time = dim or getattr(time_of(source), "name", None)
+    time = dim or (None if (found := time_of(source)) is None else found.name)
     for name, label in () if source.labels is None else source.labels.variables.items():
         if name != time and sizes.keys() >= set(label.dims) and (name in named or is_member(name, label)):
             labels[str(name)] = Coordinate.of(label)
     return hash_labels(labels, sizes)
 
 
-def _check_row_numbers(source: Source, dim: str | None, series: Array) -> None:
+def _check_row_numbers(source: Source, dim: str | None, members: Array) -> None:
     """Refuse a table with no times whose index shows that rows were dropped, shuffled or stacked."""
     label = None if source.labels is None else source.labels.variables.get(dim)
     if label is not None and label.dtype.kind in "iu":
-        steps = np.diff(label.values.astype(np.int64))[series[1:] == series[:-1]]
+        steps = np.diff(label.values.astype(np.int64))[members[1:] == members[:-1]]
         if steps.size and not 0 < steps.min() == steps.max():
             raise InputError(
                 "`lags` cannot tell which rows follow each other, as their index skips or goes back: name it "
@@ -80,28 +72,19 @@ def _check_row_numbers(source: Source, dim: str | None, series: Array) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class Steps:
-    """A source's samples as series. The arrays have the samples' shape, with the axis of time moved last.
+class LagSeries(Series):
+    """Series whose times and members can be compared between batches.
 
     Attributes
     ----------
-    dim : str or None
-        The dimension of time; None if the samples have one time.
     calendar : str or None
         Of the times; "" for plain numbers, and None where they are the samples' positions.
-    series : ndarray of int
-        A hash of each sample's member.
     """
 
-    shape: tuple[int, ...]
-    dim: str | None
-    axis: int
-    calendar: str | None
-    times: Array
-    series: Array
+    calendar: str | None = None
 
     @classmethod
-    def of(cls, source: Source, sample_dims: Collection[str], memory: int, first: int = 0) -> Steps:
+    def read(cls, source: Source, sample_dims: Collection[str], memory: int, first: int = 0) -> LagSeries:
         """Read the labels. `sample_dims` are the model's. Samples with no times count from `first`."""
         if (needed := _BYTES_PER_SAMPLE * source.n_samples) > max(memory, SMALL_BATCH):
             raise InputError(
@@ -121,24 +104,16 @@ class Steps:
             )
         dim, axis = (along[0], dims.index(along[0])) if along else (None, len(shape))
         times = first + np.arange(source.n_samples, dtype=float) if found is None else found.values
-        series = np.broadcast_to(_series(source, dim, sample_dims), shape)
+        members = np.broadcast_to(_members(source, dim, sample_dims), shape).ravel()
         if found is None and along:
-            _check_row_numbers(source, dim, series)
-        shape = shape if along else (*shape, 1)
-        grids = (np.moveaxis(values.reshape(shape), axis, -1) for values in (times, series))
-        return cls(shape, dim, axis, None if found is None else found.calendar, *grids)
-
-    def by_time(self, values: Array) -> Array:
-        """Arrange a value for each sample as `times` is."""
-        return np.moveaxis(values.reshape(self.shape), self.axis, -1)
-
-    def by_sample(self, values: Array) -> Array:
-        """Undo `by_time`, but keep the samples' shape."""
-        return np.moveaxis(values, -1, self.axis)
+            _check_row_numbers(source, dim, members)
+        calendar = None if found is None else found.calendar
+        return cls(sample_sizes(source), axis, times, members, calendar=calendar)
 
     def windows(self, span: int, step: float, present: Array | None = None) -> tuple[Array, float]:
         """Mark the samples that have the `span` steps before them, all `present`. Return the step too."""
-        linked, step = follows(self.times, self.series, 1.0 if self.calendar is None else step)
+        counts, step = self.steps(1.0 if self.calendar is None else step)
+        linked = follows(counts)
         if present is not None:
             held = self.by_time(present)
             linked[..., 1:] &= held[..., 1:] & held[..., :-1]

@@ -21,7 +21,7 @@ from streampca.models.lags.lagging import (
     refuse_with_lags,
     too_short,
 )
-from streampca.models.lags.steps import SLACK, Steps
+from streampca.models.lags.steps import SLACK, LagSeries
 from streampca.models.time_settings import NO_METADATA
 from streampca.moments import SufficientStatistics
 from streampca.preprocess import Design, GapTreatment, SampleMetadata, Scaling, drop_missing
@@ -140,8 +140,8 @@ class LaggedStream:
             return Stream(problem)
         return replace(self.windows, problem=problem, buffer=list(self.windows.buffer))
 
-    def _steps(self, source: Source, executor: Executor) -> Steps:
-        return Steps.of(source, self.sample_dims, executor.memory, self.offered)
+    def _steps(self, source: Source, executor: Executor) -> LagSeries:
+        return LagSeries.read(source, self.sample_dims, executor.memory, self.offered)
 
     def _measure(self, data: Data, order: Array | None, executor: Executor) -> Moments | None:
         """Make the pass that finds the samples' mask, baseline and variances."""
@@ -164,9 +164,9 @@ class LaggedStream:
         """Return the plan with which `fit` starts."""
         if (plan := gram.plan(source, self.problem, self.lags, executor)) is not None:
             return plan
-        if (dim := self._steps(source, executor).dim) is None:
+        if not (steps := self._steps(source, executor)).has_dim:
             raise too_short(self.lags)
-        view = lagged_source(source, dim, self.lags, np.ones((*source.sample_shape, 1), bool))
+        view = lagged_source(source, steps.dim, self.lags, np.ones((*source.sample_shape, 1), bool))
         plan = first_plan(view, self._problem_of_windows(None), executor)
         return replace(plan, passes=plan.passes + self._passes_to_measure)
 

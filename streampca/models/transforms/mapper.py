@@ -21,7 +21,7 @@ from streampca.errors import InputError
 from streampca.layout import Layout
 from streampca.layout.times import in_calendar
 from streampca.models.lags.lagging import too_short
-from streampca.models.lags.steps import Steps
+from streampca.models.lags.steps import LagSeries
 from streampca.models.options import ModelOptions
 from streampca.models.result import FitResult
 from streampca.models.transforms.gaps import N_GAPS
@@ -80,12 +80,12 @@ class RowMapper:
         source, order = lagging.view(self.source, self.order, samples, steps, complete)
         return replace(self, source=source, order=order, plain=self, complete=complete)
 
-    def steps(self, result: FitResult) -> Steps:
+    def steps(self, result: FitResult) -> LagSeries:
         """Tell which samples follow each other, for a model with lags."""
         assert result.lagging is not None
         if self.source.n_samples < 2:
             raise too_short(result.lagging.lags)
-        return Steps.of(self.source, result.layout.sample_dims, self.executor.memory)
+        return LagSeries.read(self.source, result.layout.sample_dims, self.executor.memory)
 
     @property
     def lazy(self) -> bool:

@@ -43,7 +43,7 @@ def overlap_maps(result: FitResult, modes: Array, rows: RowMapper) -> tuple[RowM
     """Return a view that gives each sample the scores of its windows, and a row map for each variable."""
     lagging, plain, source = result.lagging, result.unlagged, rows.source
     assert lagging is not None
-    if (steps := rows.steps(result)).dim is None:
+    if not (steps := rows.steps(result)).has_dim:
         raise too_short(lagging.lags)
     known = [np.roll(lagging.windows(steps, lag), -lag, steps.axis) for lag in lagging.lags]
     view = lagged_source(source, steps.dim, [-lag for lag in lagging.lags], np.stack(known, axis=-1))
