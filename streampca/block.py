@@ -27,6 +27,15 @@ def as_slice(index: Array) -> Index:
     return slice(int(index[0]), int(index[-1]) + 1) if consecutive else index
 
 
+def rows_at_a_time(width: int, values: int, stretch: int = 16) -> int:
+    """Count the rows that have about `values` values, and so stay in the processor's cache.
+
+    A product is slow on fewer than 32 rows, so long ones may come to `stretch` times as many values.
+    """
+    width = max(width, 1)
+    return max(values // width, min(32, stretch * values // width), 1)
+
+
 @dataclass(frozen=True, eq=False)
 class Block:
     """Some rows and columns of the data matrix.
@@ -88,7 +97,7 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class SparseBlock:
-    """Some whole rows of a sparse data matrix. Only a pass whose footprint is `sparse` is given these.
+    """Some whole rows of a sparse data matrix. Only a pass whose footprint has `sparse_rows` is given these.
 
     Attributes
     ----------

@@ -15,6 +15,7 @@ from streampca.typing import Array
 
 EPSILON = float(np.finfo(np.float64).eps)
 FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
+ZERO_SHARE = 1e-26  # of the largest eigenvalue: a smaller one is rounding, even in an SVD
 _SMALL_SIDE = 64  # up to which all the eigenvectors cost no more than the calls that select some
 _BISECTION_MARGIN = 1e-7  # of the largest eigenvalue
 

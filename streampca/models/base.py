@@ -40,7 +40,7 @@ from streampca.models.schema import ModelFormat
 from streampca.models.state import StreamState
 from streampca.models.storage import write_model
 from streampca.models.transforms.anomalies import anomalies
-from streampca.models.transforms.gaps import PROJECT, CountingGaps, with_gap_counts, with_missing
+from streampca.models.transforms.gaps import with_gap_counts, with_missing
 from streampca.models.transforms.mapper import RowMapper, read_scores, score_modes
 from streampca.models.transforms.overlaps import overlap_maps
 from streampca.models.transforms.projection import Project, Reconstruct
@@ -522,14 +522,12 @@ class BaseEstimator(ABC, Generic[Result]):
         """Return or write the scores of the data, computing them unless a solver has left them `known`."""
         rows = self._open(result, data, out, overwrite, storage_options)
         check_column(column, rows.source, out)
-        row_map, counts = self._score_map(result, rows) if known is None else None, None
-        if row_map is None:
-            values = rows.adopt(cast(Array, known), result)
-        elif result.missing == PROJECT:
-            row_map = CountingGaps(row_map)
-            values, counts = row_map.split(rows.map(row_map, "transform"))
+        if known is None:
+            row_map, values, counts = rows.map_scores(
+                self._score_map(result, rows), "transform", result.missing
+            )
         else:
-            values = rows.map(row_map, "transform")
+            row_map, values, counts = None, rows.adopt(known, result), None
         library = self._wants_frames()
         if out is not None or column is not None or (rows.source.library != "pandas" and not library):
             scores = with_gap_counts(label_samples(rows.source, values, result.mode_coords, "scores"), counts)
@@ -543,7 +541,7 @@ class BaseEstimator(ABC, Generic[Result]):
         scores = with_gap_counts(scores, counts)
         if library == "polars" and isinstance(scores, pd.DataFrame):
             return in_library(scores, library)
-        return result.with_scaling(scores, "scores") if hasattr(scores, "attrs") else scores
+        return result.with_scaling(scores, "scores")
 
     def _append(
         self,

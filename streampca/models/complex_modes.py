@@ -236,7 +236,7 @@ class ComplexModel(LinearModel[Result]):
                 raise InputError("Polars has no complex numbers: use set_output(transform='pandas')")
             names = self._mode_names(result) if library else None
             scores = scores_like(rows.source, values, names)
-            return result.with_scaling(scores, "scores") if hasattr(scores, "attrs") else scores
+            return result.with_scaling(scores, "scores")
         scores = label_samples(rows.source, values, result.mode_coords, "scores")
         rows.write(split_parts(result.with_scaling(scores, "scores")), row_map)
         forget_appends(out, storage_options)

@@ -52,8 +52,8 @@ def load(path: PathLike, *, storage_options: StorageOptions = None) -> Any:
 
     Returns
     -------
-    PCA, ProbabilisticPCA, SparsePCA, KernelPCA or RobustPCA
-        The fitted model. If it was saved with its state, it can take more samples.
+    estimator
+        The fitted model, of the class that saved it. If it was saved with its state, it can take more samples.
 
     Raises
     ------

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from streampca.eigensystem import Eigensystem
@@ -310,6 +311,8 @@ class FitResult:
 
     def with_scaling(self, output: T, kind: str) -> T:
         """Set the attribute `scaling` on a new output of this kind, and on each variable of a Dataset."""
+        if not isinstance(output, xr.DataArray | xr.Dataset | pd.DataFrame):  # a bare array has no attributes
+            return output
         if kind == "scores":
             template = _SCALING["whitened"] if self.whiten else self.score_meaning()
         else:
@@ -349,6 +352,12 @@ class FitResult:
         if (samples := time_settings.samples(source)).groups is None:
             return samples
         return replace(samples, groups=time_settings.among_seen(source, samples.groups, seen))
+
+
+def refuse_derived(derivation: str, action: str) -> None:
+    """Refuse what only principal modes allow, for a model that has been rotated or shrunk."""
+    if derivation:
+        raise InputError(f"{action} needs a model before its {derivation}: call it on the original")
 
 
 def keep_orientation(result: FitResult, previous: FitResult) -> FitResult:

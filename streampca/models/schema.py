@@ -25,12 +25,20 @@ from streampca.model_file.records import Record, RecordField, Schema
 from streampca.models.inputs import InputSchema, TrendSamples
 from streampca.models.lags.edges import Edges
 from streampca.models.lags.lagging import Lagging
-from streampca.models.lags.stream import LaggedStream, NoScatter
+from streampca.models.lags.stream import LaggedStream
 from streampca.models.result import FitResult, Report
 from streampca.models.state import StreamState
 from streampca.models.time_settings import TimeSettings
 from streampca.models.waiting import Waiting
-from streampca.moments import Counts, Discarded, LowRankFactor, RFactor, ScatterMatrix, SufficientStatistics
+from streampca.moments import (
+    Counts,
+    Discarded,
+    LowRankFactor,
+    NoScatter,
+    RFactor,
+    ScatterMatrix,
+    SufficientStatistics,
+)
 from streampca.preprocess import Design, Preprocessor, Regression, SampleMetadata, Scaling
 from streampca.solvers import Problem, Stream, Window
 from streampca.stats.calibration import Calibration, Tail

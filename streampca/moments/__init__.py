@@ -8,7 +8,7 @@ standardizing needs variances that are known only at the end.
 from streampca.moments.lowrank import LowRankFactor
 from streampca.moments.missing import MissingCounts
 from streampca.moments.product import PanelSums, RayleighRitz, ScatterProduct
-from streampca.moments.scatter import Accumulator, RFactor, Scatter, ScatterMatrix
+from streampca.moments.scatter import Accumulator, NoScatter, RFactor, Scatter, ScatterMatrix
 from streampca.moments.sketch import Discarded
 from streampca.moments.statistics import (
     AnomalyStatistics,
@@ -26,6 +26,7 @@ __all__ = [
     "Discarded",
     "LowRankFactor",
     "MissingCounts",
+    "NoScatter",
     "PanelSums",
     "RFactor",
     "RayleighRitz",

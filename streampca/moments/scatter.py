@@ -50,6 +50,25 @@ class Accumulator(Protocol):
         """Multiply every row so far by `factor`."""
 
 
+@dataclass(frozen=True)
+class NoScatter:
+    """The accumulator of a pass that wants only the mask, the regression and the variances."""
+
+    @classmethod
+    def over(cls, index: Array) -> Self:
+        """Do as `ScatterMatrix.over` does."""
+        return cls()
+
+    def add(self, rows: Array, squares: Array | None = None) -> None:
+        pass
+
+    def merge(self, other: Self) -> Self:
+        return self
+
+    def rescale(self, factor: float) -> None:
+        pass
+
+
 class Scatter(Accumulator, Protocol):
     """A form of the whole scatter matrix, which can be decomposed, stored and converted to another form.
 
@@ -169,6 +188,11 @@ class ScatterMatrix(Scatter):
         matrix = cls(np.zeros((size, size)), np.zeros(size), np.zeros(size))
         matrix.careful = careful
         return matrix
+
+    @classmethod
+    def over(cls, index: Array, *, careful: bool = False) -> Self:
+        """Make the empty matrix of these features or samples, with which a pass starts."""
+        return cls.empty(len(index), careful=careful)
 
     @classmethod
     def from_scatter(cls, state: Scatter, size: int) -> Self:

@@ -20,10 +20,6 @@ from streampca.typing import Array
 _PLAIN_SHARE, _CAREFUL_GAIN = 0.55, 3.5
 
 
-def _empty_scatter_matrix(index: Array, careful: bool) -> ScatterMatrix:
-    return ScatterMatrix.empty(len(index), careful=careful)
-
-
 def _empty_r_factor(index: Array) -> RFactor:
     return RFactor.empty(len(index))
 
@@ -76,7 +72,7 @@ class CovarianceSolver(Solver):
         error, room = forecast_error(passes) if passes.float32 else 0.0, passes.problem.tol - scaling
         if error > _CAREFUL_GAIN * room:
             raise NotConverged(error + scaling)
-        first = passes.first(partial(_empty_scatter_matrix, careful=error > _PLAIN_SHARE * room))
+        first = passes.first(partial(ScatterMatrix.over, careful=error > _PLAIN_SHARE * room))
         return first, scaling + _variable_scale_error(passes, first)
 
     def solve(self, passes: Passes) -> Solution:

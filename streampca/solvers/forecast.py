@@ -6,7 +6,7 @@ It only chooses the arithmetic of a pass. The result's error is always estimated
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import scipy.linalg
@@ -74,7 +74,7 @@ def forecast_error(passes: Passes) -> float:
     chosen = [reads[(2 * stretch + 1) * len(reads) // (2 * count)] for stretch in range(count)]
     lines = sample_lines(source, problem) + problem.design.width * passes.by_rows
     thinned = partition.select(_ThinnedRead(read, -(-lines // count), passes.by_rows) for read in chosen)
-    if (sample := replace(passes, partition=thinned).subsample(_no_rows, slice(None))) is None:
+    if (sample := passes.subsample(_no_rows, thinned)) is None:
         return 0.0
     rows = np.concatenate(sample.statistics.scatter.parts, dtype=np.float64) * sample.pending
     modes = problem.expected_modes(side)

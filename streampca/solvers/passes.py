@@ -215,7 +215,7 @@ class Passes:
         """Whether tasks put their results straight into place, so that those are not held twice."""
         return self.executor.resources.shares_memory and not self.executor.resources.resumable
 
-    def first(self, start: Callable[[Array], A], *, float64: bool = False) -> FirstPass[A]:
+    def first(self, start: Callable[[Array], A]) -> FirstPass[A]:
         """Make the pass that finds the mask, mean and scale, and fills an accumulator with the residuals.
 
         Parameters
@@ -223,8 +223,6 @@ class Passes:
         start : callable
             Makes the empty accumulator, given the positions of the unmasked features (by rows) or samples (by
             columns). It must be picklable.
-        float64 : bool
-            Whether to give it float64 rows, whatever the plan's precision.
 
         Returns
         -------
@@ -232,7 +230,7 @@ class Passes:
             The statistics, with the accumulator as their `scatter`.
         """
         with self.reading_all() as executor:
-            found = self._first(executor, self.partition, start, self.label, self.float32 and not float64)
+            found = self._first(executor, self.partition, start, self.label)
         self.check_enough(None if found is None else found.statistics)
         assert found is not None
         return found
@@ -257,18 +255,15 @@ class Passes:
         regressors = problem.n_regressors(fit)
         return check_counts(problem, counts.rows, counts.weight, len(statistics.columns), regressors)
 
-    def subsample(self, start: Callable[[Array], A], blocks: slice | Partition) -> FirstPass[A] | None:
+    def subsample(self, start: Callable[[Array], A], partition: Partition) -> FirstPass[A] | None:
         """Do as `first` on some of the blocks, uncounted. Return None if they hold no values."""
-        partition = (
-            self.partition.select(self.partition.reads[blocks]) if isinstance(blocks, slice) else blocks
-        )
-        return self._first(self.executor, partition, start, WARM_START, self.float32)
+        return self._first(self.executor, partition, start, WARM_START)
 
     def _first(
-        self, executor: Executor, partition: Partition, start: Callable[[Array], A], label: str, float32: bool
+        self, executor: Executor, partition: Partition, start: Callable[[Array], A], label: str
     ) -> FirstPass[A] | None:
         problem = self.problem
-        step = _FirstPassStep(problem, self.data.samples, self.treatment, self.blocks.sub_block, float32)
+        step = _FirstPassStep(problem, self.data.samples, self.treatment, self.blocks.sub_block, self.float32)
         if self.by_rows:
             statistics = executor.reduce(Reduction(label, partial(step.by_rows, start)), partition)
             if statistics is None:

@@ -19,7 +19,7 @@ from streampca.typing import Array
 AGREEMENT = 1e-5  # of a feature's spread; above the rounding of a float32 fit
 
 
-class _NoScatter(StatePolicy):
+class _DiscardingPolicy(StatePolicy):
     """Throws the residuals away as they come."""
 
     def start(self, columns: Array) -> LowRankFactor:
@@ -33,7 +33,7 @@ class _MomentsOnly(Stream):
     """A stream that keeps each feature's mean and variance, and no more."""
 
     def policy(self, executor: Executor) -> StatePolicy:
-        return _NoScatter(self.problem, executor.memory)
+        return _DiscardingPolicy(self.problem, executor.memory)
 
 
 def same_samples(known: Statistics, found: Statistics | None) -> bool:

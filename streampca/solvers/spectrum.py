@@ -10,14 +10,13 @@ import numpy as np
 from streampca.eigensystem import Eigensystem, orientation
 from streampca.errors import InputError
 from streampca.layout import describe_sample
-from streampca.linalg.eigen import Decomposition, orthonormalize
+from streampca.linalg.eigen import ZERO_SHARE, Decomposition, orthonormalize
 from streampca.moments import SufficientStatistics
 from streampca.solvers.problem import Data, Problem
 from streampca.stats.selection import MoreModesNeeded, select
 from streampca.typing import Array
 
 _BOUND_BY_TOL = 0.999e-16  # of the largest eigenvalue: singular values down to 1e-8 of the largest
-_ZERO = 1e-26
 
 
 def check_counts(problem: Problem, rows: int, weight: float, features: int, regressors: int) -> None:
@@ -123,7 +122,7 @@ def with_errors(
     values = system.values
     absolute = absolute[: len(values)] / problem.divisor(statistics.counts)
     absolute[max(0, min(statistics.counts.rows - system.n_regressors, system.n_varying)) :] = 0
-    least, negligible = values - absolute, _ZERO * values[0]
+    least, negligible = values - absolute, ZERO_SHARE * values[0]
     if least[-1] > negligible and np.count_nonzero(least > 0) == len(least):
         return replace(system, errors=absolute / least)
     zero = np.maximum(values, absolute) <= negligible

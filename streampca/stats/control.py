@@ -21,6 +21,7 @@ from scipy.special import chdtri, expit, fdtrc, fdtri, logit, ndtri
 
 from streampca.eigensystem import Eigensystem
 from streampca.errors import InputError
+from streampca.linalg.eigen import ZERO_SHARE
 from streampca.stats.rank import degrees_of_freedom, numerical_rank, sorted_shape
 from streampca.typing import Array
 
@@ -33,13 +34,12 @@ _TALL, _MOST_FEATURES = 4, 256
 # The unit circle's upper half, at the angles 2 atan(exp(node)), which are dense near the poles around 1.
 _NODES = np.arange(-14, 14, 0.7)
 _CIRCLE, _CIRCLE_WEIGHTS = np.exp(2j * np.arctan(np.exp(_NODES))), 0.7 / np.pi / np.cosh(_NODES)
-_ZERO = 1e-26  # an eigenvalue below this fraction of the first is rounding error
 
 
 def precisions(system: Eigensystem) -> Array:
     """The weight of each squared score in T², which is zero for a mode with no variance."""
     kept = system.values[: system.n_modes]
-    return np.asarray(1 / np.where(kept > kept[:1] * _ZERO, kept, np.inf))
+    return np.asarray(1 / np.where(kept > kept[:1] * ZERO_SHARE, kept, np.inf))
 
 
 def contributions(system: Eigensystem, anomalies: Array, scores: Array) -> Array:
@@ -52,7 +52,7 @@ def log_density(system: Eigensystem) -> tuple[float, float]:
     """The peak and the weight in probabilistic PCA's log-density, `peak - (T² + Q * weight) / 2`."""
     k, left_out = system.n_modes, system.n_features - system.n_modes
     noise = system.discarded(k)[0] / left_out if left_out > 0 else 1.0
-    if not precisions(system).all() or (left_out and noise <= system.values[0] * _ZERO):
+    if not precisions(system).all() or (left_out and noise <= system.values[0] * ZERO_SHARE):
         raise InputError("the model has directions of zero variance, so it has no density: keep fewer modes")
     log_volume = np.log(system.values[:k]).sum() + left_out * np.log(noise)
     return -(system.n_features * np.log(2 * np.pi) + log_volume) / 2, 1 / noise if left_out else 0.0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from streampca.eigensystem import Eigensystem
+from streampca.linalg.eigen import ZERO_SHARE
 from streampca.typing import Array
 
 
@@ -27,4 +28,4 @@ def variance_ratios(system: Eigensystem) -> Array:
 def numerical_rank(system: Eigensystem) -> int:
     """The number of eigenvalues of a complete spectrum that can be told from zero."""
     known = variance_ratios(system)
-    return int(np.count_nonzero((known > 1e-26) & (system.errors[: len(known)] < 1)))
+    return int(np.count_nonzero((known > ZERO_SHARE) & (system.errors[: len(known)] < 1)))

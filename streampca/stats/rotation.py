@@ -1,18 +1,40 @@
 """Rotations of loadings towards simple structure.
 
-Each takes (k, p) loadings and returns the (k, k) matrix T for which `T @ loadings` are the rotated ones.
+Each method takes (k, p) loadings and returns the (k, k) matrix T for which `T @ loadings` are the rotated ones.
 The loadings may be complex.
 """
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
-from streampca.eigensystem import orientation
+from streampca.eigensystem import Eigensystem, orientation
 from streampca.errors import InputError
 from streampca.typing import Array
 
 _MAX_STEPS = 5000
+
+
+def scaled_vectors(system: Eigensystem) -> Array:
+    """The eigenvectors, each times the square root of its eigenvalue."""
+    return np.asarray(system.vectors * np.sqrt(system.values[: system.n_modes, None]))
+
+
+def rotate_modes(system: Eigensystem, method: str, power: float) -> tuple[Eigensystem, Array]:
+    """The eigensystem with its kept modes rotated, and the matrix that rotates its `scaled_vectors`."""
+    k, patterns = system.n_modes, scaled_vectors(system)
+    matrix = rotation(patterns, method, power)
+    patterns = matrix @ patterns
+    variances = np.vecdot(patterns, patterns).real
+    rotated = replace(
+        system,
+        values=np.append(variances, system.values[k:]),
+        errors=np.append(np.full(k, system.errors[:k].max()), system.errors[k:]),
+        vectors=patterns / np.sqrt(variances[:, None]),
+    )
+    return rotated, matrix
 
 
 def rotation(loadings: Array, method: str, power: float = 4) -> Array:

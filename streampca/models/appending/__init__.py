@@ -1,6 +1,6 @@
 """`transform(append=True)`: adding to a file of scores only the samples that it lacks.
 
-`append` takes the steps, under the output's lock. `samples` tells samples apart by their labels, `waiting`
+`append` takes the steps, under the output's lock. `samples` tells samples apart by their labels, `unwritten`
 finds those that are still being written, and `files` reads and extends each format.
 """
 

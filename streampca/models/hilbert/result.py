@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from streampca.eigensystem import Eigensystem
-from streampca.errors import InputError
 from streampca.models.complex_modes import ComplexResult
 from streampca.models.options import checked_count, is_number, one_of, require
-from streampca.stats.rotation import rotation
+from streampca.models.result import refuse_derived
+from streampca.stats.rotation import rotate_modes
 from streampca.typing import Array
 
 
@@ -47,8 +47,7 @@ class HilbertResult(ComplexResult):
         return f"not normalised: least-squares coefficients of {signal} on components of unit length"
 
     def _principal(self, action: str) -> Eigensystem:
-        if self.derivation:
-            raise InputError(f"{action} needs a model before its {self.derivation}: call it on the original")
+        refuse_derived(self.derivation, action)
         return self.eigensystem
 
     def truncated(self, k: int) -> HilbertResult:
@@ -59,15 +58,7 @@ class HilbertResult(ComplexResult):
 
     def rotated(self, method: str, power: float) -> HilbertResult:
         """Return the result after a varimax or promax rotation."""
-        system, k = self._principal("rotate"), self.n_modes
+        system = self._principal("rotate")
         require("power", power, is_number(power), "a number")
-        patterns = system.vectors * np.sqrt(self.variances[:, None])
-        patterns = rotation(patterns, one_of("method", method, ("varimax", "promax")), power) @ patterns
-        variances = np.vecdot(patterns, patterns).real
-        system = replace(
-            system,
-            values=np.append(variances, system.values[k:]),
-            errors=np.append(np.full(k, system.errors[:k].max()), system.errors[k:]),
-            vectors=patterns / np.sqrt(variances[:, None]),
-        )
+        system = rotate_modes(system, one_of("method", method, ("varimax", "promax")), power)[0]
         return replace(self, eigensystem=system, settings=replace(self.settings, rotation=method))

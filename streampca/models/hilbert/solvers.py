@@ -22,7 +22,7 @@ from streampca.models.hilbert.problem import (
     signal_of,
 )
 from streampca.models.hilbert.signals import Signal
-from streampca.moments import ScatterMatrix, ScatterProduct
+from streampca.moments import NoScatter, ScatterMatrix, ScatterProduct
 from streampca.moments.rounding import Float32Rounding
 from streampca.solvers import Solution
 from streampca.solvers.bounds import Bounds, bounds_from
@@ -50,19 +50,21 @@ def _rounding(values: Array, size: int) -> Array:
 
 @dataclass(eq=False)
 class _Trace:
-    """The sum of the squares of a signal. With no signal it is an accumulator that does nothing."""
+    """The sum of the squares of a signal."""
 
-    signal: Signal | None
-    side: int
+    signal: Signal
     total: float = 0.0
 
+    @classmethod
+    def start(cls, signal: Signal, side: int) -> _Trace:
+        return cls(signal)
+
     def add(self, rows: Array) -> None:
-        if self.signal is not None:
-            values = self.signal.apply(rows)
-            self.total += float(np.vdot(values, values).real)
+        values = self.signal.apply(rows)
+        self.total += float(np.vdot(values, values).real)
 
     def merge(self, other: _Trace) -> _Trace:
-        return _Trace(self.signal, self.side, self.total + other.total)
+        return _Trace(self.signal, self.total + other.total)
 
     def rescale(self, factor: float) -> None:
         self.total *= factor**2
@@ -167,7 +169,7 @@ class SignalKrylovSolver(_SignalSolver):
 
     def solve(self, passes: Passes) -> Solution:
         signal = signal_of(passes.problem)
-        first = passes.first(partial(RealVectors.start, signal, partial(_Trace, signal)))
+        first = passes.first(partial(RealVectors.start, signal, partial(_Trace.start, signal)))
         trace, size = first.statistics.scatter.inner.total, 2 * len(first.index)
         modes = min(2 * passes.problem.expected_modes(min(passes.shape)), size)
         width = Widths.of(modes, size).usual
@@ -257,7 +259,7 @@ class AnalyticCovarianceSolver(_SignalSolver):
 
     def solve(self, passes: Passes) -> Solution:
         signal = signal_of(passes.problem)
-        first = passes.first(partial(RealVectors.start, signal, partial(_Trace, None)))
+        first = passes.first(partial(RealVectors.start, signal, _no_scatter))
         size, width = len(first.statistics.columns), ceil(passes.shape[1] / self.groups)
         matrix = np.empty((size, size), complex)
         for start in range(0, size, width):
@@ -267,6 +269,10 @@ class AnalyticCovarianceSolver(_SignalSolver):
             matrix[group] = real - 1j * imaginary
             del images
         return _from_covariance(passes, first, matrix)
+
+
+def _no_scatter(side: int) -> NoScatter:
+    return NoScatter()
 
 
 def _images(signal: Signal, columns: Array) -> Array:
@@ -287,10 +293,6 @@ def _from_covariance(passes: Passes, first: FirstPass[Any], matrix: Array) -> So
     )
 
 
-def _empty_matrix(index: Array) -> ScatterMatrix:
-    return ScatterMatrix.empty(len(index))
-
-
 class ComplexCovarianceSolver(_SignalSolver):
     """Sums the covariance of the parts of complex data in one pass by rows. It suits tall data."""
 
@@ -306,7 +308,7 @@ class ComplexCovarianceSolver(_SignalSolver):
         return self._footprint(shape, state=8 * side**2, final=32 * side**2, cost=cost)
 
     def solve(self, passes: Passes) -> Solution:
-        first = passes.first(_empty_matrix)
+        first = passes.first(ScatterMatrix.over)
         parts = first.statistics.scatter.to_dense(first.pending)
         matrix = parts[::2, ::2] + parts[1::2, 1::2] + 1j * (parts[::2, 1::2] - parts[1::2, ::2])
         del parts

@@ -30,7 +30,7 @@ from streampca.models.kernel.kernels import (
     few_modes,
     median_gamma,
 )
-from streampca.moments import SufficientStatistics
+from streampca.moments import NoScatter, SufficientStatistics
 from streampca.preprocess import Preprocessor, SampleMetadata, drop_missing
 from streampca.readers import Source
 from streampca.solvers.gaps import FILL_FIRST, explaining_faults
@@ -191,26 +191,10 @@ class RowSample:
         return rows[order], values[order]
 
 
-class _NullAccumulator:
-    """The `Accumulator` of statistics that are wanted only for their mask, mean and scale."""
-
-    def __init__(self, columns: Array) -> None:
-        pass
-
-    def add(self, rows: Array, squares: Array | None = None) -> None:
-        pass
-
-    def merge(self, other: _NullAccumulator) -> _NullAccumulator:
-        return self
-
-    def rescale(self, factor: float) -> None:
-        pass
-
-
 class _SampledRows(NamedTuple):
     """The state of the first pass: the statistics of all the rows so far, and a sample of them."""
 
-    statistics: SufficientStatistics[_NullAccumulator]
+    statistics: SufficientStatistics[NoScatter]
     sample: RowSample
 
     def merge(self, other: _SampledRows) -> _SampledRows:
@@ -232,7 +216,7 @@ def _sample_block(
     n_rows = plan.sub_block_rows * max(1, plan.n_landmarks // (block.values.shape[1] + 2))
     for sub_block in _sub_blocks(block, n_rows):
         statistics = SufficientStatistics.absorb(
-            statistics, [sub_block], problem.design, SampleMetadata(), _NullAccumulator
+            statistics, [sub_block], problem.design, SampleMetadata(), NoScatter.over
         )
         sample.update(sub_block)
     return None if statistics is None else _SampledRows(statistics, sample)
@@ -262,7 +246,7 @@ def _check_counts(problem: Problem, n_modes: int, n_samples: int, n_features: in
 
 
 def _preprocessor(
-    problem: Problem, kernel: Kernel, statistics: SufficientStatistics[_NullAccumulator]
+    problem: Problem, kernel: Kernel, statistics: SufficientStatistics[NoScatter]
 ) -> Preprocessor:
     """Return what prepares rows for the kernel.
 

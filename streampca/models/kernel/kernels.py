@@ -237,10 +237,6 @@ def _independent_landmarks(kernel: Kernel, candidates: Array) -> tuple[Array, Ar
     return candidates[pivots[:rank] - 1], np.tril(inverse.T)
 
 
-def _empty_scatter(columns: Array) -> ScatterMatrix:
-    return ScatterMatrix.empty(len(columns))
-
-
 @dataclass(frozen=True, eq=False)
 class Nystroem:
     """Nyström's features ``kernel(rows, landmarks) @ whitener.T``: coordinates in the span of the landmarks.
@@ -325,7 +321,7 @@ class Nystroem:
 
         float32 = self.dtype == np.float32
         statistics = SufficientStatistics.absorb(
-            statistics, feature_blocks(), Design(), SampleMetadata(), _empty_scatter, float32=float32
+            statistics, feature_blocks(), Design(), SampleMetadata(), ScatterMatrix.over, float32=float32
         )
         return None if statistics is None else FeatureStatistics(statistics, trace)
 

@@ -23,7 +23,7 @@ from streampca.models.lags.lagging import (
 )
 from streampca.models.lags.steps import SLACK, LagSeries
 from streampca.models.time_settings import NO_METADATA
-from streampca.moments import SufficientStatistics
+from streampca.moments import NoScatter, SufficientStatistics
 from streampca.preprocess import Design, GapTreatment, SampleMetadata, Scaling, drop_missing
 from streampca.readers import Source, read
 from streampca.solvers import Data, MaskChanged, Plan, Problem, Solution, Stream, first_plan, solve
@@ -32,21 +32,6 @@ from streampca.solvers.spectrum import check_before_reading, check_counts, incom
 from streampca.solvers.state import SMALL_BATCH, check_design_fits, in_model_order
 from streampca.solvers.stream import rows_dealt_with
 from streampca.typing import Array
-
-
-@dataclass(frozen=True)
-class NoScatter:
-    """The accumulator of a pass that wants only the mask, the regression and the variances."""
-
-    def add(self, rows: Array, squares: Array | None = None) -> None:
-        pass
-
-    def merge(self, other: NoScatter) -> NoScatter:
-        return self
-
-    def rescale(self, factor: float) -> None:
-        pass
-
 
 Moments = SufficientStatistics[Any]
 
@@ -63,7 +48,7 @@ def _absorb(
         drop_missing(in_model_order(part, order), samples, treatment, verify=False)
         for part in block.split_rows(SMALL_BATCH)
     )
-    return SufficientStatistics.absorb(moments, parts, design, samples, lambda _: NoScatter())
+    return SufficientStatistics.absorb(moments, parts, design, samples, NoScatter.over)
 
 
 @dataclass(eq=False)

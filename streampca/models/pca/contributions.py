@@ -9,11 +9,10 @@ import numpy as np
 import xarray as xr
 
 from streampca.block import Block
-from streampca.engine import RowMap
 from streampca.errors import InputError
 from streampca.layout import label_samples, scores_like
 from streampca.models.pca.result import PCAResult
-from streampca.models.transforms.gaps import PROJECT, CountingGaps, with_gap_counts
+from streampca.models.transforms.gaps import with_gap_counts
 from streampca.models.transforms.mapper import RowMapper
 from streampca.models.transforms.projection import Project, Projections
 from streampca.models.transforms.tables import as_table
@@ -42,12 +41,7 @@ def of_features(result: PCAResult, name: str, out: object) -> xr.DataArray | xr.
 
 def of_samples(result: PCAResult, name: str, rows: RowMapper) -> Any:
     """Return or write the samples' contributions or cos2, in the form that scores have."""
-    row_map: RowMap = _SquaredScores.of(result, name, rows)
-    if result.missing == PROJECT:
-        row_map = counting = CountingGaps(row_map)
-        values, counts = counting.split(rows.map(counting, name))
-    else:
-        values, counts = rows.map(row_map, name), None
+    row_map, values, counts = rows.map_scores(_SquaredScores.of(result, name, rows), name, result.missing)
     is_arrow = rows.source.library != "pandas"
     if rows.out is None and not is_arrow:
         shares = scores_like(rows.source, values)

@@ -14,10 +14,10 @@ from streampca.block import Block
 from streampca.eigensystem import Eigensystem
 from streampca.engine import RowMap
 from streampca.errors import InputError
-from streampca.models.result import FitResult
+from streampca.models.result import FitResult, refuse_derived
 from streampca.models.transforms.mapper import RowMapper
 from streampca.models.transforms.projection import Project
-from streampca.stats.rotation import rotation
+from streampca.stats.rotation import rotate_modes, scaled_vectors
 from streampca.typing import Array
 
 _SHOWN_MODES = 10
@@ -87,8 +87,7 @@ class PCAResult(FitResult):
 
     def require_principal(self, action: str) -> Eigensystem:
         """Return the eigensystem, unless it has been rotated or shrunk."""
-        if self.derivation:
-            raise InputError(f"{action} needs a model before its {self.derivation}: call it on the original")
+        refuse_derived(self.derivation, action)
         return self.eigensystem
 
     def require_fit(self, action: str) -> PCAResult:
@@ -107,7 +106,7 @@ class PCAResult(FitResult):
         """
         if np.abs(system.vectors @ system.vectors.T - np.eye(system.n_modes)).max() <= _ORTHOGONAL:
             return replace(self, eigensystem=system, principal_eigensystem=None, rotation_matrix=None)
-        matrix, lengths, axes = np.linalg.svd(_scaled_vectors(system), full_matrices=False)
+        matrix, lengths, axes = np.linalg.svd(scaled_vectors(system), full_matrices=False)
         if lengths[-1] <= 1e-8 * lengths[0]:
             raise InputError("a pattern has no variance, or is a sum of others: keep fewer modes")
         principal = replace(system, values=lengths**2, vectors=axes)
@@ -151,15 +150,7 @@ class PCAResult(FitResult):
         k = system.n_modes
         if system.values[k - 1] <= 1e-16 * system.values[0]:
             raise InputError("a mode with no variance cannot be rotated: truncate to fewer modes first")
-        matrix = rotation(_scaled_vectors(system), method, power)
-        patterns = matrix @ _scaled_vectors(system)
-        variances = np.vecdot(patterns, patterns)
-        rotated = replace(
-            system,
-            values=np.append(variances, system.values[k:]),
-            errors=np.append(np.full(k, system.errors[:k].max()), system.errors[k:]),
-            vectors=patterns / np.sqrt(variances[:, None]),
-        )
+        rotated, matrix = rotate_modes(system, method, power)
         return self.derived(rotated, f"{method} rotation", matrix)
 
     def loadings(self, kind: str) -> xr.DataArray | xr.Dataset:
@@ -179,7 +170,7 @@ class PCAResult(FitResult):
     def loading_values(self, kind: str) -> Array:
         """Return the loadings as a matrix over all the features."""
         principal = self.principal
-        values = _scaled_vectors(principal.eigensystem)
+        values = scaled_vectors(principal.eigensystem)
         if self.rotation_matrix is not None:
             values = np.linalg.solve(self.rotation_matrix.T, values)
         if kind == "correlation":
@@ -259,8 +250,3 @@ class RotatedScores:
 
     def finish(self, state: Any) -> Array:
         return np.asarray(self.principal.finish(state) @ self.matrix, self.dtype)
-
-
-def _scaled_vectors(system: Eigensystem) -> Array:
-    """The eigenvectors, each times the square root of its eigenvalue."""
-    return np.asarray(system.vectors * np.sqrt(system.values[: system.n_modes, None]))

@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
+import xarray as xr
 
 from streampca.errors import InputError
 from streampca.layout.patterns import on_features
@@ -44,7 +45,7 @@ def oriented(result: PCAResult, modes: Modes | None, positive: Point | None, lik
 
 def _positions(result: PCAResult, modes: Modes) -> Array:
     """The positions, from 0, of modes that are counted from 1."""
-    plain: Any = modes.values.tolist() if hasattr(modes, "dims") else modes  # type: ignore[union-attr]
+    plain: Any = modes.values.tolist() if isinstance(modes, xr.DataArray | xr.Variable) else modes
     numbers = list(plain) if np.iterable(plain) and not isinstance(plain, str) else [plain]
     for number in numbers:
         if (

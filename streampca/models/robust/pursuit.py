@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampca.block import Block
+from streampca.block import Block, rows_at_a_time
 from streampca.errors import AccuracyError
 from streampca.linalg.eigen import EPSILON, singular_decomposition, symmetric_decomposition
 from streampca.moments.product import ScatterProduct
@@ -25,7 +25,7 @@ _CACHE_VALUES = 1 << 15  # a sub-block of this size stays in the processor's cac
 
 def rows_in_cache(width: int) -> int:
     """Return the rows of a sub-block: enough for a quick product, and few enough to stay in the cache."""
-    return max(_CACHE_VALUES // width, min(32, 16 * _CACHE_VALUES // width), 1)
+    return rows_at_a_time(width, _CACHE_VALUES)
 
 
 def step_growth(dual_residual: float | Array) -> Array:

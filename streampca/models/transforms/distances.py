@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from streampca.block import Block, SparseBlock
+from streampca.block import Block, SparseBlock, rows_at_a_time
 from streampca.engine import WholeRowMap
 from streampca.linalg.blas import subtract_product
 from streampca.models.result import FitResult
-from streampca.models.transforms.gaps import gap_gram
 from streampca.models.transforms.projection import Project, Projections
 from streampca.preprocess import BlockPreprocessor, SampleMetadata
 from streampca.preprocess.preprocessor import sub_blocks
@@ -217,11 +216,7 @@ class Distances:
             result[:, 2], gappy = state.gap_counts, np.flatnonzero(state.gap_counts)
             step = max(1, _SUB_BLOCK_VALUES // max(len(self.project.columns), self.project.part_bytes))
             for rows in np.split(gappy, range(step, len(gappy), step)):
-                if state.gap_gram is None:
-                    assert state.gaps is not None
-                    gram = gap_gram(self.project.vectors, state.gaps[rows])
-                else:
-                    gram = state.gap_gram[rows]
+                gram = state.gram_over_gaps(self.project.vectors, rows)
                 result[rows, 3:] = self.gap_limits.factors(sums.lacking[rows], gram) - 1
         return result
 
@@ -244,8 +239,7 @@ class Contributions(WholeRowMap):
 
     def step(self, state: None, block: Block) -> Array:
         result = np.empty((len(block.values), 2, self.segment.stop - self.segment.start), self.dtype)
-        width = block.values.shape[1]
-        n_rows = max(_SUB_BLOCK_VALUES // width, min(32, 4 * _SUB_BLOCK_VALUES // width), 1)
+        n_rows = rows_at_a_time(block.values.shape[1], _SUB_BLOCK_VALUES, 4)
         for part, sub_block in sub_blocks(block, n_rows):
             scores = self.project.finish(self.project.project(sub_block))
             parts = contributions(self.fitted.eigensystem, self.project.preprocessor.apply(sub_block), scores)
@@ -266,9 +260,7 @@ def _preprocessor(
 
 
 def _sub_block_rows(block: Block) -> int:
-    """Return how many rows to work on at a time. Long ones come 32 at a time, for the product's sake."""
-    width = block.values.shape[1]
-    return max(_SUB_BLOCK_VALUES // width, min(32, 64 * _SUB_BLOCK_VALUES // width), 1)
+    return rows_at_a_time(block.values.shape[1], _SUB_BLOCK_VALUES, 64)
 
 
 def _scores_and_squares(anomalies: Array, matrix: Array) -> tuple[Array, Array]:

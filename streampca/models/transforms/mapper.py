@@ -24,7 +24,7 @@ from streampca.models.lags.lagging import too_short
 from streampca.models.lags.steps import LagSeries
 from streampca.models.options import ModelOptions
 from streampca.models.result import FitResult
-from streampca.models.transforms.gaps import N_GAPS
+from streampca.models.transforms.gaps import N_GAPS, PROJECT, CountingGaps
 from streampca.models.transforms.projection import result_dtype
 from streampca.readers import Source, read
 from streampca.readers.subset import take_along
@@ -96,6 +96,13 @@ class RowMapper:
         """Map the rows."""
         expect_reading(self.source, 1)
         return self.executor.map(row_map, self.source, label, lazy=self.lazy)
+
+    def map_scores(self, row_map: RowMap, label: str, missing: str) -> tuple[RowMap, Any, Any]:
+        """Map the rows. Return the map that ran, its scores, and under "project" each sample's gaps."""
+        if missing != PROJECT:
+            return row_map, self.map(row_map, label), None
+        counting = CountingGaps(row_map)
+        return counting, *counting.split(self.map(counting, label))
 
     def compute(self, row_map: RowMap, label: str) -> Array:
         """Map the rows now, and return the output in memory."""

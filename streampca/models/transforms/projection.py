@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from streampca.block import Block, Index, SparseBlock, as_slice, positions
+from streampca.block import Block, Index, SparseBlock, as_slice, positions, rows_at_a_time
 from streampca.engine import WholeRowMap
 from streampca.errors import infinite_value
 from streampca.layout import Layout
@@ -69,6 +69,13 @@ class Projections:
     @property
     def gap_counts(self) -> Array:
         return np.zeros(len(self.values), int) if self.n_gaps is None else self.n_gaps
+
+    def gram_over_gaps(self, vectors: Array, rows: Array) -> Array:
+        """Return the `gap_gram` of some rows, whether they came whole or in parts."""
+        if self.gap_gram is not None:
+            return np.asarray(self.gap_gram[rows])
+        assert self.gaps is not None
+        return gap_gram(vectors, self.gaps[rows])
 
     def merge(self, other: Projections) -> Projections:
         """Add the products of the same rows over other columns."""
@@ -348,7 +355,8 @@ class Project:
             step = max(1, min(_sub_block_rows(len(self.columns)), _SUB_BLOCK_VALUES // self.part_bytes))
             for start in range(0, len(rows), step):
                 batch = rows[start : start + step]
-                scores[batch] = self._least_squares(scores[batch], state, batch)
+                lacking = state.gram_over_gaps(self.vectors, batch)
+                scores[batch] = least_squares(scores[batch], lacking, self.residual_ratios)
         elif self.missing == "raise" and len(rows):
             row = rows[0]
             remedy = (
@@ -366,14 +374,6 @@ class Project:
             scores[rows] = np.nan
         scores[empty] = np.nan
         return scores
-
-    def _least_squares(self, products: Array, state: Projections, rows: Array) -> Array:
-        if state.gap_gram is None:
-            assert state.gaps is not None
-            lacking = gap_gram(self.vectors, state.gaps[rows])
-        else:
-            lacking = state.gap_gram[rows]
-        return least_squares(products, lacking, self.residual_ratios)
 
     def _describe(self, feature: int) -> str:
         return self.layout.describe(int(self.columns[feature]))
@@ -410,9 +410,7 @@ class Reconstruct(WholeRowMap):
 
 
 def _sub_block_rows(width: int) -> int:
-    """Return how many rows to work on at a time. Long ones come 32 at a time, for the product's sake."""
-    width = max(width, 1)
-    return max(_SUB_BLOCK_VALUES // width, min(32, 16 * _SUB_BLOCK_VALUES // width), 1)
+    return rows_at_a_time(width, _SUB_BLOCK_VALUES)
 
 
 def _product_rows(features: int, modes: int) -> int:
