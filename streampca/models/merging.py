@@ -91,6 +91,8 @@ def _time_names(state: StreamState) -> set[str]:
 
 
 def _state_of(model: object) -> StreamState:
+    if isinstance(model, BaseEstimator) and not isinstance(model, StreamingModel):
+        raise InputError(f"{type(model).__name__} models cannot be merged: fit one to all the data")
     if not isinstance(model, BaseEstimator) or (state := model._state) is None:
         raise InputError(
             "only fitted models with their state can be merged: not those saved with state=False"

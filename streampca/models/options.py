@@ -103,6 +103,12 @@ def checked_modes(value: Any) -> int | float | str | None:
     return int(value) if whole else float(value)
 
 
+def checked_tol(value: Any) -> float:
+    """Return `tol` as a float."""
+    require("tol", value, is_number(value) and 0 < value < 1, "a relative error between 0 and 1")
+    return float(value)
+
+
 def checked_span(name: str, value: Any) -> tuple[float | None, bool]:
     """Return a length in samples or in seconds, and whether it is in seconds."""
     if value is None:
@@ -201,7 +207,7 @@ def resolve(
         "a degree from 0 to 6",
     )
     require("ddof", ddof, is_number(ddof) and 0 <= ddof < np.inf, "a number of at least 0")
-    require("tol", tol, is_number(tol) and 0 < tol < 1, "a relative error between 0 and 1")
+    tol = checked_tol(tol)
     one_of("whiten", options.get("whiten", False), (True, False))
     baseline, given = _baseline_options(options, source, layout, storage_options)
     if not center and (degree or given or any(baseline.values())):
@@ -240,7 +246,7 @@ def resolve(
         one_of("missing", options.get("missing", "raise"), GAP_POLICIES),
         ddof if isinstance(ddof, int) else float(ddof),
         one_of("solver", options.get("solver", "auto"), solver_names()),
-        float(tol),
+        tol,
         checked_seed(options.get("random_state", 0)),
     )
     if given is None:

@@ -34,10 +34,10 @@ from streampca.models.options import (
     ModelOptions,
     checked_modes,
     checked_span,
+    checked_tol,
     executor_for,
     fixed_options,
     option_changed,
-    require,
     resolve,
     same_climatology,
     same_weights,
@@ -213,12 +213,9 @@ class StreamState:
         if self.options and all(map(is_, options.values(), self.options.values())):
             return
         self.check_options(options)
-        problem, n_components, tol = self.stream.problem, options["n_components"], options["tol"]
-        if n_components not in (problem.n_components, "cv"):  # "cv" keeps the fit's count
-            problem = replace(problem, n_components=checked_modes(n_components))
-        if tol != problem.tol:
-            require("tol", tol, isinstance(tol, float) and 0 < tol < 1, "a relative error between 0 and 1")
-            problem = replace(problem, tol=tol)
+        problem = replace(self.stream.problem, tol=checked_tol(options["tol"]))
+        if (n_components := checked_modes(options["n_components"])) != "cv":  # "cv" keeps the fit's count
+            problem = replace(problem, n_components=n_components)
         self.stream.problem, self.options, self.batch_schema = problem, options, None
 
     def open(

@@ -383,3 +383,15 @@ def test_a_member_is_the_same_in_another_dtype(labels, options, method, start):
         getattr(pca, method)(batch)
     assert pca.n_samples_seen_ == whole.n_samples_seen_
     assert_allclose(pca.explained_variance_, whole.explained_variance_)
+
+
+def test_all_of_the_variance_is_not_taken_for_one_mode():
+    data = np.random.default_rng(0).normal(size=(40, 4))
+    pca = sp.PCA(1).fit(data[:20]).set_params(n_components=1.0).partial_fit(data[20:])
+    assert_allclose(pca.explained_variance_, np.linalg.eigvalsh(np.cov(data.T))[::-1])
+
+
+def test_merge_names_a_kind_of_model_that_never_has_a_state():
+    model = sp.KernelPCA().fit(np.random.default_rng(0).normal(size=(20, 3)))
+    with pytest.raises(sp.InputError, match="KernelPCA models cannot be merged"):
+        sp.merge([model, model])
