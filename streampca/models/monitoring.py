@@ -109,7 +109,7 @@ class MonitoringModel(BaseEstimator[Result]):
             parts = self._contribution_maps(result, rows, distances) if contributions else []
             if limits.reason:
                 warnings.warn(limits.reason, stacklevel=2)
-            values = rows.map(_Watching.around(distances, result, rows.order), "monitor")
+            values = rows.map(_WarnOfMasked.around(distances, result, rows.order), "monitor")
             table = _table(rows, values, limits, alpha, own_limits=result.missing == PROJECT)
             if parts:
                 both = rows.map_to_fields(result.layout, parts, "contributions", as_kind=False)
@@ -250,7 +250,7 @@ def with_constant_features(result: FitResult) -> FitResult:
 
 
 @dataclass(frozen=True, eq=False)
-class _Watching:
+class _WarnOfMasked:
     """The row map `distances`, which also warns of values in the features that the model left out."""
 
     distances: RowMap
@@ -274,8 +274,8 @@ class _Watching:
     def step(self, state: Any, block: Block) -> Any:
         # Only the first and last rows are looked at, so that the land in a field costs nothing.
         ends = block.values[[0, -1]]
-        if (unwatched := self.masked[block.columns] & ~np.isnan(ends).all(axis=0)).any():
-            column = positions(block.columns)[unwatched.argmax()]
+        if (unmonitored := self.masked[block.columns] & ~np.isnan(ends).all(axis=0)).any():
+            column = positions(block.columns)[unmonitored.argmax()]
             feature = self.layout.describe(int(column if self.order is None else self.order[column]))
             warnings.warn(
                 f"features such as {feature} have values here but are not monitored, as the model left them "

@@ -19,7 +19,7 @@ def _gather(wanted: Array, found: list[Block], block: Block) -> list[Block]:
 
 
 def read_rows(source: Source, rows: Array, order: Array | None, executor: Executor, label: str) -> Array:
-    """Return these distinct rows in float64, with column j of the source as the model's feature `order[j]`."""
+    """Return these distinct rows in float64. The source's column j becomes column `order[j]`."""
     wanted = np.zeros(source.n_samples, bool)
     wanted[rows] = True
     values, sorter = np.empty((len(rows), source.n_features)), np.argsort(rows)

@@ -53,7 +53,7 @@ def load(path: PathLike, *, storage_options: StorageOptions = None) -> Any:
     Returns
     -------
     estimator
-        The fitted model, of the class that saved it. If it was saved with its state, it can take more samples.
+        The fitted model, of its own class. If it was saved with its state, it can take more samples.
 
     Raises
     ------

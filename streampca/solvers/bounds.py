@@ -16,7 +16,7 @@ from streampca.typing import Array
 
 _EARLY_MARGIN = 1.5  # on what two blocks have missed, as their last value is still far too low
 SETTLED = 1e-3  # a Ritz vector's residual over its value, below which no larger value is still emerging
-_LEAK = 16  # times the precision: the rounding in a product, over its length
+_PRODUCT_ROUNDING = 16  # times the precision: the rounding in a product, over its length
 _EXTRA_MODES = 12  # on which the data may be projected too, to open a gap below the wanted ones
 
 
@@ -38,7 +38,7 @@ class Bounds:
         Added to the operator to keep rounding out of the divisors.
     truncation, rounding : ndarray of shape (m,)
         The two parts of each lower bound's error.
-    leak : ndarray of shape (m,)
+    product_rounding : ndarray of shape (m,)
         An upper estimate of the length of the rounding in each mode's product, in any direction.
     missed : float
         An upper estimate of the norm of what the approximation lacks.
@@ -55,7 +55,7 @@ class Bounds:
     shift: float
     truncation: Array
     rounding: Array
-    leak: Array
+    product_rounding: Array
     missed: float
     exhausted: bool
     factor: Array
@@ -76,7 +76,9 @@ class Bounds:
             return errors
         count = known + int(others.argmin())
         values, gaps = self.values[:count], self.values[:count] - others.min()
-        tilt = np.divide(self.leak[:count], np.sqrt(np.abs(gaps)), np.full(count, np.inf), where=gaps > 0)
+        tilt = np.divide(
+            self.product_rounding[:count], np.sqrt(np.abs(gaps)), np.full(count, np.inf), where=gaps > 0
+        )
         own = FLOAT32_EPSILON * (2 * values + np.sqrt(values * values[0]) / 8)  # of the anomalies
         return np.asarray(own + np.minimum((np.sqrt(self.truncation[:count]) + tilt) ** 2, errors[:count]))
 
@@ -154,7 +156,7 @@ def bounds_from(
         shift,
         np.maximum(upper - shift - values, 0),
         rounding,
-        rounding + _LEAK * precision * lengths,
+        rounding + _PRODUCT_ROUNDING * precision * lengths,
         float(missed),
         exhausted,
         np.concatenate([(mixing * root).T, (mixing @ outside).T]),

@@ -95,7 +95,7 @@ class QRSolver(Solver):
     name = "tsqr"
 
     @property
-    def digits(self) -> int:
+    def accuracy_rank(self) -> int:
         return 2
 
     def estimate(self, shape: FitShape, resources: Resources) -> Footprint:

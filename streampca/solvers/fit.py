@@ -76,7 +76,7 @@ class Plan:
         The bytes of scratch files, here or on all the workers together.
     threads : int
         Those that work on the data at once, in this process or in each worker.
-    turn : {None, "memory", "disk", "workers", "reread"}
+    rechunk : {None, "memory", "disk", "workers", "reread"}
         How data is rechunked if its chunks lie the wrong way: into a copy in memory or on disk, by a shuffle
         between the workers in each pass, or by reading a chunk several times.
     """
@@ -86,12 +86,12 @@ class Plan:
     passes: int
     memory: int
     scratch: int
-    turn: str | None
+    rechunk: str | None
     method: Solver = field(repr=False)
     blocks: BlockPlan = field(repr=False)
     seconds: float = field(repr=False)
     sketch: bool = field(repr=False)
-    visits: int = field(repr=False)  # the passes over the blocks, whether those come from a copy or not
+    block_passes: int = field(repr=False)  # the passes over the blocks, whether those come from a copy or not
 
     @property
     def threads(self) -> int:
@@ -142,9 +142,9 @@ def _candidate_plans(source: Source, problem: Problem, resources: Resources) -> 
         plans = [plan for solver in solvers for plan in _plans_of(solver, source, shape, resources, 1)]
         # As in `block_plans`, a scratch disk is not used where the solver can do without, by either axis.
         direct = {
-            (p.precision, p.blocks.threads) for p in plans if not p.turn and p.memory <= resources.memory
+            (p.precision, p.blocks.threads) for p in plans if not p.rechunk and p.memory <= resources.memory
         }
-        yield [p for p in plans if p.turn != "disk" or (p.precision, p.blocks.threads) not in direct]
+        yield [p for p in plans if p.rechunk != "disk" or (p.precision, p.blocks.threads) not in direct]
 
 
 def _all_plans(source: Source, problem: Problem, resources: Resources) -> list[Plan]:
@@ -228,10 +228,10 @@ class _Attempts:
                 plan.method.float32,
                 plan.sketch,
                 start,
-                partial(self._patience, plan),
+                partial(self._fallback_cost, plan),
             )
             try:
-                passes.expect(plan.visits)
+                passes.expect(plan.block_passes)
                 solution = plan.method.solve(passes)
                 if cache is not None:
                     solution = replace(solution, map_rows=self._map_rows(executor, cache.through(partition)))
@@ -286,9 +286,13 @@ class _Attempts:
             problem = replace(problem, solver="auto")
         failures = [pair for pair in self.failures if not pair[0].falls_back_to_auto]
         plans = _all_plans(self.data.source, problem, self.executor.resources)
-        return [plan for plan in plans if all(failed.leaves_to(plan.method, why) for failed, why in failures)]
+        return [
+            plan
+            for plan in plans
+            if all(failed.may_fall_back_to(plan.method, why) for failed, why in failures)
+        ]
 
-    def _patience(self, plan: Plan) -> float:
+    def _fallback_cost(self, plan: Plan) -> float:
         others = [other for other in self._remaining_plans() if other.solver != plan.solver]
         return (
             float("inf")
@@ -299,8 +303,8 @@ class _Attempts:
     def _next_plan(self) -> Plan:
         (failed, failure), plans, memory = self.failures[-1], self._remaining_plans(), self.executor.memory
         # Data that is too ill-conditioned for float64 products is best left to a solver that squares nothing.
-        ill_conditioned = failed.digits == 1 and not failure.too_slow and not failed.falls_back_to_auto
-        precise = [plan for plan in plans if ill_conditioned and plan.method.digits > 1]
+        ill_conditioned = failed.accuracy_rank == 1 and not failure.too_slow and not failed.falls_back_to_auto
+        precise = [plan for plan in plans if ill_conditioned and plan.method.accuracy_rank > 1]
         if (plan := _quickest(precise, memory) or _quickest(plans, memory)) is not None:
             return plan
         remedy = "leave solver='auto', " if self.problem.solver != "auto" else ""

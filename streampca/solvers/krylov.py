@@ -147,7 +147,7 @@ class KrylovSolver(Solver):
 
     def can_follow(self, failed: Solver, failure: NotConverged) -> bool:
         # Its Rayleigh-Ritz pass can certify zeros that float64 products cannot, so it stays as a last resort.
-        last_resort = not self.float32 and failed.digits == 1 and failed.name != self.name
+        last_resort = not self.float32 and failed.accuracy_rank == 1 and failed.name != self.name
         return last_resort or super().can_follow(failed, failure)
 
     def solve(self, passes: Passes) -> Solution:
@@ -320,26 +320,26 @@ class Iteration:
         if self.scores and not has_room_for_scores(self.passes, (used + 2 * count) * dtype.itemsize):
             self.scores = None
         scores = np.full((count, self.passes.shape[0]), np.nan, dtype) if self.scores else None
-        unit, energy, stretch = self._multiply(count, scores)
-        mixing = np.eye(count) if energy is None or stretch is None else self._stretch(stretch)
+        unit, energy, rescaling = self._multiply(count, scores)
+        mixing = np.eye(count) if energy is None or rescaling is None else self._rescale(rescaling)
         if energy is None or mixing is None:
             self._start_from_products(count)
             return False
         basis.extend(count, mixing * unit)
         if self.scores and scores is not None:
-            self.scores.parts.append(scores if stretch is None else matmul_in_place(scores, mixing))
-        if stretch is None and (energy := energy[:count]).any():
+            self.scores.parts.append(scores if rescaling is None else matmul_in_place(scores, mixing))
+        if rescaling is None and (energy := energy[:count]).any():
             large = energy > 1e-4 * energy.max()
             seen = basis.relation.diagonal()[used:][large] / energy[large]
             self.noise = max(self.noise, float(np.abs(seen - 1).max()))
         return True
 
-    def _stretch(self, stretch: Array) -> Array | None:
-        """Make the first block orthonormal under a new scaling. Return how, or None if it is spoilt."""
+    def _rescale(self, rescaling: Array) -> Array | None:
+        """Make the first block orthonormal under a new scaling. Return how, or None if it is unusable."""
         basis, first, count = self.basis, self.operator.first, self.basis.total
         assert first is not None
-        unit = float(stretch.max()) or 1.0
-        basis.rows[:count] *= (stretch / unit).astype(basis.rows.dtype)
+        unit = float(rescaling.max()) or 1.0
+        basis.rows[:count] *= (rescaling / unit).astype(basis.rows.dtype)
         coordinates = basis.start(count, count) * unit
         singular = np.linalg.svd(coordinates, compute_uv=False)
         # A mode could hide in features that are absent from both the block and its products.
@@ -347,8 +347,8 @@ class Iteration:
         for rows in basis.rows[:count], basis.rows[count : 2 * count]:
             squares = column_squares(rows)
             absent &= squares <= _ABSENT * squares.mean()
-        spoilt = absent.any() or singular[-1] * _WELL_CONDITIONED <= singular[0]
-        return None if spoilt else np.linalg.inv(coordinates)
+        unusable = absent.any() or singular[-1] * _WELL_CONDITIONED <= singular[0]
+        return None if unusable else np.linalg.inv(coordinates)
 
     def _room(self, count: int) -> int:
         """Count the used vectors that leave room for a pass over `count` more."""
@@ -459,7 +459,9 @@ class Iteration:
         overlaps = sum(block @ block.T for _, block in column_blocks([vectors], np.float64))
         values, mixing = scipy.linalg.eigh(scatter, overlaps, check_finite=False)
         values, mixing = values[::-1][:known], mixing.T[::-1]
-        if not (np.abs(values - bounds.values[:known]) <= (bounds.truncation + bounds.leak)[:known]).all():
+        if not (
+            np.abs(values - bounds.values[:known]) <= (bounds.truncation + bounds.product_rounding)[:known]
+        ).all():
             raise NotConverged(np.inf)  # the rounding is more than the bounds have allowed for
         found, subspace = self._results(first, bounds, known, count)
         return (
@@ -524,14 +526,14 @@ class Iteration:
         trace = float(first.statistics.squares @ first.multiplier**2)
         return bounds_from(self.basis, pairs, held, trace, self.noise, float32=self.passes.float32)
 
-    def _has_cost_enough(self) -> bool:
+    def _is_too_slow(self) -> bool:
         """Return whether to give way to another solver, which would by now have taken less time."""
         spent = self.passes.made / self.typical_passes
-        return spent >= 1.5 and spent >= min(1.5 * self._patience, _MOST_PASSES / _TYPICAL_PASSES)
+        return spent >= 1.5 and spent >= min(1.5 * self._fallback_cost, _MOST_PASSES / _TYPICAL_PASSES)
 
     @cached_property
-    def _patience(self) -> float:
-        return self.passes.patience()  # which plans every solver again
+    def _fallback_cost(self) -> float:
+        return self.passes.fallback_cost()  # which plans every solver again
 
     def run(self) -> tuple[FirstPass[Any], Decomposition, Subspace]:
         """Iterate. Return the first pass, the certified modes, and the rest."""
@@ -539,7 +541,7 @@ class Iteration:
         self._start()
         error = before = np.inf
         block, stuck, steps = basis.pending, 0, 0
-        while not self._has_cost_enough():
+        while not self._is_too_slow():
             if block and not self._extend(block):
                 passes.expect(self.typical_passes)
                 continue
@@ -568,7 +570,7 @@ class Iteration:
                     return first, found, self._results(first, bounds, known, known)[1]
             left, before, steps = _passes_left(error, before, tol), error, steps + 1
             block = self._next_block(bounds, self._next_width(steps, left))
-        raise NotConverged(error, too_slow=self._has_cost_enough())
+        raise NotConverged(error, too_slow=self._is_too_slow())
 
 
 def _passes_left(error: float, before: float, tol: float) -> int | None:

@@ -48,13 +48,13 @@ class Product(NamedTuple):
     energy : ndarray of shape (k,) or None
         Each vector's dot product with its image, as a sum of squares. None where the products are only
         approximate, and so are no more than a better start.
-    stretch : ndarray of shape (size,) or None
+    rescaling : ndarray of shape (size,) or None
         Where the pass has changed the scaling, the products are those of the vectors times this.
     """
 
     unit: float
     energy: Array | None
-    stretch: Array | None = None
+    rescaling: Array | None = None
 
 
 def _spread_out(partition: Partition, step: int, multiple: int = 1) -> Partition:
@@ -387,14 +387,14 @@ class ScatterOperator(Operator):
         return sums
 
     def apply(self, vectors: Array, out: Array, scores: Array | None) -> Product:
-        count, scored, stretch = len(vectors), 0 if scores is None else len(scores), None
+        count, scored, rescaling = len(vectors), 0 if scores is None else len(scores), None
         multiplier = self.multiplier
         if (found := self.first) is not None:
             sums = self._later_pass(vectors, out, scored)
         else:
             sums, found = self._first_pass(vectors, out, scored)
             if not np.allclose(found.multiplier, self.multiplier, rtol=1e-15, atol=0):
-                stretch = divide_or_zero(self.multiplier, found.multiplier)
+                rescaling = divide_or_zero(self.multiplier, found.multiplier)
             self.multiplier, self.baselines = found.multiplier, self.baselines + 1
             if self.baselines == _MOST_BASELINES or self._baseline_will_do(found, sums.squares):
                 self.first = found
@@ -417,7 +417,7 @@ class ScatterOperator(Operator):
         while scores is not None and sums.scores:
             rows, left = sums.scores.pop()
             scores[:, rows] = self._less_design(rows, left, along[:, :scored] - put_back[:, :scored]).T
-        return Product(unit, sums.energy - column_squares(along[:, :count]), stretch)
+        return Product(unit, sums.energy - column_squares(along[:, :count]), rescaling)
 
     def project(self, vectors: Array, *, scored: bool) -> tuple[Array, Array | None]:
         """Make a pass for `Y.T @ Y`, where Y is the anomalies times the vectors. Add Y if `scored`."""

@@ -225,20 +225,20 @@ class PanelProduct:
             if self.measures:
                 _check_mask(part, selected.columns)
             slots, features = as_slice(np.searchsorted(rows, positions(part.rows))), selected.features
-            with giving_way():
+            with overflow_falls_back():
                 if isinstance(slots, slice) and isinstance(features, slice):
                     selected.apply(part, out=values[slots, features])
                 else:
                     values[np.ix_(positions(slots), positions(features))] = selected.apply(part)
 
 
-def _give_way(*_: object) -> None:
+def _fall_back(*_: object) -> None:
     raise NotConverged(np.inf)
 
 
-def giving_way() -> np.errstate:
+def overflow_falls_back() -> np.errstate:
     """Leave the fit to another solver at an overflow, which would be taken for an infinity in the data."""
-    return np.errstate(all="ignore", over="call", call=_give_way)
+    return np.errstate(all="ignore", over="call", call=_fall_back)
 
 
 def _long_product(left: Array, values: Array) -> Array:

@@ -173,7 +173,7 @@ class Passes:
         Whether a truncated state is to have a sketch of what it lacks.
     start : ndarray of shape (k, n_features) or None
         Approximate modes, from which a solver that iterates may start.
-    patience : callable
+    fallback_cost : callable
         Returns the time of the best plan of another solver, over that of this plan.
     made : int
         The passes so far.
@@ -191,7 +191,7 @@ class Passes:
     float32: bool = False
     sketch: bool = False
     start: Array | None = None
-    patience: Callable[[], float] = lambda: np.inf
+    fallback_cost: Callable[[], float] = lambda: np.inf
     made: int = 0
     from_cache: int = 0
 

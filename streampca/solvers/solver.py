@@ -135,15 +135,15 @@ class Solver(ABC):
         return seconds
 
     @property
-    def digits(self) -> int:
+    def accuracy_rank(self) -> int:
         """Its rank in accuracy: 0 for float32 products, 1 for float64 ones, and 2 if it squares nothing."""
         return 0 if self.float32 else 1
 
     def can_follow(self, failed: Solver, failure: NotConverged) -> bool:
         """Return whether this solver may succeed where another has not."""
-        return self.name != failed.name if failure.too_slow else self.digits > failed.digits
+        return self.name != failed.name if failure.too_slow else self.accuracy_rank > failed.accuracy_rank
 
-    def leaves_to(self, other: Solver, failure: NotConverged) -> bool:
+    def may_fall_back_to(self, other: Solver, failure: NotConverged) -> bool:
         """Return whether another solver may succeed where this one has not."""
         return other.can_follow(self, failure)
 

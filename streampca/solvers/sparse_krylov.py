@@ -50,7 +50,7 @@ def _narrow_passes(modes: int) -> int:
 class _NarrowIteration(Iteration):
     """An iteration whose blocks have fewer vectors than there are modes. It keeps no scores."""
 
-    next_look = 0  # the used vectors beyond which the Ritz pairs are next worth finding
+    next_check = 0  # the used vectors beyond which the Ritz pairs are next worth finding
 
     def _plan_basis(self, basis_blocks: float) -> int:
         self.blocks, self.typical_passes = basis_blocks, _narrow_passes(self.modes)
@@ -73,7 +73,7 @@ class _NarrowIteration(Iteration):
     def _bounds(self, first: FirstPass[Any]) -> Bounds | None:
         basis, most, room = self.basis, self.modes + _GUARD, self._room(self.widths.usual)
         self.passes.expect(max(self.typical_passes - self.passes.made, 1))
-        if basis.pending and basis.used <= max(min(self.next_look or 2.5 * most, room), self.modes - 1):
+        if basis.pending and basis.used <= max(min(self.next_check or 2.5 * most, room), self.modes - 1):
             return None
         held, excess = self._progress(pairs := basis.ritz_pairs())
         if excess <= 1:
@@ -81,8 +81,8 @@ class _NarrowIteration(Iteration):
             return self._bounds_below(first, pairs, held)
         if basis.used > room:
             basis.restart(pairs.vectors[: (most + room) // 2])
-        # A pass seldom gains more than a factor of 30, and a look takes a good part of one.
-        self.next_look = basis.used + self.widths.usual * int(log(min(excess, 1e6), 30))
+        # A pass seldom gains more than a factor of 30, and a check takes a good part of one.
+        self.next_check = basis.used + self.widths.usual * int(log(min(excess, 1e6), 30))
         basis.widen(self.widths.usual)
         return None
 
@@ -168,12 +168,12 @@ class SparseKrylovSolver(KrylovSolver):
             final=max(vector * kept_rank(shape.modes), footprint.final - held),
         )
 
-    def leaves_to(self, other: Solver, failure: NotConverged) -> bool:
+    def may_fall_back_to(self, other: Solver, failure: NotConverged) -> bool:
         if not isinstance(other, SparseKrylovSolver):  # dense rows are centred explicitly, and so lose less
-            return other.digits > 0 or super().leaves_to(other, failure)
+            return other.accuracy_rank > 0 or super().may_fall_back_to(other, failure)
         if isinstance(failure, RepeatedEigenvalue):
-            return not other.narrow and other.digits >= self.digits
-        return super().leaves_to(other, failure)
+            return not other.narrow and other.accuracy_rank >= self.accuracy_rank
+        return super().may_fall_back_to(other, failure)
 
     def iteration(self, passes: Passes, team: Team) -> Iteration:
         kind = _NarrowIteration if self.narrow else Iteration

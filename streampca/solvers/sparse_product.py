@@ -20,7 +20,7 @@ from streampca.moments.statistics import runs
 from streampca.preprocess import GapTreatment, SampleMetadata
 from streampca.preprocess.sparse import SparseAnomalies, without_missing
 from streampca.solvers.operators import ScatterOperator
-from streampca.solvers.panel_product import PanelProduct, giving_way
+from streampca.solvers.panel_product import PanelProduct, overflow_falls_back
 from streampca.solvers.solver import NotConverged
 from streampca.typing import Array
 
@@ -87,7 +87,7 @@ class SparseProduct(PanelProduct):
             for rows, _, values in without_missing(
                 part, preprocessor.samples, self.treatment, preprocessor.columns
             ):
-                with giving_way():
+                with overflow_falls_back():
                     anomalies = SparseAnomalies.of(
                         preprocessor,
                         rows,

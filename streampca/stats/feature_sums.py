@@ -140,14 +140,14 @@ class FeatureSums:
         if not (count := len(values)):
             return
         squares = np.einsum("ij,ij->j", values, values)
-        present = ~(holed := np.isnan(squares))
-        gaps = np.isnan(values) if holed.any() else None
+        present = ~(incomplete := np.isnan(squares))
+        gaps = np.isnan(values) if incomplete.any() else None
         if gaps is not None:
             present = ~gaps.all(axis=0)
         self._missed(present & ~self.seen, self.entries)
         self.seen |= present
         if gaps is not None:
-            if len(gappy := np.flatnonzero(holed & self.seen)):
+            if len(gappy := np.flatnonzero(incomplete & self.seen)):
                 regressors.add_gram(self._lacking(), gappy, gaps.take(gappy, axis=1).astype(float))
             np.copyto(values, 0, where=gaps)
             squares = np.einsum("ij,ij->j", values, values)

@@ -1,6 +1,6 @@
 """Rotations of loadings towards simple structure.
 
-Each method takes (k, p) loadings and returns the (k, k) matrix T for which `T @ loadings` are the rotated ones.
+A rotation of (k, p) loadings is the (k, k) matrix T for which `T @ loadings` are the rotated ones.
 The loadings may be complex.
 """
 

@@ -30,7 +30,7 @@ LARGE = decaying(900, 9000, rank=30, noise=0.001)
 
 
 @pytest.mark.parametrize(
-    ("solver", "values", "chunks", "turn"),
+    ("solver", "values", "chunks", "rechunk"),
     [
         ("covariance", TALL, (500, 40), None),
         ("covariance", TALL, (30_000, 1), "workers"),
@@ -43,10 +43,10 @@ LARGE = decaying(900, 9000, rank=30, noise=0.001)
         ("incremental", TALL, (2000, 40), None),
     ],
 )
-def test_every_solver_reads_on_the_workers_alone(client, tmp_path, solver, values, chunks, turn):
+def test_every_solver_reads_on_the_workers_alone(client, tmp_path, solver, values, chunks, rechunk):
     data, pca = Watched(tmp_path, values, chunks), sp.PCA(5, solver=solver, memory="6MB")
-    assert (plan := pca.plan(data.source)).turn == turn
-    assert turn is None or plan.scratch == values.nbytes
+    assert (plan := pca.plan(data.source)).rechunk == rechunk
+    assert rechunk is None or plan.scratch == values.nbytes
     assert_within(pca.fit(data.source), eigenvalues(values))
     assert {read["pid"] for read in data.reads} <= set(client.run(os.getpid).values())
     assert pca.report_.passes <= data.passes < pca.report_.passes + 0.5
@@ -156,7 +156,7 @@ def test_a_worker_is_killed(client, tmp_path):
 def test_workers_keep_their_panels_of_wide_data(client, tmp_path, memory, on_disk):
     data, pca = Watched(tmp_path, LARGE, (10, 9000)), sp.PCA(3, solver="randomized", memory=memory)
     plan = pca.plan(data.source)
-    assert (plan.turn, plan.scratch) == (None, LARGE.nbytes * on_disk)
+    assert (plan.rechunk, plan.scratch) == (None, LARGE.nbytes * on_disk)
     scores = np.asarray(pca.fit_transform(data.source))
     assert data.passes < 2
     assert_within(pca, eigenvalues(LARGE))

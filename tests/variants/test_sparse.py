@@ -17,6 +17,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import streampca as sp
 from streampca.cli import main
+from streampca.models.sparse.alternation import _nearest_orthonormal
 from streampca.models.sparse.lasso import Lasso
 
 
@@ -328,3 +329,10 @@ def test_the_command_line_fits_each_method(tmp_path, monkeypatch, flags, model):
 def test_the_estimator_checks():
     results = check_estimator(sp.SparsePCA(1, n_nonzero=2), on_fail=None)
     assert not [result["check_name"] for result in results if result["status"] == "failed"]
+
+
+@pytest.mark.parametrize("shared", [0, 1000])
+def test_the_polar_factor_of_rows_that_are_far_from_parallel_or_close(shared):
+    rows = np.random.default_rng(0).normal(size=(4, 30)) + shared
+    left, _, right = np.linalg.svd(rows, full_matrices=False)
+    np.testing.assert_allclose(_nearest_orthonormal(rows), left @ right, atol=1e-10)

@@ -5,6 +5,6 @@ finds those that are still being written, and `files` reads and extends each for
 """
 
 from streampca.models.appending.append import Appended, append_scores
-from streampca.models.appending.companion import forget_appends, restart_appends
+from streampca.models.appending.sidecar import forget_appends, restart_appends
 
 __all__ = ["Appended", "append_scores", "forget_appends", "restart_appends"]

@@ -13,9 +13,9 @@ from streampca.engine import RowMap, enough_memory
 from streampca.errors import InputError
 from streampca.layout import describe_sample, label_samples
 from streampca.layout.times import sample_times, time_units
-from streampca.models.appending.companion import Companion
 from streampca.models.appending.files import GridFile, NewScores, ScoreFile, TableFile
 from streampca.models.appending.samples import Samples, plain_values
+from streampca.models.appending.sidecar import Sidecar
 from streampca.models.appending.unwritten import unwritten_tail
 from streampca.models.options import ModelOptions, executor_for
 from streampca.models.result import FitResult
@@ -53,9 +53,9 @@ def append_scores(
     """Add to `out` the scores of the samples that it lacks. `counts_gaps` says that `score_map` can."""
     target, file_format = appendable_target(out, storage_options)
     with output_lock(target):
-        companion = Companion.read(target, result)
-        companion.check_signs(result)
-        source, order = result.inputs.open_growing(data, storage_options, waiting=companion.waiting)
+        sidecar = Sidecar.read(target, result)
+        sidecar.check_signs(result)
+        source, order = result.inputs.open_growing(data, storage_options, waiting=sidecar.waiting)
         target.check_not_input(source.all_paths)
         result.inputs.time_settings.check_units(time_units(source))
         defaults = {name: label.values for name, label in result.layout.labels.items() if not label.dims}
@@ -71,11 +71,11 @@ def append_scores(
                 "model that wrote it, or choose another output"
             )
         rows = RowMapper(source, order, executor_for(options, source))
-        waiting = waiting_after(companion.waiting, source, order, rows.executor)
+        waiting = waiting_after(sidecar.waiting, source, order, rows.executor)
         lacking, added, last = _add_lacking(result, rows, score_map, file)
         pending = np.setdiff1d(lacking, added)
-        waiting = keeping_steps_of(pending, source, result.inputs.selection, companion.waiting, waiting)
-        companion.save(result, waiting, bool(len(added)))
+        waiting = keeping_steps_of(pending, source, result.inputs.selection, sidecar.waiting, waiting)
+        sidecar.save(result, waiting, bool(len(added)))
         unended = sum(part.skipped_unterminated_line for part in source.files)
         return Appended(len(added), len(pending) + unended + _unfinished(source), last)
 

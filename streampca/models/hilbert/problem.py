@@ -35,7 +35,7 @@ def signal_of(problem: Problem) -> Signal:
 
 @dataclass(frozen=True, eq=False)
 class PairedScaling(Scaling):
-    """Gives both parts of a complex feature one scale, so that turning the data only turns its modes."""
+    """Gives both parts of a complex feature one scale, so that a shift of phase changes no variance."""
 
     def factors(
         self, columns: Array, regression: Regression, variance: Array, count: float

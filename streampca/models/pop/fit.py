@@ -92,7 +92,7 @@ class _PreciseIteration(Iteration):
 
 
 class _InFloat64(Solver):
-    """Rounding turns eigenvectors by its size over the gaps between eigenvalues, so float32 is too coarse."""
+    """Rounding tilts eigenvectors by its size over the gaps between eigenvalues, so float32 is too coarse."""
 
     @classmethod
     def candidates(cls, shape: FitShape) -> Iterator[Solver]:

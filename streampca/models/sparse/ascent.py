@@ -28,18 +28,20 @@ def truncated(vectors: Array, like: Array) -> Array:
     return np.asarray(result / np.linalg.norm(result, axis=1, keepdims=True))
 
 
-def held_variance(covariance: Operator, loadings: Array) -> float:
+def total_adjusted_variance(covariance: Operator, loadings: Array) -> float:
     """Return the sum of the modes' adjusted variances."""
     return float(adjusted_variances(loadings, covariance(loadings)).sum())
 
 
-def outdo(covariance: Operator, modes: SparseModes, thresholded: Array, sparsity: Sparsity) -> SparseModes:
+def ascend_if_needed(
+    covariance: Operator, modes: SparseModes, thresholded: Array, sparsity: Sparsity
+) -> SparseModes:
     """Return modes that hold at least the variance of `thresholded`: `modes` itself, if it does."""
-    floor = (1 - _ROUNDING) * held_variance(covariance, thresholded)
-    if held_variance(covariance, modes.loadings) >= floor:
+    floor = (1 - _ROUNDING) * total_adjusted_variance(covariance, thresholded)
+    if total_adjusted_variance(covariance, modes.loadings) >= floor:
         return modes
     modes = ascend(covariance, modes, sparsity)
-    if held_variance(covariance, modes.loadings) >= floor:
+    if total_adjusted_variance(covariance, modes.loadings) >= floor:
         return modes
     return ascend(covariance, modes._replace(loadings=thresholded), sparsity)
 

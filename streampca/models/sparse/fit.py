@@ -44,7 +44,7 @@ from streampca.models.sparse.alternation import (
     adjusted_variances,
     alternate,
 )
-from streampca.models.sparse.ascent import ascend, held_variance, outdo, truncated
+from streampca.models.sparse.ascent import ascend, ascend_if_needed, total_adjusted_variance, truncated
 from streampca.moments import Accumulator, LowRankFactor, Scatter, ScatterProduct
 from streampca.preprocess import BlockPreprocessor
 from streampca.readers import Source
@@ -239,7 +239,7 @@ def _from_products(
     sparsity = regress.sparsity
     modes = found = alternate(covariance, regress, axes)
     if sparsity.ridge is None:
-        modes = outdo(covariance, found, truncated(axes, found.loadings), sparsity)
+        modes = ascend_if_needed(covariance, found, truncated(axes, found.loadings), sparsity)
     return _sparse_solution(
         solution, sparsity, modes, covariance, regress.name if modes is found else _ASCENT
     )
@@ -379,7 +379,7 @@ def _threshold_by_passes(
             axes, modes, covariance = _threshold_on_approximations(passes, system, sparsity, seed)
             result = _sparse_solution(solution, sparsity, modes, covariance, Thresholding.name)
             del covariance  # the plan has no room for two factors
-            if sparsity.ridge is None and (better := _outdo_by_passes(passes, axes, modes, sparsity)):
+            if sparsity.ridge is None and (better := _ascend_by_passes(passes, axes, modes, sparsity)):
                 result = _sparse_solution(solution, sparsity, *better, _ASCENT)
         return replace(result, passes=solution.passes + passes.count)
 
@@ -418,10 +418,10 @@ def _threshold_on_approximations(
     raise sparsity.not_converged()
 
 
-def _outdo_by_passes(
+def _ascend_by_passes(
     passes: _AnomalyPasses, axes: Array, modes: SparseModes, sparsity: Sparsity
 ) -> tuple[SparseModes, Operator] | None:
-    """Do as `outdo` does, on Nyström approximations. Return None if `modes` need no change.
+    """Do as `ascend_if_needed` does, on Nyström approximations. Return None if `modes` need no change.
 
     An approximation is exact for the loadings that it was made from, and understates the variance of any
     others. So what a step gains on it is a true gain.
@@ -429,7 +429,7 @@ def _outdo_by_passes(
     thresholded = truncated(axes, modes.loadings)
     recent = [thresholded, modes.loadings]
     covariance = _factored([passes.nystroem_factor(np.concatenate([axes, *recent]))])
-    if (better := outdo(covariance, modes, thresholded, sparsity)) is modes:
+    if (better := ascend_if_needed(covariance, modes, thresholded, sparsity)) is modes:
         return None
     for _ in range(_MAX_ASCENT_PASSES):
         modes, recent = better, [*recent[-3:], better.loadings]
@@ -438,7 +438,7 @@ def _outdo_by_passes(
         covariance = _factored([passes.nystroem_factor(vectors)])
         del vectors
         better = ascend(covariance, modes, sparsity)
-        before, after = (held_variance(covariance, each.loadings) for each in (modes, better))
+        before, after = (total_adjusted_variance(covariance, each.loadings) for each in (modes, better))
         if after <= (1 + _ASCENT_GAIN) * before:
             break
     return modes, covariance

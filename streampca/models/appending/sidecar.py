@@ -66,7 +66,7 @@ def _sketch(result: FitResult) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Companion:
+class Sidecar:
     """The steps of any unfinished periods, and a sketch of the modes that the last scores were of.
 
     Attributes
@@ -87,7 +87,7 @@ class Companion:
     waiting: Waiting | None = None
 
     @classmethod
-    def read(cls, output: Target, result: FitResult) -> Companion:
+    def read(cls, output: Target, result: FitResult) -> Sidecar:
         blank = cls(output, _features_digest(result))
         if not (target := _beside(output)).exists():
             return blank
@@ -133,7 +133,7 @@ class Companion:
 
 
 def forget_appends(out: PathLike, storage_options: StorageOptions) -> None:
-    """Remove any companion of an output that has been written afresh."""
+    """Remove any sidecar of an output that has been written afresh."""
     if (target := _beside(Target.of(out, storage_options))).exists():
         (target.filesystem.rm if target.filesystem else os.remove)(target.path)
 
@@ -141,8 +141,8 @@ def forget_appends(out: PathLike, storage_options: StorageOptions) -> None:
 def restart_appends(
     result: FitResult, rows: RowMapper, out: PathLike, storage_options: StorageOptions
 ) -> None:
-    """Give an output that has been written afresh a companion with its unfinished periods, or else none."""
+    """Give an output that has been written afresh a sidecar with its unfinished periods, or else none."""
     forget_appends(out, storage_options)
     output = Target.of(out, storage_options)
     if (waiting := waiting_after(None, rows.source, rows.order, rows.executor)) is not None:
-        Companion(output, _features_digest(result)).save(result, waiting, added=True)
+        Sidecar(output, _features_digest(result)).save(result, waiting, added=True)
