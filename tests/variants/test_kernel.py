@@ -19,8 +19,8 @@ from sklearn.kernel_approximation import Nystroem
 import streampca as sp
 from streampca.block import Block
 from streampca.cli import main
+from streampca.models.kernel import kernels
 from streampca.models.kernel.fit import RowSample
-from streampca.models.kernel.kernels import Kernel, Nystroem
 
 KERNELS = ["rbf", "poly", "cosine", "linear"]
 
@@ -265,13 +265,13 @@ def test_command_line(tmp_path):
 def test_lanczos_agrees_with_the_direct_eigensolver(monkeypatch):
     data = np.random.default_rng(0).normal(size=(650, 3)) * [3, 2, 1]
     scores = sp.KernelPCA(3).fit_transform(data)
-    monkeypatch.setattr("streampca.models.kernel.kernels._LANCZOS_FROM", 1000)
+    monkeypatch.setattr(kernels, "_LANCZOS_FROM", 1000)
     np.testing.assert_allclose(scores, sp.KernelPCA(3).fit_transform(data), atol=1e-9)
 
 
 def test_whitening_last_agrees_with_whitening_each_block():
     data = np.random.default_rng(0).normal(size=(400, 6))
-    last = Nystroem.of(Kernel("rbf", 0.1, 3, 1), data[:40], data[40:], allow_float32=False)
+    last = kernels.Nystroem.of(kernels.Kernel("rbf", 0.1, 3, 1), data[:40], data[40:], allow_float32=False)
     assert last.whiten_last
     ours, theirs = (
         way.modes(way.absorb(None, [Block.whole(data)]), 3).values

@@ -20,14 +20,14 @@ from streampca.models.coupled.analyses import Analysis, CanonicalCorrelation, In
 from streampca.models.coupled.iteration import Iteration
 from streampca.models.coupled.join import joined, side_by_side
 from streampca.models.coupled.pairs import naming, split_options
-from streampca.models.coupled.passes import JointPasses, Measured, NoScatter, first_passes
+from streampca.models.coupled.passes import JointPasses, Measured, first_passes
 from streampca.models.coupled.result import CoupledResult
 from streampca.models.coupled.stamps import Stamping
 from streampca.models.first_data import open_first_data
 from streampca.models.inputs import InputSchema, TrendSamples
 from streampca.models.options import ModelOptions, executor_for, one_of
 from streampca.models.result import FitResult, Report
-from streampca.moments import ScatterMatrix
+from streampca.moments import NoScatter, ScatterMatrix
 from streampca.preprocess import GapTreatment
 from streampca.readers.source import check_selection
 from streampca.solvers import Data, Problem
@@ -67,10 +67,6 @@ class _Plan(NamedTuple):
     memory: int
     seconds: float
     basis_blocks: int = 0
-
-
-def _empty_matrix(index: Array) -> ScatterMatrix:
-    return ScatterMatrix.empty(len(index))
 
 
 class _Fit:
@@ -195,7 +191,7 @@ class _Fit:
                 for field, blocks, treatment in zip(self.fields, plan.own, self.treatments, strict=True)
             ]
             stack.callback(self._count_reads, both)
-            start = _empty_matrix if self._keeps_matrices(plan.solver) else NoScatter
+            start = ScatterMatrix.over if self._keeps_matrices(plan.solver) else NoScatter.over
             fields = first_passes(both, start, self._treatment)
             if plan.joint is None:
                 return fields, self.analysis.from_gram_matrices(fields)
@@ -226,8 +222,8 @@ class _Fit:
             except Inaccurate as failure:
                 reason = str(failure)
             # Gram matrices square the singular values of MCA, and an iteration may be only too slow.
-            hope = plan.basis_blocks or (plan.solver == "gram" and not self._keeps_matrices("covariance"))
-            plans = [other for other in plans if hope and other.solver != plan.solver]
+            retry = plan.basis_blocks or (plan.solver == "gram" and not self._keeps_matrices("covariance"))
+            plans = [other for other in plans if retry and other.solver != plan.solver]
         needed = enough_memory(_ROOMY * min((plan.memory for plan in plans), default=0))
         if reason:
             more = f", set memory={needed}" if plans else ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -22,22 +22,6 @@ from streampca.typing import Array
 
 # The products that a pass can take, each as (the field that is scored, the field that those scores multiply).
 OWN, CROSS = ((0, 0), (1, 1)), ((0, 1), (1, 0))
-
-
-class NoScatter:
-    """The accumulator of a first pass that is to find only the mask, baseline and scale."""
-
-    def __init__(self, index: Array) -> None:
-        pass
-
-    def add(self, rows: Array, squares: Array | None = None) -> None:
-        pass
-
-    def merge(self, other: Self) -> Self:
-        return self
-
-    def rescale(self, factor: float) -> None:
-        pass
 
 
 @dataclass(frozen=True, eq=False)
