@@ -473,3 +473,11 @@ def test_a_narrow_field_in_one_chunk_leaves_the_other_s_blocks_thin(lazy, tmp_pa
         data.to_zarr(tmp_path / f"{name}.zarr", consolidated=False)
     model = sp.MCA(2, memory="20MB").fit(tmp_path / "x.zarr", data if lazy else tmp_path / "y.zarr")
     close(model.singular_values_, np.linalg.svd(anomalies(x).T @ anomalies(y) / 1499, compute_uv=False)[:2])
+
+
+def test_equal_labels_give_what_matching_them_gives(monkeypatch):
+    rng, times = np.random.default_rng(0), pd.date_range("2000", periods=40, name="time")
+    x, y = (pd.DataFrame(rng.normal(size=(40, width)), times) for width in (3, 4))
+    expected = sp.MCA(2).fit(x, y).singular_values_
+    monkeypatch.setattr("streampca.models.coupled.join._same_labels", lambda x, y: False)
+    np.testing.assert_allclose(sp.MCA(2).fit(x, y).singular_values_, expected)
