@@ -21,10 +21,10 @@ from streampca.errors import InputError
 from streampca.layout import Layout
 from streampca.layout.times import in_calendar
 from streampca.models.lags.lagging import too_short
-from streampca.models.lags.steps import Steps
+from streampca.models.lags.steps import LagSeries
 from streampca.models.options import ModelOptions
 from streampca.models.result import FitResult
-from streampca.models.transforms.gaps import N_GAPS
+from streampca.models.transforms.gaps import N_GAPS, PROJECT, CountingGaps
 from streampca.models.transforms.projection import result_dtype
 from streampca.readers import Source, read
 from streampca.readers.subset import take_along
@@ -80,12 +80,12 @@ class RowMapper:
         source, order = lagging.view(self.source, self.order, samples, steps, complete)
         return replace(self, source=source, order=order, plain=self, complete=complete)
 
-    def steps(self, result: FitResult) -> Steps:
+    def steps(self, result: FitResult) -> LagSeries:
         """Tell which samples follow each other, for a model with lags."""
         assert result.lagging is not None
         if self.source.n_samples < 2:
             raise too_short(result.lagging.lags)
-        return Steps.of(self.source, result.layout.sample_dims, self.executor.memory)
+        return LagSeries.read(self.source, result.layout.sample_dims, self.executor.memory)
 
     @property
     def lazy(self) -> bool:
@@ -96,6 +96,13 @@ class RowMapper:
         """Map the rows."""
         expect_reading(self.source, 1)
         return self.executor.map(row_map, self.source, label, lazy=self.lazy)
+
+    def map_scores(self, row_map: RowMap, label: str, missing: str) -> tuple[RowMap, Any, Any]:
+        """Map the rows. Return the map that ran, its scores, and under "project" each sample's gaps."""
+        if missing != PROJECT:
+            return row_map, self.map(row_map, label), None
+        counting = CountingGaps(row_map)
+        return counting, *counting.split(self.map(counting, label))
 
     def compute(self, row_map: RowMap, label: str) -> Array:
         """Map the rows now, and return the output in memory."""
