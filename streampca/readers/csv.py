@@ -337,7 +337,7 @@ def _scan(text: PlainText, options: ReadOptions, order: Sequence[Any] | None) ->
     keys = parser_args["names"] if score_columns(names, options) else [_INDEX, *options.carried]
     keys = [name for name in keys if name in parser_args["names"] and name not in (wanted or ())]
     parser_args["dtype"] = dict.fromkeys(keys, object)
-    spans, rows, labels, used = [], list[int](), [], []
+    spans, rows, labels, used = list[tuple[int, int]](), list[int](), [], []
     numeric: set[str] = set()
     totals = last_row = pd.Series(dtype=float)
     textual: dict[str, None] = dict.fromkeys(name for name in (*keys, options.key) if name in names)

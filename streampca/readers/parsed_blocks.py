@@ -49,4 +49,4 @@ class ParsedBlocks:
         """Return these columns of a block. One that had no value yet is NaN."""
         columns, vector = self._blocks[number]
         values = vector.read((slice(0, vector.shape[0]),)).reshape(len(columns), -1)
-        return pd.DataFrame(values.T, columns=columns, copy=False).reindex(columns=names).to_numpy()
+        return np.asarray(pd.DataFrame(values.T, columns=columns, copy=False).reindex(columns=names))

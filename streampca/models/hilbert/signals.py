@@ -22,6 +22,7 @@ _DECAY = 0.2  # of the record's length, over which the padding falls by a factor
 _VALUES_AT_ONCE = 1 << 16
 _VALUE_BYTES = 128  # of temporaries, for each of those
 _STEP_BYTES = 256  # for each step of a series: the kernel, the padding and the FFT's own tables
+_RETAINED_BYTES = 12 << 20  # of freed temporaries, which the allocator of another thread may keep
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +55,9 @@ class AnalyticSignal:
     @property
     def work_bytes(self) -> int:
         """The memory that a thread needs to apply the map."""
-        return _VALUE_BYTES * max(_VALUES_AT_ONCE, prod(self.shape)) + _STEP_BYTES * self.shape[self.axis]
+        values, steps = prod(self.shape), self.shape[self.axis]
+        temporaries = _VALUE_BYTES * max(_VALUES_AT_ONCE, values) + _STEP_BYTES * steps
+        return temporaries + min(_VALUE_BYTES * values, _RETAINED_BYTES)
 
     def apply(self, rows: Array) -> Array:
         """Multiply by B."""
@@ -102,16 +105,15 @@ class AnalyticSignal:
         n = self.shape[self.axis]
         if not self.padded:
             return np.empty((0, n)), np.empty((0, n))
-        times = np.arange(-n, 2 * n) - (n - 1) / 2
-        inside, decay, zeros = times[n : 2 * n], np.exp(-np.arange(n) / (_DECAY * n)), np.zeros(2 * n)
-        mean, slope = np.full(n, 1 / n), inside / (inside @ inside)
-        sums = np.stack([mean, slope, -mean - inside[0] * slope, -mean - inside[-1] * slope])
+        centre = (n - 1) / 2
+        times, decay = np.arange(n) - centre, np.exp(-np.arange(n) / (_DECAY * n))
+        mean, slope = np.full(n, 1 / n), times / (times @ times)
+        sums = np.stack([mean, slope, -mean + centre * slope, -mean - centre * slope])
         sums[2, 0] += 1
         sums[3, -1] += 1
-        responses = np.empty((4, n))
-        pads = np.ones(3 * n), times.copy(), np.append(decay[::-1], zeros), np.append(zeros, decay)
-        for pad, response in zip(pads, responses, strict=True):
-            pad[n : 2 * n] = 0
+        responses, pad = np.empty((4, n)), np.zeros(3 * n)
+        ends: list[tuple[Any, Any]] = [(1, 1), (times - n, times + n), (decay[::-1], 0), (0, decay)]
+        for (pad[:n], pad[2 * n :]), response in zip(ends, responses, strict=True):
             response[:] = _periodic_transform(pad)[n : 2 * n]
         return sums, responses
 
