@@ -15,6 +15,9 @@ Install streampca with its ``plot`` extra, and ``pip install iris-sample-data`` 
 # ------------------------------
 # A model that goes on learning changes all of its past scores. So fit a fixed period, here the first four
 # years, and from then on only score. ``state=False`` leaves out of the file what only learning needs.
+#
+# ``whiten`` gives the index a standard deviation of one. ``orient`` sets the sign of mode 1, so that a warm
+# central Pacific is positive.
 
 import shutil
 from pathlib import Path

@@ -63,7 +63,7 @@ def analyse(folder):
 # Run it inside a client
 # ----------------------
 # streampca uses whichever ``Client`` is active. For a real cluster, write ``Client("tcp://scheduler:8786")``.
-# Local workers import this file as they start, so the first line keeps them from running it too.
+# Local workers import this file as they start, so the ``if`` keeps them from running it too.
 
 if __name__ == "__main__":
     workers = {"n_workers": 2, "threads_per_worker": 1, "memory_limit": "1GB"}

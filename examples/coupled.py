@@ -13,8 +13,8 @@ Install streampca with its ``plot`` extra.
 # %%
 # Make two fields
 # ---------------
-# They have different grids and units. Each signal moves each field about one centre, and a seasonal cycle
-# and noise are added.
+# Sea-surface temperature (``sst``) and sea-level pressure (``slp``) have different grids and units. Each
+# signal moves each field about one centre, and a seasonal cycle and noise are added.
 
 from pathlib import Path
 

@@ -14,7 +14,7 @@ Install streampca with its ``plot`` extra, and ``pip install iris-sample-data`` 
 # Fit
 # ---
 # Each month is a *sample*, and each grid cell a *feature*. PCA finds the few patterns, called *modes* or
-# EOFs, that account for most of the variation from one sample to the next.
+# empirical orthogonal functions (EOFs), that account for most of the variation from one sample to the next.
 #
 # Give ``fit`` the path, and it reads the file in blocks, so the same call serves an archive of any size.
 # ``climatology`` removes the seasonal cycle, which would otherwise be the first mode. ``weights`` makes each
@@ -47,6 +47,10 @@ scores = pca.transform(source)
 sp.plot.summary(pca, scores).savefig(output / "summary.png")
 
 # %%
+# Below the maps are each mode's share of the variance, the months placed by their first two scores, and the
+# scores over time. The upright lines among the bars are rules for how many modes to keep: see
+# :doc:`/deciding`.
+#
 # The first pattern is a tongue of warm water across the Pacific. A positive score is El Niño, and a negative
 # one is the same pattern reversed: La Niña. Results keep their labels, so you can ask when each was
 # strongest.

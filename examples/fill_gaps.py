@@ -13,7 +13,8 @@ Install streampca with its ``plot`` extra, and ``pip install iris-sample-data`` 
 # Fit the values that remain
 # --------------------------
 # ``PCA`` needs complete samples. ``ProbabilisticPCA`` learns the modes from whatever values there are.
-# We ask for ten modes. ``"cv"`` would choose the number, at about twenty times the cost.
+# We ask for ten modes. ``"cv"`` in place of 10 would choose the number by cross-validation, at about twenty
+# times the cost.
 
 from pathlib import Path
 
@@ -54,8 +55,8 @@ figure.savefig(output / "filled.png")
 #
 # Check it
 # --------
-# Compare the error with that of a simple guess, and see whether the standard deviations are honest: about
-# 95% of the true values should lie within 1.96 of them.
+# Compare the root-mean-square (RMS) error with that of a simple guess, and see whether the standard
+# deviations are honest: about 95% of the true values should lie within 1.96 deviations of the filled ones.
 
 hidden = truth.where(cloudy.isnull())
 for name, guess in {"each cell's mean": cloudy.mean("time"), "the model": filled}.items():

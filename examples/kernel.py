@@ -14,7 +14,7 @@ Install streampca with its ``plot`` extra.
 # ------------------
 # Kernel PCA works on how alike each pair of samples is. ``gamma`` sets how fast likeness falls with
 # distance. The matrix of all pairs would take 320 GB here, so each point is compared with at most 200
-# *landmarks*. If they miss much of the variance, ask for more.
+# *landmarks*, a few points that stand in for all the others. If they miss much of the variance, ask for more.
 
 from pathlib import Path
 

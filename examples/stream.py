@@ -13,7 +13,7 @@ Install streampca with its ``plot`` extra.
 # Three kinds of memory
 # ---------------------
 # By default a model remembers everything, and equals one fit of all its batches. With ``half_life``, old
-# samples fade. With ``window``, they are dropped.
+# samples fade. With ``window``, they are dropped. ``"5D"`` is five days, by the times of the rows.
 
 from pathlib import Path
 

@@ -12,8 +12,8 @@ Install streampca with its ``plot`` extra.
 # %%
 # Make a wave
 # -----------
-# It travels east, dies away, and is started again by random kicks. We will try to recover these three
-# numbers.
+# It travels east, dies away, and is started again by random kicks. We will try to recover its period,
+# its damping time and its wavelength.
 
 from pathlib import Path
 
@@ -59,8 +59,9 @@ print(f"It travels {direction}, with a wavelength of {2 * np.pi / abs(slope):.0f
 # %%
 # How fast it turns and fades
 # ---------------------------
-# Principal oscillation patterns come from a model of how one day leads to the next, fitted to the first
-# ``n_pca`` ordinary modes. Each has a period, and a damping time in which it falls to 1/e of its size.
+# Principal oscillation patterns (POPs) come from a model of how one day leads to the next, fitted to the
+# first ``n_pca`` ordinary modes. Each has a period, and a damping time in which it falls to 1/e of its size.
+# Both are in days here.
 
 pop = sp.POP(2, n_pca=6, weights="coslat").fit(data)
 print(pop.spectrum()[["explained_variance_ratio", "period", "damping_time"]].to_dataframe().round(3))
