@@ -35,7 +35,8 @@ print(f"{pca.n_components_} modes hold {pca.explained_variance_ratio_.sum():.0%}
 sp.plot.scree(pca).savefig(output / "scree.png")
 
 # %%
-# The scree plot shows each mode's share. After the third, the shares level off.
+# The scree plot shows each mode's share. After the third, the shares level off. The dotted lines show where
+# other rules would stop: see :doc:`/deciding`.
 #
 # Name the modes
 # --------------
@@ -51,10 +52,11 @@ print(pca.loadings().to_pandas().T.round(2))
 # See the wines
 # -------------
 # A *biplot* shows the wines as points, at their scores, and the columns as arrows, at their loadings.
+# It scales each mode's scores to a standard deviation of one.
 
 # sphinx_gallery_thumbnail_number = 2
 scores = pca.transform(wines)
-scores.to_csv(output / "scores.csv")
+pca.transform(wines, out=output / "scores.csv", overwrite=True)
 sp.plot.biplot(pca, scores, color="cultivar").savefig(output / "biplot.png")
 
 # %%
