@@ -48,8 +48,7 @@ week = readings("2024-09-01", 168)
 week.loc["2024-09-06":, "sensor 17"] += np.linspace(0, 4, 48)
 
 result = plant.monitor(week, alpha=0.001, contributions=True)
-alarms = result.isel(time=result["alarm"])
-print(f"{alarms.sizes['time']} of the 168 hours raise an alarm.")
+print(f"{int(result['alarm'].sum())} of the 168 hours raise an alarm.")
 sp.plot.control_chart(result).savefig(output / "chart.png")
 
 # %%
@@ -59,9 +58,11 @@ sp.plot.control_chart(result).savefig(output / "chart.png")
 #
 # Name the sensor
 # ---------------
-# Q is a sum with a part for each sensor. Average those parts over the alarms.
+# Q is a sum with a part for each sensor. Average those parts over the ten hours of highest Q.
+# Some sensor always comes first, so this means something only in a week with alarms.
 
-blame = alarms["q_contribution"].mean("time").to_series().nlargest(8)
+worst = result.sortby("q").tail(time=10)
+blame = worst["q_contribution"].mean("time").to_series().nlargest(8)
 print(f"The largest part of Q comes from {blame.idxmax()}.")
 
 figure, ax = plt.subplots(figsize=(6, 3), layout="constrained")
