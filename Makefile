@@ -6,6 +6,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test quick lint docs demo benchmark
 
+# Idle BLAS threads spin for a while, and would take the core of the other test process.
+test quick: export OPENBLAS_THREAD_TIMEOUT = 12
+
 test: .venv-dev/installed
 	.venv-dev/bin/python -m pytest -n 2 $(ARGS)
 
@@ -34,5 +37,5 @@ benchmark: .venv-benchmark/installed
 
 .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	$(@D)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check --editable ".[$*]"
 	touch $@

@@ -1,3 +1,4 @@
+import gc
 import json
 from pathlib import Path
 
@@ -7,6 +8,13 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Every full garbage collection would otherwise walk all the libraries and all the tests."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(5000)
 
 
 @pytest.fixture(autouse=True)

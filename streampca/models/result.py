@@ -311,7 +311,7 @@ class FitResult:
 
     def with_scaling(self, output: T, kind: str) -> T:
         """Set the attribute `scaling` on a new output of this kind, and on each variable of a Dataset."""
-        if not isinstance(output, xr.DataArray | xr.Dataset | pd.DataFrame):  # a bare array has no attributes
+        if not isinstance(output, xr.Variable | xr.DataArray | xr.Dataset | pd.DataFrame):  # no attributes
             return output
         if kind == "scores":
             template = _SCALING["whitened"] if self.whiten else self.score_meaning()

@@ -106,8 +106,9 @@ def _blocks(text: PlainText, offset: int, size: int) -> Iterator[tuple[int, byte
         handle.seek(offset)
         end = _filled_end(handle, size)
     with _lines_from(text.file, offset) as lines:
-        while offset < end and (start := lines.read(min(BLOCK_BYTES, end - offset))):
-            data = _whole_records(lines, start, text.original.name)
+        while offset < end and (
+            data := _whole_records(lines, lines.read(min(BLOCK_BYTES, end - offset)), text.original.name)
+        ):
             yield offset, data
             offset += len(data)
 
@@ -227,12 +228,13 @@ def _parse_ahead(
     waiting = deque[tuple[int, bytes, Future[pd.DataFrame]]]()
     with ThreadPoolExecutor(_PARSERS) as pool:
         while True:
-            for offset, data in islice(blocks, _PARSERS + 1 - len(waiting)):
+            for offset, data in islice(blocks, _PARSERS - len(waiting)):
                 waiting.append((offset, data, pool.submit(_parse, data, parser_args)))
             if not waiting:
                 return
             offset, data, table = waiting.popleft()
             yield offset, data, table.result()
+            del data, table
 
 
 def _check_full_lines(file: File, data: bytes, parser_args: dict[str, Any], first_row: int) -> None:
@@ -378,6 +380,7 @@ def _scan(text: PlainText, options: ReadOptions, order: Sequence[Any] | None) ->
             n_blocks = max(size, options.total_bytes) / len(data)
             long = long_labels(own.drop(columns=_INDEX, errors="ignore"), n_blocks)
         labels.append(own.drop(columns=list(long)) if long else own)
+        del data, frame, own  # before the next blocks are read
     counts = [int(mask.sum()) for mask in used]
     if not sum(counts):
         raise NoRows(f"{file.name} has no rows under its first line: give a header line and rows of numbers")
