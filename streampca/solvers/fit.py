@@ -76,7 +76,7 @@ class Plan:
         The bytes of scratch files, here or on all the workers together.
     threads : int
         Those that work on the data at once, in this process or in each worker.
-    rechunk : {None, "memory", "disk", "workers", "reread"}
+    turn : {None, "memory", "disk", "workers", "reread"}
         How data is rechunked if its chunks lie the wrong way: into a copy in memory or on disk, by a shuffle
         between the workers in each pass, or by reading a chunk several times.
     """
@@ -86,7 +86,7 @@ class Plan:
     passes: int
     memory: int
     scratch: int
-    rechunk: str | None
+    turn: str | None
     method: Solver = field(repr=False)
     blocks: BlockPlan = field(repr=False)
     seconds: float = field(repr=False)
@@ -142,9 +142,9 @@ def _candidate_plans(source: Source, problem: Problem, resources: Resources) -> 
         plans = [plan for solver in solvers for plan in _plans_of(solver, source, shape, resources, 1)]
         # As in `block_plans`, a scratch disk is not used where the solver can do without, by either axis.
         direct = {
-            (p.precision, p.blocks.threads) for p in plans if not p.rechunk and p.memory <= resources.memory
+            (p.precision, p.blocks.threads) for p in plans if not p.turn and p.memory <= resources.memory
         }
-        yield [p for p in plans if p.rechunk != "disk" or (p.precision, p.blocks.threads) not in direct]
+        yield [p for p in plans if p.turn != "disk" or (p.precision, p.blocks.threads) not in direct]
 
 
 def _all_plans(source: Source, problem: Problem, resources: Resources) -> list[Plan]:

@@ -55,7 +55,7 @@ def test_every_solver_resumes_near_where_it_stopped(tmp_path, monkeypatch, value
 
 def test_a_rechunked_copy_is_made_again(tmp_path, stopped_at_the_end):
     data, pca = Watched(tmp_path, WIDE, (4, 8000)), sp.PCA(5, solver="gram", memory="5MB")
-    assert pca.plan(data.source).rechunk == "disk"
+    assert pca.plan(data.source).turn == "disk"
     stopped_at_the_end(pca, data.source, kept := tmp_path / "kept")
     assert_within(pca.fit(data.source, checkpoint=kept), eigenvalues(WIDE))
 

@@ -45,7 +45,7 @@ LARGE = decaying(900, 9000, rank=30, noise=0.001)
 )
 def test_every_solver_reads_on_the_workers_alone(client, tmp_path, solver, values, chunks, rechunk):
     data, pca = Watched(tmp_path, values, chunks), sp.PCA(5, solver=solver, memory="6MB")
-    assert (plan := pca.plan(data.source)).rechunk == rechunk
+    assert (plan := pca.plan(data.source)).turn == rechunk
     assert rechunk is None or plan.scratch == values.nbytes
     assert_within(pca.fit(data.source), eigenvalues(values))
     assert {read["pid"] for read in data.reads} <= set(client.run(os.getpid).values())
@@ -156,7 +156,7 @@ def test_a_worker_is_killed(client, tmp_path):
 def test_workers_keep_their_panels_of_wide_data(client, tmp_path, memory, on_disk):
     data, pca = Watched(tmp_path, LARGE, (10, 9000)), sp.PCA(3, solver="randomized", memory=memory)
     plan = pca.plan(data.source)
-    assert (plan.rechunk, plan.scratch) == (None, LARGE.nbytes * on_disk)
+    assert (plan.turn, plan.scratch) == (None, LARGE.nbytes * on_disk)
     scores = np.asarray(pca.fit_transform(data.source))
     assert data.passes < 2
     assert_within(pca, eigenvalues(LARGE))
